@@ -1,0 +1,1 @@
+"""An LLM inference and serving engine."""

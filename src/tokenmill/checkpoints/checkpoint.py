@@ -1,0 +1,82 @@
+"""A model as the rest of the engine sees it, whatever file format it came from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from tokenmill.config.json import JsonObject
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """Integer weights in groups along each row, with a scale per group.
+
+    Without `offsets` a weight is `scale * (code - 2**(bits - 1))`; with them it is
+    `scale * code + offset`.
+    """
+
+    bits: int
+    codes: NDArray[np.uint8]
+    """[rows, columns], one code per byte."""
+    scales: NDArray[np.float32]
+    """[rows, columns / group size]."""
+    offsets: NDArray[np.float32] | None = None
+
+    @property
+    def group_size(self) -> int:
+        return int(self.codes.shape[1] // self.scales.shape[1])
+
+    def dequantize(self) -> NDArray[np.float32]:
+        groups = self.codes.reshape(*self.scales.shape, -1).astype(np.float32)
+        if self.offsets is None:
+            groups = (groups - np.float32(2 ** (self.bits - 1))) * self.scales[..., None]
+        else:
+            groups = groups * self.scales[..., None] + self.offsets[..., None]
+        return groups.reshape(self.codes.shape)
+
+
+FloatArray = NDArray[np.generic]
+"""A C-contiguous array of float32, float16 or `ml_dtypes.bfloat16`."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor that stays on disk until a backend asks for it."""
+
+    name: str
+    shape: tuple[int, ...]
+    nbytes: int
+    read: Callable[[], FloatArray | QuantizedMatrix]
+    """The memory behind the result, mapped pages included, is released when it is dropped."""
+
+    def read_float32(self) -> NDArray[np.float32]:
+        data = self.read()
+        return data.dequantize() if isinstance(data, QuantizedMatrix) else data.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class TextAssets:
+    tokenizer: Tokenizer
+    """Neither pads nor truncates. Its post-processor adds what the model expects, such as BOS."""
+    special_tokens: Mapping[str, str]
+    """`bos_token`, `eos_token` and their kin, as chat templates name them."""
+    chat_templates: Mapping[str, str]
+    """Jinja sources by name: `default`, and sometimes `tool_use`. Empty for a base model."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Config keys and tensor names are in Transformers' spelling for every format."""
+
+    name: str
+    config: JsonObject
+    generation_config: JsonObject
+    eos_token_ids: frozenset[int]
+    """Every token that ends a reply."""
+    text: TextAssets
+    tensors: Mapping[str, StoredTensor]
+    identity: str
+    """A digest that changes when the weights may have; cheap, as it does not read them."""

@@ -1,0 +1,112 @@
+"""The one definition of the engine's options: keywords of `LLM`, and flags of the commands."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Concatenate, Literal, ParamSpec, TypeVar
+
+from tokenmill.config.fields import mistyped_fields, unknown_names
+from tokenmill.errors import ConfigError
+
+Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+Quantization = Literal["int8", "int4"]
+BackendName = Literal["cpu", "torch"]
+SchedulingPolicy = Literal["fcfs", "priority"]
+
+_RANGES = {
+    "num_threads": (1, 1024),
+    "max_model_len": (2, 2**30),
+    "max_num_seqs": (1, 2**16),
+    "max_num_batched_tokens": (1, 2**20),
+    "kv_cache_memory_bytes": (1, 2**60),
+    "max_logprobs": (0, 2**30),
+}
+
+
+@dataclass(frozen=True)
+class EngineArgs:
+    """Engine options, under vLLM's names where vLLM has them. Public."""
+
+    model: str
+    """A Hugging Face name, a folder, a GGUF file, or `repository:quant` for a GGUF on the hub."""
+
+    _: KW_ONLY
+
+    revision: str | None = None
+    """The branch, tag or commit of a hub model."""
+
+    dtype: Dtype = "auto"
+    """How weights are held in memory. `auto` is the backend's fastest 16-bit form."""
+
+    quantization: Quantization | None = None
+    """Compress the weights while loading."""
+
+    backend: BackendName = "cpu"
+    """`cpu` runs the native kernels; `torch` is the eager reference."""
+
+    num_threads: int | None = None
+    """Compute threads. By default, as many as the affinity mask and the cgroup quota allow."""
+
+    max_model_len: int | None = None
+    """The most tokens of prompt and reply together. By default, the model's own limit."""
+
+    max_num_seqs: int = 256
+    """The most sequences that run at once."""
+
+    max_num_batched_tokens: int = 512
+    """The most tokens in one step. Longer prompts are computed in chunks."""
+
+    kv_cache_memory_bytes: int | None = None
+    """The size of the KV cache. By default, half of the memory that is available after loading."""
+
+    enable_prefix_caching: bool = True
+    """Reuse the KV cache of prompt prefixes that were computed before."""
+
+    scheduling_policy: SchedulingPolicy = "fcfs"
+    """Serve in order of arrival, or by each request's `priority`, lowest first."""
+
+    seed: int | None = None
+    """Seeds the requests that bring no seed. By default each gets a fresh random one."""
+
+    max_logprobs: int = 20
+    """The most alternatives per token that a request may ask for."""
+
+    def __post_init__(self) -> None:
+        model: object = self.model
+        if isinstance(model, os.PathLike):
+            object.__setattr__(self, "model", os.fspath(model))
+        for _, complaint in mistyped_fields(self):
+            raise ConfigError(complaint)
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not least <= value <= most:
+                raise ConfigError(f"{name} must be from {least} to {most}, got {value}")
+
+
+_P = ParamSpec("_P")
+_Self = TypeVar("_Self")
+
+
+def keywords_of(
+    make_args: Callable[_P, EngineArgs],
+) -> Callable[[Callable[[_Self, EngineArgs], None]], Callable[Concatenate[_Self, _P], None]]:
+    """Give `__init__(self, args)` the signature of `EngineArgs`, for people and type checkers.
+
+    Use it as `@keywords_of(EngineArgs)`.
+    """
+
+    def decorate(
+        init: Callable[[_Self, EngineArgs], None],
+    ) -> Callable[Concatenate[_Self, _P], None]:
+        @functools.wraps(init)
+        def construct(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+            for _, complaint in unknown_names(EngineArgs, kwargs):
+                raise ConfigError(complaint)
+            init(self, make_args(*args, **kwargs))
+
+        vars(construct)["__signature__"] = inspect.signature(EngineArgs.__init__)
+        return construct
+
+    return decorate

@@ -1,0 +1,85 @@
+"""Run-time checks of user-facing dataclasses against their own annotations."""
+
+import dataclasses
+import difflib
+import functools
+import math
+import numbers
+import reprlib
+import types
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+
+def unknown_names(cls: type, names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield (name, complaint) for each name that is not a field of the dataclass `cls`."""
+    known = _annotations(cls)
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            yield name, f"{name!r} is not an option that tokenmill supports{hint}"
+
+
+def mistyped_fields(instance: object) -> Iterator[tuple[str, str]]:
+    """Yield (name, complaint) for each field whose value does not fit its annotation."""
+    cls: type = type(instance)
+    for name, annotation in _annotations(cls).items():
+        value = getattr(instance, name)
+        if not _fits(value, annotation):
+            yield name, f"{name} must be {_describe(annotation)}, got {reprlib.repr(value)}"
+
+
+@functools.cache
+def _annotations(cls: type) -> Mapping[str, object]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def _fits(value: object, annotation: object) -> bool:
+    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, arg) for arg in args)
+    if origin is typing.Literal:
+        return isinstance(value, str) and value in args
+    if origin is Sequence:
+        return isinstance(value, list | tuple) and all(_fits(item, args[0]) for item in value)
+    if origin is Mapping:
+        return isinstance(value, Mapping) and all(
+            _fits(key, args[0]) and _fits(item, args[1]) for key, item in value.items()
+        )
+    if annotation is int:
+        return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if annotation is float:
+        return isinstance(value, numbers.Real) and not isinstance(value, bool) and _finite(value)
+    cls = origin or annotation
+    return isinstance(cls, type) and isinstance(value, cls)
+
+
+def _finite(value: numbers.Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:
+        return False
+
+
+_NOUNS: Mapping[object, str] = {
+    int: "an integer",
+    float: "a finite number",
+    str: "a string",
+    bool: "true or false",
+    types.NoneType: "None",
+}
+
+
+def _describe(annotation: object) -> str:
+    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_describe, args))
+    if origin is typing.Literal:
+        return "one of " + ", ".join(map(repr, args))
+    if origin is Sequence:
+        return f"a list with each item {_describe(args[0])}"
+    if origin is Mapping:
+        return f"a mapping from {_describe(args[0])} to {_describe(args[1])}"
+    return _NOUNS.get(annotation) or f"a {getattr(annotation, '__name__', annotation)}"

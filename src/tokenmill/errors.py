@@ -1,0 +1,26 @@
+"""The exceptions that tokenmill raises on purpose. All of them are public."""
+
+
+class TokenmillError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class ConfigError(TokenmillError, ValueError):
+    """An engine option is unknown, malformed or impossible on this machine."""
+
+
+class CheckpointError(TokenmillError, ValueError):
+    """A model cannot be found, read or run."""
+
+
+class InvalidRequestError(TokenmillError, ValueError):
+    """One request is refused. The engine and all other requests are unaffected."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        """The request field at fault, when there is a single one."""
+
+
+class EngineStoppedError(TokenmillError, RuntimeError):
+    """The engine was closed, or its step loop failed."""

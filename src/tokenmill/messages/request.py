@@ -1,0 +1,85 @@
+"""Between the frontend and the engine: single sequences of token ids, and their progress."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, NewType
+
+RequestId = NewType("RequestId", int)
+"""Names one sequence. An engine never sees the same id twice."""
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How each token of a sequence is drawn, with every default already resolved."""
+
+    seed: int = 0
+    """From 0 to 2**64 - 1."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 keeps all."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    """One sequence to continue. The frontend has checked it against the model and the cache."""
+
+    id: RequestId
+    prompt: tuple[int, ...]
+    max_tokens: int
+    """Already capped by the end of the context. 0 only computes, and perhaps scores, the prompt."""
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    """Tokens that end the sequence, end-of-sequence tokens included."""
+    min_tokens: int = 0
+    """No stop token is drawn until the reply has this many tokens."""
+    logprobs: int | None = None
+    """Score each drawn token, with this many of the likeliest alternatives."""
+    prompt_logprobs: int | None = None
+    """The same for each prompt token after the first."""
+    priority: int = 0
+    cache_salt: str = ""
+    """Only requests with equal salts share cached blocks."""
+
+
+class TokenScore(NamedTuple):
+    """The model's own distribution at one position, before any sampling setting applies."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    """1 for the likeliest token; equal logits rank by token id."""
+    top: tuple[tuple[int, float], ...]
+    """(token id, logprob) of the likeliest tokens, best first."""
+
+
+class EngineOutput(NamedTuple):
+    """What one step added to one sequence."""
+
+    request_id: RequestId
+    token_ids: tuple[int, ...]
+    """New tokens. A stop token that ended the sequence is the last of them."""
+    scores: tuple[TokenScore, ...]
+    """One per new token if the request set `logprobs`, else empty."""
+    prompt_scores: tuple[TokenScore, ...]
+    """One per prompt token after the first, in the sequence's first output only."""
+    num_cached_tokens: int
+    """Prompt tokens that the prefix cache supplied when the sequence was first admitted."""
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    num_running: int
+    num_waiting: int
+    num_free_blocks: int
+    """Blocks that no request holds; cached ones among them can still be hit."""
+    num_blocks: int
+    num_preemptions: int

@@ -1,10 +1,18 @@
 """Between the scheduler and the workers: one step's plan, and its result."""
 
-from typing import NamedTuple, NewType
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple, NewType, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.messages.request import EngineRequest, RequestId, TokenScore
 
 BlockId = NewType("BlockId", int)
+
+TokenMask: TypeAlias = NDArray[np.uint32]
+"""[ceil(vocabulary / 32)]. Token `t` may be drawn if bit `t % 32` of word `t // 32` is set."""
 
 
 class Admission(NamedTuple):
@@ -39,6 +47,8 @@ class StepPlan(NamedTuple):
     releases: tuple[RequestId, ...]
     admissions: tuple[Admission, ...]
     spans: tuple[Span, ...]
+    masks: Mapping[RequestId, TokenMask] = MappingProxyType({})
+    """For the spans that sample under a constraint. A mask overrules every sampling setting."""
 
 
 class SpanResult(NamedTuple):

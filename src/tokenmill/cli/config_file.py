@@ -1,0 +1,91 @@
+"""`--config FILE.yaml`: flags read from a file."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+from cyclopts import App, ArgumentCollection, Parameter, Token
+
+from tokenmill.errors import ConfigError
+
+ConfigFlag = Annotated[
+    Path | None,
+    Parameter(help="A YAML file of `flag: value` lines. Flags on the command line win."),
+]
+"""A command accepts a file by declaring `config: ConfigFlag = None`; it need not use the value."""
+
+
+def read_config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """A cyclopts configuration hook that fills each flag that the command line left unset."""
+    given = {argument.name: argument.tokens[-1] for argument in arguments if argument.tokens}
+    if "--config" not in given:
+        return
+    path = Path(given["--config"].value)
+    seen = {"--config"}
+    for key, node in _entries(path):
+        where = f"{path}, line {key.start_mark.line + 1}: {key.value}"
+        try:
+            argument, subkeys, implied = arguments.match("--" + str(key.value).lstrip("-"))
+        except ValueError:
+            raise ConfigError(f"{where} is not an option that tokenmill supports") from None
+        if subkeys:
+            raise ConfigError(f"{where} must be written as a nested mapping")
+        if argument.name in seen:
+            raise ConfigError(f"{where} is set twice")
+        seen.add(argument.name)
+        if argument.name in given or node.tag == "tag:yaml.org,2002:null":
+            continue
+        if isinstance(implied, bool):
+            # `no-x: true` and `x: false` say the same.
+            tokens = [Token(keyword=where, implicit_value=_switch(where, node) == implied)]
+        else:
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            tokens = [
+                Token(keyword=where, value=_text(where, item), index=index)
+                for index, item in enumerate(items)
+            ]
+        if len(tokens) > 1 and not argument.token_count()[1]:
+            raise ConfigError(f"{where} takes one value, not a list")
+        argument.tokens.extend(tokens)
+
+
+def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+    """Nodes and not values, so that `revision: 1.10` stays the text that was typed."""
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        root = yaml.compose(data.decode("utf-16" if wide else "utf-8-sig"), yaml.SafeLoader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid YAML: {error}") from None
+    if root is None:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{path} must hold `flag: value` lines")
+    yield from root.value
+
+
+def _switch(where: str, node: yaml.Node) -> bool:
+    value = yaml.SafeLoader.bool_values.get(str(node.value).lower())
+    if value is None:
+        raise ConfigError(f"{where} must be true or false")
+    return bool(value)
+
+
+def _text(where: str, node: yaml.Node) -> str:
+    """What would be typed after the flag: a scalar as written, anything else as JSON."""
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    try:
+        return json.dumps(yaml.safe_load(yaml.serialize(node)))
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise ConfigError(f"{where} cannot be written as JSON: {error}") from None

@@ -1,0 +1,75 @@
+"""The entry point: the table of commands, logging, and errors as one line."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from tokenmill.cli.config_file import read_config_file
+from tokenmill.cli.flags import read_values
+from tokenmill.errors import ConfigError, TokenmillError
+
+# A command's module is imported only when it runs, so its summary is given here.
+_COMMANDS = {
+    "serve": ("serve:serve", "Serve a model over OpenAI's and Anthropic's HTTP APIs."),
+}
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("tokenmill")
+
+
+def _build_app() -> App:
+    app = App(
+        name="tokenmill",
+        help="An LLM inference and serving engine.",
+        version=_version,
+        config=(read_config_file, read_values),
+        default_parameter=Parameter(negative_iterable=()),
+    )
+    for name, (target, summary) in _COMMANDS.items():
+        app.command(f"tokenmill.cli.{target}", name=name, help=summary)
+    return app
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run one command. A failure that is the user's to mend is one line, and a non-zero exit."""
+    try:
+        _configure_logging()
+        _build_app()(
+            argv,
+            exit_on_error=False,
+            print_error=False,
+            result_action="return_none",
+        )
+    except CycloptsError as error:
+        _fail(error, status=2)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python must not flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except (TokenmillError, OSError) as error:
+        _fail(error, status=1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _configure_logging() -> None:
+    level = os.environ.get("TOKENMILL_LOGGING_LEVEL", "INFO").upper()
+    if level not in logging.getLevelNamesMapping():
+        raise ConfigError(
+            f"TOKENMILL_LOGGING_LEVEL must be DEBUG, INFO, WARNING or ERROR, got {level!r}"
+        )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("tokenmill").setLevel(level)
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    print("tokenmill: error:", " ".join(str(error).split()), file=sys.stderr)
+    sys.exit(status)

@@ -39,7 +39,7 @@ class QuantizedMatrix:
 
 
 FloatArray = NDArray[np.generic]
-"""A C-contiguous array of float32, float16 or `ml_dtypes.bfloat16`."""
+"""A C-contiguous array of float32, float16 or `ml_dtypes.bfloat16`. It may be read-only."""
 
 
 @dataclass(frozen=True)

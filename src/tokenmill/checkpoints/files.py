@@ -1,0 +1,89 @@
+"""Reading text, JSON and byte ranges, with errors that name the file."""
+
+import hashlib
+import json
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.config.json import Json, JsonObject
+from tokenmill.errors import CheckpointError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+# A mapping costs a file descriptor for as long as it lives, which small tensors are not worth.
+_SMALLEST_MAPPING = 1 << 18
+_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[FileIO]:
+    """Opens a file for reading. An `OSError` inside the block becomes a `CheckpointError`."""
+    try:
+        with FileIO(path) as file:
+            if os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER:
+                raise CheckpointError(
+                    f"{path} is a Git LFS pointer, not the file itself. "
+                    "Run `git lfs pull` in its folder."
+                )
+            yield file
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a BOM. Every line ending becomes a line feed."""
+    with open_file(path) as file:
+        data = file.readall()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def parse_object(text: str | bytes, what: str) -> JsonObject:
+    try:
+        value: Json = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{what} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{what} must hold a JSON object.")
+    return value
+
+
+def read_object(path: Path) -> JsonObject:
+    return parse_object(read_text(path), str(path))
+
+
+def read_range(path: Path, offset: int, size: int, alignment: int = 1) -> NDArray[np.uint8]:
+    """Read-only bytes at an aligned address. Dropping the array releases its pages."""
+    with open_file(path) as file:
+        # Touching a mapped page beyond the end of its file would kill the process.
+        if offset + size > os.fstat(file.fileno()).st_size:
+            raise CheckpointError(f"{path} was cut short after it was opened.")
+        if size < _SMALLEST_MAPPING:
+            data = np.frombuffer(os.pread(file.fileno(), size, offset), np.uint8)
+        else:
+            lead = offset % mmap.ALLOCATIONGRANULARITY
+            pages = mmap.mmap(
+                file.fileno(), lead + size, _MAP_FLAGS, mmap.PROT_READ, offset=offset - lead
+            )
+            data = np.frombuffer(pages, np.uint8, size, lead)
+    if data.ctypes.data % alignment:
+        data = data.copy()
+        data.flags.writeable = False
+    return data
+
+
+def fingerprint(paths: Iterable[Path], config: JsonObject) -> str:
+    """A digest of a config and of its weight files' places, sizes and times."""
+    stats = [(str(path.resolve()), path.stat()) for path in paths]
+    facts = [(place, stat.st_size, stat.st_mtime_ns) for place, stat in stats]
+    return hashlib.sha256(json.dumps([facts, config], sort_keys=True).encode()).hexdigest()

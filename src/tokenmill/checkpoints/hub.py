@@ -1,0 +1,157 @@
+"""The Hugging Face Hub, through its shared cache.
+
+Importing `huggingface_hub`'s client takes longer than loading a small model, so this module
+reads the cache by its documented layout and imports the client only to download. A commit's file
+list is kept beside the snapshot: it tells a file that the repository lacks from one that an
+interrupted download left out.
+"""
+
+import json
+import logging
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenmill.checkpoints.files import read_object, read_text
+from tokenmill.checkpoints.source import Source, is_inside, open_folder
+from tokenmill.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_LISTING_TIMEOUT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository."""
+
+    name: str
+    commit: str
+    files: frozenset[str]
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        folder = _storage(self.name) / "snapshots" / self.commit
+        # The client links a file into the snapshot only once all of it has arrived.
+        for name in [name for name in names if not (folder / name).exists()]:
+            with _explained(self.name, self.commit, name):
+                from huggingface_hub import hf_hub_download
+
+                hf_hub_download(
+                    self.name, name, revision=self.commit, cache_dir=_cache(), endpoint=_endpoint()
+                )
+        return folder
+
+
+def open_repository(repo: str, revision: str | None) -> Source:
+    """Uses the cached commit of `revision` if there is one, without asking for a newer one."""
+    revision = revision or "main"
+    if not is_inside(revision):
+        raise CheckpointError(f"{revision!r} is not the name of a branch, tag or commit.")
+    commit = _cached_commit(repo, revision)
+    if commit and (files := _cached_listing(repo, commit)):
+        return Snapshot(repo, commit, files)
+    try:
+        return _ask_hub(repo, revision)
+    except CheckpointError as error:
+        # Other tools fill the cache without a file list.
+        if commit and (folder := _storage(repo) / "snapshots" / commit).is_dir():
+            logger.info("Using the cached files of %s. %s", repo, error)
+            return open_folder(folder, f"The cached copy of {repo}")
+        raise
+
+
+def _cached_commit(repo: str, revision: str) -> str | None:
+    with suppress(CheckpointError):
+        if not _COMMIT.fullmatch(revision):
+            revision = read_text(_storage(repo) / "refs" / revision).strip()
+    return revision if _COMMIT.fullmatch(revision) else None
+
+
+def _cached_listing(repo: str, commit: str) -> frozenset[str]:
+    for writer in ("tokenmill", "trees"):  # `hf download` writes the second.
+        with suppress(CheckpointError):
+            files = read_object(_storage(repo) / writer / f"{commit}.json").get("files")
+            if isinstance(files, dict | list):
+                return frozenset(map(str, files))
+    return frozenset()
+
+
+def _ask_hub(repo: str, revision: str) -> Snapshot:
+    with _explained(repo, revision):
+        from huggingface_hub import HfApi
+
+        info = HfApi(_endpoint()).model_info(
+            repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS
+        )
+    commit = info.sha or ""
+    if not _COMMIT.fullmatch(commit):
+        raise CheckpointError(f"The hub named no commit for {repo}. Check HF_ENDPOINT.")
+    files = sorted(file.rfilename for file in info.siblings or () if is_inside(file.rfilename))
+    _remember(_storage(repo) / "tokenmill" / f"{commit}.json", json.dumps({"files": files}))
+    if revision != commit:
+        _remember(_storage(repo) / "refs" / revision, commit)
+    return Snapshot(repo, commit, frozenset(files))
+
+
+def _remember(path: Path, text: str) -> None:
+    """Writes atomically. A read-only cache only costs the next start a request."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+
+
+@contextmanager
+def _explained(repo: str, revision: str, file: str | None = None) -> Iterator[None]:
+    """Guards a request to the hub, and turns its failure into advice."""
+    wanted = f"{file} of {repo}" if file else repo
+    offline = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    if offline.upper() in ("1", "ON", "YES", "TRUE"):
+        raise CheckpointError(
+            f"{wanted} (revision {revision}) is not in the cache at {_cache()}, and offline mode "
+            "is on. Unset HF_HUB_OFFLINE to download it, or give a folder."
+        )
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"{repo} is gated. Accept its terms on its hub page, then set HF_TOKEN or run "
+            "`hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise CheckpointError(f"{repo} has no branch, tag or commit {revision!r}.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise CheckpointError(
+            f"{repo} is neither a local path nor a model on the hub. Check the spelling; for a "
+            "private model, set HF_TOKEN or run `hf auth login`."
+        ) from error
+    # The client lets through the errors of its HTTP library, which differs between versions.
+    except Exception as error:
+        reason = " ".join(str(error.__cause__ or error).split()) or type(error).__name__
+        raise CheckpointError(
+            f"Cannot download {wanted}: {reason.rstrip('.')}. Check the name, the network, "
+            "HF_ENDPOINT and HF_TOKEN; files that have arrived are kept."
+        ) from error
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+
+
+def _cache() -> Path:
+    env = os.environ.get
+    home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(cache)).expanduser().absolute()
+
+
+def _storage(repo: str) -> Path:
+    return _cache() / f"models--{repo.replace('/', '--')}"

@@ -1,0 +1,47 @@
+"""Where a model's files come from."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from tokenmill.errors import CheckpointError
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str:
+        """What error messages call it."""
+
+    @property
+    def files(self) -> Collection[str]:
+        """Relative paths, with forward slashes. They need not be on this machine yet."""
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Returns a folder that holds these of `files`, whole."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    name: str
+    path: Path
+    files: frozenset[str]
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        return self.path
+
+
+def open_folder(path: Path, name: str) -> Folder:
+    """Lists a folder and its direct subfolders, which is as deep as any format goes."""
+    try:
+        top = list(path.iterdir())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the folder {path}: {error.strerror}.") from error
+    below = (file for entry in top if not entry.name.startswith(".") for file in entry.glob("*"))
+    files = frozenset(file.relative_to(path).as_posix() for file in (*top, *below))
+    return Folder(name, path.absolute(), files)
+
+
+def is_inside(name: str) -> bool:
+    """Whether a relative path that a file or a server gave stays within its folder."""
+    return "\0" not in name and not {"", ".", ".."} & set(name.replace("\\", "/").split("/"))

@@ -1,0 +1,125 @@
+"""The tokenizer, special tokens and chat templates of a Transformers folder."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer
+
+from tokenmill.checkpoints.checkpoint import TextAssets
+from tokenmill.checkpoints.files import read_object, read_text
+from tokenmill.checkpoints.source import Source
+from tokenmill.config.json import Json, JsonObject
+from tokenmill.errors import CheckpointError
+
+_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_TEMPLATE_FOLDER = "additional_chat_templates/"
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def load_text_assets(source: Source) -> TextAssets:
+    if "tokenizer.json" not in source.files:
+        raise CheckpointError(
+            f"{source.name} has no tokenizer.json. Write one with Transformers: "
+            "AutoTokenizer.from_pretrained(model).save_pretrained(folder)."
+        )
+    names = [name for name in sorted(source.files) if name in _FILES or _is_template(name)]
+    folder = source.fetch(names)
+    settings = _read_settings(folder, names)
+    tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    _add_declared_tokens(tokenizer, settings)
+    tokenizer.encode_special_tokens = settings.get("split_special_tokens") is True
+    special_tokens = {name: token.content for name, token in _named_tokens(settings)}
+    return TextAssets(tokenizer, special_tokens, _read_templates(folder, names, settings))
+
+
+def _is_template(name: str) -> bool:
+    return name.startswith(_TEMPLATE_FOLDER) and name.endswith(".jinja")
+
+
+def _read_settings(folder: Path, names: Collection[str]) -> JsonObject:
+    settings: dict[str, Json] = {}
+    if "tokenizer_config.json" in names:
+        settings |= read_object(folder / "tokenizer_config.json")
+    # Transformers lets this older file win, unless the config is of the kind that replaced it.
+    if "special_tokens_map.json" in names and "added_tokens_decoder" not in settings:
+        settings |= read_object(folder / "special_tokens_map.json")
+    return settings
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing more specific.
+        raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def _token(value: Json) -> AddedToken | None:
+    if isinstance(value, str) and value:
+        return AddedToken(value, special=True, normalized=False)
+    if isinstance(value, dict) and isinstance(content := value.get("content"), str) and content:
+        flags = {flag: value[flag] is True for flag in _TOKEN_FLAGS if flag in value}
+        return AddedToken(content, **flags)
+    return None
+
+
+def _named_tokens(settings: JsonObject) -> Iterator[tuple[str, AddedToken]]:
+    extra = settings.get("extra_special_tokens")
+    for name, value in {**settings, **(extra if isinstance(extra, dict) else {})}.items():
+        if name.endswith("_token") and (token := _token(value)):
+            token.special = True
+            yield name, token
+
+
+def _add_declared_tokens(tokenizer: Tokenizer, settings: JsonObject) -> None:
+    """Fine-tunes often declare tokens, or change their flags, in tokenizer_config.json alone."""
+    known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    added: dict[str, AddedToken] = {}
+    if isinstance(by_id := settings.get("added_tokens_decoder"), dict):
+        for key in sorted(by_id, key=lambda digits: (len(digits), digits)):
+            if (token := _token(by_id[key])) and repr(token) != repr(known.get(token.content)):
+                added[token.content] = token
+    special = [token for _, token in _named_tokens(settings)]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(listed := settings.get(key), list):
+            special += filter(None, map(_token, listed))
+    for token in special:
+        if token.content not in known:
+            added.setdefault(token.content, token)
+    if added:
+        tokenizer.add_tokens(list(added.values()))
+
+
+def _read_templates(folder: Path, names: Collection[str], settings: JsonObject) -> dict[str, str]:
+    templates = {Path(name).stem: read_text(folder / name) for name in names if _is_template(name)}
+    if "chat_template.jinja" in names:
+        templates["default"] = read_text(folder / "chat_template.jinja")
+    if templates:
+        return templates
+    file, declared = "tokenizer_config.json", settings.get("chat_template")
+    if not declared and "chat_template.json" in names:
+        file = "chat_template.json"
+        declared = read_object(folder / file).get("chat_template")
+    if isinstance(declared, dict):
+        declared = [{"name": name, "template": template} for name, template in declared.items()]
+    elif not isinstance(declared, list):
+        declared = [{"name": "default", "template": declared}] if declared else []
+    for entry in declared:
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                templates[name] = template
+            case _:
+                raise CheckpointError(
+                    f"chat_template in {folder / file} must be a string, or a list of objects "
+                    "with a name and a template."
+                )
+    return templates

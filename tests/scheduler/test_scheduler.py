@@ -1,0 +1,186 @@
+from collections.abc import Iterable
+
+import pytest
+
+from tests.support.fake_worker import FakeWorker
+from tokenmill.config.sections import SchedulerConfig, StepLimits
+from tokenmill.errors import InvalidRequestError
+from tokenmill.messages.request import EngineOutput, EngineRequest
+from tokenmill.messages.step import SpanResult, StepResult
+from tokenmill.scheduler.scheduler import Scheduler
+
+
+class Rig:
+    """A scheduler with blocks of 4 tokens, and a fake worker."""
+
+    def __init__(self, seqs=8, tokens=64, rows=64, blocks=64, caching=True, policy="fcfs") -> None:
+        config = SchedulerConfig(StepLimits(seqs, tokens, rows), blocks, caching, policy, 4)
+        self.scheduler, self.worker = Scheduler(config), FakeWorker(config)
+        self.outputs: list[EngineOutput] = []
+
+    def add(self, request_id: int, prompt: Iterable[int], max_tokens: int = 1, **options) -> None:
+        self.scheduler.add(EngineRequest(request_id, tuple(prompt), max_tokens, **options))
+
+    def step(self) -> list[tuple[int, int, int]]:
+        self.plan = plan = self.scheduler.schedule()
+        self.outputs += self.scheduler.commit(plan, self.worker.execute(plan))
+        return [span[:3] for span in plan.spans]
+
+    def drain(self) -> list[int]:
+        """Run to the end, and return the ids in order of finishing."""
+        while self.scheduler.has_work:
+            self.step()
+        return [output.request_id for output in self.outputs if output.finish_reason]
+
+
+def test_a_long_prompt_is_chunked_and_sampled_at_its_end() -> None:
+    rig = Rig(tokens=8)
+    rig.add(0, range(19), max_tokens=2)
+    assert [rig.step(), rig.step()] == [[(0, 0, 8)], [(0, 8, 16)]]
+    assert not rig.outputs
+    assert [rig.step(), rig.step()] == [[(0, 16, 19)], [(0, 19, 20)]]
+    assert [output.finish_reason for output in rig.outputs] == [None, "length"]
+
+
+def test_the_worker_hears_of_the_last_release() -> None:
+    rig = Rig()
+    rig.add(0, [1])
+    rig.step()
+    assert rig.scheduler.has_work
+    assert (rig.step(), rig.plan.releases, rig.scheduler.has_work) == ([], (0,), False)
+
+
+@pytest.mark.parametrize(
+    ("caching", "salt", "start"), [(True, "", 8), (True, "other", 0), (False, "", 0)]
+)
+def test_requests_of_one_step_share_a_prefix(caching: bool, salt: str, start: int) -> None:
+    rig = Rig(caching=caching)
+    rig.add(0, [*range(10), 50])
+    rig.add(1, [*range(10), 60], cache_salt=salt)
+    assert rig.step() == [(0, 0, 11), (1, start, 11)]
+    assert [output.num_cached_tokens for output in rig.outputs] == [0, start]
+
+
+def test_a_prefix_longer_than_a_step_is_computed_once() -> None:
+    rig = Rig(tokens=7)
+    for index in range(5):
+        rig.add(index, [*range(20), 50 + index])
+    rig.drain()
+    assert rig.worker.num_computed == 20 + 5
+
+
+def test_a_hit_leaves_a_token_to_compute() -> None:
+    rig = Rig()
+    rig.add(0, range(8))
+    rig.add(1, range(8))
+    assert rig.step() == [(0, 0, 8), (1, 4, 8)]
+
+
+def test_a_reply_is_cached_for_the_next_turn() -> None:
+    rig = Rig()
+    rig.add(0, [1, 2], max_tokens=11)
+    rig.drain()
+    rig.add(1, [1, 2, *(output.token_ids[0] for output in rig.outputs), 3])
+    assert rig.step() == [(1, 12, 14)]
+
+
+def test_an_abort_in_flight_spares_the_request_that_shares_its_blocks() -> None:
+    rig = Rig()
+    rig.add(0, range(9), max_tokens=3)
+    rig.add(1, range(10), max_tokens=3)
+    plan = rig.scheduler.schedule()
+    rig.scheduler.abort(0)
+    rig.scheduler.abort(0)
+    outputs = rig.scheduler.commit(plan, rig.worker.execute(plan))
+    assert [output.request_id for output in outputs] == [1]
+    assert rig.scheduler.stats().num_free_blocks == 64 - 3
+    assert rig.drain() == [1]
+
+
+def test_scored_prompts_keep_to_the_logit_rows_and_skip_the_cache() -> None:
+    rig = Rig(rows=4)
+    rig.add(0, range(10))
+    rig.drain()
+    rig.add(1, range(10), max_tokens=0, prompt_logprobs=0)
+    assert [rig.step() for _ in range(3)] == [[(1, 0, 4)], [(1, 4, 8)], [(1, 8, 10)]]
+    output = rig.outputs[-1]
+    assert [score.token_id for score in output.prompt_scores] == list(range(1, 10))
+    assert (output.token_ids, output.finish_reason) == ((), "length")
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2, 3]), ("priority", [2, 1, 3, 0])])
+def test_the_policy_orders_the_line(policy: str, order: list[int]) -> None:
+    rig = Rig(seqs=1, policy=policy)
+    for index, priority in enumerate([5, 0, -1, 0]):
+        rig.add(index, [1], priority=priority)
+    assert rig.drain() == order
+
+
+def test_an_urgent_request_displaces_nobody() -> None:
+    rig = Rig(seqs=1, policy="priority")
+    rig.add(0, [1], max_tokens=5, priority=9)
+    rig.step()
+    rig.add(1, [2])
+    assert (rig.drain(), rig.scheduler.stats().num_preemptions) == ([0, 1], 0)
+
+
+def test_a_decode_goes_on_beside_a_more_urgent_long_prompt() -> None:
+    rig = Rig(tokens=8, policy="priority")
+    rig.add(0, [1], max_tokens=9, priority=9)
+    rig.step()
+    rig.add(1, range(40))
+    rig.step()
+    assert rig.step() == [(1, 7, 14), (0, 2, 3)]
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1]), ("priority", [1, 0])])
+def test_the_last_in_rank_is_preempted_and_only_once(policy: str, order: list[int]) -> None:
+    rig = Rig(blocks=6, policy=policy)
+    rig.add(0, [1], max_tokens=20, priority=1)
+    rig.step()
+    rig.add(1, [2], max_tokens=20)
+    assert (rig.drain(), rig.scheduler.stats().num_preemptions) == (order, 1)
+
+
+def test_a_request_waits_rather_than_start_and_be_preempted() -> None:
+    rig = Rig(blocks=4)
+    rig.add(0, range(8), max_tokens=4)
+    rig.add(1, range(10, 18), max_tokens=4)
+    assert (rig.drain(), rig.scheduler.stats().num_preemptions) == ([0, 1], 0)
+
+
+@pytest.mark.parametrize(
+    ("drawn", "kept", "reason"),
+    [
+        ((1, 9, 2), (1, 9), "stop"),
+        ((1, 2, 3, 9), (1, 2, 3), "length"),
+        ((1, 2, 9),) * 2 + ("stop",),
+    ],
+)
+def test_several_tokens_are_cut_where_the_reply_ends(drawn, kept, reason) -> None:
+    rig = Rig()
+    rig.add(0, [1], max_tokens=3, stop_token_ids=frozenset({9}))
+    result = StepResult((SpanResult(drawn, (), ()),))
+    (output,) = rig.scheduler.commit(rig.scheduler.schedule(), result)
+    assert (output.token_ids, output.finish_reason) == (kept, reason)
+
+
+@pytest.mark.parametrize(("length", "max_tokens"), [(1, 8), (8, 1), (9, 0)])
+def test_the_longest_request_runs_and_a_longer_one_is_refused(length, max_tokens) -> None:
+    rig = Rig(blocks=2)
+    with pytest.raises(InvalidRequestError, match="9 tokens that the KV cache can hold"):
+        rig.add(0, range(length + 1), max_tokens)
+    rig.add(1, range(length), max_tokens, prompt_logprobs=0)
+    assert rig.drain() == [1]
+    assert len(rig.outputs[0].prompt_scores) == length - 1
+
+
+def test_a_long_line_survives_aborts_anywhere() -> None:
+    rig = Rig()
+    for index in range(30_000):
+        rig.add(index, [1])
+    for index in range(30_000):
+        if (victim := index * 7919 % 30_000) % 10_000 != 5:
+            rig.scheduler.abort(victim)
+    assert rig.scheduler.stats().num_waiting == 3
+    assert rig.drain() == [5, 10_005, 20_005]

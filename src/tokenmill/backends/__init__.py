@@ -1,0 +1,1 @@
+"""What models are written against (`ops`), and the backends that run them."""

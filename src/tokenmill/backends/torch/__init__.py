@@ -1,0 +1,1 @@
+"""Eager PyTorch: the readable reference for every kernel."""

@@ -1,0 +1,75 @@
+"""The cores and the memory that this process may use, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Machine:
+    root: Path = Path("/")
+    """Where `proc` and `sys` are."""
+
+    def num_threads(self) -> int:
+        """The smaller of the affinity mask and the cgroup quota."""
+        affinity = getattr(os, "sched_getaffinity", None)  # Linux only
+        limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+        for group in self._cgroups("cpu"):
+            words = _words(group / "cpu.max") or (
+                _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+            )
+            if len(words) == 2 and all(word.isdigit() for word in words):
+                # Rounded down: a thread that is throttled stalls every step.
+                limits.append(max(1, math.floor(int(words[0]) / int(words[1]))))
+        return min(limits)
+
+    def available_memory(self) -> int:
+        """Bytes that can be taken without swapping or meeting a cgroup limit."""
+        kibibytes = _field(self.root / "proc/meminfo", "MemAvailable:")
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limits = [kibibytes * 1024 or physical // 2]
+        for group in self._cgroups("memory"):
+            for limit_file, usage_file, stat_prefix in (
+                ("memory.max", "memory.current", ""),
+                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+            ):
+                if limit := _number(group / limit_file):
+                    # Usage counts the page cache, which the kernel gives back on demand.
+                    cached = sum(
+                        _field(group / "memory.stat", f"{stat_prefix}{state}_file")
+                        for state in ("active", "inactive")
+                    )
+                    limits.append(limit - max(0, _number(group / usage_file) - cached))
+        return max(0, min(limits))
+
+    def _cgroups(self, controller: str) -> Iterator[Path]:
+        """Our group and its ancestors, in version 1 and 2 hierarchies; some may not exist."""
+        for line in _read(self.root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                mount = self.root / "sys/fs/cgroup" / (controller if controllers else "")
+                group = Path(path.lstrip("/"))
+                yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _number(path: Path) -> int:
+    text = _read(path).strip()
+    return int(text) if text.isdigit() else 0
+
+
+def _field(path: Path, name: str) -> int:
+    words = _words(path)
+    return int(words[words.index(name) + 1]) if name in words else 0

@@ -1,0 +1,65 @@
+"""Typed reading of a checkpoint's config."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tokenmill.config.json import Json, JsonObject
+from tokenmill.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A null reads as an absent key, and an absent key without a default is an error."""
+
+    source: str
+    values: JsonObject
+
+    def get(self, key: str, default: Json = None) -> Json:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**31:
+            raise self.refuse(key, "a positive integer")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self._positive(key, self.get(key, default))
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        values = self.get(key)
+        if not isinstance(values, Sequence) or len(values) != length:
+            raise self.refuse(key, f"a list of {length} numbers")
+        return [self._positive(key, value) for value in values]
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.refuse(key, "true or false")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        value = self.get(key, {})
+        if not isinstance(value, Mapping):
+            raise self.refuse(key, "an object")
+        return Settings(self.source, value)
+
+    def require(self, key: str, *supported: Json) -> None:
+        """Refuse any other value of a key that changes the arithmetic. The first is the default."""
+        if self.get(key, supported[0]) not in supported:
+            raise self.refuse(key, " or ".join(map(repr, supported)))
+
+    def refuse(self, key: str, expected: str) -> CheckpointError:
+        found = f"{self.values[key]!r:.80}" if key in self.values else "missing"
+        return CheckpointError(
+            f"{self.source}: {key!r} in the config is {found}; tokenmill needs {expected}"
+        )
+
+    def _positive(self, key: str, value: Json) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise self.refuse(key, "a number")
+        if not 0 < value < math.inf:
+            raise self.refuse(key, "a positive number")
+        return float(value)

@@ -1,0 +1,1 @@
+"""Holds the running requests, builds each step's arrays, and runs them on a backend."""

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
@@ -72,6 +72,15 @@ class EngineArgs:
 
     max_logprobs: int = 20
     """The most alternatives per token that a request may ask for."""
+
+    generation_config: str = "auto"
+    """Sampling defaults: `auto` takes the model's, `vllm` none; or a folder or JSON file."""
+
+    override_generation_config: Mapping[str, float] | None = None
+    """Sampling defaults that overrule those, such as `{"temperature": 0.5}`."""
+
+    chat_template: str | None = None
+    """A Jinja file, or Jinja source, to use in place of the model's chat template."""
 
     def __post_init__(self) -> None:
         model: object = self.model

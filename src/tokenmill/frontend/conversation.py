@@ -1,0 +1,122 @@
+"""From messages as OpenAI clients send them to the plain data that chat templates expect."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from tokenmill.errors import InvalidRequestError
+
+Record: TypeAlias = dict[str, object]
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_TEXT_KEY_BY_PART_TYPE = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+}
+
+
+def plain(value: object, param: str) -> object:
+    """A copy made of JSON's types only, so that a template can call no method of the caller's."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(item, param) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, param) for item in value]
+    if callable(dump := getattr(value, "model_dump", None)):  # A reply of the openai client.
+        return plain(dump(), param)
+    raise InvalidRequestError(
+        f"{param} must hold only JSON data, got a {type(value).__name__}", param
+    )
+
+
+def records(value: object, param: str) -> list[Record]:
+    """A plain copy of a list of objects."""
+    items = plain(value, param)
+    if isinstance(items, list) and all(isinstance(item, dict) for item in items):
+        return items
+    raise InvalidRequestError(
+        f"{param} must be a list of objects, got {reprlib.repr(value)}", param
+    )
+
+
+def template_messages(messages: object, *, knows_developer: bool) -> list[Record]:
+    """Copies in which no value is null, `content` is a string and call arguments are objects."""
+    conversation = [
+        _message(message, f"messages[{index}]")
+        for index, message in enumerate(records(messages, "messages"))
+    ]
+    if not conversation:
+        raise _refusal("messages must hold at least one message")
+    for message in conversation:
+        if message["role"] == "developer" and not knows_developer:
+            message["role"] = "system"
+    return conversation
+
+
+def _message(given: Record, where: str) -> Record:
+    message = {key: value for key, value in given.items() if value is not None}
+    role = message.get("role")
+    if not isinstance(role, str) or not role:
+        raise _refusal(f"{where} needs a role")
+    if "content" not in message and role in ("system", "developer", "user"):
+        raise _refusal(f"{where} needs content")
+    message["content"] = _text(message.get("content", ""), f"{where}.content")
+
+    # Templates test for the key, so an empty list must leave no trace.
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list):
+            raise _refusal(f"{where}.tool_calls must be a list")
+        message["tool_calls"] = [
+            _tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)
+        ]
+    for key in _REASONING_KEYS:
+        if key in message:
+            message["reasoning_content"] = message[key]
+            message.setdefault("thinking", message[key])
+            break
+    return message
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise _refusal(f"{where} must be a string or a list of text parts")
+    return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: object, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict):
+        raise _refusal(f"{where} must be an object with a type and a text")
+    kind = part.get("type", "text")
+    key = _TEXT_KEY_BY_PART_TYPE.get(str(kind))
+    if key is None:
+        raise _refusal(f"{where} has type {reprlib.repr(kind)}, but only text is supported")
+    text = part.get(key)
+    if not isinstance(text, str):
+        raise _refusal(f"{where}.{key} must be a string")
+    return text
+
+
+def _tool_call(call: object, where: str) -> object:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        raise _refusal(f"{where} must be an object with a function")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "{}")
+        except ValueError as error:
+            raise _refusal(f"the arguments of {where} are not valid JSON: {error}") from None
+    function["arguments"] = {} if arguments is None else arguments
+    return call
+
+
+def _refusal(message: str) -> InvalidRequestError:
+    return InvalidRequestError(message, "messages")

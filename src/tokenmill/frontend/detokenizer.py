@@ -1,0 +1,99 @@
+"""From token ids to text, one token at a time.
+
+Each token stands for fixed bytes, and a reply is those bytes read as UTF-8. So a token costs one
+look-up, and the text does not depend on how the tokens were grouped on their way here.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Mapping
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> Mapping[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(0x100)).difference(printable))
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + index): byte for index, byte in enumerate(others)
+    }
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+class TokenBytes(dict[int, bytes]):
+    """The bytes that each token adds in the middle of a text, worked out on first use.
+
+    An id that the tokenizer lacks, as in a vocabulary padded to a round size, adds none.
+    """
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder: tokenizers.decoders.Decoder | None = tokenizer.decoder
+        self._added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
+        stages = _stages(json.loads(self._decoder.__getstate__())) if self._decoder else set()
+        self._byte_level = "ByteLevel" in stages
+        self._byte_fallback = "ByteFallback" in stages
+        self.drops_first_space = not self._byte_level and self._join(["▁a"]) == "a"
+        """SentencePiece puts a space before the text when it encodes, and removes it again."""
+
+    def __missing__(self, token_id: int) -> bytes:
+        self[token_id] = data = self._spell(token_id)
+        return data
+
+    def _spell(self, token_id: int) -> bytes:
+        token = self._tokenizer.id_to_token(token_id)
+        if token is None:
+            return b""
+        if self._byte_level:
+            if token_id in self._added or not all(char in _BYTE_OF_CHARACTER for char in token):
+                return token.encode()
+            return bytes(_BYTE_OF_CHARACTER[char] for char in token)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # Decoders treat the first token specially, so decode this one behind another.
+        return self._join(["a", token]).removeprefix("a").encode()
+
+    def _join(self, tokens: list[str]) -> str:
+        return self._decoder.decode(tokens) if self._decoder else " ".join(tokens)
+
+
+def _stages(decoder: object) -> set[str]:
+    """The types in a decoder's JSON, nested sequences included."""
+    if not isinstance(decoder, dict):
+        return set()
+    return {str(decoder["type"])}.union(*map(_stages, decoder.get("decoders", ())))
+
+
+class Detokenizer:
+    """Gives whole characters only: the start of one waits for its rest, and is dropped if the
+    reply ends first. Bytes that can never be a character become U+FFFD."""
+
+    __slots__ = ("_bytes", "_drop_space", "_hidden", "_pending")
+
+    def __init__(
+        self, token_bytes: TokenBytes, *, skip_special_tokens: bool, starts_text: bool = False
+    ) -> None:
+        """`starts_text` says that no visible text comes before the first token."""
+        self._bytes = token_bytes
+        self._hidden = token_bytes.special_ids if skip_special_tokens else frozenset()
+        self._drop_space = starts_text and token_bytes.drops_first_space
+        self._pending = b""
+
+    def push(self, token_id: int) -> str:
+        """The text that this token completes."""
+        if token_id in self._hidden:
+            return ""
+        data = self._pending + self._bytes[token_id]
+        if self._drop_space and data:
+            self._drop_space = False
+            data = data.removeprefix(b" ")
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text

@@ -1,0 +1,46 @@
+"""Start-up, and the facts about a loaded model that `LLM` and `AsyncLLM` both offer."""
+
+import hashlib
+
+from tokenmill.checkpoints import open_checkpoint
+from tokenmill.config.args import EngineArgs
+from tokenmill.engine.core import Engine
+from tokenmill.engine.startup import start_engine
+from tokenmill.frontend.defaults import chosen_chat_template, sampling_defaults
+from tokenmill.frontend.params import SamplingParams
+from tokenmill.frontend.preparation import RequestPreparer
+from tokenmill.frontend.tokenizer import Tokenizer
+from tokenmill.version import __version__
+
+
+class LoadedModel:
+    """Everything but the running of the engine, which is what its two subclasses differ in."""
+
+    def _load(self, args: EngineArgs) -> Engine:
+        """Set every attribute, and hand over the engine, which the caller must close."""
+        checkpoint = open_checkpoint(args.model, args.revision)
+        # Options are checked before the weights are loaded, so that a mistake is quick to show.
+        defaults = sampling_defaults(args, checkpoint.generation_config)
+        template = chosen_chat_template(args.chat_template, checkpoint.text.chat_templates)
+        self.tokenizer = Tokenizer(checkpoint.text, template)
+        engine = start_engine(args, checkpoint)
+
+        self.args = args
+        self.config = engine.config
+        self.model_config = engine.config.model
+        """The model's `name`, `vocab_size` and `max_model_len`."""
+        self.default_max_tokens = defaults.max_tokens
+        """`max_new_tokens` of the operator or the generation config, if either sets it."""
+        parts = "\0".join((__version__, checkpoint.identity, engine.config.arithmetic))
+        self.fingerprint = "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:12]
+        """Changes whenever the same request may give other bits."""
+        self._default_params = defaults.params
+        self._preparer = RequestPreparer(args, engine.config, checkpoint, self.tokenizer)
+        return engine
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A fresh copy of the settings that a call without `sampling_params` uses."""
+        return self._default_params.clone()

@@ -1,0 +1,56 @@
+"""What a request returns, in vLLM's shapes. All of it is public."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+"""`error`: the request's constraints allowed no further token, and `stop_reason` says why."""
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's standing in the model's own distribution, before any sampling setting."""
+
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None
+    """None if `detokenize` is off. Part of a character reads as U+FFFD; `token_bytes` of the
+    tokenizer has the exact bytes."""
+
+
+PositionLogprobs: TypeAlias = dict[int, Logprob]
+"""By token id: the token that stands at this position, then the likeliest ones, best first."""
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One choice. In a delta, `text`, `token_ids` and `logprobs` hold only what is new."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    """Includes the tokens that stopped the reply, whether or not `text` shows them."""
+    cumulative_logprob: float | None
+    logprobs: list[PositionLogprobs] | None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    """The member of `stop` or `stop_token_ids` that ended the reply, or an error's cause."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    """None if the prompt came as token ids. For a chat, the rendered template."""
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[PositionLogprobs | None] | None
+    """One per prompt token, and None for the first. Of deltas, only the first has them."""
+    outputs: list[CompletionOutput]
+    """In order of index. A delta has only the choices that moved."""
+    finished: bool
+    num_cached_tokens: int = 0
+    """Prompt tokens that the prefix cache supplied."""

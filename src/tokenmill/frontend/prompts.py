@@ -1,0 +1,85 @@
+"""The forms that a prompt can take, and the checks that all of them share."""
+
+import numbers
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import NotRequired, TypeAlias, TypedDict
+
+import numpy as np
+
+from tokenmill.errors import InvalidRequestError
+
+ChatMessage: TypeAlias = Mapping[str, object]
+"""In OpenAI's chat format: `role`, `content`, and perhaps `tool_calls` and others."""
+
+
+class TextPrompt(TypedDict):
+    """Public."""
+
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    """Public. `prompt` is only handed back in the output."""
+
+    prompt_token_ids: Sequence[int]
+    prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A conversation, to be rendered by the chat template. Public."""
+
+    messages: Sequence[ChatMessage]
+    _: KW_ONLY
+    tools: Sequence[Mapping[str, object]] | None = None
+    documents: Sequence[Mapping[str, object]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    """Jinja source, or the name of one of the model's templates."""
+    chat_template_kwargs: Mapping[str, object] | None = None
+    cache_salt: str | None = None
+
+
+PromptType: TypeAlias = str | TextPrompt | TokensPrompt | ChatPrompt
+
+
+def check_unicode(text: str, param: str) -> None:
+    """Refuse lone surrogates, which JSON and Python strings can hold but UTF-8 cannot."""
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{param} is not valid Unicode: it holds the lone surrogate "
+            f"U+{ord(text[error.start]):04X}",
+            param,
+        ) from None
+
+
+def checked_token_ids(values: object, vocab_size: int, param: str) -> list[int]:
+    """`values` as plain integers within the vocabulary. The kernels index by them unchecked."""
+    if isinstance(values, np.ndarray):
+        values = values.tolist()
+    if not isinstance(values, list | tuple | range):
+        raise InvalidRequestError(
+            f"{param} must be a list of token ids, got {reprlib.repr(values)}", param
+        )
+    for value in values:
+        if type(value) is not int and (
+            isinstance(value, bool) or not isinstance(value, numbers.Integral)
+        ):
+            raise InvalidRequestError(
+                f"{param} must hold integer token ids, got {reprlib.repr(value)}", param
+            )
+        if not 0 <= int(value) < vocab_size:
+            raise InvalidRequestError(
+                f"{param} holds token id {value}, but the vocabulary is 0 to {vocab_size - 1}",
+                param,
+            )
+    return list(map(int, values))

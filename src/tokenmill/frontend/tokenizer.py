@@ -1,0 +1,157 @@
+"""A model's tokenizer and chat template, with the most used methods of Transformers' tokenizers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, overload
+
+from tokenmill.checkpoints.checkpoint import TextAssets
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.detokenizer import Detokenizer, TokenBytes
+from tokenmill.frontend.prompts import ChatMessage, ChatPrompt, check_unicode
+
+# The batch call releases the GIL but goes through a thread pool, which only long text repays.
+_LONG_TEXT = 1024
+
+
+class Tokenizer:
+    """What `get_tokenizer` returns. Public, and safe to use from several threads."""
+
+    def __init__(self, assets: TextAssets, chat_template: str | None = None) -> None:
+        """`chat_template` replaces the model's own: Jinja source, or the name of one of those."""
+        self.backend_tokenizer = assets.tokenizer
+        self.special_tokens_map = assets.special_tokens
+        self._bytes = TokenBytes(assets.tokenizer)
+        self._templates = assets.chat_templates
+        self._chosen_template = chat_template
+
+    def __len__(self) -> int:
+        return self.backend_tokenizer.get_vocab_size()
+
+    @property
+    def bos_token(self) -> str | None:
+        return self.special_tokens_map.get("bos_token")
+
+    @property
+    def eos_token(self) -> str | None:
+        return self.special_tokens_map.get("eos_token")
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return self.convert_tokens_to_ids(self.bos_token) if self.bos_token else None
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self.convert_tokens_to_ids(self.eos_token) if self.eos_token else None
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return sorted(self._bytes.special_ids)
+
+    def get_vocab(self) -> dict[str, int]:
+        return self.backend_tokenizer.get_vocab()
+
+    @overload
+    def convert_tokens_to_ids(self, tokens: str) -> int | None: ...
+    @overload
+    def convert_tokens_to_ids(self, tokens: list[str]) -> list[int | None]: ...
+    def convert_tokens_to_ids(self, tokens: str | list[str]) -> int | list[int | None] | None:
+        look_up = self.backend_tokenizer.token_to_id
+        return look_up(tokens) if isinstance(tokens, str) else list(map(look_up, tokens))
+
+    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str | None]:
+        return list(map(self.backend_tokenizer.id_to_token, ids))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_unicode(text, "prompt")
+        backend = self.backend_tokenizer
+        if len(text) < _LONG_TEXT:
+            return backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
+        return self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def batch_decode(
+        self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(token_ids, skip_special_tokens) for token_ids in sequences]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The exact bytes of a token, which may be part of a character."""
+        return self._bytes[token_id]
+
+    def token_text(self, token_id: int) -> str:
+        """One token for display, with its leading space, and U+FFFD for part of a character."""
+        return self._bytes[token_id].decode(errors="replace")
+
+    def detokenizer(self, after: Sequence[int] | None, *, skip_special_tokens: bool) -> Detokenizer:
+        """For the tokens that follow `after`. With None, a first token keeps its leading space."""
+        starts_text = after is not None and all(
+            skip_special_tokens and token_id in self._bytes.special_ids for token_id in after
+        )
+        return Detokenizer(
+            self._bytes, skip_special_tokens=skip_special_tokens, starts_text=starts_text
+        )
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source for a conversation without tools; None for a base model."""
+        return self.find_chat_template()
+
+    def find_chat_template(self, choice: str | None = None, *, tools: bool = False) -> str | None:
+        """The source to render with: the request's `choice`, the operator's, or the model's."""
+        if chosen := choice or self._chosen_template:
+            return self._templates.get(chosen, chosen)
+        return (self._templates.get("tool_use") if tools else None) or self._templates.get(
+            "default"
+        )
+
+    def render_chat(self, chat: ChatPrompt) -> str:
+        """The text already has its special tokens: encode it with `add_special_tokens=False`."""
+        from tokenmill.frontend.chat_template import render_chat  # Jinja is slow to import.
+
+        source = self.find_chat_template(chat.chat_template, tools=bool(chat.tools))
+        if source is None:
+            raise InvalidRequestError(
+                "this model has no chat template; give one with the chat_template option, "
+                "or send a plain prompt",
+                "messages",
+            )
+        if not isinstance(source, str) or "{" not in source:
+            raise InvalidRequestError(
+                "chat_template must be Jinja source or the name of one of the model's templates",
+                "chat_template",
+            )
+        return render_chat(source, chat, self.special_tokens_map)
+
+    @overload
+    def apply_chat_template(
+        self, conversation: Sequence[ChatMessage], *, tokenize: Literal[False], **options: object
+    ) -> str: ...
+    @overload
+    def apply_chat_template(
+        self,
+        conversation: Sequence[ChatMessage],
+        *,
+        tokenize: Literal[True] = ...,
+        **options: object,
+    ) -> list[int]: ...
+    def apply_chat_template(
+        self, conversation: Sequence[ChatMessage], *, tokenize: bool = True, **options: object
+    ) -> str | list[int]:
+        """As in Transformers: `tools`, `add_generation_prompt` and others reach the template."""
+        for name in ("return_tensors", "return_dict", "padding", "truncation", "max_length"):
+            if options.get(name):
+                raise InvalidRequestError(f"apply_chat_template does not support {name}", name)
+        choice = options.pop("chat_template", None)
+        chat = ChatPrompt(
+            conversation,
+            add_generation_prompt=bool(options.pop("add_generation_prompt", False)),
+            continue_final_message=bool(options.pop("continue_final_message", False)),
+            chat_template=self.find_chat_template(
+                str(choice) if choice else None, tools=bool(options.get("tools"))
+            ),
+            chat_template_kwargs=options,
+        )
+        text = self.render_chat(chat)
+        return self.encode(text, add_special_tokens=False) if tokenize else text

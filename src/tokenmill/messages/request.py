@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple, NewType
 RequestId = NewType("RequestId", int)
 """Names one sequence. An engine never sees the same id twice."""
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
+"""`error`: the sequence's constraint failed or allows no further token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,8 @@ class EngineOutput(NamedTuple):
     num_cached_tokens: int
     """Prompt tokens that the prefix cache supplied when the sequence was first admitted."""
     finish_reason: FinishReason | None
+    error: str | None = None
+    """The cause, when `finish_reason` is `error`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,57 @@
+"""The constraints of the sequences in an engine: masks go into plans, tokens come back."""
+
+from collections.abc import Callable
+
+from tokenmill.grammar.constraint import ConstraintError, TokenConstraint
+from tokenmill.messages.request import EngineOutput, RequestId
+from tokenmill.messages.step import StepPlan, TokenMask
+
+
+class Constraints:
+    """Holds each constraint with the mask for its next token.
+
+    A mask is computed as soon as the token before it is known. A dead end therefore shows between
+    steps, when its sequence can be dropped without changing a plan.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[RequestId, tuple[TokenConstraint, TokenMask]] = {}
+
+    def add(self, request_id: RequestId, constraint: TokenConstraint) -> None:
+        self._held[request_id] = constraint, constraint.mask()
+
+    def drop(self, request_id: RequestId) -> None:
+        self._held.pop(request_id, None)
+
+    def restrict(self, plan: StepPlan) -> StepPlan:
+        """The plan, with a mask for each constrained span that samples."""
+        if not self._held:
+            return plan
+        masks = {
+            span.request_id: self._held[span.request_id][1]
+            for span in plan.spans
+            if span.samples and span.request_id in self._held
+        }
+        return plan._replace(masks=masks)
+
+    def advance(
+        self, outputs: list[EngineOutput], abort: Callable[[RequestId], object]
+    ) -> list[EngineOutput]:
+        """Follow a step's tokens. A sequence that cannot go on is aborted, and ends in `error`."""
+        if not self._held:
+            return outputs
+        return [self._follow(output, abort) for output in outputs]
+
+    def _follow(self, output: EngineOutput, abort: Callable[[RequestId], object]) -> EngineOutput:
+        if output.request_id not in self._held:
+            return output
+        constraint, _ = self._held.pop(output.request_id)
+        try:
+            for token_id in output.token_ids:
+                constraint.advance(token_id)
+            if output.finish_reason is None:
+                self.add(output.request_id, constraint)
+        except ConstraintError as error:
+            abort(output.request_id)
+            return output._replace(finish_reason="error", error=str(error))
+        return output

@@ -1,0 +1,66 @@
+"""How models mark their reasoning, and where a prompt leaves it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenizers import Tokenizer
+
+from tokenmill.grammar.lark import LarkWriter
+
+Stage = Literal["before", "inside", "after"]
+"""Where a reply begins, relative to the reasoning. From `before` the model may also skip it."""
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    name: str
+    opener: str
+    closer: str
+
+    def stage(self, prompt_token_ids: Sequence[int], tokenizer: Tokenizer) -> Stage:
+        """Only the prompt's last turn counts: markers in earlier ones are somebody's text."""
+        controls = control_tokens(tokenizer)
+        boundaries = {i for text, i in controls.items() if text not in (self.opener, self.closer)}
+        start = len(prompt_token_ids)
+        while start and prompt_token_ids[start - 1] not in boundaries:
+            start -= 1
+        turn = tokenizer.decode(list(prompt_token_ids[start:]), skip_special_tokens=False)
+        opened, closed = turn.rfind(self.opener), turn.rfind(self.closer)
+        return "before" if opened == closed else "inside" if opened > closed else "after"
+
+    def grammar(self, lark: LarkWriter, stage: Stage) -> str:
+        """What may come before the answer. The parser drops the line breaks at its end."""
+        if stage == "after":
+            return ""
+        rest = f"{lark.text_through(self.closer)} /\\n{{1,2}}/?"
+        return rest if stage == "inside" else f"({lark.marker(self.opener)} {rest})?"
+
+
+_THINK = ReasoningFormat("deepseek_r1", "<think>", "</think>")
+
+REASONING_FORMATS: Mapping[str, ReasoningFormat | None] = {
+    "deepseek_r1": _THINK,
+    "qwen3": _THINK,
+    "glm45": _THINK,
+    "mistral": ReasoningFormat("mistral", "[THINK]", "[/THINK]"),
+    "seed_oss": ReasoningFormat("seed_oss", "<seed:think>", "</seed:think>"),
+    "none": None,
+}
+"""By the names of `--reasoning-parser`."""
+
+
+def detect_reasoning(chat_template: str) -> ReasoningFormat | None:
+    for found in REASONING_FORMATS.values():
+        if found and (found.opener in chat_template or found.closer in chat_template):
+            return found
+    return None
+
+
+def control_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """The added tokens that a grammar must name by id: special ones, and any in angle brackets."""
+    return {
+        token.content: token_id
+        for token_id, token in tokenizer.get_added_tokens_decoder().items()
+        if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+    }

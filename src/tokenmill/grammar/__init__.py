@@ -1,0 +1,1 @@
+"""Constraints on which token may come next: grammars, allowed tokens and bad words."""

@@ -1,0 +1,80 @@
+"""Writes expressions in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Iterable, Mapping
+
+from tokenmill.config.json import JsonObject
+
+SOME_WHITESPACE = r"[ ]|\n[ ]{0,24}|\n\t{1,8}"
+"""What may stand between two JSON tokens: a space, or one line break and its indentation."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def one_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def json_value(schema: JsonObject, whitespace: str | None = None) -> str:
+    """Matches what `schema` accepts; without a `whitespace` pattern, laid out as by `json.dumps`.
+
+    The options replace any that the schema brings, since those could turn enforcement off.
+    """
+    options: JsonObject = (
+        {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        if whitespace is None
+        else {"whitespace_pattern": whitespace}
+    )
+    text = json.dumps({**schema, "x-guidance": options}, ensure_ascii=False, allow_nan=False)
+    return f"%json {text}"
+
+
+class LarkWriter:
+    """Collects the rules of one grammar.
+
+    A control token is not text to llguidance: it is matched by its id, and never by a pattern.
+    """
+
+    def __init__(self, control_tokens: Mapping[str, int]) -> None:
+        self._control_tokens = control_tokens
+        self._rules: list[str] = []
+
+    def rule(self, expression: str, options: str = "") -> str:
+        """Give an expression a name, so that it is compiled once however often it is used."""
+        return self._define(f"r{len(self._rules)}", options, expression)
+
+    def marker(self, text: str) -> str:
+        """`text` as its control token if there is one, else spelled out."""
+        token_id = self._control_tokens.get(text)
+        return literal(text) if token_id is None else f"<[{token_id}]>"
+
+    def text_without(self, *markers: str) -> str:
+        """Any text in which none of the markers is spelled out."""
+        return self._text_unlike(f"(?s:.*)({'|'.join(map(_pattern, markers))})")
+
+    def text_not_from(self, *prefixes: str) -> str:
+        """Any text that starts with none of the prefixes."""
+        return self._text_unlike(f"({'|'.join(map(_pattern, prefixes))})")
+
+    def text_through(self, marker: str) -> str:
+        """Any text up to and including the first `marker`."""
+        if marker in self._control_tokens:
+            return f"{self.text_without(marker)} {self.marker(marker)}"
+        return self.rule(f"/(?s:.*){_pattern(marker)}/", "[lazy]")
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def _text_unlike(self, beginning: str) -> str:
+        terminal = f"/(?s:.+)/ & ~/{beginning}(?s:.*)/"
+        return self._define(f"T{len(self._rules)}", "", terminal) + "?"
+
+    def _define(self, name: str, options: str, expression: str) -> str:
+        self._rules.append(f"{name}{options}: {expression}")
+        return name
+
+
+def _pattern(text: str) -> str:
+    return "".join(c if c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)

@@ -1,0 +1,61 @@
+"""Reading JSON schemas, and the few rewrites that grammars need."""
+
+import json
+from collections.abc import Mapping
+
+from tokenmill.config.json import Json, JsonObject
+from tokenmill.grammar.constraint import ConstraintError
+
+_COMBINING = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
+
+
+def read_schema(source: object) -> JsonObject:
+    """A schema from its text or its Python form, checked to be plain JSON."""
+    try:
+        parsed = json.loads(source.removeprefix("\ufeff")) if isinstance(source, str) else source
+        schema: Json = json.loads(json.dumps(parsed, allow_nan=False, default=_as_dict))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConstraintError(f"the schema is not JSON: {error}") from error
+    if schema is True:
+        return {}
+    if not isinstance(schema, Mapping):
+        raise ConstraintError("the schema is not a JSON object")
+    return schema
+
+
+def _as_dict(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+def closed(schema: JsonObject) -> JsonObject:
+    """Forbid keys beyond `properties`, unless the schema speaks of such keys or needs them."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if (
+        isinstance(properties, Mapping)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in properties for key in required)
+        and not any(key in schema for key in ("additionalProperties", *_COMBINING))
+    ):
+        return {**schema, "additionalProperties": False}
+    return schema
+
+
+def closed_everywhere(schema: JsonObject) -> JsonObject:
+    """`closed` at every depth. The parts of an `allOf` stay open to each other's keys."""
+
+    def visit(value: Json) -> Json:
+        if isinstance(value, list):
+            return [visit(item) for item in value]
+        return closed_everywhere(value) if isinstance(value, Mapping) else value
+
+    result = dict(closed(schema))
+    for key, value in schema.items():
+        if key in _MAPS_OF_SCHEMAS and isinstance(value, Mapping):
+            result[key] = {name: visit(item) for name, item in value.items()}
+        elif key in _SCHEMAS:
+            result[key] = visit(value)
+    return result

@@ -1,0 +1,54 @@
+"""Constraints that are lists of tokens: `allowed_token_ids` and `bad_words`."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+
+from tokenmill.grammar.constraint import ConstraintError, mask_of
+from tokenmill.messages.step import TokenMask
+
+
+class AllowedTokens:
+    """The same tokens at every position. A stop token is allowed only if it is among them."""
+
+    def __init__(self, token_ids: Collection[int], vocab_size: int) -> None:
+        self._mask = mask_of(token_ids, vocab_size)
+
+    def mask(self) -> TokenMask:
+        return self._mask
+
+    def advance(self, token_id: int) -> None:
+        pass
+
+    def rollback(self, count: int) -> None:
+        pass
+
+
+class BadWords:
+    """Forbids the token that would complete one of the sequences within the reply."""
+
+    def __init__(self, words: Iterable[Sequence[int]], vocab_size: int) -> None:
+        endings: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        for *beginning, last in words:
+            endings[tuple(beginning)].add(last)
+        always = mask_of(endings.pop((), set()), vocab_size)
+        self._usual = mask_of(range(vocab_size), vocab_size) & ~always
+        self._endings = dict(endings)
+        self._lengths = sorted({len(beginning) for beginning in endings})
+        self._reply: list[int] = []
+
+    def mask(self) -> TokenMask:
+        mask = self._usual.copy()
+        for length in self._lengths:
+            for token_id in self._endings.get(tuple(self._reply[-length:]), ()):
+                mask[token_id // 32] &= ~np.uint32(1 << token_id % 32)
+        if not mask.any():
+            raise ConstraintError("bad_words forbids every token")
+        return mask
+
+    def advance(self, token_id: int) -> None:
+        self._reply.append(token_id)
+
+    def rollback(self, count: int) -> None:
+        del self._reply[len(self._reply) - count :]

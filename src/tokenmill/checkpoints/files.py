@@ -87,3 +87,10 @@ def fingerprint(paths: Iterable[Path], config: JsonObject) -> str:
     stats = [(str(path.resolve()), path.stat()) for path in paths]
     facts = [(place, stat.st_size, stat.st_mtime_ns) for place, stat in stats]
     return hashlib.sha256(json.dumps([facts, config], sort_keys=True).encode()).hexdigest()
+
+
+def truncated(path: Path, size: int, needed: int) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is truncated: it has {size:,} bytes of at least {needed:,}. "
+        "Delete it and fetch it again."
+    )

@@ -7,22 +7,49 @@ from pathlib import Path
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.hub import open_repository
 from tokenmill.checkpoints.pretrained import open_pretrained
-from tokenmill.checkpoints.source import open_folder
+from tokenmill.checkpoints.source import Source, open_folder
 from tokenmill.errors import CheckpointError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
-    """Opens a folder or a hub repository, downloading what the cache lacks.
+    """Opens a folder, a GGUF file or a hub repository, downloading what the cache lacks.
 
-    Headers are checked here, and weights stay on disk. Raises `CheckpointError`.
+    `repository:quant` and `folder:quant` pick one of several GGUF files. Headers are checked
+    here, and weights stay on disk. Raises `CheckpointError`.
     """
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
-    if model and path.is_dir():
-        return open_pretrained(open_folder(path, model), model)
-    if not _REPOSITORY.fullmatch(model):
+    path = _local(model)
+    if path and not path.is_dir():
+        if path.suffix in (".safetensors", ".json", ".bin"):
+            raise CheckpointError(f"{model} is one file of a model. Give its folder instead.")
+        from tokenmill.checkpoints.gguf.model import open_gguf
+
+        return open_gguf(path, model)
+    place, quant = model.rsplit(":", 1) if ":" in model and not path else (model, None)
+    source = _open_source(place, revision, model)
+    suffixes = {Path(file).suffix.lower() for file in source.files}
+    if quant or (
+        ".gguf" in suffixes and not (".safetensors" in suffixes and "config.json" in source.files)
+    ):
+        from tokenmill.checkpoints.gguf.model import open_gguf_in
+
+        return open_gguf_in(source, quant, model)
+    return open_pretrained(source, model)
+
+
+def _local(name: str) -> Path | None:
+    # Unlike pathlib's, these do not raise on an unknown user, a long name or a null byte.
+    expanded = os.path.expanduser(name) if "\0" not in name else ""  # noqa: PTH111
+    return Path(expanded) if os.path.exists(expanded) else None  # noqa: PTH110
+
+
+def _open_source(place: str, revision: str | None, model: str) -> Source:
+    if path := _local(place):
+        return open_folder(path, place)
+    if not _REPOSITORY.fullmatch(place) or place.endswith(".gguf"):
         raise CheckpointError(
-            f"The model {model!r} is not a file or folder, nor a hub name such as 'owner/model'."
+            f"The model {model!r} is not a file or folder, nor a hub name such as 'owner/model' "
+            "or 'owner/model-GGUF:Q4_K_M'."
         )
-    return open_pretrained(open_repository(model, revision), model)
+    return open_repository(place, revision)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checkpoints.checkpoint import FloatArray, StoredTensor
-from tokenmill.checkpoints.files import open_file, parse_object, read_range
+from tokenmill.checkpoints.files import open_file, parse_object, read_range, truncated
 from tokenmill.config.json import Json
 from tokenmill.errors import CheckpointError
 
@@ -73,7 +73,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
             raise CheckpointError(f"{path} is not a safetensors file.")
         header = os.pread(file.fileno(), length, 8)
     if len(header) < length:
-        raise _truncated(path, size, 8 + length)
+        raise truncated(path, size, 8 + length)
     table = parse_object(header, f"The header of {path}")
     entries = [
         _entry(path, name, fields, 8 + length)
@@ -86,7 +86,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
             raise CheckpointError(f"{path} is damaged: {entry.name} is not where it should be.")
         end += entry.nbytes
     if end > size:
-        raise _truncated(path, size, end)
+        raise truncated(path, size, end)
     return {entry.name: entry for entry in entries}
 
 
@@ -100,10 +100,3 @@ def _entry(path: Path, name: str, fields: Json, data_start: int) -> Entry:
             if len(shape) == len(dims) <= _MOST_DIMENSIONS and nbytes == end - begin:
                 return Entry(path, name, dtype, shape, data_start + begin, nbytes)
     raise CheckpointError(f"{path} is damaged: the header entry of {name} is malformed.")
-
-
-def _truncated(path: Path, size: int, needed: int) -> CheckpointError:
-    return CheckpointError(
-        f"{path} is truncated: it has {size:,} bytes of at least {needed:,}. "
-        "Delete it and fetch it again."
-    )

@@ -1,0 +1,103 @@
+"""Choosing a model's GGUF files, and opening them as one checkpoint."""
+
+import logging
+import re
+from pathlib import Path
+
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.files import fingerprint
+from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
+from tokenmill.checkpoints.gguf.families import Settings, find_family
+from tokenmill.checkpoints.gguf.header import Entry, Metadata, read_header
+from tokenmill.checkpoints.gguf.tensors import present
+from tokenmill.checkpoints.gguf.vocabulary import load_vocabulary
+from tokenmill.checkpoints.source import Source
+from tokenmill.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+_FILE = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/-]*$", re.IGNORECASE)
+
+
+def open_gguf_in(source: Source, quant: str | None, name: str) -> Checkpoint:
+    """Opens the model whose file name ends in `quant`, or else the only one."""
+    models = {
+        match["stem"]: file
+        for file in sorted(source.files, reverse=True)
+        if (match := _FILE.fullmatch(file)) and not _NOT_A_MODEL.search(match["stem"])
+    }
+    if not models:
+        raise CheckpointError(f"{source.name} has no GGUF model; drop ':{quant}' from the name.")
+    found = list(models)
+    if quant:
+        wanted = match["stem"] if (match := _FILE.fullmatch(quant)) else quant
+        ending = re.compile(rf"(^|[-._/]){re.escape(wanted)}$", re.IGNORECASE)
+        found = [wanted] if wanted in models else [stem for stem in models if ending.search(stem)]
+    if len(found) != 1:
+        problem = "several GGUF models" if found else "no GGUF model"
+        raise CheckpointError(
+            f"{source.name} has {problem}{f' for {quant!r}' if quant else ''}. Add ':' and the "
+            f"end of one of these names: {', '.join(sorted(found or models))}."
+        )
+    parts = _parts(models[found[0]])
+    if missing := [part for part in parts if part not in source.files]:
+        raise CheckpointError(f"{source.name} lacks {missing[0]}, one part of the model.")
+    return open_gguf(source.fetch(parts) / parts[0], name)
+
+
+def open_gguf(path: Path, name: str) -> Checkpoint:
+    """Opens a file. If it is any one part of a split model, the others are beside it."""
+    paths = [path.absolute().with_name(part) for part in _parts(path.name)]
+    metadata, entries = _read_parts(paths)
+    if metadata.get("general.type", str) not in (None, "model"):
+        raise metadata.error(f"it is not a model but of type {metadata.values['general.type']!r}")
+    settings = Settings(metadata, metadata.require("general.architecture", str))
+    family = find_family(settings)
+    config = model_config(settings, family, entries)
+    weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]
+    tensors = {t.name: t for entry in weights for t in present(entry, settings, family)}
+    text, eos_token_ids = load_vocabulary(metadata)
+    if expanded := sorted({entry.type.name for entry in weights if entry.type.expands}):
+        logger.warning(
+            "%s has %s tensors, which are expanded to floats and so take more memory and time. "
+            "Q8_0, Q6_K, Q5_K_M, Q4_K_M and Q4_0 files stay compressed.",
+            path.name,
+            ", ".join(expanded),
+        )
+    return Checkpoint(
+        name=name,
+        config=config,
+        generation_config=generation_config(metadata),
+        eos_token_ids=eos_token_ids,
+        text=text,
+        tensors=tensors,
+        identity=fingerprint(paths, config),
+    )
+
+
+def _parts(file: str) -> list[str]:
+    match = _FILE.fullmatch(file)
+    if not match or not int(match["count"] or 0):
+        return [file]
+    stem, count, suffix = match.group("stem", "count", "suffix")
+    return [f"{stem}-{part + 1:05}-of-{count}{suffix}" for part in range(int(count))]
+
+
+def _read_parts(paths: list[Path]) -> tuple[Metadata, dict[str, Entry]]:
+    headers = [read_header(path) for path in paths]
+    entries: dict[str, Entry] = {}
+    for index, (metadata, own) in enumerate(headers):
+        part, count = metadata.get("split.no", int) or 0, metadata.get("split.count", int) or 1
+        if (part, count) != (index, len(paths)):
+            raise metadata.error(
+                f"it is part {part + 1} of {count}, so its name must end in "
+                f"-{part + 1:05}-of-{count:05}.gguf, with the other parts beside it"
+            )
+        for entry in own:
+            if entries.setdefault(entry.name, entry) is not entry:
+                raise metadata.error(f"it repeats the tensor {entry.name}")
+    metadata = headers[0][0]
+    if (promised := metadata.get("split.tensors.count", int)) and promised != len(entries):
+        raise metadata.error(f"its parts hold {len(entries)} tensors instead of {promised}")
+    return metadata, entries

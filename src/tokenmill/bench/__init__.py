@@ -1,0 +1,1 @@
+"""Benchmarks and evaluations behind `tokenmill bench` and `tokenmill eval`. Nothing is public."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Collection, Iterable
 from contextlib import aclosing
 from typing import Self
 
@@ -64,12 +64,14 @@ class AsyncLLM(LoadedModel):
         *,
         priority: int = 0,
         add_special_tokens: bool | None = None,
+        shown_token_ids: Collection[int] = (),
     ) -> PreparedRequest:
         """Render, tokenize, check and compile a request in a worker thread; queue nothing.
 
         Every `InvalidRequestError` comes from here, before a server has sent its status line.
         The result holds no resource, so it can be dropped. `add_special_tokens` is by default
-        true for text and false for a chat.
+        true for text and false for a chat. `shown_token_ids` are special tokens that stay in the
+        text despite `skip_special_tokens`, such as the markers that a parser looks for.
         """
         self._thread.check()
         params = self._preparer.snapshot(sampling_params or self._default_params)
@@ -81,6 +83,7 @@ class AsyncLLM(LoadedModel):
             request_id=request_id,
             priority=priority,
             add_special_tokens=add_special_tokens,
+            shown_token_ids=shown_token_ids,
         )
 
     async def stream(self, request: PreparedRequest) -> AsyncGenerator[RequestOutput, None]:

@@ -1,7 +1,8 @@
-"""Renders a conversation as Transformers does. Templates come with models, so they are sandboxed."""
+"""Renders a conversation as Transformers does. Templates come with models, hence the sandbox."""
 
 import functools
 import json
+import reprlib
 from collections.abc import Mapping
 from datetime import datetime
 from typing import NoReturn
@@ -40,6 +41,12 @@ def render_chat(source: str, chat: ChatPrompt, special_tokens: Mapping[str, str]
 
 @functools.lru_cache(maxsize=16)
 def compile_template(source: str) -> jinja2.Template:
+    if "{{" not in source and "{%" not in source:  # Most likely a path or a misspelt name.
+        raise InvalidRequestError(
+            f"the chat template {reprlib.repr(source)} is neither Jinja source nor the name of "
+            "one of the model's templates",
+            "chat_template",
+        )
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )

@@ -1,13 +1,12 @@
 """What the operator and the model's files decide for requests that do not say."""
 
-import codecs
-import json
-import os
-import reprlib
-from collections.abc import Collection, Mapping
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenmill.checkpoints.checkpoint import TextAssets
+from tokenmill.checkpoints.files import read_object, read_text
 from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError, InvalidRequestError
 from tokenmill.frontend.params import SamplingParams
@@ -44,8 +43,9 @@ def sampling_defaults(args: EngineArgs, model_file: Mapping[str, object]) -> Sam
     for key, field in _FIELD_OF_KEY.items():
         if (value := settings.get(key)) is None:
             continue
-        whole = isinstance(value, float) and value.is_integer() and field in ("top_k", "max_tokens")
-        setattr(params, field, int(value) if whole and isinstance(value, float) else value)
+        if field in ("top_k", "max_tokens") and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        setattr(params, field, value)
         try:
             params = params.clone()
         except InvalidRequestError as error:
@@ -58,21 +58,21 @@ def sampling_defaults(args: EngineArgs, model_file: Mapping[str, object]) -> Sam
     return SamplingDefaults(params, params.max_tokens if has_limit else None)
 
 
-def chosen_chat_template(option: str | None, names: Collection[str]) -> str | None:
-    """The `chat_template` option as checked Jinja source, or as one of the model's `names`."""
-    if option is None or option in names:
-        return option
+def with_chat_template(text: TextAssets, option: str | None) -> TextAssets:
+    """`text`, with the template that the `chat_template` option asks for as the one in use."""
+    if option is None:
+        return text
     from tokenmill.frontend.chat_template import compile_template  # Jinja is slow to import.
 
-    is_source = "{{" in option or "{%" in option
-    source = option if is_source else _read_text(Path(option), "chat_template")
-    if "{" not in source:
-        raise ConfigError(f"chat_template: {option} holds no Jinja template")
     try:
+        source = text.chat_templates.get(option, option)
+        if "{{" not in source and "{%" not in source:
+            source = read_text(Path(option).expanduser())
         compile_template(source)
-    except InvalidRequestError as error:
+    except ValueError as error:
         raise ConfigError(f"chat_template: {error}") from None
-    return source
+    templates = {**text.chat_templates, "default": source, "tool_use": source}
+    return dataclasses.replace(text, chat_templates=templates)
 
 
 def _generation_config(option: str, model_file: Mapping[str, object]) -> Mapping[str, object]:
@@ -81,24 +81,7 @@ def _generation_config(option: str, model_file: Mapping[str, object]) -> Mapping
     if option == "vllm":
         return {}
     path = Path(option).expanduser()
-    if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
-        path /= "generation_config.json"
-    text = _read_text(path, "generation_config")
     try:
-        settings = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"generation_config: {path} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise ConfigError(
-            f"generation_config: {path} holds {reprlib.repr(settings)}, not an object"
-        )
-    return settings
-
-
-def _read_text(path: Path, option: str) -> str:
-    try:
-        data = path.expanduser().read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return read_object(path / "generation_config.json" if path.is_dir() else path)
     except (OSError, ValueError) as error:
-        raise ConfigError(f"{option}: cannot read {path}: {error}") from None
+        raise ConfigError(f"generation_config: {error}") from None

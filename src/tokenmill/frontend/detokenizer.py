@@ -7,7 +7,7 @@ look-up, and the text does not depend on how the tokens were grouped on their wa
 import codecs
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import tokenizers
 
@@ -24,6 +24,7 @@ def _byte_level_alphabet() -> Mapping[str, int]:
 
 
 _BYTE_OF_CHARACTER = _byte_level_alphabet()
+_CHARACTER_OF_BYTE = {byte: char for char, byte in _BYTE_OF_CHARACTER.items()}
 
 
 class TokenBytes(dict[int, bytes]):
@@ -46,6 +47,11 @@ class TokenBytes(dict[int, bytes]):
     def __missing__(self, token_id: int) -> bytes:
         self[token_id] = data = self._spell(token_id)
         return data
+
+    def token_of_byte(self, byte: int) -> int | None:
+        """The token that stands for this byte alone, if there is one."""
+        name = _CHARACTER_OF_BYTE[byte] if self._byte_level else f"<0x{byte:02X}>"
+        return self._tokenizer.token_to_id(name)
 
     def _spell(self, token_id: int) -> bytes:
         token = self._tokenizer.id_to_token(token_id)
@@ -75,25 +81,29 @@ class Detokenizer:
     """Gives whole characters only: the start of one waits for its rest, and is dropped if the
     reply ends first. Bytes that can never be a character become U+FFFD."""
 
-    __slots__ = ("_bytes", "_drop_space", "_hidden", "_pending")
+    __slots__ = ("_bytes", "_drop_space", "hidden", "pending")
 
     def __init__(
-        self, token_bytes: TokenBytes, *, skip_special_tokens: bool, starts_text: bool = False
+        self, token_bytes: TokenBytes, hidden: frozenset[int], prompt: Iterable[int] | None
     ) -> None:
-        """`starts_text` says that no visible text comes before the first token."""
+        """The text continues that of `prompt`. With None, it is exactly the tokens' bytes."""
         self._bytes = token_bytes
-        self._hidden = token_bytes.special_ids if skip_special_tokens else frozenset()
-        self._drop_space = starts_text and token_bytes.drops_first_space
-        self._pending = b""
+        self._drop_space = (
+            token_bytes.drops_first_space and prompt is not None and hidden.issuperset(prompt)
+        )
+        self.hidden = hidden
+        """Tokens that add no text."""
+        self.pending = b""
+        """The start of a character."""
 
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
-        if token_id in self._hidden:
+        if token_id in self.hidden:
             return ""
-        data = self._pending + self._bytes[token_id]
+        data = self.pending + self._bytes[token_id]
         if self._drop_space and data:
             self._drop_space = False
             data = data.removeprefix(b" ")
         text, used = codecs.utf_8_decode(data, "replace", False)
-        self._pending = data[used:]
+        self.pending = data[used:]
         return text

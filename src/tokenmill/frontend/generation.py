@@ -15,37 +15,24 @@ from tokenmill.frontend.outputs import (
 )
 from tokenmill.frontend.params import RequestOutputKind
 from tokenmill.frontend.preparation import PreparedRequest
-from tokenmill.frontend.stop_strings import StopScanner
 from tokenmill.frontend.tokenizer import Tokenizer
-from tokenmill.messages.request import EngineOutput, EngineRequest, TokenScore
+from tokenmill.messages.request import EngineOutput, TokenScore
 
 
 class Choice:
     """One of a request's `n` sequences. Its lists hold what no delta has taken yet."""
 
-    def __init__(
-        self, index: int, sequence: EngineRequest, request: PreparedRequest, tokenizer: Tokenizer
-    ) -> None:
-        params = request.params
+    def __init__(self, index: int, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         self.index = index
-        self.sequence = sequence
+        self.sequence, self.constraint, self._text = request.choices[index]
         self.finish_reason: FinishReason | None = None
         self.moved = False
         """Whether anything has happened since the last `take`."""
-        self._params = params
+        self._params = params = request.params
         self._tokenizer = tokenizer if params.detokenize else None
         self._eos_token_ids = request.eos_token_ids
-        # A grammar speaks of the reply's exact bytes, and it alone says where the reply may end.
-        free = params.structured_outputs is None
-        self._detokenizer = tokenizer.detokenizer(
-            sequence.prompt if free else None, skip_special_tokens=params.skip_special_tokens
-        )
-        self._scanner = (
-            StopScanner(params.stop_strings, keep_stop=params.include_stop_str_in_output)
-            if params.stop and free
-            else None
-        )
-        self._shows_stop_token = params.include_stop_str_in_output and free
+        # A stop token is no part of a grammar's text.
+        self._shows_stop_token = params.include_stop_str_in_output and not params.structured_outputs
         self._stop_reason: int | str | None = None
         self._length = 0
         self._cumulative_logprob = 0.0
@@ -66,11 +53,9 @@ class Choice:
                 self._stop_reason = None if token_id in self._eos_token_ids else token_id
                 if not self._shows_stop_token:
                     continue
-            if self._tokenizer is None:
+            if self._text is None:
                 continue
-            text, stop = self._detokenizer.push(token_id), None
-            if self._scanner is not None:
-                text, stop = self._scanner.push(text, armed=self._length > self.sequence.min_tokens)
+            text, stop = self._text.push(token_id, may_stop=self._length > self.sequence.min_tokens)
             self._pieces.append(text)
             if stop is not None:
                 self._stop_reason = stop
@@ -90,8 +75,8 @@ class Choice:
         if self.finish_reason is None:
             self.finish_reason = reason
             self.moved = True
-            if self._scanner is not None:
-                self._pieces.append(self._scanner.held)
+            if self._text is not None:
+                self._pieces.append(self._text.held)
 
     def take(self, *, delta: bool) -> CompletionOutput:
         self.moved = False
@@ -120,10 +105,7 @@ class Generation:
 
     def __init__(self, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         self.request = request
-        self.choices = [
-            Choice(index, sequence, request, tokenizer)
-            for index, sequence in enumerate(request.sequences)
-        ]
+        self.choices = [Choice(index, request, tokenizer) for index in range(request.params.n)]
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._kind = request.params.output_kind
         self._unfinished = len(self.choices)

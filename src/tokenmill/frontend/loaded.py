@@ -1,12 +1,13 @@
 """Start-up, and the facts about a loaded model that `LLM` and `AsyncLLM` both offer."""
 
+import dataclasses
 import hashlib
 
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.core import Engine
 from tokenmill.engine.startup import start_engine
-from tokenmill.frontend.defaults import chosen_chat_template, sampling_defaults
+from tokenmill.frontend.defaults import sampling_defaults, with_chat_template
 from tokenmill.frontend.params import SamplingParams
 from tokenmill.frontend.preparation import RequestPreparer
 from tokenmill.frontend.tokenizer import Tokenizer
@@ -21,8 +22,10 @@ class LoadedModel:
         checkpoint = open_checkpoint(args.model, args.revision)
         # Options are checked before the weights are loaded, so that a mistake is quick to show.
         defaults = sampling_defaults(args, checkpoint.generation_config)
-        template = chosen_chat_template(args.chat_template, checkpoint.text.chat_templates)
-        self.tokenizer = Tokenizer(checkpoint.text, template)
+        text = with_chat_template(checkpoint.text, args.chat_template)
+        self.checkpoint = checkpoint = dataclasses.replace(checkpoint, text=text)
+        """Its chat template is the one in use, the operator's if one was given."""
+        self.tokenizer = Tokenizer(text)
         engine = start_engine(args, checkpoint)
 
         self.args = args

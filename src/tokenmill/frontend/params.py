@@ -1,6 +1,5 @@
 """`SamplingParams`: what a request asks for, checked as far as is possible without a model."""
 
-import copy
 import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
@@ -139,7 +138,7 @@ class SamplingParams(_RefusesUnknownKeywords):
 
     def clone(self) -> Self:
         """An independent copy, checked anew."""
-        return dataclasses.replace(self, structured_outputs=copy.copy(self.structured_outputs))
+        return dataclasses.replace(self)
 
     def _check_texts(self) -> None:
         stops = self.stop_strings

@@ -6,16 +6,20 @@ import itertools
 import numbers
 import random
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.completeness import CompletenessCheck
+from tokenmill.frontend.detokenizer import Detokenizer
 from tokenmill.frontend.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.params import SamplingParams
 from tokenmill.frontend.prompts import checked_token_ids
+from tokenmill.frontend.reply_text import ReplyText
 from tokenmill.frontend.structured import ConstraintBuilder
 from tokenmill.frontend.tokenizer import Tokenizer
 from tokenmill.grammar.constraint import TokenConstraint
@@ -28,6 +32,13 @@ _LEAST_TEMPERATURE = 1e-5
 _LEAST_TOP_P = 1e-9
 
 
+class PreparedChoice(NamedTuple):
+    sequence: EngineRequest
+    constraint: TokenConstraint | None
+    text: ReplyText | None
+    """None if `detokenize` is off."""
+
+
 @dataclass(frozen=True, eq=False)
 class PreparedRequest:
     """A request that the engine is sure to accept. The first four fields are public."""
@@ -36,9 +47,7 @@ class PreparedRequest:
     prompt: str | None
     prompt_token_ids: list[int]
     params: SamplingParams
-    sequences: Sequence[EngineRequest]
-    """One per choice."""
-    constraints: Sequence[TokenConstraint | None]
+    choices: Sequence[PreparedChoice]
     eos_token_ids: frozenset[int]
 
 
@@ -56,6 +65,7 @@ class RequestPreparer:
         self._eos_token_ids = frozenset(
             id_ for id_ in checkpoint.eos_token_ids if 0 <= id_ < self._vocab_size
         )
+        self._bytes = tokenizer.bytes_by_id
         self._encoder = PromptEncoder(tokenizer, config.model)
         self._constraints = ConstraintBuilder(checkpoint, self._vocab_size)
         self._seeds = (
@@ -87,6 +97,7 @@ class RequestPreparer:
         request_id: str | None = None,
         priority: int = 0,
         add_special_tokens: bool | None = None,
+        shown_token_ids: Collection[int] = (),
     ) -> PreparedRequest:
         """`params` is a snapshot. Raises `InvalidRequestError`, and queues nothing."""
         encoded = self._encoder.encode(
@@ -108,22 +119,39 @@ class RequestPreparer:
             cache_salt=encoded.cache_salt,
         )
         sequences = [first, *(self._sibling(first, index) for index in range(1, params.n))]
-        allowed = self._ids(params.allowed_token_ids, "allowed_token_ids") or None
-        constraints = [
-            self._constraints.build(
-                params.structured_outputs, allowed, params.bad_words, first.stop_token_ids
-            )
-            for _ in sequences
-        ]
+        choices = [self._choice(sequence, params, shown_token_ids) for sequence in sequences]
         return PreparedRequest(
             str(next(self._request_numbers)) if request_id is None else request_id,
             encoded.text,
             encoded.token_ids,
             params,
-            sequences,
-            constraints,
+            choices,
             eos_token_ids,
         )
+
+    def _choice(
+        self, sequence: EngineRequest, params: SamplingParams, shown: Collection[int]
+    ) -> PreparedChoice:
+        structure, prompt = params.structured_outputs, sequence.prompt
+        allowed = self._ids(params.allowed_token_ids, "allowed_token_ids") or None
+        constraint = self._constraints.build(
+            structure, allowed, params.bad_words, sequence.stop_token_ids, prompt
+        )
+        if not params.detokenize:
+            return PreparedChoice(sequence, constraint, None)
+        check = None
+        if structure is not None and params.stop:
+            # A model with no end token has no other way to say "complete"; the last id stands in.
+            end = min(self._eos_token_ids, default=self._vocab_size - 1)
+            if grammar := self._constraints.build(structure, None, None, [end], prompt):
+                check = CompletenessCheck(grammar, self._bytes, end)
+        hidden = self._bytes.special_ids.difference(shown)
+        detokenizer = Detokenizer(
+            self._bytes,
+            hidden if params.skip_special_tokens else frozenset(),
+            prompt if structure is None else None,  # A grammar speaks of the reply's exact bytes.
+        )
+        return PreparedChoice(sequence, constraint, ReplyText(detokenizer, params, check))
 
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:

@@ -15,10 +15,9 @@ class Router:
         self._unfinished: dict[RequestId, tuple[Generation, Choice]] = {}
 
     def add(self, generation: Generation) -> None:
-        constraints = generation.request.constraints
-        for choice, constraint in zip(generation.choices, constraints, strict=True):
+        for choice in generation.choices:
             self._unfinished[choice.sequence.id] = generation, choice
-            self.engine.add(choice.sequence, constraint)
+            self.engine.add(choice.sequence, choice.constraint)
 
     def abort(self, generation: Generation) -> None:
         ids = (choice.sequence.id for choice in generation.choices)

@@ -1,7 +1,7 @@
 """Finds stop strings in text that arrives in pieces."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class StopScanner:
@@ -11,12 +11,20 @@ class StopScanner:
     so the result does not depend on where the pieces are cut.
     """
 
-    __slots__ = ("_initials", "_keep_stop", "_stops", "held")
+    __slots__ = ("_initials", "_keep_stop", "_may_cut", "_stops", "held")
 
-    def __init__(self, stops: Iterable[str], *, keep_stop: bool) -> None:
+    def __init__(
+        self,
+        stops: Iterable[str],
+        *,
+        keep_stop: bool,
+        may_cut: Callable[[str], bool],
+    ) -> None:
+        """`may_cut` gets the end of the text that a match would cut off, and can veto the match."""
         self._stops = sorted(stops)
         self._initials = {stop[0] for stop in self._stops}
         self._keep_stop = keep_stop
+        self._may_cut = may_cut
         self.held = ""
         """The longest end of the text that begins a stop string. Release it when the text ends."""
 
@@ -25,25 +33,25 @@ class StopScanner:
 
         A stop string that is completed while not `armed` is ordinary text.
         """
-        if not self.held and self._initials.isdisjoint(piece):
+        if not self._stops or (not self.held and self._initials.isdisjoint(piece)):
             return piece, None
         window = self.held + piece
-        if armed and (match := self._first_match(window)):
-            end, start, stop = match
-            self.held = ""
-            return window[: end if self._keep_stop else start], stop
+        for end, start, stop in sorted(self._matches(window)) if armed else ():
+            cut = end if self._keep_stop else start
+            if self._may_cut(window[cut:]):
+                self.held = ""
+                return window[:cut], stop
         safe = next((at for at in range(len(window)) if self._may_stop(window, at)), len(window))
         self.held = window[safe:]
         return window[:safe], None
 
-    def _first_match(self, window: str) -> tuple[int, int, str] | None:
-        """(end, start, stop string), among the matches that end in the new piece."""
-        matches = (
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if (start := window.find(stop, max(len(self.held) - len(stop) + 1, 0))) >= 0
-        )
-        return min(matches, default=None)
+    def _matches(self, window: str) -> Iterator[tuple[int, int, str]]:
+        """(end, start, stop string) of each match that ends in the new piece."""
+        for stop in self._stops:
+            start = window.find(stop, max(len(self.held) - len(stop) + 1, 0))
+            while start >= 0:
+                yield start + len(stop), start, stop
+                start = window.find(stop, start + 1)
 
     def _may_stop(self, window: str, at: int) -> bool:
         """Whether more text could make `window[at:]` a stop string."""

@@ -5,7 +5,7 @@ from typing import Literal, overload
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.detokenizer import Detokenizer, TokenBytes
+from tokenmill.frontend.detokenizer import TokenBytes
 from tokenmill.frontend.prompts import ChatMessage, ChatPrompt, check_unicode
 
 # The batch call releases the GIL but goes through a thread pool, which only long text repays.
@@ -15,13 +15,11 @@ _LONG_TEXT = 1024
 class Tokenizer:
     """What `get_tokenizer` returns. Public, and safe to use from several threads."""
 
-    def __init__(self, assets: TextAssets, chat_template: str | None = None) -> None:
-        """`chat_template` replaces the model's own: Jinja source, or the name of one of those."""
+    def __init__(self, assets: TextAssets) -> None:
         self.backend_tokenizer = assets.tokenizer
         self.special_tokens_map = assets.special_tokens
-        self._bytes = TokenBytes(assets.tokenizer)
+        self.bytes_by_id = TokenBytes(assets.tokenizer)
         self._templates = assets.chat_templates
-        self._chosen_template = chat_template
 
     def __len__(self) -> int:
         return self.backend_tokenizer.get_vocab_size()
@@ -44,7 +42,7 @@ class Tokenizer:
 
     @property
     def all_special_ids(self) -> list[int]:
-        return sorted(self._bytes.special_ids)
+        return sorted(self.bytes_by_id.special_ids)
 
     def get_vocab(self) -> dict[str, int]:
         return self.backend_tokenizer.get_vocab()
@@ -78,20 +76,11 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """The exact bytes of a token, which may be part of a character."""
-        return self._bytes[token_id]
+        return self.bytes_by_id[token_id]
 
     def token_text(self, token_id: int) -> str:
         """One token for display, with its leading space, and U+FFFD for part of a character."""
-        return self._bytes[token_id].decode(errors="replace")
-
-    def detokenizer(self, after: Sequence[int] | None, *, skip_special_tokens: bool) -> Detokenizer:
-        """For the tokens that follow `after`. With None, a first token keeps its leading space."""
-        starts_text = after is not None and all(
-            skip_special_tokens and token_id in self._bytes.special_ids for token_id in after
-        )
-        return Detokenizer(
-            self._bytes, skip_special_tokens=skip_special_tokens, starts_text=starts_text
-        )
+        return self.bytes_by_id[token_id].decode(errors="replace")
 
     @property
     def chat_template(self) -> str | None:
@@ -99,12 +88,11 @@ class Tokenizer:
         return self.find_chat_template()
 
     def find_chat_template(self, choice: str | None = None, *, tools: bool = False) -> str | None:
-        """The source to render with: the request's `choice`, the operator's, or the model's."""
-        if chosen := choice or self._chosen_template:
-            return self._templates.get(chosen, chosen)
-        return (self._templates.get("tool_use") if tools else None) or self._templates.get(
-            "default"
-        )
+        """The source to render with. `choice` is Jinja source, or the name of a template."""
+        if choice:
+            return self._templates.get(choice, choice)
+        default = self._templates.get("default")
+        return self._templates.get("tool_use", default) if tools else default
 
     def render_chat(self, chat: ChatPrompt) -> str:
         """The text already has its special tokens: encode it with `add_special_tokens=False`."""
@@ -116,11 +104,6 @@ class Tokenizer:
                 "this model has no chat template; give one with the chat_template option, "
                 "or send a plain prompt",
                 "messages",
-            )
-        if not isinstance(source, str) or "{" not in source:
-            raise InvalidRequestError(
-                "chat_template must be Jinja source or the name of one of the model's templates",
-                "chat_template",
             )
         return render_chat(source, chat, self.special_tokens_map)
 

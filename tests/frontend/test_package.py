@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import tokenmill
+
+ROOT = Path(__file__).parents[2]
+
+
+def modules_after(code):
+    command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
+def test_importing_loads_only_what_is_used():
+    assert not modules_after("import tokenmill") & {"numpy", "tokenizers", "asyncio"}
+    heavy = {"torch", "transformers", "pydantic", "fastapi", "jinja2", "llguidance", "rich"}
+    assert not modules_after("from tokenmill import *") & heavy
+
+
+def test_the_import_paths_of_vllm_work():
+    from tokenmill import inputs, outputs, sampling_params
+
+    for module in (inputs, outputs, sampling_params):
+        for name in module.__all__:
+            assert getattr(module, name) is getattr(tokenmill, name)
+
+
+def test_the_version_is_that_of_the_project():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert tokenmill.__version__ == project["version"]
+
+
+def test_a_users_mypy_catches_mistakes(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(
+        "from tokenmill import LLM, AsyncLLM, SamplingParams\n"
+        "llm = LLM(model='m', max_model_len=5)\n"
+        "text: str = llm.generate(['a'], SamplingParams(stop='b'))[0].outputs[0].text\n"
+        "llm.generate([{'prompt_token_ids': [1]}])\n"
+        "llm.chat([{'role': 'user', 'content': 'a'}])\n"
+        "LLM('m', max_model_length=5)\n"
+        "AsyncLLM('m', dtype='int3')\n"
+        "SamplingParams(temprature=0)\n"
+        "from tokenmill import SamplingParam\n"
+    )
+    # Without site packages mypy reads only tokenmill itself, which is all that this needs.
+    options = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+    report = subprocess.run(
+        [sys.executable, "-m", "mypy", *options, program.name],
+        cwd=tmp_path,
+        env=os.environ | {"MYPYPATH": str(Path(tokenmill.__file__).parents[1])},
+        capture_output=True,
+        text=True,
+    ).stdout
+    errors = [line for line in report.splitlines() if ": error:" in line]
+    assert [line.split(":")[1] for line in errors] == ["6", "7", "8", "9"], report
+    assert "max_model_length" in errors[0]

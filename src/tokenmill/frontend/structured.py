@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.fields import mistyped_fields
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.detokenizer import TokenBytes
 from tokenmill.frontend.parsers.reasoning import (
     REASONING_FORMATS,
     control_tokens,
@@ -17,6 +18,7 @@ from tokenmill.frontend.parsers.reasoning import (
 from tokenmill.grammar.constraint import ConstraintError, Intersection, TokenConstraint
 from tokenmill.grammar.lark import SOME_WHITESPACE, LarkWriter, json_value, literal, one_of
 from tokenmill.grammar.schema import closed_everywhere, read_schema
+from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.grammar.words import AllowedTokens, BadWords
 
 if TYPE_CHECKING:
@@ -50,6 +52,11 @@ class StructuredOutputsParams:
     """How the model marks reasoning, which may come first. By default the chat template tells;
     `none` constrains the reply from its first token."""
 
+    @property
+    def allows_free_text(self) -> bool:
+        """Whether stop strings still apply, because a reply may end anywhere outside a call."""
+        return False
+
     def __post_init__(self) -> None:
         for _, complaint in mistyped_fields(self):
             raise InvalidRequestError(f"{_PARAM}.{complaint}", _PARAM)
@@ -58,6 +65,8 @@ class StructuredOutputsParams:
             complaint = "needs exactly one of json, regex, choice, grammar and json_object"
         elif self.choice is not None and not self.choice:
             complaint = "has an empty choice"
+        elif not _is_unicode(self.regex or ""):
+            complaint = "has half of a surrogate pair in its regex"
         elif self.disable_any_whitespace and self.whitespace_pattern is not None:
             complaint = "cannot have both disable_any_whitespace and whitespace_pattern"
         elif self.reasoning_parser not in (None, *REASONING_FORMATS):
@@ -90,7 +99,7 @@ class ConstraintBuilder:
 
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         self._tokenizer = checkpoint.text.tokenizer
-        self._eos_token_ids = checkpoint.eos_token_ids
+        self._eos_token_ids = {i for i in checkpoint.eos_token_ids if 0 <= i < vocab_size}
         self._template = checkpoint.text.chat_templates.get("default", "")
         self._vocab_size = vocab_size
         self._lock = threading.Lock()
@@ -115,10 +124,11 @@ class ConstraintBuilder:
             parts.append(("bad_words", BadWords(self._spellings(bad_words), self._vocab_size)))
         try:
             if structured_outputs is not None:
-                stops = {i for i in stop_token_ids if 0 <= i < self._vocab_size}
+                ends = self._eos_token_ids.union(stop_token_ids)
                 grammar = self._grammar(structured_outputs, prompt_token_ids)
-                canonical = not parts and stops <= self._eos_token_ids and self._is_text(grammar)
-                compiled = self._get_compiler().constraint(grammar, stops, canonical=canonical)
+                # If text tokens are ruled out, the grammar must accept other spellings.
+                canonical = not parts and ends == self._eos_token_ids
+                compiled = self._get_compiler().constraint(grammar, ends, canonical=canonical)
                 parts.append((_PARAM, compiled))
             if not parts:
                 return None
@@ -160,11 +170,6 @@ class ConstraintBuilder:
             raise ConstraintError("it holds half of a surrogate pair")
         return grammar
 
-    def _is_text(self, grammar: str) -> bool:
-        """False if it spells a control token, which is what the tokenizer would make of it."""
-        plain = grammar.replace("\\", "")
-        return not any(token in plain for token in self._control_tokens)
-
     @functools.cached_property
     def _control_tokens(self) -> Mapping[str, int]:
         return control_tokens(self._tokenizer)
@@ -177,7 +182,9 @@ class ConstraintBuilder:
     def _compiler(self) -> "GrammarCompiler":
         from tokenmill.grammar.matcher import GrammarCompiler
 
-        return GrammarCompiler(self._tokenizer, self._vocab_size, self._eos_token_ids)
+        token_bytes = TokenBytes(self._tokenizer)
+        tokens = [token_bytes[token_id] for token_id in range(self._vocab_size)]
+        return GrammarCompiler(Vocabulary(self._tokenizer, tokens, self._control_tokens.values()))
 
 
 def _is_unicode(text: str) -> bool:

@@ -1,12 +1,16 @@
 """Writes expressions in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 
 from tokenmill.config.json import JsonObject
+from tokenmill.grammar.constraint import ConstraintError
 
 SOME_WHITESPACE = r"[ ]|\n[ ]{0,24}|\n\t{1,8}"
 """What may stand between two JSON tokens: a space, or one line break and its indentation."""
+
+_ONLY_WHITESPACE = re.compile(r"([][ \t\n\r()|*+?]|\?:|\\[ nrst]|\\x(20|0[9ADad])|\{[\d,]+\})*")
 
 
 def literal(text: str) -> str:
@@ -22,10 +26,12 @@ def json_value(schema: JsonObject, whitespace: str | None = None) -> str:
 
     The options replace any that the schema brings, since those could turn enforcement off.
     """
+    if whitespace is not None and not _ONLY_WHITESPACE.fullmatch(whitespace):
+        raise ConstraintError("whitespace_pattern may match only spaces, tabs and line breaks")
     options: JsonObject = (
         {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         if whitespace is None
-        else {"whitespace_pattern": whitespace}
+        else {"whitespace_pattern": whitespace.replace(r"\s", r"[ \t\n\r]")}
     )
     text = json.dumps({**schema, "x-guidance": options}, ensure_ascii=False, allow_nan=False)
     return f"%json {text}"
@@ -49,6 +55,11 @@ class LarkWriter:
         """`text` as its control token if there is one, else spelled out."""
         token_id = self._control_tokens.get(text)
         return literal(text) if token_id is None else f"<[{token_id}]>"
+
+    def eager_marker(self, text: str) -> str:
+        """A `marker` that wins over any longer text which begins like it."""
+        marker = self.marker(text)
+        return marker if text in self._control_tokens else self.rule(marker, "[lazy]")
 
     def text_without(self, *markers: str) -> str:
         """Any text in which none of the markers is spelled out."""

@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
-from tokenizers import Tokenizer
 
 from tokenmill.grammar.constraint import ConstraintError, mask_of
+from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.messages.step import TokenMask
 
 _CACHED_GRAMMARS = 64
@@ -19,7 +19,7 @@ _LONGEST_COMPLAINT = 500
 
 def regex_expression(pattern: str) -> str:
     """A regular expression as a Lark terminal; `\\d` is an ASCII digit."""
-    return f"/{regex_to_lark(pattern)}/" if pattern else '""'
+    return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
 
 
 def as_lark(grammar: str) -> str:
@@ -39,11 +39,10 @@ class GrammarConstraint:
     After an end token only end tokens follow, which matters when the request ignores them.
     """
 
-    def __init__(self, matcher: LLMatcher, end_token_ids: Collection[int], vocab_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, ends: TokenMask, others: TokenMask) -> None:
         self._matcher = matcher
-        self._end_token_ids = end_token_ids
-        self._ends = mask_of(end_token_ids, vocab_size)
-        self._others = mask_of(range(vocab_size), vocab_size) & ~self._ends
+        self._ends = ends
+        self._others = others
         self._num_ends = 0
 
     def mask(self) -> TokenMask:
@@ -59,7 +58,7 @@ class GrammarConstraint:
         return mask
 
     def advance(self, token_id: int) -> None:
-        if token_id not in self._end_token_ids:
+        if not int(self._ends[token_id // 32]) >> token_id % 32 & 1:
             self._matcher.consume_token(token_id)
             self._check()
         elif self._matcher.is_accepting():
@@ -79,21 +78,37 @@ class GrammarConstraint:
             raise ConstraintError(_complaint(self._matcher))
 
 
+class _Tokens:
+    """A vocabulary in the shape that llguidance asks for.
+
+    Its end token lies beyond the model's ids, since which tokens end a reply varies by request.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.eos_token_id = len(vocabulary.tokens)
+        self.tokens = [*vocabulary.tokens, b"<end>"]
+        self.special_token_ids = [*vocabulary.control_ids, self.eos_token_id]
+        self._vocabulary = vocabulary
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._vocabulary.spell(data)
+
+
 class GrammarCompiler:
     """Compiles Lark grammars for one vocabulary, without the GIL, and keeps the latest."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]):
-        self._vocab_size = vocab_size
-        self._eos_token_ids = frozenset(i for i in eos_token_ids if i < vocab_size)
-        self._tokenizer = LLTokenizer(
-            tokenizer.to_str(),
-            n_vocab=max(vocab_size, tokenizer.get_vocab_size()),
-            eos_token=sorted(self._eos_token_ids) or None,
-        )
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocab_size = len(vocabulary.tokens)
+        self._all = mask_of(range(self._vocab_size), self._vocab_size)
+        # These two calls hold the GIL. Made apart, they let other threads run in between.
+        plain = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), slices=[])
+        self._tokenizer = plain.with_slices(LLTokenizer.general_slices())
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def constraint(
-        self, grammar: str, stop_token_ids: Collection[int], *, canonical: bool
+        self, grammar: str, end_token_ids: Collection[int], *, canonical: bool
     ) -> GrammarConstraint:
         """A constraint at the grammar's start. Raises `ConstraintError` if it does not compile.
 
@@ -101,8 +116,8 @@ class GrammarCompiler:
         which is how the model learned it. Without, any split is allowed.
         """
         matcher = self._compiled(grammar, canonical).deep_copy()
-        ends = self._eos_token_ids.union(stop_token_ids)
-        return GrammarConstraint(matcher, ends, self._vocab_size)
+        ends = mask_of(end_token_ids, self._vocab_size)
+        return GrammarConstraint(matcher, ends, self._all & ~ends)
 
     def _compile(self, grammar: str, canonical: bool) -> LLMatcher:
         source = f"{grammar}\n%llguidance {json.dumps({'no_forcing': not canonical})}"

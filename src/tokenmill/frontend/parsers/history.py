@@ -47,10 +47,14 @@ def with_description(
     return [{**first, "content": "\n\n".join(filter(None, parts))}, *rest]
 
 
-def with_calls_as_text(messages: Sequence[JsonObject], call_format: ToolFormat) -> list[JsonObject]:
+def with_calls_as_text(
+    messages: Sequence[JsonObject], call_format: ToolFormat, at_least: int = 1
+) -> list[JsonObject]:
+    """Move the calls into the content, in each message that has `at_least` that many."""
+
     def rewrite(message: JsonObject) -> JsonObject:
         calls = message.get("tool_calls")
-        if not calls or not isinstance(calls, list | tuple):
+        if not isinstance(calls, list | tuple) or len(calls) < at_least:
             return message
         written = call_format.write([_read_call(call) for call in calls])
         kept = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -90,7 +94,7 @@ def _read_call(call: Json) -> tuple[str, Json]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise InvalidRequestError("each of tool_calls needs a function with a name", "messages")
-    arguments = function.get("arguments") or {}
+    arguments: Json = function.get("arguments") or {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
             arguments = strict_json(arguments)

@@ -49,6 +49,7 @@ class Llama3(ToolFormat):
 
     openers = ("<|python_tag|>",)
     bare_start = "{"
+    one_call_per_turn = True
 
     def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
         yield from _object(scanner, calls)

@@ -35,6 +35,12 @@ class NamedTool:
 ToolChoice: TypeAlias = Literal["none", "auto", "required"] | NamedTool
 
 
+class _TextOrCalls(StructuredOutputsParams):
+    @property
+    def allows_free_text(self) -> bool:
+        return True
+
+
 @dataclass(frozen=True)
 class ReplyPlan:
     """How to run one chat request."""
@@ -167,12 +173,14 @@ class ReplyFormat:
         elif response_format is not None:
             start = one_of([calls, lark.rule(_expression(response_format))])
         elif bare:
-            start = one_of([calls, lark.text_not_from(*bare, opener, "\n")])
+            thought = [self._reasoning.opener] if self._reasoning else []
+            start = one_of([calls, lark.text_not_from(*bare, *thought, opener, "\n")])
         else:
             start = one_of([lark.text_without(opener), f"{lark.text_through(opener)} {rest}"])
         after_text = not answers and not bare
         syntax = CallSyntax(self._format, offered, (opener,), bare, after_text, True, named)
-        return StructuredOutputsParams(grammar=lark.grammar(start)), syntax
+        kind = _TextOrCalls if choice == "auto" and not answers else StructuredOutputsParams
+        return kind(grammar=lark.grammar(start)), syntax
 
     def _messages(
         self, messages: Sequence[JsonObject], tools: Sequence[JsonObject] | None
@@ -180,6 +188,8 @@ class ReplyFormat:
         if not tools and not any(m.get("tool_calls") or m.get("role") == "tool" for m in messages):
             return messages
         if self._reads_tools and "tool_calls" in self._template:
+            if self._format.one_call_per_turn:
+                messages = history.with_calls_as_text(messages, self._format, at_least=2)
             return history.with_accepted_ids(messages, self._format)
         messages = history.with_calls_as_text(messages, self._format)
         if self._reads_tools:

@@ -34,7 +34,7 @@ class ReasoningFormat:
         if stage == "after":
             return ""
         rest = f"{lark.text_through(self.closer)} /\\n{{1,2}}/?"
-        return rest if stage == "inside" else f"({lark.marker(self.opener)} {rest})?"
+        return rest if stage == "inside" else f"({lark.eager_marker(self.opener)} {rest})?"
 
 
 _THINK = ReasoningFormat("deepseek_r1", "<think>", "</think>")

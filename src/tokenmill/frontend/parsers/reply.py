@@ -25,6 +25,7 @@ class CallSyntax:
     """Text that is tried as a call at the start of the answer, though no opener precedes it."""
     after_text: bool = True
     enforced: bool = False
+    """The reply follows a grammar. What that grammar would take for text is never a call."""
     named: bool = False
 
 
@@ -46,8 +47,10 @@ class ReplyParser:
         self._spaces: list[str] = []
         self._has_content = False
         self._named = syntax is not None and syntax.named
-        self._calls = syntax and Calls(
-            syntax.tools, self._emit, syntax.format.new_id, enforced=syntax.enforced
+        self._calls = (
+            Calls(syntax.tools, self._events.append, syntax.format.new_id, enforced=syntax.enforced)
+            if syntax is not None
+            else None
         )
         self._parse = self._reply(syntax, reasoning, stage)
 
@@ -55,8 +58,9 @@ class ReplyParser:
         """The events that `text` completes. With `last`, whatever was held back comes out too."""
         self._scanner.feed(text, last=last)
         next(self._parse, None)
-        events, self._events = self._events, []
-        return _merged(events)
+        events = _merged(self._events)
+        self._events.clear()
+        return events
 
     def finish_reason(self, reason: _Reason) -> _Reason | Literal["tool_calls", "length"]:
         """OpenAI's reason, from the engine's. A reply that stops inside a call was cut short."""
@@ -70,16 +74,18 @@ class ReplyParser:
         self, syntax: CallSyntax | None, reasoning: ReasoningFormat | None, stage: Stage
     ) -> Parse[None]:
         if reasoning is not None and stage != "after":
-            yield from self._reasoning(reasoning, stage)
+            yield from self._reasoning(reasoning, stage, syntax is not None and syntax.enforced)
         if syntax is not None and self._calls is not None:
             yield from self._answer(syntax, self._calls)
         else:
             self._plain(self._scanner.release())
             yield from self._scanner.until((), self._plain)
 
-    def _reasoning(self, reasoning: ReasoningFormat, stage: Stage) -> Parse[None]:
+    def _reasoning(self, reasoning: ReasoningFormat, stage: Stage, exact: bool) -> Parse[None]:
         scanner = self._scanner
-        if (yield from scanner.token(reasoning.opener)):
+        if not exact:
+            yield from scanner.whitespace()
+        if (yield from scanner.accept(reasoning.opener)):
             scanner.release()
         elif stage == "before":
             return
@@ -93,10 +99,8 @@ class ReplyParser:
         scanner = self._scanner
         if not syntax.enforced:
             yield from scanner.whitespace()
-        skipped = scanner.release()
-        self._content(skipped)
-        # A grammar's text has no whitespace before a call, so what follows some is not enforced.
-        if not (syntax.enforced and skipped) and (yield from scanner.sees(*syntax.bare_prefixes)):
+        self._content(scanner.release())
+        if (yield from scanner.sees(*syntax.bare_prefixes)):
             yield from self._attempt(syntax, calls)
         openers = syntax.openers
         if not syntax.after_text and not (yield from scanner.sees(*openers)):
@@ -124,14 +128,11 @@ class ReplyParser:
 
     def _plain(self, text: str) -> None:
         if text:
-            self._emit(Content(text))
+            self._events.append(Content(text))
 
     def _thought(self, text: str) -> None:
         if text:
-            self._emit(Reasoning(text))
-
-    def _emit(self, event: Event) -> None:
-        self._events.append(event)
+            self._events.append(Reasoning(text))
 
 
 def _merged(events: list[Event]) -> list[Event]:

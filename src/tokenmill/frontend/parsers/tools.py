@@ -14,12 +14,13 @@ from tokenmill.frontend.parsers.events import Arguments, CallStart, Event
 from tokenmill.frontend.parsers.scanner import MismatchError, Parse, Scanner, dump_json
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import LarkWriter, literal, one_of
-from tokenmill.grammar.schema import closed_everywhere, read_schema
+from tokenmill.grammar.schema import closed, closed_everywhere, read_schema
 
 NAME = re.compile(r"[\w.:/-]*")
 """What every format can carry as a tool's name."""
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment"}
+_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 _DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')
 
@@ -39,8 +40,17 @@ class Tool:
     strict: bool
 
     def relaxed(self) -> "Tool":
-        """The same tool with a schema that can always be enforced: any object."""
-        return Tool(self.name, {"type": "object"}, strict=False)
+        """The same tool with a schema that can always be enforced: names and outer types only."""
+        parameters = self.parameters()
+        if parameters is None:
+            return Tool(self.name, {"type": "object"}, strict=False)
+        properties: JsonObject = {
+            name: {"type": schema["type"]} if schema.get("type") in _TYPES else {}
+            for name, schema, _ in parameters
+        }
+        required = [parameter.name for parameter in parameters if parameter.required]
+        schema = closed({"type": "object", "properties": properties, "required": required})
+        return Tool(self.name, schema, strict=False)
 
     def parameters(self) -> list[Parameter] | None:
         """The schema taken apart, if it says no more than which parameters there are."""
@@ -161,6 +171,8 @@ class ToolFormat(ABC):
     other_markers: tuple[str, ...] = ()
     bare_start = ""
     """The character with which calls may begin a reply without any opener."""
+    one_call_per_turn = False
+    """Whether the format's chat templates refuse a message with several calls."""
 
     @abstractmethod
     def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:

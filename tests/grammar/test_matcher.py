@@ -1,0 +1,108 @@
+import json
+import sys
+import threading
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from tests.support.constraints import EOS, VOCAB_SIZE, allowed, builder, encode
+from tokenmill.frontend.structured import StructuredOutputsParams
+from tokenmill.grammar.constraint import ConstraintError
+from tokenmill.grammar.matcher import GrammarCompiler
+from tokenmill.grammar.vocabulary import Vocabulary
+
+PIECES = ["</s>", "▁", "a", "b", "\n", "<", "/", "s", ">", "▁a", "ab", "<end>"]
+
+
+@pytest.fixture
+def vocabulary():
+    """Like SentencePiece's, the tokenizer puts a space before every text."""
+    merges = [("▁", "a"), ("a", "b")]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(PIECES)}, merges))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Replace("▁", " ")
+    tokenizer.add_special_tokens(["</s>"])
+    return Vocabulary(tokenizer, [piece.replace("▁", " ").encode() for piece in PIECES], [0])
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [("ab", ["ab"]), ("b a", ["b", "▁a"]), (" a", ["▁a"]), ("</s>", ["<", "/", "s", ">"])],
+)
+def test_spelling_adds_no_space_and_no_control_token(vocabulary, text, pieces):
+    assert [PIECES[i] for i in vocabulary.spell(text.encode())] == pieces
+
+
+def test_every_end_token_ends_and_only_where_the_text_is_complete(vocabulary):
+    constraint = GrammarCompiler(vocabulary).constraint('start: "b"+', {0, 4}, canonical=True)
+    assert allowed(constraint).tolist() == [3]
+    with pytest.raises(ConstraintError, match="before the end"):
+        constraint.advance(0)
+    constraint.advance(3)
+    assert allowed(constraint).tolist() == [0, 3, 4]
+    constraint.advance(0)
+    assert allowed(constraint).tolist() == [0, 4]
+
+
+def test_dictated_text_has_one_spelling_only_if_canonical(vocabulary):
+    compiler = GrammarCompiler(vocabulary)
+    assert allowed(compiler.constraint('start: "ab"', {0}, canonical=True)).tolist() == [10]
+    assert allowed(compiler.constraint('start: "ab"', {0}, canonical=False)).tolist() == [2, 10]
+
+
+def test_a_token_outside_the_mask_is_an_error(vocabulary):
+    constraint = GrammarCompiler(vocabulary).constraint('start: "b"', {0}, canonical=True)
+    with pytest.raises(ConstraintError):
+        constraint.advance(2)
+
+
+def test_compiling_lets_other_threads_run(vocabulary):
+    """With thread switches off, the main thread runs only if the compiler gives up the GIL."""
+    compiler = GrammarCompiler(vocabulary)
+    schema = {"properties": {f"k{i}": {"pattern": f"^a{{{i}}}$"} for i in range(300)}}
+    grammar = f"start: /[ab]/ %json {json.dumps(schema)}"
+    calls = []
+
+    def compile_():
+        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name))
+        compiler.constraint(grammar, {0}, canonical=False)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        thread = threading.Thread(target=compile_)
+        thread.start()
+        running = calls[-1]
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert running == "_compile"
+
+
+def test_rollback_restores_each_earlier_mask():
+    constraint = builder().build(StructuredOutputsParams(json_object=True), bad_words=["a b"])
+    token_ids, masks = [*encode('{"a": [1, "é"]}'), EOS, EOS], []
+    for token_id in token_ids:
+        masks.append(constraint.mask())
+        constraint.advance(token_id)
+    for count in (0, 1, 3, len(token_ids)):
+        constraint.rollback(count)
+        for position in range(len(token_ids) - count, len(token_ids)):
+            assert (constraint.mask() == masks[position]).all()
+            constraint.advance(token_ids[position])
+
+
+def test_masks_cover_the_models_vocabulary_and_free_text_has_no_control_tokens():
+    constraint = builder().build(StructuredOutputsParams(regex="(?s).*"))
+    assert len(constraint.mask()) == -(-VOCAB_SIZE // 32)
+    assert allowed(constraint)[[0, 1, -1]].tolist() == [EOS, 17, 49151]
+
+
+def test_sequences_share_no_state():
+    params = StructuredOutputsParams(regex="[ab][0-9]")
+    first, second = builder().build(params), builder().build(params)
+    before = allowed(second).tolist()
+    first.advance(encode("a")[0])
+    assert allowed(first).tolist() != before == allowed(second).tolist()

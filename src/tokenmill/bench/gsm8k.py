@@ -73,11 +73,13 @@ def wilson_interval(correct: int, total: int) -> tuple[float, float]:
     return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)
 
 
-def build_prompt(examples: Sequence[Problem], question: str, chat: bool) -> str | ChatPrompt:
+def text_prompt(examples: Sequence[Problem], question: str) -> str:
     """The examples come first and never change, so the prefix cache computes them once."""
-    if not chat:
-        shots = (f"Question: {shot.question}\nAnswer: {shot.solution}\n\n" for shot in examples)
-        return f"{''.join(shots)}Question: {question}\nAnswer:"
+    shots = (f"Question: {shot.question}\nAnswer: {shot.solution}\n\n" for shot in examples)
+    return f"{''.join(shots)}Question: {question}\nAnswer:"
+
+
+def chat_prompt(examples: Sequence[Problem], question: str) -> ChatPrompt:
     messages = []
     for shot in examples:
         messages.append({"role": "user", "content": f"Question: {shot.question}\nAnswer:"})
@@ -88,8 +90,9 @@ def build_prompt(examples: Sequence[Problem], question: str, chat: bool) -> str 
 def evaluate(
     llm: LLM, problems: Sequence[Problem], examples: Sequence[Problem], max_tokens: int, chat: bool
 ) -> Report:
+    build_prompt = chat_prompt if chat else text_prompt
     outputs = llm.generate(
-        [build_prompt(examples, problem.question, chat) for problem in problems],
+        [build_prompt(examples, problem.question) for problem in problems],
         SamplingParams(temperature=0, max_tokens=max_tokens, stop=["Question:"]),
         use_tqdm=sys.stderr.isatty(),
     )

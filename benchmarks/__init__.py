@@ -1,0 +1,1 @@
+"""tokenmill beside llama.cpp and OpenVINO GenAI. See docs/benchmarking.md."""

@@ -1,5 +1,7 @@
 """Paged attention as a custom op, so that a compiler sees one opaque call."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,7 @@ def paged_attention(
 ) -> None:
     """`cache` is [2, slots, KV heads, dim]; the others are [tokens, heads, dim]."""
     offsets = span_offsets.tolist()
-    spans = [slice(start, end) for start, end in zip(offsets, offsets[1:], strict=False)]
+    spans = [slice(start, end) for start, end in itertools.pairwise(offsets)]
     contexts = []
     for span, table in zip(spans, block_tables[span_tables], strict=True):
         context = torch.arange(int(positions[span][-1]) + 1)

@@ -1,0 +1,117 @@
+// Brings the input of a matrix product into the form and the order in which the product reads it.
+#pragma once
+
+#include "layout.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+// One group of one row. Its values are `scale * code`.
+struct InputGroup {
+  float scale;
+  float sum;       // Of its values, for the weights' offsets.
+  uint32_t start;  // The first value of a dot product, which cancels the weights' kZero.
+};
+
+// Some consecutive rows, interleaved: codes are [slice][row][kDepth], and groups [group][row].
+template <class W>
+struct InputTile {
+  typename W::Input* codes;
+  InputGroup* groups;
+  int first_row, rows;
+};
+
+// All rows, as tiles of nearly equal size.
+template <class W>
+struct Inputs {
+  Inputs(Pool& pool, const Layout<W>& layout, int rows)
+      : rows(rows), tiles(ceil_div(rows, kTileRows)), inputs(layout.inputs), groups(layout.groups) {
+    const size_t code_bytes = rows * inputs * sizeof(typename W::Input);
+    std::byte* scratch = pool.scratch(code_bytes + rows * groups * sizeof(InputGroup));
+    codes = reinterpret_cast<typename W::Input*>(scratch);
+    group_data = reinterpret_cast<InputGroup*>(scratch + code_bytes);
+  }
+
+  InputTile<W> operator[](int tile) const {
+    const int size = rows / tiles, larger = rows % tiles;
+    const int first = tile * size + min(tile, larger);
+    return {codes + first * inputs, group_data + first * groups, first, size + (tile < larger)};
+  }
+
+  int rows, tiles;
+  size_t inputs, groups;
+  typename W::Input* codes;
+  InputGroup* group_data;
+};
+
+// Writes inputs k to k + kLanes of a row whose first slice is at `row`.
+template <class W>
+INLINE void store_inputs(typename W::Input* row, int tile_rows, int k,
+                         const typename W::Input* values) {
+  constexpr int kPiece = min(kLanes, W::kDepth);
+  UNROLL
+  for (int i = 0; i < kLanes; i += kPiece) {
+    const size_t input = k + i, offset = input / W::kDepth * tile_rows * W::kDepth;
+    std::memcpy(row + offset + input % W::kDepth, values + i, kPiece * sizeof *values);
+  }
+}
+
+template <class W>
+INLINE uint32_t cancel_zero(U32 code_sums) {
+  if constexpr (W::kPerStep == 4 && kByteDot == ByteDot::kHalves) {
+    // Of every four inputs, the first two are summed in the low half, the others in the high half.
+    const U32 sums = fold<4>(code_sums, [](U32 a, U32 b) { return a + b; }) * -W::kZero;
+    return ((sums[0] + sums[1]) & 0xFFFF) | (sums[2] + sums[3]) << 16;
+  }
+  return sum_of(code_sums) * -W::kZero;
+}
+
+template <class W>
+INLINE InputGroup quantize_group(const float* x, int width, int begin, int end,
+                                 typename W::Input* row, int tile_rows) {
+  const auto read = [&](int k) { return k < width ? load_first(x + k, width - k) : F32{}; };
+  F32 largest = {}, squares = {};
+  for (int k = begin; k < end; k += kLanes) {
+    const F32 values = read(k);
+    largest = max(abs(values), largest);
+    squares = fma(values, values, squares);
+  }
+  float scale = max(max_of(largest) * (1 / W::kLargestInput), 1e-30f);
+  if constexpr (W::kLargestNorm < kInfinity) {
+    scale = max(__builtin_sqrtf(sum_of(squares)) * (1 / W::kLargestNorm), scale);
+  }
+  const float inverse = 1 / scale;
+  U32 sums = {};
+  for (int k = begin; k < end; k += kLanes) {
+    const I32 codes = round_to_int(read(k) * inverse);
+    typename W::Input narrow[kLanes];
+    store_narrow(narrow, codes);
+    store_inputs<W>(row, tile_rows, k, narrow);
+    sums += U32(codes);
+  }
+  return {scale, scale * int32_t(sum_of(sums)), cancel_zero<W>(sums)};
+}
+
+template <class W>
+void prepare_tile(const Layout<W>& layout, Rows x, InputTile<W> tile) {
+  for (int row = 0; row < tile.rows; ++row) {
+    const float* source = x.data + (tile.first_row + row) * x.stride;
+    typename W::Input* codes = tile.codes + row * W::kDepth;
+    if constexpr (W::kInteger) {
+      const int size = W::kFixedGroup ? W::kFixedGroup : layout.group;
+      for (int group = 0; group < layout.groups; ++group) {
+        const int begin = group * size;
+        const int end = W::kFixedGroup ? begin + size : min(begin + size, layout.inputs);
+        tile.groups[group * tile.rows + row] =
+            quantize_group<W>(source, x.width, begin, end, codes, tile.rows);
+      }
+    } else {
+      for (int k = 0; k < layout.inputs; k += kLanes) {
+        float values[kLanes];
+        store(values, k < x.width ? load_first(source + k, x.width - k) : F32{});
+        store_inputs<W>(codes, tile.rows, k, values);
+      }
+    }
+  }
+}
+
+}  // namespace tokenmill::TOKENMILL_ISA

@@ -1,0 +1,62 @@
+// Where the parts of a packed matrix are.
+#pragma once
+
+#include "formats.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+// Slices are dealt in turn into this many planes, so that reading one panel runs as many hardware
+// prefetch streams. A core draws far more bandwidth from eight streams than from one.
+constexpr int kPlanes = 8;
+
+// Inputs are padded with zeros to a multiple of this.
+constexpr int kInputAlignment = 32;
+
+// The planes; then [panel][group] the float16 scales, each followed by any offsets; then a float32
+// power of two for each output, which keeps its scales within the range of a float16.
+template <class W>
+struct Layout {
+  static constexpr size_t kSliceBytes = W::kDepth * kPanelWidth * W::kBits / 8;
+
+  explicit Layout(const Matrix& matrix)
+      : data(matrix.data),
+        inputs(round_up(matrix.inputs, kInputAlignment)),
+        panels(ceil_div(ceil_div(matrix.outputs, kLanes) << matrix.gated, kPanelVectors)),
+        slices(inputs / W::kDepth),
+        group(W::kInteger ? matrix.group : inputs),
+        groups(ceil_div(inputs, group)),
+        has_offsets(matrix.has_offsets) {
+    // The extra lines spread the planes evenly over the sets of the first-level cache.
+    const size_t plane = ceil_div(size_t(panels) * slices, kPlanes) * kSliceBytes;
+    plane_bytes = round_up(plane, 4096) + 4096 / kPlanes;
+    group_bytes = W::kInteger ? kPanelWidth * sizeof(Half) << has_offsets : 0;
+    units_offset = round_up(kPlanes * plane_bytes + group_bytes * groups * panels, 64);
+  }
+
+  size_t bytes() const { return units_offset + sizeof(float) * panels * kPanelWidth; }
+
+  // `index` is `panel * slices + slice`.
+  INLINE std::byte* slice(size_t index) const {
+    return data + index % kPlanes * plane_bytes + index / kPlanes * kSliceBytes;
+  }
+
+  INLINE Half* scales(size_t panel, int group_index) const {
+    const size_t offset = kPlanes * plane_bytes + (panel * groups + group_index) * group_bytes;
+    return reinterpret_cast<Half*>(data + offset);
+  }
+
+  INLINE float* units(size_t panel) const {
+    return reinterpret_cast<float*>(data + units_offset) + panel * kPanelWidth;
+  }
+
+  std::byte* data;
+  int inputs, panels, slices, group, groups;
+  bool has_offsets;
+  size_t plane_bytes, group_bytes, units_offset;
+};
+
+inline size_t packed_bytes(const Matrix& matrix) {
+  return with_format(matrix.format, [&]<class W>() { return Layout<W>(matrix).bytes(); });
+}
+
+}  // namespace tokenmill::TOKENMILL_ISA

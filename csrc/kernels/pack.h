@@ -1,0 +1,224 @@
+// Packs weights at load time, quantizing them if need be, and reads single rows back.
+//
+// A task transposes kLanes rows of the source, after which every operation is lane by lane.
+#pragma once
+
+#include "layout.h"
+#include "rounding.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+// columns[k] = input k of the rows from `first`, where `read(row, k)` gives kLanes inputs.
+template <size_t ItemBytes, class Read>
+void gather_columns(const std::byte* data, int rows, int inputs, int first, F32* columns,
+                    const Read& read) {
+  const size_t row_bytes = inputs * ItemBytes;
+  const int whole = first + kLanes <= rows ? inputs / kLanes * kLanes : 0;
+  data += first * row_bytes;
+  for (int k = 0; k < round_up(inputs, kInputAlignment); k += kLanes) {
+    F32 square[kLanes];
+    if (k < whole) {
+      UNROLL
+      for (int row = 0; row < kLanes; ++row) {
+        square[row] = read(data + row * row_bytes + k * ItemBytes);
+      }
+    } else {
+      for (int row = 0; row < kLanes; ++row) {
+        std::byte edge[kLanes * ItemBytes] = {};
+        if (first + row < rows && k < inputs) {
+          const size_t count = min(kLanes, inputs - k);
+          std::memcpy(edge, data + row * row_bytes + k * ItemBytes, count * ItemBytes);
+        }
+        square[row] = read(edge);
+      }
+    }
+    transpose(square);
+    UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) columns[k + lane] = square[lane];
+  }
+}
+
+// One vector of outputs within a packed matrix.
+template <class W>
+struct Destination {
+  Destination(const Matrix& matrix, Placement placement, int first_row) : layout(matrix) {
+    const int index =
+        ((placement.first_output + first_row) / kLanes << matrix.gated) + placement.up;
+    panel = index / kPanelVectors;
+    vector = index % kPanelVectors;
+  }
+
+  std::byte* slice(int input) const {
+    return layout.slice(panel * layout.slices + input / W::kDepth);
+  }
+
+  void store_grid(int group, Grid grid) const {
+    Half* scales = layout.scales(panel, group) + vector * kLanes;
+    store_half(scales, grid.scale);
+    if (layout.has_offsets) store_half(scales + kPanelWidth, grid.offset);
+  }
+
+  // Stores, and returns the inverse of, the power of two that brings `largest` near 2^13.
+  F32 store_unit(F32 largest) const {
+    const F32 unit = F32(U32(clamp(largest, 0x1p-100f, 0x1p126f)) & 0x7F800000) * 0x1p-13f;
+    store(layout.units(panel) + vector * kLanes, unit);
+    return 1 / unit;
+  }
+
+  Layout<W> layout;
+  size_t panel;
+  int vector;
+};
+
+template <class W>
+void quantize_columns(const Destination<W>& to, F32* columns) {
+  const Layout<W>& layout = to.layout;
+  F32 largest[4] = {};
+  for (int k = 0; k < layout.inputs; k += 4) {
+    UNROLL
+    for (int i = 0; i < 4; ++i) largest[i] = max(abs(columns[k + i]), largest[i]);
+  }
+  const F32 per_unit = to.store_unit(max(max(largest[0], largest[1]), max(largest[2], largest[3])));
+  for (int k = 0; k < layout.inputs; ++k) columns[k] *= per_unit;
+  for (int group = 0; group < layout.groups; ++group) {
+    const int first = group * layout.group, count = min(layout.group, layout.inputs - first);
+    const Grid grid = choose_grid<W>(columns + first, count, layout.has_offsets);
+    to.store_grid(group, grid);
+    const Rounder<W::kBits> round(grid);
+    for (int k = first; k < first + count; k += W::kDepth) {
+      I32 codes[W::kDepth];
+      UNROLL
+      for (int i = 0; i < W::kDepth; ++i) codes[i] = round(columns[k + i]);
+      W::store(to.slice(k), to.vector, codes);
+    }
+  }
+}
+
+// Calls `pack(first row, scratch columns)` for each vector of rows.
+template <class Pack>
+void for_each_vector(Pool& pool, const Matrix& matrix, int rows, const Pack& pack) {
+  const size_t inputs = round_up(matrix.inputs, kInputAlignment);
+  F32* scratch = reinterpret_cast<F32*>(pool.scratch(pool.threads() * inputs * sizeof(F32)));
+  pool.run(ceil_div(rows, kLanes),
+           [&](int chunk, int thread) { pack(chunk * kLanes, scratch + thread * inputs); });
+}
+
+inline void read_columns(const FloatSource& source, int inputs, int first, F32* columns) {
+  if (source.format == Format::kFloat32) {
+    gather_columns<4>(source.data, source.rows, inputs, first, columns,
+                      [](const std::byte* items) { return load(items); });
+  } else if (source.format == Format::kFloat16) {
+    gather_columns<2>(source.data, source.rows, inputs, first, columns,
+                      [](const std::byte* items) { return load_half(items); });
+  } else {
+    gather_columns<2>(source.data, source.rows, inputs, first, columns,
+                      [](const std::byte* items) { return F32(load_u16(items) << 16); });
+  }
+}
+
+inline void pack_floats(Pool& pool, const Matrix& matrix, const FloatSource& source,
+                        Placement placement) {
+  with_format(matrix.format, [&]<class W>() {
+    for_each_vector(pool, matrix, source.rows, [&](int first, F32* columns) {
+      read_columns(source, matrix.inputs, first, columns);
+      const Destination<W> to(matrix, placement, first);
+      if constexpr (W::kInteger) {
+        quantize_columns(to, columns);
+      } else {
+        for (int k = 0; k < to.layout.inputs; k += W::kDepth) {
+          W::store(to.slice(k), to.vector, columns + k);
+        }
+      }
+    });
+  });
+}
+
+template <class W>
+void copy_codes(const Destination<W>& to, const CodeSource& source, int inputs, int first,
+                F32* columns) {
+  const Layout<W>& layout = to.layout;
+  const int source_groups = inputs / source.group, rows = min(kLanes, source.rows - first);
+  // Without offsets the source's zero is the middle of its range, and its codes are only shifted.
+  const int middle = source.offsets ? 1 << (W::kBits - 1) : source.zero;
+  const auto grid_of = [&](int group) {
+    Grid grid = {};
+    for (int row = 0; row < rows && group < source_groups; ++row) {
+      const size_t index = size_t(first + row) * source_groups + group;
+      grid.scale[row] = source.scales[index];
+      if (source.offsets) grid.offset[row] = source.offsets[index];
+    }
+    grid.offset += grid.scale * float(middle - source.zero);
+    return grid;
+  };
+  F32 largest = {};
+  for (int group = 0; group < source_groups; ++group) {
+    const Grid grid = grid_of(group);
+    largest = max(abs(grid.scale), max(abs(grid.offset), largest));
+  }
+  const F32 per_unit = to.store_unit(largest);
+  for (int group = 0; group < layout.groups; ++group) {
+    const Grid grid = grid_of(group * layout.group / source.group);
+    to.store_grid(group,
+                  {clamp_to_half(grid.scale * per_unit), clamp_to_half(grid.offset * per_unit)});
+  }
+  // Four codes travel through the transposition as one lane.
+  gather_columns<4>(reinterpret_cast<const std::byte*>(source.codes), source.rows, inputs / 4,
+                    first, columns, [](const std::byte* items) { return load(items); });
+  for (int k = 0; k < layout.inputs; k += W::kDepth) {
+    I32 codes[W::kDepth];
+    UNROLL
+    for (int i = 0; i < W::kDepth; ++i) {
+      codes[i] = I32(U32(columns[(k + i) / 4]) >> i % 4 * 8 & 0xFF) - middle;
+    }
+    W::store(to.slice(k), to.vector, codes);
+  }
+}
+
+inline void pack_codes(Pool& pool, const Matrix& matrix, const CodeSource& source,
+                       Placement placement) {
+  with_format(matrix.format, [&]<class W>() {
+    if constexpr (W::kBits <= 8) {
+      for_each_vector(pool, matrix, source.rows, [&](int first, F32* columns) {
+        copy_codes(Destination<W>(matrix, placement, first), source, matrix.inputs, first, columns);
+      });
+    }
+  });
+}
+
+template <class W>
+void unpack_row(const Matrix& matrix, int row, float* out) {
+  const Destination<W> from(matrix, {}, row);
+  const Layout<W>& layout = from.layout;
+  const int lane = row % kLanes;
+  for (int first = 0; first < matrix.inputs; first += W::kDepth) {
+    float values[W::kDepth];
+    UNROLL
+    for (int k = 0; k < W::kDepth; ++k) {
+      const U32 operand = W::load(from.slice(first), k / W::kPerStep, from.vector);
+      if constexpr (W::kInteger) {
+        using Input = typename W::Input;
+        values[k] = Input((operand[lane] >> k % W::kPerStep * 8 * sizeof(Input)) - W::kZero);
+      } else {
+        values[k] = F32(operand)[lane];
+      }
+    }
+    if constexpr (W::kInteger) {
+      const Half* scales = layout.scales(from.panel, first / layout.group) + from.vector * kLanes;
+      const float unit = layout.units(from.panel)[from.vector * kLanes + lane];
+      const float scale = load_half(scales)[lane];
+      const float offset = layout.has_offsets ? load_half(scales + kPanelWidth)[lane] : 0;
+      for (float& value : values) value = (value * scale + offset) * unit;
+    }
+    std::memcpy(out + first, values, min(W::kDepth, matrix.inputs - first) * sizeof(float));
+  }
+}
+
+inline void embed(Pool& pool, const Matrix& matrix, const int32_t* token_ids, Rows out) {
+  with_format(matrix.format, [&]<class W>() {
+    pool.run(out.count, [&](int row, int) {
+      unpack_row<W>(matrix, token_ids[row], out.data + row * out.stride);
+    });
+  });
+}
+
+}  // namespace tokenmill::TOKENMILL_ISA

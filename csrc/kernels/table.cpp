@@ -1,0 +1,22 @@
+// Compiled once for each instruction set.
+#include "attention.h"
+#include "matmul.h"
+#include "norm.h"
+#include "pack.h"
+#include "sample.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+extern const Kernels kKernels = {
+    .name = TOKENMILL_STRING(TOKENMILL_ISA),
+    .packed_bytes = packed_bytes,
+    .pack_floats = pack_floats,
+    .pack_codes = pack_codes,
+    .embed = embed,
+    .matmul = matmul,
+    .norm = norm,
+    .attend = attend,
+    .sample = sample,
+};
+
+}  // namespace tokenmill::TOKENMILL_ISA

@@ -1,0 +1,52 @@
+"""Which form each matrix takes in memory."""
+
+import math
+from dataclasses import dataclass
+
+from tokenmill.backends.cpu._native import Format
+from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix
+from tokenmill.config.sections import BackendConfig
+
+FLOAT_FORMATS = {"float32": Format.FLOAT32, "float16": Format.FLOAT16, "bfloat16": Format.BFLOAT16}
+_CODE_FORMATS = ((4, 32, Format.INT4), (5, 32, Format.INT5), (6, 16, Format.INT6))
+
+
+@dataclass(frozen=True)
+class Encoding:
+    format: Format
+    group: int = 0
+    has_offsets: bool = False
+
+    def __str__(self) -> str:
+        return self.format.name.lower()
+
+
+def choose_encoding(
+    weights: FloatArray | QuantizedMatrix,
+    config: BackendConfig,
+    instruction_set: str,
+    *,
+    is_table: bool,
+) -> Encoding:
+    """`is_table` marks the embedding and the head, which 4 bits would hurt most."""
+    if isinstance(weights, QuantizedMatrix):
+        return _same_grid(weights)
+    if config.quantization == "int4" and not is_table:
+        return Encoding(Format.INT4, 32, has_offsets=True)
+    if config.quantization:
+        # AVX2 multiplies 8-bit weights by 16-bit activations, which bear longer groups.
+        return Encoding(Format.INT8, 128 if instruction_set == "avx2" else 64)
+    if config.dtype != "auto":
+        return Encoding(FLOAT_FORMATS[config.dtype])
+    if instruction_set in ("avx2", "avx512"):
+        return Encoding(Format.INT16, 256)
+    return Encoding(Format.FLOAT16 if weights.dtype == "float16" else Format.BFLOAT16)
+
+
+def _same_grid(weights: QuantizedMatrix) -> Encoding:
+    """The smallest encoding that holds every code. Longer groups repeat their scale."""
+    has_offsets = weights.offsets is not None
+    for bits, group, code_format in _CODE_FORMATS:
+        if weights.bits <= bits and weights.group_size % group == 0:
+            return Encoding(code_format, group, has_offsets)
+    return Encoding(Format.INT8, math.gcd(weights.group_size, 128), has_offsets)

@@ -6,7 +6,7 @@ costs one sleeping thread, and one line read and parsed per token.
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -66,7 +66,7 @@ class Client:
                     models[name] = None
         return models
 
-    def stream(self, endpoint: str, body: JsonObject) -> Reply:
+    def stream(self, endpoint: str, body: Mapping[str, object]) -> Reply:
         """Send one request and read its events to the end. Raises `ServerError`."""
         payload = json.dumps(body).encode()
         times: list[float] = []

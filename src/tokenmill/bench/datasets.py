@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -16,6 +17,9 @@ Format: TypeAlias = Literal["sharegpt", "mt-bench", "azure"]
 _USER_ROLES = ("human", "user")
 _TRACE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _WHOLE_NUMBER = re.compile(r"(\d{1,9}|[1-9]\d{0,2}(?:[, \u00a0\u202f']\d{3}){1,2})(?:[.,]0{1,2})?")
+_EXPONENT_FORM = re.compile(r"\d(\.\d+)?[eE]\+?0?[0-8]")
+
+_log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
@@ -30,15 +34,23 @@ class Sample(NamedTuple):
 def read_samples(path: Path, kind: Format | None = None) -> list[Sample]:
     """Without `kind`, the file's content decides."""
     text = read_text(path)
-    if kind == "azure" or (kind is None and not re.match(r"[\s\ufeff]*[\[{]", text)):
+    is_json = path.suffix.lower() in (".json", ".jsonl") or re.match(r"[\s\ufeff]*[\[{]", text)
+    if kind == "azure" or (kind is None and not is_json):
         samples = _read_trace(text, path)
     else:
-        samples = []
+        samples, skipped = [], []
         for record in json_records(text, path):
             kind = kind or _kind_of(record)
-            sample = _conversation(record) if kind == "sharegpt" else _question(record)
-            if sample:
+            if sample := _conversation(record) if kind == "sharegpt" else _question(record):
                 samples.append(sample)
+            else:
+                skipped.append(record.where)
+        if skipped:
+            _log.warning(
+                'Skipped %d conversations with no reply to a "human" or "user" message; first: %s',
+                len(skipped),
+                skipped[0],
+            )
     if not samples:
         raise DataError(f"{path} holds no requests")
     return samples
@@ -76,7 +88,7 @@ def _conversation(record: Record) -> Sample | None:
 def _message(turn: Json, where: str) -> tuple[str, str]:
     match turn:
         case {"from": str(role), "value": str(text)} | {"role": str(role), "content": str(text)}:
-            return role.lower(), text
+            return role.strip().lower(), text
     raise DataError(f'{where}: each message needs "from" and "value" as strings')
 
 
@@ -133,12 +145,14 @@ def _plain(name: str) -> str:
 def _count(cell: str, column: str, where: str) -> int:
     if match := _WHOLE_NUMBER.fullmatch(cell):
         return int(re.sub(r"\D", "", match[1]))
+    if _EXPONENT_FORM.fullmatch(cell) and float(cell).is_integer():
+        return int(float(cell))
     raise DataError(f"{where}: {column} must be a whole number, got {cell!r}")
 
 
 def _time(cell: str, where: str) -> datetime:
     try:
-        time = datetime.fromisoformat(cell)
+        time = datetime.fromisoformat(cell.replace("/", "-"))
     except ValueError:
         raise DataError(
             f"{where}: TIMESTAMP must look like 2023-11-16 18:17:03.97, got {cell!r}"

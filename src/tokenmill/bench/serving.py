@@ -7,14 +7,14 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenmill.bench.client import Client, Reply, ServerError
 from tokenmill.bench.report import Distribution, Figure, Report, progress_bar, throughput_figures
 from tokenmill.bench.workload import Request, Workload, require_at_least
-from tokenmill.config.json import Json, JsonObject
+from tokenmill.config.json import Json
 from tokenmill.errors import ConfigError
 
 # After a space, each is one token in the common vocabularies, so the client needs no tokenizer.
@@ -54,7 +54,7 @@ class Load:
     ignore_eos: bool = True
     """Ask for replies of exactly the planned length. Turn it off if a server refuses the field."""
 
-    extra_body: JsonObject | None = None
+    extra_body: Mapping[str, object] | None = None
     """Further fields for each request, as a JSON object."""
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class Load:
         if self.top_p is not None and self.temperature == 0:
             raise ConfigError("--top-p has no effect on greedy sampling; add --temperature")
 
-    def body(self, model: str, prompt: str, max_tokens: int) -> JsonObject:
+    def body(self, model: str, prompt: str, max_tokens: int) -> Mapping[str, object]:
         body: dict[str, Json] = {
             "model": model,
             "max_tokens": max_tokens,

@@ -41,7 +41,7 @@ class Workload:
     dataset_path: Path | None = None
     """ShareGPT JSON, MT-Bench JSON Lines or an Azure trace CSV. Without it, prompts are random."""
 
-    dataset_name: Literal["random"] | Format | None = None
+    dataset_name: Literal["random", Format] | None = None
     """The file's format. By default its content decides."""
 
     num_prompts: int = 64

@@ -7,7 +7,7 @@ from tokenmill.version import __version__
 
 if TYPE_CHECKING:
     from tokenmill.config.args import EngineArgs
-    from tokenmill.frontend.async_llm import AsyncEngineArgs, AsyncLLM
+    from tokenmill.frontend.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from tokenmill.frontend.llm import LLM
     from tokenmill.frontend.outputs import CompletionOutput, Logprob, RequestOutput
     from tokenmill.frontend.params import RequestOutputKind, SamplingParams
@@ -17,7 +17,7 @@ else:
     # Names load on first use, so that importing one submodule does not import them all.
     _HOMES = {
         "config.args": ("EngineArgs",),
-        "frontend.async_llm": ("AsyncEngineArgs", "AsyncLLM"),
+        "frontend.async_llm": ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"),
         "frontend.llm": ("LLM",),
         "frontend.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
         "frontend.params": ("RequestOutputKind", "SamplingParams"),
@@ -39,6 +39,7 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "ChatPrompt",
     "CompletionOutput",
     "EngineArgs",

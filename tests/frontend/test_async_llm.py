@@ -180,6 +180,17 @@ def test_abort_spares_other_requests(served, gate):
     assert asyncio.run(main()) == ["abort", "length"]
 
 
+def test_abort_reaches_a_request_that_is_still_being_prepared(served):
+    async def main():
+        reader = asyncio.create_task(collect(served.generate(PROMPT, LONG, "early")))
+        await asyncio.sleep(0)
+        await served.abort("early")
+        return await reader
+
+    (output,) = asyncio.run(main())
+    assert (output.finished, output.outputs[0].finish_reason) == (True, "abort")
+
+
 def test_a_loop_that_is_closed_under_its_reader_harms_no_other(served, gate):
     loop = asyncio.new_event_loop()
     stream = served.generate(PROMPT, LONG)

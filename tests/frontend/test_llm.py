@@ -233,6 +233,12 @@ def test_stop_means_valid_structured_output(llm, settings):
     assert json.loads(choice.text) in ({"ok": True}, {"ok": False})
 
 
+def test_ignore_eos_pads_a_finished_structure(llm):
+    structure = StructuredOutputsParams(choice=["yes"])
+    choice = reply(llm, structured_outputs=structure, ignore_eos=True)
+    assert (choice.text, choice.token_ids[-1], choice.finish_reason) == ("yes", EOS, "length")
+
+
 def test_a_dead_end_fails_only_its_own_request(llm, tokenizer):
     stuck = SamplingParams(
         structured_outputs=StructuredOutputsParams(regex="ab"),

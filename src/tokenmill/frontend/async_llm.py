@@ -40,6 +40,8 @@ class AsyncLLM(LoadedModel):
     def _start(self, args: EngineArgs) -> None:
         self._thread = EngineThread(self._load(args))
         self._streamed: weakref.WeakSet[PreparedRequest] = weakref.WeakSet()
+        self._preparing: dict[object, str | None] = {}
+        """Request ids of the `generate` calls that the engine has not heard of yet."""
         weakref.finalize(self, self._thread.stop)
 
     async def generate(
@@ -51,7 +53,18 @@ class AsyncLLM(LoadedModel):
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`prepare`, then `stream`."""
-        request = await self.prepare(prompt, sampling_params, request_id, priority=priority)
+        ticket = object()
+        self._preparing[ticket] = request_id
+        try:
+            request = await self.prepare(prompt, sampling_params, request_id, priority=priority)
+            aborted = ticket not in self._preparing
+        finally:
+            self._preparing.pop(ticket, None)
+        if aborted:
+            generation = Generation(request, self.tokenizer)
+            generation.abort()
+            yield generation.take()
+            return
         async with aclosing(self.stream(request)) as outputs:
             async for output in outputs:
                 yield output
@@ -74,7 +87,7 @@ class AsyncLLM(LoadedModel):
         text despite `skip_special_tokens`, such as the markers that a parser looks for.
         """
         self._thread.check()
-        params = self._preparer.snapshot(sampling_params or self._default_params)
+        params = self._snapshot(sampling_params)
         return await asyncio.to_thread(
             self._preparer.prepare,
             prompt,
@@ -123,7 +136,11 @@ class AsyncLLM(LoadedModel):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the running requests with these ids; their last outputs say `abort`."""
-        self._thread.abort([request_id] if isinstance(request_id, str) else request_id)
+        request_ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        for ticket, preparing_id in self._preparing.copy().items():
+            if preparing_id in request_ids:
+                self._preparing.pop(ticket, None)
+        self._thread.abort(request_ids)
 
     def stats(self) -> EngineStats:
         """The queue and the cache as of the latest step. Never blocks."""
@@ -159,3 +176,7 @@ class AsyncLLM(LoadedModel):
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.shutdown)
+
+
+AsyncLLMEngine = AsyncLLM
+"""vLLM's older name."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Literal
 
 from tokenmill.engine.core import Engine
@@ -81,12 +81,11 @@ class EngineThread:
         if not generation.finished:
             self._inbox.put(("abort", generation))
 
-    def abort(self, request_ids: Iterable[str]) -> None:
-        wanted = set(request_ids)
+    def abort(self, request_ids: Container[str]) -> None:
         with self._lock:
             generations = list(self._readers)
         for generation in generations:
-            if generation.request.request_id in wanted:
+            if generation.request.request_id in request_ids:
                 self._inbox.put(("abort", generation))
 
     def stop(self) -> None:

@@ -117,10 +117,10 @@ class LLM(LoadedModel):
         if isinstance(given, list | tuple):
             _check_one_per_prompt(given, count, "sampling_params")
             return [self._final_only(params) for params in given]
-        return [self._final_only(self._default_params if given is None else given)] * count
+        return [self._final_only(given)] * count
 
     def _final_only(self, given: object) -> SamplingParams:
-        params = self._preparer.snapshot(given)
+        params = self._snapshot(given)
         params.output_kind = RequestOutputKind.FINAL_ONLY
         return params
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import hashlib
+import reprlib
 
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.core import Engine
 from tokenmill.engine.startup import start_engine
+from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import sampling_defaults, with_chat_template
 from tokenmill.frontend.params import SamplingParams
 from tokenmill.frontend.preparation import RequestPreparer
@@ -47,3 +49,14 @@ class LoadedModel:
     def get_default_sampling_params(self) -> SamplingParams:
         """A fresh copy of the settings that a call without `sampling_params` uses."""
         return self._default_params.clone()
+
+    def _snapshot(self, params: object) -> SamplingParams:
+        """A checked copy, which later changes by the caller cannot reach."""
+        if params is None:
+            return self.get_default_sampling_params()
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(
+                f"sampling_params must be a SamplingParams, got {reprlib.repr(params)}",
+                "sampling_params",
+            )
+        return params.clone()

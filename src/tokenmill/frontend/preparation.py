@@ -74,16 +74,6 @@ class RequestPreparer:
         self._request_numbers = itertools.count()
         self._sequence_numbers = itertools.count()
 
-    @staticmethod
-    def snapshot(params: object) -> SamplingParams:
-        """A checked copy, which later changes by the caller cannot reach."""
-        if not isinstance(params, SamplingParams):
-            raise InvalidRequestError(
-                f"sampling_params must be a SamplingParams, got {reprlib.repr(params)}",
-                "sampling_params",
-            )
-        return params.clone()
-
     def seed_for(self, params: SamplingParams) -> int:
         """Call this in order of arrival, so that the engine's `seed` reproduces a run."""
         return self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % _SEEDS

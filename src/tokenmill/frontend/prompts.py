@@ -70,10 +70,10 @@ def checked_token_ids(values: object, vocab_size: int, param: str) -> list[int]:
         raise InvalidRequestError(
             f"{param} must be a list of token ids, got {reprlib.repr(values)}", param
         )
+    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) < vocab_size:
+        return list(values)
     for value in values:
-        if type(value) is not int and (
-            isinstance(value, bool) or not isinstance(value, numbers.Integral)
-        ):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise InvalidRequestError(
                 f"{param} must hold integer token ids, got {reprlib.repr(value)}", param
             )

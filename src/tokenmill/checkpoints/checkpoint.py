@@ -24,18 +24,24 @@ class QuantizedMatrix:
     scales: NDArray[np.float32]
     """[rows, columns / group size]."""
     offsets: NDArray[np.float32] | None = None
+    column_order: NDArray[np.int32] | None = None
+    """Stored column j multiplies input `column_order[j]`. GPTQ's act-order groups need this."""
 
     @property
     def group_size(self) -> int:
         return int(self.codes.shape[1] // self.scales.shape[1])
 
     def dequantize(self) -> NDArray[np.float32]:
+        """The weights, with their columns in the order of the inputs."""
         groups = self.codes.reshape(*self.scales.shape, -1).astype(np.float32)
         if self.offsets is None:
             groups = (groups - np.float32(2 ** (self.bits - 1))) * self.scales[..., None]
         else:
             groups = groups * self.scales[..., None] + self.offsets[..., None]
-        return groups.reshape(self.codes.shape)
+        stored = groups.reshape(self.codes.shape)
+        if self.column_order is None:
+            return stored
+        return stored.take(np.argsort(self.column_order), axis=1)
 
 
 FloatArray = NDArray[np.generic]

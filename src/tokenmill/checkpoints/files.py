@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
@@ -80,6 +80,15 @@ def read_range(path: Path, offset: int, size: int, alignment: int = 1) -> NDArra
         data = data.copy()
         data.flags.writeable = False
     return data
+
+
+def remember(path: Path, text: str) -> None:
+    """Writes to a cache, atomically. Failure is ignored: it only costs the next start a request."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{os.urandom(8).hex()}")
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
 
 
 def fingerprint(paths: Iterable[Path], config: JsonObject) -> str:

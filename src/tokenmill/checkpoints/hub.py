@@ -10,14 +10,13 @@ import json
 import logging
 import os
 import re
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenmill.checkpoints.files import read_object, read_text
-from tokenmill.checkpoints.source import Source, is_inside, open_folder
+from tokenmill.checkpoints.files import read_object, read_text, remember
+from tokenmill.checkpoints.source import Source, is_inside, is_offline, open_folder
 from tokenmill.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -50,8 +49,6 @@ class Snapshot:
 def open_repository(repo: str, revision: str | None) -> Source:
     """Uses the cached commit of `revision` if there is one, without asking for a newer one."""
     revision = revision or "main"
-    if not is_inside(revision):
-        raise CheckpointError(f"{revision!r} is not the name of a branch, tag or commit.")
     commit = _cached_commit(repo, revision)
     if commit and (files := _cached_listing(repo, commit)):
         return Snapshot(repo, commit, files)
@@ -92,27 +89,17 @@ def _ask_hub(repo: str, revision: str) -> Snapshot:
     if not _COMMIT.fullmatch(commit):
         raise CheckpointError(f"The hub named no commit for {repo}. Check HF_ENDPOINT.")
     files = sorted(file.rfilename for file in info.siblings or () if is_inside(file.rfilename))
-    _remember(_storage(repo) / "tokenmill" / f"{commit}.json", json.dumps({"files": files}))
+    remember(_storage(repo) / "tokenmill" / f"{commit}.json", json.dumps({"files": files}))
     if revision != commit:
-        _remember(_storage(repo) / "refs" / revision, commit)
+        remember(_storage(repo) / "refs" / revision, commit)
     return Snapshot(repo, commit, frozenset(files))
-
-
-def _remember(path: Path, text: str) -> None:
-    """Writes atomically. A read-only cache only costs the next start a request."""
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}")
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
 
 
 @contextmanager
 def _explained(repo: str, revision: str, file: str | None = None) -> Iterator[None]:
     """Guards a request to the hub, and turns its failure into advice."""
     wanted = f"{file} of {repo}" if file else repo
-    offline = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-    if offline.upper() in ("1", "ON", "YES", "TRUE"):
+    if is_offline():
         raise CheckpointError(
             f"{wanted} (revision {revision}) is not in the cache at {_cache()}, and offline mode "
             "is on. Unset HF_HUB_OFFLINE to download it, or give a folder."

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.hub import open_repository
+from tokenmill.checkpoints.modelscope import open_modelscope
 from tokenmill.checkpoints.pretrained import open_pretrained
-from tokenmill.checkpoints.source import Source, open_folder
+from tokenmill.checkpoints.source import Source, is_inside, is_switched_on, open_folder
 from tokenmill.errors import CheckpointError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -52,4 +53,8 @@ def _open_source(place: str, revision: str | None, model: str) -> Source:
             f"The model {model!r} is not a file or folder, nor a hub name such as 'owner/model' "
             "or 'owner/model-GGUF:Q4_K_M'."
         )
+    if revision and not is_inside(revision):
+        raise CheckpointError(f"{revision!r} is not the name of a branch, tag or commit.")
+    if is_switched_on("TOKENMILL_USE_MODELSCOPE"):
+        return open_modelscope(place, revision)
     return open_repository(place, revision)

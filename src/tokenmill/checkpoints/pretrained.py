@@ -2,6 +2,7 @@
 
 from tokenmill.checkpoints.checkpoint import Checkpoint, TextAssets
 from tokenmill.checkpoints.files import fingerprint, read_object
+from tokenmill.checkpoints.quantized.methods import Presenter, quantized_presenter
 from tokenmill.checkpoints.safetensors import Entry, read_entries
 from tokenmill.checkpoints.source import Source, is_inside
 from tokenmill.checkpoints.text import load_text_assets
@@ -18,14 +19,10 @@ def open_pretrained(source: Source, name: str) -> Checkpoint:
     if "config.json" not in source.files:
         raise CheckpointError(_no_config(source))
     config = _read(source, "config.json")
-    if config.get("quantization_config"):
-        raise CheckpointError(
-            f"{source.name} has a quantization_config that is not supported. Use the original "
-            "model with quantization='int8' or 'int4'."
-        )
+    present = _presenter(source, config)
     generation_config = _read(source, "generation_config.json")
     shards = _weight_files(source)
-    text = load_text_assets(source)
+    text = load_text_assets(source, config)
     eos_token_ids = _eos_token_ids(source, config, generation_config, text)
     folder = source.fetch(shards)
     entries: dict[str, Entry] = {}
@@ -43,13 +40,24 @@ def open_pretrained(source: Source, name: str) -> Checkpoint:
         generation_config=generation_config,
         eos_token_ids=eos_token_ids,
         text=text,
-        tensors={tensor: entry.stored() for tensor, entry in entries.items()},
+        tensors=present(entries),
         identity=fingerprint((folder / shard for shard in shards), config),
     )
 
 
 def _read(source: Source, file: str) -> JsonObject:
     return read_object(source.fetch([file]) / file) if file in source.files else {}
+
+
+def _presenter(source: Source, config: JsonObject) -> Presenter:
+    """Returns what turns the entries of the weight files into tensors."""
+    quantization = config.get("quantization_config") or config.get("compression_config")
+    # The first GPTQ checkpoints kept their settings in a file of their own.
+    if not quantization and "quantize_config.json" in source.files:
+        quantization = {"quant_method": "gptq", **_read(source, "quantize_config.json")}
+    if quantization:
+        return quantized_presenter(source.name, quantization)
+    return lambda entries: {name: entry.stored() for name, entry in entries.items()}
 
 
 def _no_config(source: Source) -> str:

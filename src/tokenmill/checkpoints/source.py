@@ -1,5 +1,6 @@
 """Where a model's files come from."""
 
+import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,3 +46,11 @@ def open_folder(path: Path, name: str) -> Folder:
 def is_inside(name: str) -> bool:
     """Whether a relative path that a file or a server gave stays within its folder."""
     return "\0" not in name and not {"", ".", ".."} & set(name.replace("\\", "/").split("/"))
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def is_offline() -> bool:
+    return is_switched_on("HF_HUB_OFFLINE") or is_switched_on("TRANSFORMERS_OFFLINE")

@@ -1,6 +1,6 @@
 """The tokenizer, special tokens and chat templates of a Transformers folder."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
@@ -15,14 +15,19 @@ _FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
 _TEMPLATE_FOLDER = "additional_chat_templates/"
+# In the order in which Transformers gives ids to those that the vocabulary lacks.
+_STANDARD_NAMES: JsonObject = {
+    f"{role}_token": None for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def load_text_assets(source: Source) -> TextAssets:
+def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
     if "tokenizer.json" not in source.files:
         raise CheckpointError(
             f"{source.name} has no tokenizer.json. Write one with Transformers: "
@@ -30,11 +35,19 @@ def load_text_assets(source: Source) -> TextAssets:
         )
     names = [name for name in sorted(source.files) if name in _FILES or _is_template(name)]
     folder = source.fetch(names)
-    settings = _read_settings(folder, names)
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
-    _add_declared_tokens(tokenizer, settings)
+    known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    settings = _read_settings(folder, names, known)
+    if added := _declared_tokens(settings, known):
+        tokenizer.add_tokens(added)
     tokenizer.encode_special_tokens = settings.get("split_special_tokens") is True
     special_tokens = {name: token.content for name, token in _named_tokens(settings)}
+    # Older checkpoints leave these to their tokenizer's class, and give only ids in config.json.
+    for name in ("bos_token", "eos_token"):
+        id = config.get(f"{name}_id")
+        content = tokenizer.id_to_token(id) if type(id) is int and 0 <= id < 2**32 else None
+        if content and name not in settings:
+            special_tokens[name] = content
     return TextAssets(tokenizer, special_tokens, _read_templates(folder, names, settings))
 
 
@@ -42,13 +55,22 @@ def _is_template(name: str) -> bool:
     return name.startswith(_TEMPLATE_FOLDER) and name.endswith(".jinja")
 
 
-def _read_settings(folder: Path, names: Collection[str]) -> JsonObject:
+def _read_settings(folder: Path, names: Collection[str], known: Collection[str]) -> JsonObject:
     settings: dict[str, Json] = {}
     if "tokenizer_config.json" in names:
         settings |= read_object(folder / "tokenizer_config.json")
-    # Transformers lets this older file win, unless the config is of the kind that replaced it.
-    if "special_tokens_map.json" in names and "added_tokens_decoder" not in settings:
+    # Transformers reads the older files, and lets them win, only if this key is absent.
+    if "added_tokens_decoder" in settings:
+        return settings
+    if "special_tokens_map.json" in names:
         settings |= read_object(folder / "special_tokens_map.json")
+    if "added_tokens.json" in names:
+        special = {token.content for token in _special_tokens(settings)}
+        settings["added_tokens_decoder"] = {
+            str(id): content if content in special else {"content": content}
+            for content, id in read_object(folder / "added_tokens.json").items()
+            if content not in known
+        }
     return settings
 
 
@@ -74,29 +96,31 @@ def _token(value: Json) -> AddedToken | None:
 
 def _named_tokens(settings: JsonObject) -> Iterator[tuple[str, AddedToken]]:
     extra = settings.get("extra_special_tokens")
-    for name, value in {**settings, **(extra if isinstance(extra, dict) else {})}.items():
+    named = {**_STANDARD_NAMES, **settings, **(extra if isinstance(extra, dict) else {})}
+    for name, value in named.items():
         if name.endswith("_token") and (token := _token(value)):
             token.special = True
             yield name, token
 
 
-def _add_declared_tokens(tokenizer: Tokenizer, settings: JsonObject) -> None:
-    """Fine-tunes often declare tokens, or change their flags, in tokenizer_config.json alone."""
-    known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+def _special_tokens(settings: JsonObject) -> Iterator[AddedToken]:
+    yield from (token for _, token in _named_tokens(settings))
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(listed := settings.get(key), list):
+            yield from filter(None, map(_token, listed))
+
+
+def _declared_tokens(settings: JsonObject, known: Mapping[str, AddedToken]) -> list[AddedToken]:
+    """Fine-tunes often declare tokens, or change their flags, outside tokenizer.json."""
     added: dict[str, AddedToken] = {}
     if isinstance(by_id := settings.get("added_tokens_decoder"), dict):
         for key in sorted(by_id, key=lambda digits: (len(digits), digits)):
             if (token := _token(by_id[key])) and repr(token) != repr(known.get(token.content)):
                 added[token.content] = token
-    special = [token for _, token in _named_tokens(settings)]
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        if isinstance(listed := settings.get(key), list):
-            special += filter(None, map(_token, listed))
-    for token in special:
+    for token in _special_tokens(settings):
         if token.content not in known:
             added.setdefault(token.content, token)
-    if added:
-        tokenizer.add_tokens(list(added.values()))
+    return list(added.values())
 
 
 def _read_templates(folder: Path, names: Collection[str], settings: JsonObject) -> dict[str, str]:

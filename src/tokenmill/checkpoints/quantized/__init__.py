@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints, presented as ordinary weights."""

@@ -1,0 +1,82 @@
+"""compressed-tensors and FP8: weights as [rows, columns], with scales over a grid of blocks."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
+from tokenmill.checkpoints.quantized.layer import Layer, grouped_matrix, unpack
+
+
+class _Grid:
+    """A layer's scales: one, or one for each row, group or block."""
+
+    def __init__(self, layer: Layer, rows: int, columns: int, spans: Collection[int]) -> None:
+        self._layer = layer
+        # Despite its name, `weight_scale_inv` multiplies as well.
+        inverse = "weight_scale_inv" in layer.parts
+        self._scales = layer.part("weight_scale_inv" if inverse else "weight_scale")
+        if len(self._scales.shape) > 2:
+            raise layer.error(f"cannot have scales of shape {self._scales.shape}")
+        self.shape = (*self._scales.shape, 1, 1)[:2]
+        self._bands = np.arange(rows) // layer.span(rows, self.shape[0], spans)
+        self._columns, self._span = columns, layer.span(columns, self.shape[1], spans)
+
+    def by_row(self, values: NDArray[np.generic]) -> NDArray[np.float32]:
+        return values.reshape(self.shape)[self._bands].astype(np.float32)
+
+    def scales(self) -> NDArray[np.float32]:
+        return self.by_row(self._layer.floats(self._scales))
+
+    def groups(self) -> NDArray[np.int64]:
+        return self._layer.groups("weight_g_idx", self._columns, self.shape[1], self._span)
+
+    def zeros(self, bits: int) -> NDArray[np.float32]:
+        """Zero points on the scale of unsigned codes."""
+        middle = np.float32(1 << bits - 1)
+        entry = self._layer.parts.get("weight_zero_point")
+        if entry is None:
+            return self.by_row(np.full(self.shape, middle))
+        if entry.dtype == "I8" and entry.nbytes == math.prod(self.shape):
+            return self.by_row(entry.read()) + middle
+        words = -(-self.shape[0] * bits // 32)
+        entry = self._layer.part("weight_zero_point", words, self.shape[1], dtype="I32")
+        return self.by_row(unpack(entry.read().T, bits)[:, : self.shape[0]].T)
+
+
+def packed_weight(layer: Layer, spans: Collection[int], widths: Collection[int]) -> StoredTensor:
+    """`weight_packed` holds unsigned codes, and `weight_shape` how many are real."""
+    rows, columns = map(int, layer.part("weight_shape", 2).read().astype(np.int64))
+    packed = layer.part("weight_packed", rows, None, dtype="I32")
+    fitting = [bits for bits in widths if -(-columns * bits // 32) == packed.shape[1]]
+    if len(fitting) != 1:
+        raise layer.error(f"has {packed.shape[1]} words for {columns} columns")
+    bits, grid = fitting[0], _Grid(layer, rows, columns, spans)
+
+    def read() -> FloatArray | QuantizedMatrix:
+        codes = unpack(packed.read(), bits)[:, :columns]
+        return grouped_matrix(bits, codes, grid.scales(), grid.zeros(bits), grid.groups())
+
+    return layer.weight(rows, columns, read)
+
+
+def byte_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
+    """`weight` holds signed bytes or 8-bit floats."""
+    weight = layer.part("weight", None, None)
+    rows, columns = weight.shape
+    grid = _Grid(layer, rows, columns, spans)
+
+    def read_integers() -> FloatArray | QuantizedMatrix:
+        codes = weight.read().view(np.uint8) ^ np.uint8(0x80)
+        return grouped_matrix(8, codes, grid.scales(), grid.zeros(8), grid.groups())
+
+    def read_floats() -> FloatArray:
+        data = weight.read()
+        table = np.arange(256, dtype=np.uint8).view(data.dtype).astype(np.float32)
+        values, scales = table[data.view(np.uint8)], grid.scales()
+        values *= scales if grid.shape[1] == 1 else scales.take(grid.groups(), axis=1)
+        return values
+
+    return layer.weight(rows, columns, read_integers if weight.dtype == "I8" else read_floats)

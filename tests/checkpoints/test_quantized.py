@@ -1,0 +1,105 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from tests.support.small_models import CONFIG, write_json
+from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
+from tokenmill.errors import CheckpointError
+
+SAMPLES = {path.stem: path for path in Path(__file__).with_name("packed").glob("*.safetensors")}
+
+
+def open_sample(folder, name, edit=None, **changes):
+    """Returns the tensors. `edit` changes the layer's parts, and `changes` its config."""
+    with safe_open(SAMPLES[name], "numpy") as file:
+        quantization = json.loads(file.metadata()["quantization_config"]) | changes
+    write_json(folder / "config.json", CONFIG | {"quantization_config": quantization})
+    shutil.copyfile(SAMPLES[name], folder / "model.safetensors")
+    if edit:
+        tensors = load_file(SAMPLES[name])
+        for role, change in edit.items():
+            if (changed := change(tensors.pop(f"layer.{role}", None))) is not None:
+                tensors[f"layer.{role}"] = np.ascontiguousarray(changed)
+        save_file(tensors, folder / "model.safetensors")
+    return open_checkpoint(str(folder)).tensors
+
+
+def assert_expected(tensors):
+    assert np.array_equal(tensors["layer.weight"].read_float32(), tensors["expected"].read())
+
+
+@pytest.mark.parametrize("name", sorted(SAMPLES))
+def test_equals_what_the_formats_library_packed(folder, name):
+    tensors = open_sample(folder, name)
+    assert set(tensors) == {"layer.weight", "expected"}
+    assert tensors["layer.weight"].shape == tensors["expected"].shape
+    assert tensors["layer.weight"].nbytes < tensors["expected"].nbytes / 3
+    assert_expected(tensors)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "group_size", "offsets", "reordered"),
+    [
+        ("gptq-4", 4, 32, False, False),
+        ("gptq-4-act-order", 4, 32, True, True),
+        ("gptq-4-short-last-group", 4, 32, True, True),
+        ("gptq-8-per-row", 8, 96, False, False),
+        ("gptq-3", 4, 32, True, False),
+        ("awq", 4, 32, True, False),
+        ("w4a16", 4, 32, False, False),
+        ("w8a8", 8, 96, False, False),
+    ],
+)
+def test_integers_stay_integers(folder, name, bits, group_size, offsets, reordered):
+    tensors = open_sample(folder, name)
+    matrix = tensors["layer.weight"].read()
+    assert isinstance(matrix, QuantizedMatrix)
+    assert (matrix.bits, matrix.group_size) == (bits, group_size)
+    assert (matrix.offsets is not None, matrix.column_order is not None) == (offsets, reordered)
+    assert all(a.flags.c_contiguous for a in vars(matrix).values() if isinstance(a, np.ndarray))
+    if reordered:
+        stored = QuantizedMatrix(bits, matrix.codes, matrix.scales, matrix.offsets).dequantize()
+        assert np.array_equal(stored, tensors["expected"].read()[:, matrix.column_order])
+
+
+def test_gptq_v2_stores_true_zeros(folder):
+    edit = {"qzeros": lambda words: words + np.int32(0x11111111)}
+    assert_expected(open_sample(folder, "gptq-4-act-order", edit, checkpoint_format="gptq_v2"))
+
+
+def test_early_gptq_has_its_own_config_file_and_no_group_index(folder):
+    open_sample(folder, "gptq-4", {"g_idx": lambda _: None})
+    write_json(folder / "config.json", CONFIG)
+    write_json(folder / "quantize_config.json", {"bits": 4, "group_size": 32})
+    assert_expected(open_checkpoint(str(folder)).tensors)
+
+
+def test_a_real_bias_is_kept(folder):
+    tensors = open_sample(folder, "gptq-4", {"bias": lambda zeros: zeros + 2})
+    assert tensors["layer.bias"].read().tolist() == [2] * 32
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("awq", {"quant_method": "hqq"}, "'hqq'.*supported: 'gptq', 'awq'"),
+        ("awq", {"version": "gemv"}, "version='gemv'"),
+        ("gptq-4", {"checkpoint_format": "marlin"}, "'marlin'"),
+        ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("w4a16", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ("w8a8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        ("awq", {"group_size": 64}, "layer has 3 scales for 96 weights"),
+        ("awq", {"edit": {"qzeros": lambda _: None}}, "layer has no qzeros"),
+        ("awq", {"edit": {"qweight": lambda words: words[:, :3]}}, "layer cannot have qweight"),
+        ("gptq-4", {"edit": {"g_idx": lambda groups: groups + 1}}, "outside its 3 groups"),
+        ("w4a16", {"edit": {"weight_scale": lambda scales: scales * np.inf}}, "invalid scale"),
+    ],
+)
+def test_what_would_be_misread_is_refused(folder, name, changes, message):
+    with pytest.raises(CheckpointError, match=message):
+        open_sample(folder, name, **changes)["layer.weight"].read()

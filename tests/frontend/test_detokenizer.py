@@ -5,7 +5,6 @@ from tokenizers import decoders
 
 from tests.support.sentencepiece import LLAMA_DECODER, sentencepiece_tokenizer
 from tokenmill.checkpoints.checkpoint import TextAssets
-from tokenmill.frontend.detokenizer import Detokenizer
 from tokenmill.frontend.tokenizer import Tokenizer
 
 DECODERS = {
@@ -22,8 +21,7 @@ def wrap(backend):
 
 
 def pieces(tokenizer, prompt, reply, skip=True):
-    hidden = frozenset(tokenizer.all_special_ids if skip else ())
-    detokenizer = Detokenizer(tokenizer.bytes_by_id, hidden, prompt)
+    detokenizer = tokenizer.detokenizer(prompt, skip_special_tokens=skip)
     return [detokenizer.push(token_id) for token_id in reply]
 
 

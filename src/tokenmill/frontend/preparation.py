@@ -15,7 +15,6 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.completeness import CompletenessCheck
-from tokenmill.frontend.detokenizer import Detokenizer
 from tokenmill.frontend.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.params import SamplingParams
 from tokenmill.frontend.prompts import checked_token_ids
@@ -65,7 +64,7 @@ class RequestPreparer:
         self._eos_token_ids = frozenset(
             id_ for id_ in checkpoint.eos_token_ids if 0 <= id_ < self._vocab_size
         )
-        self._bytes = tokenizer.bytes_by_id
+        self._tokenizer = tokenizer
         self._encoder = PromptEncoder(tokenizer, config.model)
         self._constraints = ConstraintBuilder(checkpoint, self._vocab_size)
         self._seeds = (
@@ -134,12 +133,11 @@ class RequestPreparer:
             # A model with no end token has no other way to say "complete"; the last id stands in.
             end = min(self._eos_token_ids, default=self._vocab_size - 1)
             if grammar := self._constraints.build(structure, None, None, [end], prompt):
-                check = CompletenessCheck(grammar, self._bytes, end)
-        hidden = self._bytes.special_ids.difference(shown)
-        detokenizer = Detokenizer(
-            self._bytes,
-            hidden if params.skip_special_tokens else frozenset(),
+                check = CompletenessCheck(grammar, self._tokenizer.bytes_by_id, end)
+        detokenizer = self._tokenizer.detokenizer(
             prompt if structure is None else None,  # A grammar speaks of the reply's exact bytes.
+            skip_special_tokens=params.skip_special_tokens,
+            shown=shown,
         )
         return PreparedChoice(sequence, constraint, ReplyText(detokenizer, params, check))
 

@@ -5,7 +5,7 @@ from typing import Literal, overload
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.detokenizer import TokenBytes
+from tokenmill.frontend.detokenizer import Detokenizer, TokenBytes
 from tokenmill.frontend.prompts import ChatMessage, ChatPrompt, check_unicode
 
 # The batch call releases the GIL but goes through a thread pool, which only long text repays.
@@ -81,6 +81,13 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """One token for display, with its leading space, and U+FFFD for part of a character."""
         return self.bytes_by_id[token_id].decode(errors="replace")
+
+    def detokenizer(
+        self, prompt: Sequence[int] | None, *, skip_special_tokens: bool, shown: Iterable[int] = ()
+    ) -> Detokenizer:
+        """For the reply to `prompt`. Special tokens among `shown` are never skipped."""
+        skipped = self.bytes_by_id.special_ids if skip_special_tokens else frozenset[int]()
+        return Detokenizer(self.bytes_by_id, skipped.difference(shown), prompt)
 
     @property
     def chat_template(self) -> str | None:

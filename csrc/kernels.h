@@ -39,12 +39,12 @@ struct FloatSource {
   int rows;
 };
 
-// The same, already quantized to unsigned codes: `scale * (code - zero) + offset`.
+// The same, already quantized. See `QuantizedMatrix` in checkpoints/checkpoint.py.
 struct CodeSource {
   const uint8_t* codes;
   const float* scales;   // [rows, inputs / group]
   const float* offsets;  // The same, or null.
-  int rows, group, zero;
+  int rows, group, bits;
 };
 
 // Where a source goes in a matrix.

@@ -74,18 +74,18 @@ struct PackedMatrix {
   }
 
   void pack_codes(Array<const uint8_t, 2> codes, Array<const float, 2> scales,
-                  std::optional<Array<const float, 2>> offsets, int zero, int first_output,
+                  std::optional<Array<const float, 2>> offsets, int bits, int first_output,
                   bool up) {
     const size_t rows = codes.shape(0), inputs = matrix.inputs, groups = scales.shape(1);
     require(matrix.format > Format::kInt16 && codes.shape(1) == inputs && scales.shape(0) == rows &&
                 groups > 0 && inputs % groups == 0 && inputs / groups % matrix.group == 0 &&
-                zero >= 0 && zero <= 128,
+                bits >= 1 && bits <= 8,
             "wrong shape");
     require(!offsets || (matrix.has_offsets && offsets->size() == scales.size()), "wrong offsets");
     const Placement placement = place(rows, first_output, up);
     const CodeSource source = {
         codes.data(), scales.data(),        offsets ? offsets->data() : nullptr,
-        int(rows),    int(inputs / groups), zero};
+        int(rows),    int(inputs / groups), bits};
     nb::gil_scoped_release unlocked;
     device.kernels.pack_codes(device.pool, matrix, source, placement);
   }
@@ -246,7 +246,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("inputs", [](const PackedMatrix& self) { return self.matrix.inputs; })
       .def("pack_floats", &PackedMatrix::pack_floats)
       .def("pack_codes", &PackedMatrix::pack_codes, "codes"_a, "scales"_a, "offsets"_a.none(),
-           "zero"_a, "first_output"_a, "up"_a);
+           "bits"_a, "first_output"_a, "up"_a);
 
   using In = const OwnedBuffer&;
   nb::class_<OwnedBuffer>(module, "Buffer")

@@ -138,8 +138,7 @@ void copy_codes(const Destination<W>& to, const CodeSource& source, int inputs, 
                 F32* columns) {
   const Layout<W>& layout = to.layout;
   const int source_groups = inputs / source.group, rows = min(kLanes, source.rows - first);
-  // Without offsets the source's zero is the middle of its range, and its codes are only shifted.
-  const int middle = source.offsets ? 1 << (W::kBits - 1) : source.zero;
+  const int middle = 1 << (source.bits - 1);
   const auto grid_of = [&](int group) {
     Grid grid = {};
     for (int row = 0; row < rows && group < source_groups; ++row) {
@@ -147,7 +146,7 @@ void copy_codes(const Destination<W>& to, const CodeSource& source, int inputs, 
       grid.scale[row] = source.scales[index];
       if (source.offsets) grid.offset[row] = source.offsets[index];
     }
-    grid.offset += grid.scale * float(middle - source.zero);
+    if (source.offsets) grid.offset += grid.scale * float(middle);
     return grid;
   };
   F32 largest = {};

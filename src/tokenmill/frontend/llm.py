@@ -14,6 +14,7 @@ from tokenmill.frontend.params import RequestOutputKind, SamplingParams
 from tokenmill.frontend.progress import progress_bar
 from tokenmill.frontend.prompts import ChatMessage, ChatPrompt, PromptType
 from tokenmill.frontend.router import Router
+from tokenmill.messages.request import EngineStats
 
 
 class LLM(LoadedModel):
@@ -90,6 +91,11 @@ class LLM(LoadedModel):
             for conversation in _as_conversations(messages)
         ]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
+
+    def stats(self) -> EngineStats:
+        """Counts of cache blocks and preemptions."""
+        with self._turn:
+            return self._router.engine.stats()
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix, as a benchmark does between runs."""

@@ -60,11 +60,11 @@ class Matrix:
         codes: NDArray[np.uint8],
         scales: Floats,
         offsets: Floats | None,
-        zero: int,
+        bits: int,
         first_output: int,
         up: bool,
     ) -> None:
-        """Copy rows of `scale * (code - zero) + offset`, whose groups are multiples of ours."""
+        """Copy the fields of a `QuantizedMatrix`, whose groups must be multiples of ours."""
 
 class Buffer:
     """Rows of `width` floats; those of `memory` are a multiple of ROW_ALIGNMENT long."""

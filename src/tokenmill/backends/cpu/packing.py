@@ -79,8 +79,9 @@ class Packer:
 
 def _fill(matrix: _native.Matrix, weights: _Weights, first_output: int, *, up: bool) -> None:
     if isinstance(weights, QuantizedMatrix):
-        zero = 2 ** (weights.bits - 1) if weights.offsets is None else 0
-        matrix.pack_codes(weights.codes, weights.scales, weights.offsets, zero, first_output, up)
+        matrix.pack_codes(
+            weights.codes, weights.scales, weights.offsets, weights.bits, first_output, up
+        )
     else:
         source_format = FLOAT_FORMATS[weights.dtype.name]
         matrix.pack_floats(weights.view(np.uint8), source_format, first_output, up)

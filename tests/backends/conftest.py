@@ -1,0 +1,10 @@
+import pytest
+
+from tokenmill.backends.cpu import _native
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request, monkeypatch):
+    """Runs the test once for each set of kernels that this CPU has."""
+    monkeypatch.setenv("TOKENMILL_CPU_ISA", request.param)
+    return request.param

@@ -1,0 +1,86 @@
+"""Same request, same bits: nothing about how a request is run may change what it gets."""
+
+import numpy as np
+import pytest
+
+from tokenmill import LLM, SamplingParams
+
+SETTINGS = [
+    {"temperature": 0},
+    {"seed": 0},
+    {"seed": 7, "temperature": 0.8, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.2},
+    {"seed": 8, "min_p": 0.05, "frequency_penalty": 0.5, "presence_penalty": 0.3, "n": 2},
+    {"temperature": 0, "prompt_logprobs": 1, "logit_bias": {11: 4.0}},
+    {"seed": 9, "top_p": 0.5},
+]
+TINY_BLOCK_BYTES = 4096
+
+
+def make_requests(lengths, max_tokens):
+    """Prompts that share their first half or so."""
+    rng = np.random.default_rng(0)
+    common = rng.integers(100, 40_000, max(lengths)).tolist()
+    return [
+        (
+            {"prompt_token_ids": common[: n // 2] + rng.integers(100, 40_000, n - n // 2).tolist()},
+            SamplingParams(max_tokens=max_tokens, ignore_eos=True, logprobs=2, **settings),
+        )
+        for n, settings in zip(lengths, SETTINGS, strict=True)
+    ]
+
+
+def bits(llm, requests):
+    prompts, params = map(list, zip(*requests, strict=True))
+    return [
+        (output.prompt_logprobs, [(list(c.token_ids), c.logprobs) for c in output.outputs])
+        for output in llm.generate(prompts, params, use_tqdm=False)
+    ]
+
+
+def alone(model, requests, **options):
+    with LLM(model, num_threads=1, enable_prefix_caching=False, **options) as llm:
+        return [bits(llm, [request])[0] for request in requests]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[{}, {"dtype": "bfloat16"}, {"quantization": "int8"}, {"quantization": "int4"}],
+    ids=["auto", "bfloat16", "int8", "int4"],
+)
+def baseline(request, tiny_model):
+    requests = make_requests([1, 400, 130, 33, 70, 250], max_tokens=40)
+    return request.param, requests, alone(tiny_model, requests, **request.param)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_prefix_caching": False},
+        {"num_threads": 3},
+        {"max_num_batched_tokens": 1, "num_threads": 2},
+        {"max_num_batched_tokens": 37, "max_num_seqs": 3, "num_threads": 5},
+    ],
+    ids=str,
+)
+def test_batches_chunks_threads_and_cache_hits_change_no_bit(tiny_model, baseline, options):
+    weights, requests, expected = baseline
+    with LLM(tiny_model, **weights, **options) as llm:
+        assert bits(llm, requests) == expected
+        assert bits(llm, requests[::-1]) == expected[::-1]
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_preemption_changes_no_bit(tiny_model, baseline, caching):
+    weights, requests, expected = baseline
+    memory = 30 * TINY_BLOCK_BYTES
+    with LLM(
+        tiny_model, kv_cache_memory_bytes=memory, enable_prefix_caching=caching, **weights
+    ) as llm:
+        assert bits(llm, requests) == expected
+        assert llm.stats().num_preemptions > 0
+
+
+def test_a_real_model_has_the_same_bits_in_a_crowd(smol_model):
+    requests = make_requests([1, 140, 40, 17, 20, 60], max_tokens=8)
+    with LLM(smol_model, max_num_batched_tokens=29, num_threads=3) as llm:
+        assert bits(llm, requests) == alone(smol_model, requests)

@@ -12,24 +12,23 @@ from cyclopts import App, CycloptsError, Parameter
 from tokenmill.cli.config_file import read_config_file
 from tokenmill.cli.flags import read_values
 from tokenmill.errors import ConfigError, TokenmillError
+from tokenmill.version import __version__
 
 # A command's module is imported only when it runs, so its summary is given here.
 _COMMANDS = {
     "serve": ("serve:serve", "Serve a model over OpenAI's and Anthropic's HTTP APIs."),
+    "chat": ("interactive:chat", "Chat with a model, or with a running server."),
+    "complete": ("interactive:complete", "Continue text with a model, or with a running server."),
+    "bench": ("bench:app", "Measure latency and throughput, offline or against a server."),
+    "eval": ("evaluate:app", "Measure a model's accuracy or perplexity."),
 }
-
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("tokenmill")
 
 
 def _build_app() -> App:
     app = App(
         name="tokenmill",
         help="An LLM inference and serving engine.",
-        version=_version,
+        version=__version__,
         config=(read_config_file, read_values),
         default_parameter=Parameter(negative_iterable=()),
     )

@@ -1,0 +1,157 @@
+"""`tokenmill chat` and `tokenmill complete`."""
+
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Protocol
+
+from cyclopts import Parameter
+
+from tokenmill.cli.config_file import ConfigFlag
+from tokenmill.cli.flags import OptionalEngineFlags
+from tokenmill.config.args import EngineArgs
+from tokenmill.errors import ConfigError, InvalidRequestError
+
+Prompt = str | Sequence[Mapping[str, str]]
+"""Text to continue, or the messages of a chat."""
+
+_DEFAULT_URL = "http://127.0.0.1:8000/v1"
+_COMPLETION_TOKENS = 256
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Speaker(Protocol):
+    def reply(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None,
+        temperature: float | None,
+        show: Callable[[str, bool], None],
+    ) -> int | None:
+        """Call `show(text, is_reasoning)` as text comes; return how many tokens it took."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Session:
+    quick: Annotated[str | None, Parameter(alias="-q", allow_leading_hyphen=True)] = None
+    """Send this one text, and exit. Otherwise each line of standard input is sent."""
+
+    max_tokens: int | None = None
+    """The most tokens in a reply. By default 256 for a completion, and no limit for a chat."""
+
+    temperature: float | None = None
+    """0 is greedy. By default, the model's own setting."""
+
+    url: str | None = None
+    """The server to use when no model is given. By default `http://127.0.0.1:8000/v1`."""
+
+    model_name: str | None = None
+    """Which of the server's models to use. By default its first."""
+
+    api_key: Annotated[str | None, Parameter(env_var="TOKENMILL_API_KEY")] = None
+    """For a server that asks for one."""
+
+
+def chat(
+    engine: OptionalEngineFlags = None,
+    *,
+    system_prompt: str | None = None,
+    session: Session | None = None,
+    config: ConfigFlag = None,
+) -> None:
+    """Chat with a model, or with a running server. Ctrl-C stops a reply, and Ctrl-D leaves.
+
+    Args:
+        system_prompt: Opens the conversation.
+    """
+    session = session or Session()
+    history = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    with _speaker(engine, session) as speaker:
+        for line in _lines(session):
+            message = {"role": "user", "content": line}
+            answer = _exchange(speaker, [*history, message], session.max_tokens, session)
+            if answer is not None:
+                history += [message, {"role": "assistant", "content": answer}]
+
+
+def complete(
+    engine: OptionalEngineFlags = None, *, session: Session | None = None, config: ConfigFlag = None
+) -> None:
+    """Continue text with a model, or with a running server."""
+    session = session or Session()
+    max_tokens = _COMPLETION_TOKENS if session.max_tokens is None else session.max_tokens
+    with _speaker(engine, session) as speaker:
+        for line in _lines(session):
+            _exchange(speaker, line, max_tokens, session)
+
+
+@contextlib.contextmanager
+def _speaker(engine: EngineArgs | None, session: Session) -> Iterator[Speaker]:
+    if engine is None:
+        from tokenmill.cli.remote import RemoteModel
+
+        yield RemoteModel(session.url or _DEFAULT_URL, session.model_name, session.api_key)
+    elif session.url or session.model_name:
+        raise ConfigError("give a model to load, or --url and --model-name of a server, not both")
+    else:
+        from tokenmill.cli.local import LocalModel
+
+        with contextlib.closing(LocalModel(engine)) as model:
+            yield model
+
+
+def _is_dialogue(session: Session) -> bool:
+    return session.quick is None and sys.stdin.isatty()
+
+
+def _lines(session: Session) -> Iterator[str]:
+    if session.quick is not None:
+        yield session.quick
+        return
+    if _is_dialogue(session):
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - importing it gives `input` line editing and history
+    try:
+        while True:
+            line = input("> " if _is_dialogue(session) else "")
+            if (line := line.removeprefix("\ufeff").removesuffix("\r")).strip():
+                yield line
+    except EOFError:
+        if _is_dialogue(session):
+            print()
+    except UnicodeDecodeError:
+        raise ConfigError(f"standard input is not {sys.stdin.encoding} text") from None
+
+
+def _exchange(
+    speaker: Speaker, prompt: Prompt, max_tokens: int | None, session: Session
+) -> str | None:
+    """Print one reply as it comes, and return it. A dialogue outlives a refusal and a Ctrl-C."""
+    pieces: list[str] = []
+    times = [time.perf_counter()]
+
+    def show(text: str, is_reasoning: bool) -> None:
+        times[2:] = [time.perf_counter()]
+        if not is_reasoning:
+            pieces.append(text)
+        stream = sys.stderr if is_reasoning else sys.stdout
+        stream.write(_TERMINAL_CONTROLS.sub("", text) if stream.isatty() else text)
+        stream.flush()
+
+    try:
+        count = speaker.reply(prompt, max_tokens, session.temperature, show)
+    except (KeyboardInterrupt, InvalidRequestError) as error:
+        if not _is_dialogue(session):
+            raise
+        print(f"\n[{str(error) or 'stopped'}]", file=sys.stderr)
+        return "".join(pieces) or None
+    print(flush=True)
+    if count is not None and len(times) > 1:
+        start, first, last = times[0], times[1], times[-1]
+        rate = f", then {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
+        print(f"[{count} tokens; first after {first - start:.2f} s{rate}]", file=sys.stderr)
+    return "".join(pieces)

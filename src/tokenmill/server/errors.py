@@ -1,0 +1,152 @@
+"""Every failure as a status and a body, in the shape of the API that was called."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
+
+from tokenmill.errors import EngineStoppedError, InvalidRequestError, TokenmillError
+
+logger = logging.getLogger(__name__)
+
+
+class OpenAIErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(TypedDict):
+    error: OpenAIErrorDetail
+
+
+class AnthropicErrorDetail(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+
+
+@dataclass
+class ApiError(TokenmillError):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    def for_openai(self) -> OpenAIError:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def for_anthropic(self) -> AnthropicError:
+        kind = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = "not_found_error" if self.status == 404 else kind
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case InvalidRequestError():
+            return ApiError(400, str(error), error.param)
+        case RequestValidationError():
+            return _from_validation(error.errors(), error.body)
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+        case EngineStoppedError():
+            return ApiError(503, str(error))
+    return ApiError(500, "The server failed on this request; its log has the cause")
+
+
+@contextmanager
+def field_names(**wire_names: str) -> Iterator[None]:
+    """Make refusals name a field as the API does, given its name in the frontend."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if error.param is None or error.param not in wire_names:
+            raise
+        name = wire_names[error.param]
+        message = re.sub(rf"^{error.param}(?=[ :])", name, str(error))
+        raise InvalidRequestError(message, name) from error
+
+
+def report_in_stream(error: Exception) -> ApiError:
+    """For a failure after the status line has gone, which no exception handler will see."""
+    if not isinstance(error, TokenmillError):
+        logger.error("A streamed reply failed", exc_info=error)
+    return as_api_error(error)
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    for kind in (TokenmillError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, cause: Exception) -> JSONResponse:
+    error, path = as_api_error(cause), request.scope["path"]
+    if isinstance(cause, HTTPException):
+        error.message = f"{error.message}: {request.method} {path!r}"
+    body = error.for_anthropic() if path.startswith("/v1/messages") else error.for_openai()
+    return JSONResponse(body, error.status, error.headers)
+
+
+def _from_validation(problems: Sequence[Mapping[str, object]], body: object) -> ApiError:
+    """Name one field. A union complains once per member, and the deepest got furthest."""
+    located = [(_path(problem, body), problem) for problem in problems]
+    depth = max(len(path) for path, _ in located)
+    path = next(path for path, _ in located if len(path) == depth)
+    complaints = dict.fromkeys(_complaint(problem) for at, problem in located if at == path)
+    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
+    return ApiError(400, f"{param or 'The body'} {', or '.join(complaints)}", param or None)
+
+
+def _path(problem: Mapping[str, object], value: object) -> list[object]:
+    """The keys that lead to a problem, less pydantic's labels for the members of unions."""
+    location, context = problem["loc"], problem.get("ctx")
+    keys = list(location[1:]) if isinstance(location, tuple) else []
+    path: list[object] = []
+    for position, key in enumerate(keys, 1):
+        if isinstance(value, list):
+            value = dict(enumerate(value))
+        if isinstance(value, dict) and key in value:
+            value = value[key]
+        elif problem["type"] != "missing" or position < len(keys):
+            continue
+        path.append(key)
+    if problem["type"] == "refused" and isinstance(context, dict):
+        path.append(context["field"])
+    return path
+
+
+def _complaint(problem: Mapping[str, object]) -> str:
+    context = problem.get("ctx")
+    match problem["type"]:
+        case "missing":
+            return "is required"
+        case "model_type" | "model_attributes_type" | "dict_type":
+            return "should be an object"
+        case "union_tag_not_found":
+            return "needs a 'type'"
+        case "union_tag_invalid" if isinstance(context, dict):
+            return (
+                f"has the type {context['tag'][:80]!r}, which is not supported; "
+                f"use {context['expected_tags']}"
+            )
+    return str(problem["msg"]).removeprefix("Input ").removeprefix("List ").removeprefix("String ")

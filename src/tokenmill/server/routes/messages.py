@@ -1,0 +1,256 @@
+"""Anthropic's `/v1/messages`, as a translation onto the chat path."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+
+from fastapi import APIRouter, Response
+from pydantic_core import from_json
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.parsers.events import CallStart, Event, Reasoning
+from tokenmill.server.errors import AnthropicError, field_names, report_in_stream
+from tokenmill.server.schemas.base import FreeObject, new_id
+from tokenmill.server.schemas.chat import ChatRequest, ConversationFields, TextPart, text_of
+from tokenmill.server.schemas.messages import (
+    Block,
+    CountTokensRequest,
+    InputTokens,
+    Message,
+    MessagesRequest,
+    MessageUsage,
+    OneTool,
+    OutputBlock,
+    StopReason,
+    ThinkingBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+)
+from tokenmill.server.served import Served, ServedModel
+from tokenmill.server.transport import (
+    EventStream,
+    JsonRoute,
+    described,
+    json_response,
+    named_event,
+)
+from tokenmill.server.turn import ChatTurn, Progress, prompt_token_ids, starts_block
+
+_Event = dict[str, object]
+
+_TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "thinking": ("thinking_delta", "thinking"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
+
+router = APIRouter(route_class=JsonRoute)
+
+
+@router.post(
+    "/v1/messages",
+    responses=described(Message, AnthropicError, events="from `message_start` to `message_stop`."),
+)
+async def create_message(body: MessagesRequest, served: Served) -> Response:
+    """Reply to a conversation in Anthropic's format."""
+    form = body.output_config.format or body.output_format
+    chat = ChatRequest.model_validate(
+        {
+            **body.sampling_fields(),
+            **_conversation(body),
+            "max_tokens": body.max_tokens,
+            "stop": body.stop_sequences or body.stop,
+            "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
+            "response_format": form
+            and {"type": "json_schema", "json_schema": {"schema": form.schema_}},
+        }
+    )
+    with field_names(stop="stop_sequences", response_format="output_config.format"):
+        writer = MessageWriter(served, await ChatTurn.prepare(served, chat))
+    return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
+
+
+@router.post("/v1/messages/count_tokens", responses=described(InputTokens, AnthropicError))
+async def count_tokens(body: CountTokensRequest, served: Served) -> Response:
+    """The length of the prompt that `/v1/messages` would run."""
+    served.check_name(body.model)
+    fields = ConversationFields.model_validate(_conversation(body))
+    return json_response(InputTokens(input_tokens=len(await prompt_token_ids(served, fields))))
+
+
+def _conversation(body: CountTokensRequest) -> FreeObject:
+    messages: list[FreeObject] = []
+    if body.system:
+        messages.append({"role": "system", "content": text_of(body.system)})
+    # The API reads consecutive messages of one role as one turn.
+    for role, turn in itertools.groupby(body.messages, lambda message: message.role):
+        blocks: list[Block] = []
+        for message in turn:
+            content = message.content
+            blocks += [TextPart(type="text", text=content)] if isinstance(content, str) else content
+        messages += _chat_messages(role, blocks)
+    last = messages[-1] if messages else {}
+    choice, thinking = body.tool_choice, body.thinking
+    switch: FreeObject = {"enable_thinking": thinking.type != "disabled"} if thinking else {}
+    return {
+        "messages": messages,
+        "continue_final_message": last.get("role") == "assistant" and not last["tool_calls"],
+        "tools": [
+            {
+                "function": {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool.input_schema,
+                    "strict": tool.strict,
+                }
+            }
+            for tool in body.tools or ()
+        ],
+        "tool_choice": (
+            {"function": {"name": choice.name}}
+            if isinstance(choice, OneTool)
+            else _TOOL_MODES[choice.type]
+        ),
+        "reasoning_effort": body.output_config.effort,
+        "chat_template_kwargs": switch | (body.chat_template_kwargs or {}),
+    }
+
+
+def _chat_messages(role: str, blocks: list[Block]) -> Iterator[FreeObject]:
+    texts = [block for block in blocks if isinstance(block, TextPart)]
+    calls = [block for block in blocks if isinstance(block, ToolUseBlock)]
+    results = [block for block in blocks if isinstance(block, ToolResultBlock)]
+    if (calls and role != "assistant") or (results and role != "user"):
+        raise InvalidRequestError(
+            "tool_use belongs in a message of the assistant, and tool_result in one of the user",
+            "messages",
+        )
+    for result in results:
+        content = ("Error: " if result.is_error else "") + text_of(result.content)
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+    if role == "assistant":
+        thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
+        yield {
+            "role": role,
+            "content": text_of(texts),
+            "reasoning": "\n".join(thoughts) or None,
+            "tool_calls": [
+                {"id": call.id, "function": {"name": call.name, "arguments": call.input}}
+                for call in calls
+            ],
+        }
+    elif texts or not results:
+        yield {"role": role, "content": text_of(texts)}
+
+
+class MessageWriter:
+    """The whole reply is what the events of its stream leave behind."""
+
+    def __init__(self, served: ServedModel, turn: ChatTurn) -> None:
+        self._turn = turn
+        self._message: Message = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": served.names[0],
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+        self._blocks = self._message["content"]
+        self._pieces: list[str] = []
+
+    async def whole(self) -> Message:
+        async with aclosing(self._run()) as events:
+            async for _ in events:
+                pass
+        return self._message
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(self._run()) as events:
+                async for event in events:
+                    yield named_event(event)
+        except Exception as error:
+            yield named_event(report_in_stream(error).for_anthropic())
+
+    async def _run(self) -> AsyncGenerator[_Event, None]:
+        """An event refers to the reply as it grows, so it must be encoded before the next."""
+        started = False
+        previous: Event | None = None
+        async with aclosing(self._turn.progress()) as progress:
+            async for step in progress:
+                if not started:  # Only now is it known what the cache supplied.
+                    started, self._message["usage"] = True, self._usage()
+                    yield {"type": "message_start", "message": self._message}
+                for piece in step.events:
+                    if starts_block(previous, piece):
+                        for event in self._close():
+                            yield event
+                        yield self._open(piece)
+                    if not isinstance(piece, CallStart):
+                        yield self._add(piece.text)
+                    previous = piece
+                if step.finish_reason is not None:
+                    for event in itertools.chain(self._close(), self._finish(step)):
+                        yield event
+
+    def _open(self, first: Event) -> _Event:
+        block: OutputBlock
+        if isinstance(first, CallStart):
+            block = {"type": "tool_use", "id": first.id, "name": first.name, "input": {}}
+        elif isinstance(first, Reasoning):
+            block = {"type": "thinking", "thinking": "", "signature": ""}
+        else:
+            block = {"type": "text", "text": ""}
+        self._blocks.append(block)
+        self._pieces = []
+        index = len(self._blocks) - 1
+        return {"type": "content_block_start", "index": index, "content_block": block}
+
+    def _add(self, text: str) -> _Event:
+        self._pieces.append(text)
+        kind, key = _DELTAS[self._blocks[-1]["type"]]
+        index = len(self._blocks) - 1
+        return {"type": "content_block_delta", "index": index, "delta": {"type": kind, key: text}}
+
+    def _close(self) -> Iterator[_Event]:
+        if not self._blocks:
+            return
+        block, text = self._blocks[-1], "".join(self._pieces)
+        if block["type"] == "text":
+            block["text"] = text
+        elif block["type"] == "thinking":
+            block["thinking"] = text
+        else:
+            # Of a call that was cut short, keep what a client would make of its stream.
+            with contextlib.suppress(ValueError):
+                if isinstance(arguments := from_json(text, allow_partial=True), dict):
+                    block["input"] = arguments
+        yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
+
+    def _finish(self, last: Progress) -> Iterator[_Event]:
+        stop = last.output.stop_reason
+        reason: StopReason = "end_turn"
+        if last.finish_reason == "length":
+            reason = "max_tokens"
+        elif any(block["type"] == "tool_use" for block in self._blocks):
+            reason = "tool_use"
+        elif isinstance(stop, str):
+            reason, self._message["stop_sequence"] = "stop_sequence", stop
+        self._message["stop_reason"], self._message["usage"] = reason, self._usage()
+        delta = {"stop_reason": reason, "stop_sequence": self._message["stop_sequence"]}
+        yield {"type": "message_delta", "delta": delta, "usage": self._message["usage"]}
+        yield {"type": "message_stop"}
+
+    def _usage(self) -> MessageUsage:
+        counts = self._turn.counts
+        return {
+            "input_tokens": counts.prompt - counts.cached,
+            "cache_read_input_tokens": counts.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": counts.generated,
+        }

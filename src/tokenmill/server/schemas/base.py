@@ -1,0 +1,90 @@
+"""What all request bodies have in common."""
+
+import logging
+import secrets
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, ClassVar, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.config import JsonDict
+from pydantic_core import PydanticCustomError
+
+from tokenmill.config.json import Json
+
+logger = logging.getLogger(__name__)
+
+if TYPE_CHECKING:
+    FreeObject: TypeAlias = dict[str, Json]
+else:
+    # The body has just been parsed, so the values are JSON and pydantic need not walk them.
+    FreeObject = dict[str, object]
+
+TokenId = Annotated[int, Field(strict=True, ge=0)]
+
+_MAX_LOGGED_FIELDS = 256
+_logged_fields: set[str] = set()
+
+
+def _allow_null(schema: JsonDict) -> None:
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return
+    for name, field in properties.items():
+        if name not in required and isinstance(field, dict):
+            notes: JsonDict = {
+                key: field.pop(key) for key in ("default", "description") if key in field
+            }
+            field.pop("title", None)
+            options = field.get("anyOf", [field])
+            if isinstance(options, list) and {"type": "null"} not in options:
+                properties[name] = field = {"anyOf": [*options, {"type": "null"}]}
+            field.update(notes)
+
+
+def refusing(**harmless: tuple[Json, ...]) -> Mapping[str, tuple[Json, ...]]:
+    """Fields of an API that we cannot honour, each with the values that ask for nothing."""
+    return harmless
+
+
+class Wire(BaseModel):
+    """An object in a request. Null means absent, and an unknown field is logged once."""
+
+    model_config = ConfigDict(
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        json_schema_extra=_allow_null,
+    )
+
+    refused: ClassVar[Mapping[str, tuple[Json, ...]]] = refusing()
+
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    """Fields of the API that cannot change a reply here, such as billing tags."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        present = {name: value for name, value in data.items() if value is not None}
+        for name in present.keys() - cls.model_fields.keys() - cls.ignored:
+            if name in cls.refused:
+                if present[name] not in cls.refused[name]:
+                    raise PydanticCustomError("refused", "is not supported", {"field": name})
+            elif all(field.alias != name for field in cls.model_fields.values()):
+                _log_once(name)
+        return present
+
+    def as_json(self) -> FreeObject:
+        """The fields that the client sent, in the order of their declaration."""
+        return self.model_dump(exclude_none=True, by_alias=True)
+
+
+def _log_once(name: str) -> None:
+    name = name[:80]
+    if name not in _logged_fields and len(_logged_fields) < _MAX_LOGGED_FIELDS:
+        _logged_fields.add(name)
+        logger.warning("Ignoring the unknown request field %r", name)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)

@@ -1,0 +1,48 @@
+"""`/v1/completions`."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from tokenmill.server.schemas.base import TokenId, refusing
+from tokenmill.server.schemas.openai import ChoiceFields, Envelope, PromptLogprobs
+from tokenmill.server.schemas.sampling import TokenCount
+
+
+class CompletionRequest(ChoiceFields):
+    prompt: str | list[str] | list[TokenId] | list[list[TokenId]]
+    """Text or token ids, or a list of either."""
+    max_tokens: TokenCount | None = None
+    """An upper bound; 16 by default. 0 only reads the prompt."""
+    echo: bool = False
+    """Start the text, and the logprobs, with the prompt's."""
+    logprobs: int | bool | None = None
+    """Score each token, along with this many of the likeliest. `false` is 0 and `true` is 1."""
+    add_special_tokens: bool = True
+
+    refused = refusing(**ChoiceFields.refused, suffix=("",), prompt_embeds=())
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Literal["stop", "length"] | None
+    stop_reason: int | str | None
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+
+
+class Completion(Envelope):
+    """A whole reply, or a chunk of a stream."""
+
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]

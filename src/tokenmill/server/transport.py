@@ -1,0 +1,131 @@
+"""Bytes in and out: strict JSON, server-sent events, and stopping when the client leaves."""
+
+import asyncio
+import codecs
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from contextlib import aclosing
+from typing import TypeVar
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic_core import from_json, to_json
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.server.errors import ApiError, OpenAIError
+
+_T = TypeVar("_T")
+
+DONE = b"data: [DONE]\n\n"
+"""Ends a stream of completions or chat completions."""
+
+_CLIENT_LEFT = 499
+"""The status that nginx logs for this. Nobody receives it."""
+
+
+class _JsonRequest(Request):
+    """A request that parses its body before FastAPI sees it, and more strictly."""
+
+    async def parse(self) -> None:
+        media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if media_type != "application/json":
+            # Any web page may post other types to a loopback server without asking first.
+            raise ApiError(415, "Send the body with the header 'Content-Type: application/json'")
+        data = await self.body()
+        try:
+            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                data = data.decode("utf-16").encode()
+            # Unlike `json`, this refuses NaN, lone surrogates and very deep nesting.
+            self._parsed = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}") from None
+        if not isinstance(self._parsed, dict):
+            raise ApiError(400, "The body must be a JSON object")
+
+    async def json(self) -> object:
+        return self._parsed
+
+
+class JsonRoute(APIRoute):
+    """A route with a JSON body, whose handler is cancelled if the client leaves."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[object, object, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(original: Request) -> Response:
+            request = _JsonRequest(original.scope, original.receive)
+            try:
+                await request.parse()
+            except ClientDisconnect:
+                return Response(status_code=_CLIENT_LEFT)
+            response = await _while_connected(handler(request), request.receive)
+            return response or Response(status_code=_CLIENT_LEFT)
+
+        return handle
+
+
+def described(
+    reply: type | None, error: type = OpenAIError, *, events: str | None = None
+) -> dict[int | str, dict[str, object]]:
+    """A route's responses for the OpenAPI page. `events` says what its stream holds."""
+    success: dict[str, object] = {"model": reply}
+    if events is not None:
+        success["description"] = f"With `stream`, server-sent events: {events}"
+        success["content"] = {EventStream.media_type: {"schema": {"type": "string"}}}
+    return {
+        200: success,
+        "4XX": {"model": error, "description": "The request is refused"},
+        503: {"model": error, "description": "The engine has stopped"},
+    }
+
+
+def json_response(body: Mapping[str, object]) -> Response:
+    return Response(to_json(body, inf_nan_mode="null"), media_type="application/json")
+
+
+def event(data: Mapping[str, object]) -> bytes:
+    return b"data: " + to_json(data, inf_nan_mode="null") + b"\n\n"
+
+
+def named_event(data: Mapping[str, object]) -> bytes:
+    """An event that repeats its `type` as its name."""
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
+class EventStream(Response):
+    """Sends encoded events as they come, and closes their generator however the reply ends."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        self._events = events
+        self.status_code = 200
+        self.background = None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await _while_connected(self._pump(send), receive)
+        await send({"type": "http.response.body"})
+
+    async def _pump(self, send: Send) -> None:
+        async with aclosing(self._events) as events:
+            async for data in events:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+async def _while_connected(work: Coroutine[object, object, _T], receive: Receive) -> _T | None:
+    """The result of `work`, or None if the client left first. The body must have been read."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(disconnect())
+    try:
+        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+        await asyncio.wait((working, watching))
+    return None if working.cancelled() else working.result()

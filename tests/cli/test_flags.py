@@ -1,0 +1,181 @@
+import dataclasses
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import tokenmill
+from tokenmill.cli.main import main
+from tokenmill.config.args import EngineArgs
+from tokenmill.server.options import ServerOptions
+
+CONFIG = """\
+# A comment
+model: org/modèle
+revision: 1.10
+port: 0
+max_model_len: 4K
+no-enable-prefix-caching: true
+served-model-name: [a, b]
+quantization:
+override-generation-config:
+  temperature: 0.5
+"""
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """What `tokenmill serve` would run with."""
+
+    def parse(*argv):
+        calls = []
+        monkeypatch.setattr("tokenmill.server.run.run_server", lambda *args: calls.append(args))
+        main(["serve", *argv])
+        [(engine, server, _)] = calls
+        return engine, server
+
+    return parse
+
+
+@pytest.fixture
+def fails(capsys):
+    """The one line of a command that fails."""
+
+    def fails(*argv):
+        with pytest.raises(SystemExit) as caught:
+            main(argv)
+        [line] = capsys.readouterr().err.splitlines()
+        assert caught.value.code in (1, 2)
+        return line
+
+    return fails
+
+
+def test_the_default_address_is_loopback():
+    assert (ServerOptions().host, ServerOptions().port) == ("127.0.0.1", 8000)
+
+
+def test_every_engine_option_is_a_flag(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    main(["serve", "--help"])
+    text = capsys.readouterr().out
+    for field in dataclasses.fields(EngineArgs):
+        assert f"--{field.name.replace('_', '-')} " in text
+
+
+def test_vllms_spellings(parse):
+    engine, server = parse(
+        *("--model", "m", "--port=0", "--max_model_len", "2k", "--kv-cache-memory-bytes", "1.5G"),
+        *("--no-enable-prefix-caching", "--override-generation-config", '{"top_k": 3}'),
+        *("--served-model-name", "a", "b", "--allowed-origins", '["http://a", "http://b"]'),
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--seed", "-1"),
+    )
+    assert engine == EngineArgs(
+        "m",
+        max_model_len=2000,
+        kv_cache_memory_bytes=3 * 2**29,
+        enable_prefix_caching=False,
+        override_generation_config={"top_k": 3},
+        seed=-1,
+    )
+    assert server == ServerOptions(
+        port=0,
+        served_model_name=("a", "b"),
+        allowed_origins=("http://a", "http://b"),
+        tool_call_parser="hermes",
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_config_file_however_it_was_saved(parse, tmp_path, encoding, newline):
+    (path := tmp_path / "config.yaml").write_text(CONFIG, encoding, newline=newline)
+    engine, server = parse("--config", str(path))
+    assert engine == EngineArgs(
+        "org/modèle",
+        revision="1.10",
+        max_model_len=4096,
+        enable_prefix_caching=False,
+        override_generation_config={"temperature": 0.5},
+    )
+    assert server == ServerOptions(port=0, served_model_name=("a", "b"))
+
+
+def test_the_command_line_wins_over_the_file(parse, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(CONFIG, "utf-8")
+    engine, server = parse(
+        "m", "--config", str(path), "--enable-prefix-caching", "--served-model-name", "c"
+    )
+    assert (engine.model, engine.enable_prefix_caching, engine.revision) == ("m", True, "1.10")
+    assert server.served_model_name == ("c",)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("port: 0\ngpu-memory-utilization: 0.9", "line 2: gpu-memory-utilization is not an option"),
+        ("seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("seed: [1, 2]", "takes one value"),
+        ("seed: many", "line 1: seed must be a whole number"),
+        ("enable-prefix-caching: maybe", "true or false"),
+        ("dtype: int3", "int3"),
+        ("seed: [1", "not valid YAML"),
+        ("- seed", "`flag: value`"),
+    ],
+)
+def test_a_bad_config_file_names_the_cause(fails, tmp_path, text, cause):
+    (path := tmp_path / "config.yaml").write_text(text)
+    assert cause in fails("serve", "m", "--config", str(path))
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        (["frobnicate"], "frobnicate"),
+        (["serve"], "--model"),
+        (["serve", "m", "--gpu-memory-utilization", "0.9"], "--gpu-memory-utilization"),
+        (["serve", "m", "--max-model-len", "1.5"], "--max-model-len"),
+        (["serve", "m", "--max-num-seqs", "0"], "max_num_seqs"),
+        (["serve", "m", "--dtype", "int3"], "--dtype"),
+        (["serve", "m", "--port", "70000"], "port"),
+        (["serve", "m", "--override-generation-config", "hot"], "JSON object"),
+        (["serve", "m", "--config", "absent.yaml"], "absent.yaml"),
+        (["serve", "m", "--port", "0", "--tool-call-parser", "x"], "hermes"),
+        (["serve", "m", "--port", "0", "--reasoning-parser", "x"], "deepseek_r1"),
+        (["serve", "./absent/model", "--port", "0"], "absent/model"),
+        (["chat", "m", "--url", "127.0.0.1:1"], "not both"),
+        (["chat", "--url", "ftp://127.0.0.1"], "http://"),
+    ],
+)
+def test_a_mistake_is_one_line(fails, argv, cause):
+    assert cause in fails(*argv)
+
+
+def test_a_busy_port_is_reported_before_the_model_is_looked_for(fails):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert f"{port}: Address already in use" in fails("serve", "./absent", "--port", port)
+
+
+def test_a_server_that_is_not_there_is_one_line(fails):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        assert f"cannot reach {url}/v1" in fails("chat", "--url", url, "-q", "Hello")
+
+
+def test_version(capsys):
+    main(["--version"])
+    assert capsys.readouterr().out.strip() == tokenmill.__version__
+
+
+def test_help_and_the_remote_client_import_nothing_heavy():
+    code = (
+        "import sys, tokenmill.cli.remote, tokenmill.cli.interactive\n"
+        "from tokenmill.cli.main import main\n"
+        "main(['--help']); main(['serve', '--help'])\n"
+        "sys.exit(' '.join({'numpy', 'fastapi', 'pydantic', 'tokenizers'} & set(sys.modules)) or 0)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

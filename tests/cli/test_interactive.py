@@ -1,0 +1,62 @@
+import io
+import re
+
+import pytest
+
+from tests.support.server import running_server
+from tokenmill.cli.main import main
+
+GREEDY = ["--temperature", "0", "--max-tokens", "6"]
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with running_server(tiny_model, {"reasoning_parser": "qwen3"}) as running:
+        yield running
+
+
+@pytest.fixture(params=["server", "model"])
+def target(request, server, tiny_model):
+    return ["--url", server.url] if request.param == "server" else [tiny_model]
+
+
+def test_complete_prints_the_text_and_the_rate(server, target, capsys):
+    main(["complete", *target, *GREEDY, "-q", "Once upon"])
+    expected = server.post("/v1/completions", prompt="Once upon", temperature=0, max_tokens=6)
+    out, err = capsys.readouterr()
+    assert out == expected["choices"][0]["text"] + "\n"
+    assert re.search(r"\[6 tokens; first after [\d.]+ s(, then [\d.]+ tokens/s)?\]", err)
+
+
+def test_chat_keeps_its_history(server, target, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffHello\r\n\nAnd then?\n"))
+    main(["chat", *target, *GREEDY, "--system-prompt", "Be brief."])
+    messages, expected = [{"role": "system", "content": "Be brief."}], ""
+    for text in ("Hello", "And then?"):
+        messages.append({"role": "user", "content": text})
+        reply = server.post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=6)
+        messages.append(reply["choices"][0]["message"])
+        expected += messages[-1]["content"] + "\n"
+    assert capsys.readouterr().out == expected
+
+
+def test_reasoning_stays_out_of_standard_output(server, capsys):
+    with server.saying("<think>Hm.</think>Four."):
+        main(["chat", "--url", f"{server.url}/v1/", "-q", "2 + 2?"])
+    out, err = capsys.readouterr()
+    assert out == "Four.\n"
+    assert err.startswith("Hm.")
+
+
+def test_a_refusal_ends_a_script_but_not_a_dialogue(server, target, capsys, monkeypatch):
+    lines = " a" * 3000 + "\nHello\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO(lines))
+    with pytest.raises(SystemExit, match="1"):
+        main(["chat", *target, *GREEDY])
+    assert "maximum context length" in capsys.readouterr().err
+
+    terminal = io.StringIO(lines)
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", terminal)
+    main(["chat", *target, *GREEDY])
+    assert re.search(r"maximum context length.*\[6 tokens", capsys.readouterr().err, re.DOTALL)

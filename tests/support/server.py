@@ -1,0 +1,103 @@
+"""A real server on loopback, in a thread of the test process so that tests can see its engine."""
+
+import contextlib
+import dataclasses
+import json
+import threading
+import time
+
+import httpx
+
+from tokenmill import AsyncLLM
+from tokenmill.grammar.constraint import mask_of
+from tokenmill.server.listener import claim_port, open_port
+from tokenmill.server.options import ServerOptions
+from tokenmill.server.run import HttpServer
+
+
+@dataclasses.dataclass
+class RunningServer:
+    url: str
+    llm: AsyncLLM
+    http: httpx.Client
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, path, **body):
+        """The parsed events of a streamed reply."""
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        assert response.headers["content-type"].startswith("text/event-stream")
+        data = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
+        if "completions" in path:
+            assert data.pop() == "[DONE]"
+        return [json.loads(each) for each in data]
+
+    def refusal(self, path, status=400, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == status, response.text
+        return response.json()["error"]
+
+    @contextlib.contextmanager
+    def saying(self, text, *, by_character=False):
+        """Make the model, whose weights are random, say `text` and stop."""
+        pieces = text if by_character else [text]
+        encode = self.llm.tokenizer.encode
+        token_ids = [id_ for piece in pieces for id_ in encode(piece, add_special_tokens=False)]
+        token_ids.append(self.llm.tokenizer.eos_token_id)
+        original = self.llm.prepare
+
+        async def prepare(*args, **kwargs):
+            request = await original(*args, **kwargs)
+            choices = [
+                choice._replace(constraint=_Script(token_ids, self.llm.model_config.vocab_size))
+                for choice in request.choices
+            ]
+            return dataclasses.replace(request, choices=choices)
+
+        self.llm.prepare = prepare
+        try:
+            yield
+        finally:
+            del self.llm.prepare
+
+
+class _Script:
+    def __init__(self, token_ids, vocab_size):
+        self._token_ids, self._vocab_size, self._position = token_ids, vocab_size, 0
+
+    def mask(self):
+        return mask_of(self._token_ids[self._position :][:1] or [0], self._vocab_size)
+
+    def advance(self, token_id):
+        self._position += 1
+
+    def rollback(self, count):
+        self._position -= count
+
+
+@contextlib.contextmanager
+def running_server(model, options=None, **engine_options):
+    options = ServerOptions(**{"served_model_name": ("tiny",), **(options or {})})
+    engine_options = {"kv_cache_memory_bytes": 2**26, "num_threads": 1, **engine_options}
+    with claim_port("127.0.0.1", 0) as listener, AsyncLLM(model, **engine_options) as llm:
+        server = HttpServer(llm, options)
+        url = open_port(listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+                yield RunningServer(url, llm, http)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)

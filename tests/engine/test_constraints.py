@@ -27,7 +27,7 @@ class Counting:
 
 @pytest.fixture
 def engine(tiny_model):
-    args = EngineArgs(tiny_model, kv_cache_memory_bytes=5 * 2**13, max_num_batched_tokens=8)
+    args = EngineArgs(tiny_model, kv_cache_memory_bytes=2**16, max_num_batched_tokens=8)
     engine = start_engine(args, open_checkpoint(tiny_model))
     yield engine
     engine.close()

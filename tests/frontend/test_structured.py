@@ -15,6 +15,8 @@ from tests.support.constraints import (
     encode,
     random_reply,
 )
+from tests.support.models import write_llama
+from tests.support.sentencepiece import sentencepiece_tokenizer
 from tokenmill import LLM, SamplingParams
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.structured import ConstraintBuilder
@@ -96,6 +98,22 @@ def test_what_each_form_accepts(form, good, bad):
     assert [text for text in good + bad if accepts(form, text)] == good
 
 
+def test_a_sentencepiece_model_adds_no_space(tmp_path):
+    model = write_llama(tmp_path, vocab_size=320)
+    sentencepiece_tokenizer().save(f"{model}/tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    with LLM(model, kv_cache_memory_bytes=2**20) as llm:
+        for text in ("ab é 北", " ab", "</s>"):
+            assert complete(llm, Form(choice=[text]))[0].text == text
+        jsonschema.validate(json.loads(complete(llm, Form(json=NESTED))[0].text), NESTED)
+
+
+def test_many_choices_and_long_ones():
+    assert accepts(Form(choice=[f"w{i}" for i in range(5000)]), "w4999")
+    text = "Voilà 北京 😀, " * 60
+    assert random_reply(builder().build(Form(choice=[text])), 0) == text
+
+
 def test_text_that_spells_a_control_token_stays_text(llm):
     for text in ("<|im_end|>", "a<|im_start|>"):
         assert complete(llm, Form(choice=[text]))[0].text == text
@@ -117,6 +135,7 @@ def test_text_that_spells_a_control_token_stays_text(llm):
         ({"json": "[" * 100_000}, "not JSON"),
         ({"json": {"const": {1}}}, "type set"),
         ({"json": {"minimum": float("nan")}}, "not JSON"),
+        ({"json": '{"items":' * 400 + "{}" + "}" * 400}, "100 deep"),
         ({"json": "[]"}, "not a JSON object"),
         ({"json": {"type": "text"}}, "text"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),

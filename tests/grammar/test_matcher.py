@@ -1,8 +1,10 @@
 import json
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tests.support.constraints import EOS, VOCAB_SIZE, allowed, builder, encode
@@ -58,27 +60,40 @@ def test_a_token_outside_the_mask_is_an_error(vocabulary):
         constraint.advance(2)
 
 
-def test_compiling_lets_other_threads_run(vocabulary):
-    """With thread switches off, the main thread runs only if the compiler gives up the GIL."""
-    compiler = GrammarCompiler(vocabulary)
+def test_compiling_lets_other_threads_run(vocabulary, monkeypatch):
+    """With thread switches off, this thread runs only when the compiler gives up the GIL."""
     schema = {"properties": {f"k{i}": {"pattern": f"^a{{{i}}}$"} for i in range(300)}}
     grammar = f"start: /[ab]/ %json {json.dumps(schema)}"
-    calls = []
+    started, finished = threading.Event(), threading.Event()
 
-    def compile_():
-        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name))
-        compiler.constraint(grammar, {0}, canonical=False)
+    def watched(*args, **kwargs):
+        started.set()
+        matcher = LLMatcher(*args, **kwargs)
+        finished.set()
+        return matcher
 
-    interval = sys.getswitchinterval()
+    watched.grammar_from_lark = LLMatcher.grammar_from_lark
+    monkeypatch.setattr("tokenmill.grammar.matcher.LLMatcher", watched)
+    compiler, interval = GrammarCompiler(vocabulary), sys.getswitchinterval()
     sys.setswitchinterval(1000)
     try:
-        thread = threading.Thread(target=compile_)
-        thread.start()
-        running = calls[-1]
-        thread.join()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(compiler.constraint, grammar, {0}, canonical=False)
+            assert started.wait(60)
+            assert not finished.is_set()
     finally:
         sys.setswitchinterval(interval)
-    assert running == "_compile"
+
+
+def test_long_chains_of_rules_do_not_overflow_the_stack(vocabulary):
+    def chain(length):
+        rules = "".join(f'r{i}: "b" r{i + 1}?\n' for i in range(length))
+        grammar = f'start: r0\n{rules}r{length}: "a"'
+        return GrammarCompiler(vocabulary).constraint(grammar, {0}, canonical=False)
+
+    assert allowed(chain(10_000)).tolist() == [3]
+    with pytest.raises(ConstraintError, match="rules and brackets"):
+        chain(100_000)
 
 
 def test_rollback_restores_each_earlier_mask():

@@ -16,7 +16,7 @@ from tokenmill.frontend.parsers.reasoning import (
     detect_reasoning,
 )
 from tokenmill.grammar.constraint import ConstraintError, Intersection, TokenConstraint
-from tokenmill.grammar.lark import SOME_WHITESPACE, LarkWriter, json_value, literal, one_of
+from tokenmill.grammar.lark import SOME_WHITESPACE, LarkWriter, any_text_of, json_value
 from tokenmill.grammar.schema import closed_everywhere, read_schema
 from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.grammar.words import AllowedTokens, BadWords
@@ -52,11 +52,6 @@ class StructuredOutputsParams:
     """How the model marks reasoning, which may come first. By default the chat template tells;
     `none` constrains the reply from its first token."""
 
-    @property
-    def allows_free_text(self) -> bool:
-        """Whether stop strings still apply, because a reply may end anywhere outside a call."""
-        return False
-
     def __post_init__(self) -> None:
         for _, complaint in mistyped_fields(self):
             raise InvalidRequestError(f"{_PARAM}.{complaint}", _PARAM)
@@ -65,8 +60,8 @@ class StructuredOutputsParams:
             complaint = "needs exactly one of json, regex, choice, grammar and json_object"
         elif self.choice is not None and not self.choice:
             complaint = "has an empty choice"
-        elif not _is_unicode(self.regex or ""):
-            complaint = "has half of a surrogate pair in its regex"
+        elif not _is_unicode("".join([self.regex or "", *(self.choice or ())])):
+            complaint = "has half of a surrogate pair"
         elif self.disable_any_whitespace and self.whitespace_pattern is not None:
             complaint = "cannot have both disable_any_whitespace and whitespace_pattern"
         elif self.reasoning_parser not in (None, *REASONING_FORMATS):
@@ -83,7 +78,7 @@ def lark_expression(params: StructuredOutputsParams) -> str:
     if params.regex is not None:
         return regex_expression(params.regex)
     if params.choice is not None:
-        return one_of(map(literal, params.choice))
+        return any_text_of(params.choice)
     if params.grammar is not None:
         return f"%lark {{\n{as_lark(params.grammar)}\n}}"
     schema = read_schema({"type": "object"} if params.json is None else params.json)

@@ -21,6 +21,11 @@ def one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
 
 
+def any_text_of(texts: Iterable[str]) -> str:
+    """As one terminal: a rule with thousands of alternatives would be too much for the parser."""
+    return f"/({'|'.join(map(_pattern, texts))})/"
+
+
 def json_value(schema: JsonObject, whitespace: str | None = None) -> str:
     """Matches what `schema` accepts; without a `whitespace` pattern, laid out as by `json.dumps`.
 

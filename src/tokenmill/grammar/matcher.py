@@ -3,7 +3,9 @@
 import functools
 import json
 import re
+import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
@@ -14,7 +16,12 @@ from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.messages.step import TokenMask
 
 _CACHED_GRAMMARS = 64
-_LONGEST_COMPLAINT = 500
+_MAX_LEVELS = 100_000
+_BASE_STACK = 8 * 2**20
+_STACK_PER_LEVEL = 16 * 2**10
+"""Three times what a level was seen to take. Only the pages that are touched cost memory."""
+_STACK_SIZE_LOCK = threading.Lock()
+_SPELLED_AHEAD = 256
 
 
 def regex_expression(pattern: str) -> str:
@@ -93,7 +100,8 @@ class _Tokens:
         self._vocabulary = vocabulary
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._vocabulary.spell(data)
+        """Gets all the text that the grammar dictates, at each step; a mask needs its start."""
+        return self._vocabulary.spell(data[:_SPELLED_AHEAD].decode(errors="ignore").encode())
 
 
 class GrammarCompiler:
@@ -120,7 +128,23 @@ class GrammarCompiler:
         return GrammarConstraint(matcher, ends, self._all & ~ends)
 
     def _compile(self, grammar: str, canonical: bool) -> LLMatcher:
+        """llguidance recurses along chains of rules and references, and overflowing the stack would
+        kill the process. So it gets a thread with room for the deepest chain that the text allows.
+        """
+        levels = sum(map(grammar.count, "([{\n"))
+        if levels > _MAX_LEVELS:
+            raise ConstraintError(f"it has more than {_MAX_LEVELS} rules and brackets")
         source = f"{grammar}\n%llguidance {json.dumps({'no_forcing': not canonical})}"
+        with ThreadPoolExecutor(1, "tokenmill-grammar") as pool:
+            with _STACK_SIZE_LOCK:
+                usual = threading.stack_size(_BASE_STACK + levels * _STACK_PER_LEVEL)
+                try:
+                    matcher = pool.submit(self._start, source)
+                finally:
+                    threading.stack_size(usual)
+            return matcher.result()
+
+    def _start(self, source: str) -> LLMatcher:
         matcher = LLMatcher(
             self._tokenizer,
             LLMatcher.grammar_from_lark(source),
@@ -134,7 +158,9 @@ class GrammarCompiler:
 
 
 def _complaint(matcher: LLMatcher) -> str:
+    """llguidance's message, without positions and excerpts, which refer to our own wrapping."""
     message = matcher.get_error().removesuffix("<non-verbose/>").strip()
     if message.startswith("NoExtension"):
         return "no text can satisfy the grammar"
-    return re.split(r"\n *\d+ \| ", message)[0][:_LONGEST_COMPLAINT]
+    message = re.sub(r"^((at )?\d+\(\d+\): )+", "", re.split(r"\n *\d+ \| ", message)[0])
+    return message if len(message) < 500 else f"{message[:250]} ... {message[-250:]}"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.grammar.constraint import ConstraintError
 
+_MAX_DEPTH = 100
 _COMBINING = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
@@ -18,11 +19,25 @@ def read_schema(source: object) -> JsonObject:
         schema: Json = json.loads(json.dumps(parsed, allow_nan=False, default=_as_dict))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConstraintError(f"the schema is not JSON: {error}") from error
+    if _depth(schema) > _MAX_DEPTH:
+        raise ConstraintError(f"the schema is nested more than {_MAX_DEPTH} deep")
     if schema is True:
         return {}
     if not isinstance(schema, Mapping):
         raise ConstraintError("the schema is not a JSON object")
     return schema
+
+
+def _depth(value: Json) -> int:
+    level, depth = [value], 0
+    while level := [
+        child
+        for item in level
+        if isinstance(item, dict | list)
+        for child in (item.values() if isinstance(item, dict) else item)
+    ]:
+        depth += 1
+    return depth
 
 
 def _as_dict(value: object) -> object:

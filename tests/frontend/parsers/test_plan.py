@@ -134,6 +134,15 @@ class TestEnforcement:
         assert parsed(plan, call)[1] == "tool_calls"
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_enforced_numbers_pass_unread(name):
+    offered = [tool("f", {"properties": {"x": {"type": "number"}}})]
+    plan = reply_format(name).plan([USER], offered, "required")
+    text = written(name, [("f", {"x": 7})]).replace("7", "1e999")
+    assert accepts(plan.structured_outputs, text)
+    assert parsed(plan, text)[0].tool_calls[0].arguments == '{"x": 1e999}'
+
+
 def test_nothing_is_enforced_unless_something_is_promised():
     hermes = reply_format("hermes")
     assert hermes.plan([USER], tools()).structured_outputs is None

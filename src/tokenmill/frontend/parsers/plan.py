@@ -35,12 +35,6 @@ class NamedTool:
 ToolChoice: TypeAlias = Literal["none", "auto", "required"] | NamedTool
 
 
-class _TextOrCalls(StructuredOutputsParams):
-    @property
-    def allows_free_text(self) -> bool:
-        return True
-
-
 @dataclass(frozen=True)
 class ReplyPlan:
     """How to run one chat request."""
@@ -179,8 +173,7 @@ class ReplyFormat:
             start = one_of([lark.text_without(opener), f"{lark.text_through(opener)} {rest}"])
         after_text = not answers and not bare
         syntax = CallSyntax(self._format, offered, (opener,), bare, after_text, True, named)
-        kind = _TextOrCalls if choice == "auto" and not answers else StructuredOutputsParams
-        return kind(grammar=lark.grammar(start)), syntax
+        return StructuredOutputsParams(grammar=lark.grammar(start)), syntax
 
     def _messages(
         self, messages: Sequence[JsonObject], tools: Sequence[JsonObject] | None

@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tokenmill.config.json import Json
 from tokenmill.frontend.parsers.scanner import (
@@ -33,8 +33,8 @@ class Pythonic(ToolFormat):
             yield from scanner.whitespace()
             tool = calls.tool((yield from scanner.run(NAME)))
             yield from scanner.expect("(")
-            arguments = yield from _arguments(scanner)
-            calls.whole(tool, dump_json(arguments), scanner)
+            arguments = yield from _arguments(scanner, str if calls.enforced else _as_json)
+            calls.whole(tool, arguments, scanner)
             if (yield from scanner.expect(",", "]")) == "]" or (yield from scanner.token("]")):
                 break
         scanner.release()
@@ -78,24 +78,26 @@ class _JsonConstants(ast.NodeTransformer):
         return ast.Constant(constants[node.id]) if node.id in constants else node
 
 
-def _arguments(scanner: Scanner) -> Parse[Json]:
-    """Keyword arguments, through the closing parenthesis."""
-    arguments: dict[str, Json] = {}
+def _arguments(scanner: Scanner, as_json: Callable[[str], str]) -> Parse[str]:
+    """Keyword arguments, through the closing parenthesis, as the text of a JSON object."""
+    members = []
     while not (yield from scanner.token(")")):
         if (yield from scanner.accept("**")):
-            more = yield from scanner.value(python_value)
-            if not isinstance(more, Mapping):
+            if not (yield from scanner.sees("{")):
                 raise MismatchError
-            arguments.update(more)
-        else:
-            key = yield from scanner.run(NAME)
-            if not key:
-                raise MismatchError
+            members.append((yield from scanner.value(as_json))[1:-1])
+        elif key := (yield from scanner.run(NAME)):
             yield from scanner.expect("=")
-            arguments[key] = yield from scanner.value(python_value)
+            members.append(f"{dump_json(key)}: {(yield from scanner.value(as_json))}")
+        else:
+            raise MismatchError
         if (yield from scanner.expect(",", ")")) == ")":
             break
-    return arguments
+    return "{" + ", ".join(filter(None, members)) + "}"
+
+
+def _as_json(text: str) -> str:
+    return dump_json(python_value(text))
 
 
 def _grammar(lark: LarkWriter, tool: Tool) -> str:

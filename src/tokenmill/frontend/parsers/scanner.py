@@ -116,7 +116,7 @@ class Scanner:
                 return
             yield from self.run(_BETWEEN_BRACKETS, sink)
 
-    def value(self, read: Callable[[str], Json]) -> Parse[Json]:
+    def value(self, read: Callable[[str], _T]) -> Parse[_T]:
         """Read one whole value of JSON or Python. `read` converts it, or raises `ValueError`."""
         yield from self.whitespace()
         start = len(self._held)

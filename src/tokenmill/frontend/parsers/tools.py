@@ -88,7 +88,7 @@ def read_tools(definitions: Sequence[JsonObject]) -> dict[str, Tool]:
             tool = _read_tool(definition)
             if tools.setdefault(tool.name, tool) != tool:
                 raise ConstraintError(f"another tool is named {tool.name!r} too")
-        except (ConstraintError, RecursionError) as error:
+        except ConstraintError as error:
             raise InvalidRequestError(f"tools[{index}]: {error}", "tools") from error
     return tools
 

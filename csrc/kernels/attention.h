@@ -91,16 +91,26 @@ class AttentionStep {
   int kv_head_of(int task) const { return task / run_count_; }
   int position(int query) const { return batch_.positions[query / sharing_]; }
 
+  TileBlocks blocks_of(int task, int tile) const {
+    const QueryRun& run = run_of(task);
+    const int32_t* table = block_table(batch_, run.span);
+    const int kv_head = kv_head_of(task), last = position(run.first + run.count - 1) / kBlockSize;
+    TileBlocks blocks;
+    for (int i = 0; i < kTileBlocks; ++i) {
+      blocks.keys[i] = cache_.keys(kv_head, table[min(tile * kTileBlocks + i, last)]);
+    }
+    return blocks;
+  }
+
   // The softmax of each query of a task over one tile. A query before the tile gets none.
   void attend(int task, int tile_index, float* partials) const {
     const QueryRun& run = run_of(task);
     const int kv_head = kv_head_of(task), start = tile_index * kContextTile;
-    const int32_t* table = block_table(batch_, run.span);
-    const int last_block = position(run.first + run.count - 1) / kBlockSize;
-    ContextTile tile = {{}, cache_.dim, cache_.values_offset()};
-    for (int i = 0; i < 2 * kTileBlocks; ++i) {
-      tile.keys[i] = cache_.keys(kv_head, table[min(start / kBlockSize + i, last_block)]);
-    }
+    const bool last = tile_index + 1 == run.tiles;
+    const ContextTile tile = {
+        blocks_of(task, tile_index),
+        last ? blocks_of(min(task + 1, tasks_ - 1), 0) : blocks_of(task, tile_index + 1),
+        cache_.dim, cache_.values_offset()};
     const size_t first_query = size_t(kv_head) * batch_.tokens * sharing_ + run.first;
     const int height = ceil_div(run.count, ceil_div(run.count, kQueryRows));
     for (int first = 0; first < run.count; first += height) {
@@ -110,9 +120,10 @@ class AttentionStep {
         visible[row] = min(position(run.first + first + row) + 1 - start, kContextTile);
       }
       if (visible[rows - 1] <= 0) continue;
+      const float* queries = queries_ + (first_query + first) * cache_.dim;
       with_constant<kQueryRows>(rows, [&]<int Rows>() {
-        attend_tile<Rows>(tile, queries_ + (first_query + first) * cache_.dim, layer_.head_dim,
-                          visible, partials + first * stride_, stride_);
+        const auto kernel = first == 0 ? attend_tile<Rows, Lookahead> : attend_tile<Rows, NoLookahead>;
+        kernel(tile, queries, layer_.head_dim, visible, partials + first * stride_, stride_);
       });
     }
   }

@@ -16,10 +16,45 @@ struct Normalizer {
   float total;    // Of the weights.
 };
 
+// Past the end of a context, its last block repeats.
+struct TileBlocks {
+  const Half* keys[kTileBlocks];
+};
+
 struct ContextTile {
-  // Past the end of the context, the last block repeats. The second half is the next tile.
-  const Half* keys[2 * kTileBlocks];
+  TileBlocks blocks, upcoming;
   size_t dim, values_offset;
+};
+
+// Fetches the upcoming tile at the pace at which this one is read, a line from each block in turn,
+// so that memory sees several streams.
+class Lookahead {
+ public:
+  explicit Lookahead(const ContextTile& tile) : blocks_(tile.upcoming) {}
+
+  template <int Vectors>
+  INLINE void advance() {
+    constexpr size_t kBytes = Vectors * kLanes * sizeof(Half), kLine = 64;
+    UNROLL
+    for (size_t i = 0; i < kBytes; i += kLine) {
+      const size_t line = (bytes_ + i) / kLine;
+      const Half* block = blocks_.keys[line % kTileBlocks];
+      __builtin_prefetch(block + line / kTileBlocks * (kLine / sizeof(Half)), 0, 2);
+    }
+    bytes_ += kBytes;
+  }
+
+ private:
+  const TileBlocks& blocks_;
+  size_t bytes_ = 0;
+};
+
+// For the later queries of a run, which find the upcoming tile already fetched.
+struct NoLookahead {
+  explicit NoLookahead(const ContextTile&) {}
+
+  template <int Vectors>
+  INLINE void advance() {}
 };
 
 // The most vectors, a power of two, that each of `rows` queries can accumulate in registers.
@@ -29,40 +64,49 @@ constexpr int vectors_for(int rows) {
   return vectors;
 }
 
-template <int Rows>
-INLINE void score_keys(const ContextTile& tile, const float* queries, int head_dim, int count,
-                       float (*scores)[kContextTile]) {
-  constexpr int kVectors = vectors_for(Rows);
-  for (int first = 0; first < count; first += kVectors * kLanes) {
-    const Half* keys[kVectors];
+// sums[row][v] += scalar(row) * vector(v). The shorter side is held in registers.
+template <int Rows, int Vectors, class Scalar, class Vector>
+INLINE void add_outer_product(F32 (&sums)[Rows][Vectors], const Scalar& scalar,
+                              const Vector& vector) {
+  constexpr bool kHoldRows = Rows < Vectors;
+  constexpr int kHeld = min(Rows, Vectors), kPassing = max(Rows, Vectors);
+  F32 held[kHeld];
+  UNROLL
+  for (int i = 0; i < kHeld; ++i) held[i] = kHoldRows ? splat(scalar(i)) : vector(i);
+  UNROLL
+  for (int j = 0; j < kPassing; ++j) {
+    const F32 passing = kHoldRows ? vector(j) : splat(scalar(j));
     UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const int token = first + v * kLanes;
-      keys[v] =
-          kVectors * kLanes >= kBlockSize
-              ? tile.keys[first / kBlockSize + v * kLanes / kBlockSize] + v * kLanes % kBlockSize
-              : tile.keys[token / kBlockSize] + token % kBlockSize;
+    for (int i = 0; i < kHeld; ++i) {
+      F32& sum = kHoldRows ? sums[i][j] : sums[j][i];
+      sum = fma(held[i], passing, sum);
+    }
+  }
+}
+
+template <int Rows, class Ahead>
+INLINE void score_keys(const ContextTile& tile, Ahead& ahead, const float* queries, int head_dim, int count,
+                       float (*scores)[kContextTile]) {
+  constexpr int kVectors = vectors_for(Rows), kPerBlock = kBlockSize / kLanes;
+  constexpr int kBlocks = ceil_div(kVectors, kPerBlock);
+  const size_t dim = tile.dim;
+  for (int first = 0; first < count; first += kVectors * kLanes) {
+    const Half* keys[kBlocks];
+    UNROLL
+    for (int i = 0; i < kBlocks; ++i) {
+      keys[i] = tile.blocks.keys[first / kBlockSize + i] + first % kBlockSize;
     }
     F32 sums[Rows][kVectors] = {};
-    for (size_t k = 0; k < size_t(head_dim); k += 2) {
+    for (const float *query = queries, *end = queries + head_dim; query < end; ++query) {
+      add_outer_product(
+          sums, [&](int row) { return query[row * dim]; },
+          [&](int v) { return load_half(keys[v / kPerBlock] + v % kPerBlock * kLanes); });
       UNROLL
-      for (int v = 0; v < kVectors; v += kBlockSize / kLanes) {
-        __builtin_prefetch(keys[v] + tile.values_offset + k * kBlockSize, 0, 2);
-      }
-      UNROLL
-      for (int i = 0; i < 2 * kVectors; ++i) {
-        const int v = i % kVectors;
-        const F32 key = load_half(keys[v] + (k + i / kVectors) * kBlockSize);
-        UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          sums[row][v] = fma(key, splat(queries[row * tile.dim + k + i / kVectors]), sums[row][v]);
-        }
-      }
+      for (int i = 0; i < kBlocks; ++i) keys[i] += kBlockSize;
+      ahead.template advance<kVectors>();
     }
-    UNROLL
-    for (int i = 0; i < Rows * kVectors; ++i) {
-      store(scores[i / kVectors] + first + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
-    }
+    each<Rows, kVectors>(
+        [&](int row, int v) { store(scores[row] + first + v * kLanes, sums[row][v]); });
   }
 }
 
@@ -83,52 +127,44 @@ INLINE Normalizer weigh(float* scores, int visible, int count) {
 }
 
 // Dimensions from `first` on, in runs of Vectors vectors, then of half as many for what is left.
-template <int Rows, int Vectors>
-INLINE void sum_values(const ContextTile& tile, const float (*weights)[kContextTile], int count,
+template <int Rows, int Vectors, class Ahead>
+INLINE void sum_values(const ContextTile& tile, Ahead& ahead, const float (*weights)[kContextTile], int count,
                        size_t first, float* partials, size_t stride) {
   for (; first + Vectors * kLanes <= tile.dim; first += Vectors * kLanes) {
     F32 sums[Rows][Vectors] = {};
     for (int block = 0; block * kBlockSize < count; ++block) {
-      const Half* values = tile.keys[block] + tile.values_offset + first;
-      const Half* next_keys = tile.keys[block + kTileBlocks] + first;
+      const Half* values = tile.blocks.keys[block] + tile.values_offset + first;
       const int end = min(count, (block + 1) * kBlockSize);
       for (int token = block * kBlockSize; token < end; ++token) {
-        UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          if (v * kLanes % 32 == 0) __builtin_prefetch(next_keys + v * kLanes, 0, 2);
-          const F32 value = load_half(values + v * kLanes);
-          UNROLL
-          for (int row = 0; row < Rows; ++row) {
-            sums[row][v] = fma(value, splat(weights[row][token]), sums[row][v]);
-          }
-        }
+        add_outer_product(
+            sums, [&](int row) { return weights[row][token]; },
+            [&](int v) { return load_half(values + v * kLanes); });
+        ahead.template advance<Vectors>();
         values += tile.dim;
-        next_keys += tile.dim;
       }
     }
-    UNROLL
-    for (int i = 0; i < Rows * Vectors; ++i) {
-      const int row = i / Vectors, v = i % Vectors;
+    each<Rows, Vectors>([&](int row, int v) {
       store(partials + row * stride + first + v * kLanes, sums[row][v]);
-    }
+    });
   }
   if constexpr (Vectors * kLanes > kRowAlignment) {
-    sum_values<Rows, Vectors / 2>(tile, weights, count, first, partials, stride);
+    sum_values<Rows, Vectors / 2>(tile, ahead, weights, count, first, partials, stride);
   }
 }
 
 // Query `row` sees the first `visible[row]` tokens of the tile; the last query sees the most.
-template <int Rows>
-__attribute__((noinline)) void attend_tile(const ContextTile& tile, const float* queries,
+template <int Rows, class Ahead>
+KERNEL void attend_tile(const ContextTile& tile, const float* queries,
                                            int head_dim, const int* visible, float* partials,
                                            size_t stride) {
   alignas(64) float scores[Rows][kContextTile];
   const int count = visible[Rows - 1];
-  score_keys<Rows>(tile, queries, head_dim, count, scores);
+  Ahead ahead(tile);
+  score_keys<Rows>(tile, ahead, queries, head_dim, count, scores);
   for (int row = 0; row < Rows; ++row) {
     store(partials + row * stride + tile.dim, weigh(scores[row], visible[row], count));
   }
-  sum_values<Rows, vectors_for(Rows)>(tile, scores, count, 0, partials, stride);
+  sum_values<Rows, vectors_for(Rows)>(tile, ahead, scores, count, 0, partials, stride);
 }
 
 // Extends the softmax in `state` by the next tile's.

@@ -40,44 +40,43 @@ INLINE void add_group(const Half* scales, const InputGroup* inputs,
   }
 }
 
-// totals[row] = one tile of inputs times one panel. It prefetches `ahead` bytes past each slice.
+// result[row] = one tile of inputs times one panel.
 template <class W, int Rows>
-__attribute__((noinline)) void multiply_tile(const Layout<W> layout, size_t panel,
-                                             const InputTile<W> tile, size_t ahead,
-                                             F32 (*totals)[kPanelVectors]) {
+KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel,
+                                             const InputTile<W>& tile,
+                                             F32 (*result)[kPanelVectors]) {
+  const Layout<W> layout = shared_layout;
   const typename W::Input* codes = tile.codes;
   const InputGroup* inputs = tile.groups;
   const Half* scales = layout.scales(panel, 0);
   const size_t end = (panel + 1) * layout.slices, group_slices = layout.group / W::kDepth;
-  UNROLL
-  for (int i = 0; i < Rows * kPanelVectors; ++i)
-    totals[i / kPanelVectors][i % kPanelVectors] = F32{};
+  F32 totals[Rows][kPanelVectors] = {};
   for (size_t index = panel * layout.slices; index < end;) {
     U32 sums[Rows][kPanelVectors];
-    UNROLL
-    for (int i = 0; i < Rows * kPanelVectors; ++i) {
-      const int row = i / kPanelVectors;
-      sums[row][i % kPanelVectors] = W::kInteger ? splat_bits(inputs[row].start) : U32{};
-    }
+    each<Rows, kPanelVectors>([&](int row, int v) {
+      sums[row][v] = W::kInteger ? splat_bits(inputs[row].start) : U32{};
+    });
     const size_t group_end = min(index + group_slices, end);
     do {
       const std::byte* slice = layout.slice(index++);
-      __builtin_prefetch(slice + ahead, 0, 2);
+      UNROLL
+      for (size_t line = 0; line < layout.kSliceBytes; line += 64) {
+        __builtin_prefetch(slice + layout.kSliceBytes + line);  // This plane's next slice.
+      }
       multiply_slice<W, Rows>(slice, codes, sums);
       codes += Rows * W::kDepth;
     } while (!W::kFixedGroup && index < group_end);
-    if constexpr (W::kInteger) {
-      if (layout.has_offsets) {
-        add_group<W, Rows, true>(scales, inputs, sums, totals);
-      } else {
-        add_group<W, Rows, false>(scales, inputs, sums, totals);
-      }
-      scales += layout.group_bytes / sizeof(Half);
-      inputs += Rows;
+    if constexpr (!W::kInteger) {
+      each<Rows, kPanelVectors>([&](int row, int v) { totals[row][v] = F32(sums[row][v]); });
+    } else if (layout.has_offsets) {
+      add_group<W, Rows, true>(scales, inputs, sums, totals);
     } else {
-      std::memcpy(totals, sums, sizeof sums);
+      add_group<W, Rows, false>(scales, inputs, sums, totals);
     }
+    scales += layout.group_bytes / sizeof(Half);
+    inputs += Rows;
   }
+  each<Rows, kPanelVectors>([&](int row, int v) { result[row][v] = totals[row][v]; });
 }
 
 INLINE F32 silu(F32 x) { return x / (1 + exp2(min(x * -kLog2E, splat(126)))); }
@@ -109,18 +108,14 @@ void matmul_as(Pool& pool, const Matrix& matrix, Rows x, Rows out) {
 
   const size_t input_bytes = x.count * inputs.inputs * sizeof(typename W::Input);
   const int bands = min<size_t>(ceil_div(input_bytes, kBandBytes), ceil_div(inputs.tiles, 8));
-  const size_t next_panel = ceil_div(layout.slices, kPlanes) * layout.kSliceBytes;
   pool.run(bands * layout.panels, [&](int chunk, int) {
     const int band = chunk / layout.panels, panel = chunk % layout.panels;
     const int begin = inputs.tiles * band / bands, end = inputs.tiles * (band + 1) / bands;
     for (int index = begin; index < end; ++index) {
-      // While a panel is reused, each tile fetches one line of every slice of the next.
-      const size_t line = (index - begin) * 64 % layout.kSliceBytes;
-      const size_t ahead = end - begin > 1 ? next_panel + line : 2 * layout.kSliceBytes;
       const InputTile<W> tile = inputs[index];
       F32 totals[kTileRows][kPanelVectors];
       with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
-        multiply_tile<W, Rows>(layout, panel, tile, ahead, totals);
+        multiply_tile<W, Rows>(layout, panel, tile, totals);
       });
       for (int row = 0; row < tile.rows; ++row) {
         store_row(matrix, layout, panel, totals[row],

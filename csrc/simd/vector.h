@@ -14,6 +14,8 @@
 
 #define UNROLL _Pragma("GCC unroll 32")
 #define INLINE inline __attribute__((always_inline))
+// A hot loop with the registers to itself, and everything that it calls inlined.
+#define KERNEL __attribute__((noinline, flatten))
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -47,6 +49,13 @@ INLINE void with_constant(int n, const F& f) {
     if (n < Most) return with_constant<Most - 1>(n, f);
   }
   f.template operator()<Most>();
+}
+
+// Visits a block of registers, unrolled.
+template <int Rows, int Columns, class Visit>
+INLINE void each(const Visit& visit) {
+  UNROLL
+  for (int i = 0; i < Rows * Columns; ++i) visit(i / Columns, i % Columns);
 }
 
 template <class V = F32>

@@ -33,4 +33,4 @@ def _mix32(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finalizer."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    return (x ^ x >> 16).astype(np.uint32)

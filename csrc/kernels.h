@@ -19,7 +19,18 @@ constexpr int kBlockSize = 16;
 // Rows of activations, and the heads in the cache, are padded to a multiple of this many numbers.
 constexpr int kRowAlignment = 16;
 
-enum class Format { kFloat32, kFloat16, kBFloat16, kInt16, kInt8, kInt6, kInt5, kInt4 };
+// kInt8 holds any codes. kBoundedInt8 holds only those of our own quantizer, and is faster on AVX2.
+enum class Format {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt16,
+  kInt8,
+  kBoundedInt8,
+  kInt6,
+  kInt5,
+  kInt4
+};
 
 // Packed weights. An integer weight is `scale * code + offset`, with codes centred on zero and a
 // scale, and optionally an offset, for each `group` inputs.

@@ -46,11 +46,12 @@ struct PackedMatrix {
                bool gated, nb::callable allocate)
       : device(device), matrix{format, outputs, inputs, group, has_offsets, gated, nullptr} {
     require(outputs > 0 && inputs > 0 && outputs < 1 << 28 && inputs < 1 << 28, "wrong shape");
-    const int fixed = format == Format::kInt6 ? 16 : format > Format::kInt6 ? 32 : 0;
+    const int fixed = format == Format::kInt6 ? 16 : format > Format::kInt8 ? 32 : 0;
     require(format < Format::kInt16 ||
                 (fixed ? group == fixed : group > 0 && group <= 512 && group % 16 == 0),
             "this format has no such group size");
-    require(!has_offsets || format > Format::kInt16, "this format has no offsets");
+    require(!has_offsets || (format > Format::kInt16 && format != Format::kBoundedInt8),
+            "this format has no offsets");
     const size_t bytes = device.kernels.packed_bytes(matrix);
     memory = nb::cast<Array<uint8_t>>(allocate(bytes), false);
     require(memory.size() >= bytes && uintptr_t(memory.data()) % 64 == 0, "unfit memory");
@@ -77,9 +78,10 @@ struct PackedMatrix {
                   std::optional<Array<const float, 2>> offsets, int bits, int first_output,
                   bool up) {
     const size_t rows = codes.shape(0), inputs = matrix.inputs, groups = scales.shape(1);
-    require(matrix.format > Format::kInt16 && codes.shape(1) == inputs && scales.shape(0) == rows &&
-                groups > 0 && inputs % groups == 0 && inputs / groups % matrix.group == 0 &&
-                bits >= 1 && bits <= 8,
+    require(matrix.format > Format::kInt16 && matrix.format != Format::kBoundedInt8 &&
+                codes.shape(1) == inputs && scales.shape(0) == rows && groups > 0 &&
+                inputs % groups == 0 && inputs / groups % matrix.group == 0 && bits >= 1 &&
+                bits <= 8,
             "wrong shape");
     require(!offsets || (matrix.has_offsets && offsets->size() == scales.size()), "wrong offsets");
     const Placement placement = place(rows, first_output, up);
@@ -232,6 +234,7 @@ NB_MODULE(_native, module) {
       .value("BFLOAT16", Format::kBFloat16)
       .value("INT16", Format::kInt16)
       .value("INT8", Format::kInt8)
+      .value("BOUNDED_INT8", Format::kBoundedInt8)
       .value("INT6", Format::kInt6)
       .value("INT5", Format::kInt5)
       .value("INT4", Format::kInt4);

@@ -65,20 +65,33 @@ INLINE uint32_t cancel_zero(U32 code_sums) {
   return sum_of(code_sums) * -W::kZero;
 }
 
-template <class W>
-INLINE InputGroup quantize_group(const float* x, int width, int begin, int end,
-                                 typename W::Input* row, int tile_rows) {
-  const auto read = [&](int k) { return k < width ? load_first(x + k, width - k) : F32{}; };
-  F32 largest = {}, squares = {};
+// The finest scale that the format allows for inputs `begin` to `end`.
+template <class W, class Read>
+INLINE float choose_scale(int begin, int end, const Read& read) {
+  constexpr bool kBounded = std::is_same_v<W, BoundedBytes>;
+  const auto with_neighbour = [](F32 x) { return x + shuffle<partner<1>>(x, x); };
+  F32 largest = splat(1e-28f), squares = {};
   for (int k = begin; k < end; k += kLanes) {
     const F32 values = read(k);
     largest = max(abs(values), largest);
+    if constexpr (kBounded) largest = max(abs(with_neighbour(values)), largest);
     squares = fma(values, values, squares);
   }
-  float scale = max(max_of(largest) * (1 / W::kLargestInput), 1e-30f);
-  if constexpr (W::kLargestNorm < kInfinity) {
-    scale = max(__builtin_sqrtf(sum_of(squares)) * (1 / W::kLargestNorm), scale);
+  const float scale = max_of(largest) * (1 / W::kLargestInput);
+  if constexpr (kBounded) {
+    const F32 halves = with_neighbour(fold<4>(squares, [](F32 a, F32 b) { return a + b; }));
+    return max(__builtin_sqrtf(max(halves[0], halves[2])) * (1 / W::kInputNorm), scale);
+  } else if constexpr (W::kPerStep == 2) {
+    return max(__builtin_sqrtf(sum_of(squares)) * (1 / W::kLargestNorm), scale);
   }
+  return scale;
+}
+
+// `read(k)` gives the inputs from k on.
+template <class W, class Read>
+INLINE InputGroup quantize_group(const Read& read, int begin, int end, typename W::Input* row,
+                                 int tile_rows) {
+  const float scale = choose_scale<W>(begin, end, read);
   const float inverse = 1 / scale;
   U32 sums = {};
   for (int k = begin; k < end; k += kLanes) {
@@ -92,22 +105,26 @@ INLINE InputGroup quantize_group(const float* x, int width, int begin, int end,
 }
 
 template <class W>
-void prepare_tile(const Layout<W>& layout, Rows x, InputTile<W> tile) {
+KERNEL void prepare_tile(const Layout<W>& layout, Rows x, InputTile<W> tile) {
+  const int size = W::kFixedGroup ? W::kFixedGroup : layout.group, inputs = layout.inputs;
   for (int row = 0; row < tile.rows; ++row) {
     const float* source = x.data + (tile.first_row + row) * x.stride;
+    const auto whole = [&](int k) { return load(source + k); };
+    const auto padded = [&](int k) {
+      return k < x.width ? load_first(source + k, x.width - k) : F32{};
+    };
     typename W::Input* codes = tile.codes + row * W::kDepth;
     if constexpr (W::kInteger) {
-      const int size = W::kFixedGroup ? W::kFixedGroup : layout.group;
-      for (int group = 0; group < layout.groups; ++group) {
-        const int begin = group * size;
-        const int end = W::kFixedGroup ? begin + size : min(begin + size, layout.inputs);
-        tile.groups[group * tile.rows + row] =
-            quantize_group<W>(source, x.width, begin, end, codes, tile.rows);
+      InputGroup* group = tile.groups + row;
+      for (int begin = 0; begin < inputs; begin += size, group += tile.rows) {
+        const int end = W::kFixedGroup ? begin + size : min(begin + size, inputs);
+        *group = end <= x.width ? quantize_group<W>(whole, begin, end, codes, tile.rows)
+                                : quantize_group<W>(padded, begin, end, codes, tile.rows);
       }
     } else {
-      for (int k = 0; k < layout.inputs; k += kLanes) {
+      for (int k = 0; k < inputs; k += kLanes) {
         float values[kLanes];
-        store(values, k < x.width ? load_first(source + k, x.width - k) : F32{});
+        store(values, padded(k));
         store_inputs<W>(codes, tile.rows, k, values);
       }
     }

@@ -122,7 +122,8 @@ class AttentionStep {
       if (visible[rows - 1] <= 0) continue;
       const float* queries = queries_ + (first_query + first) * cache_.dim;
       with_constant<kQueryRows>(rows, [&]<int Rows>() {
-        const auto kernel = first == 0 ? attend_tile<Rows, Lookahead> : attend_tile<Rows, NoLookahead>;
+        const auto kernel =
+            first == 0 ? attend_tile<Rows, Lookahead> : attend_tile<Rows, NoLookahead>;
         kernel(tile, queries, layer_.head_dim, visible, partials + first * stride_, stride_);
       });
     }

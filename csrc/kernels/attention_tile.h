@@ -85,8 +85,8 @@ INLINE void add_outer_product(F32 (&sums)[Rows][Vectors], const Scalar& scalar,
 }
 
 template <int Rows, class Ahead>
-INLINE void score_keys(const ContextTile& tile, Ahead& ahead, const float* queries, int head_dim, int count,
-                       float (*scores)[kContextTile]) {
+INLINE void score_keys(const ContextTile& tile, Ahead& ahead, const float* queries, int head_dim,
+                       int count, float (*scores)[kContextTile]) {
   constexpr int kVectors = vectors_for(Rows), kPerBlock = kBlockSize / kLanes;
   constexpr int kBlocks = ceil_div(kVectors, kPerBlock);
   const size_t dim = tile.dim;
@@ -128,8 +128,8 @@ INLINE Normalizer weigh(float* scores, int visible, int count) {
 
 // Dimensions from `first` on, in runs of Vectors vectors, then of half as many for what is left.
 template <int Rows, int Vectors, class Ahead>
-INLINE void sum_values(const ContextTile& tile, Ahead& ahead, const float (*weights)[kContextTile], int count,
-                       size_t first, float* partials, size_t stride) {
+INLINE void sum_values(const ContextTile& tile, Ahead& ahead, const float (*weights)[kContextTile],
+                       int count, size_t first, float* partials, size_t stride) {
   for (; first + Vectors * kLanes <= tile.dim; first += Vectors * kLanes) {
     F32 sums[Rows][Vectors] = {};
     for (int block = 0; block * kBlockSize < count; ++block) {
@@ -143,9 +143,8 @@ INLINE void sum_values(const ContextTile& tile, Ahead& ahead, const float (*weig
         values += tile.dim;
       }
     }
-    each<Rows, Vectors>([&](int row, int v) {
-      store(partials + row * stride + first + v * kLanes, sums[row][v]);
-    });
+    each<Rows, Vectors>(
+        [&](int row, int v) { store(partials + row * stride + first + v * kLanes, sums[row][v]); });
   }
   if constexpr (Vectors * kLanes > kRowAlignment) {
     sum_values<Rows, Vectors / 2>(tile, ahead, weights, count, first, partials, stride);
@@ -154,9 +153,8 @@ INLINE void sum_values(const ContextTile& tile, Ahead& ahead, const float (*weig
 
 // Query `row` sees the first `visible[row]` tokens of the tile; the last query sees the most.
 template <int Rows, class Ahead>
-KERNEL void attend_tile(const ContextTile& tile, const float* queries,
-                                           int head_dim, const int* visible, float* partials,
-                                           size_t stride) {
+KERNEL void attend_tile(const ContextTile& tile, const float* queries, int head_dim,
+                        const int* visible, float* partials, size_t stride) {
   alignas(64) float scores[Rows][kContextTile];
   const int count = visible[Rows - 1];
   Ahead ahead(tile);

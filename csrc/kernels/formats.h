@@ -9,6 +9,8 @@
 // `store(slice, vector, values)`. Integer codes are stored with kZero added.
 #pragma once
 
+#include <type_traits>
+
 #include "simd/vector.h"
 
 namespace tokenmill::TOKENMILL_ISA {
@@ -50,7 +52,7 @@ struct ByteProducts {
   using Input = int8_t;
   static constexpr bool kInteger = true;
   static constexpr int kPerStep = 4, kFixedGroup = 0;
-  static constexpr float kLargestInput = 127, kLargestNorm = kInfinity;
+  static constexpr float kLargestInput = 127;
   static INLINE U32 multiply_add(U32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
   static INLINE I32 finish(U32 sum) { return finish_bytes(sum); }
 };
@@ -122,7 +124,17 @@ struct Whole : Products {
   }
 };
 
-// Without a full byte dot product, widening 8-bit weights takes no more instructions than keeping
+// Bytes at the speed of nibbles, where the byte dot product saturates pairs and sums in 16 bits.
+// Scales are chosen so that neither can go wrong. Two adjacent activations sum to at most 128, so a
+// pair of products stays below 2^15. And the half of a group that one 16-bit sum covers has bounded
+// norms, whose product, with 2 added to each for rounding, is below 2^15 too. This costs Gaussian
+// data 0.4 bits, and a group with an outlier nothing.
+struct BoundedBytes : Whole<ByteProducts, 128> {
+  static constexpr int kFixedGroup = 32;
+  static constexpr float kWeightNorm = 179, kInputNorm = 32767 / (kWeightNorm + 2.1f) - 2.1f;
+};
+
+// For any other codes on such a CPU, widening the weights takes no more instructions than keeping
 // the byte products from saturating, and it leaves the activations 16 bits.
 struct WidenedBytes : WordProducts {
   static constexpr int kBits = 8, kDepth = 16, kZero = 128;
@@ -183,6 +195,9 @@ INLINE auto with_format(Format format, const F& f) {
       return f.template operator()<BFloat16>();
     case Format::kInt16:
       return f.template operator()<Whole<WordProducts, 0>>();
+    case Format::kBoundedInt8:
+      if constexpr (kByteDot == ByteDot::kHalves) return f.template operator()<BoundedBytes>();
+      [[fallthrough]];
     case Format::kInt8:
       if constexpr (kByteDot == ByteDot::kHalves) {
         return f.template operator()<WidenedBytes>();

@@ -42,9 +42,8 @@ INLINE void add_group(const Half* scales, const InputGroup* inputs,
 
 // result[row] = one tile of inputs times one panel.
 template <class W, int Rows>
-KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel,
-                                             const InputTile<W>& tile,
-                                             F32 (*result)[kPanelVectors]) {
+KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const InputTile<W>& tile,
+                          F32 (*result)[kPanelVectors]) {
   const Layout<W> layout = shared_layout;
   const typename W::Input* codes = tile.codes;
   const InputGroup* inputs = tile.groups;
@@ -56,8 +55,7 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel,
     each<Rows, kPanelVectors>([&](int row, int v) {
       sums[row][v] = W::kInteger ? splat_bits(inputs[row].start) : U32{};
     });
-    const size_t group_end = min(index + group_slices, end);
-    do {
+    const auto next_slice = [&] {
       const std::byte* slice = layout.slice(index++);
       UNROLL
       for (size_t line = 0; line < layout.kSliceBytes; line += 64) {
@@ -65,7 +63,13 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel,
       }
       multiply_slice<W, Rows>(slice, codes, sums);
       codes += Rows * W::kDepth;
-    } while (!W::kFixedGroup && index < group_end);
+    };
+    if constexpr (W::kFixedGroup) {
+      each<1, W::kFixedGroup / W::kDepth>([&](int, int) { next_slice(); });
+    } else {
+      for (const size_t group_end = min(index + group_slices, end); index < group_end;)
+        next_slice();
+    }
     if constexpr (!W::kInteger) {
       each<Rows, kPanelVectors>([&](int row, int v) { totals[row][v] = F32(sums[row][v]); });
     } else if (layout.has_offsets) {
@@ -114,9 +118,8 @@ void matmul_as(Pool& pool, const Matrix& matrix, Rows x, Rows out) {
     for (int index = begin; index < end; ++index) {
       const InputTile<W> tile = inputs[index];
       F32 totals[kTileRows][kPanelVectors];
-      with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
-        multiply_tile<W, Rows>(layout, panel, tile, totals);
-      });
+      with_constant<kTileRows>(
+          tile.rows, [&]<int Rows>() { multiply_tile<W, Rows>(layout, panel, tile, totals); });
       for (int row = 0; row < tile.rows; ++row) {
         store_row(matrix, layout, panel, totals[row],
                   out.data + (tile.first_row + row) * out.stride);

@@ -1,7 +1,7 @@
 // Chooses the integer grid for a group of weights. Each lane is a group of its own.
 #pragma once
 
-#include "simd/vector.h"
+#include "formats.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -54,10 +54,19 @@ Grid refit(Grid grid, const F32* weights, int count, F32 mean) {
   return {scale, mean - scale * mean_code};
 }
 
+// At least `scale`, and coarse enough that weights with this sum of squares have at most this norm.
+INLINE Grid bounded_grid(F32 scale, F32 squares, float norm) {
+  F32 root = {};
+  for (int lane = 0; lane < kLanes; ++lane) root[lane] = __builtin_sqrtf(squares[lane]);
+  // A subnormal float16 could round down far enough to break the bound.
+  return {as_stored(max(max(root / norm, scale), splat(0x1p-14f))), F32{}};
+}
+
 // `weights` are at most 2^14 in magnitude, and `count` is a multiple of 4.
 template <class W>
 Grid choose_grid(const F32* weights, int count, bool with_offset) {
   using Round = Rounder<W::kBits>;
+  constexpr bool kBounded = std::is_same_v<W, BoundedBytes>;
   F32 lows[2] = {weights[0], weights[1]}, highs[2] = {weights[0], weights[1]}, sums[4] = {};
   for (int k = 0; k < count; k += 4) {
     UNROLL
@@ -65,17 +74,16 @@ Grid choose_grid(const F32* weights, int count, bool with_offset) {
       const F32 weight = weights[k + i];
       lows[i % 2] = min(weight, lows[i % 2]);
       highs[i % 2] = max(weight, highs[i % 2]);
-      sums[i] = W::kBits == 16 ? fma(weight, weight, sums[i]) : sums[i] + weight;
+      sums[i] = W::kBits == 16 || kBounded ? fma(weight, weight, sums[i]) : sums[i] + weight;
     }
   }
   const F32 low = min(lows[0], lows[1]), high = max(highs[0], highs[1]);
   const F32 sum = sums[0] + sums[1] + (sums[2] + sums[3]);
   if constexpr (W::kBits == 16) {
-    F32 norm = sum;
-    for (int lane = 0; lane < kLanes; ++lane) norm[lane] = __builtin_sqrtf(norm[lane]);
-    const F32 scale = max(norm / W::kLargestNorm, max(high, -low) / W::kLargestInput);
-    // A subnormal float16 could round down far enough to break the bound on the norm.
-    return {as_stored(max(scale, splat(0x1p-14f))), F32{}};
+    return bounded_grid(max(high, -low) / W::kLargestInput, sum, W::kLargestNorm);
+  } else if constexpr (kBounded) {
+    const F32 squares = max(sums[0] + sums[1], sums[2] + sums[3]);
+    return bounded_grid(max(high / 127, low / -128), squares, W::kWeightNorm);
   }
   // The range of codes reaches one further below zero, so the extreme weight goes there.
   if (!with_offset) return {as_stored((high > -low ? high : low) / Round::kLowest), F32{}};

@@ -20,9 +20,10 @@ class Format(enum.Enum):
     BFLOAT16 = 2
     INT16 = 3
     INT8 = 4
-    INT6 = 5
-    INT5 = 6
-    INT4 = 7
+    BOUNDED_INT8 = 5
+    INT6 = 6
+    INT5 = 7
+    INT4 = 8
 
 class Device:
     """A set of kernels and a thread pool."""
@@ -32,7 +33,7 @@ class Device:
 class Matrix:
     """Packed weights. `allocate` returns zeroed memory that is aligned to 64 bytes.
 
-    `group` is 32 for INT4 and INT5, 16 for INT6, and else a multiple of 16 up to 512.
+    `group` is 16 for INT6, 32 for INT4, INT5 and BOUNDED_INT8, else a multiple of 16 up to 512.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ class Encoding:
     has_offsets: bool = False
 
     def __str__(self) -> str:
-        return self.format.name.lower()
+        return self.format.name.lower().removeprefix("bounded_")
 
 
 def choose_encoding(
@@ -34,8 +34,9 @@ def choose_encoding(
     if config.quantization == "int4" and not is_table:
         return Encoding(Format.INT4, 32, has_offsets=True)
     if config.quantization:
-        # AVX2 multiplies 8-bit weights by 16-bit activations, which bear longer groups.
-        return Encoding(Format.INT8, 128 if instruction_set == "avx2" else 64)
+        if instruction_set == "avx2":
+            return Encoding(Format.BOUNDED_INT8, 32)
+        return Encoding(Format.INT8, 64)
     if config.dtype != "auto":
         return Encoding(FLOAT_FORMATS[config.dtype])
     if instruction_set in ("avx2", "avx512"):

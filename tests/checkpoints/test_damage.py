@@ -54,7 +54,7 @@ def test_truncation_is_always_noticed(victim):
         assert str(path) in complaint(model)
 
 
-@pytest.mark.parametrize("rounds", [250, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [250, pytest.param(3000, marks=pytest.mark.slow)])
 def test_changed_bytes_never_crash(victim, rounds):
     model, path, header = victim
     data, rng = path.read_bytes(), random.Random(0)

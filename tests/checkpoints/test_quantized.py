@@ -7,7 +7,9 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+from tests.support.models import TINY_LLAMA, llama_tensors, write_llama
 from tests.support.small_models import CONFIG, write_json
+from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
 from tokenmill.errors import CheckpointError
 
@@ -43,28 +45,60 @@ def test_equals_what_the_formats_library_packed(folder, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "bits", "group_size", "offsets", "reordered"),
+    ("name", "bits", "group_size", "offsets"),
     [
-        ("gptq-4", 4, 32, False, False),
-        ("gptq-4-act-order", 4, 32, True, True),
-        ("gptq-4-short-last-group", 4, 32, True, True),
-        ("gptq-8-per-row", 8, 96, False, False),
-        ("gptq-3", 4, 32, True, False),
-        ("awq", 4, 32, True, False),
-        ("w4a16", 4, 32, False, False),
-        ("w8a8", 8, 96, False, False),
+        ("gptq-4", 4, 32, False),
+        ("gptq-8-per-row", 8, 96, False),
+        ("gptq-3", 4, 32, True),
+        ("awq", 4, 32, True),
+        ("w4a16", 4, 32, False),
+        ("w8a8", 8, 96, False),
     ],
 )
-def test_integers_stay_integers(folder, name, bits, group_size, offsets, reordered):
+def test_integers_stay_integers(folder, name, bits, group_size, offsets):
     tensors = open_sample(folder, name)
     matrix = tensors["layer.weight"].read()
     assert isinstance(matrix, QuantizedMatrix)
     assert (matrix.bits, matrix.group_size) == (bits, group_size)
-    assert (matrix.offsets is not None, matrix.column_order is not None) == (offsets, reordered)
+    assert (matrix.offsets is not None) == offsets
     assert all(a.flags.c_contiguous for a in vars(matrix).values() if isinstance(a, np.ndarray))
-    if reordered:
-        stored = QuantizedMatrix(bits, matrix.codes, matrix.scales, matrix.offsets).dequantize()
-        assert np.array_equal(stored, tensors["expected"].read()[:, matrix.column_order])
+
+
+def test_column_order_names_the_input_of_each_stored_column():
+    codes, scales = np.array([[9, 10, 11]], np.uint8), np.ones((1, 1), np.float32)
+    matrix = QuantizedMatrix(4, codes, scales, column_order=np.array([2, 0, 1], np.int32))
+    assert matrix.dequantize().tolist() == [[2, 3, 1]]
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_a_gptq_model_scores_like_its_float_twin(tmp_path, act_order):
+    rng, floats, packed = np.random.default_rng(0), llama_tensors(TINY_LLAMA), {}
+    for name in [name for name in floats if "_proj" in name]:
+        rows, columns = floats[name].shape
+        groups = (rng.permutation(columns) if act_order else np.arange(columns)) // 32
+        scales = rng.uniform(0.01, 0.03, (columns // 32, rows)).astype(np.float16)
+        codes = rng.integers(16, size=(columns, rows), dtype=np.int32)
+        floats[name] = ((codes - 8) * scales[groups]).T.astype(np.float32, order="C")
+        parts = {
+            "qweight": sum(codes[nibble::8] << 4 * nibble for nibble in range(8)),
+            "qzeros": np.full((columns // 32, rows // 8), 0x77777777, np.int32),
+            "scales": scales,
+            "g_idx": groups.astype(np.int32),
+        }
+        packed |= {name.replace("weight", role): part for role, part in parts.items()}
+    packed |= {name: tensor for name, tensor in floats.items() if "_proj" not in name}
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": act_order}
+
+    def logprobs(model):
+        ids = list(range(100, 132))
+        with LLM(model) as llm:
+            params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+            (output,) = llm.generate({"prompt_token_ids": ids}, params, use_tqdm=False)
+        return np.array([output.prompt_logprobs[at][ids[at]].logprob for at in range(1, len(ids))])
+
+    quantized = logprobs(write_llama(tmp_path / "gptq", packed, quantization_config=config))
+    # The integer kernels round activations to 8 bits.
+    assert np.abs(quantized - logprobs(write_llama(tmp_path / "floats", floats))).mean() < 0.05
 
 
 def test_gptq_v2_stores_true_zeros(folder):
@@ -97,7 +131,8 @@ def test_a_real_bias_is_kept(folder):
         ("awq", {"edit": {"qzeros": lambda _: None}}, "layer has no qzeros"),
         ("awq", {"edit": {"qweight": lambda words: words[:, :3]}}, "layer cannot have qweight"),
         ("gptq-4", {"edit": {"g_idx": lambda groups: groups + 1}}, "outside its 3 groups"),
-        ("w4a16", {"edit": {"weight_scale": lambda scales: scales * np.inf}}, "invalid scale"),
+        ("w4a16", {"edit": {"weight_scale": lambda scales: scales * np.nan}}, "invalid scale"),
+        ("w4a16", {"edit": {"weight_scale": lambda scales: scales + 3e38}}, "invalid scale"),
     ],
 )
 def test_what_would_be_misread_is_refused(folder, name, changes, message):

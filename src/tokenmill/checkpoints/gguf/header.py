@@ -8,6 +8,7 @@ import mmap
 import os
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, TypeVar
@@ -112,11 +113,13 @@ class _Cursor:
         data, position, unpack = self.data, self.position, struct.Struct("<Q").unpack_from
         last = min(len(data), position + _LONGEST_STRING)
         strings: list[str] = []
-        while len(strings) < count and (start := position + 8) <= last:
-            position = start + unpack(data, position)[0]
-            if position > last:
-                break
-            strings.append(data[start:position].decode("utf-8", "replace"))
+        with suppress(struct.error):
+            for _ in range(count):
+                start = position + 8
+                position = start + unpack(data, position)[0]
+                if position > last:
+                    break
+                strings.append(data[start:position].decode("utf-8", "replace"))
         if len(strings) < count:
             raise self.damaged(f"the array at byte {self.position:,} has no end")
         self.position = position

@@ -10,6 +10,8 @@ from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, Stored
 from tokenmill.checkpoints.safetensors import Entry
 from tokenmill.errors import CheckpointError
 
+_LARGEST_SCALE = 1e30
+"""Far beyond any real scale, and still finite when multiplied by a code."""
 _KERNEL_GROUP = 16
 """Kernels take groups whose size is a multiple of this."""
 
@@ -49,7 +51,7 @@ class Layer:
 
     def floats(self, entry: Entry) -> NDArray[np.float32]:
         values = entry.read().astype(np.float32)
-        if not np.isfinite(values).all():
+        if not (np.abs(values) < _LARGEST_SCALE).all():
             raise self.error("has an invalid scale")
         return values
 
@@ -98,4 +100,6 @@ def grouped_matrix(
     bits = max(bits, 4)
     offsets = None if (zeros == 1 << bits - 1).all() else -scales * zeros
     matrix = QuantizedMatrix(bits, np.ascontiguousarray(codes), scales, offsets, order)
-    return matrix.dequantize() if size % _KERNEL_GROUP else matrix
+    # The kernels read their inputs in order, so reordered columns have to go back as floats.
+    runs_on_kernels = order is None and size % _KERNEL_GROUP == 0
+    return matrix if runs_on_kernels else matrix.dequantize()

@@ -19,6 +19,9 @@ constexpr int kBlockSize = 16;
 // Rows of activations, and the heads in the cache, are padded to a multiple of this many numbers.
 constexpr int kRowAlignment = 16;
 
+// A packed matrix pads its inputs with zeros to a multiple of this.
+constexpr int kInputAlignment = 32;
+
 // kInt8 holds any codes. kBoundedInt8 holds only those of our own quantizer, and is faster on AVX2.
 enum class Format {
   kFloat32,
@@ -32,8 +35,8 @@ enum class Format {
   kInt4
 };
 
-// Packed weights. An integer weight is `scale * code + offset`, with codes centred on zero and a
-// scale, and optionally an offset, for each `group` inputs.
+// Packed weights. An integer weight is `(scale * code + offset) * input_scales[input]`, with codes
+// centred on zero and a scale, and optionally an offset, for each `group` inputs.
 struct Matrix {
   Format format;
   int outputs, inputs;
@@ -41,6 +44,7 @@ struct Matrix {
   bool has_offsets;
   bool gated;  // Holds a gate and an up projection, of `outputs` each.
   std::byte* data;
+  const float* input_scales;  // Padded with ones.
 };
 
 // A row-major [rows, inputs] source of weights, possibly unaligned.
@@ -101,6 +105,7 @@ struct Drawn {
 struct Kernels {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
+  void (*add_input_shares)(Pool&, const FloatSource&, Rows shares);
   void (*pack_floats)(Pool&, const Matrix&, const FloatSource&, Placement);
   void (*pack_codes)(Pool&, const Matrix&, const CodeSource&, Placement);
   void (*embed)(Pool&, const Matrix&, const int32_t* token_ids, Rows out);

@@ -19,6 +19,16 @@ namespace {
 template <class T, size_t Dimensions = 1>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 
+std::vector<float> to_vector(Array<const float> array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+FloatSource float_source(const Array<const uint8_t, 2>& rows, Format format, int inputs) {
+  const size_t item_bytes = format == Format::kFloat32 ? 4 : 2;
+  require(format < Format::kInt16 && rows.shape(1) == inputs * item_bytes, "wrong shape");
+  return {format, reinterpret_cast<const std::byte*>(rows.data()), int(rows.shape(0))};
+}
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (auto table = available_kernels(); *table; ++table) names.push_back((*table)->name);
@@ -36,6 +46,15 @@ struct Device {
   Device(const std::string& instruction_set, int threads)
       : kernels(kernels_named(instruction_set)), pool(threads > 0 ? threads : 1) {}
 
+  void add_input_shares(Array<const uint8_t, 2> rows, Format format, int inputs,
+                        Array<float, 2> shares) {
+    const FloatSource source = float_source(rows, format, inputs);
+    const size_t stride = shares.shape(1);
+    require(stride >= size_t(inputs) && stride % kRowAlignment == 0, "wrong stride");
+    nb::gil_scoped_release unlocked;
+    kernels.add_input_shares(pool, source, {shares.data(), int(shares.shape(0)), inputs, stride});
+  }
+
   const Kernels& kernels;
   Pool pool;
 };
@@ -43,8 +62,9 @@ struct Device {
 // Gets its memory from `allocate(bytes)`, and holds on to it.
 struct PackedMatrix {
   PackedMatrix(Device& device, Format format, int outputs, int inputs, int group, bool has_offsets,
-               bool gated, nb::callable allocate)
-      : device(device), matrix{format, outputs, inputs, group, has_offsets, gated, nullptr} {
+               bool gated, std::optional<Array<const float>> scales, nb::callable allocate)
+      : device(device),
+        matrix{format, outputs, inputs, group, has_offsets, gated, nullptr, nullptr} {
     require(outputs > 0 && inputs > 0 && outputs < 1 << 28 && inputs < 1 << 28, "wrong shape");
     const int fixed = format == Format::kInt6 ? 16 : format > Format::kInt8 ? 32 : 0;
     require(format < Format::kInt16 ||
@@ -52,6 +72,11 @@ struct PackedMatrix {
             "this format has no such group size");
     require(!has_offsets || (format > Format::kInt16 && format != Format::kBoundedInt8),
             "this format has no offsets");
+    require(!scales || (format >= Format::kInt16 && scales->size() == size_t(inputs)),
+            "wrong input scales");
+    if (scales) input_scales = to_vector(*scales);
+    input_scales.resize(inputs + kInputAlignment - 1 - (inputs - 1) % kInputAlignment, 1);
+    matrix.input_scales = input_scales.data();
     const size_t bytes = device.kernels.packed_bytes(matrix);
     memory = nb::cast<Array<uint8_t>>(allocate(bytes), false);
     require(memory.size() >= bytes && uintptr_t(memory.data()) % 64 == 0, "unfit memory");
@@ -66,12 +91,10 @@ struct PackedMatrix {
   }
 
   void pack_floats(Array<const uint8_t, 2> rows, Format format, int first_output, bool up) {
-    const size_t item_bytes = format == Format::kFloat32 ? 4 : 2;
-    require(format < Format::kInt16 && rows.shape(1) == matrix.inputs * item_bytes, "wrong shape");
-    const Placement placement = place(rows.shape(0), first_output, up);
-    const auto* data = reinterpret_cast<const std::byte*>(rows.data());
+    const FloatSource source = float_source(rows, format, matrix.inputs);
+    const Placement placement = place(source.rows, first_output, up);
     nb::gil_scoped_release unlocked;
-    device.kernels.pack_floats(device.pool, matrix, {format, data, int(rows.shape(0))}, placement);
+    device.kernels.pack_floats(device.pool, matrix, source, placement);
   }
 
   void pack_codes(Array<const uint8_t, 2> codes, Array<const float, 2> scales,
@@ -94,6 +117,7 @@ struct PackedMatrix {
 
   Device& device;
   Matrix matrix;
+  std::vector<float> input_scales;
   Array<uint8_t> memory;
 };
 
@@ -206,10 +230,6 @@ void attend(Tape& tape, int heads, int kv_heads, int head_dim, float scale, Arra
               out);
 }
 
-std::vector<float> to_vector(Array<const float> array) {
-  return {array.data(), array.data() + array.size()};
-}
-
 }  // namespace
 
 // An instruction keeps its operands alive: argument 1 is the tape.
@@ -239,12 +259,15 @@ NB_MODULE(_native, module) {
       .value("INT5", Format::kInt5)
       .value("INT4", Format::kInt4);
 
-  nb::class_<Device>(module, "Device").def(nb::init<const std::string&, int>());
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def("add_input_shares", &Device::add_input_shares);
 
   nb::class_<PackedMatrix>(module, "Matrix")
-      .def(nb::init<Device&, Format, int, int, int, bool, bool, nb::callable>(), "device"_a,
-           "format"_a, "outputs"_a, "inputs"_a, "group"_a, "has_offsets"_a, "gated"_a, "allocate"_a,
-           nb::keep_alive<1, 2>())
+      .def(nb::init<Device&, Format, int, int, int, bool, bool, std::optional<Array<const float>>,
+                    nb::callable>(),
+           "device"_a, "format"_a, "outputs"_a, "inputs"_a, "group"_a, "has_offsets"_a, "gated"_a,
+           "input_scales"_a.none(), "allocate"_a, nb::keep_alive<1, 2>())
       .def_prop_ro("outputs", [](const PackedMatrix& self) { return self.matrix.outputs; })
       .def_prop_ro("inputs", [](const PackedMatrix& self) { return self.matrix.inputs; })
       .def("pack_floats", &PackedMatrix::pack_floats)
@@ -290,6 +313,10 @@ NB_MODULE(_native, module) {
                            });
   Holding<2, 3>::def(tape, "gather_rows",
                      [](Tape& self, In x, In out) { self.gather_rows(x, out); });
+  Holding<3, 4>::def(tape, "gather_columns",
+                     [](Tape& self, Array<const int32_t> order, In x, In out) {
+                       self.gather_columns({order.data(), order.data() + order.size()}, x, out);
+                     });
   tape.def("forward", forward);
   tape.def("run", [](Tape& self, nb::handle batch, In logits, nb::handle draws, nb::handle drawn) {
     run(self, batch, logits, draws, drawn);

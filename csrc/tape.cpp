@@ -114,6 +114,19 @@ void Tape::gather_rows(Buffer x, Buffer out) {
   });
 }
 
+void Tape::gather_columns(std::vector<int32_t> order, Buffer x, Buffer out) {
+  require(
+      alike(x, out) && order.size() == size_t(x.width) && within(order.data(), x.width, 0, x.width),
+      "gather_columns: wrong shape");
+  note({x, out});
+  instructions_.push_back([=, this](const Batch& batch) {
+    pool_.run(rows_of(x, batch).count, [&](int row, int) {
+      for (int k = 0; k < x.width; ++k)
+        out.data[row * out.stride + k] = x.data[row * x.stride + order[k]];
+    });
+  });
+}
+
 void Tape::check(const Batch& batch, const Extents& extents) const {
   require(batch.tokens > 0 && batch.tokens <= max_tokens_ && batch.logit_count <= max_logit_rows_,
           "the batch does not fit the buffers");

@@ -38,6 +38,7 @@ class Tape {
   void matmul(const Matrix& matrix, Buffer x, Buffer out, int first_column);
   void attend(const Attention& layer, Buffer qkv, Buffer angles, Buffer out);
   void gather_rows(Buffer x, Buffer out);
+  void gather_columns(std::vector<int32_t> order, Buffer x, Buffer out);
 
   void forward(const Batch& batch, const Extents& extents);
   void sample(Buffer logits, const Batch& batch, const Draws& draws, const Extents& extents,

@@ -105,13 +105,14 @@ INLINE InputGroup quantize_group(const Read& read, int begin, int end, typename 
 }
 
 template <class W>
-KERNEL void prepare_tile(const Layout<W>& layout, Rows x, InputTile<W> tile) {
+KERNEL void prepare_tile(const Layout<W>& layout, const float* input_scales, Rows x,
+                         InputTile<W> tile) {
   const int size = W::kFixedGroup ? W::kFixedGroup : layout.group, inputs = layout.inputs;
   for (int row = 0; row < tile.rows; ++row) {
     const float* source = x.data + (tile.first_row + row) * x.stride;
-    const auto whole = [&](int k) { return load(source + k); };
+    const auto whole = [&](int k) { return load(source + k) * load(input_scales + k); };
     const auto padded = [&](int k) {
-      return k < x.width ? load_first(source + k, x.width - k) : F32{};
+      return k < x.width ? load_first(source + k, x.width - k) * load(input_scales + k) : F32{};
     };
     typename W::Input* codes = tile.codes + row * W::kDepth;
     if constexpr (W::kInteger) {

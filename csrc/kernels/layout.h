@@ -9,9 +9,6 @@ namespace tokenmill::TOKENMILL_ISA {
 // prefetch streams. A core draws far more bandwidth from eight streams than from one.
 constexpr int kPlanes = 8;
 
-// Inputs are padded with zeros to a multiple of this.
-constexpr int kInputAlignment = 32;
-
 // The planes; then [panel][group] the float16 scales, each followed by any offsets; then a float32
 // power of two for each output, which keeps its scales within the range of a float16.
 template <class W>

@@ -108,7 +108,8 @@ template <class W>
 void matmul_as(Pool& pool, const Matrix& matrix, Rows x, Rows out) {
   const Layout<W> layout(matrix);
   const Inputs<W> inputs(pool, layout, x.count);
-  pool.run(inputs.tiles, [&](int tile, int) { prepare_tile(layout, x, inputs[tile]); });
+  pool.run(inputs.tiles,
+           [&](int tile, int) { prepare_tile(layout, matrix.input_scales, x, inputs[tile]); });
 
   const size_t input_bytes = x.count * inputs.inputs * sizeof(typename W::Input);
   const int bands = min<size_t>(ceil_div(input_bytes, kBandBytes), ceil_div(inputs.tiles, 8));

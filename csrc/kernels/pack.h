@@ -3,40 +3,10 @@
 // A task transposes kLanes rows of the source, after which every operation is lane by lane.
 #pragma once
 
-#include "layout.h"
 #include "rounding.h"
+#include "source.h"
 
 namespace tokenmill::TOKENMILL_ISA {
-
-// columns[k] = input k of the rows from `first`, where `read(row, k)` gives kLanes inputs.
-template <size_t ItemBytes, class Read>
-void gather_columns(const std::byte* data, int rows, int inputs, int first, F32* columns,
-                    const Read& read) {
-  const size_t row_bytes = inputs * ItemBytes;
-  const int whole = first + kLanes <= rows ? inputs / kLanes * kLanes : 0;
-  data += first * row_bytes;
-  for (int k = 0; k < round_up(inputs, kInputAlignment); k += kLanes) {
-    F32 square[kLanes];
-    if (k < whole) {
-      UNROLL
-      for (int row = 0; row < kLanes; ++row) {
-        square[row] = read(data + row * row_bytes + k * ItemBytes);
-      }
-    } else {
-      for (int row = 0; row < kLanes; ++row) {
-        std::byte edge[kLanes * ItemBytes] = {};
-        if (first + row < rows && k < inputs) {
-          const size_t count = min(kLanes, inputs - k);
-          std::memcpy(edge, data + row * row_bytes + k * ItemBytes, count * ItemBytes);
-        }
-        square[row] = read(edge);
-      }
-    }
-    transpose(square);
-    UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) columns[k + lane] = square[lane];
-  }
-}
 
 // One vector of outputs within a packed matrix.
 template <class W>
@@ -71,12 +41,17 @@ struct Destination {
 };
 
 template <class W>
-void quantize_columns(const Destination<W>& to, F32* columns) {
+void quantize_columns(const Destination<W>& to, const float* input_scales, F32* columns) {
   const Layout<W>& layout = to.layout;
   F32 largest[4] = {};
-  for (int k = 0; k < layout.inputs; k += 4) {
+  for (int k = 0; k < layout.inputs; k += kLanes) {
+    float inverses[kLanes];
+    store(inverses, 1 / load(input_scales + k));
     UNROLL
-    for (int i = 0; i < 4; ++i) largest[i] = max(abs(columns[k + i]), largest[i]);
+    for (int i = 0; i < kLanes; ++i) {
+      columns[k + i] *= inverses[i];
+      largest[i % 4] = max(abs(columns[k + i]), largest[i % 4]);
+    }
   }
   const F32 per_unit = to.store_unit(max(max(largest[0], largest[1]), max(largest[2], largest[3])));
   for (int k = 0; k < layout.inputs; ++k) columns[k] *= per_unit;
@@ -103,27 +78,16 @@ void for_each_vector(Pool& pool, const Matrix& matrix, int rows, const Pack& pac
            [&](int chunk, int thread) { pack(chunk * kLanes, scratch + thread * inputs); });
 }
 
-inline void read_columns(const FloatSource& source, int inputs, int first, F32* columns) {
-  if (source.format == Format::kFloat32) {
-    gather_columns<4>(source.data, source.rows, inputs, first, columns,
-                      [](const std::byte* items) { return load(items); });
-  } else if (source.format == Format::kFloat16) {
-    gather_columns<2>(source.data, source.rows, inputs, first, columns,
-                      [](const std::byte* items) { return load_half(items); });
-  } else {
-    gather_columns<2>(source.data, source.rows, inputs, first, columns,
-                      [](const std::byte* items) { return F32(load_u16(items) << 16); });
-  }
-}
-
 inline void pack_floats(Pool& pool, const Matrix& matrix, const FloatSource& source,
                         Placement placement) {
   with_format(matrix.format, [&]<class W>() {
     for_each_vector(pool, matrix, source.rows, [&](int first, F32* columns) {
-      read_columns(source, matrix.inputs, first, columns);
+      with_items(source.format, [&]<class Item>() {
+        gather_columns<Item>(source.data, source.rows, matrix.inputs, first, columns);
+      });
       const Destination<W> to(matrix, placement, first);
       if constexpr (W::kInteger) {
-        quantize_columns(to, columns);
+        quantize_columns(to, matrix.input_scales, columns);
       } else {
         for (int k = 0; k < to.layout.inputs; k += W::kDepth) {
           W::store(to.slice(k), to.vector, columns + k);
@@ -161,8 +125,8 @@ void copy_codes(const Destination<W>& to, const CodeSource& source, int inputs, 
                   {clamp_to_half(grid.scale * per_unit), clamp_to_half(grid.offset * per_unit)});
   }
   // Four codes travel through the transposition as one lane.
-  gather_columns<4>(reinterpret_cast<const std::byte*>(source.codes), source.rows, inputs / 4,
-                    first, columns, [](const std::byte* items) { return load(items); });
+  gather_columns<Items<Format::kFloat32>>(reinterpret_cast<const std::byte*>(source.codes),
+                                          source.rows, inputs / 4, first, columns);
   for (int k = 0; k < layout.inputs; k += W::kDepth) {
     I32 codes[W::kDepth];
     UNROLL
@@ -206,7 +170,9 @@ void unpack_row(const Matrix& matrix, int row, float* out) {
       const float unit = layout.units(from.panel)[from.vector * kLanes + lane];
       const float scale = load_half(scales)[lane];
       const float offset = layout.has_offsets ? load_half(scales + kPanelWidth)[lane] : 0;
-      for (float& value : values) value = (value * scale + offset) * unit;
+      for (int k = 0; k < W::kDepth; ++k) {
+        values[k] = (values[k] * scale + offset) * unit * matrix.input_scales[first + k];
+      }
     }
     std::memcpy(out + first, values, min(W::kDepth, matrix.inputs - first) * sizeof(float));
   }

@@ -10,6 +10,7 @@ namespace tokenmill::TOKENMILL_ISA {
 extern const Kernels kKernels = {
     .name = TOKENMILL_STRING(TOKENMILL_ISA),
     .packed_bytes = packed_bytes,
+    .add_input_shares = add_input_shares,
     .pack_floats = pack_floats,
     .pack_codes = pack_codes,
     .embed = embed,

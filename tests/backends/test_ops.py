@@ -1,5 +1,7 @@
 """The differential test: every native op against the PyTorch reference, on odd shapes too."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -106,6 +108,36 @@ def test_quantized_weights_keep_their_grid(bits, group, offsets):
     # Only the scales are rounded, to float16; a product also rounds its activations to 8 bits.
     compare(embedding(matrix), make_batch((0, 0, 37), token_ids=range(37)), bound=4e-4)
     compare(per_token(lambda ops: ops.linear(matrix)), tokens(9), normal(9, 384), bound=1e-2)
+
+
+def test_stored_columns_may_be_in_any_order():
+    plain = quantized(4, 128, True, 48)
+    a, b = (
+        stored(
+            replace(plain, column_order=np.random.default_rng(seed).permutation(384).astype("i4"))
+        )
+        for seed in (0, 1)
+    )
+    x = normal(5, 384)
+    compare(per_token(lambda ops: ops.linear(a, a, b, stored(plain))), tokens(5), x, bound=1e-2)
+    compare(per_token(lambda ops: ops.gated_linear(a, a)), tokens(5), x, bound=2e-2)
+    compare(per_token(lambda ops: ops.gated_linear(a, b)), tokens(5), x, bound=1e-3)
+    compare(embedding(a), make_batch((0, 0, 37), token_ids=range(37)), bound=4e-4)
+
+
+@pytest.mark.parametrize(("options", "bound"), WIDTHS[4:])
+def test_inputs_with_small_weights_and_large_activations_keep_their_precision(options, bound):
+    sizes = np.where(np.arange(256) % 16, 1, 1 / 16).astype(np.float32)
+    build = per_token(lambda ops: ops.linear(stored(weights(300, 256) * sizes)))
+    compare(build, tokens(8), normal(8, 256) / sizes, bound=bound, **options)
+
+
+def test_int8_sums_do_not_overflow_on_parallel_vectors():
+    patterns = [np.arange(64) % period < run for period in (2, 4, 8, 32) for run in (1, 2, 8)]
+    rows = np.array(patterns + [np.roll(p, 2) for p in patterns], np.float32)
+    rows = np.concatenate([rows, -rows])
+    build = per_token(lambda ops: ops.linear(stored(rows)))
+    compare(build, tokens(len(rows)), rows, bound=1.2e-2, quantization="int8")
 
 
 def test_parts_may_differ_in_format():

@@ -29,11 +29,19 @@ class Device:
     """A set of kernels and a thread pool."""
 
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def add_input_shares(
+        self, rows: NDArray[np.uint8], format: Format, inputs: int, shares: Floats, /
+    ) -> None:
+        """Add each weight's share of its row's sum of squares to its column of `shares`.
+
+        `shares` is [any number of partial sums, `inputs` padded to ROW_ALIGNMENT].
+        """
 
 class Matrix:
     """Packed weights. `allocate` returns zeroed memory that is aligned to 64 bytes.
 
     `group` is 16 for INT6, 32 for INT4, INT5 and BOUNDED_INT8, else a multiple of 16 up to 512.
+    `pack_floats` divides each input's weights by its `input_scales`, and a product undoes that.
     """
 
     def __init__(
@@ -45,6 +53,7 @@ class Matrix:
         group: int,
         has_offsets: bool,
         gated: bool,
+        input_scales: Floats | None,
         allocate: Callable[[int], NDArray[np.uint8]],
     ) -> None: ...
     @property
@@ -98,6 +107,7 @@ class Tape:
         """`cache` is [KV heads, blocks, 2 * BLOCK_SIZE * head_dim padded to ROW_ALIGNMENT]."""
 
     def gather_rows(self, x: Buffer, out: Buffer, /) -> None: ...
+    def gather_columns(self, order: Ints, x: Buffer, out: Buffer, /) -> None: ...
     def forward(self, batch: ForwardBatch[Ints], /) -> None:
         """Replay the instructions, without the GIL."""
 

@@ -16,9 +16,15 @@ class Encoding:
     format: Format
     group: int = 0
     has_offsets: bool = False
+    balanced: bool = False
+    """Whether each input gets a scale of its own before the weights are rounded."""
 
     def __str__(self) -> str:
         return self.format.name.lower().removeprefix("bounded_")
+
+
+WORDS = Encoding(Format.INT16, 256)
+"""As precise as float16, at twice the multiplications per instruction on x86."""
 
 
 def choose_encoding(
@@ -32,16 +38,16 @@ def choose_encoding(
     if isinstance(weights, QuantizedMatrix):
         return _same_grid(weights)
     if config.quantization == "int4" and not is_table:
-        return Encoding(Format.INT4, 32, has_offsets=True)
+        return Encoding(Format.INT4, 32, has_offsets=True, balanced=True)
     if config.quantization:
         if instruction_set == "avx2":
-            return Encoding(Format.BOUNDED_INT8, 32)
-        return Encoding(Format.INT8, 64)
+            return Encoding(Format.BOUNDED_INT8, 32, balanced=True)
+        return Encoding(Format.INT8, 64, balanced=True)
     if config.dtype != "auto":
         return Encoding(FLOAT_FORMATS[config.dtype])
     if instruction_set in ("avx2", "avx512"):
-        return Encoding(Format.INT16, 256)
-    return Encoding(Format.FLOAT16 if weights.dtype == "float16" else Format.BFLOAT16)
+        return WORDS
+    return Encoding(Format.BFLOAT16 if weights.dtype.name == "bfloat16" else Format.FLOAT16)
 
 
 def _same_grid(weights: QuantizedMatrix) -> Encoding:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.batch import Floats, ForwardBatch
+from tokenmill.backends.batch import Floats, ForwardBatch, Ints
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.packing import Packer
+from tokenmill.backends.cpu.packing import Packer, Product
 from tokenmill.backends.cpu.program import Buffers, Instruction, Program, Value
 from tokenmill.backends.ops import AttentionSpec
 from tokenmill.checkpoints.checkpoint import StoredTensor
@@ -76,7 +76,7 @@ class Recorder:
         return self._products([self._packer.gated(gate, up)])
 
     def head(self, weight: StoredTensor) -> Callable[[Value], Value]:
-        return self._products([self._packer.table(weight)])
+        return self._products([Product(self._packer.table(weight))])
 
     def attention(
         self, spec: AttentionSpec
@@ -101,20 +101,26 @@ class Recorder:
         self._record([x], [out], lambda tape, at: tape.gather_rows(at[x], at[out]))
         return out
 
-    def _products(self, matrices: Sequence[_native.Matrix]) -> Callable[[Value], Value]:
+    def _products(self, products: Sequence[Product]) -> Callable[[Value], Value]:
         def layer(x: Value) -> Value:
-            out = Value(sum(matrix.outputs for matrix in matrices), x.per_token)
+            out = Value(sum(matrix.outputs for matrix, _ in products), x.per_token)
+            inputs = [x if order is None else self._reorder(x, order) for _, order in products]
 
             def emit(tape: _native.Tape, at: Buffers) -> None:
                 column = 0
-                for matrix in matrices:
-                    tape.matmul(matrix, column, at[x], at[out])
+                for (matrix, _), source in zip(products, inputs, strict=True):
+                    tape.matmul(matrix, column, at[source], at[out])
                     column += matrix.outputs
 
-            self._record([x], [out], emit)
+            self._record(inputs, [out], emit)
             return out
 
         return layer
+
+    def _reorder(self, x: Value, order: Ints) -> Value:
+        out = Value(x.width, x.per_token)
+        self._record([x], [out], lambda tape, at: tape.gather_columns(order, at[x], at[out]))
+        return out
 
     def _record(
         self,

@@ -30,7 +30,7 @@ struct Destination {
 
   // Stores, and returns the inverse of, the power of two that brings `largest` near 2^13.
   F32 store_unit(F32 largest) const {
-    const F32 unit = F32(U32(clamp(largest, 0x1p-100f, 0x1p126f)) & 0x7F800000) * 0x1p-13f;
+    const F32 unit = F32(U32(clamp(largest, 0x1p-80f, 0x1p126f)) & 0x7F800000) * 0x1p-13f;
     store(layout.units(panel) + vector * kLanes, unit);
     return 1 / unit;
   }
@@ -41,7 +41,7 @@ struct Destination {
 };
 
 template <class W>
-void quantize_columns(const Destination<W>& to, const float* input_scales, F32* columns) {
+KERNEL void quantize_columns(const Destination<W>& to, const float* input_scales, F32* columns) {
   const Layout<W>& layout = to.layout;
   F32 largest[4] = {};
   for (int k = 0; k < layout.inputs; k += kLanes) {
@@ -54,16 +54,15 @@ void quantize_columns(const Destination<W>& to, const float* input_scales, F32* 
     }
   }
   const F32 per_unit = to.store_unit(max(max(largest[0], largest[1]), max(largest[2], largest[3])));
-  for (int k = 0; k < layout.inputs; ++k) columns[k] *= per_unit;
   for (int group = 0; group < layout.groups; ++group) {
     const int first = group * layout.group, count = min(layout.group, layout.inputs - first);
-    const Grid grid = choose_grid<W>(columns + first, count, layout.has_offsets);
-    to.store_grid(group, grid);
-    const Rounder<W::kBits> round(grid);
+    const F32 scale = choose_weight_scale<W>(columns + first, count, per_unit);
+    to.store_grid(group, {scale, F32{}});
+    const F32 per_step = scale != 0 ? per_unit / scale : F32{};
     for (int k = first; k < first + count; k += W::kDepth) {
       I32 codes[W::kDepth];
       UNROLL
-      for (int i = 0; i < W::kDepth; ++i) codes[i] = round(columns[k + i]);
+      for (int i = 0; i < W::kDepth; ++i) codes[i] = nearest_code<W>(columns[k + i] * per_step);
       W::store(to.slice(k), to.vector, codes);
     }
   }

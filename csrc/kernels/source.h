@@ -33,7 +33,7 @@ INLINE void with_items(Format format, const F& f) {
 
 // columns[k] = input k of the kLanes rows from `first`. What lies past the source is zero.
 template <class Item>
-void gather_columns(const std::byte* data, int rows, int inputs, int first, F32* columns) {
+KERNEL void gather_columns(const std::byte* data, int rows, int inputs, int first, F32* columns) {
   const size_t row_bytes = inputs * Item::kBytes;
   const int whole = first + kLanes <= rows ? inputs / kLanes * kLanes : 0;
   data += first * row_bytes;

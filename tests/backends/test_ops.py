@@ -125,11 +125,10 @@ def test_stored_columns_may_be_in_any_order():
     compare(embedding(a), make_batch((0, 0, 37), token_ids=range(37)), bound=4e-4)
 
 
-@pytest.mark.parametrize(("options", "bound"), WIDTHS[4:])
-def test_inputs_with_small_weights_and_large_activations_keep_their_precision(options, bound):
+def test_int4_keeps_the_precision_of_small_weights_on_large_inputs():
     sizes = np.where(np.arange(256) % 16, 1, 1 / 16).astype(np.float32)
     build = per_token(lambda ops: ops.linear(stored(weights(300, 256) * sizes)))
-    compare(build, tokens(8), normal(8, 256) / sizes, bound=bound, **options)
+    compare(build, tokens(8), normal(8, 256) / sizes, bound=1.1e-1, quantization="int4")
 
 
 def test_int8_sums_do_not_overflow_on_parallel_vectors():
@@ -160,7 +159,7 @@ def test_extreme_codes_do_not_overflow(bits, sign):
 def test_parallel_vectors_of_any_magnitude_do_not_overflow(magnitude):
     rows = np.stack([np.ones(1024), np.eye(1024)[5], -np.ones(1024), np.zeros(1024)])
     rows = (rows * magnitude).astype(np.float32)
-    build = per_token(lambda ops: ops.linear(stored(rows)))
+    build = per_token(lambda ops: ops.linear(stored(rows.astype(ml_dtypes.bfloat16))))
     compare(build, tokens(4), rows, bound=1e-3)
 
 

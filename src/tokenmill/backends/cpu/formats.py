@@ -27,22 +27,29 @@ WORDS = Encoding(Format.INT16, 256)
 """As precise as float16, at twice the multiplications per instruction on x86."""
 
 
+_SENSITIVE = ("v_proj.weight", "o_proj.weight", "down_proj.weight")
+"""Rounding these hurts most. They are under half of any block, so int4 stays under 5 bits."""
+
+
 def choose_encoding(
+    name: str,
     weights: FloatArray | QuantizedMatrix,
     config: BackendConfig,
     instruction_set: str,
     *,
     is_table: bool,
 ) -> Encoding:
-    """`is_table` marks the embedding and the head, which 4 bits would hurt most."""
+    """`is_table` marks the embedding and the head, which keep at least 8 bits."""
     if isinstance(weights, QuantizedMatrix):
         return _same_grid(weights)
     if config.quantization == "int4" and not is_table:
-        return Encoding(Format.INT4, 32, has_offsets=True, balanced=True)
+        return Encoding(
+            Format.INT5 if name.endswith(_SENSITIVE) else Format.INT4, 32, balanced=True
+        )
+    if config.quantization and instruction_set == "avx2":
+        return Encoding(Format.BOUNDED_INT8, 32)
     if config.quantization:
-        if instruction_set == "avx2":
-            return Encoding(Format.BOUNDED_INT8, 32, balanced=True)
-        return Encoding(Format.INT8, 64, balanced=True)
+        return Encoding(Format.INT8, 64)
     if config.dtype != "auto":
         return Encoding(FLOAT_FORMATS[config.dtype])
     if instruction_set in ("avx2", "avx512"):

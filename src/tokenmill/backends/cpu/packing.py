@@ -3,9 +3,11 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.backends.batch import Floats, Ints
 from tokenmill.backends.cpu import _native
@@ -14,13 +16,31 @@ from tokenmill.backends.cpu.memory import Arena
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
 from tokenmill.config.sections import BackendConfig
 
-_Weights = FloatArray | QuantizedMatrix
+_BALANCE = 1.25
+"""The power of an input's RMS weight that is moved. 1 to 1.4 did best on SmolLM2-135M and 360M."""
 
 
 class Product(NamedTuple):
     matrix: _native.Matrix
     input_order: Ints | None = None
     """The matrix's column j multiplies input `input_order[j]`."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    weights: FloatArray | QuantizedMatrix
+    encoding: Encoding
+    shape: tuple[int, ...]
+
+    @property
+    def input_order(self) -> Ints | None:
+        return self.weights.column_order if isinstance(self.weights, QuantizedMatrix) else None
+
+    def can_join(self, other: "_Part") -> bool:
+        orders = {
+            None if (o := part.input_order) is None else o.tobytes() for part in (self, other)
+        }
+        return self.encoding == other.encoding and len(orders) == 1
 
 
 class Packer:
@@ -35,44 +55,37 @@ class Packer:
     def table(self, tensor: StoredTensor) -> _native.Matrix:
         """An embedding or a head; one tensor is packed once."""
         if tensor.name not in self._tables:
-            weights = tensor.read()
-            if _order(weights) is not None:
-                weights = tensor.read_float32()
-            encoding = self._encoding(weights, is_table=True)
-            self._tables[tensor.name] = self._pack(encoding, [weights]).matrix
+            part = self._read(tensor, is_table=True)
+            plain = part if part.input_order is None else _as_words(tensor)
+            self._tables[tensor.name] = self._pack([plain]).matrix
         return self._tables[tensor.name]
 
-    def side_by_side(self, parts: Sequence[StoredTensor]) -> list[Product]:
+    def side_by_side(self, tensors: Sequence[StoredTensor]) -> list[Product]:
         """As few matrices as the parts' encodings and sizes allow."""
-        runs: list[list[_Weights]] = []
-        for weights in (part.read() for part in parts):
-            last = runs[-1][-1] if runs else None
-            if (
-                last is None
-                or _shape(last)[0] % _native.ROW_ALIGNMENT
-                or not self._alike(last, weights)
-            ):
+        parts = [self._read(tensor) for tensor in tensors]
+        runs = [[parts[0]]]
+        for last, part in itertools.pairwise(parts):
+            if last.shape[0] % _native.ROW_ALIGNMENT or not last.can_join(part):
                 runs.append([])
-            runs[-1].append(weights)
-        return [self._pack(self._encoding(run[0]), run) for run in runs]
+            runs[-1].append(part)
+        return [self._pack(run) for run in runs]
 
     def gated(self, gate: StoredTensor, up: StoredTensor) -> Product:
-        pair = gate.read(), up.read()
-        if self._alike(*pair):
-            return self._pack(self._encoding(pair[0]), pair, gated=True)
-        # They share each panel, so both take a form that holds either.
-        return self._pack(WORDS, [gate.read_float32(), up.read_float32()], gated=True)
+        pair = self._read(gate), self._read(up)
+        if not pair[0].can_join(pair[1]):  # they share each panel
+            pair = _as_words(gate), _as_words(up)
+        return self._pack(pair, gated=True)
 
-    def _encoding(self, weights: _Weights, is_table: bool = False) -> Encoding:
-        return choose_encoding(weights, self._config, self._instruction_set, is_table=is_table)
+    def _read(self, tensor: StoredTensor, is_table: bool = False) -> _Part:
+        weights = tensor.read()
+        encoding = choose_encoding(
+            tensor.name, weights, self._config, self._instruction_set, is_table=is_table
+        )
+        return _Part(weights, encoding, tensor.shape)
 
-    def _alike(self, a: _Weights, b: _Weights) -> bool:
-        first, second = (None if (order := _order(w)) is None else order.tobytes() for w in (a, b))
-        return self._encoding(a) == self._encoding(b) and first == second
-
-    def _pack(self, encoding: Encoding, parts: Sequence[_Weights], gated: bool = False) -> Product:
-        inputs = _shape(parts[0])[1]
-        starts = [0, *itertools.accumulate(_shape(part)[0] for part in parts)]
+    def _pack(self, parts: Sequence[_Part], gated: bool = False) -> Product:
+        encoding, inputs = parts[0].encoding, parts[0].shape[1]
+        starts = [0, *itertools.accumulate(part.shape[0] for part in parts)]
         self.weights_by_encoding[encoding] += starts[-1] * inputs
         matrix = _native.Matrix(
             self._device,
@@ -86,32 +99,35 @@ class Packer:
             self.arena.allocate,
         )
         for part, start in zip(parts, starts, strict=False):
-            place = (0, start > 0) if gated else (start, False)
-            if isinstance(part, QuantizedMatrix):
-                matrix.pack_codes(part.codes, part.scales, part.offsets, part.bits, *place)
+            weights, place = part.weights, (0, start > 0) if gated else (start, False)
+            if isinstance(weights, QuantizedMatrix):
+                matrix.pack_codes(
+                    weights.codes, weights.scales, weights.offsets, weights.bits, *place
+                )
             else:
-                matrix.pack_floats(part.view(np.uint8), FLOAT_FORMATS[part.dtype.name], *place)
-        return Product(matrix, _order(parts[0]))
+                matrix.pack_floats(*_as_bytes(weights), *place)
+        return Product(matrix, parts[0].input_order)
 
-    def _input_scales(self, parts: Sequence[_Weights], inputs: int) -> Floats:
+    def _input_scales(self, parts: Sequence[_Part], inputs: int) -> Floats:
         """The typical size of each input's weights, relative to the others'.
 
-        Training gives small weights to the inputs that run large. Dividing the size out of the
-        weights and into the activations evens out both, so both round better, with no calibration.
+        Training gives small weights to the inputs that run large, so those weights need the finest
+        steps. Moving the size from the weights to the activations gives them that, uncalibrated.
         """
         shares = np.zeros((16, inputs + -inputs % _native.ROW_ALIGNMENT), np.float32)
         for part in parts:
-            assert not isinstance(part, QuantizedMatrix)
-            source_format = FLOAT_FORMATS[part.dtype.name]
-            self._device.add_input_shares(part.view(np.uint8), source_format, inputs, shares)
+            assert not isinstance(part.weights, QuantizedMatrix)
+            self._device.add_input_shares(*_as_bytes(part.weights), inputs, shares)
         totals = shares.sum(axis=0)[:inputs]
-        relative = totals / (totals.mean() or 1)
-        return np.sqrt(relative.clip(2.0**-10, 2.0**10)).astype(np.float32)
+        relative = (totals / (totals.mean() or 1)).clip(2.0**-8, 2.0**8)
+        scales: Floats = relative ** np.float32(_BALANCE / 2)
+        return scales
 
 
-def _shape(weights: _Weights) -> tuple[int, ...]:
-    return (weights.codes if isinstance(weights, QuantizedMatrix) else weights).shape
+def _as_words(tensor: StoredTensor) -> _Part:
+    """The form that holds any weights."""
+    return _Part(tensor.read_float32(), WORDS, tensor.shape)
 
 
-def _order(weights: _Weights) -> Ints | None:
-    return weights.column_order if isinstance(weights, QuantizedMatrix) else None
+def _as_bytes(weights: FloatArray) -> tuple[NDArray[np.uint8], _native.Format]:
+    return weights.view(np.uint8), FLOAT_FORMATS[weights.dtype.name]

@@ -100,6 +100,4 @@ def grouped_matrix(
     bits = max(bits, 4)
     offsets = None if (zeros == 1 << bits - 1).all() else -scales * zeros
     matrix = QuantizedMatrix(bits, np.ascontiguousarray(codes), scales, offsets, order)
-    # The kernels read their inputs in order, so reordered columns have to go back as floats.
-    runs_on_kernels = order is None and size % _KERNEL_GROUP == 0
-    return matrix if runs_on_kernels else matrix.dequantize()
+    return matrix if size % _KERNEL_GROUP == 0 else matrix.dequantize()

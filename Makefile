@@ -1,11 +1,23 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+EMULATE ?= OFF
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
+BUILD = $(BIN)/cmake --build
+CONFIGURE = $(BIN)/cmake -S . --log-level=WARNING -B
+# Emulated and instrumented kernels take minutes to compile when they are unrolled.
+MODULE = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
+	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+KERNEL_TESTS = $(BIN)/python -m pytest -p tests.native.plugin \
+	tests/backends/test_ops.py tests/backends/test_sampling.py $(ARGS)
+# $(call need,COMMAND,DEBIAN PACKAGE)
+need = @command -v $(1) >/dev/null || { echo "$@ needs $(1). On Debian: apt-get install $(2)" >&2; exit 1; }
+
+.PHONY: test-emulated test-simde test-arm sanitize sanitize-kernels sanitize-pool
 .PHONY: serve test test-slow check format constraints
 
 serve: .venv/.engine
@@ -16,6 +28,45 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow --timeout 1800 $(ARGS)
+
+test-emulated: test-simde test-arm
+
+# The op tests on the AVX-512 and NEON kernels, translated to AVX2.
+test-simde: .venv/.dev
+	$(CONFIGURE) build/simde $(MODULE) -DTOKENMILL_EMULATE=ON
+	$(BUILD) build/simde
+	$(KERNEL_TESTS) --native=build/simde
+
+# Real Arm instructions, on a core with the dot product and on one without.
+test-arm: .venv/.dev
+	$(call need,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)
+	$(call need,qemu-aarch64,qemu-user)
+	$(CONFIGURE) build/arm -DTOKENMILL_DRIVERS=ON -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_EXE_LINKER_FLAGS=-static
+	$(BUILD) build/arm --target compare_kernels
+	qemu-aarch64 -cpu neoverse-n1 build/arm/tests/native/compare_kernels neon
+	qemu-aarch64 -cpu cortex-a53 build/arm/tests/native/compare_kernels portable
+
+sanitize: sanitize-pool sanitize-kernels
+
+# Python is not instrumented, so the runtime is preloaded, with the C++ library whose exceptions it
+# intercepts. pytest must leave the error stream alone, or a report dies with the process.
+sanitize-kernels: FOLDER = build/asan-emulate-$(EMULATE)
+sanitize-kernels: .venv/.dev
+	$(call need,g++,g++)
+	$(CONFIGURE) $(FOLDER) $(MODULE) -DTOKENMILL_EMULATE=$(EMULATE) -DCMAKE_CXX_COMPILER=g++ \
+		-DCMAKE_CXX_FLAGS='-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all'
+	$(BUILD) $(FOLDER)
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+		$(KERNEL_TESTS) --native=$(FOLDER) --capture=sys
+
+sanitize-pool: .venv/.dev
+	$(call need,g++,g++)
+	$(CONFIGURE) build/tsan -DTOKENMILL_DRIVERS=ON -DCMAKE_CXX_COMPILER=g++ \
+		-DCMAKE_CXX_FLAGS='-g1 -fsanitize=thread'
+	$(BUILD) build/tsan --target stress_pool
+	TSAN_OPTIONS=halt_on_error=1 build/tsan/tests/native/stress_pool
 
 check: .venv/.dev
 	$(BIN)/ruff check

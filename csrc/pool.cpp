@@ -11,6 +11,10 @@
 #include <thread>
 #include <vector>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace tokenmill {
 namespace {
 
@@ -175,6 +179,10 @@ std::byte* Pool::scratch(size_t bytes) {
     state_->scratch.reset(new CacheLine[2 * lines]);
     state_->scratch_lines = 2 * lines;
   }
+#ifdef __SANITIZE_ADDRESS__
+  __asan_poison_memory_region(state_->scratch.get(), state_->scratch_lines * sizeof(CacheLine));
+  __asan_unpoison_memory_region(state_->scratch.get(), bytes);
+#endif
   return reinterpret_cast<std::byte*>(state_->scratch.get());
 }
 

@@ -9,7 +9,7 @@ namespace tokenmill::avx512 {
 
 constexpr int kLanes = 16;
 constexpr int kPanelVectors = 2;
-constexpr int kTileRows = 6;
+constexpr int kTileRows = 8;
 constexpr int kAccumulators = 24;
 
 enum class ByteDot { kUnsigned, kSigned, kHalves };

@@ -1,0 +1,219 @@
+// Holds the fastest kernels that the CPU has against the portable ones. It needs no Python, so it
+// runs cross-compiled under an emulator. Usage: compare_kernels SET, the set that must be chosen.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace tokenmill {
+namespace {
+
+using Floats = std::vector<float>;
+using Ints = std::vector<int32_t>;
+
+Floats normal(size_t count, int seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> distribution;
+  Floats values(count);
+  for (float& value : values) value = distribution(random);
+  return values;
+}
+
+int padded(int width) { return (width + kRowAlignment - 1) / kRowAlignment * kRowAlignment; }
+
+// Gaussian until it is written.
+struct Table {
+  Table(int count, int width, int seed = 0)
+      : memory(normal(count * padded(width), seed)),
+        rows{memory.data(), count, width, size_t(padded(width))} {}
+
+  void append_to(Floats& values) const {
+    for (int row = 0; row < rows.count; ++row) {
+      const float* first = rows.data + row * rows.stride;
+      values.insert(values.end(), first, first + rows.width);
+    }
+  }
+
+  Floats memory;
+  Rows rows;
+};
+
+// Products for every height of a tile, and rows read back. `bits` packs codes in place of floats.
+Floats multiply(const Kernels& kernels, Pool& pool, Matrix matrix, int bits) {
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  std::vector<Line> memory(kernels.packed_bytes(matrix) / sizeof(Line) + 1);
+  matrix.data = memory[0].bytes;
+  const int outputs = matrix.outputs, inputs = matrix.inputs;
+  for (int up = 0; up <= matrix.gated; ++up) {
+    const Floats weights = normal(outputs * inputs, 1 + up);
+    if (bits) {
+      std::mt19937 random(up);
+      std::vector<uint8_t> codes(weights.size());
+      for (uint8_t& code : codes) code = random() % (1 << bits);
+      const float* offsets = matrix.has_offsets ? &weights[weights.size() / 2] : nullptr;
+      const CodeSource source = {codes.data(), weights.data(), offsets,
+                                 outputs,      matrix.group,   bits};
+      kernels.pack_codes(pool, matrix, source, {0, bool(up)});
+    } else {
+      const auto* bytes = reinterpret_cast<const std::byte*>(weights.data());
+      kernels.pack_floats(pool, matrix, {Format::kFloat32, bytes, outputs}, {0, bool(up)});
+    }
+  }
+  Floats results;
+  for (int rows = 1; rows <= 13; ++rows) {
+    const Table x(rows, inputs, 3), out(rows, outputs);
+    kernels.matmul(pool, matrix, x.rows, out.rows);
+    out.append_to(results);
+  }
+  if (!matrix.gated) {
+    const Ints tokens = {0, outputs - 1, 17};
+    const Table out(tokens.size(), inputs);
+    kernels.embed(pool, matrix, tokens.data(), out.rows);
+    out.append_to(results);
+  }
+  return results;
+}
+
+Floats normalize(const Kernels& kernels, Pool& pool) {
+  const Table x(19, 577, 1), residual(19, 577, 2), sum(19, 577), out(19, 577);
+  kernels.norm(pool, normal(577, 3).data(), 0.01, x.rows, residual.rows, sum.rows, out.rows);
+  Floats results;
+  sum.append_to(results);
+  out.append_to(results);
+  return results;
+}
+
+// A prompt, then steps of one and two tokens over several tiles of context.
+Floats attend(const Kernels& kernels, Pool& pool, int heads, int kv_heads, int dim) {
+  constexpr int kBlocks = 20;
+  std::vector<Half> cache(kv_heads * kBlocks * 2 * kBlockSize * padded(dim), 0x7E00);
+  const Attention layer = {heads, kv_heads, dim, 1 / std::sqrt(float(dim)), cache.data(), kBlocks};
+  Ints blocks(kBlocks);
+  std::iota(blocks.rbegin(), blocks.rend(), 0);
+  Floats results;
+  int start = 0;
+  for (const int tokens : {270, 1, 2}) {
+    Ints positions(tokens);
+    std::iota(positions.begin(), positions.end(), start);
+    const Ints offsets = {0, tokens}, tables = {0};
+    const Batch batch = {.tokens = tokens,
+                         .spans = 1,
+                         .table_width = kBlocks,
+                         .positions = positions.data(),
+                         .span_offsets = offsets.data(),
+                         .span_tables = tables.data(),
+                         .block_tables = blocks.data()};
+    const Table qkv(tokens, (heads + 2 * kv_heads) * dim, start), angles(tokens, dim / 2, 1);
+    const Table out(tokens, heads * dim);
+    kernels.attend(pool, layer, batch, qkv.rows, angles.rows, out.rows);
+    out.append_to(results);
+    start += tokens;
+  }
+  return results;
+}
+
+// Each of the settings in and out of force. Ids count for more than the bound, so they must match.
+Floats sample(const Kernels& kernels, Pool& pool) {
+  constexpr int kRows = 32, kVocabulary = 333, kTop = 3;
+  const Table logits(kRows, kVocabulary);
+  Ints none(kRows, -1), num_top(kRows, kTop), no_edits(kRows + 1), top_ks, mask_rows;
+  Floats temperatures, min_ps, top_ps;
+  std::vector<uint64_t> keys;
+  for (int row = 0; row < kRows; ++row) {
+    temperatures.push_back(row & 1 ? 0.8 : 0);
+    top_ks.push_back(row & 2 ? 20 : 0);
+    top_ps.push_back(row & 4 ? 0.6 : 1);
+    min_ps.push_back(row & 8 ? 0.1 : 0);
+    mask_rows.push_back(row & 16 ? 0 : -1);
+    keys.push_back(row * 0x9E3779B97F4A7C15);
+  }
+  const std::vector<uint32_t> mask(kVocabulary / 32 + 1, 0x5A3C96E1);
+  Ints tokens(kRows), ranks(kRows), top_ids(kRows * kTop);
+  Floats results(kRows + kRows * kTop);
+  const Draws draws = {.targets = none.data(),
+                       .num_top = num_top.data(),
+                       .top_ks = top_ks.data(),
+                       .edit_offsets = no_edits.data(),
+                       .mask_rows = mask_rows.data(),
+                       .noise_keys = keys.data(),
+                       .temperatures = temperatures.data(),
+                       .min_ps = min_ps.data(),
+                       .top_ps = top_ps.data(),
+                       .masks = mask.data()};
+  kernels.sample(pool, logits.rows, draws,
+                 {tokens.data(), ranks.data(), top_ids.data(), &results[0], &results[kRows], kTop});
+  for (const Ints& ids : {tokens, ranks, top_ids}) {
+    for (const int id : ids) results.push_back(id % 16), results.push_back(id / 16);
+  }
+  return results;
+}
+
+double relative_error(const Floats& actual, const Floats& expected) {
+  double difference = 0, size = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    difference += std::pow(double(actual[i]) - expected[i], 2);
+    size += std::pow(expected[i], 2);
+  }
+  return std::sqrt(difference / size);
+}
+
+int compare(const Kernels& fast, const Kernels& portable) {
+  Pool pool(3);
+  int passed = 0, failed = 0;
+  const auto check = [&](const std::string& name, double bound, const auto& op, auto... arguments) {
+    const double error =
+        relative_error(op(fast, pool, arguments...), op(portable, pool, arguments...));
+    ++(error < bound ? passed : failed);
+    if (!(error < bound)) std::printf("%s: error %.1e, bound %.1e\n", name.c_str(), error, bound);
+  };
+  const struct {
+    const char* name;
+    Format format;
+    int group, bits;
+  } formats[] = {{"float32", Format::kFloat32},   {"float16", Format::kFloat16},
+                 {"bfloat16", Format::kBFloat16}, {"int16", Format::kInt16, 256},
+                 {"int8", Format::kInt8, 64, 8},  {"int6", Format::kInt6, 16, 6},
+                 {"int5", Format::kInt5, 32, 5},  {"int4", Format::kInt4, 32, 4}};
+  for (const auto& [name, format, group, bits] : formats) {
+    for (const bool gated : {false, true}) {
+      for (int offsets = 0; offsets <= (bits > 0); ++offsets) {
+        const std::string title =
+            std::string(name) + (gated ? ", gated" : "") + (offsets ? ", offsets" : "");
+        // A sum of squares that differs in its last bit can move 16-bit codes by one.
+        const double bound = format == Format::kInt16 ? 1e-4 : 1e-5;
+        check(title, bound, multiply, Matrix{format, 37, 301, group, bool(offsets), gated}, 0);
+        if (!bits) continue;
+        const Matrix matrix = {format, 37, 320, group, bool(offsets), gated};
+        check(title + ", from codes", bound, multiply, matrix, bits);
+      }
+    }
+  }
+  check("norm", 1e-6, normalize);
+  check("attention, 4 heads of 16", 1e-5, attend, 4, 2, 16);
+  check("attention, 3 heads of 64", 1e-5, attend, 3, 1, 64);
+  check("attention, 5 heads of 40", 1e-5, attend, 5, 1, 40);
+  check("sampling", 1e-6, sample);
+  std::printf("%s: %d passed, %d failed\n", fast.name, passed, failed);
+  return failed > 0;
+}
+
+}  // namespace
+}  // namespace tokenmill
+
+int main(int count, char** arguments) {
+  const auto* tables = tokenmill::available_kernels();
+  if (count != 2 || std::strcmp(arguments[1], tables[0]->name) != 0) {
+    std::fprintf(stderr, "this CPU chooses %s; give that name as the argument\n", tables[0]->name);
+    return 2;
+  }
+  const auto* last = tables;
+  while (last[1]) ++last;
+  return tokenmill::compare(**tables, **last);
+}

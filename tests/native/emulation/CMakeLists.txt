@@ -1,0 +1,13 @@
+# The headers in include/ shadow the compiler's, so csrc compiles unchanged.
+find_path(SIMDE_DIR simde/arm/neon.h)
+if(NOT SIMDE_DIR)
+  message(FATAL_ERROR "Emulation needs the SIMDe headers. On Debian: apt-get install libsimde-dev")
+endif()
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  message(FATAL_ERROR "Emulation needs an x86-64 machine with AVX2")
+endif()
+
+include_directories(SYSTEM include ${SIMDE_DIR})
+target_sources(kernels PRIVATE dispatch.cpp)
+add_kernels(avx512 -mavx2 -mfma -mf16c -Wno-psabi)
+add_kernels(neon -mavx2 -mfma -mf16c -Wno-psabi)

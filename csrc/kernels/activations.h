@@ -23,21 +23,29 @@ struct InputTile {
 // All rows, as tiles of nearly equal size.
 template <class W>
 struct Inputs {
-  Inputs(Pool& pool, const Layout<W>& layout, int rows)
-      : rows(rows), tiles(ceil_div(rows, kTileRows)), inputs(layout.inputs), groups(layout.groups) {
-    const size_t code_bytes = rows * inputs * sizeof(typename W::Input);
-    std::byte* scratch = pool.scratch(code_bytes + rows * groups * sizeof(InputGroup));
-    codes = reinterpret_cast<typename W::Input*>(scratch);
-    group_data = reinterpret_cast<InputGroup*>(scratch + code_bytes);
+  static size_t code_bytes(const Layout<W>& layout, size_t rows) {
+    return rows * layout.inputs * sizeof(typename W::Input);
   }
 
+  static size_t bytes(const Layout<W>& layout, size_t rows) {
+    return code_bytes(layout, rows) + rows * layout.groups * sizeof(InputGroup);
+  }
+
+  Inputs(std::byte* memory, const Layout<W>& layout, int rows)
+      : tiles(ceil_div(rows, kTileRows)),
+        size(rows / tiles),
+        larger(rows % tiles),
+        inputs(layout.inputs),
+        groups(layout.groups),
+        codes(reinterpret_cast<typename W::Input*>(memory)),
+        group_data(reinterpret_cast<InputGroup*>(memory + code_bytes(layout, rows))) {}
+
   InputTile<W> operator[](int tile) const {
-    const int size = rows / tiles, larger = rows % tiles;
     const int first = tile * size + min(tile, larger);
     return {codes + first * inputs, group_data + first * groups, first, size + (tile < larger)};
   }
 
-  int rows, tiles;
+  int tiles, size, larger;  // The first `larger` tiles have a row more than `size`.
   size_t inputs, groups;
   typename W::Input* codes;
   InputGroup* group_data;

@@ -5,14 +5,24 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
-template <class W, int Rows>
-INLINE void multiply_slice(const std::byte* slice, const typename W::Input* codes,
+// Where a tile gets its weights. When several tiles share a panel that takes work to unpack, the
+// first saves the operands for the others.
+enum class Operands { kUnpack, kUnpackAndSave, kSaved };
+
+template <class W>
+constexpr bool kTakesUnpacking = W::kBits * W::kPerStep < 32;
+
+template <class W, int Rows, Operands From>
+INLINE void multiply_slice(const std::byte* slice, U32* saved, const typename W::Input* codes,
                            U32 (&sums)[Rows][kPanelVectors]) {
   UNROLL
   for (int step = 0; step < W::kDepth / W::kPerStep; ++step) {
     U32 weights[kPanelVectors];
     UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) weights[v] = W::load(slice, step, v);
+    for (int v = 0; v < kPanelVectors; ++v, ++saved) {
+      weights[v] = From == Operands::kSaved ? *saved : W::load(slice, step, v);
+      if constexpr (From == Operands::kUnpackAndSave) *saved = weights[v];
+    }
     UNROLL
     for (int row = 0; row < Rows; ++row) {
       const U32 x = splat_bits(load<uint32_t>(codes + row * W::kDepth + step * W::kPerStep));
@@ -41,9 +51,9 @@ INLINE void add_group(const Half* scales, const InputGroup* inputs,
 }
 
 // result[row] = one tile of inputs times one panel.
-template <class W, int Rows>
+template <class W, int Rows, Operands From>
 KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const InputTile<W>& tile,
-                          F32 (*result)[kPanelVectors]) {
+                          U32* saved, F32 (*result)[kPanelVectors]) {
   const Layout<W> layout = shared_layout;
   const typename W::Input* codes = tile.codes;
   const InputGroup* inputs = tile.groups;
@@ -55,17 +65,20 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
     each<Rows, kPanelVectors>([&](int row, int v) {
       sums[row][v] = W::kInteger ? splat_bits(inputs[row].start) : U32{};
     });
-    const auto next_slice = [&] {
+    const auto next_slice = [&]() __attribute__((always_inline)) {
       const std::byte* slice = layout.slice(index++);
+      constexpr size_t kFetched = From == Operands::kSaved ? 0 : Layout<W>::kSliceBytes;
       UNROLL
-      for (size_t line = 0; line < layout.kSliceBytes; line += 64) {
+      for (size_t line = 0; line < kFetched; line += 64) {
         __builtin_prefetch(slice + layout.kSliceBytes + line);  // This plane's next slice.
       }
-      multiply_slice<W, Rows>(slice, codes, sums);
+      multiply_slice<W, Rows, From>(slice, saved, codes, sums);
+      saved += W::kDepth / W::kPerStep * kPanelVectors;
       codes += Rows * W::kDepth;
     };
     if constexpr (W::kFixedGroup) {
-      each<1, W::kFixedGroup / W::kDepth>([&](int, int) { next_slice(); });
+      UNROLL
+      for (int k = 0; k < W::kFixedGroup; k += W::kDepth) next_slice();
     } else {
       for (const size_t group_end = min(index + group_slices, end); index < group_end;)
         next_slice();
@@ -85,19 +98,24 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
 
 INLINE F32 silu(F32 x) { return x / (1 + exp2(min(x * -kLog2E, splat(126)))); }
 
+// Writes `rows` rows of one panel's results, from `out` on.
 template <class W>
-INLINE void store_row(const Matrix& matrix, const Layout<W>& layout, int panel,
-                      const F32 (&totals)[kPanelVectors], float* out) {
-  const auto value = [&](int v) {
-    return W::kInteger ? totals[v] * load(layout.units(panel) + v * kLanes) : totals[v];
+KERNEL void store_tile(const Matrix& matrix, const float* units, int first_output,
+                       const F32 (*totals)[kPanelVectors], int rows, float* out, size_t stride) {
+  const auto value = [&](int row, int v) {
+    return W::kInteger ? totals[row][v] * load(units + v * kLanes) : totals[row][v];
   };
-  UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) {
-    if (matrix.gated && v % 2) continue;
-    const int column = (panel * kPanelVectors + v) * kLanes >> matrix.gated;
-    if (column >= matrix.outputs) break;
-    const F32 result = matrix.gated ? silu(value(v)) * value(v | 1) : value(v);
-    store_first(out + column, result, matrix.outputs - column);
+  const auto write = [&](int vector, const auto& result) {
+    const int column = first_output + vector * kLanes, count = matrix.outputs - column;
+    for (int row = 0; row < rows; ++row)
+      store_first(out + row * stride + column, result(row), count);
+  };
+  if (matrix.gated) {
+    for (int v = 0; v < kPanelVectors; v += 2) {
+      write(v / 2, [&](int row) { return silu(value(row, v)) * value(row, v + 1); });
+    }
+  } else {
+    for (int v = 0; v < kPanelVectors; ++v) write(v, [&](int row) { return value(row, v); });
   }
 }
 
@@ -107,24 +125,39 @@ constexpr size_t kBandBytes = 1 << 20;
 template <class W>
 void matmul_as(Pool& pool, const Matrix& matrix, Rows x, Rows out) {
   const Layout<W> layout(matrix);
-  const Inputs<W> inputs(pool, layout, x.count);
+  const size_t panel_operands = layout.inputs / W::kPerStep * kPanelVectors;
+  const size_t saved_bytes = pool.threads() * panel_operands * sizeof(U32);
+  std::byte* scratch = pool.scratch(saved_bytes + Inputs<W>::bytes(layout, x.count));
+  const Inputs<W> inputs(scratch + saved_bytes, layout, x.count);
   pool.run(inputs.tiles,
            [&](int tile, int) { prepare_tile(layout, matrix.input_scales, x, inputs[tile]); });
 
-  const size_t input_bytes = x.count * inputs.inputs * sizeof(typename W::Input);
-  const int bands = min<size_t>(ceil_div(input_bytes, kBandBytes), ceil_div(inputs.tiles, 8));
-  pool.run(bands * layout.panels, [&](int chunk, int) {
+  const size_t input_bytes = Inputs<W>::bytes(layout, x.count);
+  const int bands = min<size_t>(ceil_div(input_bytes, kBandBytes), ceil_div(inputs.tiles, 12));
+  pool.run(bands * layout.panels, [&](int chunk, int thread) {
     const int band = chunk / layout.panels, panel = chunk % layout.panels;
     const int begin = inputs.tiles * band / bands, end = inputs.tiles * (band + 1) / bands;
+    const int first_output = panel * kPanelWidth >> matrix.gated;
+    U32* saved = reinterpret_cast<U32*>(scratch) + thread * panel_operands;
     for (int index = begin; index < end; ++index) {
       const InputTile<W> tile = inputs[index];
-      F32 totals[kTileRows][kPanelVectors];
-      with_constant<kTileRows>(
-          tile.rows, [&]<int Rows>() { multiply_tile<W, Rows>(layout, panel, tile, totals); });
+      float* rows = out.data + tile.first_row * out.stride;
       for (int row = 0; row < tile.rows; ++row) {
-        store_row(matrix, layout, panel, totals[row],
-                  out.data + (tile.first_row + row) * out.stride);
+        __builtin_prefetch(rows + row * out.stride + first_output, 1);
       }
+      F32 totals[kTileRows][kPanelVectors];
+      with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
+        auto kernel = multiply_tile<W, Rows, Operands::kUnpack>;
+        // Tiles are nearly equal, so there are no small ones when there are several.
+        if constexpr (kTakesUnpacking<W> && 2 * Rows >= kTileRows) {
+          if (end - begin > 1) {
+            kernel = index == begin ? multiply_tile<W, Rows, Operands::kUnpackAndSave>
+                                    : multiply_tile<W, Rows, Operands::kSaved>;
+          }
+        }
+        kernel(layout, panel, tile, saved, totals);
+      });
+      store_tile<W>(matrix, layout.units(panel), first_output, totals, tile.rows, rows, out.stride);
     }
   });
 }

@@ -9,7 +9,7 @@ namespace tokenmill::avx2 {
 
 constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
-constexpr int kTileRows = 5;
+constexpr int kTileRows = 6;
 constexpr int kAccumulators = 12;
 
 enum class ByteDot { kUnsigned, kSigned, kHalves };

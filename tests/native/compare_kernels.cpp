@@ -1,5 +1,6 @@
 // Holds the fastest kernels that the CPU has against the portable ones. It needs no Python, so it
 // runs cross-compiled under an emulator. Usage: compare_kernels SET, the set that must be chosen.
+// Not for AVX2, which rounds the inputs of its 8-bit products in another way.
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -51,6 +52,11 @@ Floats multiply(const Kernels& kernels, Pool& pool, Matrix matrix, int bits) {
   std::vector<Line> memory(kernels.packed_bytes(matrix) / sizeof(Line) + 1);
   matrix.data = memory[0].bytes;
   const int outputs = matrix.outputs, inputs = matrix.inputs;
+  Floats input_scales(inputs + kInputAlignment, 1);
+  if (matrix.format >= Format::kInt16) {
+    for (int k = 0; k < inputs; ++k) input_scales[k] = 1 + k % 5 / 4.f;
+  }
+  matrix.input_scales = input_scales.data();
   for (int up = 0; up <= matrix.gated; ++up) {
     const Floats weights = normal(outputs * inputs, 1 + up);
     if (bits) {
@@ -78,6 +84,16 @@ Floats multiply(const Kernels& kernels, Pool& pool, Matrix matrix, int bits) {
     kernels.embed(pool, matrix, tokens.data(), out.rows);
     out.append_to(results);
   }
+  return results;
+}
+
+Floats add_shares(const Kernels& kernels, Pool& pool) {
+  const Floats weights = normal(37 * 301, 1);
+  const Table shares(4, 301);
+  const auto* bytes = reinterpret_cast<const std::byte*>(weights.data());
+  kernels.add_input_shares(pool, {Format::kFloat32, bytes, 37}, shares.rows);
+  Floats results;
+  shares.append_to(results);
   return results;
 }
 
@@ -195,6 +211,7 @@ int compare(const Kernels& fast, const Kernels& portable) {
       }
     }
   }
+  check("input shares", 1e-6, add_shares);
   check("norm", 1e-6, normalize);
   check("attention, 4 heads of 16", 1e-5, attend, 4, 2, 16);
   check("attention, 3 heads of 64", 1e-5, attend, 3, 1, 64);

@@ -3,8 +3,10 @@
 import pytest
 
 from tokenmill import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from tokenmill.engine.startup import start_engine
 from tokenmill.frontend.generation import Generation
 from tokenmill.frontend.preparation import RequestPreparer
+from tokenmill.frontend.router import Router
 from tokenmill.messages.request import EngineOutput, TokenScore
 
 REPLY = "one 🦩 two three four five"
@@ -126,3 +128,11 @@ def test_a_stop_string_cuts_only_where_the_grammar_is_complete(
         include_stop_str_in_output=keep,
     )[-1]
     assert (last.text, last.finish_reason) == (text, "length" if text == REPLY else "stop")
+
+
+def test_an_abort_that_overtakes_its_request_still_ends_it(start, llm):
+    router, generation = Router(start_engine(llm.args, llm.checkpoint)), start()
+    router.abort(generation)
+    router.add(generation)
+    assert not router.engine.has_work
+    assert generation.take().outputs[0].finish_reason == "abort"

@@ -15,6 +15,8 @@ class Router:
         self._unfinished: dict[RequestId, tuple[Generation, Choice]] = {}
 
     def add(self, generation: Generation) -> None:
+        if generation.finished:  # Another thread's abort got here first.
+            return
         for choice in generation.choices:
             self._unfinished[choice.sequence.id] = generation, choice
             self.engine.add(choice.sequence, choice.constraint)

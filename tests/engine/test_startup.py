@@ -1,8 +1,9 @@
 import logging
+import math
 
 import pytest
 
-from tokenmill import LLM, EngineArgs
+from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.engine.machine import Machine
 from tokenmill.engine.startup import start_engine
@@ -13,6 +14,8 @@ from tokenmill.errors import ConfigError
     ("options", "complaint"),
     [
         ({"max_model_len": 4096}, "max_model_len is 4096.*at most 2048"),
+        ({"max_model_len": -2}, "max_model_len must be"),
+        ({"max_num_seqs": -1}, "max_num_seqs must be"),
         ({"kv_cache_memory_bytes": 100}, "one block takes 4096"),
         ({"kv_cache_memory_bytes": 2**55}, "bytes of memory are available"),
         ({"backend": "torch", "quantization": "int8"}, "needs backend='cpu'"),
@@ -37,3 +40,19 @@ def test_the_cache_and_the_threads_follow_the_machine(tiny_model, monkeypatch, c
     assert engine.stats().num_blocks == 100
     assert "3 threads" in caplog.text
     assert "up to 1601 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(("blocks", "length"), [(2, 33), (200, 2048)])
+def test_a_length_of_minus_one_is_the_longest_that_fits(tiny_model, blocks, length):
+    with LLM(tiny_model, max_model_len=-1, kv_cache_memory_bytes=blocks * 4096) as llm:
+        prompt = {"prompt_token_ids": [300] * (length - 3)}
+        (output,) = llm.generate(prompt, SamplingParams(max_tokens=99, ignore_eos=True))
+    assert (llm.model_config.max_model_len, len(output.outputs[0].token_ids)) == (length, 3)
+
+
+def test_unlimited_logprobs_are_the_whole_distribution(tiny_model):
+    with LLM(tiny_model, max_logprobs=-1) as llm:
+        (output,) = llm.generate("Hi", SamplingParams(max_tokens=1, logprobs=-1, detokenize=False))
+    scores = output.outputs[0].logprobs[0].values()
+    assert sorted(score.rank for score in scores) == list(range(1, 49153))
+    assert math.fsum(math.exp(score.logprob) for score in scores) == pytest.approx(1, abs=1e-4)

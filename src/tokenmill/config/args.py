@@ -23,6 +23,7 @@ _RANGES = {
     "kv_cache_memory_bytes": (1, 2**60),
     "max_logprobs": (0, 2**30),
 }
+_TAKE_MINUS_ONE = ("max_model_len", "max_logprobs")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class EngineArgs:
     """Compute threads. By default, as many as the affinity mask and the cgroup quota allow."""
 
     max_model_len: int | None = None
-    """The most tokens of prompt and reply together. By default, the model's own limit."""
+    """The most tokens of prompt and reply together. By default, the model's own limit; with -1,
+    as much of that as the KV cache holds."""
 
     max_num_seqs: int = 256
     """The most sequences that run at once."""
@@ -59,7 +61,7 @@ class EngineArgs:
     """The most tokens in one step. Longer prompts are computed in chunks."""
 
     kv_cache_memory_bytes: int | None = None
-    """The size of the KV cache. By default, half of the memory that is available after loading."""
+    """The size of the KV cache. By default, up to half of the memory left after loading."""
 
     enable_prefix_caching: bool = True
     """Reuse the KV cache of prompt prefixes that were computed before."""
@@ -71,7 +73,7 @@ class EngineArgs:
     """Seeds the requests that bring no seed. By default each gets a fresh random one."""
 
     max_logprobs: int = 20
-    """The most alternatives per token that a request may ask for."""
+    """The most alternatives per token that a request may ask for; -1 sets no limit."""
 
     generation_config: str = "auto"
     """Sampling defaults: `auto` takes the model's, `vllm` none; or a folder or JSON file."""
@@ -90,7 +92,9 @@ class EngineArgs:
             raise ConfigError(complaint)
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None and not least <= value <= most:
+            if value is None or (value == -1 and name in _TAKE_MINUS_ONE):
+                continue
+            if not least <= value <= most:
                 raise ConfigError(f"{name} must be from {least} to {most}, got {value}")
 
 

@@ -1,13 +1,15 @@
 """From options and a checkpoint to a running engine."""
 
+import dataclasses
 import importlib.util
 import logging
+from collections.abc import Mapping
 from typing import assert_never
 
 from tokenmill.backends.backend import Backend
 from tokenmill.backends.ops import T
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.config.args import EngineArgs
+from tokenmill.config.args import Dtype, EngineArgs
 from tokenmill.config.sections import (
     BLOCK_SIZE,
     BackendConfig,
@@ -28,11 +30,13 @@ logger = logging.getLogger(__name__)
 
 _MIN_LOGIT_ROWS = 256
 """Lets a prompt be scored in large chunks even when few sequences may run."""
+_DTYPE_ALIASES: Mapping[Dtype, Dtype] = {"half": "float16", "float": "float32"}
 
 
 def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     spec = describe_model(checkpoint)
-    max_model_len = args.max_model_len or spec.context_length
+    asked = args.max_model_len
+    max_model_len = spec.context_length if asked is None or asked == -1 else asked
     if max_model_len > spec.context_length:
         raise ConfigError(
             f"max_model_len is {max_model_len}, but {checkpoint.name} "
@@ -40,11 +44,7 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
         )
     model = ModelConfig(checkpoint.name, spec.vocab_size, max_model_len)
     config = BackendConfig(
-        dtype="float16"
-        if args.dtype == "half"
-        else "float32"
-        if args.dtype == "float"
-        else args.dtype,
+        dtype=_DTYPE_ALIASES.get(args.dtype, args.dtype),
         quantization=args.quantization,
         num_threads=args.num_threads or Machine().num_threads(),
     )
@@ -82,6 +82,8 @@ def _start(
     scheduler = SchedulerConfig(
         limits, num_blocks, args.enable_prefix_caching, args.scheduling_policy
     )
+    if args.max_model_len == -1 and scheduler.max_request_len < model.max_model_len:
+        model = dataclasses.replace(model, max_model_len=scheduler.max_request_len)
     runner = backend.start(decoder, limits, num_blocks)
     logger.info(
         "Loaded %s: %s, %d threads, a KV cache of %s tokens (%.2f GiB)",

@@ -59,7 +59,7 @@ class RequestPreparer:
         self._vocab_size = config.model.vocab_size
         self._max_model_len = config.model.max_model_len
         self._max_request_len = config.scheduler.max_request_len
-        self._max_logprobs = args.max_logprobs
+        self._max_logprobs = self._vocab_size if args.max_logprobs == -1 else args.max_logprobs
         self._has_priorities = config.scheduler.policy == "priority"
         self._eos_token_ids = frozenset(
             id_ for id_ in checkpoint.eos_token_ids if 0 <= id_ < self._vocab_size

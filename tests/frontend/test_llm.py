@@ -38,6 +38,14 @@ def test_every_form_of_a_prompt_gives_the_same_reply(llm, tokenizer):
     assert llm.generate([]) == []
 
 
+def test_a_list_of_ids_is_one_prompt(llm, tokenizer):
+    ids = tokenizer.encode(PROMPT)
+    outputs = llm.generate(ids, GREEDY) + llm.generate([ids, ids], GREEDY)
+    assert [output.outputs for output in outputs] == [[reply(llm)]] * 3
+    with pytest.raises(InvalidRequestError, match="integer token ids, got 'a'"):
+        llm.generate([5, "a"])
+
+
 def test_chat_is_generate_on_the_rendered_template(llm):
     chats = [[{"role": "user", "content": text}] for text in ("Hi", "Why?")]
     for chat, output in zip(chats, llm.chat(chats, GREEDY), strict=True):

@@ -54,6 +54,8 @@ class PromptEncoder:
     def _unpack(self, prompt: object) -> tuple[str | None, object, str]:
         if isinstance(prompt, str):
             return prompt, None, ""
+        if isinstance(prompt, list):
+            return None, prompt, ""
         if isinstance(prompt, ChatPrompt):
             salt = _optional_text(prompt.cache_salt, "cache_salt")
             return self._tokenizer.render_chat(prompt), None, salt or ""
@@ -71,7 +73,7 @@ class PromptEncoder:
             if text is not None or token_ids is not None:
                 return text, token_ids, salt or ""
         raise InvalidRequestError(
-            'a prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}, '
+            'a prompt is a string, a list of ids, {"prompt": text} or {"prompt_token_ids": ids}, '
             f"got {reprlib.repr(prompt)}",
             "prompt",
         )

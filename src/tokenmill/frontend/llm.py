@@ -1,5 +1,6 @@
 """`LLM`: a batch of prompts in, their replies out."""
 
+import numbers
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -148,6 +149,8 @@ class LLM(LoadedModel):
 
 
 def _as_batch(prompts: object) -> list[object]:
+    if isinstance(prompts, list) and prompts and isinstance(prompts[0], numbers.Integral):
+        return [prompts]
     if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
         return list(prompts)
     return [prompts]

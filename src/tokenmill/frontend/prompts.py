@@ -45,7 +45,7 @@ class ChatPrompt:
     cache_salt: str | None = None
 
 
-PromptType: TypeAlias = str | TextPrompt | TokensPrompt | ChatPrompt
+PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt | ChatPrompt
 
 
 def check_unicode(text: str, param: str) -> None:

@@ -310,3 +310,13 @@ def test_the_progress_bar_is_for_terminals(llm, capsys, monkeypatch):
 def test_the_fingerprint_follows_the_arithmetic(llm, tiny_model):
     with LLM(tiny_model, max_num_seqs=2) as same, LLM(tiny_model, quantization="int8") as other:
         assert llm.fingerprint == same.fingerprint != other.fingerprint
+
+
+def test_numpy_integers_and_paths_act_as_plain_values(tiny_model, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ 'a b c d' }}")
+    sizes = {"max_model_len": np.uint16(2048), "max_num_seqs": np.uint8(200)}
+    with LLM(tiny_model, chat_template=tmp_path / "chat.jinja", **sizes) as llm:
+        params = SamplingParams(truncate_prompt_tokens=np.uint32(2), max_tokens=np.int8(1))
+        (output,) = llm.chat([{"role": "user", "content": ""}], params)
+    assert output.prompt_token_ids == llm.get_tokenizer().encode(" c d")
+    assert type(llm.model_config.max_model_len) is int

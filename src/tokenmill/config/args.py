@@ -2,12 +2,11 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
-from tokenmill.config.fields import mistyped_fields, unknown_names
+from tokenmill.config.fields import mistyped_fields, simplify_fields, unknown_names
 from tokenmill.errors import ConfigError
 
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
@@ -85,9 +84,7 @@ class EngineArgs:
     """A Jinja file, or Jinja source, to use in place of the model's chat template."""
 
     def __post_init__(self) -> None:
-        model: object = self.model
-        if isinstance(model, os.PathLike):
-            object.__setattr__(self, "model", os.fspath(model))
+        simplify_fields(self)
         for _, complaint in mistyped_fields(self):
             raise ConfigError(complaint)
         for name, (least, most) in _RANGES.items():

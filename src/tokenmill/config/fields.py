@@ -5,6 +5,7 @@ import difflib
 import functools
 import math
 import numbers
+import os
 import reprlib
 import types
 import typing
@@ -19,6 +20,17 @@ def unknown_names(cls: type, names: Iterable[str]) -> Iterator[tuple[str, str]]:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             yield name, f"{name!r} is not an option that tokenmill supports{hint}"
+
+
+def simplify_fields(instance: object) -> None:
+    """Replace paths by strings, and numpy's integers, whose arithmetic wraps, by Python's."""
+    cls: type = type(instance)
+    for name in _annotations(cls):
+        value = getattr(instance, name)
+        if isinstance(value, os.PathLike):
+            object.__setattr__(instance, name, os.fspath(value))
+        elif not isinstance(value, int) and isinstance(value, numbers.Integral):
+            object.__setattr__(instance, name, int(value))
 
 
 def mistyped_fields(instance: object) -> Iterator[tuple[str, str]]:

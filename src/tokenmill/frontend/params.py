@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from tokenmill.config.fields import mistyped_fields, unknown_names
+from tokenmill.config.fields import mistyped_fields, simplify_fields, unknown_names
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.prompts import check_unicode
 from tokenmill.frontend.structured import StructuredOutputsParams
@@ -103,6 +103,7 @@ class SamplingParams(_RefusesUnknownKeywords):
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
+        simplify_fields(self)
         for name, complaint in mistyped_fields(self):
             raise InvalidRequestError(complaint, name)
         for name, (least, most) in _RANGES.items():

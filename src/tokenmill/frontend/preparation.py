@@ -68,14 +68,14 @@ class RequestPreparer:
         self._encoder = PromptEncoder(tokenizer, config.model)
         self._constraints = ConstraintBuilder(checkpoint, self._vocab_size)
         self._seeds = (
-            random.SystemRandom() if args.seed is None else random.Random(int(args.seed) % _SEEDS)
+            random.SystemRandom() if args.seed is None else random.Random(args.seed % _SEEDS)
         )
         self._request_numbers = itertools.count()
         self._sequence_numbers = itertools.count()
 
     def seed_for(self, params: SamplingParams) -> int:
         """Call this in order of arrival, so that the engine's `seed` reproduces a run."""
-        return self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % _SEEDS
+        return self._seeds.getrandbits(64) if params.seed is None else params.seed % _SEEDS
 
     def prepare(
         self,
@@ -101,7 +101,7 @@ class RequestPreparer:
             max_tokens=max_tokens,
             sampling=self._sampling(params, seed),
             stop_token_ids=stop_token_ids | eos_token_ids,
-            min_tokens=min(int(params.min_tokens), max_tokens),
+            min_tokens=min(params.min_tokens, max_tokens),
             logprobs=self._alternatives(params.logprobs, "logprobs"),
             prompt_logprobs=self._alternatives(params.prompt_logprobs, "prompt_logprobs"),
             priority=self._priority(priority),
@@ -163,7 +163,7 @@ class RequestPreparer:
                 prompt.param,
             )
         cache_room = self._max_request_len - length
-        reply = min(room, cache_room if asked is None else int(asked))
+        reply = min(room, cache_room if asked is None else asked)
         if max(reply, 1) > cache_room:
             raise InvalidRequestError(
                 f"the KV cache holds a request of at most {self._max_request_len} tokens, but this "
@@ -180,7 +180,7 @@ class RequestPreparer:
         return Sampling(
             seed=seed,
             temperature=0.0 if greedy else float(params.temperature),
-            top_k=int(params.top_k) if 0 < params.top_k < self._vocab_size else 0,
+            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
             top_p=1.0 if greedy else float(params.top_p),
             min_p=float(params.min_p),
             repetition_penalty=float(params.repetition_penalty),
@@ -205,7 +205,7 @@ class RequestPreparer:
     def _alternatives(self, asked: int | None, param: str) -> int | None:
         if asked is None:
             return None
-        count = self._vocab_size if asked == -1 else min(int(asked), self._vocab_size)
+        count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
         if count > self._max_logprobs:
             raise InvalidRequestError(
                 f"{param} is {asked}, but max_logprobs allows at most {self._max_logprobs}", param

@@ -36,6 +36,8 @@ def test_files_read_alike_however_they_were_saved(tmp_path, text_assets, encodin
         ({"override_generation_config": {"top_p": 2}}, "override_generation_config: top_p"),
         ({"generation_config": "no-such-folder"}, "generation_config: .*no-such-folder"),
         ({"chat_template": "no-such.jinja"}, "chat_template: .*no-such.jinja"),
+        ({"generation_config": "~no-such-user"}, "generation_config: .*~no-such-user"),
+        ({"chat_template": "~no-such-user/a"}, "chat_template: .*~no-such-user/a"),
         ({"chat_template": "{% if %}"}, "chat_template: .*not valid Jinja"),
     ],
 )

@@ -1,6 +1,7 @@
 """What the operator and the model's files decide for requests that do not say."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -67,7 +68,7 @@ def with_chat_template(text: TextAssets, option: str | None) -> TextAssets:
     try:
         source = text.chat_templates.get(option, option)
         if "{{" not in source and "{%" not in source:
-            source = read_text(Path(option).expanduser())
+            source = read_text(_path(option))
         compile_template(source)
     except ValueError as error:
         raise ConfigError(f"chat_template: {error}") from None
@@ -80,8 +81,13 @@ def _generation_config(option: str, model_file: Mapping[str, object]) -> Mapping
         return model_file
     if option == "vllm":
         return {}
-    path = Path(option).expanduser()
+    path = _path(option)
     try:
         return read_object(path / "generation_config.json" if path.is_dir() else path)
     except (OSError, ValueError) as error:
         raise ConfigError(f"generation_config: {error}") from None
+
+
+def _path(option: str) -> Path:
+    # Unlike pathlib's, this does not raise on an unknown user.
+    return Path(os.path.expanduser(option))  # noqa: PTH111

@@ -108,9 +108,11 @@ def test_a_config_that_cannot_be_honoured_is_named(tiny_model, tmp_path, changes
         LLM(tmp_path)
 
 
-def test_tied_embeddings_load_beside_a_stored_head(tiny_model, tmp_path):
+@pytest.mark.parametrize("names", [["lm_head"], ["lm_head", "model.embed_tokens"]], ids=str)
+def test_tied_embeddings_load_under_either_name(tiny_model, tmp_path, names):
     tensors = llama_tensors(TINY_LLAMA)
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    table = tensors.pop("model.embed_tokens.weight")
+    tensors |= {f"{name}.weight": table.copy() for name in names}
     ids = list(range(100, 120))
     assert (
         our_logprobs(write_llama(tmp_path, tensors), ids) == our_logprobs(tiny_model, ids)

@@ -36,9 +36,11 @@ def llama(config: Settings, weights: Weights) -> DecoderSpec:
             down=layer("mlp.down_proj", hidden, inner),
         )
 
-    embedding = weights("model.embed_tokens", vocab, hidden)
-    layers = range(config.count("num_hidden_layers", 32))
     tied = config.flag("tie_word_embeddings", False)
+    # A writer keeps one name of a shared tensor, and safetensors' own keeps the head's.
+    only_head = tied and "lm_head" in weights and "model.embed_tokens" not in weights
+    embedding = weights("lm_head" if only_head else "model.embed_tokens", vocab, hidden)
+    layers = range(config.count("num_hidden_layers", 32))
     return DecoderSpec(
         context_length=config.count("max_position_embeddings", 2048),
         norm_eps=config.number("rms_norm_eps", 1e-6),

@@ -14,6 +14,9 @@ class Weights:
     def under(self, module: str) -> "Weights":
         return Weights(self.checkpoint, f"{self.prefix}{module}.")
 
+    def __contains__(self, module: str) -> bool:
+        return f"{self.prefix}{module}.weight" in self.checkpoint.tensors
+
     def __call__(self, module: str, *shape: int) -> StoredTensor:
         """The weight of a module, which must not have a bias."""
         source, tensors = self.checkpoint.name, self.checkpoint.tensors

@@ -69,3 +69,13 @@ def test_a_file_scores_as_its_floats_do_and_keeps_its_bits(tmp_path, monkeypatch
     rounding = abs(logprobs(floats, backend="torch") - expected).mean()
     assert abs(ours - expected).mean() < 1.5 * rounding < 0.1 * expected.std()
     assert (logprobs(packed, max_num_batched_tokens=7, num_threads=3) == ours).all()
+
+
+def test_quantization_says_when_the_file_overrules_it(tmp_path, caplog):
+    packed, floats = write_pair(tmp_path, ["Q8_0"])
+    plain = logprobs(packed)
+    logprobs(floats, quantization="int4")
+    assert not caplog.messages
+    assert (logprobs(packed, quantization="int4") == plain).all()
+    (notice,) = caplog.messages
+    assert "quantization='int4' has no effect" in notice

@@ -1,6 +1,7 @@
 """Reads stored tensors into packed matrices."""
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from tokenmill.backends.cpu.formats import FLOAT_FORMATS, WORDS, Encoding, choos
 from tokenmill.backends.cpu.memory import Arena
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
 from tokenmill.config.sections import BackendConfig
+
+logger = logging.getLogger(__name__)
 
 _BALANCE = 1.25
 """The power of an input's RMS weight that is moved. 1 to 1.4 did best on SmolLM2-135M and 360M."""
@@ -49,6 +52,7 @@ class Packer:
         self._config = config
         self._instruction_set = instruction_set
         self._tables: dict[str, _native.Matrix] = {}
+        self._has_warned = False
         self.arena = Arena()
         self.weights_by_encoding: Counter[Encoding] = Counter()
 
@@ -78,10 +82,21 @@ class Packer:
 
     def _read(self, tensor: StoredTensor, is_table: bool = False) -> _Part:
         weights = tensor.read()
+        if isinstance(weights, QuantizedMatrix) and self._config.quantization:
+            self._warn_of_kept_grid()
         encoding = choose_encoding(
             tensor.name, weights, self._config, self._instruction_set, is_table=is_table
         )
         return _Part(weights, encoding, tensor.shape)
+
+    def _warn_of_kept_grid(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "quantization=%r has no effect on the weights that this checkpoint has already "
+                "quantized; to apply it, load the 16-bit model",
+                self._config.quantization,
+            )
 
     def _pack(self, parts: Sequence[_Part], gated: bool = False) -> Product:
         encoding, inputs = parts[0].encoding, parts[0].shape[1]

@@ -6,8 +6,10 @@ import shutil
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 from safetensors import safe_open
+from safetensors.numpy import save_file
 
 from tests.support.models import llama_tensors
 from tests.support.small_models import CONFIG, gguf_tensors, write_gguf, write_json
@@ -71,3 +73,14 @@ def test_changed_bytes_never_crash(victim, rounds):
             assert str(path) in message
             refused += 1
     assert 0 < refused < rounds
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_a_diverged_model_is_refused(folder, name, value):
+    tensors = llama_tensors(CONFIG)
+    tensors[name][:] = value
+    save_file(tensors, folder / "model.safetensors")
+    assert f"model.safetensors has NaN or infinite weights in {name}" in complaint(folder)
+    path = write_gguf(folder / "m.gguf", gguf_tensors(tensors))
+    assert f"{path} has NaN or infinite weights" in complaint(path)

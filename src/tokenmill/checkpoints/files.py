@@ -16,6 +16,7 @@ from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import CheckpointError
 
 _LFS_POINTER = b"version https://git-lfs"
+_CHECKED_NUMBERS = 1024
 
 # A mapping costs a file descriptor for as long as it lives, which small tensors are not worth.
 _SMALLEST_MAPPING = 1 << 18
@@ -103,3 +104,15 @@ def truncated(path: Path, size: int, needed: int) -> CheckpointError:
         f"{path} is truncated: it has {size:,} bytes of at least {needed:,}. "
         "Delete it and fetch it again."
     )
+
+
+def check_numbers(path: Path, name: str, weights: NDArray[np.generic]) -> None:
+    """Kernels turn a NaN into a number, so a diverged model would answer with nonsense.
+
+    Such a model is spoilt throughout, so the start of each tensor is enough to tell.
+    """
+    if not np.isfinite(weights.flat[:_CHECKED_NUMBERS]).all():
+        raise CheckpointError(
+            f"{path} has NaN or infinite weights in {name}. The file is damaged, or the model's "
+            "training diverged."
+        )

@@ -14,7 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checkpoints.checkpoint import FloatArray, StoredTensor
-from tokenmill.checkpoints.files import open_file, parse_object, read_range, truncated
+from tokenmill.checkpoints.files import (
+    check_numbers,
+    open_file,
+    parse_object,
+    read_range,
+    truncated,
+)
 from tokenmill.config.json import Json
 from tokenmill.errors import CheckpointError
 
@@ -51,14 +57,14 @@ class Entry:
         return data.view(dtype).reshape(self.shape)
 
     def read_floats(self) -> FloatArray:
-        if self.dtype in ("F32", "F16", "BF16"):
-            return self.read()
-        if self.dtype == "F64":
-            return self.read().astype(np.float32)
-        raise CheckpointError(
-            f"{self.path} stores {self.name} as {self.dtype}, and config.json has no "
-            "quantization_config that says how to read it."
-        )
+        if self.dtype not in ("F64", "F32", "F16", "BF16"):
+            raise CheckpointError(
+                f"{self.path} stores {self.name} as {self.dtype}, and config.json has no "
+                "quantization_config that says how to read it."
+            )
+        weights = self.read().astype(np.float32) if self.dtype == "F64" else self.read()
+        check_numbers(self.path, self.name, weights)
+        return weights
 
     def stored(self) -> StoredTensor:
         return StoredTensor(self.name, self.shape, self.nbytes, self.read_floats)

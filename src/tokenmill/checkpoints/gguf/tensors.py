@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
-from tokenmill.checkpoints.files import read_range
+from tokenmill.checkpoints.files import check_numbers, read_range
 from tokenmill.checkpoints.gguf.families import MODEL_TENSORS, Family, Settings
 from tokenmill.checkpoints.gguf.header import Entry
 from tokenmill.errors import CheckpointError
@@ -30,6 +30,7 @@ def read_entry(entry: Entry, paired_heads: int = 0) -> FloatArray | QuantizedMat
         if len(entry.shape) == 2:
             return tensor
         tensor = tensor.dequantize()
+    check_numbers(entry.path, entry.name, tensor)
     return tensor.reshape(entry.shape)
 
 

@@ -90,7 +90,17 @@ def test_the_tokenizer_answers_as_that_of_transformers(tokenizer, oracle):
     assert tokenizer.encode(text) == ids
     assert tokenizer.decode(ids) == oracle.decode(ids)
     assert tokenizer.convert_ids_to_tokens(ids) == oracle.convert_ids_to_tokens(ids)
-    for name in ("bos_token_id", "eos_token_id", "eos_token", "chat_template"):
+    assert tokenizer.convert_ids_to_tokens(500) == oracle.convert_ids_to_tokens(500)
+    assert tokenizer(text).input_ids == ids
+    assert tokenizer(["a b", "c"])["input_ids"] == oracle(["a b", "c"])["input_ids"]
+    for name in [
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+        "eos_token",
+        "chat_template",
+        "vocab_size",
+    ]:
         assert getattr(tokenizer, name) == getattr(oracle, name)
 
 

@@ -1,7 +1,7 @@
 """A model's tokenizer and chat template, with the most used methods of Transformers' tokenizers."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, overload
+from typing import Generic, Literal, TypeVar, overload
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.errors import InvalidRequestError
@@ -10,6 +10,16 @@ from tokenmill.frontend.prompts import ChatMessage, ChatPrompt, check_unicode
 
 # The batch call releases the GIL but goes through a thread pool, which only long text repays.
 _LONG_TEXT = 1024
+
+_Ids = TypeVar("_Ids")
+
+
+class Encoded(dict[str, _Ids], Generic[_Ids]):
+    """The result of calling a tokenizer. `input_ids` is a key and an attribute."""
+
+    @property
+    def input_ids(self) -> _Ids:
+        return self["input_ids"]
 
 
 class Tokenizer:
@@ -24,6 +34,24 @@ class Tokenizer:
     def __len__(self) -> int:
         return self.backend_tokenizer.get_vocab_size()
 
+    @overload
+    def __call__(self, text: str, *, add_special_tokens: bool = True) -> Encoded[list[int]]: ...
+    @overload
+    def __call__(
+        self, text: list[str], *, add_special_tokens: bool = True
+    ) -> Encoded[list[list[int]]]: ...
+    def __call__(
+        self, text: str | list[str], *, add_special_tokens: bool = True
+    ) -> Encoded[list[int]] | Encoded[list[list[int]]]:
+        if isinstance(text, str):
+            return Encoded({"input_ids": self.encode(text, add_special_tokens)})
+        return Encoded({"input_ids": [self.encode(item, add_special_tokens) for item in text]})
+
+    @property
+    def vocab_size(self) -> int:
+        """Without added tokens, which `len` counts."""
+        return self.backend_tokenizer.get_vocab_size(with_added_tokens=False)
+
     @property
     def bos_token(self) -> str | None:
         return self.special_tokens_map.get("bos_token")
@@ -33,12 +61,20 @@ class Tokenizer:
         return self.special_tokens_map.get("eos_token")
 
     @property
+    def pad_token(self) -> str | None:
+        return self.special_tokens_map.get("pad_token")
+
+    @property
     def bos_token_id(self) -> int | None:
         return self.convert_tokens_to_ids(self.bos_token) if self.bos_token else None
 
     @property
     def eos_token_id(self) -> int | None:
         return self.convert_tokens_to_ids(self.eos_token) if self.eos_token else None
+
+    @property
+    def pad_token_id(self) -> int | None:
+        return self.convert_tokens_to_ids(self.pad_token) if self.pad_token else None
 
     @property
     def all_special_ids(self) -> list[int]:
@@ -55,8 +91,13 @@ class Tokenizer:
         look_up = self.backend_tokenizer.token_to_id
         return look_up(tokens) if isinstance(tokens, str) else list(map(look_up, tokens))
 
-    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str | None]:
-        return list(map(self.backend_tokenizer.id_to_token, ids))
+    @overload
+    def convert_ids_to_tokens(self, ids: int) -> str | None: ...
+    @overload
+    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str | None]: ...
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str | None] | None:
+        look_up = self.backend_tokenizer.id_to_token
+        return list(map(look_up, ids)) if isinstance(ids, Iterable) else look_up(ids)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text, "prompt")

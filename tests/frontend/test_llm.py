@@ -320,3 +320,11 @@ def test_numpy_integers_and_paths_act_as_plain_values(tiny_model, tmp_path):
         (output,) = llm.chat([{"role": "user", "content": ""}], params)
     assert output.prompt_token_ids == llm.get_tokenizer().encode(" c d")
     assert type(llm.model_config.max_model_len) is int
+
+
+@pytest.mark.parametrize(
+    "options", [{"chat_template": "{{ 1 }}"}, {"override_generation_config": {"top_k": 3}}]
+)
+def test_the_fingerprint_follows_what_a_request_leaves_unsaid(llm, tiny_model, options):
+    with LLM(tiny_model, **options) as other:
+        assert other.fingerprint != llm.fingerprint

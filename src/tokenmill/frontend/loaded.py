@@ -36,7 +36,9 @@ class LoadedModel:
         """The model's `name`, `vocab_size` and `max_model_len`."""
         self.default_max_tokens = defaults.max_tokens
         """`max_new_tokens` of the operator or the generation config, if either sets it."""
-        parts = "\0".join((__version__, checkpoint.identity, engine.config.arithmetic))
+        model = checkpoint.identity, sorted(checkpoint.eos_token_ids)
+        settings = sorted(text.chat_templates.items()), defaults
+        parts = repr((__version__, model, settings, engine.config.arithmetic))
         self.fingerprint = "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:12]
         """Changes whenever the same request may give other bits."""
         self._default_params = defaults.params

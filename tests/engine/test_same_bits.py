@@ -67,6 +67,8 @@ def test_batches_chunks_threads_and_cache_hits_change_no_bit(tiny_model, baselin
     with LLM(tiny_model, **weights, **options) as llm:
         assert bits(llm, requests) == expected
         assert bits(llm, requests[::-1]) == expected[::-1]
+        (again,) = llm.generate(requests[1][0], SamplingParams(max_tokens=0))
+    assert again.num_cached_tokens == (384 if options.get("enable_prefix_caching", True) else 0)
 
 
 @pytest.mark.parametrize("caching", [False, True])

@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(tokenmill LANGUAGES CXX)
 
+set(TOKENMILL_SKIP "" CACHE STRING "Instruction sets to leave out, of avx2, avx512 and neon")
 option(TOKENMILL_EMULATE "For tests: the AVX-512 and NEON kernels, translated to AVX2" OFF)
 option(TOKENMILL_DRIVERS "For tests: the programs of tests/native, and no Python module" OFF)
 
@@ -24,9 +25,13 @@ target_link_libraries(kernels PUBLIC pool)
 
 # The same kernels, once per instruction set.
 function(add_kernels name)
+  if(name IN_LIST TOKENMILL_SKIP)
+    target_compile_definitions(kernels PRIVATE TOKENMILL_SKIP_${name})
+    return()
+  endif()
   add_library(kernels_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/kernels/table.cpp)
   target_include_directories(kernels_${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
-  target_compile_definitions(kernels_${name} PRIVATE TOKENMILL_ISA=${name})
+  target_compile_definitions(kernels_${name} PRIVATE TOKENMILL_ISA=${name} $<$<CONFIG:Debug>:UNROLL=>)
   target_compile_options(kernels_${name} PRIVATE ${flags} -fno-math-errno ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()

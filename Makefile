@@ -9,11 +9,14 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
 BUILD = $(BIN)/cmake --build
 CONFIGURE = $(BIN)/cmake -S . --log-level=WARNING -B
-# Emulated and instrumented kernels take minutes to compile when they are unrolled.
+# Emulated and instrumented kernels take minutes to compile when unrolled; Debug leaves them rolled.
 MODULE = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
 	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 KERNEL_TESTS = $(BIN)/python -m pytest -p tests.native.plugin \
 	tests/backends/test_ops.py tests/backends/test_sampling.py $(ARGS)
+# Checks that are calls, and none on the scopes of locals, keep the code small.
+SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+	-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0
 # $(call need,COMMAND,DEBIAN PACKAGE)
 need = @command -v $(1) >/dev/null || { echo "$@ needs $(1). On Debian: apt-get install $(2)" >&2; exit 1; }
 
@@ -52,10 +55,11 @@ sanitize: sanitize-pool sanitize-kernels
 # Python is not instrumented, so the runtime is preloaded, with the C++ library whose exceptions it
 # intercepts. pytest must leave the error stream alone, or a report dies with the process.
 sanitize-kernels: FOLDER = build/asan-emulate-$(EMULATE)
+sanitize-kernels: SKIP = $(shell test $(EMULATE) = ON || grep -qs avx512_vnni /proc/cpuinfo || echo avx512)
 sanitize-kernels: .venv/.dev
 	$(call need,g++,g++)
 	$(CONFIGURE) $(FOLDER) $(MODULE) -DTOKENMILL_EMULATE=$(EMULATE) -DCMAKE_CXX_COMPILER=g++ \
-		-DCMAKE_CXX_FLAGS='-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all'
+		-DCMAKE_CXX_FLAGS='$(SANITIZERS)' -DTOKENMILL_SKIP=$(SKIP)
 	$(BUILD) $(FOLDER)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \

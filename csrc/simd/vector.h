@@ -12,7 +12,9 @@
 #define TOKENMILL_STRING(text) TOKENMILL_STRING_(text)
 #include TOKENMILL_STRING(TOKENMILL_ISA.h)
 
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 #define INLINE inline __attribute__((always_inline))
 // A hot loop with the registers to itself, and everything that it calls inlined.
 #define KERNEL __attribute__((noinline, flatten))

@@ -111,7 +111,9 @@ def check_numbers(path: Path, name: str, weights: NDArray[np.generic]) -> None:
 
     Such a model is spoilt throughout, so the start of each tensor is enough to tell.
     """
-    if not np.isfinite(weights.flat[:_CHECKED_NUMBERS]).all():
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        finite = np.isfinite(weights.flat[:_CHECKED_NUMBERS]).all()
+    if not finite:
         raise CheckpointError(
             f"{path} has NaN or infinite weights in {name}. The file is damaged, or the model's "
             "training diverged."

@@ -136,7 +136,7 @@ def test_a_seed_gives_the_same_text_alone_and_under_load(server, seed):
 
     alone = draw(seed)
     with ThreadPoolExecutor(8) as pool:
-        texts = list(pool.map(draw, [None, 1, seed, None, 2, seed, None, None]))
+        texts = list(pool.map(draw, [None, 1, seed, -1, 2, seed, -1, None]))
     assert texts[2] == texts[5] == alone
     assert len(set(texts)) == 7
 

@@ -137,3 +137,19 @@ def test_a_stopped_engine_fails_health_and_requests(tiny_model):
         server.llm.shutdown()
         assert server.http.get("/health").status_code == 503
         assert server.refusal(C, 503, prompt="a")["type"] == "server_error"
+
+
+def test_the_deepest_body_that_parses_is_no_server_error(server):
+    deep = {}
+    for _ in range(190):
+        deep = {"items": deep}
+    function = {"name": "f", "parameters": deep}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": deep}}]}
+    for path, body in [
+        (CH, {"messages": HELLO, "tools": [{"function": function}], "tool_choice": "required"}),
+        (CH, {"messages": [*HELLO, call], "chat_template_kwargs": deep, "documents": [deep]}),
+        (CH, {"messages": HELLO, "structured_outputs": {"json": deep}}),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "function", **function}]}),
+    ]:
+        response = server.http.post(path, json=body | {"max_tokens": 1, "max_output_tokens": 1})
+        assert response.status_code in (200, 400)

@@ -9,7 +9,6 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.detokenizer import Detokenizer
 from tokenmill.frontend.outputs import CompletionOutput, PositionLogprobs
 from tokenmill.frontend.parsers.events import Arguments, CallStart, Event, Reasoning
 from tokenmill.frontend.parsers.plan import NamedTool, ReplyPlan, ToolChoice
@@ -86,7 +85,7 @@ class ChatTurn:
         """How many of a reply's tokens it takes to reach the end of its reasoning."""
         prompt = self.request.prompt_token_ids
         parser = self._plan.parser(prompt)
-        detokenizer = Detokenizer(self._llm.tokenizer.bytes_by_id, frozenset(), prompt)
+        detokenizer = self._llm.tokenizer.detokenizer(prompt, skip_special_tokens=False)
         count = 0
         for position, token_id in enumerate(token_ids, 1):
             for event in parser.feed(detokenizer.push(token_id), last=position == len(token_ids)):

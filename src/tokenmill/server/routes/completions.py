@@ -9,7 +9,6 @@ from fastapi import APIRouter, Response
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
-from tokenmill.frontend.detokenizer import Detokenizer
 from tokenmill.frontend.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from tokenmill.frontend.preparation import PreparedRequest
 from tokenmill.frontend.prompts import TextPrompt, TokensPrompt
@@ -188,9 +187,9 @@ class _ChoiceWriter:
         self._index = index
         self._started = False
         self._offset = 0
-        spelling = tokenizer.bytes_by_id
-        hidden = frozenset[int]() if body.skip_special_tokens is False else spelling.special_ids
-        self._detokenizer = Detokenizer(spelling, hidden, first.prompt_token_ids)
+        self._detokenizer = tokenizer.detokenizer(
+            first.prompt_token_ids, skip_special_tokens=body.skip_special_tokens is not False
+        )
 
     def write(self, output: CompletionOutput) -> CompletionChoice:
         body, first = self._body, self._first
@@ -234,7 +233,7 @@ class _ChoiceWriter:
 
     def _echo(self) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts in it."""
-        detokenizer = Detokenizer(self._tokenizer.bytes_by_id, frozenset(), ())
+        detokenizer = self._tokenizer.detokenizer((), skip_special_tokens=False)
         pieces = [detokenizer.push(token_id) for token_id in self._first.prompt_token_ids]
         spelt, text = "".join(pieces), self._first.prompt
         if text is None or self._body.truncate_prompt_tokens is not None:

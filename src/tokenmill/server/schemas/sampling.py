@@ -14,6 +14,7 @@ from tokenmill.server.schemas.base import FreeObject, TokenId, Wire, refusing
 _SAME_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "logprobs",
     "max_tokens",
+    "seed",
     "structured_outputs",
 }
 
@@ -87,6 +88,7 @@ class SamplingFields(Wire):
     logit_bias: dict[int, float] | None = None
     """From token id to a bias, which is clamped to [-100, 100]."""
     seed: int | None = None
+    """-1 asks for a fresh one, as clients of vLLM expect."""
 
     stop: str | list[str] | None = None
     stop_token_ids: list[TokenId] | None = None
@@ -116,6 +118,7 @@ class SamplingFields(Wire):
             llm.get_default_sampling_params(),
             **self.model_dump(include=_SAME_NAMES, exclude_none=True),
             max_tokens=max_tokens,
+            seed=None if self.seed == -1 else self.seed,
             structured_outputs=self.reply_form()[1],
             output_kind=RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY,
         )

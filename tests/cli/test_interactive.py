@@ -60,3 +60,10 @@ def test_a_refusal_ends_a_script_but_not_a_dialogue(server, target, capsys, monk
     monkeypatch.setattr("sys.stdin", terminal)
     main(["chat", *target, *GREEDY])
     assert re.search(r"maximum context length.*\[6 tokens", capsys.readouterr().err, re.DOTALL)
+
+
+def test_a_character_that_the_locale_lacks_is_replaced(server, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(data := io.BytesIO(), "ascii"))
+    with server.saying("café"):
+        main(["chat", "--url", server.url, "-q", "Hello"])
+    assert data.getvalue() == b"caf?\n"

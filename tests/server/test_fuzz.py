@@ -1,6 +1,7 @@
 """Requests that schemathesis draws from our own OpenAPI document never get a 5xx."""
 
 import collections
+import itertools
 import json
 
 import hypothesis
@@ -30,8 +31,11 @@ def server(tiny_model):
         yield running
 
 
-@pytest.mark.parametrize("mode", ["positive", "negative"])
-@pytest.mark.parametrize("path", [*VALID, "/v1/models/{model}"])
+@pytest.mark.parametrize(
+    ("path", "mode"),
+    # Any string is a well-formed model name, so that route has no negative cases.
+    [*itertools.product(VALID, ["positive", "negative"]), ("/v1/models/{model}", "positive")],
+)
 def test_no_request_is_a_server_error(server, caplog, path, mode):
     import schemathesis
 

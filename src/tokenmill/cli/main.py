@@ -1,5 +1,6 @@
 """The entry point: the table of commands, logging, and errors as one line."""
 
+import io
 import logging
 import os
 import signal
@@ -39,6 +40,9 @@ def _build_app() -> App:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run one command. A failure that is the user's to mend is one line, and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write characters that the locale's encoding lacks.
+        sys.stdout.reconfigure(errors="replace")
     try:
         _configure_logging()
         _build_app()(

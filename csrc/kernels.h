@@ -106,7 +106,8 @@ struct Kernels {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
   void (*add_input_shares)(Pool&, const FloatSource&, Rows shares);
-  void (*pack_floats)(Pool&, const Matrix&, const FloatSource&, Placement);
+  // False if a weight is not finite, or is too large for the format.
+  bool (*pack_floats)(Pool&, const Matrix&, const FloatSource&, Placement);
   void (*pack_codes)(Pool&, const Matrix&, const CodeSource&, Placement);
   void (*embed)(Pool&, const Matrix&, const int32_t* token_ids, Rows out);
   void (*matmul)(Pool&, const Matrix&, Rows x, Rows out);

@@ -90,11 +90,11 @@ struct PackedMatrix {
     return {first_output, up};
   }
 
-  void pack_floats(Array<const uint8_t, 2> rows, Format format, int first_output, bool up) {
+  bool pack_floats(Array<const uint8_t, 2> rows, Format format, int first_output, bool up) {
     const FloatSource source = float_source(rows, format, matrix.inputs);
     const Placement placement = place(source.rows, first_output, up);
     nb::gil_scoped_release unlocked;
-    device.kernels.pack_floats(device.pool, matrix, source, placement);
+    return device.kernels.pack_floats(device.pool, matrix, source, placement);
   }
 
   void pack_codes(Array<const uint8_t, 2> codes, Array<const float, 2> scales,

@@ -65,8 +65,8 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
     each<Rows, kPanelVectors>([&](int row, int v) {
       sums[row][v] = W::kInteger ? splat_bits(inputs[row].start) : U32{};
     });
-    const auto next_slice = [&]() __attribute__((always_inline)) {
-      const std::byte* slice = layout.slice(index++);
+    const auto next_slice = [&](size_t at) __attribute__((always_inline)) {
+      const std::byte* slice = layout.slice(at);
       constexpr size_t kFetched = From == Operands::kSaved ? 0 : Layout<W>::kSliceBytes;
       UNROLL
       for (size_t line = 0; line < kFetched; line += 64) {
@@ -78,10 +78,11 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
     };
     if constexpr (W::kFixedGroup) {
       UNROLL
-      for (int k = 0; k < W::kFixedGroup; k += W::kDepth) next_slice();
+      for (int k = 0; k < W::kFixedGroup; k += W::kDepth) next_slice(index++);
     } else {
-      for (const size_t group_end = min(index + group_slices, end); index < group_end;)
-        next_slice();
+      for (const size_t group_end = min(index + group_slices, end); index < group_end; ++index) {
+        next_slice(index);
+      }
     }
     if constexpr (!W::kInteger) {
       each<Rows, kPanelVectors>([&](int row, int v) { totals[row][v] = F32(sums[row][v]); });

@@ -77,13 +77,18 @@ void for_each_vector(Pool& pool, const Matrix& matrix, int rows, const Pack& pac
            [&](int chunk, int thread) { pack(chunk * kLanes, scratch + thread * inputs); });
 }
 
-inline void pack_floats(Pool& pool, const Matrix& matrix, const FloatSource& source,
+inline bool pack_floats(Pool& pool, const Matrix& matrix, const FloatSource& source,
                         Placement placement) {
+  const float limit = matrix.format == Format::kFloat16 ? 65504 : 0x1p120f;
+  bool fits = true;
   with_format(matrix.format, [&]<class W>() {
     for_each_vector(pool, matrix, source.rows, [&](int first, F32* columns) {
       with_items(source.format, [&]<class Item>() {
         gather_columns<Item>(source.data, source.rows, matrix.inputs, first, columns);
       });
+      I32 unfit = {};
+      for (int k = 0; k < matrix.inputs; ++k) unfit |= ~(abs(columns[k]) <= limit);
+      if (any(unfit)) __atomic_store_n(&fits, false, __ATOMIC_RELAXED);
       const Destination<W> to(matrix, placement, first);
       if constexpr (W::kInteger) {
         quantize_columns(to, matrix.input_scales, columns);
@@ -94,6 +99,7 @@ inline void pack_floats(Pool& pool, const Matrix& matrix, const FloatSource& sou
       }
     });
   });
+  return fits;
 }
 
 template <class W>

@@ -9,6 +9,7 @@ import pytest
 from tests.support.ops import Native, Reference, make_batch, stored
 from tokenmill.backends.ops import AttentionSpec
 from tokenmill.checkpoints.checkpoint import QuantizedMatrix
+from tokenmill.errors import CheckpointError
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -137,6 +138,17 @@ def test_int8_sums_do_not_overflow_on_parallel_vectors():
     rows = np.concatenate([rows, -rows])
     build = per_token(lambda ops: ops.linear(stored(rows)))
     compare(build, tokens(len(rows)), rows, bound=1.2e-2, quantization="int8")
+
+
+@pytest.mark.parametrize(
+    ("options", "value"),
+    [({}, np.nan), ({"quantization": "int4"}, -np.inf), ({"dtype": "float16"}, 1e5)],
+)
+def test_a_weight_that_cannot_be_held_is_refused(options, value):
+    matrix = normal(37, 70)
+    matrix[36, 69] = value
+    with pytest.raises(CheckpointError, match=r"'tensor\d+' has a weight that is NaN"):
+        Native(per_token(lambda ops: ops.linear(stored(matrix))), [70], **options)
 
 
 def test_parts_may_differ_in_format():

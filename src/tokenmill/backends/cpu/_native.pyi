@@ -62,8 +62,8 @@ class Matrix:
     def inputs(self) -> int: ...
     def pack_floats(
         self, rows: NDArray[np.uint8], format: Format, first_output: int, up: bool, /
-    ) -> None:
-        """Convert or quantize rows of floats, given as bytes."""
+    ) -> bool:
+        """Convert or quantize rows of floats, given as bytes. False if one does not fit."""
 
     def pack_codes(
         self,

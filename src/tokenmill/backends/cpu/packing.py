@@ -16,6 +16,7 @@ from tokenmill.backends.cpu.formats import FLOAT_FORMATS, WORDS, Encoding, choos
 from tokenmill.backends.cpu.memory import Arena
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
 from tokenmill.config.sections import BackendConfig
+from tokenmill.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True)
 class _Part:
+    name: str
     weights: FloatArray | QuantizedMatrix
     encoding: Encoding
     shape: tuple[int, ...]
@@ -87,7 +89,7 @@ class Packer:
         encoding = choose_encoding(
             tensor.name, weights, self._config, self._instruction_set, is_table=is_table
         )
-        return _Part(weights, encoding, tensor.shape)
+        return _Part(tensor.name, weights, encoding, tensor.shape)
 
     def _warn_of_kept_grid(self) -> None:
         if not self._has_warned:
@@ -119,8 +121,11 @@ class Packer:
                 matrix.pack_codes(
                     weights.codes, weights.scales, weights.offsets, weights.bits, *place
                 )
-            else:
-                matrix.pack_floats(*_as_bytes(weights), *place)
+            elif not matrix.pack_floats(*_as_bytes(weights), *place):
+                raise CheckpointError(
+                    f"the tensor {part.name!r} has a weight that is NaN, infinite, "
+                    f"or too large for {encoding}"
+                )
         return Product(matrix, parts[0].input_order)
 
     def _input_scales(self, parts: Sequence[_Part], inputs: int) -> Floats:
@@ -141,7 +146,7 @@ class Packer:
 
 def _as_words(tensor: StoredTensor) -> _Part:
     """The form that holds any weights."""
-    return _Part(tensor.read_float32(), WORDS, tensor.shape)
+    return _Part(tensor.name, tensor.read_float32(), WORDS, tensor.shape)
 
 
 def _as_bytes(weights: FloatArray) -> tuple[NDArray[np.uint8], _native.Format]:

@@ -56,7 +56,7 @@ def test_chat_is_generate_on_the_rendered_template(llm):
         assert output.outputs == llm.chat(chat, GREEDY)[0].outputs == [reply(llm, text)]
 
 
-@pytest.mark.parametrize("seed", [0, 7, -1, 2**70 + 3])
+@pytest.mark.parametrize("seed", [0, 7, -2, 2**70 + 3])
 def test_choices_differ_and_repeat(llm, seed):
     params = SamplingParams(n=3, seed=seed)
     first, second = llm.generate([PROMPT] * 2, params)

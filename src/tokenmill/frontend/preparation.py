@@ -75,7 +75,9 @@ class RequestPreparer:
 
     def seed_for(self, params: SamplingParams) -> int:
         """Call this in order of arrival, so that the engine's `seed` reproduces a run."""
-        return self._seeds.getrandbits(64) if params.seed is None else params.seed % _SEEDS
+        if params.seed is None or params.seed == -1:  # vLLM's other spelling of no seed
+            return self._seeds.getrandbits(64)
+        return params.seed % _SEEDS
 
     def prepare(
         self,

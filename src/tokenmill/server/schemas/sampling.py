@@ -118,7 +118,7 @@ class SamplingFields(Wire):
             llm.get_default_sampling_params(),
             **self.model_dump(include=_SAME_NAMES, exclude_none=True),
             max_tokens=max_tokens,
-            seed=None if self.seed == -1 else self.seed,
+            seed=self.seed,
             structured_outputs=self.reply_form()[1],
             output_kind=RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY,
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.outputs import CompletionOutput, PositionLogprobs
-from tokenmill.frontend.parsers.events import Arguments, CallStart, Event, Reasoning
+from tokenmill.frontend.parsers.events import Event, Reasoning
 from tokenmill.frontend.parsers.plan import NamedTool, ReplyPlan, ToolChoice
 from tokenmill.frontend.preparation import PreparedRequest
 from tokenmill.frontend.prompts import ChatPrompt
@@ -135,13 +135,6 @@ async def prompt_token_ids(served: ServedModel, body: ConversationFields) -> lis
     plan = await asyncio.to_thread(plan_reply, served, body)
     prompt = chat_prompt(body, plan)
     return await served.llm.tokenize(prompt, add_special_tokens=body.add_special_tokens)
-
-
-def starts_block(previous: Event | None, event: Event) -> bool:
-    """For APIs whose reply is a list of blocks: reasoning, text, or one call."""
-    if isinstance(event, CallStart | Arguments):
-        return isinstance(event, CallStart)
-    return type(event) is not type(previous)
 
 
 def _tools_and_choice(body: ConversationFields) -> tuple[list[ChatTool], ToolChoice]:

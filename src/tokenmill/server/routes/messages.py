@@ -2,15 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
 from pydantic_core import from_json
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.parsers.events import CallStart, Event, Reasoning
-from tokenmill.server.errors import AnthropicError, field_names, report_in_stream
+from tokenmill.server.blocks import BlockWriter, WireEvent
+from tokenmill.server.errors import AnthropicError, ApiError, field_names
 from tokenmill.server.schemas.base import FreeObject, new_id
 from tokenmill.server.schemas.chat import ChatRequest, ConversationFields, TextPart, text_of
 from tokenmill.server.schemas.messages import (
@@ -27,17 +27,9 @@ from tokenmill.server.schemas.messages import (
     ToolResultBlock,
     ToolUseBlock,
 )
-from tokenmill.server.served import Served, ServedModel
-from tokenmill.server.transport import (
-    EventStream,
-    JsonRoute,
-    described,
-    json_response,
-    named_event,
-)
-from tokenmill.server.turn import ChatTurn, Progress, prompt_token_ids, starts_block
-
-_Event = dict[str, object]
+from tokenmill.server.served import Served, ServedModel, TokenCounts
+from tokenmill.server.transport import EventStream, JsonRoute, described, json_response
+from tokenmill.server.turn import ChatTurn, Progress, prompt_token_ids
 
 _TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
 _DELTAS = {
@@ -145,12 +137,9 @@ def _chat_messages(role: str, blocks: list[Block]) -> Iterator[FreeObject]:
         yield {"role": role, "content": text_of(texts)}
 
 
-class MessageWriter:
-    """The whole reply is what the events of its stream leave behind."""
-
+class MessageWriter(BlockWriter[Message]):
     def __init__(self, served: ServedModel, turn: ChatTurn) -> None:
-        self._turn = turn
-        self._message: Message = {
+        message: Message = {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
@@ -158,47 +147,19 @@ class MessageWriter:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": self._usage(),
+            "usage": _usage(turn.counts),
         }
-        self._blocks = self._message["content"]
-        self._pieces: list[str] = []
+        super().__init__(turn, message)
+        self._blocks = message["content"]
+        self._started = False
 
-    async def whole(self) -> Message:
-        async with aclosing(self._run()) as events:
-            async for _ in events:
-                pass
-        return self._message
+    def _write(self, step: Progress) -> Iterator[WireEvent]:
+        if not self._started:  # Only now is it known what the cache supplied.
+            self._started, self._reply["usage"] = True, _usage(self._turn.counts)
+            yield {"type": "message_start", "message": self._reply}
+        yield from super()._write(step)
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
-        try:
-            async with aclosing(self._run()) as events:
-                async for event in events:
-                    yield named_event(event)
-        except Exception as error:
-            yield named_event(report_in_stream(error).for_anthropic())
-
-    async def _run(self) -> AsyncGenerator[_Event, None]:
-        """An event refers to the reply as it grows, so it must be encoded before the next."""
-        started = False
-        previous: Event | None = None
-        async with aclosing(self._turn.progress()) as progress:
-            async for step in progress:
-                if not started:  # Only now is it known what the cache supplied.
-                    started, self._message["usage"] = True, self._usage()
-                    yield {"type": "message_start", "message": self._message}
-                for piece in step.events:
-                    if starts_block(previous, piece):
-                        for event in self._close():
-                            yield event
-                        yield self._open(piece)
-                    if not isinstance(piece, CallStart):
-                        yield self._add(piece.text)
-                    previous = piece
-                if step.finish_reason is not None:
-                    for event in itertools.chain(self._close(), self._finish(step)):
-                        yield event
-
-    def _open(self, first: Event) -> _Event:
+    def _open(self, first: Event) -> Iterator[WireEvent]:
         block: OutputBlock
         if isinstance(first, CallStart):
             block = {"type": "tool_use", "id": first.id, "name": first.name, "input": {}}
@@ -207,20 +168,16 @@ class MessageWriter:
         else:
             block = {"type": "text", "text": ""}
         self._blocks.append(block)
-        self._pieces = []
         index = len(self._blocks) - 1
-        return {"type": "content_block_start", "index": index, "content_block": block}
+        yield {"type": "content_block_start", "index": index, "content_block": block}
 
-    def _add(self, text: str) -> _Event:
-        self._pieces.append(text)
+    def _add(self, text: str) -> WireEvent:
         kind, key = _DELTAS[self._blocks[-1]["type"]]
         index = len(self._blocks) - 1
         return {"type": "content_block_delta", "index": index, "delta": {"type": kind, key: text}}
 
-    def _close(self) -> Iterator[_Event]:
-        if not self._blocks:
-            return
-        block, text = self._blocks[-1], "".join(self._pieces)
+    def _close(self, text: str, *, cut: bool) -> Iterator[WireEvent]:
+        block = self._blocks[-1]
         if block["type"] == "text":
             block["text"] = text
         elif block["type"] == "thinking":
@@ -232,7 +189,7 @@ class MessageWriter:
                     block["input"] = arguments
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
 
-    def _finish(self, last: Progress) -> Iterator[_Event]:
+    def _finish(self, last: Progress) -> Iterator[WireEvent]:
         stop = last.output.stop_reason
         reason: StopReason = "end_turn"
         if last.finish_reason == "length":
@@ -240,17 +197,20 @@ class MessageWriter:
         elif any(block["type"] == "tool_use" for block in self._blocks):
             reason = "tool_use"
         elif isinstance(stop, str):
-            reason, self._message["stop_sequence"] = "stop_sequence", stop
-        self._message["stop_reason"], self._message["usage"] = reason, self._usage()
-        delta = {"stop_reason": reason, "stop_sequence": self._message["stop_sequence"]}
-        yield {"type": "message_delta", "delta": delta, "usage": self._message["usage"]}
+            reason, self._reply["stop_sequence"] = "stop_sequence", stop
+        self._reply["stop_reason"], self._reply["usage"] = reason, _usage(self._turn.counts)
+        delta = {"stop_reason": reason, "stop_sequence": self._reply["stop_sequence"]}
+        yield {"type": "message_delta", "delta": delta, "usage": self._reply["usage"]}
         yield {"type": "message_stop"}
 
-    def _usage(self) -> MessageUsage:
-        counts = self._turn.counts
-        return {
-            "input_tokens": counts.prompt - counts.cached,
-            "cache_read_input_tokens": counts.cached,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": counts.generated,
-        }
+    def _fail(self, error: ApiError) -> Iterator[WireEvent]:
+        yield dict(error.for_anthropic())
+
+
+def _usage(counts: TokenCounts) -> MessageUsage:
+    return {
+        "input_tokens": counts.prompt - counts.cached,
+        "cache_read_input_tokens": counts.cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": counts.generated,
+    }

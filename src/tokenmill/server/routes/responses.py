@@ -2,13 +2,13 @@
 
 import itertools
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
 
 from tokenmill.frontend.parsers.events import CallStart, Event, Reasoning
-from tokenmill.server.errors import field_names, report_in_stream
+from tokenmill.server.blocks import BlockWriter, WireEvent
+from tokenmill.server.errors import ApiError, field_names
 from tokenmill.server.schemas.base import FreeObject, new_id
 from tokenmill.server.schemas.chat import ChatRequest, Function, text_of
 from tokenmill.server.schemas.responses import (
@@ -25,19 +25,10 @@ from tokenmill.server.schemas.responses import (
     ResponseObject,
     ResponsesRequest,
     ResponseUsage,
-    Status,
 )
 from tokenmill.server.served import Served, ServedModel
-from tokenmill.server.transport import (
-    EventStream,
-    JsonRoute,
-    described,
-    json_response,
-    named_event,
-)
-from tokenmill.server.turn import ChatTurn, starts_block
-
-_Event = dict[str, object]
+from tokenmill.server.transport import EventStream, JsonRoute, described, json_response
+from tokenmill.server.turn import ChatTurn, Progress
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -127,13 +118,10 @@ def _messages(items: list[InputItem]) -> Iterator[FreeObject]:
             }
 
 
-class ResponseWriter:
-    """The whole reply is what the events of its stream leave behind."""
-
+class ResponseWriter(BlockWriter[ResponseObject]):
     def __init__(self, served: ServedModel, body: ResponsesRequest, turn: ChatTurn) -> None:
-        self._turn = turn
         choice = body.tool_choice
-        self._response: ResponseObject = {
+        response: ResponseObject = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
@@ -151,55 +139,36 @@ class ResponseWriter:
             "tool_choice": choice if isinstance(choice, str) else choice.as_json(),
             "tools": [tool.model_dump() for tool in body.tools],
         }
-        self._items = self._response["output"]
-        self._pieces: list[str] = []
+        super().__init__(turn, response)
+        self._items = response["output"]
+        self._token_ids: list[int] = []
+        self._numbers = itertools.count()
 
-    async def whole(self) -> ResponseObject:
-        async with aclosing(self._run()) as events:
-            async for _ in events:
-                pass
-        return self._response
+    def _encode(self, event: WireEvent) -> bytes:
+        return super()._encode({**event, "sequence_number": next(self._numbers)})
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
-        numbers = itertools.count()
-        try:
-            async with aclosing(self._run()) as events:
-                async for event in events:
-                    yield named_event({**event, "sequence_number": next(numbers)})
-        except Exception as error:
-            detail = report_in_stream(error).for_openai()["error"]
-            yield named_event({**detail, "type": "error", "sequence_number": next(numbers)})
+    def _begin(self) -> Iterator[WireEvent]:
+        yield {"type": "response.created", "response": self._reply}
+        yield {"type": "response.in_progress", "response": self._reply}
 
-    async def _run(self) -> AsyncGenerator[_Event, None]:
-        """An event refers to the reply as it grows, so it must be encoded before the next."""
-        response = self._response
-        yield {"type": "response.created", "response": response}
-        yield {"type": "response.in_progress", "response": response}
-        previous: Event | None = None
-        token_ids: list[int] = []
-        status: Status = "completed"
-        async with aclosing(self._turn.progress()) as progress:
-            async for step in progress:
-                token_ids += step.output.token_ids
-                for piece in step.events:
-                    if starts_block(previous, piece):
-                        for event in itertools.chain(self._close("completed"), self._open(piece)):
-                            yield event
-                    if not isinstance(piece, CallStart):
-                        yield self._add(piece.text)
-                    previous = piece
-                if step.finish_reason == "length":
-                    status = "incomplete"
-                    response["incomplete_details"] = {"reason": "max_output_tokens"}
-        for event in self._close(status):
-            yield event
-        response["status"], response["usage"] = status, self._usage(token_ids)
-        yield {"type": f"response.{status}", "response": response}
+    def _write(self, step: Progress) -> Iterator[WireEvent]:
+        self._token_ids += step.output.token_ids
+        return super()._write(step)
 
-    def _open(self, first: Event) -> Iterator[_Event]:
+    def _finish(self, last: Progress) -> Iterator[WireEvent]:
+        response = self._reply
+        response["status"], response["usage"] = "completed", self._usage()
+        if last.finish_reason == "length":
+            response["status"] = "incomplete"
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def _fail(self, error: ApiError) -> Iterator[WireEvent]:
+        yield {**error.for_openai()["error"], "type": "error"}
+
+    def _open(self, first: Event) -> Iterator[WireEvent]:
         item = _new_item(first)
         self._items.append(item)
-        self._pieces = []
         yield self._item_event("added")
         if item["type"] == "message":
             item["content"].append(
@@ -211,8 +180,7 @@ class ResponseWriter:
             return
         yield self._part_event("content_part.added", part=item["content"][0])
 
-    def _add(self, text: str) -> _Event:
-        self._pieces.append(text)
+    def _add(self, text: str) -> WireEvent:
         match self._items[-1]["type"]:
             case "message":
                 return self._part_event("output_text.delta", delta=text, logprobs=[])
@@ -221,11 +189,9 @@ class ResponseWriter:
             case "function_call":
                 return self._part_event("function_call_arguments.delta", delta=text)
 
-    def _close(self, status: Status) -> Iterator[_Event]:
-        if not self._items:
-            return
-        item, text = self._items[-1], "".join(self._pieces)
-        item["status"] = status
+    def _close(self, text: str, *, cut: bool) -> Iterator[WireEvent]:
+        item = self._items[-1]
+        item["status"] = "incomplete" if cut else "completed"
         if item["type"] == "function_call":
             item["arguments"] = text
             yield self._part_event(
@@ -240,27 +206,27 @@ class ResponseWriter:
             yield self._part_event("content_part.done", part=item["content"][0])
         yield self._item_event("done")
 
-    def _item_event(self, name: str) -> _Event:
+    def _item_event(self, name: str) -> WireEvent:
         return {
             "type": f"response.output_item.{name}",
             "output_index": len(self._items) - 1,
             "item": self._items[-1],
         }
 
-    def _part_event(self, kind: str, **fields: object) -> _Event:
+    def _part_event(self, kind: str, **fields: object) -> WireEvent:
         item = self._items[-1]
         if item["type"] != "function_call":
             fields["content_index"] = 0
         where = {"item_id": item["id"], "output_index": len(self._items) - 1}
         return {"type": f"response.{kind}", **where, **fields}
 
-    def _usage(self, token_ids: list[int]) -> ResponseUsage:
-        counts = self._turn.counts
+    def _usage(self) -> ResponseUsage:
+        counts, reasoning = self._turn.counts, self._turn.count_reasoning(self._token_ids)
         return {
             "input_tokens": counts.prompt,
             "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
             "output_tokens": counts.generated,
-            "output_tokens_details": {"reasoning_tokens": self._turn.count_reasoning(token_ids)},
+            "output_tokens_details": {"reasoning_tokens": reasoning},
             "total_tokens": counts.prompt + counts.generated,
         }
 

@@ -4,34 +4,21 @@ import contextlib
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Protocol
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from tokenmill.cli.config_file import ConfigFlag
 from tokenmill.cli.flags import OptionalEngineFlags
+from tokenmill.cli.speaker import Question, Speaker
 from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError, InvalidRequestError
-
-Prompt = str | Sequence[Mapping[str, str]]
-"""Text to continue, or the messages of a chat."""
 
 _DEFAULT_URL = "http://127.0.0.1:8000/v1"
 _COMPLETION_TOKENS = 256
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-class Speaker(Protocol):
-    def reply(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None,
-        temperature: float | None,
-        show: Callable[[str, bool], None],
-    ) -> int | None:
-        """Call `show(text, is_reasoning)` as text comes; return how many tokens it took."""
 
 
 @Parameter(name="*")
@@ -73,7 +60,8 @@ def chat(
     with _speaker(engine, session) as speaker:
         for line in _lines(session):
             message = {"role": "user", "content": line}
-            answer = _exchange(speaker, [*history, message], session.max_tokens, session)
+            question = Question([*history, message], session.max_tokens, session.temperature)
+            answer = _exchange(speaker, question, session)
             if answer is not None:
                 history += [message, {"role": "assistant", "content": answer}]
 
@@ -86,7 +74,7 @@ def complete(
     max_tokens = _COMPLETION_TOKENS if session.max_tokens is None else session.max_tokens
     with _speaker(engine, session) as speaker:
         for line in _lines(session):
-            _exchange(speaker, line, max_tokens, session)
+            _exchange(speaker, Question(line, max_tokens, session.temperature), session)
 
 
 @contextlib.contextmanager
@@ -127,9 +115,7 @@ def _lines(session: Session) -> Iterator[str]:
         raise ConfigError(f"standard input is not {sys.stdin.encoding} text") from None
 
 
-def _exchange(
-    speaker: Speaker, prompt: Prompt, max_tokens: int | None, session: Session
-) -> str | None:
+def _exchange(speaker: Speaker, question: Question, session: Session) -> str | None:
     """Print one reply as it comes, and return it. A dialogue outlives a refusal and a Ctrl-C."""
     pieces: list[str] = []
     times = [time.perf_counter()]
@@ -143,7 +129,7 @@ def _exchange(
         stream.flush()
 
     try:
-        count = speaker.reply(prompt, max_tokens, session.temperature, show)
+        count = speaker.reply(question, show)
     except (KeyboardInterrupt, InvalidRequestError) as error:
         if not _is_dialogue(session):
             raise

@@ -1,9 +1,9 @@
 """A model in this process, for `chat` and `complete`."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 
+from tokenmill.cli.speaker import Question, Show
 from tokenmill.config.args import EngineArgs
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.params import RequestOutputKind
@@ -18,18 +18,13 @@ class LocalModel:
         self._llm = AsyncLLM.from_engine_args(args)
         self._plan = ReplyFormat(self._llm.checkpoint).plan(())
 
-    def reply(
-        self,
-        prompt: str | Sequence[Mapping[str, str]],
-        max_tokens: int | None,
-        temperature: float | None,
-        show: Callable[[str, bool], None],
-    ) -> int:
+    def reply(self, question: Question, show: Show) -> int:
+        prompt, max_tokens = question.prompt, question.max_tokens
         params = self._llm.get_default_sampling_params()
         params.output_kind = RequestOutputKind.DELTA
         params.max_tokens = self._llm.default_max_tokens if max_tokens is None else max_tokens
-        if temperature is not None:
-            params.temperature = temperature
+        if question.temperature is not None:
+            params.temperature = question.temperature
 
         async def stream() -> int:
             if isinstance(prompt, str):

@@ -9,8 +9,9 @@ import json
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
+from tokenmill.cli.speaker import Question, Show
 from tokenmill.errors import ConfigError, InvalidRequestError, TokenmillError
 
 _LIST_TIMEOUT_SECONDS = 10
@@ -29,19 +30,13 @@ class RemoteModel:
         self._api_key = api_key
         self._name = name or self._first_model()
 
-    def reply(
-        self,
-        prompt: str | Sequence[Mapping[str, str]],
-        max_tokens: int | None,
-        temperature: float | None,
-        show: Callable[[str, bool], None],
-    ) -> int | None:
-        is_text = isinstance(prompt, str)
+    def reply(self, question: Question, show: Show) -> int | None:
+        is_text = isinstance(question.prompt, str)
         body = {
             "model": self._name,
-            "prompt" if is_text else "messages": prompt,
-            "max_tokens": max_tokens,
-            "temperature": temperature,
+            "prompt" if is_text else "messages": question.prompt,
+            "max_tokens": question.max_tokens,
+            "temperature": question.temperature,
             "stream": True,
             "stream_options": {"include_usage": True},
         }

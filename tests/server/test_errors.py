@@ -2,6 +2,7 @@ import codecs
 import json
 import logging
 
+import anthropic
 import openai
 import pytest
 
@@ -121,14 +122,19 @@ def test_an_unknown_field_is_accepted_and_logged_once(server, caplog):
     assert caplog.messages == ["Ignoring the unknown request field 'mirostat'"]
 
 
-def test_a_reply_that_cannot_go_on_is_an_error_streamed_or_not(client, server):
+@pytest.mark.parametrize("route", ["completions", "chat", "responses", "messages"])
+def test_a_reply_that_cannot_go_on_is_an_error_streamed_or_not(client, claude, server, route):
+    sdk, create, body = {
+        "completions": (openai, client.completions.create, {"prompt": "a"}),
+        "chat": (openai, client.chat.completions.create, {"messages": HELLO}),
+        "responses": (openai, client.responses.create, {"input": "a"}),
+        "messages": (anthropic, claude.messages.create, {"messages": HELLO, "max_tokens": 9}),
+    }[route]
     [first] = server.llm.tokenizer.encode("a")
     extra = {"structured_outputs": {"regex": "ab"}, "allowed_token_ids": [first]}
-    for stream, error in ((False, openai.BadRequestError), (True, openai.APIError)):
+    for stream, error in ((False, sdk.BadRequestError), (True, sdk.APIError)):
         with pytest.raises(error, match="allowed_token_ids"):
-            list(
-                client.completions.create(model="tiny", prompt="a", stream=stream, extra_body=extra)
-            )
+            list(create(model="tiny", stream=stream, extra_body=extra, **body))
 
 
 def test_a_stopped_engine_fails_health_and_requests(tiny_model):

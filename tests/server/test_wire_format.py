@@ -71,6 +71,18 @@ def test_responses(thinker, check, limit):
             check("ResponseStreamEvent", event)
 
 
+def test_a_response_that_fails(server, check):
+    stuck = {"structured_outputs": {"regex": "ab"}}
+    only = server.llm.tokenizer.encode("a")
+    events = server.events("/v1/responses", input="Hi", allowed_token_ids=only, **stuck)
+    for event in events:
+        check("ResponseStreamEvent", event)
+    *_, error, last = events
+    assert (error["type"], last["type"]) == ("error", "response.failed")
+    assert last["response"]["status"] == "failed"
+    assert last["response"]["error"]["message"] == error["message"]
+
+
 def test_models_and_errors(server, check):
     check("ListModelsResponse", server.http.get("/v1/models").json())
     check("ErrorResponse", server.http.post("/v1/completions", json={}).json())

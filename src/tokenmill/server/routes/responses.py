@@ -164,7 +164,15 @@ class ResponseWriter(BlockWriter[ResponseObject]):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def _fail(self, error: ApiError) -> Iterator[WireEvent]:
-        yield {**error.for_openai()["error"], "type": "error"}
+        # The API's document has the details at the top; its client raises only on a nested copy.
+        body = error.for_openai()
+        yield {**body["error"], **body, "type": "error"}
+        self._reply["status"] = "failed"
+        self._reply["error"] = {
+            "code": "invalid_prompt" if error.status < 500 else "server_error",
+            "message": error.message,
+        }
+        yield {"type": "response.failed", "response": self._reply}
 
     def _open(self, first: Event) -> Iterator[WireEvent]:
         item = _new_item(first)

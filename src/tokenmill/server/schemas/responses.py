@@ -193,13 +193,18 @@ class IncompleteDetails(TypedDict):
     reason: Literal["max_output_tokens"]
 
 
+class ResponseError(TypedDict):
+    code: Literal["invalid_prompt", "server_error"]
+    message: str
+
+
 class ResponseObject(TypedDict):
     id: str
     object: Literal["response"]
     created_at: int
     model: str
-    status: Status
-    error: None
+    status: Status | Literal["failed"]
+    error: ResponseError | None
     incomplete_details: IncompleteDetails | None
     output: list[OutputItem]
     usage: NotRequired[ResponseUsage]

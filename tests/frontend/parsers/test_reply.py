@@ -128,6 +128,15 @@ def test_text_that_only_looks_like_a_call_stays_text(name, text):
     assert parse_at_every_cut(name, text) == ("", text, [], "stop")
 
 
+@pytest.mark.parametrize("name", ["hermes", "llama3_json", "mistral", "granite"])
+def test_raw_line_breaks_and_tabs_in_a_string_become_valid_json(name):
+    city = 'a\n\tb "\\'
+    text = tool_format(name, "").write([("weather", {"city": city, "days": 1})])
+    text = text.replace("\\n\\t", "\n\t").replace(', "days"', ',\n"days"')
+    [(_, arguments)] = parse_at_every_cut(name, text)[2]
+    assert json.loads(arguments) == {"city": city, "days": 1}
+
+
 def test_xml_values_take_the_types_of_the_schema():
     def typed(**values):
         return json.loads(parse_at_every_cut("qwen3_coder", xml("weather", **values))[2][0][1])

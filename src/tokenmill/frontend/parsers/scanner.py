@@ -21,6 +21,7 @@ _WHITESPACE = re.compile(r"\s*")
 _SCALAR = re.compile(r"[\w.+-]*")
 _IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _BETWEEN_BRACKETS = re.compile(r"""[^][{}()"'<]*""")
+_CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
 class MismatchError(Exception):
@@ -102,7 +103,10 @@ class Scanner:
             yield
 
     def bracketed(self, sink: Sink | None = None) -> Parse[None]:
-        """Read from an opening bracket through its partner, in JSON or Python."""
+        """Read from an opening bracket through its partner, in JSON or Python.
+
+        Models write raw line breaks and tabs in strings; `sink` gets them as JSON's escapes.
+        """
         depth = 0
         while True:
             character = yield from self.peek()
@@ -133,8 +137,9 @@ class Scanner:
 
     def _string(self, sink: Sink | None) -> Parse[None]:
         quote = self._take(1, sink)
+        escaping = None if sink is None else lambda text: sink(text.translate(_CONTROL_ESCAPES))
         while True:
-            yield from self.run(_IN_STRING[quote], sink)
+            yield from self.run(_IN_STRING[quote], escaping)
             if self._take(1, sink) == quote:
                 return
             if not (yield from self.peek()):

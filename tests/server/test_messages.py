@@ -104,6 +104,13 @@ def test_a_call_that_is_cut_short_keeps_what_it_has(claude, server):
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {"city": "Oslo"})
 
 
+@pytest.mark.parametrize("arguments", ["{'city': 'Oslo'}", '{"days": 1,}', '{"days": NaN}'])
+def test_arguments_that_are_not_json_are_kept(claude, server, arguments):
+    with server.saying(f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'):
+        message = claude.messages.create(model="tiny", messages=HELLO, tools=TOOLS, max_tokens=99)
+    assert message.content[0].input == {"INVALID_JSON": arguments}
+
+
 def test_a_last_message_of_the_assistant_is_continued(claude, reference_tokenizer):
     messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
     expected = reference_tokenizer.apply_chat_template(

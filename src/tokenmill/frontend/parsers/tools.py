@@ -198,6 +198,11 @@ class ToolFormat(ABC):
         return call_id
 
 
+def unreadable_arguments(text: str) -> dict[str, Json]:
+    """Keeps arguments that are not JSON, for places that take only an object."""
+    return {"INVALID_JSON": text}
+
+
 def random_letters(count: int) -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(count))
 

@@ -1,6 +1,5 @@
 """Anthropic's `/v1/messages`, as a translation onto the chat path."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 
@@ -9,6 +8,7 @@ from pydantic_core import from_json
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.parsers.events import CallStart, Event, Reasoning
+from tokenmill.frontend.parsers.tools import unreadable_arguments
 from tokenmill.server.blocks import BlockWriter, WireEvent
 from tokenmill.server.errors import AnthropicError, ApiError, field_names
 from tokenmill.server.schemas.base import FreeObject, new_id
@@ -183,10 +183,7 @@ class MessageWriter(BlockWriter[Message]):
         elif block["type"] == "thinking":
             block["thinking"] = text
         else:
-            # Of a call that was cut short, keep what a client would make of its stream.
-            with contextlib.suppress(ValueError):
-                if isinstance(arguments := from_json(text, allow_partial=True), dict):
-                    block["input"] = arguments
+            block["input"] = _tool_input(text)
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
 
     def _finish(self, last: Progress) -> Iterator[WireEvent]:
@@ -205,6 +202,15 @@ class MessageWriter(BlockWriter[Message]):
 
     def _fail(self, error: ApiError) -> Iterator[WireEvent]:
         yield dict(error.for_anthropic())
+
+
+def _tool_input(text: str) -> FreeObject:
+    """Of a call that was cut short, what a client would make of its stream."""
+    try:
+        arguments: FreeObject = from_json(text or "{}", allow_partial=True, allow_inf_nan=False)
+    except ValueError:
+        return unreadable_arguments(text)
+    return arguments
 
 
 def _usage(counts: TokenCounts) -> MessageUsage:

@@ -108,3 +108,22 @@ def test_flags_override_the_formats_of_the_template(tiny_model):
         choice = choice_of(server)
     assert calls_of(choice) == [("weather", {"city": "Oslo", "days": 3})]
     assert choice["message"]["reasoning"] == "Look it up."
+
+
+def test_a_broken_call_can_be_sent_back_to_a_template_that_shows_calls(tiny_model):
+    template = (
+        "{{ (tools or []) | length }}{% for m in messages %}{% for call in m.tool_calls %}"
+        "{% for key, value in call.function.arguments.items() %}{{ key }}={{ value }}"
+        "{% endfor %}{% endfor %}{% endfor %}"
+    )
+    with running_server(tiny_model, chat_template=template) as server:
+        for arguments, expected in [
+            ('{"city": "Oslo"}', "city=Oslo"),
+            ("", ""),
+            ('{"city": "Os', 'INVALID_JSON={"city": "Os'),
+            ("[1]", "INVALID_JSON=[1]"),
+        ]:
+            call = {"id": "1", "function": {"name": "weather", "arguments": arguments}}
+            messages = [{"role": "assistant", "tool_calls": [call]}]
+            tokens = server.post("/tokenize", messages=messages)["tokens"]
+            assert server.llm.tokenizer.decode(tokens) == "0" + expected

@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
+import json
 from collections.abc import Mapping, Sequence
 
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.parsers.scanner import dump_json, strict_json
-from tokenmill.frontend.parsers.tools import ToolFormat
+from tokenmill.frontend.parsers.tools import ToolFormat, unreadable_arguments
 
 
 def reads_tools(chat_template: str) -> bool:
@@ -88,6 +89,33 @@ def with_accepted_ids(messages: Sequence[JsonObject], call_format: ToolFormat) -
                 renamed(call, "id") if isinstance(call, Mapping) else call for call in calls
             ]
     return list(rewritten)
+
+
+def with_readable_arguments(messages: Sequence[JsonObject]) -> list[JsonObject]:
+    """Templates need an object, but clients send back whatever the model wrote, even cut short."""
+
+    def readable(call: Json) -> Json:
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if isinstance(call, Mapping) and isinstance(function, Mapping):
+            text = function.get("arguments")
+            if isinstance(text, str) and not _is_object(text):
+                return {**call, "function": {**function, "arguments": unreadable_arguments(text)}}
+        return call
+
+    return [
+        {**message, "tool_calls": [readable(call) for call in calls]}
+        if isinstance(calls := message.get("tool_calls"), list | tuple)
+        else message
+        for message in messages
+    ]
+
+
+def _is_object(arguments: str) -> bool:
+    """Nothing, or null, stands for an empty one."""
+    try:
+        return isinstance(json.loads(arguments.strip() or "{}"), dict | None)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _read_call(call: Json) -> tuple[str, Json]:

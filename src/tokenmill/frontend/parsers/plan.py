@@ -183,6 +183,7 @@ class ReplyFormat:
         if self._reads_tools and "tool_calls" in self._template:
             if self._format.one_call_per_turn:
                 messages = history.with_calls_as_text(messages, self._format, at_least=2)
+            messages = history.with_readable_arguments(messages)
             return history.with_accepted_ids(messages, self._format)
         messages = history.with_calls_as_text(messages, self._format)
         if self._reads_tools:

@@ -12,6 +12,7 @@ from tests.support.tools import CHAT_TOOLS
 C, CH = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 JSON = {"content-type": "application/json"}
+BARE_SCHEMA = {"type": "json_schema", "json_schema": {"type": "object"}}
 
 
 def with_content(content):
@@ -51,6 +52,9 @@ def with_content(content):
         (CH, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CH, {"response_format": {"type": "xml"}}, "response_format"),
         (CH, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        (CH, {"response_format": BARE_SCHEMA}, "response_format.json_schema.schema"),
+        (CH, {"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        (CH, {"thinking_token_budget": 8}, "thinking_token_budget"),
         (CH, {"tool_choice": "required"}, "tool_choice"),
         (CH, {"tools": CHAT_TOOLS, "tool_choice": {"function": {"name": "x"}}}, "tool_choice"),
         (CH, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),

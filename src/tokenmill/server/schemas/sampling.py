@@ -52,6 +52,8 @@ class TextFormat(Wire):
 class JsonObjectFormat(Wire):
     type: Literal["json_object"]
 
+    refused = refusing(schema=())  # llama.cpp takes one here.
+
     def params(self) -> StructuredOutputsParams:
         return StructuredOutputsParams(json_object=True)
 
@@ -59,7 +61,7 @@ class JsonObjectFormat(Wire):
 class JsonSchema(Wire):
     """The schema is always enforced, so `strict` changes nothing."""
 
-    schema_: FreeObject = Field(default_factory=dict, alias="schema")
+    schema_: FreeObject = Field(alias="schema")
 
     ignored = frozenset({"name", "description", "strict"})
 

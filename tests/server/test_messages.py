@@ -121,6 +121,16 @@ def test_a_last_message_of_the_assistant_is_continued(claude, reference_tokenize
     )
 
 
+def test_a_schema_is_refused_for_a_reply_that_has_begun(server):
+    error = server.refusal(
+        "/v1/messages",
+        messages=[*HELLO, {"role": "assistant", "content": "{"}],
+        output_config={"format": {"type": "json_schema", "schema": WEATHER_SCHEMA}},
+        max_tokens=9,
+    )
+    assert "output_config.format" in error["message"]
+
+
 def test_parse_gives_a_model(claude):
     class Verdict(pydantic.BaseModel):
         mood: Literal["good", "bad"]

@@ -59,6 +59,12 @@ async def create_message(body: MessagesRequest, served: Served) -> Response:
             and {"type": "json_schema", "json_schema": {"schema": form.schema_}},
         }
     )
+    if form and chat.continue_final_message:
+        raise InvalidRequestError(
+            "output_config.format covers the whole reply, so the last message cannot be the "
+            "assistant's",
+            "output_config.format",
+        )
     with field_names(stop="stop_sequences", response_format="output_config.format"):
         writer = MessageWriter(served, await ChatTurn.prepare(served, chat))
     return EventStream(writer.events()) if body.stream else json_response(await writer.whole())

@@ -273,3 +273,11 @@ def test_a_grammar_applies_only_after_reasoning(thinker):
 def test_think_tags_are_text_for_a_model_that_does_not_reason(server):
     with server.saying("<think>a</think>b"):
         assert content(server) == "<think>a</think>b"
+
+
+def test_an_earlier_refusal_stays_in_the_prompt(server):
+    def tokens(**fields):
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", **fields}]
+        return server.post("/tokenize", messages=messages)["tokens"]
+
+    assert tokens(content=None, refusal="I cannot.") == tokens(content="I cannot.")

@@ -54,9 +54,17 @@ class ChatMessage(Wire):
     reasoning_content: str | None = None
     tool_calls: list[PastToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    """Stands in for empty content."""
 
     refused = refusing(audio=(), function_call=())
-    ignored = frozenset({"annotations", "parsed", "refusal"})
+    ignored = frozenset({"annotations", "parsed"})
+
+    def as_json(self) -> FreeObject:
+        fields = super().as_json()
+        if refusal := fields.pop("refusal", None):
+            fields["content"] = fields.get("content") or refusal
+        return fields
 
 
 class Function(Wire):

@@ -232,3 +232,10 @@ def test_defaults_come_from_the_request_then_the_operator(server, tiny_model):
         assert other.post(PATH, prompt=PROMPT, priority=-1)["choices"][0]["text"] == greedy
         asked = {"temperature": 1, "seed": 1, "max_tokens": 5}
         assert complete(other, **asked) == complete(server, **asked)
+
+
+def test_the_reasoning_parser_flag_decides_where_a_grammar_starts(tiny_model):
+    template = "{{ messages }}<think>"
+    with running_server(tiny_model, {"reasoning_parser": "none"}, chat_template=template) as server:
+        reply = server.post("/v1/completions", prompt="Well <think>", guided_choice=["yes"])
+    assert reply["choices"][0]["text"] == "yes"

@@ -56,6 +56,9 @@ class CompletionJob:
     async def prepare(cls, served: ServedModel, body: CompletionRequest) -> "CompletionJob":
         served.check_name(body.model)
         params = body.sampling_params(served.llm, body.max_tokens, _DEFAULT_MAX_TOKENS)
+        # The plan knows how the operator wants reasoning to be marked.
+        plan = served.reply_format.plan((), response_format=params.structured_outputs)
+        params.structured_outputs = plan.structured_outputs
         if body.logprobs is not None:
             params.logprobs = int(body.logprobs)
             if body.echo and body.prompt_logprobs != -1:

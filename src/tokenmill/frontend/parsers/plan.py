@@ -66,11 +66,9 @@ class ReplyFormat:
         self,
         checkpoint: Checkpoint,
         *,
-        chat_template: str | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        """`chat_template` is Jinja source that replaces the checkpoint's."""
         for option, name, known in (
             ("tool_call_parser", tool_call_parser, TOOL_FORMATS),
             ("reasoning_parser", reasoning_parser, REASONING_FORMATS),
@@ -78,8 +76,8 @@ class ReplyFormat:
             if name and name not in known:
                 raise ConfigError(f"{option} must be one of {', '.join(known)}, got {name!r}")
         templates = checkpoint.text.chat_templates
-        default = chat_template or templates.get("default", "")
-        self._template = chat_template or templates.get("tool_use", default)
+        default = templates.get("default", "")
+        self._template = templates.get("tool_use", default)
         self._tokenizer = checkpoint.text.tokenizer
         self._known_format = tool_format(tool_call_parser or None, self._template)
         self._format = self._known_format or TOOL_FORMATS["hermes"]

@@ -4,7 +4,7 @@ import numbers
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
+from typing import Self, overload
 
 from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
@@ -31,6 +31,27 @@ class LLM(LoadedModel):
         self._needs_reset = False
         self._close_engine = weakref.finalize(self, self._router.engine.close)
         self._close_engine.atexit = False  # A daemon thread may still be in a step then.
+
+    # Against one union, mypy would take any list for a list of token ids.
+    @overload
+    def generate(
+        self,
+        prompts: Iterable[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: PromptType,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]: ...
 
     def generate(
         self,

@@ -72,6 +72,7 @@ def test_a_file_scores_as_its_floats_do_and_keeps_its_bits(tmp_path, monkeypatch
 
 
 def test_quantization_says_when_the_file_overrules_it(tmp_path, caplog):
+    caplog.set_level("WARNING", "tokenmill")
     packed, floats = write_pair(tmp_path, ["Q8_0"])
     plain = logprobs(packed)
     logprobs(floats, quantization="int4")

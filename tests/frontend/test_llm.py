@@ -67,6 +67,11 @@ def test_choices_differ_and_repeat(llm, seed):
     assert len({choice.text for choice in first.outputs + neighbour.outputs}) == 6
 
 
+def test_a_seed_of_minus_one_is_no_seed(llm):
+    first, second = llm.generate([PROMPT] * 2, SamplingParams(seed=-1))
+    assert first.outputs != second.outputs
+
+
 def test_the_engine_seed_reproduces_a_run(llm, tiny_model):
     def texts(llm):
         return [output.outputs[0].text for output in llm.generate([PROMPT] * 2)]

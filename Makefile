@@ -5,7 +5,7 @@ EMULATE ?= OFF
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
-NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
 BUILD = $(BIN)/cmake --build
 CONFIGURE = $(BIN)/cmake -S . --log-level=WARNING -B

@@ -68,7 +68,7 @@ def test_batches_chunks_threads_and_cache_hits_change_no_bit(tiny_model, baselin
         assert bits(llm, requests) == expected
         assert bits(llm, requests[::-1]) == expected[::-1]
         (again,) = llm.generate(requests[1][0], SamplingParams(max_tokens=0))
-    assert again.num_cached_tokens == (384 if options.get("enable_prefix_caching", True) else 0)
+    assert again.num_cached_tokens == (399 if options.get("enable_prefix_caching", True) else 0)
 
 
 @pytest.mark.parametrize("caching", [False, True])
@@ -86,3 +86,19 @@ def test_a_real_model_has_the_same_bits_in_a_crowd(smol_model):
     requests = make_requests([1, 140, 40, 17, 20, 60], max_tokens=8)
     with LLM(smol_model, max_num_batched_tokens=29, num_threads=3) as llm:
         assert bits(llm, requests) == alone(smol_model, requests)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_prefix_that_ends_within_a_block_is_reused(tiny_model, backend):
+    first, second = ([*range(100, 127), *range(tail, tail + 9)] for tail in (500, 600))
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
+    with LLM(tiny_model, backend=backend) as llm:
+        (cold,) = llm.generate(second, params)
+        llm.reset_prefix_cache()
+        llm.generate(first, params)
+        (warm,) = llm.generate(second, params)
+    assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 27)
+    assert warm.outputs[0].token_ids == cold.outputs[0].token_ids
+    assert warm.outputs[0].cumulative_logprob == pytest.approx(
+        cold.outputs[0].cumulative_logprob, abs=1e-4
+    )

@@ -214,7 +214,7 @@ def test_priority_decides_who_runs_first(tiny_model):
     prompts = [{"prompt_token_ids": range(500, 520)}] * 2
     with LLM(tiny_model, scheduling_policy="priority", max_num_seqs=1) as llm:
         outputs = llm.generate(prompts, GREEDY, priority=[5, -5])
-    assert [output.num_cached_tokens for output in outputs] == [16, 0]
+    assert [output.num_cached_tokens for output in outputs] == [19, 0]
 
 
 def test_token_lists_bind_every_choice(llm):

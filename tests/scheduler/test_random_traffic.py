@@ -105,6 +105,7 @@ def run_traffic(seed: int) -> Counter[str]:
         assert stats.num_running + stats.num_waiting == len(live)
         assert plan.spans or not live
         assert not (plan.admissions and stats.num_preemptions > preemptions)
+        seen["copies"] += len(plan.copies)
         disturb()
         for output in scheduler.commit(plan, result):
             assert output.request_id in live
@@ -133,4 +134,4 @@ def test_every_request_ends_as_it_would_alone(first_seed: int) -> None:
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert min(seen["hits"], seen["aborts"], seen["preemptions"]) > 100
+    assert min(seen["hits"], seen["copies"], seen["aborts"], seen["preemptions"]) > 100

@@ -44,6 +44,10 @@ class FakeWorker:
             assert request.id not in self.rows
             self.rows[request.id] = _Row(request, [*request.prompt, *output])
 
+        for source, target in plan.copies:
+            for offset in range(self._config.block_size):
+                self._slots[target, offset] = self._slots[source, offset]
+
         limits, spans = self._config.limits, plan.spans
         assert sorted(span.request_id for span in spans) == sorted(self.rows), "one span each"
         assert len(self.rows) <= limits.max_num_seqs

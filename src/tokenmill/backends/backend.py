@@ -14,6 +14,9 @@ class Runner(Protocol):
     def run(self, batch: ForwardBatch[Ints], draws: Draws) -> Drawn:
         """One forward pass, and sampling."""
 
+    def copy_block(self, source: int, target: int) -> None:
+        """In the cache of every layer."""
+
     def close(self) -> None:
         """Free the weights, the cache and the threads."""
 

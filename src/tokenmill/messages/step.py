@@ -37,8 +37,15 @@ class Span(NamedTuple):
     """Whether the last position's logits draw a token."""
 
 
+class BlockCopy(NamedTuple):
+    """Starts a request's own block from a cached one that begins with the same tokens."""
+
+    source: BlockId
+    target: BlockId
+
+
 class StepPlan(NamedTuple):
-    """A change to the worker's state, applied in the order of the fields.
+    """A change to the worker's state: releases, admissions, copies in order, and then spans.
 
     A span may read blocks that another span of the same plan writes, because each layer writes
     the keys and values of the whole batch before it attends.
@@ -47,6 +54,7 @@ class StepPlan(NamedTuple):
     releases: tuple[RequestId, ...]
     admissions: tuple[Admission, ...]
     spans: tuple[Span, ...]
+    copies: tuple[BlockCopy, ...] = ()
     masks: Mapping[RequestId, TokenMask] = MappingProxyType({})
     """For the spans that sample under a constraint. A mask overrules every sampling setting."""
 

@@ -40,6 +40,9 @@ class BlockPool:
         # Inverses of each other.
         self._block_of: dict[BlockHash, BlockId] = {}
         self._hash_of: dict[BlockId, BlockHash] = {}
+        # The latest computed block after each prefix, with its tokens; and the inverse.
+        self._sequel_of: dict[BlockHash, tuple[BlockId, Sequence[int]]] = {}
+        self._parent_of: dict[BlockId, BlockHash] = {}
 
     @property
     def num_free(self) -> int:
@@ -58,6 +61,16 @@ class BlockPool:
             found.append(block)
         return found
 
+    def find_sequel(self, parent: BlockHash, tokens: Sequence[int]) -> tuple[BlockId, int] | None:
+        """A computed block after `parent`, and how many of `tokens` it begins with, if any."""
+        if parent not in self._sequel_of:
+            return None
+        block, held = self._sequel_of[parent]
+        count = 0
+        while count < min(len(held), len(tokens)) and held[count] == tokens[count]:
+            count += 1
+        return (block, count) if count else None
+
     def hold(self, cached: Iterable[BlockId]) -> None:
         for block in cached:
             self._evictable.pop(block, None)
@@ -72,7 +85,7 @@ class BlockPool:
             self._num_touched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            self._forget(block)
         self._holders[block] = 1
         return block
 
@@ -80,12 +93,21 @@ class BlockPool:
         """Make a held block findable. It replaces an older copy, which is nearer to eviction."""
         older = self._block_of.get(block_hash)
         if older is not None:
-            del self._hash_of[older]
+            self._forget(older)
             if older in self._evictable:
                 del self._evictable[older]
                 self._blank.append(older)
         self._block_of[block_hash] = block
         self._hash_of[block] = block_hash
+
+    def mark_computed(self, block: BlockId, parent: BlockHash, tokens: Sequence[int]) -> None:
+        """Offer a published block to `find_sequel`, once the step that fills it has run."""
+        if block not in self._hash_of:
+            return
+        if parent in self._sequel_of:
+            del self._parent_of[self._sequel_of[parent][0]]
+        self._sequel_of[parent] = block, tokens
+        self._parent_of[block] = parent
 
     def release(self, table: Sequence[BlockId]) -> None:
         """Let go of a sequence's blocks. Its tail is evicted first: it is useless with no head."""
@@ -97,3 +119,8 @@ class BlockPool:
                 self._evictable[block] = None
             else:
                 self._blank.append(block)
+
+    def _forget(self, block: BlockId) -> None:
+        del self._block_of[self._hash_of.pop(block)]
+        if block in self._parent_of:
+            del self._sequel_of[self._parent_of.pop(block)]

@@ -17,8 +17,8 @@ from operator import attrgetter
 from tokenmill.config.sections import SchedulerConfig
 from tokenmill.errors import InvalidRequestError
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
-from tokenmill.messages.step import Admission, BlockId, Span, StepPlan, StepResult
-from tokenmill.scheduler.blocks import BlockPool
+from tokenmill.messages.step import Admission, BlockCopy, BlockId, Span, StepPlan, StepResult
+from tokenmill.scheduler.blocks import BlockHash, BlockPool
 from tokenmill.scheduler.state import Rank, RequestState
 from tokenmill.scheduler.waiting import WaitingQueue
 
@@ -55,6 +55,9 @@ class Scheduler:
         self._waiting = WaitingQueue()
         self._releases: list[RequestId] = []
         """Requests that the worker still holds and must drop in the next plan."""
+        self._copies: list[BlockCopy] = []
+        self._filled: list[tuple[BlockId, BlockHash, list[int]]] = []
+        """The blocks that the latest plan fills, each with its parent and its tokens."""
         self._arrivals = itertools.count()
         self._num_preemptions = 0
 
@@ -108,6 +111,9 @@ class Scheduler:
         preemptions_before = self._num_preemptions
         spans: list[Span] = []
         admissions: list[Admission] = []
+        for filled in self._filled:
+            self._pool.mark_computed(*filled)
+        self._filled.clear()
 
         # Victims leave from the end of the list, which this loop has not reached.
         for index, state in enumerate(running, 1):
@@ -127,9 +133,10 @@ class Scheduler:
                 admissions.append(Admission(state.request, reply))
                 spans.append(self._grant(state, tuple(state.blocks), budget, spare=0))
 
-        releases = tuple(self._releases)
+        plan = StepPlan(tuple(self._releases), tuple(admissions), tuple(spans), tuple(self._copies))
         self._releases.clear()
-        return StepPlan(releases, tuple(admissions), tuple(spans))
+        self._copies.clear()
+        return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Apply a plan's result. There is an output for each request that drew or ended."""
@@ -161,10 +168,17 @@ class Scheduler:
 
         first, stop = start // self._block_size, end // self._block_size
         if first < stop and self._config.enable_prefix_caching:
-            hashes = state.block_hashes(first, stop, self._block_size)
-            for block, block_hash in zip(state.blocks[first:stop], hashes, strict=True):
-                self._pool.publish(block, block_hash)
+            self._publish(state, first, stop)
         return Span(state.request.id, start, end, new_blocks, scored, samples)
+
+    def _publish(self, state: RequestState, first: int, stop: int) -> None:
+        size = self._block_size
+        parent = state.parent_hash(first, size)
+        for index, block_hash in enumerate(state.block_hashes(first, stop, size), first):
+            block = state.blocks[index]
+            self._pool.publish(block, block_hash)
+            self._filled.append((block, parent, state.tokens[index * size : (index + 1) * size]))
+            parent = block_hash
 
     def _admit(self, state: RequestState) -> bool:
         """Start a waiting request with blocks for all its tokens, if it can then run a while."""
@@ -180,18 +194,29 @@ class Scheduler:
         self._pool.hold(hits)
         state.blocks += hits
         state.cursor = len(hits) * self._block_size
+        parent = state.parent_hash(len(hits), self._block_size)
+        rest = state.tokens[state.cursor : self._reusable(state)][: self._block_size]
+        sequel = self._pool.find_sequel(parent, rest)
+        self._grow(state)
+        if (
+            sequel
+        ):  # The common prefix ends within a block, which is copied since it cannot be shared.
+            source, count = sequel
+            self._copies.append(BlockCopy(source, state.blocks[len(hits)]))
+            state.cursor += count
         if state.num_cached_tokens is None:
             state.num_cached_tokens = state.cursor
-        self._grow(state)
         return True
 
-    def _find_hits(self, state: RequestState) -> list[BlockId]:
-        """Cached blocks for the positions before the first whose logits are needed."""
+    def _reusable(self, state: RequestState) -> int:
+        """How many positions may come from the cache: those before the first with needed logits."""
         if not self._config.enable_prefix_caching:
-            return []
-        needed = state.unscored.start if state.unscored else len(state.tokens) - 1
-        hashes = state.block_hashes(0, needed // self._block_size, self._block_size)
-        return self._pool.find_prefix(hashes)
+            return 0
+        return state.unscored.start if state.unscored else len(state.tokens) - 1
+
+    def _find_hits(self, state: RequestState) -> list[BlockId]:
+        size = self._block_size
+        return self._pool.find_prefix(state.block_hashes(0, self._reusable(state) // size, size))
 
     def _blocks_lacking(self, state: RequestState) -> int:
         return -(-len(state.tokens) // self._block_size) - len(state.blocks)

@@ -43,6 +43,12 @@ class RequestState:
                 hashes.append(child_hash(parent, self.tokens[start : start + block_size]))
             yield hashes[index]
 
+    def parent_hash(self, index: int, block_size: int) -> BlockHash:
+        """Names everything before block `index`."""
+        if index == 0:
+            return root_hash(self.request.cache_salt)
+        return next(self.block_hashes(index - 1, index, block_size))
+
     def record(self, result: SpanResult) -> EngineOutput | None:
         """Take in the result of the span that ends at the cursor. None if it yields nothing yet."""
         request, tokens = self.request, self.tokens

@@ -19,6 +19,8 @@ class Worker:
             table.release(request_id)
         for admission in plan.admissions:
             table.admit(admission)
+        for source, target in plan.copies:
+            self._runner.copy_block(source, target)
         if not plan.spans:
             return StepResult(())
         builder = BatchBuilder()

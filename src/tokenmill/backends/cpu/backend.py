@@ -55,13 +55,16 @@ class CpuBackend:
         logits = model.forward(BATCH)
         program, tape = self.ops.program, _native.Tape(self.device)
         buffers = program.emit(tape, program.plan(limits))
-        return CpuRunner(tape, buffers[logits])
+        return CpuRunner(tape, buffers[logits], self.ops.caches)
 
 
 class CpuRunner:
     """The tape keeps the weights, the cache, the buffers and the threads alive."""
 
-    def __init__(self, tape: _native.Tape, logits: _native.Buffer) -> None:
+    def __init__(
+        self, tape: _native.Tape, logits: _native.Buffer, caches: Sequence[NDArray[np.uint16]]
+    ) -> None:
+        self._caches = caches
         self._loaded: tuple[_native.Tape, _native.Buffer] | None = tape, logits
 
     def run(self, batch: ForwardBatch[Ints], draws: Draws) -> Drawn:
@@ -72,8 +75,12 @@ class CpuRunner:
         tape.run(batch, logits, draws, drawn)
         return drawn
 
+    def copy_block(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            cache[:, target] = cache[:, source]
+
     def close(self) -> None:
-        self._loaded = None
+        self._loaded, self._caches = None, ()
 
 
 def reserve_cache(spec: AttentionSpec, num_blocks: int) -> NDArray[np.uint16]:

@@ -34,11 +34,12 @@ class TorchBackend:
         for spec in model.attention_specs:
             shape = (2, num_blocks * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim)
             self.ops.caches.append(torch.empty(shape, dtype=self._dtype))
-        return TorchRunner(model, self._num_threads)
+        return TorchRunner(model, self.ops.caches, self._num_threads)
 
 
 class TorchRunner:
-    def __init__(self, model: Model[Tensor], num_threads: int) -> None:
+    def __init__(self, model: Model[Tensor], caches: Sequence[Tensor], num_threads: int) -> None:
+        self._caches = caches
         self._model: Model[Tensor] | None = model
         self._num_threads = num_threads
 
@@ -54,8 +55,13 @@ class TorchRunner:
         finally:
             torch.set_num_threads(outside)
 
+    def copy_block(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            blocks = cache.view(2, -1, BLOCK_SIZE, *cache.shape[2:])
+            blocks[:, target] = blocks[:, source]
+
     def close(self) -> None:
-        self._model = None
+        self._model, self._caches = None, ()
 
 
 def as_tensors(batch: ForwardBatch[Ints]) -> ForwardBatch[Tensor]:

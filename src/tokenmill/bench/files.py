@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenmill.checkpoints.files import decode_text
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import TokenmillError
 
@@ -30,7 +31,6 @@ class Record(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a BOM. Every line ending becomes a line feed."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -39,13 +39,13 @@ def read_text(path: Path) -> str:
         if data.startswith(magic):
             raise DataError(f"{path} {complaint}")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = decode_text(data)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise DataError(f"{path}, line {line}: not Unicode text; save the file as UTF-8") from None
     if not text or text.isspace():
         raise DataError(f"{path} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def json_records(text: str, path: Path) -> Iterator[Record]:

@@ -38,15 +38,19 @@ def open_file(path: Path) -> Iterator[FileIO]:
         raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def read_text(path: Path) -> str:
+def decode_text(data: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a BOM. Every line ending becomes a line feed."""
+    text = data.decode(json.detect_encoding(data))
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def read_text(path: Path) -> str:
     with open_file(path) as file:
         data = file.readall()
     try:
-        text = data.decode(json.detect_encoding(data))
+        return decode_text(data)
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def parse_object(text: str | bytes, what: str) -> JsonObject:

@@ -195,12 +195,11 @@ class Scheduler:
         state.blocks += hits
         state.cursor = len(hits) * self._block_size
         parent = state.parent_hash(len(hits), self._block_size)
-        rest = state.tokens[state.cursor : self._reusable(state)][: self._block_size]
-        sequel = self._pool.find_sequel(parent, rest)
+        end = min(state.cursor + self._block_size, self._reusable(state))
+        sequel = self._pool.find_sequel(parent, state.tokens[state.cursor : end])
         self._grow(state)
-        if (
-            sequel
-        ):  # The common prefix ends within a block, which is copied since it cannot be shared.
+        if sequel:
+            # The common prefix ends within a block, which is copied since it cannot be shared.
             source, count = sequel
             self._copies.append(BlockCopy(source, state.blocks[len(hits)]))
             state.cursor += count

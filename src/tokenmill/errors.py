@@ -22,5 +22,9 @@ class InvalidRequestError(TokenmillError, ValueError):
         """The request field at fault, when there is a single one."""
 
 
+class OverloadedError(TokenmillError, RuntimeError):
+    """The queue is full. The same request may succeed later."""
+
+
 class EngineStoppedError(TokenmillError, RuntimeError):
-    """The engine was closed, or its step loop failed."""
+    """The engine was closed, or its step loop or a worker failed."""

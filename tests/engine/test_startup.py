@@ -5,7 +5,7 @@ import pytest
 
 from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.checkpoints import open_checkpoint
-from tokenmill.engine.machine import Machine
+from tokenmill.config.machine import Machine
 from tokenmill.engine.startup import start_engine
 from tokenmill.errors import ConfigError
 

@@ -1,37 +1,92 @@
-"""What start-up and the worker need from a backend."""
+"""What start-up and the worker need from a backend. Public, for packages that add a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tokenmill.backends.batch import Drawn, Draws, ForwardBatch, Ints
-from tokenmill.backends.ops import AttentionSpec, Model, Ops, T
-from tokenmill.config.sections import StepLimits
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.batch import Drawn, Draws, Floats, ForwardBatch, Ints
+from tokenmill.backends.group import Group
+from tokenmill.backends.ops import ModelBuilder
+from tokenmill.config.sections import BackendConfig, StepLimits
+from tokenmill.messages.adapter import Adapter
 
 
 class Runner(Protocol):
-    """A model with its cache and buffers."""
+    """A model with its cache and buffers. One thread calls it, and calls take effect in order."""
 
-    def run(self, batch: ForwardBatch[Ints], draws: Draws) -> Drawn:
-        """One forward pass, and sampling."""
+    def run(
+        self, batch: ForwardBatch[Ints], draws: Draws, hidden: Floats | None = None
+    ) -> Callable[[], Drawn]:
+        """Start a forward pass and sampling. The result waits for them to end.
+
+        The arrays may change once this returns. At most two runs are unread at a time.
+        """
+
+    def forward(self, batch: ForwardBatch[Ints], hidden: Floats | None = None) -> Floats:
+        """A forward pass without sampling, and a copy of what the model returned."""
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Replace everything in a preallocated slot."""
 
     def copy_block(self, source: int, target: int) -> None:
-        """In the cache of every layer."""
+        """In every cache."""
+
+    def read_blocks(self, blocks: Sequence[int]) -> NDArray[np.uint8]:
+        """A copy in host memory, [blocks, `block_bytes`], in the backend's own layout."""
+
+    def write_blocks(self, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+        """The inverse of `read_blocks`."""
 
     def close(self) -> None:
         """Free the weights, the cache and the threads."""
 
 
-class Backend(Protocol[T]):
-    """Loads one model: build it with `ops`, choose a cache size, then `start`."""
-
-    @property
-    def ops(self) -> Ops[T]: ...
+class Backend(Protocol):
+    """One model with its weights in memory. Choose a cache size, then `start`."""
 
     @property
     def arithmetic(self) -> str:
-        """Names the kernels and number formats, for people and for fingerprints."""
+        """Names the kernels and number formats, for people, fingerprints and cache keys."""
 
-    def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
-        """The memory of one cache block, over all layers."""
+    @property
+    def block_bytes(self) -> int:
+        """The memory of one block, over all caches."""
 
-    def start(self, model: Model[T], limits: StepLimits, num_blocks: int) -> Runner: ...
+    @property
+    def overlaps(self) -> bool:
+        """Whether `Runner.run` returns while the device works, and takes ids of pending draws."""
+
+    def spare_memory(self, limits: StepLimits) -> int:
+        """The most bytes that caches could take, after the buffers of the largest step."""
+
+    def start(self, limits: StepLimits, num_blocks: int) -> Runner: ...
+
+
+class Platform(Protocol):
+    """A kind of device. The entry points in the group `tokenmill.platforms` are instances.
+
+    Getting one must be cheap, and work without its device or its packages.
+    """
+
+    @property
+    def collectives(self) -> str:
+        """The `torch.distributed` backend for its tensors."""
+
+    @property
+    def visible_devices(self) -> str | None:
+        """The environment variable that lists a process's devices. None on a CPU."""
+
+    @property
+    def ray_resource(self) -> str:
+        """What Ray calls one device."""
+
+    def count_devices(self) -> int:
+        """On this host. Raises `ConfigError`, naming the cause, if a package is missing."""
+
+    def free_memory(self, config: BackendConfig) -> int:
+        """The bytes that weights could take."""
+
+    def load(self, config: BackendConfig, build: ModelBuilder, group: Group) -> Backend:
+        """Read the weights. An option in `config` that cannot be honoured is a `ConfigError`."""

@@ -20,17 +20,24 @@ class ForwardBatch(Generic[T_co]):
     """The tokens of all spans, one span after another. Every array holds 32-bit integers."""
 
     token_ids: T_co
-    """[tokens]"""
+    """[tokens]. For a backend that overlaps steps, `~row` stands for the token of that row of the
+    previous `Drawn`, which may not have been read yet."""
     positions: T_co
     """[tokens], consecutive within a span."""
+    token_types: T_co
+    """[tokens], 0 or 1: the text of a pair that a token is in, or its row of rotary frequencies."""
+    token_slots: T_co
+    """[tokens], each token's adapter slot, or NONE. Equal within a span."""
     span_offsets: T_co
     """[spans + 1]. Span `i` is the tokens from `span_offsets[i]` to `span_offsets[i + 1]`."""
     span_tables: T_co
     """[spans], each span's row of `block_tables`."""
     block_tables: T_co
-    """[requests, blocks]. Position `p` lives in the cache block at column `p // BLOCK_SIZE`."""
+    """[groups, requests, blocks]. Position `p` lives in the block at column `p // BLOCK_SIZE`."""
     logit_rows: T_co
-    """[rows], the tokens whose logits are wanted."""
+    """[rows], the tokens whose logits are wanted, in ascending order. There may be none."""
+    logit_slots: T_co
+    """[rows], the adapter slots of those tokens."""
 
 
 class Draws(NamedTuple):

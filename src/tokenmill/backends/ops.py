@@ -1,65 +1,103 @@
 """The coarse, already fused operations that a model is written against.
 
 `Ops` makes layers out of stored weights. A layer maps tensors of the backend's type `T`, each
-[tokens, width], and a model does nothing with a tensor but pass it to the next layer.
+[rows, width], and a model does nothing with a tensor but pass it to the next layer.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from tokenmill.backends.batch import Floats, ForwardBatch
+from tokenmill.backends.batch import ForwardBatch
+from tokenmill.backends.specs import (
+    Activation,
+    AttentionSpec,
+    CachePlace,
+    CacheSpec,
+    ExpertsSpec,
+    NormSpec,
+    Pooling,
+    Projection,
+    RotarySpec,
+)
 from tokenmill.checkpoints.checkpoint import StoredTensor
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class AttentionSpec:
-    """The shape of one attention layer, and so of the cache that it needs."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-
-
 class Ops(Protocol[T]):
-    def embedding(self, table: StoredTensor) -> Callable[[T], T]:
-        """Token ids to their rows of `table`."""
+    """Linear layers take `(x, slots)`, where `slots` is the batch's `token_slots` or `logit_slots`
+    as the rows of `x` require. Each row gets the delta of its slot's adapter, before activation.
+    """
 
-    def rotary(self, frequencies: Floats, magnitude: float) -> Callable[[T], T]:
-        """Positions to the cosines, then the sines, of their angles, times `magnitude`."""
+    def embedding(self, table: StoredTensor, scale: float = 1.0) -> Callable[[T], T]:
+        """The batch's `token_ids`, `positions` or `token_types` to rows of `table * scale`."""
 
-    def norm(self, weight: StoredTensor, eps: float) -> Callable[[T], T]:
-        """RMS normalization."""
+    def rotary(self, spec: RotarySpec) -> Callable[[ForwardBatch[T]], T]:
+        """The cosines, then the sines, of each token's angles, times the magnitude."""
 
-    def add_norm(self, weight: StoredTensor, eps: float) -> Callable[[T, T], tuple[T, T]]:
-        """(x, residual) to (the norm of their sum, their sum)."""
+    def norm(self, spec: NormSpec) -> Callable[[T], T]: ...
 
-    def linear(self, *parts: StoredTensor) -> Callable[[T], T]:
-        """The products with several [outputs, inputs] matrices, side by side."""
+    def add_norm(self, spec: NormSpec, scale: float = 1.0) -> Callable[[T, T], tuple[T, T]]:
+        """(x, residual) to (the norm of their sum, their sum): the bits of `add`, then `norm`."""
 
-    def gated_linear(self, gate: StoredTensor, up: StoredTensor) -> Callable[[T], T]:
-        """`silu(x @ gate.T) * (x @ up.T)`."""
+    def linear(
+        self, *parts: Projection, activation: Activation | None = None
+    ) -> Callable[[T, T], T]:
+        """Several projections of one input, side by side."""
 
-    def head(self, weight: StoredTensor) -> Callable[[T], T]:
-        """A linear layer onto the vocabulary. It shares its memory with a tied embedding."""
+    def gated_linear(
+        self, gate: Projection, up: Projection, activation: Activation
+    ) -> Callable[[T, T], T]:
+        """`activation(gate(x)) * up(x)`."""
 
-    def attention(self, spec: AttentionSpec) -> Callable[[T, T, ForwardBatch[T]], T]:
-        """(queries, keys and values side by side, rotary angles, batch) to the heads' outputs.
+    def head(
+        self, projection: Projection, scale: float = 1.0, soft_cap: float | None = None
+    ) -> Callable[[T, T], T]:
+        """A linear layer onto the vocabulary, times `scale`, then capped as in attention.
 
-        It rotates queries and keys, writes the whole batch to this layer's cache, and then
-        attends causally over the cache. Dimension `i` rotates with `i + len(frequencies)`.
+        It shares its memory with an embedding whose table has the same name.
         """
 
-    def gather_rows(self, x: T, rows: T) -> T: ...
+    def experts(self, spec: ExpertsSpec) -> Callable[[T], T]: ...
+
+    def attention(
+        self, spec: AttentionSpec, place: CachePlace
+    ) -> Callable[[T, T | None, ForwardBatch[T]], T]:
+        """(queries, keys and values side by side, rotary angles, batch) to the heads' outputs.
+
+        It rotates queries and keys, writes the whole batch to the cache, and then attends over
+        the cache. With `pairs` angles, dimension `i < pairs` rotates with `i + pairs`.
+        """
+
+    def add(self, x: T, residual: T, scale: float = 1.0) -> T:
+        """`residual + x * scale`."""
+
+    def gather_rows(self, x: T, rows: T) -> T:
+        """`rows` is the batch's `logit_rows`."""
+
+    def pool(self, x: T, pooling: Pooling, batch: ForwardBatch[T]) -> T:
+        """For each logit row, one vector from the whole sequence that ends there."""
+
+    def all_reduce(self, x: T) -> T:
+        """The sum over the backend's group. `x` is not read again. Alone, a rank returns `x`."""
 
 
 class Model(Protocol[T]):
-    @property
-    def attention_specs(self) -> Sequence[AttentionSpec]:
-        """One for each call of `Ops.attention`, in order."""
+    """A whole model, or one rank's share of one pipeline stage."""
 
-    def forward(self, batch: ForwardBatch[T]) -> T:
-        """The logits of `batch.logit_rows`."""
+    @property
+    def caches(self) -> Sequence[CacheSpec]: ...
+
+    @property
+    def input_width(self) -> int:
+        """The width of `hidden`, or 0 if the model starts from token ids and takes None."""
+
+    def forward(self, batch: ForwardBatch[T], hidden: T | None) -> T:
+        """For each logit row its logits or pooled vector; before the last stage, a row per token.
+
+        `hidden` is what the stage before returned.
+        """
+
+
+class ModelBuilder(Protocol):
+    def __call__(self, ops: Ops[T], /) -> Model[T]: ...

@@ -6,12 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
+from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.fields import mistyped_fields, simplify_fields, unknown_names
+from tokenmill.config.transfer import KVTransferConfig
 from tokenmill.errors import ConfigError
 
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 Quantization = Literal["int8", "int4"]
-BackendName = Literal["cpu", "torch"]
+BackendName = Literal["auto", "cpu", "torch"]
+LoadFormat = Literal["auto", "dummy"]
+RunnerName = Literal["auto", "generate", "pooling"]
+ExecutorName = Literal["mp", "ray"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 
 _RANGES = {
@@ -21,6 +26,13 @@ _RANGES = {
     "max_num_batched_tokens": (1, 2**20),
     "kv_cache_memory_bytes": (1, 2**60),
     "max_logprobs": (0, 2**30),
+    "max_num_queued_reqs": (1, 2**30),
+    "max_loras": (1, 1024),
+    "max_lora_rank": (1, 1024),
+    "tensor_parallel_size": (1, 1024),
+    "pipeline_parallel_size": (1, 1024),
+    "data_parallel_size": (1, 1024),
+    "gpu_memory_utilization": (0.01, 1),
 }
 _TAKE_MINUS_ONE = ("max_model_len", "max_logprobs")
 
@@ -43,11 +55,21 @@ class EngineArgs:
     quantization: Quantization | None = None
     """Compress the weights while loading."""
 
-    backend: BackendName = "cpu"
-    """`cpu` runs the native kernels; `torch` is the eager reference."""
+    load_format: LoadFormat = "auto"
+    """`dummy` makes random weights from the config alone, for benchmarks."""
+
+    runner: RunnerName = "auto"
+    """`pooling` makes a decoder embed texts. By default the checkpoint's files decide."""
+
+    device: str = "auto"
+    """`cpu`, `cuda`, `npu`, or one that another package adds. `auto` prefers a GPU."""
+
+    backend: BackendName = "auto"
+    """On a CPU, `cpu` runs the native kernels and is the default; `torch` is the reference."""
 
     num_threads: int | None = None
-    """Compute threads. By default, as many as the affinity mask and the cgroup quota allow."""
+    """Compute threads of each worker. By default the workers on a host share out what the
+    affinity mask and the cgroup quota allow."""
 
     max_model_len: int | None = None
     """The most tokens of prompt and reply together. By default, the model's own limit; with -1,
@@ -60,7 +82,14 @@ class EngineArgs:
     """The most tokens in one step. Longer prompts are computed in chunks."""
 
     kv_cache_memory_bytes: int | None = None
-    """The size of the KV cache. By default, up to half of the memory left after loading."""
+    """The size of each worker's KV cache. By default, up to half of the host memory that is left
+    after loading, or what `gpu_memory_utilization` leaves."""
+
+    gpu_memory_utilization: float = 0.9
+    """The share of an accelerator's memory for weights, buffers and the KV cache together."""
+
+    max_num_queued_reqs: int = 4096
+    """The most unfinished requests that a server or an `AsyncLLM` holds; more are refused."""
 
     enable_prefix_caching: bool = True
     """Reuse the KV cache of prompt prefixes that were computed before."""
@@ -82,6 +111,45 @@ class EngineArgs:
 
     chat_template: str | None = None
     """A Jinja file, or Jinja source, to use in place of the model's chat template."""
+
+    enforce_eager: bool = False
+    """Turn off compilation and CUDA graphs."""
+
+    compilation_config: CompilationConfig | Mapping[str, object] | int | None = None
+    """How PyTorch backends compile and capture the model, such as `{"mode": 3}`."""
+
+    deterministic: bool = False
+    """Use batch-invariant kernels on a GPU. The native CPU kernels always are."""
+
+    async_scheduling: bool | None = None
+    """Plan the next step while this one runs. By default, on devices where the two overlap."""
+
+    speculative_config: Mapping[str, object] | None = None
+    """Such as `{"method": "ngram", "num_speculative_tokens": 5}`."""
+
+    enable_lora: bool = False
+    """Let requests name LoRA adapters."""
+
+    max_loras: int = 8
+    """The most adapters in one batch. Requests for others wait for a slot."""
+
+    max_lora_rank: int = 16
+    """The highest rank of any adapter."""
+
+    tensor_parallel_size: int = 1
+    """Split every layer over this many workers."""
+
+    pipeline_parallel_size: int = 1
+    """Split the layers into this many stages."""
+
+    data_parallel_size: int = 1
+    """Run this many replicas, each with its own scheduler."""
+
+    distributed_executor_backend: ExecutorName | None = None
+    """Run workers as local processes, or on Ray. By default a lone worker stays in this process."""
+
+    kv_transfer_config: KVTransferConfig | Mapping[str, object] | None = None
+    """A KV connector, such as `{"kv_connector": "disk", "kv_connector_extra_config": {...}}`."""
 
     def __post_init__(self) -> None:
         simplify_fields(self)

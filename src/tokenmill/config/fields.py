@@ -10,6 +10,25 @@ import reprlib
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from tokenmill.errors import ConfigError
+
+_Section = TypeVar("_Section")
+
+
+def read_section(cls: type[_Section], option: str, values: Mapping[str, object]) -> _Section:
+    """The dataclass that a nested option spells as a mapping. A null reads as an absent key."""
+    for _, complaint in unknown_names(cls, values):
+        raise ConfigError(f"{option}: {complaint}")
+    return cls(**{name: value for name, value in values.items() if value is not None})
+
+
+def check_section(instance: object, option: str) -> None:
+    """For the `__post_init__` of such a dataclass."""
+    simplify_fields(instance)
+    for _, complaint in mistyped_fields(instance):
+        raise ConfigError(f"{option}: {complaint}")
 
 
 def unknown_names(cls: type, names: Iterable[str]) -> Iterator[tuple[str, str]]:

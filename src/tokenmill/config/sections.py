@@ -1,11 +1,34 @@
 """Settings as start-up resolved them. A component receives only its own section."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 from tokenmill.config.args import Dtype, Quantization, SchedulingPolicy
+from tokenmill.config.compilation import CompilationConfig
 
 BLOCK_SIZE = 16
 """Tokens per KV cache block."""
+
+
+Task = Literal["generate", "embed", "score"]
+"""`embed` gives a vector for a text, and `score` class logits for a pair of texts."""
+
+
+@dataclass(frozen=True)
+class PoolingConfig:
+    """What the frontend does before and after a pooling model, as its files ask."""
+
+    width: int
+    normalize: bool = False
+    """Scale an embedding to unit length."""
+    sigmoid: bool = False
+    """Map a score's logit into (0, 1)."""
+    lower_case: bool = False
+    prompt: str = ""
+    """Goes before every text."""
+    has_token_types: bool = False
+    """Whether `EngineRequest.second_text` may be set."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +36,45 @@ class ModelConfig:
     name: str
     vocab_size: int
     max_model_len: int
+    task: Task = "generate"
+    pooling: PoolingConfig | None = None
+    """None exactly when the task is `generate`."""
+    linear_modules: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)
+    """The (outputs, inputs) of each module that an adapter can change, by Transformers' name."""
+
+
+@dataclass(frozen=True)
+class CacheRules:
+    """What the scheduler must know of a model's attention."""
+
+    windows: tuple[int | None, ...] = (None,)
+    """A request has a block table for each group of layers; this is each group's window."""
+    whole_prompts: bool = False
+    """A prompt must be one span, and its blocks are of no use afterwards."""
+    long_after: int | None = None
+    """In a sequence of more tokens than this, every token is of type 1."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One worker's share of a model."""
+
+    stage: int = 0
+    num_stages: int = 1
+    rank: int = 0
+    """Within its stage."""
+    num_ranks: int = 1
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.num_stages - 1
+
+
+@dataclass(frozen=True)
+class AdapterLimits:
+    num_slots: int = 0
+    """0 without `enable_lora`."""
+    max_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -20,6 +82,12 @@ class BackendConfig:
     dtype: Dtype
     quantization: Quantization | None
     num_threads: int
+    device_index: int = 0
+    adapters: AdapterLimits = AdapterLimits()
+    compilation: CompilationConfig = field(default_factory=CompilationConfig)
+    enforce_eager: bool = False
+    deterministic: bool = False
+    memory_utilization: float = 0.9
 
 
 @dataclass(frozen=True)
@@ -30,6 +98,9 @@ class StepLimits:
     max_num_batched_tokens: int
     max_logit_rows: int
     """Positions that are sampled or scored; each needs a row as wide as the vocabulary."""
+    max_model_len: int = 2048
+    num_groups: int = 1
+    """Block tables are [`num_groups`, `max_num_seqs`, at most `max_model_len` / BLOCK_SIZE]."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +110,10 @@ class SchedulerConfig:
     enable_prefix_caching: bool
     policy: SchedulingPolicy
     block_size: int = BLOCK_SIZE
+    rules: CacheRules = field(default_factory=CacheRules)
+    pools: bool = False
+    """Whether a prompt's last position yields a vector, in place of a token."""
+    num_adapter_slots: int = 0
 
     @property
     def max_request_len(self) -> int:

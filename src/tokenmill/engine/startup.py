@@ -19,7 +19,7 @@ from tokenmill.config.sections import (
     StepLimits,
 )
 from tokenmill.engine.core import Engine
-from tokenmill.engine.machine import Machine
+from tokenmill.config.machine import Machine
 from tokenmill.errors import ConfigError
 from tokenmill.models.decoder import Decoder, DecoderSpec
 from tokenmill.models.registry import describe_model

@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, NewType
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.messages.adapter import Adapter
+
 RequestId = NewType("RequestId", int)
 """Names one sequence. An engine never sees the same id twice."""
 
 FinishReason = Literal["stop", "length", "error"]
-"""`error`: the sequence's constraint failed or allows no further token."""
+"""`error`: the sequence's constraint failed or allows no further token, or its replica died."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +40,8 @@ class EngineRequest:
     id: RequestId
     prompt: tuple[int, ...]
     max_tokens: int
-    """Already capped by the end of the context. 0 only computes, and perhaps scores, the prompt."""
+    """Already capped by the end of the context. 0 only computes, and perhaps scores, the prompt,
+    and is what a pooling model takes."""
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     """Tokens that end the sequence, end-of-sequence tokens included."""
@@ -48,6 +54,9 @@ class EngineRequest:
     priority: int = 0
     cache_salt: str = ""
     """Only requests with equal salts share cached blocks."""
+    adapter: Adapter | None = None
+    second_text: int | None = None
+    """For an encoder that scores pairs: the position from which tokens are of type 1."""
 
 
 class TokenScore(NamedTuple):
@@ -76,6 +85,10 @@ class EngineOutput(NamedTuple):
     finish_reason: FinishReason | None
     error: str | None = None
     """The cause, when `finish_reason` is `error`."""
+    pooled: NDArray[np.float32] | None = None
+    """A pooling model's vector or class logits, not normalized, in the sequence's only output."""
+    scheduled_at: float = 0.0
+    """`time.monotonic()` when the sequence was first admitted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,3 +99,13 @@ class EngineStats:
     """Blocks that no request holds; cached ones among them can still be hit."""
     num_blocks: int
     num_preemptions: int
+    """This and the rest are totals since the start."""
+    prefix_cache_queries: int = 0
+    """Prompt tokens that were looked up."""
+    prefix_cache_hits: int = 0
+    num_transferred_tokens: int = 0
+    """Positions that a connector supplied. They count as hits too."""
+    num_drafts: int = 0
+    """Spans that verified drafted tokens."""
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0

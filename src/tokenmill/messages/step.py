@@ -1,15 +1,15 @@
 """Between the scheduler and the workers: one step's plan, and its result."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
-from typing import NamedTuple, NewType, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineRequest, RequestId, TokenScore
-
-BlockId = NewType("BlockId", int)
+from tokenmill.messages.transfer import BlockId, KVConnectorOutput, Transfer
 
 TokenMask: TypeAlias = NDArray[np.uint32]
 """[ceil(vocabulary / 32)]. Token `t` may be drawn if bit `t % 32` of word `t // 32` is set."""
@@ -19,22 +19,34 @@ class Admission(NamedTuple):
     """A request that the worker does not hold yet, or no longer."""
 
     request: EngineRequest
+    """Without its adapter, which is in `slot`."""
     output: tuple[int, ...]
     """Tokens that it drew before a preemption."""
+    slot: int | None = None
+    is_long: bool = False
+    """See `CacheRules.long_after`."""
 
 
 class Span(NamedTuple):
-    """The positions `start <= p < end` of one request, to be computed in this step."""
+    """The positions `start <= p < end` of one request, to be computed in this step.
+
+    Workers learn tokens only from plans. If the last position is past all that they have learnt,
+    it holds what the request drew in the previous plan, which has not been committed yet.
+    """
 
     request_id: RequestId
     start: int
     end: int
-    new_blocks: tuple[BlockId, ...]
-    """Extends the request's block table, which is empty on admission."""
+    new_blocks: tuple[tuple[BlockId, ...], ...]
+    """Extends each group's block table, which is empty on admission. Empty if none grows."""
     scored: range
     """Positions within the span whose logits score the prompt token that follows them."""
     samples: bool
-    """Whether the last position's logits draw a token."""
+    """Whether the last position's logits draw a token, or its vector is pooled."""
+    new_tokens: tuple[int, ...] = ()
+    """The reply's tokens since the request's last span."""
+    drafts: tuple[int, ...] = ()
+    """Guesses for the last positions. Each is kept if it is what the position before it draws."""
 
 
 class BlockCopy(NamedTuple):
@@ -45,29 +57,48 @@ class BlockCopy(NamedTuple):
 
 
 class StepPlan(NamedTuple):
-    """A change to the worker's state: releases, admissions, copies in order, and then spans.
+    """A change to each worker's state, in the order of the fields.
 
     A span may read blocks that another span of the same plan writes, because each layer writes
     the keys and values of the whole batch before it attends.
     """
 
-    releases: tuple[RequestId, ...]
-    admissions: tuple[Admission, ...]
-    spans: tuple[Span, ...]
+    releases: tuple[RequestId, ...] = ()
+    adapters: tuple[tuple[int, Adapter], ...] = ()
+    """Slots to fill."""
+    admissions: tuple[Admission, ...] = ()
     copies: tuple[BlockCopy, ...] = ()
-    masks: Mapping[RequestId, TokenMask] = MappingProxyType({})
-    """For the spans that sample under a constraint. A mask overrules every sampling setting."""
+    spans: tuple[Span, ...] = ()
+    masks: Mapping[RequestId, tuple[TokenMask, ...]] | None = None
+    """For each draw of a span under a constraint. A mask overrules every sampling setting."""
+    transfers: tuple[Transfer, ...] = ()
 
 
 class SpanResult(NamedTuple):
     token_ids: tuple[int, ...]
-    """Empty unless the span samples."""
+    """The drafts that were kept, and one more. Empty unless the span samples."""
     scores: tuple[TokenScore, ...]
     """One per token if the request set `logprobs`."""
     prompt_scores: tuple[TokenScore, ...]
     """One per scored position."""
+    drafts: tuple[int, ...] = ()
+    """Guesses for the tokens after these."""
+    pooled: NDArray[np.float32] | None = None
 
 
 class StepResult(NamedTuple):
     spans: tuple[SpanResult, ...]
     """In the order of the plan's spans."""
+    kv_connector_output: KVConnectorOutput | None = None
+
+
+@dataclass(frozen=True)
+class IntermediateTensors:
+    """What a pipeline stage hands to the next. A plan without spans has no tensors."""
+
+    tensors: Mapping[str, NDArray[np.float32]]
+    kv_connector_output: KVConnectorOutput | None = None
+    """Of this stage and those before it."""
+
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        return self.tensors[name]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.messages.request import EngineRequest, RequestId
-from tokenmill.messages.step import Admission, BlockId
+from tokenmill.messages.step import Admission
 from tokenmill.worker.edits import LogitEdits
 
 

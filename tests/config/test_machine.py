@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tokenmill.engine.machine import Machine
+from tokenmill.config.machine import Machine
 
 GIB = 2**30
 

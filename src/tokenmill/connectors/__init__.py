@@ -1,0 +1,1 @@
+"""KV connectors, which move cache blocks between engines and stores."""

@@ -1,0 +1,39 @@
+"""What start-up needs from a model family."""
+
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+from tokenmill.backends.ops import Model, Ops, T
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
+
+
+class ModelSpec(Protocol):
+    """A checked description of a model, with its weights still on disk."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def context_length(self) -> int: ...
+
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def pooling(self) -> PoolingConfig | None: ...
+
+    @property
+    def linear_modules(self) -> Mapping[str, tuple[int, int]]: ...
+
+    @property
+    def cache_rules(self) -> CacheRules:
+        """The same for every shard."""
+
+    def check_split(self, num_stages: int, num_ranks: int) -> None:
+        """Raise `ConfigError`, with the sizes that work, if the model does not divide so."""
+
+    def tensors(self, shard: Shard) -> Iterable[StoredTensor]:
+        """What `build` would load, each once."""
+
+    def build(self, ops: Ops[T], shard: Shard) -> Model[T]: ...

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import socket
 import subprocess
 import sys
@@ -87,6 +88,40 @@ def test_vllms_spellings(parse):
     )
 
 
+@pytest.mark.parametrize(
+    "words",
+    ["-O3", "-O 3", "-O.mode=3", "-cc.mode 3", "--compilation-config=3", '-cc {"mode":3}'],
+)
+def test_the_ways_to_write_a_compilation_mode(parse, words):
+    assert parse("m", "--port=0", *words.split())[0].compilation_config == {"mode": 3}
+
+
+def test_nested_options_as_json_as_keys_and_in_a_file(parse, tmp_path):
+    transfer = {"kv_connector": "disk", "kv_connector_extra_config": {"path": "/kv", "size": 2}}
+    expected = EngineArgs(
+        "m",
+        tensor_parallel_size=2,
+        pipeline_parallel_size=3,
+        data_parallel_size=4,
+        compilation_config={"mode": 3},
+        speculative_config={"method": "ngram", "num_speculative_tokens": 5},
+        kv_transfer_config=transfer,
+    )
+    engine, _ = parse(
+        *("m", "--port=0", "-tp", "2", "-pp=3", "-dp", "4", "-O3"),
+        *("--speculative-config.method", "ngram", "--speculative-config.num-speculative-tokens=5"),
+        *("--kv-transfer-config", json.dumps(transfer)),
+    )
+    assert engine == expected
+    (path := tmp_path / "config.yaml").write_text(
+        "tensor-parallel-size: 2\npipeline_parallel_size: 3\ndata-parallel-size: 4\n"
+        "compilation-config: 3\n"
+        "speculative-config:\n  method: ngram\n  num_speculative_tokens: 5\n"
+        f"kv-transfer-config: '{json.dumps(transfer)}'\n"
+    )
+    assert parse("m", "--port=0", "--config", str(path))[0] == expected
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_config_file_however_it_was_saved(parse, tmp_path, encoding, newline):
@@ -114,7 +149,7 @@ def test_the_command_line_wins_over_the_file(parse, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("port: 0\ngpu-memory-utilization: 0.9", "line 2: gpu-memory-utilization is not an option"),
+        ("port: 0\nswap-space: 4", "line 2: swap-space is not an option"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("seed: [1, 2]", "takes one value"),
         ("seed: many", "line 1: seed must be a whole number"),
@@ -134,7 +169,9 @@ def test_a_bad_config_file_names_the_cause(fails, tmp_path, text, cause):
     [
         (["frobnicate"], "frobnicate"),
         (["serve"], "--model"),
-        (["serve", "m", "--gpu-memory-utilization", "0.9"], "--gpu-memory-utilization"),
+        (["serve", "m", "--swap-space", "4"], "--swap-space"),
+        (["serve", "m", "--speculative-config", "3"], "JSON object"),
+        (["serve", "m", "-cc.mode=3", "-cc.mode.x=1"], "another flag"),
         (["serve", "m", "--max-model-len", "1.5"], "--max-model-len"),
         (["serve", "m", "--max-num-seqs", "0"], "max_num_seqs"),
         (["serve", "m", "--dtype", "int3"], "--dtype"),

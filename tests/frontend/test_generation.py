@@ -3,10 +3,8 @@
 import pytest
 
 from tokenmill import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from tokenmill.engine.startup import start_engine
 from tokenmill.frontend.generation import Generation
 from tokenmill.frontend.preparation import RequestPreparer
-from tokenmill.frontend.router import Router
 from tokenmill.messages.request import EngineOutput, TokenScore
 
 REPLY = "one 🦩 two three four five"
@@ -27,13 +25,13 @@ def start(llm):
 def feed(generation, ids, finish=None, choice=0, prompt_scores=()):
     scores = tuple(TokenScore(id_, -1 / id_, 1, ()) for id_ in ids)
     output = EngineOutput(choice, tuple(ids), scores, prompt_scores, 0, finish)
-    generation.update(generation.choices[choice], output)
+    generation.update(choice, output)
 
 
 def run(start, ids, group, **settings):
     generation, outputs = start(**settings), []
     for at in range(0, len(ids), group):
-        reason = "stop" if ids[-1] in generation.choices[0].sequence.stop_token_ids else "length"
+        reason = "stop" if ids[-1] in generation.parts[0].sequence.stop_token_ids else "length"
         feed(generation, ids[at : at + group], reason if at + group >= len(ids) else None)
         outputs += generation.take().outputs
         if generation.finished:
@@ -128,11 +126,3 @@ def test_a_stop_string_cuts_only_where_the_grammar_is_complete(
         include_stop_str_in_output=keep,
     )[-1]
     assert (last.text, last.finish_reason) == (text, "length" if text == REPLY else "stop")
-
-
-def test_an_abort_that_overtakes_its_request_still_ends_it(start, llm):
-    router, generation = Router(start_engine(llm.args, llm.checkpoint)), start()
-    router.abort(generation)
-    router.add(generation)
-    assert not router.engine.has_work
-    assert generation.take().outputs[0].finish_reason == "abort"

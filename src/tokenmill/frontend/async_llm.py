@@ -1,21 +1,33 @@
 """`AsyncLLM`: requests that come and go at any time, and stream their replies."""
 
 import asyncio
+import contextvars
+import os
+import threading
+import time
 import weakref
-from collections.abc import AsyncGenerator, Collection, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Self
 
 from tokenmill.config.args import EngineArgs, keywords_of
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
+from tokenmill.frontend.aborts import AbortIndex
+from tokenmill.frontend.admission import Capacity, Places
 from tokenmill.frontend.engine_thread import EngineThread
 from tokenmill.frontend.generation import Generation
+from tokenmill.frontend.job import Job
 from tokenmill.frontend.loaded import LoadedModel
+from tokenmill.frontend.observation import Activity, Arrival
 from tokenmill.frontend.outputs import RequestOutput
 from tokenmill.frontend.params import SamplingParams
 from tokenmill.frontend.preparation import PreparedRequest
 from tokenmill.frontend.prompts import ChatPrompt, PromptType
 from tokenmill.messages.request import EngineStats
+
+_STEP_TIMEOUT_VARIABLE = "TOKENMILL_STEP_TIMEOUT_S"
+_DEFAULT_STEP_TIMEOUT = "300"
+_SECONDS_BETWEEN_LOOKS = 0.02
 
 AsyncEngineArgs = EngineArgs
 """vLLM's name for the same options."""
@@ -38,10 +50,13 @@ class AsyncLLM(LoadedModel):
         return llm
 
     def _start(self, args: EngineArgs) -> None:
-        self._thread = EngineThread(self._load(args))
-        self._streamed: weakref.WeakSet[PreparedRequest] = weakref.WeakSet()
-        self._preparing: dict[object, str | None] = {}
-        """Request ids of the `generate` calls that the engine has not heard of yet."""
+        step_timeout = _step_timeout()
+        self._thread = EngineThread(self._load(args), step_timeout)
+        self._capacity = Capacity(args.max_num_queued_reqs)
+        self._prepared: weakref.WeakKeyDictionary[PreparedRequest, tuple[Places, Arrival]]
+        self._prepared = weakref.WeakKeyDictionary()
+        """Requests that have not been streamed yet. Dropping one frees its places."""
+        self._aborts = AbortIndex()
         weakref.finalize(self, self._thread.stop)
 
     async def generate(
@@ -53,21 +68,21 @@ class AsyncLLM(LoadedModel):
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`prepare`, then `stream`."""
-        ticket = object()
-        self._preparing[ticket] = request_id
-        try:
+        aborted = threading.Event()
+        with self._aborts.watching(request_id, aborted.set):
             request = await self.prepare(prompt, sampling_params, request_id, priority=priority)
-            aborted = ticket not in self._preparing
-        finally:
-            self._preparing.pop(ticket, None)
-        if aborted:
-            generation = Generation(request, self.tokenizer)
-            generation.abort()
-            yield generation.take()
-            return
-        async with aclosing(self.stream(request)) as outputs:
+        async with aclosing(self._stream(request, aborted=aborted.is_set())) as outputs:
             async for output in outputs:
                 yield output
+
+    def reserve(self, count: int) -> Places:
+        """Room for all `count` sequences of a request that needs several calls of `prepare`.
+
+        Use it in a `with` block, and pass it to each call. Raises `OverloadedError` if the queue
+        is too full now, and `InvalidRequestError` if it could never hold so many.
+        """
+        self._thread.check()
+        return Places(self._capacity, count)
 
     async def prepare(
         self,
@@ -78,47 +93,66 @@ class AsyncLLM(LoadedModel):
         priority: int = 0,
         add_special_tokens: bool | None = None,
         shown_token_ids: Collection[int] = (),
+        places: Places | None = None,
     ) -> PreparedRequest:
         """Render, tokenize, check and compile a request in a worker thread; queue nothing.
 
-        Every `InvalidRequestError` comes from here, before a server has sent its status line.
-        The result holds no resource, so it can be dropped. `add_special_tokens` is by default
-        true for text and false for a chat. `shown_token_ids` are special tokens that stay in the
-        text despite `skip_special_tokens`, such as the markers that a parser looks for.
+        Every `InvalidRequestError` and `OverloadedError` comes from here, before a server has
+        sent its status line. The result keeps its place in the queue until it has been streamed
+        or is dropped. `add_special_tokens` is by default true for text and false for a chat.
+        `shown_token_ids` are special tokens that stay in the text despite `skip_special_tokens`,
+        such as the markers that a parser looks for.
         """
         self._thread.check()
+        arrived_at = time.monotonic()
         params = self._snapshot(sampling_params)
-        return await asyncio.to_thread(
-            self._preparer.prepare,
-            prompt,
-            params,
-            self._preparer.seed_for(params),
-            request_id=request_id,
-            priority=priority,
-            add_special_tokens=add_special_tokens,
-            shown_token_ids=shown_token_ids,
-        )
+        with nullcontext(places) if places else self.reserve(params.n) as reserved:
+            held = reserved.share(params.n)
+            request = await asyncio.to_thread(
+                self._preparer.prepare,
+                prompt,
+                params,
+                self._preparer.seed_for(params),
+                request_id=request_id,
+                priority=priority,
+                add_special_tokens=add_special_tokens,
+                shown_token_ids=shown_token_ids,
+            )
+            arrival = Arrival(request.request_id, params, contextvars.copy_context(), arrived_at)
+            self._prepared[request] = held, arrival
+        return request
 
-    async def stream(self, request: PreparedRequest) -> AsyncGenerator[RequestOutput, None]:
+    def stream(self, request: PreparedRequest) -> AsyncGenerator[RequestOutput, None]:
         """Run a prepared request, once, starting at the first iteration.
 
         The last output is `finished`. Outputs that the reader is too slow for are merged.
         Cancelling the reader or closing the generator aborts the request. If the engine stops,
         this raises `EngineStoppedError`.
         """
-        if request in self._streamed:
+        return self._stream(request, aborted=False)
+
+    async def _stream(
+        self, request: PreparedRequest, *, aborted: bool
+    ) -> AsyncGenerator[RequestOutput, None]:
+        if request not in self._prepared:
             raise InvalidRequestError("a prepared request runs only once; prepare it again")
-        self._streamed.add(request)
+        places, arrival = self._prepared.pop(request)
         generation = Generation(request, self.tokenizer)
-        self._thread.submit(generation)
-        try:
-            finished = False
-            while not finished:
-                output = await self._thread.next_output(generation)
-                finished = output.finished
+        with places, self._running(generation, arrival, aborted=aborted):
+            while not (
+                output := await self._thread.next_output(generation, generation.take)
+            ).finished:
                 yield output
+        yield output  # Its place is free by now, for the request that this reply prompts.
+
+    @contextmanager
+    def _running(self, job: Job, arrival: Arrival, *, aborted: bool) -> Iterator[None]:
+        self._thread.submit(job, arrival, aborted=aborted)
+        try:
+            with self._aborts.watching(arrival.request_id, lambda: self._thread.abort(job)):
+                yield
         finally:
-            self._thread.release(generation)
+            self._thread.release(job)
 
     async def tokenize(
         self, prompt: str | ChatPrompt, *, add_special_tokens: bool | None = None
@@ -136,11 +170,23 @@ class AsyncLLM(LoadedModel):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the running requests with these ids; their last outputs say `abort`."""
-        request_ids = {request_id} if isinstance(request_id, str) else set(request_id)
-        for ticket, preparing_id in self._preparing.copy().items():
-            if preparing_id in request_ids:
-                self._preparing.pop(ticket, None)
-        self._thread.abort(request_ids)
+        for id_ in [request_id] if isinstance(request_id, str) else request_id:
+            self._aborts.abort(id_)
+
+    def observe(self, observer: Callable[[Activity], None]) -> None:
+        """Report on later requests to `observer`, after each step and before any reader hears of
+        it. It runs in the engine's thread, so it must be quick."""
+        self._thread.observers.append(observer)
+
+    @property
+    def num_unfinished(self) -> int:
+        """Sequences that are being prepared, wait, run, or have an unread last output."""
+        return self._capacity.held
+
+    async def wait_until_idle(self) -> None:
+        """Return when no request is unfinished, or the engine has stopped."""
+        while self._capacity.held and not self._thread.stopped:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def stats(self) -> EngineStats:
         """The queue and the cache as of the latest step. Never blocks."""
@@ -156,11 +202,26 @@ class AsyncLLM(LoadedModel):
         return self._thread.failure is not None
 
     async def check_health(self) -> None:
-        """Raise `EngineStoppedError` if the engine has failed or was shut down."""
+        """Raise `EngineStoppedError` if the engine has failed, is stuck or was shut down."""
         self._thread.check()
+        if self._thread.stuck:
+            raise EngineStoppedError(
+                f"the engine is stuck: one step has taken over {self.step_timeout:g} seconds; "
+                f"if steps are that slow here, raise {_STEP_TIMEOUT_VARIABLE}"
+            )
+
+    @property
+    def step_timeout(self) -> float:
+        """The seconds after which a step counts as stuck, until it ends."""
+        return self._thread.step_timeout
+
+    @step_timeout.setter
+    def step_timeout(self, seconds: float) -> None:
+        self._thread.step_timeout = seconds
 
     def shutdown(self) -> None:
-        """Fail all pending requests and free the model. Blocks for at most one step."""
+        """Fail all pending requests and free the model. Blocks for at most one step, and not for a
+        stuck one."""
         self._thread.stop()
 
     close = shutdown
@@ -180,3 +241,11 @@ class AsyncLLM(LoadedModel):
 
 AsyncLLMEngine = AsyncLLM
 """vLLM's older name."""
+
+
+def _step_timeout() -> float:
+    text = os.environ.get(_STEP_TIMEOUT_VARIABLE) or _DEFAULT_STEP_TIMEOUT
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise ConfigError(f"{_STEP_TIMEOUT_VARIABLE} must be a positive number, got {text!r}")

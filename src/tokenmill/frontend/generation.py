@@ -34,7 +34,7 @@ class Choice:
         # A stop token is no part of a grammar's text.
         self._shows_stop_token = params.include_stop_str_in_output and not params.structured_outputs
         self._stop_reason: int | str | None = None
-        self._length = 0
+        self.length = 0
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
@@ -45,9 +45,9 @@ class Choice:
         """Tokens are taken one by one, so those behind a stop string are dropped however many
         arrive together."""
         self.moved = True
-        before = self._length
+        before = self.length
         for token_id in output.token_ids:
-            self._length += 1
+            self.length += 1
             self._token_ids.append(token_id)
             if token_id in self.sequence.stop_token_ids:
                 self._stop_reason = None if token_id in self._eos_token_ids else token_id
@@ -55,14 +55,14 @@ class Choice:
                     continue
             if self._text is None:
                 continue
-            text, stop = self._text.push(token_id, may_stop=self._length > self.sequence.min_tokens)
+            text, stop = self._text.push(token_id, may_stop=self.length > self.sequence.min_tokens)
             self._pieces.append(text)
             if stop is not None:
                 self._stop_reason = stop
                 self.finish("stop")
                 break
         if output.scores:
-            for score in output.scores[: self._length - before]:
+            for score in output.scores[: self.length - before]:
                 self._new_scores.append(score)
                 self._cumulative_logprob += score.logprob
         if output.finish_reason is not None and self.finish_reason is None:
@@ -101,14 +101,14 @@ class Choice:
 
 
 class Generation:
-    """All the choices of one request. It belongs to one thread at a time."""
+    """The `Job` of one request, with a part for each choice."""
 
     def __init__(self, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         self.request = request
-        self.choices = [Choice(index, request, tokenizer) for index in range(request.params.n)]
+        self.parts = [Choice(index, request, tokenizer) for index in range(request.params.n)]
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._kind = request.params.output_kind
-        self._unfinished = len(self.choices)
+        self._unfinished = len(self.parts)
         self._prompt_is_read = False
         self._num_cached_tokens = 0
         self._new_prompt_scores: Sequence[TokenScore] | None = None
@@ -126,9 +126,9 @@ class Generation:
             self._prompt_is_read and self._kind is not RequestOutputKind.FINAL_ONLY
         )
 
-    def update(self, choice: Choice, output: EngineOutput) -> None:
-        """`choice` must not have finished."""
-        if not self._prompt_is_read and choice.index == 0:
+    def update(self, index: int, output: EngineOutput) -> None:
+        choice = self.parts[index]
+        if not self._prompt_is_read and index == 0:
             self._prompt_is_read = True
             self._num_cached_tokens = output.num_cached_tokens
             if choice.sequence.prompt_logprobs is not None:
@@ -138,7 +138,7 @@ class Generation:
             self._unfinished -= 1
 
     def abort(self) -> None:
-        for choice in self.choices:
+        for choice in self.parts:
             choice.finish("abort")
         self._unfinished = 0
 
@@ -155,7 +155,7 @@ class Generation:
             self.request.prompt,
             self.request.prompt_token_ids,
             self._prompt_logprobs,
-            [choice.take(delta=delta) for choice in self.choices if choice.moved or not delta],
+            [choice.take(delta=delta) for choice in self.parts if choice.moved or not delta],
             self.finished,
             self._num_cached_tokens,
         )

@@ -6,7 +6,7 @@ import reprlib
 
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import EngineArgs
-from tokenmill.engine.core import Engine
+from tokenmill.engine.interface import Engine
 from tokenmill.engine.startup import start_engine
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import sampling_defaults, with_chat_template
@@ -21,7 +21,7 @@ class LoadedModel:
 
     def _load(self, args: EngineArgs) -> Engine:
         """Set every attribute, and hand over the engine, which the caller must close."""
-        checkpoint = open_checkpoint(args.model, args.revision)
+        checkpoint = open_checkpoint(args.model, args.revision, args.load_format)
         # Options are checked before the weights are loaded, so that a mistake is quick to show.
         defaults = sampling_defaults(args, checkpoint.generation_config)
         text = with_chat_template(checkpoint.text, args.chat_template)

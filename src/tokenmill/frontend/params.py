@@ -15,6 +15,13 @@ MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 
+_MOST_ITEMS = {
+    "stop": MAX_STOP_STRINGS,
+    "bad_words": 2**14,
+    # Above the size of any vocabulary.
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "logit_bias"), 2**19),
+}
+
 # Temperature and repetition penalty are bounded so that a logit scaled by them stays finite.
 _RANGES: Mapping[str, tuple[float, float | None]] = {
     "n": (1, MAX_CHOICES),
@@ -103,6 +110,12 @@ class SamplingParams(_RefusesUnknownKeywords):
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
+        for name, count in _MOST_ITEMS.items():  # First, since the other checks read every item.
+            items = getattr(self, name)
+            if isinstance(items, list | tuple | Mapping) and len(items) > count:
+                raise InvalidRequestError(
+                    f"{name} takes at most {count} items, got {len(items)}", name
+                )
         simplify_fields(self)
         for name, complaint in mistyped_fields(self):
             raise InvalidRequestError(complaint, name)
@@ -143,15 +156,14 @@ class SamplingParams(_RefusesUnknownKeywords):
 
     def _check_texts(self) -> None:
         stops = self.stop_strings
-        if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-            raise InvalidRequestError(
-                f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters",
-                "stop",
-            )
         if stops and not self.detokenize:
             raise InvalidRequestError("stop strings need detokenize=True", "stop")
         for name, texts in (("stop", stops), ("bad_words", self.bad_words or ())):
             for text in texts:
                 if not text:
                     raise InvalidRequestError(f"{name} must not hold an empty string", name)
+                if len(text) > MAX_STOP_LENGTH:
+                    raise InvalidRequestError(
+                        f"{name} takes strings of at most {MAX_STOP_LENGTH} characters", name
+                    )
                 check_unicode(text, name)

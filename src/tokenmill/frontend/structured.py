@@ -24,9 +24,27 @@ from tokenmill.grammar.words import AllowedTokens, BadWords
 if TYPE_CHECKING:
     from tokenmill.grammar.matcher import GrammarCompiler
 
-__all__ = ["ConstraintBuilder", "StructuredOutputsParams"]
+MAX_STRUCTURE_SIZE = 2**20
+"""Characters of a schema, a pattern, a grammar, a list of choices or a list of tools."""
 
 _PARAM = "structured_outputs"
+
+
+def check_size(structure: object, param: str) -> None:
+    """Refuse JSON values or text of more than about the limit, reading no further than that."""
+    size, pending = 0, [structure]
+    while pending and size <= MAX_STRUCTURE_SIZE:
+        value = pending.pop()
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, list | tuple | dict | Mapping):
+            size += 3 * len(value)  # Quotes and a comma.
+            if size <= MAX_STRUCTURE_SIZE:
+                pending += (*value, *value.values()) if isinstance(value, Mapping) else value
+    if size > MAX_STRUCTURE_SIZE:
+        raise InvalidRequestError(
+            f"{param} is too large: the limit is {MAX_STRUCTURE_SIZE} characters", param
+        )
 
 
 @dataclass(frozen=True)
@@ -53,9 +71,11 @@ class StructuredOutputsParams:
     `none` constrains the reply from its first token."""
 
     def __post_init__(self) -> None:
+        forms = (self.json, self.regex, self.choice, self.grammar)
+        check_size((*forms, self.whitespace_pattern), _PARAM)
         for _, complaint in mistyped_fields(self):
             raise InvalidRequestError(f"{_PARAM}.{complaint}", _PARAM)
-        kinds = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
+        kinds = (*forms, self.json_object or None)
         if sum(kind is not None for kind in kinds) != 1:
             complaint = "needs exactly one of json, regex, choice, grammar and json_object"
         elif self.choice is not None and not self.choice:

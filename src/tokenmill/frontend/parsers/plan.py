@@ -20,7 +20,7 @@ from tokenmill.frontend.parsers.reasoning import (
 )
 from tokenmill.frontend.parsers.reply import CallSyntax, ReplyParser
 from tokenmill.frontend.parsers.tools import Tool, read_tools
-from tokenmill.frontend.structured import StructuredOutputsParams, lark_expression
+from tokenmill.frontend.structured import StructuredOutputsParams, check_size, lark_expression
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import LarkWriter, one_of
 
@@ -94,6 +94,7 @@ class ReplyFormat:
         response_format: StructuredOutputsParams | None = None,
     ) -> ReplyPlan:
         """Messages and tools are in the form of OpenAI's chat API. Raises `InvalidRequestError`."""
+        check_size(tools, "tools")
         choice = tool_choice or "auto"
         offered = self._offered(read_tools(tools or ()), choice)
         structured, syntax = response_format, None

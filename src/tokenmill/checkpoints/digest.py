@@ -1,0 +1,64 @@
+"""Names a model by the contents of its files, so that every copy of it has the same name."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from tokenmill.checkpoints.files import open_file, read_text, remember
+from tokenmill.config.json import JsonObject
+from tokenmill.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+_SETTLED_NS = 2 * 10**9
+"""File times are coarse: a file that changed more recently could change again unnoticed."""
+
+
+def lazy_digest(paths: Iterable[Path], config: JsonObject) -> Callable[[], str]:
+    """Call the result after reading the weights: it fails if the files have changed since now."""
+    opened = {path: path.stat() for path in paths}
+
+    def digest() -> str:
+        with ThreadPoolExecutor(4) as pool:
+            files = list(pool.map(_file_digest, opened, opened.values()))
+        return hashlib.sha256(json.dumps([files, config], sort_keys=True).encode()).hexdigest()
+
+    return digest
+
+
+def _file_digest(path: Path, opened: os.stat_result) -> str:
+    """Remembered by the file's change time among other things, which no copying tool can set."""
+    with open_file(path) as file:
+        facts = os.fstat(file.fileno())
+        is_settled = time.time_ns() - facts.st_ctime_ns > _SETTLED_NS
+        note = _note(path, facts)
+        digest = ""
+        with suppress(CheckpointError):
+            digest = read_text(note)
+        is_new = not re.fullmatch("[0-9a-f]{64}", digest)
+        if is_new:
+            if facts.st_size > 2**30:
+                logger.info("Reading %s once, to name it in the KV connector's keys", path)
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if _version(os.fstat(file.fileno())) != _version(opened):
+            raise CheckpointError(f"{path} changed while the model was loading.")
+    if is_new and is_settled:
+        remember(note, digest)
+    return digest
+
+
+def _version(facts: os.stat_result) -> tuple[int, ...]:
+    return facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
+def _note(path: Path, facts: os.stat_result) -> Path:
+    stamp = json.dumps([str(path.resolve()), *_version(facts), facts.st_ctime_ns])
+    cache = Path(os.path.expandvars(os.environ.get("XDG_CACHE_HOME") or "~/.cache")).expanduser()
+    return cache / "tokenmill" / "digests" / hashlib.sha256(stamp.encode()).hexdigest()

@@ -1,0 +1,182 @@
+"""The worker's side of a connector: moves blocks between its cache and a `Store`."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.connectors.entry import Key, entry_key, seal, unseal
+from tokenmill.connectors.interface import Blocks
+from tokenmill.connectors.lane import Job, Lane
+from tokenmill.connectors.store import Store, StoreSettings
+from tokenmill.messages.transfer import BlockId, KVConnectorOutput, Transfer, TransferId
+
+logger = logging.getLogger(__name__)
+
+_CLOSING_SECONDS = 30.0
+_WARNING_INTERVAL = 60.0
+
+
+class Mover:
+    """Only the worker's own calls touch its cache. Checksums and I/O run on the lanes' threads."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: StoreSettings,
+        blocks: Blocks,
+        block_bytes: int,
+        namespace: bytes,
+    ) -> None:
+        self._store, self._blocks, self._block_bytes = store, blocks, block_bytes
+        self._key = partial(entry_key, namespace)
+        self._capacity = settings.buffer_bytes // block_bytes
+        self._warned_at: dict[str, float] = {}
+        self._changed = threading.Condition()
+        # Its lock guards the lanes and the following.
+        self._owed: set[Job] = set()
+        """Started since the last reset, and not ended."""
+        self._ended: list[Job] = []
+        self._arrived: list[tuple[BlockId, memoryview]] = []
+        self._num_loaded = 0
+        """Blocks that have arrived and are not in the cache yet."""
+        self._copies: dict[Job, NDArray[np.uint8]] = {}
+        """The leading blocks of each save that has not ended."""
+        self._loads = Lane("loading", store, settings.timeout, self._changed, self._note_end)
+        self._saves = Lane("saving", store, settings.timeout, self._changed, self._note_end)
+
+    def start(self, transfers: Sequence[Transfer]) -> None:
+        for transfer in transfers:
+            if transfer.direction == "load":
+                self._submit(self._loads, Job(transfer, self._load))
+            else:
+                self._submit(self._saves, Job(transfer, self._save), self._copy(transfer))
+
+    def poll(self, timeout: float) -> KVConnectorOutput:
+        if not self._owed and not self._ended:
+            time.sleep(timeout)
+            return KVConnectorOutput()
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._changed:
+                pause = min(self._loads.watch(), self._saves.watch(), deadline - time.monotonic())
+                self._changed.wait_for(lambda: self._arrived or self._ended, pause)
+                arrived, self._arrived = self._arrived, []
+                ended, self._ended = self._ended, []
+            self._write(arrived)
+            if ended or time.monotonic() >= deadline:
+                return _report(ended)
+
+    def reset(self) -> None:
+        """Saves go on unreported: their copies are still what their keys name."""
+        with self._changed:
+            self._owed.clear()
+            self._loads.end_all()
+            self._ended.clear()
+            self._arrived.clear()
+            self._num_loaded = 0
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        with self._changed:
+            self.reset()
+            self._loads.close()
+            while self._saves.jobs and (left := deadline - time.monotonic()) > 0:
+                pause = min(self._saves.watch(), left)
+                self._changed.wait_for(lambda: not self._saves.jobs, pause)
+            self._saves.close()
+        self._store.close()
+
+    def _submit(self, lane: Lane, job: Job, copy: NDArray[np.uint8] | None = None) -> None:
+        with self._changed:
+            self._owed.add(job)
+            if not lane.is_up or (lane is self._saves and copy is None):
+                self._note_end(job)
+                return
+            if copy is not None:
+                self._copies[job] = copy
+            lane.submit(job)
+
+    def _note_end(self, job: Job) -> None:
+        self._copies.pop(job, None)
+        if job in self._owed:
+            self._ended.append(job)  # first, as `poll` looks at both without the lock
+            self._owed.remove(job)
+
+    def _copy(self, save: Transfer) -> NDArray[np.uint8] | None:
+        """As many leading blocks as the buffer has room for. A slow store never stalls a step."""
+        with self._changed:
+            if not self._saves.is_up:
+                return None
+            room = self._capacity - sum(map(len, self._copies.values()))
+        if room < len(save.blocks):
+            self._warn("blocks were not saved, as buffer_bytes of them are already queued")
+        blocks = save.blocks[:room]
+        return np.ascontiguousarray(self._blocks.read_blocks(blocks)) if blocks else None
+
+    def _write(self, arrived: list[tuple[BlockId, memoryview]]) -> None:
+        count = len(arrived)
+        while arrived:
+            block, payload = arrived.pop()
+            self._blocks.write_blocks((block,), np.frombuffer(payload, np.uint8)[None].copy())
+        if count:
+            with self._changed:
+                self._num_loaded -= count
+                self._changed.notify_all()
+
+    def _load(self, job: Job) -> None:
+        keys = [self._key(block_hash) for block_hash in job.transfer.hashes]
+        for block, key, entry in zip(
+            job.transfer.blocks, keys, self._store.get(keys), strict=False
+        ):
+            payload = unseal(key, entry, self._block_bytes)
+            if payload is None:
+                # The block is computed instead, and saving it replaces the entry.
+                self._warn("an entry is damaged or foreign, and is ignored")
+                return
+            with self._changed:
+                if not self._loads.advance(job, lambda: self._num_loaded < self._capacity):
+                    return
+                self._arrived.append((block, payload))
+                self._num_loaded += 1
+                job.num_moved += 1
+                self._changed.notify_all()
+
+    def _save(self, job: Job) -> None:
+        copy = self._copies.get(job)
+        if copy is None:
+            return
+
+        def entries() -> Iterator[tuple[Key, bytes]]:
+            for block_hash, row in zip(job.transfer.hashes, copy, strict=False):
+                with self._changed:
+                    if not self._saves.advance(job):
+                        return
+                key = self._key(block_hash)
+                yield key, seal(key, row.data)
+
+        self._store.put(entries())
+        with self._changed:
+            if not job.over:
+                job.num_moved = len(copy)
+
+    def _warn(self, message: str) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(message, -_WARNING_INTERVAL) >= _WARNING_INTERVAL:
+            self._warned_at[message] = now
+            logger.warning("KV connector: %s (%s)", message, self._store.name)
+
+
+def _report(ended: Sequence[Job]) -> KVConnectorOutput:
+    finished: list[TransferId] = []
+    failed: list[tuple[TransferId, int]] = []
+    for job in ended:
+        if job.num_moved == len(job.transfer.blocks):
+            finished.append(job.transfer.id)
+        else:
+            failed.append((job.transfer.id, job.num_moved))
+    return KVConnectorOutput(tuple(finished), tuple(failed))

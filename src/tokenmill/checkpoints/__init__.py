@@ -1,6 +1,15 @@
 """Hubs and file formats, to backend-neutral weights."""
 
+from tokenmill.checkpoints.adapter import AdapterFiles, open_adapter
 from tokenmill.checkpoints.checkpoint import Checkpoint, QuantizedMatrix, StoredTensor, TextAssets
 from tokenmill.checkpoints.locate import open_checkpoint
 
-__all__ = ["Checkpoint", "QuantizedMatrix", "StoredTensor", "TextAssets", "open_checkpoint"]
+__all__ = [
+    "AdapterFiles",
+    "Checkpoint",
+    "QuantizedMatrix",
+    "StoredTensor",
+    "TextAssets",
+    "open_adapter",
+    "open_checkpoint",
+]

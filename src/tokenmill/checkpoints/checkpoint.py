@@ -7,7 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from tokenmill.checkpoints.source import Source
 from tokenmill.config.json import JsonObject
+
+KERNEL_GROUP = 16
+"""Kernels take groups whose size is a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class StoredTensor:
     nbytes: int
     read: Callable[[], FloatArray | QuantizedMatrix]
     """The memory behind the result, mapped pages included, is released when it is dropped."""
+    narrow: Callable[[range], "StoredTensor | None"] = lambda rows: None
+    """Part of the first axis, if the format can read that alone. See `views.rows`."""
 
     def read_float32(self) -> NDArray[np.float32]:
         data = self.read()
@@ -86,3 +92,9 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     identity: str
     """A digest that changes when the weights may have; cheap, as it does not read them."""
+    digest: Callable[[], str]
+    """Of the files' contents, so equal on every machine. The first call ever reads them all."""
+    source: Source | None = None
+    """The files beside the config, if the format has any."""
+    invent: Callable[[str, tuple[int, ...]], StoredTensor] | None = None
+    """For dummy weights: makes the tensor of a name and a shape, as `tensors` is empty."""

@@ -7,14 +7,17 @@ from pathlib import Path
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.hub import open_repository
 from tokenmill.checkpoints.modelscope import open_modelscope
-from tokenmill.checkpoints.pretrained import open_pretrained
+from tokenmill.checkpoints.pretrained import open_dummy, open_pretrained
 from tokenmill.checkpoints.source import Source, is_inside, is_switched_on, open_folder
+from tokenmill.config.args import LoadFormat
 from tokenmill.errors import CheckpointError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    model: str, revision: str | None = None, load_format: LoadFormat = "auto"
+) -> Checkpoint:
     """Opens a folder, a GGUF file or a hub repository, downloading what the cache lacks.
 
     `repository:quant` and `folder:quant` pick one of several GGUF files. Headers are checked
@@ -24,11 +27,15 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     if path and not path.is_dir():
         if path.suffix in (".safetensors", ".json", ".bin"):
             raise CheckpointError(f"{model} is one file of a model. Give its folder instead.")
+        _need_real_weights(model, load_format)
         from tokenmill.checkpoints.gguf.model import open_gguf
 
         return open_gguf(path, model)
     place, quant = model.rsplit(":", 1) if ":" in model and not path else (model, None)
-    source = _open_source(place, revision, model)
+    source = open_source(place, revision, f"The model {model!r}")
+    if load_format == "dummy" and not quant:
+        return open_dummy(source, model)
+    _need_real_weights(model, load_format)
     suffixes = {Path(file).suffix.lower() for file in source.files}
     if quant or (
         ".gguf" in suffixes and not (".safetensors" in suffixes and "config.json" in source.files)
@@ -39,18 +46,27 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     return open_pretrained(source, model)
 
 
+def _need_real_weights(model: str, load_format: LoadFormat) -> None:
+    if load_format == "dummy":
+        raise CheckpointError(
+            f"load_format='dummy' needs a folder or repository with a config.json, but {model} "
+            "names a GGUF file."
+        )
+
+
 def _local(name: str) -> Path | None:
     # Unlike pathlib's, these do not raise on an unknown user, a long name or a null byte.
     expanded = os.path.expanduser(name) if "\0" not in name else ""  # noqa: PTH111
     return Path(expanded) if os.path.exists(expanded) else None  # noqa: PTH110
 
 
-def _open_source(place: str, revision: str | None, model: str) -> Source:
+def open_source(place: str, revision: str | None, what: str) -> Source:
+    """A folder, or a repository on the hub in use. `what` names it in an error."""
     if path := _local(place):
         return open_folder(path, place)
     if not _REPOSITORY.fullmatch(place) or place.endswith(".gguf"):
         raise CheckpointError(
-            f"The model {model!r} is not a file or folder, nor a hub name such as 'owner/model' "
+            f"{what} is not a file or folder, nor a hub name such as 'owner/model' "
             "or 'owner/model-GGUF:Q4_K_M'."
         )
     if revision and not is_inside(revision):

@@ -1,6 +1,8 @@
 """A model as Transformers saves it: config.json, a tokenizer and safetensors."""
 
+from tokenmill.checkpoints import dummy
 from tokenmill.checkpoints.checkpoint import Checkpoint, TextAssets
+from tokenmill.checkpoints.digest import lazy_digest
 from tokenmill.checkpoints.files import fingerprint, read_object
 from tokenmill.checkpoints.quantized.methods import Presenter, quantized_presenter
 from tokenmill.checkpoints.safetensors import Entry, read_entries
@@ -34,6 +36,7 @@ def open_pretrained(source: Source, name: str) -> Checkpoint:
             )
         # Where shards overlap, the index says which copy counts.
         entries = found | entries | {tensor: found[tensor] for tensor in promised}
+    layout = [file for file in (_INDEX, "quantize_config.json") if (folder / file).is_file()]
     return Checkpoint(
         name=name,
         config=config,
@@ -42,6 +45,31 @@ def open_pretrained(source: Source, name: str) -> Checkpoint:
         text=text,
         tensors=present(entries),
         identity=fingerprint((folder / shard for shard in shards), config),
+        digest=lazy_digest((folder / file for file in (*shards, *layout)), config),
+        source=source,
+    )
+
+
+def open_dummy(source: Source, name: str) -> Checkpoint:
+    """Needs only config.json, and fetches no weights."""
+    if "config.json" not in source.files:
+        raise CheckpointError(_no_config(source))
+    config = _read(source, "config.json")
+    generation_config = _read(source, "generation_config.json")
+    has_tokenizer = "tokenizer.json" in source.files
+    text = load_text_assets(source, config) if has_tokenizer else dummy.byte_tokenizer(config)
+    identity = fingerprint((), config)
+    return Checkpoint(
+        name=name,
+        config=config,
+        generation_config=generation_config,
+        eos_token_ids=_eos_token_ids(source, config, generation_config, text),
+        text=text,
+        tensors={},
+        identity=identity,
+        digest=lambda: identity,
+        source=source,
+        invent=dummy.inventor(name, config),
     )
 
 

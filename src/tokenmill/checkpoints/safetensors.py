@@ -6,7 +6,7 @@ every page that was read resident. This reader maps one tensor at a time.
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ml_dtypes
@@ -67,7 +67,12 @@ class Entry:
         return weights
 
     def stored(self) -> StoredTensor:
-        return StoredTensor(self.name, self.shape, self.nbytes, self.read_floats)
+        return StoredTensor(self.name, self.shape, self.nbytes, self.read_floats, self._narrow)
+
+    def _narrow(self, rows: range) -> StoredTensor:
+        stride = self.nbytes // self.shape[0]
+        shape, offset = (len(rows), *self.shape[1:]), self.offset + rows.start * stride
+        return replace(self, shape=shape, offset=offset, nbytes=len(rows) * stride).stored()
 
 
 def read_entries(path: Path) -> dict[str, Entry]:

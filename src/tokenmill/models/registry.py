@@ -1,20 +1,18 @@
 """Finds the family of a checkpoint."""
 
-from collections.abc import Callable, Mapping
-
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.config.args import RunnerName
 from tokenmill.errors import CheckpointError
-from tokenmill.models.decoder import DecoderSpec
-from tokenmill.models.llama import llama
+from tokenmill.models.families.llama import Llama
 from tokenmill.models.settings import Settings
+from tokenmill.models.spec import ModelSpec
+from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
-FAMILIES: Mapping[str, Callable[[Settings, Weights], DecoderSpec]] = {
-    "LlamaForCausalLM": llama,
-}
+FAMILIES = {"LlamaForCausalLM": Llama}
 
 
-def describe_model(checkpoint: Checkpoint) -> DecoderSpec:
+def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> ModelSpec:
     """Check the config and the tensors' shapes, without reading any weight."""
     config = Settings(checkpoint.name, checkpoint.config)
     architecture = _architecture(config)
@@ -23,7 +21,10 @@ def describe_model(checkpoint: Checkpoint) -> DecoderSpec:
             f"{checkpoint.name}: the architecture {architecture!r} is not supported; "
             f"tokenmill runs {', '.join(FAMILIES)}"
         )
-    return FAMILIES[architecture](config, Weights(checkpoint))
+    family = FAMILIES[architecture](config, Weights(checkpoint))
+    stack = family.stack()
+    head = family.head(stack.embedding.tokens)
+    return Transformer(checkpoint.name, stack, head, stack.context_length)
 
 
 def _architecture(config: Settings) -> str:

@@ -1,28 +1,43 @@
 """Rotary frequencies, from the config spellings of Transformers 4 and 5."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from tokenmill.backends.batch import Floats
+from tokenmill.backends.specs import RotarySpec
 from tokenmill.models.settings import Settings
+
+_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: Floats
-    """Radians per position, for each pair of dimensions."""
-    magnitude: float = 1.0
+    spec: RotarySpec
+    context_length: int
+    long_after: int | None = None
 
 
-def read_rotary(config: Settings, head_dim: int) -> Rotary:
+def read_rotary(config: Settings, head_dim: int, partial: bool = False) -> Rotary:
+    """`partial` tells whether the family can leave some dimensions of a head unrotated."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    for settings in (config, rope):
-        settings.require("partial_rotary_factor", 1.0)
-    if head_dim % 2:
-        raise config.refuse("head_dim", "an even number")
-    theta = np.float32(rope.number("rope_theta", config.number("rope_theta", 10_000.0)))
-    plain = 1 / theta ** (np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim))
+    context = config.count("max_position_embeddings")
+    inherited = ("rope_theta", "partial_rotary_factor")
+    rope = rope.with_defaults(
+        {key: config.values[key] for key in inherited if key in config.values}
+    )
+    if not partial:
+        rope.require("partial_rotary_factor", 1.0)
+    rotated = int(head_dim * rope.number("partial_rotary_factor", 1.0))
+    if rotated % 2 or not 0 < rotated <= head_dim:
+        if rotated == head_dim:
+            raise config.refuse("head_dim", "an even number")
+        raise rope.refuse("partial_rotary_factor", f"an even part of a head of {head_dim}")
+    theta = rope.number("rope_theta", 10_000.0)
+    plain = 1 / np.float32(theta) ** (np.arange(0, rotated, 2, np.float32) / np.float32(rotated))
+    # Phi-3 keeps this at the top of its config, where it wins.
+    original = config.count(_ORIGINAL, rope.count(_ORIGINAL, context))
     key = "rope_type" if rope.get("rope_type") else "type"
     match rope.get(key, "default"):
         case "default":
@@ -32,9 +47,50 @@ def read_rotary(config: Settings, head_dim: int) -> Rotary:
         case "factors":  # GGUF stores the outcome of a scaling rule, not the rule
             scaled = plain / np.array(rope.numbers("factors", len(plain)))
         case "llama3":
-            turns = rope.count("original_max_position_embeddings") * plain / (2 * np.pi)
             band = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+            turns = original * plain / (2 * np.pi)
             scaled = plain * np.interp(turns, band, (1 / rope.number("factor"), 1))
+        case "yarn":
+            return _yarn(rope, plain, theta, original, context)
+        case "longrope":
+            return _longrope(rope, plain, original, context)
         case _:
-            raise rope.refuse(key, "'default', 'linear' or 'llama3'")
-    return Rotary(scaled.astype(np.float32))
+            raise rope.refuse(key, "'default', 'linear', 'llama3', 'yarn' or 'longrope'")
+    return Rotary(RotarySpec(np.array([scaled], np.float32)), context)
+
+
+def _yarn(rope: Settings, plain: Floats, theta: float, original: int, context: int) -> Rotary:
+    """Pairs that turn often within the original context stay, and slow ones are stretched."""
+    factor = rope.number("factor", context / original)
+
+    def pair_with(turns: float) -> float:
+        return len(plain) * math.log(original / (2 * math.pi * turns)) / math.log(theta)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if theta == 1:
+        raise rope.refuse("rope_theta", "a number other than 1")
+    fast, slow = pair_with(rope.number("beta_fast", 32)), pair_with(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * len(plain) - 1)
+    stretched = np.clip((np.arange(len(plain)) - fast) / (slow - fast or 1e-3), 0, 1)
+    scaled = plain * (1 - stretched + stretched / factor)
+    magnitude = gain(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        magnitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    spec = RotarySpec(np.array([scaled], np.float32), rope.number("attention_factor", magnitude))
+    # Model cards tell users to add yarn to a config, and to leave its length as it is.
+    return Rotary(spec, max(context, int(original * factor)))
+
+
+def _longrope(rope: Settings, plain: Floats, original: int, context: int) -> Rotary:
+    for key in ("short_mscale", "long_mscale"):
+        rope.require(key, None)
+    factors = [rope.numbers(key, len(plain)) for key in ("short_factor", "long_factor")]
+    factor = max(rope.number("factor", context / original), 1)
+    magnitude = math.sqrt(1 + math.log(factor) / math.log(max(original, 2)))
+    frequencies = plain / np.array(factors, np.float32)
+    spec = RotarySpec(frequencies, rope.number("attention_factor", magnitude))
+    return Rotary(spec, context, long_after=original)

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import CheckpointError
+
+V = TypeVar("V")
 
 
 @dataclass(frozen=True)
@@ -15,15 +18,25 @@ class Settings:
     source: str
     values: JsonObject
 
+    def with_defaults(self, defaults: JsonObject) -> "Settings":
+        """Fills absent keys. A null stays, as it does in Transformers, where it means "off"."""
+        return Settings(self.source, {**defaults, **self.values})
+
     def get(self, key: str, default: Json = None) -> Json:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**31:
-            raise self.refuse(key, "a positive integer")
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
+            raise self.refuse(key, "a positive integer" if least else "a whole number")
         return value
+
+    def optional_count(self, key: str) -> int | None:
+        return None if self.get(key) is None else self.count(key)
+
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
 
     def number(self, key: str, default: float | None = None) -> float:
         return self._positive(key, self.get(key, default))
@@ -34,7 +47,19 @@ class Settings:
             raise self.refuse(key, f"a list of {length} numbers")
         return [self._positive(key, value) for value in values]
 
-    def flag(self, key: str, default: bool) -> bool:
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            raise self.refuse(key, "a string")
+        return value
+
+    def choice(self, key: str, choices: Mapping[str, V], default: str | None = None) -> V:
+        value = self.get(key, default)
+        if not isinstance(value, str) or value not in choices:
+            raise self.refuse(key, " or ".join(map(repr, choices)))
+        return choices[value]
+
+    def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.refuse(key, "true or false")

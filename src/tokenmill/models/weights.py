@@ -1,33 +1,118 @@
 """Looks tensors up by name and checks their shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tokenmill.backends.specs import NormSpec, Origin, Projection
+from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
 from tokenmill.errors import CheckpointError
+
+_OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
 @dataclass(frozen=True)
 class Weights:
+    """The tensors of a checkpoint, from one module down."""
+
     checkpoint: Checkpoint
     prefix: str = ""
+    """In the file."""
+    module_prefix: str = ""
+    """In a loaded Transformers model, which is how adapters name it."""
 
     def under(self, module: str) -> "Weights":
-        return Weights(self.checkpoint, f"{self.prefix}{module}.")
+        return Weights(self.checkpoint, f"{self.prefix}{module}.", f"{self.module_prefix}{module}.")
 
-    def __contains__(self, module: str) -> bool:
-        return f"{self.prefix}{module}.weight" in self.checkpoint.tensors
+    def body(self, module: str, *other_names: str) -> "Weights":
+        """The model without its head. Saved on its own, it has no prefix."""
+        stored = next((name for name in (module, *other_names) if name in self), None)
+        prefix = f"{stored}." if stored else "" if self.checkpoint.tensors else f"{module}."
+        return replace(self.under(module), prefix=self.prefix + prefix)
 
-    def __call__(self, module: str, *shape: int) -> StoredTensor:
-        """The weight of a module, which must not have a bias."""
-        source, tensors = self.checkpoint.name, self.checkpoint.tensors
-        name, bias = f"{self.prefix}{module}.weight", f"{self.prefix}{module}.bias"
-        if name not in tensors:
-            raise CheckpointError(f"{source}: the tensor {name!r} is missing")
-        if tensors[name].shape != shape:
+    def __contains__(self, name: str) -> bool:
+        """Whether the file has this tensor or module."""
+        name, tensors = self.prefix + name, self.checkpoint.tensors
+        if name in tensors or f"{name}.weight" in tensors:
+            return True
+        inside = f"{name}."
+        return any(tensor.startswith(inside) for tensor in tensors)
+
+    def tensor(self, name: str, *shape: int) -> StoredTensor:
+        if self.checkpoint.invent:
+            return self.checkpoint.invent(self.prefix + name, shape)
+        source, found = self.checkpoint.name, self._find(name)
+        if found is None:
             raise CheckpointError(
-                f"{source}: the tensor {name!r} has shape {tensors[name].shape}, "
-                f"but the config implies {shape}"
+                f"{source}: the tensor {self.prefix + name!r} is missing, though the config "
+                "calls for it. Check that the config and the weights are of the same model."
             )
-        if bias in tensors:
-            raise CheckpointError(f"{source}: this architecture has no place for {bias!r}")
-        return tensors[name]
+        if found.shape != shape:
+            raise CheckpointError(
+                f"{source}: the tensor {found.name!r} has shape {found.shape}, but the config "
+                f"implies {shape}. Check that the config and the weights are of the same model."
+            )
+        return found
+
+    def table(self, module: str, rows: int, width: int) -> StoredTensor:
+        return self.tensor(f"{module}.weight", rows, width)
+
+    def linear(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
+        return self.projection(module, self.table(module, outputs, inputs), bias)
+
+    def projection(self, module: str, weight: StoredTensor, bias: bool = False) -> Projection:
+        """A linear module whose [outputs, inputs] weight is already found."""
+        outputs, inputs = weight.shape
+        origin = Origin(self.module_prefix + module, range(outputs), range(inputs))
+        return Projection(weight, self._bias(module, outputs, bias), origin)
+
+    def rms_norm(self, module: str, width: int, eps: float) -> NormSpec:
+        return NormSpec(
+            self.tensor(f"{module}.weight", width), eps, self._bias(module, width, False)
+        )
+
+    def layer_norm(self, module: str, width: int, eps: float) -> NormSpec:
+        weight = self.tensor(f"{module}.weight", width)
+        return NormSpec(weight, eps, self._bias(module, width, True), centered=True)
+
+    def _bias(self, module: str, width: int, expected: bool) -> StoredTensor | None:
+        if expected:
+            return self.tensor(f"{module}.bias", width)
+        if stray := self._find(f"{module}.bias"):
+            raise CheckpointError(
+                f"{self.checkpoint.name}: this architecture and config have no place for "
+                f"{stray.name!r}"
+            )
+        return None
+
+    def _find(self, name: str) -> StoredTensor | None:
+        name, tensors = self.prefix + name, self.checkpoint.tensors
+        for new, old in _OLD_NAMES.items():
+            if name.endswith(new) and name not in tensors:
+                name = name.removesuffix(new) + old
+        return tensors.get(name)
+
+
+def output_part(projection: Projection, span: range) -> Projection:
+    """Some of a projection's outputs."""
+    weight, bias, origin = projection.weight, projection.bias, projection.origin
+    return Projection(
+        views.rows(weight, span),
+        bias and views.rows(bias, span),
+        origin and replace(origin, rows=origin.rows[span.start : span.stop]),
+    )
+
+
+def input_part(projection: Projection, span: range) -> Projection:
+    """One term of a projection's sum over its inputs. The first term has the bias."""
+    weight, bias, origin = projection.weight, projection.bias, projection.origin
+    return Projection(
+        views.columns(weight, span),
+        None if span.start else bias,
+        origin and replace(origin, columns=origin.columns[span.start : span.stop]),
+    )
+
+
+def split(fused: Projection, *widths: int) -> list[Projection]:
+    """The projections that one module holds side by side."""
+    starts = [sum(widths[:index]) for index in range(len(widths))]
+    return [output_part(fused, range(at, at + n)) for at, n in zip(starts, widths, strict=True)]

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.digest import lazy_digest
 from tokenmill.checkpoints.files import fingerprint
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
 from tokenmill.checkpoints.gguf.families import Settings, find_family
@@ -73,6 +74,7 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
         text=text,
         tensors=tensors,
         identity=fingerprint(paths, config),
+        digest=lazy_digest(paths, config),
     )
 
 

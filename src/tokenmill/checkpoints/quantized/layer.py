@@ -6,14 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
+from tokenmill.checkpoints.checkpoint import KERNEL_GROUP, FloatArray, QuantizedMatrix, StoredTensor
 from tokenmill.checkpoints.safetensors import Entry
 from tokenmill.errors import CheckpointError
 
 _LARGEST_SCALE = 1e30
 """Far beyond any real scale, and still finite when multiplied by a code."""
-_KERNEL_GROUP = 16
-"""Kernels take groups whose size is a multiple of this."""
 
 
 @dataclass
@@ -100,4 +98,4 @@ def grouped_matrix(
     bits = max(bits, 4)
     offsets = None if (zeros == 1 << bits - 1).all() else -scales * zeros
     matrix = QuantizedMatrix(bits, np.ascontiguousarray(codes), scales, offsets, order)
-    return matrix if size % _KERNEL_GROUP == 0 else matrix.dequantize()
+    return matrix if size % KERNEL_GROUP == 0 else matrix.dequantize()

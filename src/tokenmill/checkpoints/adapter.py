@@ -1,0 +1,42 @@
+"""The files of an adapter, as PEFT saves them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.files import fingerprint, read_object
+from tokenmill.checkpoints.locate import open_source
+from tokenmill.checkpoints.safetensors import read_entries
+from tokenmill.config.json import JsonObject
+from tokenmill.errors import CheckpointError
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+_PICKLE = "adapter_model.bin"
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    config: JsonObject
+    tensors: Mapping[str, StoredTensor]
+    identity: str
+    """A digest that changes when the files may have; cheap, as it does not read the weights."""
+
+
+def open_adapter(place: str, revision: str | None = None) -> AdapterFiles:
+    """Opens a folder or a hub repository. Weights stay on disk. Raises `CheckpointError`."""
+    source = open_source(place, revision, f"The adapter {place!r}")
+    if _CONFIG not in source.files:
+        raise CheckpointError(f"{place} is not a PEFT adapter: it has no {_CONFIG}.")
+    if _WEIGHTS not in source.files:
+        if _PICKLE in source.files:
+            raise CheckpointError(
+                f"{place} has its weights only as a pickle ({_PICKLE}), which can run code and is "
+                "never loaded. If you trust it, load it with PEFT and call save_pretrained to get "
+                "safetensors."
+            )
+        raise CheckpointError(f"{place} has no weights: {_WEIGHTS} is missing.")
+    folder = source.fetch([_CONFIG, _WEIGHTS])
+    config = read_object(folder / _CONFIG)
+    tensors = {name: entry.stored() for name, entry in read_entries(folder / _WEIGHTS).items()}
+    return AdapterFiles(config, tensors, fingerprint([folder / _WEIGHTS], config))

@@ -1,0 +1,76 @@
+"""Random weights and a stand-in tokenizer, for benchmarks that have only a config."""
+
+import math
+import zlib
+from collections.abc import Callable
+from functools import cache, partial
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tokenmill.checkpoints.checkpoint import FloatArray, StoredTensor, TextAssets
+from tokenmill.config.json import JsonObject
+from tokenmill.errors import CheckpointError
+
+_PERIOD = 1_000_003
+"""Tensors repeat one stretch of noise. Its length is prime, so their rows do not repeat."""
+_DEVIATION = 0.02
+_MOST_TOKENS = 1 << 20
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def inventor(model: str, config: JsonObject) -> Callable[[str, tuple[int, ...]], StoredTensor]:
+    """Tensors have the config's type and depend only on name and shape, so all ranks agree."""
+    if config.get("quantization_config"):
+        raise CheckpointError(
+            f"{model} has a quantization_config, but load_format='dummy' makes only floats. Use "
+            "the original model's config with quantization='int8' or 'int4'."
+        )
+    declared = config.get("dtype") or config.get("torch_dtype")
+    dtype = np.dtype(declared if declared in ("float16", "float32") else ml_dtypes.bfloat16)
+    return lambda name, shape: _tensor(name, shape, dtype, zlib.crc32(name.encode()))
+
+
+def _tensor(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[np.generic], start: int
+) -> StoredTensor:
+    def narrow(rows: range) -> StoredTensor:
+        skipped = rows.start * math.prod(shape[1:])
+        return _tensor(name, (len(rows), *shape[1:]), dtype, start + skipped)
+
+    scales = len(shape) == 1 and name.endswith("weight")
+    read = partial(np.ones, shape, dtype) if scales else partial(_fill, shape, dtype, start)
+    return StoredTensor(name, shape, math.prod(shape) * dtype.itemsize, read, narrow)
+
+
+def _fill(shape: tuple[int, ...], dtype: np.dtype[np.generic], start: int) -> FloatArray:
+    values, noise = np.empty(math.prod(shape), dtype), _noise(dtype)[start % _PERIOD :]
+    for offset in range(0, len(values), _PERIOD):
+        stretch = values[offset : offset + _PERIOD]
+        stretch[:] = noise[: len(stretch)]
+    return values.reshape(shape)
+
+
+@cache
+def _noise(dtype: np.dtype[np.generic]) -> NDArray[np.generic]:
+    """Two periods."""
+    period = np.random.default_rng(0).standard_normal(_PERIOD, np.float32) * _DEVIATION
+    return np.tile(period.astype(dtype), 2)
+
+
+def byte_tokenizer(config: JsonObject) -> TextAssets:
+    """Encodes a token per byte, and decodes each further id as a space and its number."""
+    section = config.get("text_config")
+    size = (section if isinstance(section, dict) else config).get("vocab_size")
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    extra = range(len(alphabet), min(size, _MOST_TOKENS) if isinstance(size, int) else 0)
+    tokens = [*alphabet, *(f"\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}{id}" for id in extra)]
+    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return TextAssets(tokenizer, {}, {"default": _TEMPLATE})

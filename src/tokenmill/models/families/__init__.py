@@ -1,0 +1,1 @@
+"""One module per family: its config keys and tensor names, as a description of a stack."""

@@ -1,0 +1,126 @@
+"""Llama 2 and 3, SmolLM2 and Mistral. Most other decoders override a method or two of `Llama`."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import ClassVar
+
+from tokenmill.backends.specs import (
+    Activation,
+    AttentionSpec,
+    ExpertsSpec,
+    MlpSpec,
+    NormSpec,
+    Projection,
+    RotarySpec,
+)
+from tokenmill.config.json import JsonObject
+from tokenmill.models.blocks import BlockSpec
+from tokenmill.models.decoder import DecoderSpec
+from tokenmill.models.embedding import EmbeddingSpec
+from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.rotary import Rotary, read_rotary
+from tokenmill.models.settings import Settings
+from tokenmill.models.weights import Weights
+
+
+class Llama(Family):
+    defaults: ClassVar[JsonObject] = {
+        "vocab_size": 32_000,
+        "hidden_size": 4096,
+        "intermediate_size": 11_008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+    }
+
+    def __init__(self, config: Settings, weights: Weights) -> None:
+        super().__init__(config, weights)
+        config = self.config
+        self.width = config.count("hidden_size")
+        self.num_layers = config.count("num_hidden_layers")
+        self.heads = config.count("num_attention_heads")
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_dim = config.count("head_dim", self.width // self.heads)
+        if self.heads % self.kv_heads:
+            raise config.refuse("num_key_value_heads", f"a divisor of {self.heads}")
+
+    def stack(self) -> DecoderSpec:
+        body = self.body()
+        embedding = EmbeddingSpec(self.token_table(body, "embed_tokens", self.width))
+        return DecoderSpec(
+            embedding=embedding,
+            blocks=[self.block(body.under(f"layers.{i}"), i) for i in range(self.num_layers)],
+            final_norm=self.norm(body, "norm", self.width),
+            context_length=self.rope.context_length,
+            long_after=self.rope.long_after,
+        )
+
+    def body(self) -> Weights:
+        return self.weights.body("model")
+
+    def block(self, layer: Weights, index: int) -> BlockSpec:
+        attention = layer.under("self_attn")
+        return BlockSpec(
+            attention_norm=self.norm(layer, "input_layernorm", self.width),
+            qkv=self.qkv(attention),
+            attention=self.attention(attention, index),
+            rotary=self.rotary(index),
+            output=self.output(attention),
+            mlp_norm=self.norm(layer, "post_attention_layernorm", self.width),
+            mlp=self.mlp(layer, index),
+        )
+
+    def norm(self, parent: Weights, module: str, width: int) -> NormSpec:
+        return parent.rms_norm(module, width, self.config.number("rms_norm_eps", 1e-6))
+
+    def qkv(self, attention: Weights) -> Sequence[Projection]:
+        heads = {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
+        bias = self.has_qkv_bias()
+        return [attention.linear(m, n * self.head_dim, self.width, bias) for m, n in heads.items()]
+
+    def has_qkv_bias(self) -> bool:
+        return self.config.flag("attention_bias")
+
+    def output(self, attention: Weights) -> Projection:
+        bias = self.config.flag("attention_bias")
+        return attention.linear("o_proj", self.width, self.heads * self.head_dim, bias)
+
+    def attention(self, attention: Weights, index: int) -> AttentionSpec:
+        scale = self.head_dim**-0.5
+        return AttentionSpec(self.heads, self.kv_heads, self.head_dim, scale, self.window(index))
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    def slides(self, index: int, otherwise: bool) -> bool:
+        """What `layer_types` says of a layer, if the config has that list."""
+        kinds = self.config.get("layer_types")
+        if kinds is None:
+            return otherwise
+        known = ("full_attention", "sliding_attention")
+        if (
+            not isinstance(kinds, list)
+            or len(kinds) != self.num_layers
+            or kinds[index] not in known
+        ):
+            raise self.config.refuse("layer_types", f"{' or '.join(known)} for each layer")
+        return bool(kinds[index] == "sliding_attention")
+
+    @cached_property
+    def rope(self) -> Rotary:
+        return read_rotary(self.config, self.head_dim)
+
+    def rotary(self, index: int) -> RotarySpec | None:
+        return self.rope.spec
+
+    def activation(self) -> Activation:
+        return self.config.choice("hidden_act", ACTIVATIONS, "silu")
+
+    def mlp(self, layer: Weights, index: int) -> MlpSpec | ExpertsSpec:
+        inner, bias = self.config.count("intermediate_size"), self.config.flag("mlp_bias")
+        return MlpSpec(
+            gate=layer.linear("mlp.gate_proj", inner, self.width, bias),
+            up=layer.linear("mlp.up_proj", inner, self.width, bias),
+            down=layer.linear("mlp.down_proj", self.width, inner, bias),
+            activation=self.activation(),
+        )

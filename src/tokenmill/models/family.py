@@ -1,0 +1,58 @@
+"""What a model family is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
+
+from tokenmill.backends.specs import Activation
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.config.json import JsonObject
+from tokenmill.models.decoder import DecoderSpec
+from tokenmill.models.encoder import EncoderSpec
+from tokenmill.models.endings import Dense, HeadSpec, PoolerSpec
+from tokenmill.models.settings import Settings
+from tokenmill.models.weights import Weights
+
+ACTIVATIONS: Mapping[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "tanh": "tanh",
+}
+"""By their names in a config."""
+
+
+class Family(ABC):
+    """Reads a config and names tensors. It reads no weight, and raises `CheckpointError`."""
+
+    defaults: ClassVar[JsonObject] = {}
+    """The values of the keys that a config leaves out."""
+
+    def __init__(self, config: Settings, weights: Weights) -> None:
+        self.config = config.with_defaults(self.defaults)
+        self.weights = weights
+
+    @abstractmethod
+    def stack(self) -> DecoderSpec | EncoderSpec: ...
+
+    def head(self, embedding: StoredTensor) -> HeadSpec:
+        """The ending of a decoder that generates."""
+        tied = self.config.flag("tie_word_embeddings")
+        weight = embedding if tied else self.weights.table("lm_head", *embedding.shape)
+        return HeadSpec(self.weights.projection("lm_head", weight))
+
+    def classifier(self, width: int, num_labels: int) -> PoolerSpec:
+        """The ending of a `ForSequenceClassification` model."""
+        return PoolerSpec("last", [Dense(self.weights.linear("score", num_labels, width))])
+
+    def token_table(self, body: Weights, module: str, width: int) -> StoredTensor:
+        """A writer keeps one name of a tied tensor, and safetensors' own keeps the head's."""
+        tied = self.config.flag("tie_word_embeddings")
+        if tied and module not in body and "lm_head" in self.weights:
+            body, module = self.weights, "lm_head"
+        return body.table(module, self.config.count("vocab_size"), width)

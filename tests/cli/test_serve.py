@@ -11,8 +11,8 @@ import openai
 import pytest
 
 FAILING_ENGINE = (
-    "from tokenmill.engine.core import Engine\n"
-    "Engine.step = lambda self: 1 / 0\n"
+    "from tokenmill.engine.core import EngineCore\n"
+    "EngineCore.step = lambda self: 1 / 0\n"
     "from tokenmill.cli.main import main\n"
     "main()"
 )

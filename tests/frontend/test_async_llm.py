@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tokenmill import AsyncEngineArgs, AsyncLLM, ChatPrompt, RequestOutputKind, SamplingParams
-from tokenmill.engine.core import Engine
+from tokenmill.engine.core import EngineCore
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.tokenizer import Tokenizer
 
@@ -34,7 +34,7 @@ class Gate:
 
 @pytest.fixture
 def gate(monkeypatch):
-    gate, step = Gate(), Engine.step
+    gate, step = Gate(), EngineCore.step
 
     def gated(engine):
         assert gate.permits.acquire(timeout=60)
@@ -42,7 +42,7 @@ def gate(monkeypatch):
         gate.steps += bool(outputs)
         return outputs
 
-    monkeypatch.setattr(Engine, "step", gated)
+    monkeypatch.setattr(EngineCore, "step", gated)
     yield gate
     gate.open()
 
@@ -216,7 +216,7 @@ def test_a_stopped_engine_fails_pending_and_later_requests(tiny_model, monkeypat
             if cause == "shut down":
                 served.shutdown()
             else:
-                monkeypatch.setattr(Engine, "step", fail)
+                monkeypatch.setattr(EngineCore, "step", fail)
             for call in (*readers, served.check_health(), served.prepare("a")):
                 with pytest.raises(EngineStoppedError, match=cause):
                     await call

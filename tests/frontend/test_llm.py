@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams
-from tokenmill.engine.core import Engine
+from tokenmill.engine.core import EngineCore
 from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from tokenmill.scheduler.scheduler import Scheduler
 
@@ -92,8 +92,8 @@ def test_a_stop_string_ends_the_reply_and_the_work(llm, tokenizer, monkeypatch):
     whole = reply(llm, **settings)
     before = tokenizer.decode(whole.token_ids[:4])
     stop = whole.text[len(before) - 2 : len(before) + 1]
-    steps, step = [], Engine.step
-    monkeypatch.setattr(Engine, "step", lambda engine: steps.append(step(engine)) or steps[-1])
+    steps, step = [], EngineCore.step
+    monkeypatch.setattr(EngineCore, "step", lambda engine: steps.append(step(engine)) or steps[-1])
     cut = reply(llm, stop=stop, **settings)
     assert (cut.text, cut.token_ids) == (before[:-2], whole.token_ids[:5])
     assert (cut.finish_reason, cut.stop_reason, sum(map(len, steps))) == ("stop", stop, 5)
@@ -189,7 +189,7 @@ def test_a_request_larger_than_the_cache_is_refused_and_the_next_served(tiny_mod
     ],
 )
 def test_one_bad_prompt_refuses_the_call_before_any_work(llm, monkeypatch, prompt, settings, cause):
-    monkeypatch.setattr(Engine, "add", lambda *_: pytest.fail("a request was queued"))
+    monkeypatch.setattr(EngineCore, "add", lambda *_: pytest.fail("a request was queued"))
     with pytest.raises(InvalidRequestError, match=f"prompt 1: .*{cause}"):
         llm.generate([PROMPT, prompt], [GREEDY, SamplingParams(**settings)])
 
@@ -284,8 +284,8 @@ def test_an_interrupt_within_a_step_leaves_the_llm_usable(llm, monkeypatch):
 
 
 def test_closing_or_dropping_frees_the_engine_once(tiny_model, monkeypatch):
-    closed, close = [], Engine.close
-    monkeypatch.setattr(Engine, "close", lambda it: closed.append(weakref.ref(it)) or close(it))
+    closed, close = [], EngineCore.close
+    monkeypatch.setattr(EngineCore, "close", lambda it: closed.append(weakref.ref(it)) or close(it))
     gc.disable()
     try:
         with LLM(tiny_model) as llm:

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support.server import wait_until
-from tokenmill.engine.core import Engine
+from tokenmill.engine.core import EngineCore
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -22,7 +22,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
     ],
 )
 def test_a_client_that_leaves_stops_its_work(server, monkeypatch, caplog, path, body, stream):
-    finished, step = [], Engine.step
+    finished, step = [], EngineCore.step
 
     def slow_step(engine):
         time.sleep(0.01)
@@ -30,7 +30,7 @@ def test_a_client_that_leaves_stops_its_work(server, monkeypatch, caplog, path, 
         finished.extend(output for output in outputs if output.finish_reason)
         return outputs
 
-    monkeypatch.setattr(Engine, "step", slow_step)
+    monkeypatch.setattr(EngineCore, "step", slow_step)
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
     data = json.dumps(body | {"stream": stream, "ignore_eos": True})
     connection.request("POST", path, data, {"Content-Type": "application/json"})

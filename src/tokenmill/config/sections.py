@@ -1,10 +1,12 @@
 """Settings as start-up resolved them. A component receives only its own section."""
 
+import bisect
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenmill.config.args import Dtype, Quantization, SchedulingPolicy
+from tokenmill.config.args import Dtype, EngineArgs, Quantization, SchedulingPolicy
 from tokenmill.config.compilation import CompilationConfig
 
 BLOCK_SIZE = 16
@@ -76,6 +78,10 @@ class AdapterLimits:
     """0 without `enable_lora`."""
     max_rank: int = 0
 
+    @classmethod
+    def of(cls, args: EngineArgs) -> "AdapterLimits":
+        return cls(args.max_loras, args.max_lora_rank) if args.enable_lora else cls()
+
 
 @dataclass(frozen=True)
 class BackendConfig:
@@ -114,17 +120,36 @@ class SchedulerConfig:
     pools: bool = False
     """Whether a prompt's last position yields a vector, in place of a token."""
     num_adapter_slots: int = 0
+    num_stages: int = 1
+    """As many plans are in flight, with the requests spread over them."""
+    num_workers: int = 1
+    runs_ahead: bool = False
+    """Whether a request may be in a plan while the one before is still drawing its token."""
 
     @property
+    def max_plans_in_flight(self) -> int:
+        return 2 if self.runs_ahead else self.num_stages
+
+    def most_blocks(self, num_positions: int) -> int:
+        """The most that a request holds at once on its way to this many positions."""
+        size, chunk = self.block_size, self.limits.max_num_batched_tokens
+        whole = -(-num_positions // size)
+        return sum(
+            whole if window is None else min(whole, -(-(window + chunk) // size) + 1)
+            for window in self.rules.windows
+        )
+
+    @functools.cached_property
     def max_request_len(self) -> int:
         """The longest prompt plus reply that the cache can hold; a last token needs no slot."""
-        return self.num_blocks * self.block_size + 1
+        too_long = bisect.bisect(range(2**31), self.num_blocks, key=self.most_blocks)
+        return too_long - 1 if self.pools else too_long
 
 
 @dataclass(frozen=True)
 class EngineConfig:
     model: ModelConfig
-    backend: BackendConfig
     scheduler: SchedulerConfig
+    adapters: AdapterLimits
     arithmetic: str
     """Names the kernels and number formats. With the weights, it decides every bit of output."""

@@ -15,7 +15,8 @@ class KVTransferConfig:
     kv_connector: str = ""
     """`disk`, `redis`, or an entry point in the group `tokenmill.connectors`."""
     kv_role: Literal["kv_producer", "kv_consumer", "kv_both"] = "kv_both"
-    kv_connector_extra_config: Mapping[str, object] = field(default_factory=dict)
+    kv_connector_extra_config: Mapping[str, object] = field(default_factory=dict, repr=False)
+    """Not shown, since a URL may hold a password."""
 
     def __post_init__(self) -> None:
         check_section(self, "kv_transfer_config")

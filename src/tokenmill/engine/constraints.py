@@ -1,6 +1,7 @@
 """The constraints of the sequences in an engine: masks go into plans, tokens come back."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 
 from tokenmill.grammar.constraint import ConstraintError, TokenConstraint
 from tokenmill.messages.request import EngineOutput, RequestId
@@ -24,11 +25,11 @@ class Constraints:
         self._held.pop(request_id, None)
 
     def restrict(self, plan: StepPlan) -> StepPlan:
-        """The plan, with a mask for each constrained span that samples."""
+        """The plan, with masks for each constrained span that samples."""
         if not self._held:
             return plan
         masks = {
-            span.request_id: self._held[span.request_id][1]
+            span.request_id: _masks_along(*self._held[span.request_id], span.drafts)
             for span in plan.spans
             if span.samples and span.request_id in self._held
         }
@@ -55,3 +56,21 @@ class Constraints:
             abort(output.request_id)
             return output._replace(finish_reason="error", error=str(error))
         return output
+
+
+def _masks_along(
+    constraint: TokenConstraint, first: TokenMask, drafts: Sequence[int]
+) -> tuple[TokenMask, ...]:
+    """The mask before the drafts and after each, as far as they are allowed and lead on."""
+    if not drafts:
+        return (first,)
+    masks, num_taken = [first], 0
+    with contextlib.suppress(ConstraintError):
+        for token in drafts:
+            if not int(masks[-1][token // 32]) >> token % 32 & 1:
+                break
+            constraint.advance(token)
+            num_taken += 1
+            masks.append(constraint.mask())
+    constraint.rollback(num_taken)
+    return tuple(masks)

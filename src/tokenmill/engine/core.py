@@ -1,23 +1,30 @@
 """The step loop: schedule, execute, commit."""
 
+from collections import deque
 from collections.abc import Iterable
 
 from tokenmill.config.sections import EngineConfig
+from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.constraints import Constraints
-from tokenmill.executor import Executor
+from tokenmill.executor.interface import Executor
 from tokenmill.grammar.constraint import TokenConstraint
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
+from tokenmill.messages.step import StepPlan
 from tokenmill.scheduler.scheduler import Scheduler
 
 
-class Engine:
-    """Runs sequences of token ids. It knows no text, and belongs to one thread at a time."""
+class EngineCore:
+    """One replica: the `Engine` of one scheduler and its workers."""
 
-    def __init__(self, config: EngineConfig, executor: Executor) -> None:
+    def __init__(
+        self, config: EngineConfig, executor: Executor, connector: SchedulerConnector | None = None
+    ) -> None:
         self.config = config
         self._executor = executor
-        self._scheduler = Scheduler(config.scheduler)
+        self._connector = connector
+        self._scheduler = Scheduler(config.scheduler, connector)
         self._constraints = Constraints()
+        self._in_flight: deque[StepPlan] = deque()
 
     @property
     def has_work(self) -> bool:
@@ -27,27 +34,30 @@ class Engine:
         return self._scheduler.stats()
 
     def add(self, request: EngineRequest, constraint: TokenConstraint | None = None) -> None:
-        """Queue a sequence. The engine takes over `constraint`, which must allow a first token."""
-        self._scheduler.add(request)
+        self._scheduler.add(request, is_constrained=constraint is not None)
         if constraint is not None:
             self._constraints.add(request.id, constraint)
 
     def abort(self, request_ids: Iterable[RequestId]) -> None:
-        """Drop requests and free their blocks. Ids that have already ended are ignored."""
         for request_id in request_ids:
             self._scheduler.abort(request_id)
             self._constraints.drop(request_id)
 
     def step(self) -> list[EngineOutput]:
-        """Advance the batch once. If this raises, call `reset` before anything else."""
-        plan = self._constraints.restrict(self._scheduler.schedule())
-        outputs = self._scheduler.commit(plan, self._executor.execute(plan))
+        """Fill the queue of plans, and commit the oldest."""
+        while (plan := self._scheduler.schedule()) is not None:
+            self._in_flight.append(plan)
+            self._executor.submit(self._constraints.restrict(plan))
+        outputs = self._scheduler.commit(self._in_flight.popleft(), self._executor.receive())
         return self._constraints.advance(outputs, abort=self._scheduler.abort)
 
+    def check(self) -> None:
+        self._executor.check()
+
     def reset(self) -> None:
-        """Drop every request and the prefix cache, from any state, even an interrupted step."""
-        self._scheduler = Scheduler(self.config.scheduler)
+        self._scheduler = Scheduler(self.config.scheduler, self._connector)
         self._constraints = Constraints()
+        self._in_flight.clear()
         self._executor.reset()
 
     def close(self) -> None:

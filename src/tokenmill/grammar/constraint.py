@@ -22,10 +22,10 @@ class TokenConstraint(Protocol):
         """
 
     def advance(self, token_id: int) -> None:
-        """Append a token that the mask allowed. May raise `ConstraintError`."""
+        """Append a token that the mask allowed. If it raises `ConstraintError`, none was added."""
 
     def rollback(self, count: int) -> None:
-        """Take back the last `count` tokens, such as rejected drafts."""
+        """Take back the last `count` tokens, such as drafts, even if `mask` raised after them."""
 
 
 def mask_of(token_ids: Collection[int], vocab_size: int) -> TokenMask:
@@ -51,8 +51,13 @@ class Intersection:
         return mask
 
     def advance(self, token_id: int) -> None:
-        for part in self._parts:
-            part.advance(token_id)
+        for index, part in enumerate(self._parts):
+            try:
+                part.advance(token_id)
+            except ConstraintError:
+                for earlier in self._parts[:index]:
+                    earlier.rollback(1)
+                raise
 
     def rollback(self, count: int) -> None:
         for part in self._parts:

@@ -46,8 +46,10 @@ class GrammarConstraint:
     After an end token only end tokens follow, which matters when the request ignores them.
     """
 
-    def __init__(self, matcher: LLMatcher, ends: TokenMask, others: TokenMask) -> None:
-        self._matcher = matcher
+    def __init__(self, start: LLMatcher, ends: TokenMask, others: TokenMask) -> None:
+        self._start = start
+        self._matcher = start.deep_copy()
+        self._consumed: list[int] = []
         self._ends = ends
         self._others = others
         self._num_ends = 0
@@ -68,6 +70,7 @@ class GrammarConstraint:
         if not int(self._ends[token_id // 32]) >> token_id % 32 & 1:
             self._matcher.consume_token(token_id)
             self._check()
+            self._consumed.append(token_id)
         elif self._matcher.is_accepting():
             self._num_ends += 1
         else:
@@ -76,9 +79,12 @@ class GrammarConstraint:
     def rollback(self, count: int) -> None:
         ends = min(count, self._num_ends)
         self._num_ends -= ends
-        if count > ends:
+        del self._consumed[len(self._consumed) - (count - ends) :]
+        if self._matcher.is_error():  # A matcher never leaves that state.
+            self._matcher = self._start.deep_copy()
+            self._matcher.consume_tokens(self._consumed)
+        elif count > ends:
             self._matcher.rollback(count - ends)
-            self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -123,9 +129,8 @@ class GrammarCompiler:
         With `canonical`, text that the grammar dictates must come as the tokenizer would split it,
         which is how the model learned it. Without, any split is allowed.
         """
-        matcher = self._compiled(grammar, canonical).deep_copy()
         ends = mask_of(end_token_ids, self._vocab_size)
-        return GrammarConstraint(matcher, ends, self._all & ~ends)
+        return GrammarConstraint(self._compiled(grammar, canonical), ends, self._all & ~ends)
 
     def _compile(self, grammar: str, canonical: bool) -> LLMatcher:
         """llguidance recurses along chains of rules and references, and overflowing the stack would

@@ -32,6 +32,11 @@ class Sampling:
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
 
+    @property
+    def penalizes(self) -> bool:
+        """Whether a draw depends on which tokens came before."""
+        return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty)
+
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:

@@ -70,7 +70,8 @@ class StepPlan(NamedTuple):
     copies: tuple[BlockCopy, ...] = ()
     spans: tuple[Span, ...] = ()
     masks: Mapping[RequestId, tuple[TokenMask, ...]] | None = None
-    """For each draw of a span under a constraint. A mask overrules every sampling setting."""
+    """For each draw of a span under a constraint. A mask overrules every sampling setting.
+    Where a span's masks end, so do its draws."""
     transfers: tuple[Transfer, ...] = ()
 
 

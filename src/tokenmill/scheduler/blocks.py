@@ -4,22 +4,26 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
-from typing import NewType
 
-from tokenmill.messages.step import BlockId
-
-BlockHash = NewType("BlockHash", bytes)
-"""Names a full block's contents: its tokens, all tokens before them, and the cache salt."""
+from tokenmill.messages.transfer import BlockHash, BlockId
 
 
-def root_hash(salt: str) -> BlockHash:
+def root_hash(salt: str, adapter: bytes = b"", is_long: bool = False) -> BlockHash:
     """The parent of a sequence's first block. `person` keeps a salt from posing as a block."""
-    data = salt.encode(errors="surrogatepass")
+    data = bytes([is_long, len(adapter)]) + adapter + salt.encode(errors="surrogatepass")
     return BlockHash(blake2b(data, digest_size=32, person=b"salt").digest())
 
 
 def child_hash(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
     return BlockHash(blake2b(parent + array("I", tokens).tobytes(), digest_size=32).digest())
+
+
+def in_group(block_hash: BlockHash, group: int) -> BlockHash:
+    """Groups of layers hold different contents for the same tokens."""
+    if not group:
+        return block_hash
+    data = block_hash + group.to_bytes(4, "little")
+    return BlockHash(blake2b(data, digest_size=32, person=b"group").digest())
 
 
 class BlockPool:

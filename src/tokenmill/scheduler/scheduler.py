@@ -1,7 +1,8 @@
 """The one scheduling rule: each step grants requests a span of their uncomputed positions.
 
-A prompt is a long span, or several; a decode is a span of one; a prefix cache hit moves the
-cursor on; a preemption gives the blocks back and sends the request to wait again.
+A prompt is a long span, or several; a decode is a span of one, and one more for each draft; a
+prefix cache hit moves the cursor on; a preemption gives the blocks back and sends the request to
+wait again.
 
 Running requests come first, in order of rank, and each gets at least one position in every step.
 When blocks run out, the last in rank is preempted. Waiting requests are admitted, also by rank,
@@ -10,73 +11,96 @@ work is thrown away only when memory forces it.
 """
 
 import bisect
+import dataclasses
 import itertools
-from dataclasses import dataclass
-from operator import attrgetter
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
 
 from tokenmill.config.sections import SchedulerConfig
+from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.errors import InvalidRequestError
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
-from tokenmill.messages.step import Admission, BlockCopy, BlockId, Span, StepPlan, StepResult
-from tokenmill.scheduler.blocks import BlockHash, BlockPool
-from tokenmill.scheduler.state import Rank, RequestState
+from tokenmill.messages.step import Admission, Span, StepPlan, StepResult
+from tokenmill.scheduler.cache import PagedCache, held_blocks
+from tokenmill.scheduler.slots import AdapterSlots
+from tokenmill.scheduler.state import Rank, RequestState, Run
+from tokenmill.scheduler.transfers import Transfers
 from tokenmill.scheduler.waiting import WaitingQueue
 
-_BY_RANK = attrgetter("rank")
 _NO_POSITIONS = range(0)
 
 
 @dataclass(slots=True)
-class _Budget:
-    """What is left of one step."""
+class _Step:
+    """A plan in the making, and what is left of its budget."""
 
     tokens: int
     logit_rows: int
+    draws: int
+    """How many more requests may sample, so that each pipeline stage has its share."""
+    spans: list[Span] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
 
 
 class Scheduler:
-    """Call `schedule`, run the plan, then `commit`. `add` and `abort` may come at any time.
+    """Run the plans of `schedule` in order, and `commit` them in order. `add` and `abort` may come
+    at any time.
 
     Every plan must be run, even if its requests are aborted meanwhile: the blocks that it fills
     enter the prefix cache when it is made, so that requests which arrive together share them.
     """
 
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(
+        self, config: SchedulerConfig, connector: SchedulerConnector | None = None
+    ) -> None:
         self._config = config
-        self._block_size = config.block_size
         limits = config.limits
         # No more may run than can each have a position and a row of logits.
         self._max_running = min(
             limits.max_num_seqs, limits.max_num_batched_tokens, limits.max_logit_rows
         )
-        self._pool = BlockPool(config.num_blocks)
+        self._long_after = config.rules.long_after or 2**31
+        self._cache = PagedCache(config)
+        self._slots = AdapterSlots(config.num_adapter_slots)
+        self._transfers = connector and Transfers(config, self._cache, connector)
         self._states: dict[RequestId, RequestState] = {}
-        self._running: list[RequestState] = []
         self._waiting = WaitingQueue()
+        self._running: list[RequestState] = []
+        """By rank."""
+        self._runs: dict[RequestId, Run] = {}
+        self._in_flight: deque[list[Run]] = deque()
         self._releases: list[RequestId] = []
-        """Requests that the worker still holds and must drop in the next plan."""
-        self._copies: list[BlockCopy] = []
-        self._filled: list[tuple[BlockId, BlockHash, list[int]]] = []
-        """The blocks that the latest plan fills, each with its parent and its tokens."""
+        """Requests that the workers still hold and must drop in the next plan."""
         self._arrivals = itertools.count()
-        self._num_preemptions = 0
+        self._totals: Counter[str] = Counter()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._states or self._releases)
+        transferring = self._transfers and self._transfers.has_work
+        return bool(self._states or self._releases or self._in_flight or transferring)
 
     def stats(self) -> EngineStats:
+        totals = self._totals
         return EngineStats(
             num_running=len(self._running),
-            num_waiting=len(self._waiting),
-            num_free_blocks=self._pool.num_free,
-            num_blocks=self._pool.num_blocks,
-            num_preemptions=self._num_preemptions,
+            num_waiting=len(self._states) - len(self._running),
+            num_free_blocks=self._cache.pool.num_free,
+            num_blocks=self._config.num_blocks,
+            num_preemptions=totals["preemptions"],
+            prefix_cache_queries=totals["queries"],
+            prefix_cache_hits=totals["hits"],
+            num_transferred_tokens=self._transfers.num_loaded_tokens if self._transfers else 0,
+            num_drafts=totals["drafts"],
+            num_draft_tokens=totals["drafted"],
+            num_accepted_tokens=totals["accepted"],
         )
 
-    def add(self, request: EngineRequest) -> None:
+    def add(self, request: EngineRequest, is_constrained: bool = False) -> None:
         """Queue a request. One that could never end is refused, or it would block the line."""
-        prompt, longest = request.prompt, self._config.max_request_len
+        config, prompt = self._config, request.prompt
+        longest = config.max_request_len
         if not prompt:
             raise InvalidRequestError("the prompt is empty", "prompt")
         if len(prompt) + request.max_tokens > longest:
@@ -84,13 +108,15 @@ class Scheduler:
                 f"{len(prompt)} prompt tokens and max_tokens={request.max_tokens} are more than "
                 f"the {longest} tokens that the KV cache can hold"
             )
-        priority = request.priority if self._config.policy == "priority" else 0
+        if request.adapter and not config.num_adapter_slots:
+            raise InvalidRequestError("adapters need enable_lora=True", "lora_request")
         state = RequestState(
             request,
-            Rank(priority, next(self._arrivals)),
+            Rank(request.priority if config.policy == "priority" else 0, next(self._arrivals)),
             # Cuts only the last token of a prompt with no reply, whose logits nobody reads.
-            tokens=list(prompt[: longest - 1]),
-            unscored=range(0 if request.prompt_logprobs is None else len(prompt) - 1),
+            tokens=list(prompt if config.pools else prompt[: longest - 1]),
+            is_steered=is_constrained or request.sampling.penalizes,
+            is_long=len(prompt) > self._long_after,
         )
         self._states[request.id] = state
         self._waiting.push(state)
@@ -98,147 +124,200 @@ class Scheduler:
     def abort(self, request_id: RequestId) -> None:
         """Drop a request, which then has no further output. An unknown id is ignored."""
         state = self._states.pop(request_id, None)
-        if state is None:
-            return
-        if state.blocks:
+        if state and request_id in self._runs:
             self._release(state)
-        else:
+        elif state and state in self._waiting:
             self._waiting.remove(state)
+        elif self._transfers:
+            self._transfers.forget(request_id)
 
-    def schedule(self) -> StepPlan:
-        limits, running = self._config.limits, self._running
-        budget = _Budget(limits.max_num_batched_tokens, limits.max_logit_rows)
-        preemptions_before = self._num_preemptions
-        spans: list[Span] = []
-        admissions: list[Admission] = []
-        for filled in self._filled:
-            self._pool.mark_computed(*filled)
-        self._filled.clear()
-
+    def schedule(self) -> StepPlan | None:
+        """The next plan. None if a plan in flight must be committed first."""
+        if self._in_flight and not self._may_plan_another():
+            return None
+        config, limits = self._config, self._config.limits
+        share = -(-min(len(self._states), self._max_running) // config.num_stages)
+        step = _Step(limits.max_num_batched_tokens, limits.max_logit_rows, share)
+        preemptions = self._totals["preemptions"]
         # Victims leave from the end of the list, which this loop has not reached.
-        for index, state in enumerate(running, 1):
-            new_blocks: tuple[BlockId, ...] = ()
-            if len(state.tokens) > len(state.blocks) * self._block_size:
-                if not self._make_room(state):
+        for index, state in enumerate(self._running, 1):
+            run = self._runs[state.request.id]
+            if step.draws and not (run.cursor >= len(state.tokens) and self._must_wait(state, run)):
+                self._grant(state, run, step, spare=len(self._running) - index)
+        if self._totals["preemptions"] == preemptions:
+            while self._waiting and step.tokens and step.logit_rows and step.draws:
+                if not self._admit(self._waiting.first(), step):
                     break
-                new_blocks = self._grow(state)
-            spans.append(self._grant(state, new_blocks, budget, spare=len(running) - index))
 
-        if self._num_preemptions == preemptions_before:
-            while self._waiting and budget.tokens and budget.logit_rows:
-                state = self._waiting.first()
-                if len(running) == self._max_running or not self._admit(state):
-                    break
-                reply = tuple(state.tokens[len(state.request.prompt) :])
-                admissions.append(Admission(state.request, reply))
-                spans.append(self._grant(state, tuple(state.blocks), budget, spare=0))
-
-        plan = StepPlan(tuple(self._releases), tuple(admissions), tuple(spans), tuple(self._copies))
+        transfers = self._transfers.take_new() if self._transfers else ()
+        if self._in_flight and not (step.spans or transfers):
+            return None
+        releases = tuple(self._releases)
         self._releases.clear()
-        self._copies.clear()
-        return plan
+        self._in_flight.append(step.runs)
+        return StepPlan(
+            releases,
+            self._slots.take_loads(),
+            tuple(step.admissions),
+            self._cache.end_plan(),
+            tuple(step.spans),
+            None,
+            transfers,
+        )
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
-        """Apply a plan's result. There is an output for each request that drew or ended."""
+        """Apply the oldest plan's result. Each request that drew or ended has an output."""
         outputs = []
-        for span, span_result in zip(plan.spans, result.spans, strict=True):
-            state = self._states.get(span.request_id)
-            if state is None or (output := state.record(span_result)) is None:
+        runs = self._in_flight.popleft()
+        for span, run, outcome in zip(plan.spans, runs, result.spans, strict=True):
+            if self._runs.get(span.request_id) is not run:  # It has left the batch since.
                 continue
-            outputs.append(output)
+            state = self._states[span.request_id]
+            run.num_awaited -= span.samples
+            run.drafts = outcome.drafts
+            if span.drafts:
+                accepted = len(outcome.token_ids) - 1
+                run.cursor -= len(span.drafts) - accepted
+                self._totals.update(drafts=1, drafted=len(span.drafts), accepted=accepted)
+            output = state.record(span, outcome)
+            if output is None:
+                continue
             if output.finish_reason:
                 del self._states[span.request_id]
                 self._release(state)
+                if self._transfers and self._transfers.holds_back(output):
+                    continue
+            elif len(state.tokens) > self._long_after and not state.is_long:
+                self._release(state)
+                state.become_long()
+                self._waiting.push(state)
+            outputs.append(output)
+        if result.kv_connector_output and self._transfers:
+            ready, held = self._transfers.record(result.kv_connector_output)
+            for state in ready:
+                self._waiting.push(state)
+            outputs += held
         return outputs
 
-    def _grant(
-        self, state: RequestState, new_blocks: tuple[BlockId, ...], budget: _Budget, spare: int
-    ) -> Span:
+    def _may_plan_another(self) -> bool:
+        if len(self._in_flight) == self._config.max_plans_in_flight:
+            return False
+        # Running ahead would leave a steered request out of every other step.
+        return not self._config.runs_ahead or not any(
+            state.is_steered and self._runs[state.request.id].num_awaited for state in self._running
+        )
+
+    def _must_wait(self, state: RequestState, run: Run) -> bool:
+        """For a request all of whose known tokens are planned: whether it sits this step out."""
+        num_replied = len(state.tokens) + run.num_awaited - len(state.request.prompt)
+        return not self._config.runs_ahead or num_replied >= state.request.max_tokens
+
+    def _grant(self, state: RequestState, run: Run, step: _Step, spare: int) -> None:
         """The longest span that leaves a position and a row for each of `spare` other requests."""
-        start, length = state.cursor, len(state.tokens)
-        end = min(length, start + budget.tokens - spare)
+        request, start, length = state.request, run.cursor, len(state.tokens) + run.num_awaited
+        end = min(length, start + step.tokens - spare)
         scored = _NO_POSITIONS
-        if unscored := state.unscored:
-            end = min(end, unscored.start + budget.logit_rows - spare)
+        if unscored := run.unscored:
+            end = min(end, unscored.start + step.logit_rows - spare)
             scored = range(unscored.start, min(end, unscored.stop)) or _NO_POSITIONS
-        samples = end == length and state.request.max_tokens > 0
-        budget.tokens -= end - start
-        budget.logit_rows -= len(scored) + samples
-        state.cursor = end
+        if end > run.room and not self._make_room(state, run, end):
+            return
+        drafts = run.drafts and self._fit_drafts(state, run, step, spare)
+        samples = end == length and (request.max_tokens > 0 or self._config.pools)
+        end += len(drafts)
+        new_blocks = self._cache.grow(state, run, end) if end > run.room else ()
+        new_tokens = tuple(state.tokens[run.num_sent :])
+        run.num_sent += len(new_tokens)
+        run.cursor, run.drafts = end, ()
+        run.num_awaited += samples
+        if scored:
+            run.unscored = unscored[len(scored) :]
+        if min(end, len(state.tokens)) // self._config.block_size > run.num_published:
+            filled = self._cache.publish(state, run)
+            if self._transfers:
+                self._transfers.save(state, filled)
 
-        first, stop = start // self._block_size, end // self._block_size
-        if first < stop and self._config.enable_prefix_caching:
-            self._publish(state, first, stop)
-        return Span(state.request.id, start, end, new_blocks, scored, samples)
+        step.tokens -= end - start
+        step.logit_rows -= len(scored) + samples + len(drafts)
+        step.draws -= samples
+        step.runs.append(run)
+        step.spans.append(
+            Span(request.id, start, end, new_blocks, scored, samples, new_tokens, drafts)
+        )
 
-    def _publish(self, state: RequestState, first: int, stop: int) -> None:
-        size = self._block_size
-        parent = state.parent_hash(first, size)
-        for index, block_hash in enumerate(state.block_hashes(first, stop, size), first):
-            block = state.blocks[index]
-            self._pool.publish(block, block_hash)
-            self._filled.append((block, parent, state.tokens[index * size : (index + 1) * size]))
-            parent = block_hash
+    def _fit_drafts(
+        self, state: RequestState, run: Run, step: _Step, spare: int
+    ) -> tuple[int, ...]:
+        """Those that cost no other request its place, and that could become part of the reply."""
+        request, length = state.request, len(state.tokens)
+        count = min(
+            len(run.drafts),
+            min(step.tokens, step.logit_rows) - spare - 1,
+            len(request.prompt) + request.max_tokens - length - 1,
+            len(run.drafts) if state.is_long else self._long_after - length,
+        )
+        lacking = length + count > run.room and self._cache.count_lacking(
+            state, run, length + count
+        )
+        if lacking and lacking + spare * len(run.tables) > self._cache.pool.num_free:
+            count = max(0, run.room - length)
+        return run.drafts[:count]
 
-    def _admit(self, state: RequestState) -> bool:
-        """Start a waiting request with blocks for all its tokens, if it can then run a while."""
-        hits = self._find_hits(state)
-        needed = self._blocks_lacking(state) - len(hits) + self._pool.count_free(hits)
-        # With a block in hand for each request, none is preempted for a block's worth of steps.
-        # A request alone needs no margin, and always fits.
-        margin = len(self._running) + 1 if self._running else 0
-        if needed + margin > self._pool.num_free:
+    def _admit(self, state: RequestState, step: _Step) -> bool:
+        """Take the first in line out of it, if it can then run a while."""
+        config, cache, request = self._config, self._cache, state.request
+        num_loading = self._transfers.num_waiters if self._transfers else 0
+        if (
+            len(self._running) + num_loading >= self._max_running
+            or not self._slots.has_room_for(request.adapter)
+            or (config.rules.whole_prompts and len(state.tokens) > step.tokens)
+        ):
+            return False
+        hits = cache.find_hits(state)
+        held = held_blocks(hits)
+        # With a block in hand for each table, none is preempted for a block's worth of steps.
+        # A request alone needs no margin, and fits once the loads under way have ended.
+        margin = (len(self._running) + 1) * len(hits) if self._running else 0
+        room = cache.pool.num_free - cache.pool.count_free(held) - margin
+        if config.most_blocks(len(state.tokens)) - len(held) > room:
             return False
         self._waiting.remove(state)
-        bisect.insort(self._running, state, key=_BY_RANK)
-        self._pool.hold(hits)
-        state.blocks += hits
-        state.cursor = len(hits) * self._block_size
-        parent = state.parent_hash(len(hits), self._block_size)
-        end = min(state.cursor + self._block_size, self._reusable(state))
-        sequel = self._pool.find_sequel(parent, state.tokens[state.cursor : end])
-        self._grow(state)
-        if sequel:
-            # The common prefix ends within a block, which is copied since it cannot be shared.
-            source, count = sequel
-            self._copies.append(BlockCopy(source, state.blocks[len(hits)]))
-            state.cursor += count
-        if state.num_cached_tokens is None:
-            state.num_cached_tokens = state.cursor
+        if self._transfers and self._transfers.load_for(state, hits, room):
+            return True
+
+        run = self._runs[request.id] = cache.start(state, hits)
+        bisect.insort(self._running, state, key=_rank)
+        if state.scheduled_at is None:
+            state.scheduled_at, state.num_cached_tokens = time.monotonic(), run.cursor
+            if config.enable_prefix_caching:
+                self._totals.update(queries=len(state.tokens), hits=run.cursor)
+        slot = self._slots.hold(request.adapter)
+        if slot is not None:
+            request = dataclasses.replace(request, adapter=None)
+        reply = tuple(state.tokens[len(request.prompt) :])
+        step.admissions.append(Admission(request, reply, slot, state.is_long))
+        self._grant(state, run, step, spare=0)
         return True
 
-    def _reusable(self, state: RequestState) -> int:
-        """How many positions may come from the cache: those before the first with needed logits."""
-        if not self._config.enable_prefix_caching:
-            return 0
-        return state.unscored.start if state.unscored else len(state.tokens) - 1
-
-    def _find_hits(self, state: RequestState) -> list[BlockId]:
-        size = self._block_size
-        return self._pool.find_prefix(state.block_hashes(0, self._reusable(state) // size, size))
-
-    def _blocks_lacking(self, state: RequestState) -> int:
-        return -(-len(state.tokens) // self._block_size) - len(state.blocks)
-
-    def _grow(self, state: RequestState) -> tuple[BlockId, ...]:
-        new_blocks = tuple(self._pool.allocate() for _ in range(self._blocks_lacking(state)))
-        state.blocks += new_blocks
-        return new_blocks
-
-    def _make_room(self, state: RequestState) -> bool:
+    def _make_room(self, state: RequestState, run: Run, end: int) -> bool:
         """Preempt until a running request can grow. False if it had to go itself."""
-        while self._blocks_lacking(state) > self._pool.num_free:
+        self._cache.slide(run)
+        while self._cache.count_lacking(state, run, end) > self._cache.pool.num_free:
             victim = self._running[-1]
             self._release(victim)
             self._waiting.push(victim)
-            self._num_preemptions += 1
+            self._totals["preemptions"] += 1
             if victim is state:
                 return False
         return True
 
     def _release(self, state: RequestState) -> None:
-        """Take a running request out of the batch, and its blocks from it."""
-        del self._running[bisect.bisect_left(self._running, state.rank, key=_BY_RANK)]
-        self._pool.release(state.blocks)
-        state.blocks.clear()
+        """Take a running request out of the batch. What it has in flight will be ignored."""
+        del self._running[bisect.bisect_left(self._running, state.rank, key=_rank)]
+        self._cache.release(self._runs.pop(state.request.id).tables)
+        self._slots.release(state.request.adapter)
         self._releases.append(state.request.id)
+
+
+def _rank(state: RequestState) -> Rank:
+    return state.rank

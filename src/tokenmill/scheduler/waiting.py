@@ -16,6 +16,9 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._states)
 
+    def __contains__(self, state: RequestState) -> bool:
+        return state.rank in self._states
+
     def first(self) -> RequestState:
         return self._states[self._heap[0]]
 

@@ -1,12 +1,14 @@
 """Flattens a step's spans into the arrays that a backend takes."""
 
 from array import array
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tokenmill.backends.batch import NONE, Draws, ForwardBatch, Ints
 from tokenmill.backends.noise import noise_key
 from tokenmill.messages.step import Span, TokenMask
+from tokenmill.worker.edits import LogitEdits
 from tokenmill.worker.table import Entry
 
 _NO_MASKS = np.zeros((0, 0), np.uint32)
@@ -15,11 +17,15 @@ _COLDEST = 1e-30
 
 
 class BatchBuilder:
-    """Rows of logits come in the order of the spans, a span's scored rows before its drawn one."""
+    """Rows of logits come in the order of the spans, a span's scored rows before its drawn ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, pending_token: Callable[[int], int]) -> None:
+        """`pending_token` gives the id that stands for what a row of the previous run drew."""
+        self._pending_token = pending_token
         self._token_ids: list[int] = []
         self._positions: list[int] = []
+        self._token_types: list[int] = []
+        self._token_slots: list[int] = []
         self._span_offsets = [0]
         self._span_tables: list[int] = []
         self._ints: list[tuple[int, int, int, int, int]] = []
@@ -32,27 +38,51 @@ class BatchBuilder:
         self._edit_values = array("f")
         self._masks: list[TokenMask] = []
 
-    def add(self, entry: Entry, span: Span, mask: TokenMask | None) -> None:
-        index_of_position = len(self._token_ids) - span.start
-        self._token_ids += entry.tokens[span.start : span.end]
-        self._positions += range(span.start, span.end)
+    def add(self, entry: Entry, span: Span, masks: Sequence[TokenMask] | None) -> range:
+        """Append a span, and return its rows that draw."""
+        start, end, tokens = span.start, span.end, entry.tokens
+        index_of_position = len(self._token_ids) - start
+        self._token_ids += tokens[start:end]
+        if span.drafts:
+            self._token_ids += span.drafts[max(0, start - len(tokens)) :]
+        elif end > len(tokens):
+            self._token_ids.append(self._pending_token(entry.drawn_row))
+        self._positions += range(start, end)
+        if (second_text := entry.request.second_text) is None:
+            self._token_types += [entry.is_long] * (end - start)
+        else:
+            self._token_types += (position >= second_text for position in range(start, end))
+        self._token_slots += [entry.slot] * (end - start)
         self._span_offsets.append(len(self._token_ids))
         self._span_tables.append(entry.row)
         for position in span.scored:
-            self._score(index_of_position + position, entry, entry.tokens[position + 1])
+            self._score(index_of_position + position, entry, tokens[position + 1])
+
+        entry.drawn_row = first_row = len(self._ints)
         if span.samples:
-            self._draw(len(self._token_ids) - 1, entry, span.end, mask)
+            first = max(start, end - 1 - len(span.drafts))
+            for count, position in enumerate(range(first, first + len(masks) if masks else end)):
+                edits = entry.edits
+                if span.drafts and edits.penalizes:
+                    edits = edits.after(span.drafts[: position + 1 - len(tokens)])
+                mask = masks[count] if masks else None
+                self._draw(index_of_position + position, entry, position + 1, edits, mask)
+        return range(first_row, len(self._ints))
 
     def build(self, block_tables: Ints) -> tuple[ForwardBatch[Ints], Draws]:
         ints = np.array(self._ints, np.int32).reshape(-1, 5).T.copy()
         floats = np.array(self._floats, np.float32).reshape(-1, 3).T.copy()
+        slots = np.array(self._token_slots, np.int32)
         batch = ForwardBatch(
             token_ids=np.array(self._token_ids, np.int32),
             positions=np.array(self._positions, np.int32),
+            token_types=np.array(self._token_types, np.int32),
+            token_slots=slots,
             span_offsets=np.array(self._span_offsets, np.int32),
             span_tables=np.array(self._span_tables, np.int32),
             block_tables=block_tables,
             logit_rows=ints[0],
+            logit_slots=slots[ints[0]],
         )
         draws = Draws(
             targets=ints[1],
@@ -76,7 +106,9 @@ class BatchBuilder:
         self._noise_keys.append(0)
         self._edit_offsets.append(len(self._edit_tokens))
 
-    def _draw(self, index: int, entry: Entry, position: int, mask: TokenMask | None) -> None:
+    def _draw(
+        self, index: int, entry: Entry, position: int, edits: LogitEdits, mask: TokenMask | None
+    ) -> None:
         sampling, logprobs = entry.request.sampling, entry.request.logprobs
         mask_row = NONE
         if mask is not None:
@@ -87,5 +119,5 @@ class BatchBuilder:
         temperature = sampling.temperature and min(max(sampling.temperature, _COLDEST), 1e30)
         self._floats.append((temperature, sampling.min_p, sampling.top_p))
         self._noise_keys.append(noise_key(sampling.seed, position) if temperature else 0)
-        entry.edits.append_to(self._edit_tokens, self._edit_values)
+        edits.append_to(self._edit_tokens, self._edit_values, position)
         self._edit_offsets.append(len(self._edit_tokens))

@@ -1,6 +1,8 @@
 """Turns `logit_bias`, `min_tokens` and the penalties into sparse edits of a row of logits."""
 
+import copy
 from array import array
+from collections.abc import Iterable
 
 from tokenmill.messages.request import EngineRequest
 
@@ -17,16 +19,11 @@ class LogitEdits:
     def __init__(self, request: EngineRequest) -> None:
         self._request = request
         self._sampling = sampling = request.sampling
-        self._penalizes = (
-            sampling.repetition_penalty != 1
-            or sampling.frequency_penalty != 0
-            or sampling.presence_penalty != 0
-        )
+        self.penalizes = sampling.penalizes
         self._tokens = array("i")
         self._values = array("f")
         self._penalty_index: dict[int, int] = {}
         self._counts: dict[int, int] = {}
-        self._reply_length = 0
         for token, bias in sampling.logit_bias:
             self._add(token, 1.0, bias)
         if sampling.repetition_penalty != 1:
@@ -35,17 +32,25 @@ class LogitEdits:
 
     def record(self, token: int) -> None:
         """Count a token of the reply."""
-        self._reply_length += 1
-        if self._penalizes:
+        if self.penalizes:
             count = self._counts[token] = self._counts.get(token, 0) + 1
             penalty = self._sampling.presence_penalty + count * self._sampling.frequency_penalty
             self._values[2 * self._penalty_of(token) + 1] = -penalty
 
-    def append_to(self, tokens: "array[int]", values: "array[float]") -> None:
-        """Add the edits for the next draw, in the form of `Draws`."""
+    def after(self, drafts: Iterable[int]) -> "LogitEdits":
+        """A copy that has counted these tokens too."""
+        other = copy.copy(self)
+        other._tokens, other._values = self._tokens[:], self._values[:]
+        other._penalty_index, other._counts = dict(self._penalty_index), dict(self._counts)
+        for token in drafts:
+            other.record(token)
+        return other
+
+    def append_to(self, tokens: "array[int]", values: "array[float]", position: int) -> None:
+        """Add the edits for drawing the token at `position`, in the form of `Draws`."""
         tokens.extend(self._tokens)
         values.extend(self._values)
-        if self._reply_length < self._request.min_tokens:
+        if position - len(self._request.prompt) < self._request.min_tokens:
             for token in self._request.stop_token_ids:
                 tokens.append(token)
                 values.extend((1.0, _SUPPRESSED))

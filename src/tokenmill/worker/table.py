@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokenmill.backends.batch import NONE
 from tokenmill.messages.request import EngineRequest, RequestId
-from tokenmill.messages.step import Admission
+from tokenmill.messages.step import Admission, Span
 from tokenmill.worker.edits import LogitEdits
 
 
@@ -17,36 +18,52 @@ class Entry:
     tokens: list[int]
     """The prompt, then the reply so far."""
     edits: LogitEdits
-    num_blocks: int = 0
+    slot: int
+    is_long: bool
+    num_blocks: list[int]
+    """In each group's table."""
+    drawn_row: int = NONE
+    """Its row of logits in the latest run."""
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        self.edits.record(token)
+    def extend(self, tokens: tuple[int, ...]) -> None:
+        self.tokens += tokens
+        if self.edits.penalizes:
+            for token in tokens:
+                self.edits.record(token)
 
 
 class RequestTable:
-    def __init__(self, max_requests: int, max_blocks_per_request: int) -> None:
-        self.block_tables = np.zeros((max_requests, max_blocks_per_request), np.int32)
+    def __init__(self, num_groups: int, max_requests: int, max_blocks: int) -> None:
+        self.block_tables = np.zeros((num_groups, max_requests, max_blocks), np.int32)
         self._entries: dict[RequestId, Entry] = {}
         self._free_rows = list(reversed(range(max_requests)))
 
-    def __getitem__(self, request_id: RequestId) -> Entry:
-        return self._entries[request_id]
-
     def admit(self, admission: Admission) -> None:
-        request = admission.request
-        entry = Entry(request, self._free_rows.pop(), list(request.prompt), LogitEdits(request))
-        for token in admission.output:
-            entry.append(token)
-        self._entries[request.id] = entry
+        request, output, slot, is_long = admission
+        entry = self._entries[request.id] = Entry(
+            request,
+            self._free_rows.pop(),
+            list(request.prompt),
+            LogitEdits(request),
+            NONE if slot is None else slot,
+            is_long,
+            [0] * len(self.block_tables),
+        )
+        entry.extend(output)
 
     def release(self, request_id: RequestId) -> None:
         self._free_rows.append(self._entries.pop(request_id).row)
 
-    def add_blocks(self, entry: Entry, blocks: tuple[BlockId, ...]) -> None:
-        self.block_tables[entry.row, entry.num_blocks : entry.num_blocks + len(blocks)] = blocks
-        entry.num_blocks += len(blocks)
+    def update(self, span: Span) -> Entry:
+        """The span's request, with the tokens and the blocks that the span brings."""
+        entry = self._entries[span.request_id]
+        entry.extend(span.new_tokens)
+        for group, blocks in enumerate(span.new_blocks):
+            start = entry.num_blocks[group]
+            self.block_tables[group, entry.row, start : start + len(blocks)] = blocks
+            entry.num_blocks[group] += len(blocks)
+        return entry
 
     def clear(self) -> None:
         self._entries.clear()
-        self._free_rows = list(reversed(range(len(self.block_tables))))
+        self._free_rows = list(reversed(range(self.block_tables.shape[1])))

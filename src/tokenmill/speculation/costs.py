@@ -1,0 +1,58 @@
+"""How long a step takes for a number of tokens, learnt from the steps that ran."""
+
+import bisect
+import statistics
+from collections import deque
+
+_SAMPLES = 5
+_REFIT_EVERY = 8
+
+
+class StepCosts:
+    """A step waits for memory at first and for arithmetic later, so its cost is convex in tokens.
+
+    The estimate is the lower convex hull of the recent medians. A size that was slow by accident
+    lies above the hull and misleads nobody; one that was fast by accident is chosen, and corrected.
+    """
+
+    def __init__(self) -> None:
+        self._samples: dict[int, deque[float]] = {}
+        """Seconds, scaled to a rounded number of tokens."""
+        self._sizes: list[int] = []
+        self._seconds: list[float] = []
+        self._num_steps = 0
+
+    def record(self, num_tokens: int, seconds: float) -> None:
+        spare_bits = max(0, num_tokens.bit_length() - 4)
+        size = num_tokens >> spare_bits << spare_bits
+        samples = self._samples.setdefault(size, deque(maxlen=_SAMPLES))
+        samples.append(seconds * size / num_tokens)
+        self._num_steps += 1
+        if len(samples) < _SAMPLES or self._num_steps % _REFIT_EVERY == 0:
+            self._fit()
+
+    def __call__(self, num_tokens: int) -> float:
+        """0 before any step has run."""
+        sizes, seconds = self._sizes, self._seconds
+        right = bisect.bisect_left(sizes, num_tokens)
+        if not sizes or right == 0:
+            return seconds[0] * (1 + num_tokens / sizes[0]) / 2 if sizes else 0.0
+        if right == len(sizes):  # Somewhere between free and proportional, until it is tried.
+            return seconds[-1] * (1 + num_tokens / sizes[-1]) / 2
+        share = (num_tokens - sizes[right - 1]) / (sizes[right] - sizes[right - 1])
+        return seconds[right - 1] + share * (seconds[right] - seconds[right - 1])
+
+    def _fit(self) -> None:
+        hull: list[tuple[int, float]] = []
+        for size in sorted(self._samples, reverse=True):
+            cost = statistics.median_low(self._samples[size])
+            point = size, min(cost, hull[-1][1]) if hull else cost
+            while len(hull) > 1 and _slope(point, hull[-1]) >= _slope(hull[-1], hull[-2]):
+                hull.pop()
+            hull.append(point)
+        self._sizes = [size for size, _ in reversed(hull)]
+        self._seconds = [cost for _, cost in reversed(hull)]
+
+
+def _slope(left: tuple[int, float], right: tuple[int, float]) -> float:
+    return (right[1] - left[1]) / (right[0] - left[0])

@@ -1,0 +1,171 @@
+"""Drafts from a smaller model, which draws with the request's own settings and noise.
+
+The model has a worker and a paged cache of its own. It computes a sequence only once it is asked
+for a guess, so it costs nothing while drafting does not pay.
+"""
+
+import bisect
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tokenmill.config.sections import BLOCK_SIZE, StepLimits
+from tokenmill.messages.request import EngineRequest, RequestId, Sampling
+from tokenmill.messages.step import Admission, Span, StepPlan, StepResult
+from tokenmill.messages.transfer import BlockId
+from tokenmill.speculation.costs import StepCosts
+from tokenmill.speculation.proposer import Context, Guess
+
+_PRIORS = (0.3, 0.4, 0.55, 0.7, 0.85, 0.95)
+_GRADE_STARTS = tuple(map(math.log, (0.2, 0.35, 0.55, 0.75, 0.92)))
+"""By the logprob that the model gives its own guess."""
+_KEPT_UP = 2
+"""After a step that accepts every draft, the model has yet to see the last and the one after."""
+
+
+class DraftWorker(Protocol):
+    def execute(self, plan: StepPlan) -> StepResult: ...
+
+    def reset(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _Sequence:
+    num_sent: int
+    """How many verified tokens the worker knows of."""
+    num_verified: int = 0
+    """How many of them are in the cache."""
+    guessed: list[int] = field(default_factory=list)
+    """The tokens in the cache after those."""
+    blocks: list[BlockId] = field(default_factory=list)
+
+
+class DraftModelProposer:
+    priors = _PRIORS
+
+    def __init__(self, worker: DraftWorker, limits: StepLimits, num_blocks: int) -> None:
+        self._worker = worker
+        self._limits = limits
+        self._num_blocks = num_blocks
+        self._sequences: dict[RequestId, _Sequence] = {}
+        self._released: list[RequestId] = []
+        self._free_blocks: list[BlockId] = []
+        self._num_touched = 0
+        self._costs = StepCosts()
+        self._measure()
+
+    def guess(self, contexts: Sequence[Context]) -> list[Guess | None]:
+        guesses: dict[RequestId, Guess] = {}
+        behind = [context for context in contexts if self._fits(context)]
+        while behind:
+            admissions: list[Admission] = []
+            spans: list[Span] = []
+            budget = self._limits.max_num_batched_tokens
+            while behind and budget:
+                span = self._next_span(behind[-1], budget, admissions)
+                if span is None or span.samples:
+                    behind.pop()
+                if span:
+                    spans.append(span)
+                    budget -= span.end - span.start
+            result = self._run(admissions, spans)
+            for span, outcome in zip(spans, result.spans, strict=True):
+                for token, logprob, *_ in outcome.scores:
+                    guesses[span.request_id] = Guess(token, bisect.bisect(_GRADE_STARTS, logprob))
+        return [guesses.get(context.request.id) for context in contexts]
+
+    def round_cost(self, count: int) -> float:
+        return self._costs(count)
+
+    def catch_up_cost(self, context: Context) -> float:
+        if not self._fits(context):
+            return math.inf
+        sequence = self._sequences.get(context.request.id)
+        cached = sequence.num_verified + len(sequence.guessed) if sequence else 0
+        behind = len(context.tokens) - cached
+        return self._costs(behind) if behind > _KEPT_UP else 0.0
+
+    def release(self, request_id: RequestId) -> None:
+        if sequence := self._sequences.pop(request_id, None):
+            self._free_blocks += sequence.blocks
+            self._released.append(request_id)
+
+    def reset(self) -> None:
+        self._sequences.clear()
+        self._released.clear()
+        self._free_blocks.clear()
+        self._num_touched = 0
+        self._worker.reset()
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _measure(self) -> None:
+        """Time a short prompt and a few tokens, so that the first decision has costs to go by."""
+        context = Context(EngineRequest(RequestId(0), (0,) * 24, 8, Sampling(temperature=0)), [])
+        context.tokens += context.request.prompt
+        for _ in range(4):
+            self.guess([context])
+            context.tokens.append(0)
+        self.reset()
+
+    def _fits(self, context: Context) -> bool:
+        return len(context.tokens) + len(context.guesses) <= self._limits.max_model_len
+
+    def _next_span(self, context: Context, budget: int, admissions: list[Admission]) -> Span | None:
+        """As much as the budget allows of what the cache lacks. None if there are no blocks."""
+        request, tokens = context.request, context.tokens
+        drafts = [guess.token for guess in context.guesses]
+        length = len(tokens) + len(drafts)
+        sequence = self._sequences.get(request.id) or _Sequence(len(tokens))
+        new_blocks = self._grow(sequence, length)
+        if new_blocks is None:
+            return None
+        if request.id not in self._sequences:
+            self._sequences[request.id] = sequence
+            own = dataclasses.replace(request, logprobs=0, prompt_logprobs=None)
+            admissions.append(Admission(own, tuple(tokens[len(request.prompt) :])))
+
+        start = sequence.num_verified
+        wanted = tokens[start : start + len(sequence.guessed)] + drafts
+        for held, token in zip(sequence.guessed, wanted, strict=False):
+            if held != token:
+                break
+            start += 1
+        start = min(start, length - 1)
+        end = min(length, start + budget)
+        new_tokens = tuple(tokens[sequence.num_sent :])
+        sequence.num_sent, sequence.num_verified = len(tokens), min(end, len(tokens))
+        sequence.guessed = drafts[: end - sequence.num_verified]
+        guessed = tuple(sequence.guessed)
+        return Span(
+            request.id, start, end, new_blocks, range(0), end == length, new_tokens, guessed
+        )
+
+    def _grow(self, sequence: _Sequence, length: int) -> tuple[tuple[BlockId, ...], ...] | None:
+        """Every group keeps all its blocks, whatever its window."""
+        groups = self._limits.num_groups
+        lacking = max(0, -(-length // BLOCK_SIZE) * groups - len(sequence.blocks))
+        untouched = max(0, lacking - len(self._free_blocks))
+        if self._num_touched + untouched > self._num_blocks:
+            return None
+        self._free_blocks += map(BlockId, range(self._num_touched, self._num_touched + untouched))
+        self._num_touched += untouched
+        new = [self._free_blocks.pop() for _ in range(lacking)]
+        sequence.blocks += new
+        return tuple(tuple(new[group::groups]) for group in range(groups)) if new else ()
+
+    def _run(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> StepResult:
+        plan = StepPlan(tuple(self._released), admissions=tuple(admissions), spans=tuple(spans))
+        self._released.clear()
+        started = time.perf_counter()
+        result = self._worker.execute(plan)
+        if spans:
+            num_tokens = sum(span.end - span.start for span in spans)
+            self._costs.record(num_tokens, time.perf_counter() - started)
+        return result

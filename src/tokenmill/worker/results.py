@@ -1,0 +1,58 @@
+"""Reads each span's result out of a step's rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenmill.backends.batch import Drawn, Floats
+from tokenmill.messages.request import EngineRequest, TokenScore
+from tokenmill.messages.step import Span, SpanResult
+
+_NOTHING = SpanResult((), (), ())
+
+
+class Placed(NamedTuple):
+    """A span in a batch."""
+
+    request: EngineRequest
+    span: Span
+    rows: range
+    """Those that draw. The rows that score come just before."""
+
+
+def read_drawn(placed: Sequence[Placed], drawn: Drawn) -> list[SpanResult]:
+    token_ids = drawn.token_ids.tolist()
+    results = []
+    for request, span, rows in placed:
+        prompt_scores: tuple[TokenScore, ...] = ()
+        if span.scored:
+            scored = range(rows.start - len(span.scored), rows.start)
+            prompt_scores = _scores(drawn, scored, request.prompt_logprobs or 0)
+        # A draw counts if every draw before it is the draft that it was computed from.
+        for count, draft in enumerate(span.drafts[: len(rows) - 1], 1):
+            if token_ids[rows.start + count - 1] != draft:
+                rows = rows[:count]
+                break
+        scores = () if request.logprobs is None else _scores(drawn, rows, request.logprobs)
+        results.append(SpanResult(tuple(token_ids[rows.start : rows.stop]), scores, prompt_scores))
+    return results
+
+
+def read_pooled(placed: Sequence[Placed], vectors: Floats) -> list[SpanResult]:
+    return [
+        _NOTHING._replace(pooled=vectors[rows.start].copy()) if rows else _NOTHING
+        for _, _, rows in placed
+    ]
+
+
+def _scores(drawn: Drawn, rows: range, num_top: int) -> tuple[TokenScore, ...]:
+    return tuple(_score(drawn, row, num_top) for row in rows)
+
+
+def _score(drawn: Drawn, row: int, num_top: int) -> TokenScore:
+    ids, logprobs = drawn.top_ids[row, :num_top], drawn.top_logprobs[row, :num_top]
+    return TokenScore(
+        token_id=int(drawn.token_ids[row]),
+        logprob=float(drawn.logprobs[row]),
+        rank=int(drawn.ranks[row]),
+        top=tuple(zip(ids.tolist(), logprobs.tolist(), strict=True)),
+    )

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import StoredTensor
-from tokenmill.checkpoints.files import fingerprint, read_object
+from tokenmill.checkpoints.files import read_object
 from tokenmill.checkpoints.locate import open_source
 from tokenmill.checkpoints.safetensors import read_entries
 from tokenmill.config.json import JsonObject
@@ -19,8 +20,8 @@ _PICKLE = "adapter_model.bin"
 class AdapterFiles:
     config: JsonObject
     tensors: Mapping[str, StoredTensor]
-    identity: str
-    """A digest that changes when the files may have; cheap, as it does not read the weights."""
+    paths: tuple[Path, ...]
+    """The two files, for noticing that they were rewritten."""
 
 
 def open_adapter(place: str, revision: str | None = None) -> AdapterFiles:
@@ -39,4 +40,4 @@ def open_adapter(place: str, revision: str | None = None) -> AdapterFiles:
     folder = source.fetch([_CONFIG, _WEIGHTS])
     config = read_object(folder / _CONFIG)
     tensors = {name: entry.stored() for name, entry in read_entries(folder / _WEIGHTS).items()}
-    return AdapterFiles(config, tensors, fingerprint([folder / _WEIGHTS], config))
+    return AdapterFiles(config, tensors, (folder / _CONFIG, folder / _WEIGHTS))

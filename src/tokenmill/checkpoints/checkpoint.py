@@ -62,7 +62,7 @@ class StoredTensor:
     read: Callable[[], FloatArray | QuantizedMatrix]
     """The memory behind the result, mapped pages included, is released when it is dropped."""
     narrow: Callable[[range], "StoredTensor | None"] = lambda rows: None
-    """Part of the first axis, if the format can read that alone. See `views.rows`."""
+    """Some rows, if the format can read them alone. A stack counts as one tall matrix."""
 
     def read_float32(self) -> NDArray[np.float32]:
         data = self.read()

@@ -40,8 +40,8 @@ def _tensor(
     name: str, shape: tuple[int, ...], dtype: np.dtype[np.generic], start: int
 ) -> StoredTensor:
     def narrow(rows: range) -> StoredTensor:
-        skipped = rows.start * math.prod(shape[1:])
-        return _tensor(name, (len(rows), *shape[1:]), dtype, start + skipped)
+        row = shape[1:][-1:]
+        return _tensor(name, (len(rows), *row), dtype, start + rows.start * math.prod(row))
 
     scales = len(shape) == 1 and name.endswith("weight")
     read = partial(np.ones, shape, dtype) if scales else partial(_fill, shape, dtype, start)

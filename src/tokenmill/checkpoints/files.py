@@ -53,11 +53,16 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from error
 
 
-def parse_object(text: str | bytes, what: str) -> JsonObject:
+def parse_json(text: str | bytes, what: str) -> Json:
     try:
         value: Json = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{what} is not valid JSON: {error}.") from error
+    return value
+
+
+def parse_object(text: str | bytes, what: str) -> JsonObject:
+    value = parse_json(text, what)
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} must hold a JSON object.")
     return value

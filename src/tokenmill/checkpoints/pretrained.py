@@ -3,10 +3,10 @@
 from tokenmill.checkpoints import dummy
 from tokenmill.checkpoints.checkpoint import Checkpoint, TextAssets
 from tokenmill.checkpoints.digest import lazy_digest
-from tokenmill.checkpoints.files import fingerprint, read_object
+from tokenmill.checkpoints.files import fingerprint
 from tokenmill.checkpoints.quantized.methods import Presenter, quantized_presenter
 from tokenmill.checkpoints.safetensors import Entry, read_entries
-from tokenmill.checkpoints.source import Source, is_inside
+from tokenmill.checkpoints.source import Source, is_inside, read_optional
 from tokenmill.checkpoints.text import load_text_assets
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
@@ -20,9 +20,9 @@ def open_pretrained(source: Source, name: str) -> Checkpoint:
     """Checks the small files before it downloads any weights."""
     if "config.json" not in source.files:
         raise CheckpointError(_no_config(source))
-    config = _read(source, "config.json")
+    config = read_optional(source, "config.json")
     present = _presenter(source, config)
-    generation_config = _read(source, "generation_config.json")
+    generation_config = read_optional(source, "generation_config.json")
     shards = _weight_files(source)
     text = load_text_assets(source, config)
     eos_token_ids = _eos_token_ids(source, config, generation_config, text)
@@ -54,8 +54,8 @@ def open_dummy(source: Source, name: str) -> Checkpoint:
     """Needs only config.json, and fetches no weights."""
     if "config.json" not in source.files:
         raise CheckpointError(_no_config(source))
-    config = _read(source, "config.json")
-    generation_config = _read(source, "generation_config.json")
+    config = read_optional(source, "config.json")
+    generation_config = read_optional(source, "generation_config.json")
     has_tokenizer = "tokenizer.json" in source.files
     text = load_text_assets(source, config) if has_tokenizer else dummy.byte_tokenizer(config)
     identity = fingerprint((), config)
@@ -73,16 +73,12 @@ def open_dummy(source: Source, name: str) -> Checkpoint:
     )
 
 
-def _read(source: Source, file: str) -> JsonObject:
-    return read_object(source.fetch([file]) / file) if file in source.files else {}
-
-
 def _presenter(source: Source, config: JsonObject) -> Presenter:
     """Returns what turns the entries of the weight files into tensors."""
     quantization = config.get("quantization_config") or config.get("compression_config")
     # The first GPTQ checkpoints kept their settings in a file of their own.
     if not quantization and "quantize_config.json" in source.files:
-        quantization = {"quant_method": "gptq", **_read(source, "quantize_config.json")}
+        quantization = {"quant_method": "gptq", **read_optional(source, "quantize_config.json")}
     if quantization:
         return quantized_presenter(source.name, quantization)
     return lambda entries: {name: entry.stored() for name, entry in entries.items()}
@@ -118,7 +114,7 @@ def _weight_files(source: Source) -> dict[str, list[str]]:
 
 
 def _indexed_files(source: Source) -> dict[str, list[str]]:
-    weight_map = _read(source, _INDEX).get("weight_map")
+    weight_map = read_optional(source, _INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{_INDEX} of {source.name} has no weight_map.")
     shards: dict[str, list[str]] = {}

@@ -70,8 +70,9 @@ class Entry:
         return StoredTensor(self.name, self.shape, self.nbytes, self.read_floats, self._narrow)
 
     def _narrow(self, rows: range) -> StoredTensor:
-        stride = self.nbytes // self.shape[0]
-        shape, offset = (len(rows), *self.shape[1:]), self.offset + rows.start * stride
+        row = self.shape[1:][-1:]
+        stride = math.prod(row) * _DTYPES[self.dtype].itemsize
+        shape, offset = (len(rows), *row), self.offset + rows.start * stride
         return replace(self, shape=shape, offset=offset, nbytes=len(rows) * stride).stored()
 
 

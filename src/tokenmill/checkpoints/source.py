@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from tokenmill.checkpoints.files import read_object
+from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
 
 
@@ -41,6 +43,11 @@ def open_folder(path: Path, name: str) -> Folder:
     below = (file for entry in top if not entry.name.startswith(".") for file in entry.glob("*"))
     files = frozenset(file.relative_to(path).as_posix() for file in (*top, *below))
     return Folder(name, path.absolute(), files)
+
+
+def read_optional(source: Source, file: str) -> JsonObject:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    return read_object(source.fetch([file]) / file) if file in source.files else {}
 
 
 def is_inside(name: str) -> bool:

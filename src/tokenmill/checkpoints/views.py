@@ -13,10 +13,13 @@ from tokenmill.checkpoints.checkpoint import (
     StoredTensor,
 )
 
+_COMPARED_ROWS = 1024
+
 
 def rows(tensor: StoredTensor, span: range) -> StoredTensor:
-    """Part of the first axis."""
-    if len(span) == tensor.shape[0]:
+    """Part of a vector, or some rows of a matrix. A stack counts as one tall matrix."""
+    row = tensor.shape[1:][-1:]
+    if (len(span), *row) == tensor.shape:
         return tensor
     name, part = f"{tensor.name}[{span.start}:{span.stop}]", slice(span.start, span.stop)
     if narrowed := tensor.narrow(span):
@@ -25,13 +28,13 @@ def rows(tensor: StoredTensor, span: range) -> StoredTensor:
     def read() -> FloatArray | QuantizedMatrix:
         data = tensor.read()
         if not isinstance(data, QuantizedMatrix):
-            return data[part].copy()
+            return data.reshape(-1, *row)[part].copy()
         offsets = None if data.offsets is None else data.offsets[part].copy()
         codes, scales = data.codes[part].copy(), data.scales[part].copy()
         return replace(data, codes=codes, scales=scales, offsets=offsets)
 
-    nbytes = tensor.nbytes * len(span) // tensor.shape[0]
-    return StoredTensor(name, (len(span), *tensor.shape[1:]), nbytes, read)
+    nbytes = tensor.nbytes * len(span) * math.prod(row) // math.prod(tensor.shape)
+    return StoredTensor(name, (len(span), *row), nbytes, read)
 
 
 def columns(tensor: StoredTensor, span: range) -> StoredTensor:
@@ -52,36 +55,44 @@ def columns(tensor: StoredTensor, span: range) -> StoredTensor:
 
 def item(stack: StoredTensor, index: int) -> StoredTensor:
     """One matrix of a stack."""
-    name, (_, height, width) = f"{stack.name}[{index}]", stack.shape
-    single = rows(stack, range(index, index + 1))
-
-    def read() -> FloatArray | QuantizedMatrix:
-        data = single.read()
-        return data if isinstance(data, QuantizedMatrix) else data.reshape(height, width)
-
-    return StoredTensor(name, (height, width), single.nbytes, read)
+    height = stack.shape[1]
+    return rows(stack, range(index * height, (index + 1) * height))
 
 
 def transposed(tensor: StoredTensor) -> StoredTensor:
-    """Only floats can be: the groups of a quantized matrix lie along its rows."""
+    """It reads as floats, since the groups of a quantized matrix lie along its rows."""
 
-    def flip(source: StoredTensor) -> FloatArray:
-        data = source.read()
-        return np.ascontiguousarray(
-            (data.dequantize() if isinstance(data, QuantizedMatrix) else data).T
-        )
+    def read() -> FloatArray:
+        data = tensor.read()
+        floats = data.dequantize() if isinstance(data, QuantizedMatrix) else data
+        return np.ascontiguousarray(floats.T)
 
     def narrow(span: range) -> StoredTensor:
         return transposed(columns(tensor, span))
 
-    shape = tensor.shape[::-1]
-    return StoredTensor(f"{tensor.name}.T", shape, tensor.nbytes, lambda: flip(tensor), narrow)
+    return StoredTensor(f"{tensor.name}.T", tensor.shape[::-1], tensor.nbytes, read, narrow)
 
 
 def plus_one(tensor: StoredTensor) -> StoredTensor:
     """In float32, where the sum loses none of a small weight's digits."""
     nbytes = 4 * math.prod(tensor.shape)
     return StoredTensor(f"1+{tensor.name}", tensor.shape, nbytes, lambda: tensor.read_float32() + 1)
+
+
+def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Whether two float matrices hold the same bytes. It reads up to their first difference."""
+    if first is second:
+        return True
+    if (first.shape, first.nbytes) != (second.shape, second.nbytes):
+        return False
+    every = range(first.shape[0])
+    for start in every[::_COMPARED_ROWS]:
+        a, b = (rows(t, every[start : start + _COMPARED_ROWS]).read() for t in (first, second))
+        if isinstance(a, QuantizedMatrix) or isinstance(b, QuantizedMatrix):
+            return False
+        if a.tobytes() != b.tobytes():
+            return False
+    return True
 
 
 def _quantized_columns(matrix: QuantizedMatrix, span: range) -> FloatArray | QuantizedMatrix:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from tokenmill.backends.specs import Activation
+from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.json import JsonObject
 from tokenmill.models.decoder import DecoderSpec
@@ -28,7 +29,7 @@ ACTIVATIONS: Mapping[str, Activation] = {
 
 
 class Family(ABC):
-    """Reads a config and names tensors. It reads no weight, and raises `CheckpointError`."""
+    """Reads a config and names tensors. It loads no weight, and raises `CheckpointError`."""
 
     defaults: ClassVar[JsonObject] = {}
     """The values of the keys that a config leaves out."""
@@ -42,8 +43,11 @@ class Family(ABC):
 
     def head(self, embedding: StoredTensor) -> HeadSpec:
         """The ending of a decoder that generates."""
-        tied = self.config.flag("tie_word_embeddings")
-        weight = embedding if tied else self.weights.table("lm_head", *embedding.shape)
+        weight, tied = embedding, self.config.flag("tie_word_embeddings")
+        if not tied or "lm_head" in self.weights:
+            stored = self.weights.table("lm_head", *embedding.shape)
+            # As in Transformers, a stored head that differs from the embedding unties them.
+            weight = embedding if tied and views.are_equal(stored, embedding) else stored
         return HeadSpec(self.weights.projection("lm_head", weight))
 
     def classifier(self, width: int, num_labels: int) -> PoolerSpec:

@@ -1,30 +1,74 @@
-"""Finds the family of a checkpoint."""
+"""Finds the family of a checkpoint, and chooses what it computes."""
+
+import re
+from collections.abc import Mapping
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.modules import has_modules
 from tokenmill.config.args import RunnerName
-from tokenmill.errors import CheckpointError
-from tokenmill.models.families.llama import Llama
+from tokenmill.errors import CheckpointError, ConfigError
+from tokenmill.models import pooling
+from tokenmill.models.decoder import DecoderSpec
+from tokenmill.models.families import bert, gemma, gpt2, granite, llama, mistral, phi, qwen, smollm3
+from tokenmill.models.family import Family
 from tokenmill.models.settings import Settings
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
-FAMILIES = {"LlamaForCausalLM": Llama}
+FAMILIES: Mapping[str, type[Family]] = {
+    "LlamaForCausalLM": llama.Llama,
+    "MistralForCausalLM": mistral.Mistral,
+    "MixtralForCausalLM": mistral.Mixtral,
+    "Qwen2ForCausalLM": qwen.Qwen2,
+    "Qwen3ForCausalLM": qwen.Qwen3,
+    "Qwen3MoeForCausalLM": qwen.Qwen3Moe,
+    "Gemma2ForCausalLM": gemma.Gemma2,
+    "Gemma3ForCausalLM": gemma.Gemma3,
+    "Phi3ForCausalLM": phi.Phi3,
+    "GraniteForCausalLM": granite.Granite,
+    "GraniteMoeForCausalLM": granite.GraniteMoe,
+    "SmolLM3ForCausalLM": smollm3.SmolLM3,
+    "GPT2LMHeadModel": gpt2.GPT2,
+    "BertModel": bert.Bert,
+    "RobertaModel": bert.Roberta,
+    "XLMRobertaModel": bert.XLMRoberta,
+}
+"""By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""
+
+ENTRY_POINTS = "tokenmill.models"
+
+_GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_SCORES = "ForSequenceClassification"
+_EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
+_CLASS = re.compile(rf"(?:_?text)?({'|'.join((*_GENERATES, _SCORES, *_EMBEDS))})?$", re.IGNORECASE)
 
 
 def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> ModelSpec:
-    """Check the config and the tensors' shapes, without reading any weight."""
+    """Checks the config and the tensors' shapes, and loads no weight."""
     config = Settings(checkpoint.name, checkpoint.config)
     architecture = _architecture(config)
-    if architecture not in FAMILIES:
-        raise CheckpointError(
-            f"{checkpoint.name}: the architecture {architecture!r} is not supported; "
-            f"tokenmill runs {', '.join(FAMILIES)}"
-        )
-    family = FAMILIES[architecture](config, Weights(checkpoint))
+    kind = _find_family(checkpoint.name, architecture)
+    scores = architecture.endswith(_SCORES)
+    named_to_pool = scores or (
+        architecture.endswith(_EMBEDS) and not architecture.endswith(_GENERATES)
+    )
+    pools = named_to_pool or has_modules(checkpoint) if runner == "auto" else runner == "pooling"
+    family = kind(config, Weights(checkpoint, headless=pools and not scores))
+    family.config.require("is_causal", True)
+    family.config.require("per_layer_config", {})
     stack = family.stack()
-    head = family.head(stack.embedding.tokens)
-    return Transformer(checkpoint.name, stack, head, stack.context_length)
+    if isinstance(stack, DecoderSpec) and not pools:
+        head = family.head(stack.embedding.tokens)
+        return Transformer(checkpoint.name, stack, head, stack.context_length)
+    if runner == "generate":
+        raise ConfigError(
+            f"runner is 'generate', but {checkpoint.name} is an encoder, which can only embed or "
+            "score; leave runner at 'auto'"
+        )
+    return (
+        pooling.scorer(checkpoint, family, stack) if scores else pooling.embedder(checkpoint, stack)
+    )
 
 
 def _architecture(config: Settings) -> str:
@@ -32,5 +76,34 @@ def _architecture(config: Settings) -> str:
         case [str(name), *_], _:
             return name
         case _, str(kind):
-            return next((name for name in FAMILIES if name.lower() == f"{kind}forcausallm"), kind)
+            return kind
     raise config.refuse("architectures", "a list of class names")
+
+
+def _find_family(model: str, architecture: str) -> type[Family]:
+    for name, family in FAMILIES.items():
+        if _stem(name) == _stem(architecture):
+            return family
+    from importlib.metadata import entry_points
+
+    added = entry_points(group=ENTRY_POINTS)
+    for point in added:
+        if _stem(point.name) == _stem(architecture):
+            what = f"The entry point {point.name} = {point.value} in {ENTRY_POINTS}"
+            try:
+                loaded = point.load()
+            except Exception as error:  # Importing another package can raise anything.
+                raise CheckpointError(f"{what} cannot be loaded: {error!r}") from error
+            if isinstance(loaded, type) and issubclass(loaded, Family):
+                return loaded
+            raise CheckpointError(f"{what} is not a subclass of tokenmill.models.Family")
+    raise CheckpointError(
+        f"{model}: the architecture {architecture!r} is not supported; tokenmill runs "
+        f"{', '.join([*FAMILIES, *sorted(added.names)])}. A package can add a family through the "
+        f"entry point group {ENTRY_POINTS}."
+    )
+
+
+def _stem(name: str) -> str:
+    """What the classes of a family have in common with its `model_type`."""
+    return re.sub("[-_]", "", _CLASS.sub("", name)).lower()

@@ -19,9 +19,15 @@ class Rotary:
     long_after: int | None = None
 
 
-def read_rotary(config: Settings, head_dim: int, partial: bool = False) -> Rotary:
+def rope_section(config: Settings) -> Settings:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rotary(
+    config: Settings, head_dim: int, rope: Settings | None = None, partial: bool = False
+) -> Rotary:
     """`partial` tells whether the family can leave some dimensions of a head unrotated."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = rope or rope_section(config)
     context = config.count("max_position_embeddings")
     inherited = ("rope_theta", "partial_rotary_factor")
     rope = rope.with_defaults(
@@ -35,13 +41,16 @@ def read_rotary(config: Settings, head_dim: int, partial: bool = False) -> Rotar
             raise config.refuse("head_dim", "an even number")
         raise rope.refuse("partial_rotary_factor", f"an even part of a head of {head_dim}")
     theta = rope.number("rope_theta", 10_000.0)
-    plain = 1 / np.float32(theta) ** (np.arange(0, rotated, 2, np.float32) / np.float32(rotated))
+    exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
+    plain = (1 / np.float32(theta) ** exponents).astype(np.float32)
     # Phi-3 keeps this at the top of its config, where it wins.
     original = config.count(_ORIGINAL, rope.count(_ORIGINAL, context))
+    if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
+        raise rope.refuse(nested[0], "one set of rotary settings for all layers of this family")
     key = "rope_type" if rope.get("rope_type") else "type"
     match rope.get(key, "default"):
         case "default":
-            scaled = plain
+            scaled = plain.astype(np.float64)
         case "linear":
             scaled = plain / rope.number("factor")
         case "factors":  # GGUF stores the outcome of a scaling rule, not the rule
@@ -91,6 +100,6 @@ def _longrope(rope: Settings, plain: Floats, original: int, context: int) -> Rot
     factors = [rope.numbers(key, len(plain)) for key in ("short_factor", "long_factor")]
     factor = max(rope.number("factor", context / original), 1)
     magnitude = math.sqrt(1 + math.log(factor) / math.log(max(original, 2)))
-    frequencies = plain / np.array(factors, np.float32)
+    frequencies = (plain / np.array(factors)).astype(np.float32)
     spec = RotarySpec(frequencies, rope.number("attention_factor", magnitude))
     return Rotary(spec, context, long_after=original)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tokenmill.config.json import Json, JsonObject
@@ -17,10 +17,14 @@ class Settings:
 
     source: str
     values: JsonObject
+    file: str = "the config"
 
     def with_defaults(self, defaults: JsonObject) -> "Settings":
         """Fills absent keys. A null stays, as it does in Transformers, where it means "off"."""
-        return Settings(self.source, {**defaults, **self.values})
+        return replace(self, values={**defaults, **self.values})
+
+    def with_values(self, values: JsonObject) -> "Settings":
+        return replace(self, values={**self.values, **values})
 
     def get(self, key: str, default: Json = None) -> Json:
         value = self.values.get(key)
@@ -47,6 +51,15 @@ class Settings:
             raise self.refuse(key, f"a list of {length} numbers")
         return [self._positive(key, value) for value in values]
 
+    def integers(self, key: str, length: int | None = None) -> list[int]:
+        values = self.get(key, [])
+        found = [v for v in values if isinstance(v, int)] if isinstance(values, list) else None
+        if found is None or found != values or length not in (None, len(found)):
+            raise self.refuse(
+                key, f"a list of {length} integers" if length else "a list of integers"
+            )
+        return found
+
     def text(self, key: str, default: str | None = None) -> str:
         value = self.get(key, default)
         if not isinstance(value, str):
@@ -69,7 +82,7 @@ class Settings:
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             raise self.refuse(key, "an object")
-        return Settings(self.source, value)
+        return replace(self, values=value)
 
     def require(self, key: str, *supported: Json) -> None:
         """Refuse any other value of a key that changes the arithmetic. The first is the default."""
@@ -79,7 +92,7 @@ class Settings:
     def refuse(self, key: str, expected: str) -> CheckpointError:
         found = f"{self.values[key]!r:.80}" if key in self.values else "missing"
         return CheckpointError(
-            f"{self.source}: {key!r} in the config is {found}; tokenmill needs {expected}"
+            f"{self.source}: {key!r} in {self.file} is {found}; tokenmill needs {expected}"
         )
 
     def _positive(self, key: str, value: Json) -> float:

@@ -19,15 +19,23 @@ class Weights:
     """In the file."""
     module_prefix: str = ""
     """In a loaded Transformers model, which is how adapters name it."""
+    headless: bool = False
+    """Whether Transformers would load only the body, as it does to embed."""
 
     def under(self, module: str) -> "Weights":
-        return Weights(self.checkpoint, f"{self.prefix}{module}.", f"{self.module_prefix}{module}.")
+        prefix, module_prefix = f"{self.prefix}{module}.", f"{self.module_prefix}{module}."
+        return replace(self, prefix=prefix, module_prefix=module_prefix)
 
     def body(self, module: str, *other_names: str) -> "Weights":
         """The model without its head. Saved on its own, it has no prefix."""
         stored = next((name for name in (module, *other_names) if name in self), None)
-        prefix = f"{stored}." if stored else "" if self.checkpoint.tensors else f"{module}."
-        return replace(self.under(module), prefix=self.prefix + prefix)
+        if stored or self.checkpoint.invent:
+            return replace(self.under(module), prefix=f"{self.prefix}{stored or module}.")
+        return self if self.headless else replace(self.under(module), prefix=self.prefix)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        found = self._find(name)
+        return found.shape if found else None
 
     def __contains__(self, name: str) -> bool:
         """Whether the file has this tensor or module."""

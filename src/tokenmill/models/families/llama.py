@@ -1,4 +1,4 @@
-"""Llama 2 and 3, SmolLM2 and Mistral. Most other decoders override a method or two of `Llama`."""
+"""Llama 2 and 3, and SmolLM2. Most other decoders override a method or two of `Llama`."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -32,6 +32,8 @@ class Llama(Family):
         "num_attention_heads": 32,
         "max_position_embeddings": 2048,
     }
+    has_head_norms = False
+    """Whether each head's queries and keys are normalized."""
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -75,36 +77,42 @@ class Llama(Family):
 
     def qkv(self, attention: Weights) -> Sequence[Projection]:
         heads = {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
-        bias = self.has_qkv_bias()
+        bias, _ = self.attention_biases()
         return [attention.linear(m, n * self.head_dim, self.width, bias) for m, n in heads.items()]
 
-    def has_qkv_bias(self) -> bool:
-        return self.config.flag("attention_bias")
-
     def output(self, attention: Weights) -> Projection:
-        bias = self.config.flag("attention_bias")
+        _, bias = self.attention_biases()
         return attention.linear("o_proj", self.width, self.heads * self.head_dim, bias)
 
+    def attention_biases(self) -> tuple[bool, bool]:
+        """Whether queries, keys and values have one, and whether the output has."""
+        return self.config.flag("attention_bias"), self.config.flag("attention_bias")
+
     def attention(self, attention: Weights, index: int) -> AttentionSpec:
-        scale = self.head_dim**-0.5
-        return AttentionSpec(self.heads, self.kv_heads, self.head_dim, scale, self.window(index))
+        size = self.head_dim
+        return AttentionSpec(
+            self.heads,
+            self.kv_heads,
+            size,
+            scale=size**-0.5,
+            window=self.window(index),
+            query_norm=self.norm(attention, "q_norm", size) if self.has_head_norms else None,
+            key_norm=self.norm(attention, "k_norm", size) if self.has_head_norms else None,
+        )
 
     def window(self, index: int) -> int | None:
-        return None
+        return self.sliding_window(index, by_default=False)
 
-    def slides(self, index: int, otherwise: bool) -> bool:
-        """What `layer_types` says of a layer, if the config has that list."""
-        kinds = self.config.get("layer_types")
+    def sliding_window(self, index: int, by_default: bool) -> int | None:
+        """The config's window if the layer slides, which `layer_types` decides if it is there."""
+        kinds, known = self.config.get("layer_types"), ("full_attention", "sliding_attention")
         if kinds is None:
-            return otherwise
-        known = ("full_attention", "sliding_attention")
-        if (
-            not isinstance(kinds, list)
-            or len(kinds) != self.num_layers
-            or kinds[index] not in known
-        ):
+            slides = by_default
+        elif isinstance(kinds, list) and len(kinds) == self.num_layers and kinds[index] in known:
+            slides = kinds[index] == "sliding_attention"
+        else:
             raise self.config.refuse("layer_types", f"{' or '.join(known)} for each layer")
-        return bool(kinds[index] == "sliding_attention")
+        return self.config.optional_count("sliding_window") if slides else None
 
     @cached_property
     def rope(self) -> Rotary:

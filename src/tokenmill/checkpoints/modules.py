@@ -1,0 +1,62 @@
+"""The modules that sentence-transformers saves beside a model."""
+
+from dataclasses import dataclass, replace
+
+from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
+from tokenmill.checkpoints.files import parse_json, read_text
+from tokenmill.checkpoints.safetensors import read_entries
+from tokenmill.checkpoints.source import Source, read_optional
+from tokenmill.config.json import JsonObject
+from tokenmill.errors import CheckpointError
+
+_LIST = "modules.json"
+_PACKAGE = "sentence_transformers."
+
+
+@dataclass(frozen=True)
+class Module:
+    source: Source
+    kind: str
+    """A class of sentence-transformers, or the whole path of any other."""
+    folder: str
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Their names begin with the folder and a slash."""
+        file = f"{self.folder}/model.safetensors"
+        if file not in self.source.files:
+            raise CheckpointError(
+                f"{self.source.name} lacks {file}, and a pickle is never loaded in its place. If "
+                "you trust the model, load it with sentence-transformers and save it again."
+            )
+        entries = read_entries(self.source.fetch([file]) / file).values()
+        tensors = [replace(entry, name=f"{self.folder}/{entry.name}").stored() for entry in entries]
+        return {tensor.name: tensor for tensor in tensors}
+
+
+def has_modules(checkpoint: Checkpoint) -> bool:
+    return checkpoint.source is not None and _LIST in checkpoint.source.files
+
+
+def read_modules(checkpoint: Checkpoint) -> list[Module]:
+    """Those that follow the model itself, in order. Dropout does nothing and is left out."""
+    source = checkpoint.source
+    if source is None or not has_modules(checkpoint):
+        return []
+    path = source.fetch([_LIST]) / _LIST
+    listed, modules = parse_json(read_text(path), str(path)), []
+    for entry in listed if isinstance(listed, list) else [listed]:
+        match entry:
+            case {"type": str(kind), "path": str(folder)}:
+                kind = kind.rpartition(".")[2] if kind.startswith(_PACKAGE) else kind
+                modules.append(Module(source, kind, folder.rstrip("/")))
+            case _:
+                raise CheckpointError(f"{path} must list objects with a type and a path.")
+    if not modules or modules[0].kind != "Transformer":
+        first = repr(modules[0].kind) if modules else "nothing"
+        raise CheckpointError(f"{path} starts with {first}, but only 'Transformer' is supported.")
+    return [module for module in modules[1:] if module.kind != "Dropout"]
+
+
+def read_settings(checkpoint: Checkpoint, file: str) -> JsonObject:
+    """Empty if there is no such file."""
+    return read_optional(checkpoint.source, file) if checkpoint.source else {}

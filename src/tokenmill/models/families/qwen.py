@@ -1,0 +1,66 @@
+"""Qwen2 and 2.5 have biases on queries, keys and values. Qwen3 has norms on queries and keys."""
+
+from typing import ClassVar
+
+from tokenmill.backends.specs import ExpertsSpec, MlpSpec
+from tokenmill.config.json import JsonObject
+from tokenmill.models.experts import read_experts
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.weights import Weights
+
+
+class _Qwen(Llama):
+    defaults: ClassVar[JsonObject] = {
+        **Llama.defaults,
+        "vocab_size": 151_936,
+        "intermediate_size": 22_016,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32_768,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    }
+
+    def window(self, index: int) -> int | None:
+        if not self.config.flag("use_sliding_window"):
+            return None
+        return self.sliding_window(index, index >= self.config.count("max_window_layers", least=0))
+
+
+class Qwen2(_Qwen):
+    def attention_biases(self) -> tuple[bool, bool]:
+        return True, False
+
+
+class Qwen3(_Qwen):
+    defaults: ClassVar[JsonObject] = {**_Qwen.defaults, "head_dim": 128}
+    has_head_norms = True
+
+
+class Qwen3Moe(Qwen3):
+    defaults: ClassVar[JsonObject] = {
+        **_Qwen.defaults,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "num_experts_per_tok": 8,
+    }
+
+    def window(self, index: int) -> int | None:
+        return self.sliding_window(index, True) if self.config.flag("use_sliding_window") else None
+
+    def mlp(self, layer: Weights, index: int) -> MlpSpec | ExpertsSpec:
+        config = self.config
+        count = config.count("num_local_experts", config.count("num_experts", 128, 0), least=0)
+        skipped = (index + 1) % config.count("decoder_sparse_step", 1)
+        if not count or skipped or index in config.integers("mlp_only_layers"):
+            return super().mlp(layer, index)
+        return read_experts(
+            config,
+            layer.under("mlp"),
+            router="gate",
+            count=count,
+            inner=config.count("moe_intermediate_size", 768),
+            activation=self.activation(),
+            renormalize=config.flag("norm_topk_prob"),
+        )

@@ -1,0 +1,141 @@
+"""A tiny random model of each family, written by Transformers, and its answers in float32."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+
+from tests.support.small_models import small_tokenizer, write_json
+from tokenmill import LLM, SamplingParams
+
+SIZES = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 192, "pad_token_id": 0}
+SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "bos_token_id": 1, "eos_token_id": 2}
+DECODER = SIZES | {"num_key_value_heads": 2}
+ORIGINAL = "original_max_position_embeddings"
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 64}
+YARN = {"factor": 4.0, ORIGINAL: 64}
+LONGROPE = {
+    "short_factor": np.linspace(1, 2, 12).tolist(),
+    "long_factor": np.linspace(1, 9, 12).tolist(),
+}
+PHI4 = {"partial_rotary_factor": 0.75, "max_position_embeddings": 512, "tie_word_embeddings": True}
+GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 48, "sliding_window": 20}
+GEMMA3 = GEMMA | {"num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
+GRANITE |= {"attention_multiplier": 0.125, "logits_scaling": 2.0}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20}
+GPT2 = {"vocab_size": 320, "n_embd": 128, "n_layer": 2, "n_head": 4}
+GPT2 |= {"bos_token_id": 1, "eos_token_id": 2}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+
+
+def _decoder(model_type, **keys):
+    return {"model_type": model_type, **DECODER, **keys}
+
+
+# Spelt as Transformers 4 did, and without the keys that are at their defaults.
+CONFIGS = {
+    "llama": _decoder("llama", rope_scaling={"type": "linear", "factor": 3.0}),
+    "llama3": _decoder("llama", rope_theta=500.0, rope_scaling={"rope_type": "llama3", **LLAMA3}),
+    "llama-biases": _decoder("llama", attention_bias=True, mlp_bias=True, hidden_act="gelu"),
+    "llama-odd": _decoder("llama", hidden_size=54, intermediate_size=77, num_attention_heads=3)
+    | {"head_dim": 10, "num_key_value_heads": 1, "tie_word_embeddings": True},
+    "mistral": _decoder("mistral", sliding_window=20, head_dim=16),
+    "mixtral": _decoder("mixtral", intermediate_size=64),
+    "qwen2": _decoder("qwen2", sliding_window=20, rope_scaling={"type": "yarn", **YARN}),
+    "qwen2-window": _decoder("qwen2", num_hidden_layers=3, max_window_layers=1, **QWEN_WINDOW),
+    "qwen3": _decoder("qwen3", rope_theta=1e6, tie_word_embeddings=True),
+    "qwen3-yarn": _decoder("qwen3", head_dim=32, attention_bias=True, rope_theta=100.0)
+    | {
+        "rope_scaling": {"rope_type": "yarn", "truncate": False, "beta_fast": 4, **YARN}
+        | {"mscale": 3.0, "mscale_all_dim": 0.5}
+    },
+    "qwen3-moe": _decoder("qwen3_moe", num_experts=12, moe_intermediate_size=64),
+    "qwen3-moe-mixed": _decoder("qwen3_moe", num_experts=4, num_experts_per_tok=2, **QWEN_WINDOW)
+    | {"moe_intermediate_size": 64, "norm_topk_prob": True, "num_hidden_layers": 4}
+    | {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "gemma2": _decoder("gemma2", num_hidden_layers=3, **GEMMA)
+    | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0},
+    "gemma3": _decoder("gemma3_text", **GEMMA3),
+    "gemma3-multimodal": {
+        "model_type": "gemma3",
+        "text_config": _decoder("gemma3_text", sliding_window_pattern=2, **GEMMA)
+        | {"rope_local_base_freq": 100.0},
+        "vision_config": VISION,
+        "mm_tokens_per_image": 4,
+    },
+    "phi3": _decoder("phi3", sliding_window=20),
+    "phi4-short": _decoder("phi3", rope_scaling={"type": "su", **LONGROPE}, **PHI4)
+    | {ORIGINAL: 128},
+    "phi4-long": _decoder("phi3", rope_scaling={"type": "longrope", **LONGROPE}, **PHI4)
+    | {ORIGINAL: 64},
+    "granite": _decoder("granite", **GRANITE),
+    "granite-moe": _decoder("granitemoe", intermediate_size=64, **GRANITE),
+    "smollm3": _decoder("smollm3", num_hidden_layers=4),
+    "smollm3-window": _decoder("smollm3", no_rope_layer_interval=2, **QWEN_WINDOW),
+    "gpt2": {"model_type": "gpt2", **GPT2},
+    "gpt2-scaled": {"model_type": "gpt2", **GPT2, "n_inner": 96, "activation_function": "relu"}
+    | {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
+}
+ENCODER_CONFIGS = {
+    "bert": {"model_type": "bert", **SIZES},
+    "roberta": {"model_type": "roberta", **SIZES, "pad_token_id": 1, "type_vocab_size": 1},
+    "xlm-roberta": {"model_type": "xlm-roberta", **SIZES, "layer_norm_eps": 0.01}
+    | {"hidden_act": "gelu_new"},
+}
+
+PROMPT = np.random.default_rng(0).integers(4, 300, size=100).tolist()
+
+
+def random_network(config, auto_class=transformers.AutoModelForCausalLM):
+    """Weights are exact in 16 bits, and large enough that every part of the model matters."""
+    parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    network = auto_class.from_config(parsed, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in network.named_parameters():
+        values = torch.randn(weight.shape, generator=generator)
+        if weight.ndim > 1:
+            values *= 1.2 / max(weight.shape[-1], 100) ** 0.5
+        else:
+            is_scale = name.endswith("weight") and "gemma" not in config["model_type"]
+            values = values * 0.25 + is_scale
+        weight.data.copy_(values.bfloat16())
+    return network
+
+
+def save(network, folder, config=None, **options):
+    """With the small tokenizer. `config` replaces what Transformers writes."""
+    network.save_pretrained(folder, **options)
+    (folder / "tokenizer.json").write_text(small_tokenizer(), encoding="utf-8")
+    if config:
+        write_json(folder / "config.json", {"architectures": [type(network).__name__], **config})
+    return str(folder)
+
+
+def write_family(folder, case):
+    return save(random_network(CONFIGS[case]), folder)
+
+
+def network_logprobs(network, ids=PROMPT):
+    with torch.inference_mode():
+        logprobs = network(torch.tensor([ids])).logits[0].log_softmax(-1)
+    return logprobs[range(len(ids) - 1), ids[1:]].numpy()
+
+
+def open_llm(model, **options):
+    small = {"num_threads": 1, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**24}
+    return LLM(model, **small | options)
+
+
+def prompt_logprobs(output):
+    rows = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+    return np.array([row[token].logprob for token, row in rows])
+
+
+def our_logprobs(model, ids=PROMPT, **options):
+    with open_llm(model, **options) as llm:
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        (output,) = llm.generate({"prompt_token_ids": ids}, params, use_tqdm=False)
+    return prompt_logprobs(output)

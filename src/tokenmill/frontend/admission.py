@@ -1,9 +1,11 @@
 """Bounds the sequences that an `AsyncLLM` holds, from before tokenizing to the last output."""
 
 import threading
+from dataclasses import dataclass
 from typing import Self
 
 from tokenmill.errors import InvalidRequestError, OverloadedError
+from tokenmill.frontend.observation import Arrival
 
 
 class Capacity:
@@ -68,3 +70,12 @@ class Places:
         shares, self._shares = self._shares, []
         for places in (self, *shares) if failure else (self,):
             places.release()
+
+
+@dataclass
+class Ticket:
+    """Lets a prepared request run once. Dropping it frees its places."""
+
+    places: Places
+    arrival: Arrival
+    is_used: bool = False

@@ -2,27 +2,41 @@
 
 import asyncio
 import contextvars
+import dataclasses
 import os
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Self
 
 from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.aborts import AbortIndex
-from tokenmill.frontend.admission import Capacity, Places
+from tokenmill.frontend.admission import Capacity, Places, Ticket
+from tokenmill.frontend.batches import as_batch
 from tokenmill.frontend.engine_thread import EngineThread
 from tokenmill.frontend.generation import Generation
 from tokenmill.frontend.job import Job
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.observation import Activity, Arrival
-from tokenmill.frontend.outputs import RequestOutput
+from tokenmill.frontend.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from tokenmill.frontend.params import SamplingParams
+from tokenmill.frontend.pooling import Pooling
+from tokenmill.frontend.pooling_params import PoolingParams
+from tokenmill.frontend.pooling_preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.preparation import PreparedRequest
 from tokenmill.frontend.prompts import ChatPrompt, PromptType
+from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.request import EngineStats
 
 _STEP_TIMEOUT_VARIABLE = "TOKENMILL_STEP_TIMEOUT_S"
@@ -53,9 +67,6 @@ class AsyncLLM(LoadedModel):
         step_timeout = _step_timeout()
         self._thread = EngineThread(self._load(args), step_timeout)
         self._capacity = Capacity(args.max_num_queued_reqs)
-        self._prepared: weakref.WeakKeyDictionary[PreparedRequest, tuple[Places, Arrival]]
-        self._prepared = weakref.WeakKeyDictionary()
-        """Requests that have not been streamed yet. Dropping one frees its places."""
         self._aborts = AbortIndex()
         weakref.finalize(self, self._thread.stop)
 
@@ -65,12 +76,15 @@ class AsyncLLM(LoadedModel):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`prepare`, then `stream`."""
         aborted = threading.Event()
         with self._aborts.watching(request_id, aborted.set):
-            request = await self.prepare(prompt, sampling_params, request_id, priority=priority)
+            request = await self.prepare(
+                prompt, sampling_params, request_id, lora_request=lora_request, priority=priority
+            )
         async with aclosing(self._stream(request, aborted=aborted.is_set())) as outputs:
             async for output in outputs:
                 yield output
@@ -90,6 +104,7 @@ class AsyncLLM(LoadedModel):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         add_special_tokens: bool | None = None,
         shown_token_ids: Collection[int] = (),
@@ -104,23 +119,26 @@ class AsyncLLM(LoadedModel):
         such as the markers that a parser looks for.
         """
         self._thread.check()
+        self.check_generates()
         arrived_at = time.monotonic()
         params = self._snapshot(sampling_params)
         with nullcontext(places) if places else self.reserve(params.n) as reserved:
             held = reserved.share(params.n)
+            preparer, seed = self._preparer, self._preparer.seed_for(params)
             request = await asyncio.to_thread(
-                self._preparer.prepare,
-                prompt,
-                params,
-                self._preparer.seed_for(params),
-                request_id=request_id,
-                priority=priority,
-                add_special_tokens=add_special_tokens,
-                shown_token_ids=shown_token_ids,
+                lambda: preparer.prepare(
+                    prompt,
+                    params,
+                    seed,
+                    request_id=request_id,
+                    priority=priority,
+                    add_special_tokens=add_special_tokens,
+                    shown_token_ids=shown_token_ids,
+                    lora=preparer.choose_adapter(lora_request),
+                )
             )
-            arrival = Arrival(request.request_id, params, contextvars.copy_context(), arrived_at)
-            self._prepared[request] = held, arrival
-        return request
+        arrival = Arrival(request.request_id, params, contextvars.copy_context(), arrived_at)
+        return dataclasses.replace(request, ticket=Ticket(held, arrival))
 
     def stream(self, request: PreparedRequest) -> AsyncGenerator[RequestOutput, None]:
         """Run a prepared request, once, starting at the first iteration.
@@ -134,11 +152,12 @@ class AsyncLLM(LoadedModel):
     async def _stream(
         self, request: PreparedRequest, *, aborted: bool
     ) -> AsyncGenerator[RequestOutput, None]:
-        if request not in self._prepared:
+        ticket = request.ticket
+        if ticket is None or ticket.is_used:
             raise InvalidRequestError("a prepared request runs only once; prepare it again")
-        places, arrival = self._prepared.pop(request)
+        ticket.is_used = True
         generation = Generation(request, self.tokenizer)
-        with places, self._running(generation, arrival, aborted=aborted):
+        with ticket.places, self._running(generation, ticket.arrival, aborted=aborted):
             while not (
                 output := await self._thread.next_output(generation, generation.take)
             ).finished:
@@ -153,6 +172,93 @@ class AsyncLLM(LoadedModel):
                 yield
         finally:
             self._thread.release(job)
+
+    async def embed(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+        request_id: str | None = None,
+        priority: int = 0,
+    ) -> list[EmbeddingRequestOutput]:
+        """As `LLM.embed`. If `abort` ends it, it raises `EngineStoppedError`."""
+        preparer, batch = self._pooling_preparer(), as_batch(prompts)
+        options = PoolingOptions(
+            pooling_params,
+            truncate_prompt_tokens,
+            tokenization_kwargs,
+            lora_request,
+            priority,
+            request_id,
+        )
+        job = await self._pool(len(batch), request_id, lambda: preparer.embed(batch, options))
+        return job.embeddings()
+
+    async def score(
+        self,
+        data_1: PromptType | Iterable[PromptType],
+        data_2: PromptType | Iterable[PromptType],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+        request_id: str | None = None,
+        priority: int = 0,
+    ) -> list[ScoringRequestOutput]:
+        """As `LLM.score`. If `abort` ends it, it raises `EngineStoppedError`."""
+        preparer, sides = self._pooling_preparer(), score_pairs(data_1, data_2)
+        options = PoolingOptions(
+            pooling_params,
+            truncate_prompt_tokens,
+            tokenization_kwargs,
+            lora_request,
+            priority,
+            request_id,
+        )
+        count = preparer.count(*sides)
+        job = await self._pool(count, request_id, lambda: preparer.score(*sides, options))
+        return job.scores()
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
+        """vLLM's form of `embed` for one prompt. It yields once."""
+        (output,) = await self.embed(
+            [prompt],
+            pooling_params=pooling_params,
+            lora_request=lora_request,
+            request_id=request_id,
+            priority=priority,
+        )
+        yield output
+
+    async def _pool(
+        self, count: int, request_id: str | None, prepare: Callable[[], Pooling]
+    ) -> Pooling:
+        arrived_at, aborted = time.monotonic(), threading.Event()
+        with self.reserve(count):
+            with self._aborts.watching(request_id, aborted.set):
+                job = await asyncio.to_thread(prepare)
+            name = job.parts[0].request_id if job.parts else ""
+            arrival = Arrival(name, None, contextvars.copy_context(), arrived_at)
+            with self._running(job, arrival, aborted=aborted.is_set()):
+                return await self._thread.next_output(job, lambda: job)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter ahead of its first use. Raises `InvalidRequestError`."""
+        await asyncio.to_thread(self._preparer.adapters.get, lora_request)
+        return True
 
     async def tokenize(
         self, prompt: str | ChatPrompt, *, add_special_tokens: bool | None = None

@@ -41,7 +41,7 @@ class PromptEncoder:
 
         By default special tokens are added to text, and not to a chat, whose template has them.
         """
-        text, token_ids, salt = self._unpack(prompt)
+        text, token_ids, salt = self.unpack(prompt)
         is_chat = isinstance(prompt, ChatPrompt)
         param = "messages" if is_chat else "prompt"
         if token_ids is None and text is not None:
@@ -51,7 +51,8 @@ class PromptEncoder:
         ids = checked_token_ids(token_ids, self._model.vocab_size, param)
         return EncodedPrompt(text, ids[-keep_last:] if keep_last else ids, salt, param)
 
-    def _unpack(self, prompt: object) -> tuple[str | None, object, str]:
+    def unpack(self, prompt: object) -> tuple[str | None, object, str]:
+        """Its text, its unchecked ids and its cache salt. One of the first two may be None."""
         if isinstance(prompt, str):
             return prompt, None, ""
         if isinstance(prompt, list):
@@ -79,22 +80,38 @@ class PromptEncoder:
         )
 
     def _tokenize(self, text: str, special: bool, keep_last: int | None, param: str) -> list[int]:
-        """Try ever longer ends of a long text, until one settles the matter or it is all read."""
         limit = self._model.max_model_len
         needed = min(keep_last or limit, limit)
         size = max(_ALWAYS_COUNTED, 8 * needed)
-        while size < len(text):
-            token_ids = self._tokenizer.encode(text[-size:], special)
-            if len(token_ids) > needed + _CUT_MARGIN:
-                if needed == keep_last:
-                    return token_ids
-                raise InvalidRequestError(
-                    f"the model's maximum context length is {limit} tokens, but the prompt has "
-                    f"{len(token_ids)} tokens in just {size} of its {len(text)} characters",
-                    param,
-                )
-            size *= 2
-        return self._tokenizer.encode(text, special)
+        token_ids, size = encode_enough(self._tokenizer, text, special, needed, size, from_end=True)
+        if size < len(text) and needed != keep_last:
+            raise InvalidRequestError(
+                f"the model's maximum context length is {limit} tokens, but the prompt has "
+                f"{len(token_ids)} tokens in just {size} of its {len(text)} characters",
+                param,
+            )
+        return token_ids
+
+
+def encode_enough(
+    tokenizer: Tokenizer,
+    text: str,
+    special: bool,
+    needed: int,
+    size: int,
+    *,
+    from_end: bool = False,
+) -> tuple[list[int], int]:
+    """The ids of all the text, or of a part with well over `needed`; and that part's length.
+
+    Parts start at `size` characters, and double until one settles the matter.
+    """
+    while size < len(text):
+        token_ids = tokenizer.encode(text[-size:] if from_end else text[:size], special)
+        if len(token_ids) > needed + _CUT_MARGIN:
+            return token_ids, size
+        size *= 2
+    return tokenizer.encode(text, special), len(text)
 
 
 def _optional_text(value: object, param: str) -> str | None:

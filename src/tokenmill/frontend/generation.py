@@ -158,6 +158,7 @@ class Generation:
             [choice.take(delta=delta) for choice in self.parts if choice.moved or not delta],
             self.finished,
             self._num_cached_tokens,
+            self.request.lora_request,
         )
 
 

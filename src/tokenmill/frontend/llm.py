@@ -1,21 +1,27 @@
-"""`LLM`: a batch of prompts in, their replies out."""
+"""`LLM`: a batch of prompts in, their replies, embeddings or scores out."""
 
-import numbers
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self, overload
+from typing import Self, TypeAlias, overload
 
 from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
+from tokenmill.frontend.batches import as_batch, check_one_per_prompt, naming, per_prompt
 from tokenmill.frontend.generation import Generation
+from tokenmill.frontend.job import Job
 from tokenmill.frontend.loaded import LoadedModel
-from tokenmill.frontend.outputs import RequestOutput
+from tokenmill.frontend.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from tokenmill.frontend.params import RequestOutputKind, SamplingParams
+from tokenmill.frontend.pooling_params import PoolingParams
+from tokenmill.frontend.pooling_preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.progress import progress_bar
 from tokenmill.frontend.prompts import ChatMessage, ChatPrompt, PromptType
 from tokenmill.frontend.router import Router
+from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.request import EngineStats
+
+LoRARequests: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(LoadedModel):
@@ -40,6 +46,7 @@ class LLM(LoadedModel):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]: ...
 
@@ -50,6 +57,7 @@ class LLM(LoadedModel):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]: ...
 
@@ -59,30 +67,32 @@ class LLM(LoadedModel):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One finished output per prompt, in order.
 
-        `sampling_params` is one for all or one per prompt; None takes the model's defaults. If any
-        prompt is refused, none is run. After an interrupt the next call works as usual.
+        `sampling_params` and `lora_request` are one for all or one per prompt; None takes the
+        model's defaults, and no adapter. If any prompt is refused, none is run. After an interrupt
+        the next call works as usual.
         """
         self._check_open()
-        batch = _as_batch(prompts)
-        all_params = self._params_per_prompt(sampling_params, len(batch))
-        priorities = [0] * len(batch) if priority is None else priority
-        _check_one_per_prompt(priorities, len(batch), "priority")
+        self.check_generates()
+        batch, preparer = as_batch(prompts), self._preparer
+        count = len(batch)
+        all_params = per_prompt(sampling_params, count, "sampling_params", self._final_only)
+        loras = per_prompt(lora_request, count, "lora_request", preparer.choose_adapter)
+        priorities = [0] * count if priority is None else priority
+        check_one_per_prompt(priorities, count, "priority")
         generations = []
         for index, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
-            seed = self._preparer.seed_for(params)
-            try:
-                request = self._preparer.prepare(prompt, params, seed, priority=priorities[index])
-            except InvalidRequestError as error:
-                if len(batch) == 1:
-                    raise
-                raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
+            seed = preparer.seed_for(params)
+            with naming("prompt", index, count):
+                request = preparer.prepare(
+                    prompt, params, seed, priority=priorities[index], lora=loras[index]
+                )
             generations.append(Generation(request, self.tokenizer))
-        with self._turn:
-            self._run(generations, use_tqdm)
+        self._run(generations, use_tqdm)
         return [generation.take() for generation in generations]
 
     def chat(
@@ -90,6 +100,7 @@ class LLM(LoadedModel):
         messages: Sequence[ChatMessage] | Sequence[Sequence[ChatMessage]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -112,11 +123,60 @@ class LLM(LoadedModel):
             )
             for conversation in _as_conversations(messages)
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+        )
+
+    def embed(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """One vector per prompt, in order. A prompt that is too long is refused, and then none
+        is run, unless `truncate_prompt_tokens` allows cutting it."""
+        self._check_open()
+        options = PoolingOptions(
+            pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request
+        )
+        job = self._pooling_preparer().embed(as_batch(prompts), options)
+        self._run([job], use_tqdm)
+        return job.embeddings()
+
+    def score(
+        self,
+        data_1: PromptType | Iterable[PromptType],
+        data_2: PromptType | Iterable[PromptType],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """One score per text of `data_2`, against the only text of `data_1` or the one at its
+        index. It is a cross-encoder's own score, or the cosine of two embeddings."""
+        self._check_open()
+        options = PoolingOptions(
+            pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request
+        )
+        job = self._pooling_preparer().score(*score_pairs(data_1, data_2), options)
+        self._run([job], use_tqdm)
+        return job.scores()
 
     def stats(self) -> EngineStats:
         """Counts of cache blocks and preemptions."""
         with self._turn:
+            self._recover()
             return self._router.engine.stats()
 
     def reset_prefix_cache(self) -> bool:
@@ -141,40 +201,33 @@ class LLM(LoadedModel):
         if not self._close_engine.alive:
             raise EngineStoppedError("this LLM was closed")
 
-    def _params_per_prompt(self, given: object, count: int) -> list[SamplingParams]:
-        if isinstance(given, list | tuple):
-            _check_one_per_prompt(given, count, "sampling_params")
-            return [self._final_only(params) for params in given]
-        return [self._final_only(given)] * count
-
     def _final_only(self, given: object) -> SamplingParams:
         params = self._snapshot(given)
         params.output_kind = RequestOutputKind.FINAL_ONLY
         return params
 
-    def _run(self, generations: Sequence[Generation], show_progress: bool) -> None:
-        self._check_open()
+    def _run(self, jobs: Sequence[Job], show_progress: bool) -> None:
         router, engine = self._router, self._router.engine
-        # An interrupt can land anywhere, even in a handler, so the next call does the cleaning.
-        if self._needs_reset:
-            router.reset()
-        self._needs_reset = True
-        with progress_bar(len(generations), enabled=show_progress) as advance:
-            for generation in generations:
-                router.add(generation)
+        pools = self.model_config.task != "generate"  # Then one job holds all the texts.
+        total = sum(len(job.parts) for job in jobs) if pools else len(jobs)
+        with self._turn, progress_bar(total, enabled=show_progress) as advance:
+            self._check_open()
+            self._recover()
+            self._needs_reset = True
+            for job in jobs:
+                router.add(job)
             while engine.has_work:
                 outputs = engine.step()
                 finished = router.deliver(outputs)
-                advance(len(finished), sum([len(output.token_ids) for output in outputs]))
-        self._needs_reset = False
+                tokens = sum([len(output.token_ids) for output in outputs])
+                advance(len(outputs if pools else finished), tokens)
+            self._needs_reset = False
 
-
-def _as_batch(prompts: object) -> list[object]:
-    if isinstance(prompts, list) and prompts and isinstance(prompts[0], numbers.Integral):
-        return [prompts]
-    if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
-        return list(prompts)
-    return [prompts]
+    def _recover(self) -> None:
+        """An interrupt can land anywhere, even in a handler, so the next call does the cleaning."""
+        if self._needs_reset and self._close_engine.alive:
+            self._router.reset()
+            self._needs_reset = False
 
 
 def _as_conversations(
@@ -186,10 +239,3 @@ def _as_conversations(
         )
     items = list(messages)
     return items if all(isinstance(item, list | tuple) for item in items) else [items]
-
-
-def _check_one_per_prompt(values: object, count: int, param: str) -> None:
-    if not isinstance(values, list | tuple) or len(values) != count:
-        raise InvalidRequestError(
-            f"{param} must be a list with one item per prompt ({count})", param
-        )

@@ -11,7 +11,8 @@ from tokenmill.engine.startup import start_engine
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import sampling_defaults, with_chat_template
 from tokenmill.frontend.params import SamplingParams
-from tokenmill.frontend.preparation import RequestPreparer
+from tokenmill.frontend.pooling_preparation import PoolingPreparer
+from tokenmill.frontend.preparation import PreparedRequest, RequestPreparer
 from tokenmill.frontend.tokenizer import Tokenizer
 from tokenmill.version import __version__
 
@@ -33,7 +34,7 @@ class LoadedModel:
         self.args = args
         self.config = engine.config
         self.model_config = engine.config.model
-        """The model's `name`, `vocab_size` and `max_model_len`."""
+        """The model's `name`, `task`, `vocab_size` and `max_model_len`."""
         self.default_max_tokens = defaults.max_tokens
         """`max_new_tokens` of the operator or the generation config, if either sets it."""
         model = checkpoint.identity, sorted(checkpoint.eos_token_ids)
@@ -43,7 +44,15 @@ class LoadedModel:
         """Changes whenever the same request may give other bits."""
         self._default_params = defaults.params
         self._preparer = RequestPreparer(args, engine.config, checkpoint, self.tokenizer)
+        self._pooler = None
+        if (pooling := engine.config.model.pooling) is not None:
+            self._pooler = PoolingPreparer(engine.config, pooling, self.tokenizer, self._preparer)
         return engine
+
+    def fingerprint_of(self, request: PreparedRequest) -> str:
+        """`fingerprint`, extended by the content of the request's adapter."""
+        adapter = request.choices[0].sequence.adapter
+        return f"{self.fingerprint}_{adapter.digest.hex()[:8]}" if adapter else self.fingerprint
 
     def get_tokenizer(self) -> Tokenizer:
         return self.tokenizer
@@ -51,6 +60,22 @@ class LoadedModel:
     def get_default_sampling_params(self) -> SamplingParams:
         """A fresh copy of the settings that a call without `sampling_params` uses."""
         return self._default_params.clone()
+
+    def check_generates(self) -> None:
+        """Raise `InvalidRequestError` for a pooling model."""
+        model = self.model_config
+        if model.task != "generate":
+            does = "embeds texts" if model.task == "embed" else "scores pairs of texts"
+            raise InvalidRequestError(f"{model.name} {does}, and cannot generate", "model")
+
+    def _pooling_preparer(self) -> PoolingPreparer:
+        if self._pooler is None:
+            raise InvalidRequestError(
+                f"{self.model_config.name} generates text; to embed or score with it, load it with "
+                "runner='pooling' (--runner pooling)",
+                "model",
+            )
+        return self._pooler
 
     def _snapshot(self, params: object) -> SamplingParams:
         """A checked copy, which later changes by the caller cannot reach."""

@@ -1,7 +1,12 @@
 """What a request returns, in vLLM's shapes. All of it is public."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Generic, Literal, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.lora.request import LoRARequest
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 """`error`: the request's constraints allowed no further token, and `stop_reason` says why."""
@@ -54,3 +59,45 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int = 0
     """Prompt tokens that the prefix cache supplied."""
+    lora_request: LoRARequest | None = None
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+    """Each number is exactly a float32."""
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    @property
+    def data(self) -> NDArray[np.float32]:
+        """The same as an array, under the name that vLLM's `encode` gives it."""
+        return np.array(self.embedding, np.float32)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+_Pooled = TypeVar("_Pooled", EmbeddingOutput, ScoringOutput)
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput(Generic[_Pooled]):
+    request_id: str
+    outputs: _Pooled
+    prompt_token_ids: list[int]
+    """For a score, those of both texts."""
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    __slots__ = ()
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    __slots__ = ()

@@ -36,7 +36,6 @@ _RANGES: Mapping[str, tuple[float, float | None]] = {
     "max_tokens": (0, None),
     "logprobs": (-1, None),
     "prompt_logprobs": (-1, None),
-    "truncate_prompt_tokens": (-1, None),
 }
 
 
@@ -51,7 +50,14 @@ class RequestOutputKind(enum.Enum):
     """The whole reply, once, at its end."""
 
 
-class _RefusesUnknownKeywords:
+def check_truncation(count: int | None) -> None:
+    if count is not None and count < 1 and count != -1:
+        raise InvalidRequestError(
+            f"truncate_prompt_tokens must be positive, or -1, got {count}", "truncate_prompt_tokens"
+        )
+
+
+class RefusesUnknownKeywords:
     """A base class, so that signatures and type checkers still see the subclass's `__init__`."""
 
     __slots__ = ()
@@ -63,7 +69,7 @@ class _RefusesUnknownKeywords:
 
 
 @dataclass(kw_only=True, slots=True)
-class SamplingParams(_RefusesUnknownKeywords):
+class SamplingParams(RefusesUnknownKeywords):
     """How to continue a prompt, under vLLM's names. Public.
 
     Fields may be changed after construction. A request takes a checked copy when it is submitted.
@@ -129,10 +135,7 @@ class SamplingParams(_RefusesUnknownKeywords):
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})",
                 "min_tokens",
             )
-        if self.truncate_prompt_tokens == 0:
-            raise InvalidRequestError(
-                "truncate_prompt_tokens must be positive, or -1", "truncate_prompt_tokens"
-            )
+        check_truncation(self.truncate_prompt_tokens)
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
         self._check_texts()

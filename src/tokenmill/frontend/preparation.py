@@ -14,6 +14,7 @@ from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.admission import Ticket
 from tokenmill.frontend.completeness import CompletenessCheck
 from tokenmill.frontend.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.params import SamplingParams
@@ -22,6 +23,9 @@ from tokenmill.frontend.reply_text import ReplyText
 from tokenmill.frontend.structured import ConstraintBuilder
 from tokenmill.frontend.tokenizer import Tokenizer
 from tokenmill.grammar.constraint import TokenConstraint
+from tokenmill.lora.request import LoRARequest
+from tokenmill.lora.store import AdapterStore
+from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineRequest, RequestId, Sampling
 
 _SEEDS = 2**64
@@ -29,6 +33,14 @@ _MAX_BIAS = 100.0
 # Below these, sampling is greedy in all but name, and float32 would underflow.
 _LEAST_TEMPERATURE = 1e-5
 _LEAST_TOP_P = 1e-9
+
+
+class ChosenAdapter(NamedTuple):
+    request: LoRARequest | None
+    adapter: Adapter | None
+
+
+_BASE_MODEL = ChosenAdapter(None, None)
 
 
 class PreparedChoice(NamedTuple):
@@ -48,6 +60,9 @@ class PreparedRequest:
     params: SamplingParams
     choices: Sequence[PreparedChoice]
     eos_token_ids: frozenset[int]
+    lora_request: LoRARequest | None
+    ticket: Ticket | None = None
+    """From `AsyncLLM.prepare`."""
 
 
 class RequestPreparer:
@@ -56,6 +71,7 @@ class RequestPreparer:
     def __init__(
         self, args: EngineArgs, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer
     ) -> None:
+        self.adapters = AdapterStore(config.model, config.adapters)
         self._vocab_size = config.model.vocab_size
         self._max_model_len = config.model.max_model_len
         self._max_request_len = config.scheduler.max_request_len
@@ -73,6 +89,19 @@ class RequestPreparer:
         self._request_numbers = itertools.count()
         self._sequence_numbers = itertools.count()
 
+    def request_id(self, given: str | None) -> str:
+        return str(next(self._request_numbers)) if given is None else given
+
+    def sequence_id(self) -> RequestId:
+        return RequestId(next(self._sequence_numbers))
+
+    def choose_adapter(self, lora_request: object) -> ChosenAdapter:
+        """It may read or download files."""
+        adapter = self.adapters.get(lora_request)
+        return ChosenAdapter(
+            lora_request if isinstance(lora_request, LoRARequest) else None, adapter
+        )
+
     def seed_for(self, params: SamplingParams) -> int:
         """Call this in order of arrival, so that the engine's `seed` reproduces a run."""
         if params.seed is None or params.seed == -1:  # vLLM's other spelling of no seed
@@ -89,6 +118,7 @@ class RequestPreparer:
         priority: int = 0,
         add_special_tokens: bool | None = None,
         shown_token_ids: Collection[int] = (),
+        lora: ChosenAdapter = _BASE_MODEL,
     ) -> PreparedRequest:
         """`params` is a snapshot. Raises `InvalidRequestError`, and queues nothing."""
         encoded = self._encoder.encode(
@@ -98,7 +128,7 @@ class RequestPreparer:
         stop_token_ids = frozenset(self._ids(params.stop_token_ids, "stop_token_ids"))
         eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
         first = EngineRequest(
-            id=RequestId(next(self._sequence_numbers)),
+            id=self.sequence_id(),
             prompt=tuple(encoded.token_ids),
             max_tokens=max_tokens,
             sampling=self._sampling(params, seed),
@@ -106,18 +136,20 @@ class RequestPreparer:
             min_tokens=min(params.min_tokens, max_tokens),
             logprobs=self._alternatives(params.logprobs, "logprobs"),
             prompt_logprobs=self._alternatives(params.prompt_logprobs, "prompt_logprobs"),
-            priority=self._priority(priority),
+            priority=self.priority(priority),
             cache_salt=encoded.cache_salt,
+            adapter=lora.adapter,
         )
         sequences = [first, *(self._sibling(first, index) for index in range(1, params.n))]
         choices = [self._choice(sequence, params, shown_token_ids) for sequence in sequences]
         return PreparedRequest(
-            str(next(self._request_numbers)) if request_id is None else request_id,
+            self.request_id(request_id),
             encoded.text,
             encoded.token_ids,
             params,
             choices,
             eos_token_ids,
+            lora.request,
         )
 
     def _choice(
@@ -196,7 +228,7 @@ class RequestPreparer:
         digest = hashlib.blake2b(f"{first.sampling.seed}/{index}".encode(), digest_size=8).digest()
         return dataclasses.replace(
             first,
-            id=RequestId(next(self._sequence_numbers)),
+            id=self.sequence_id(),
             sampling=dataclasses.replace(first.sampling, seed=int.from_bytes(digest, "little")),
             prompt_logprobs=None,
         )
@@ -214,7 +246,7 @@ class RequestPreparer:
             )
         return count
 
-    def _priority(self, priority: object) -> int:
+    def priority(self, priority: object) -> int:
         if not isinstance(priority, numbers.Integral):
             raise InvalidRequestError(
                 f"priority must be an integer, got {reprlib.repr(priority)}", "priority"

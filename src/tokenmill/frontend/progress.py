@@ -42,7 +42,9 @@ def progress_bar(total: int, *, enabled: bool) -> Iterator[Callable[[int, int], 
         now = time.monotonic()
         if now - drawn_at > _SECONDS_BETWEEN_DRAWS or num_finished == total:
             drawn_at = now
-            rate = f"{num_tokens / max(now - start, 1e-9):.1f} output tokens/s"
+            rate = (
+                f"{num_tokens / max(now - start, 1e-9):.1f} output tokens/s" if num_tokens else ""
+            )
             bar.update(task, completed=num_finished, description=rate, refresh=True)
 
     with bar:

@@ -45,7 +45,7 @@ class Tokenizer:
     ) -> Encoded[list[int]] | Encoded[list[list[int]]]:
         if isinstance(text, str):
             return Encoded({"input_ids": self.encode(text, add_special_tokens)})
-        return Encoded({"input_ids": [self.encode(item, add_special_tokens) for item in text]})
+        return Encoded({"input_ids": self.encode_batch(text, add_special_tokens)})
 
     @property
     def vocab_size(self) -> int:
@@ -105,6 +105,14 @@ class Tokenizer:
         if len(text) < _LONG_TEXT:
             return backend.encode(text, add_special_tokens=add_special_tokens).ids
         return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
+        if sum(map(len, texts)) < _LONG_TEXT:
+            return [self.encode(text, add_special_tokens) for text in texts]
+        for text in texts:
+            check_unicode(text, "prompt")
+        encode = self.backend_tokenizer.encode_batch_fast
+        return [encoding.ids for encoding in encode(texts, add_special_tokens=add_special_tokens)]
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]

@@ -1,0 +1,45 @@
+"""Arguments that are one value, or one for each prompt of a call."""
+
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from tokenmill.errors import InvalidRequestError
+
+_T = TypeVar("_T")
+
+
+def as_batch(prompts: object) -> list[object]:
+    if isinstance(prompts, list) and prompts and isinstance(prompts[0], numbers.Integral):
+        return [prompts]
+    if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
+        return list(prompts)
+    return [prompts]
+
+
+def check_one_per_prompt(values: object, count: int, param: str) -> None:
+    if not isinstance(values, list | tuple) or len(values) != count:
+        raise InvalidRequestError(
+            f"{param} must be a list with one item per prompt ({count})", param
+        )
+
+
+def per_prompt(given: object, count: int, param: str, resolve: Callable[[object], _T]) -> list[_T]:
+    """`resolve` is called once for each object, however many prompts share it."""
+    if not isinstance(given, list | tuple):
+        return [resolve(given)] * count
+    check_one_per_prompt(given, count, param)
+    resolved = {key: resolve(item) for key, item in {id(item): item for item in given}.items()}
+    return [resolved[id(item)] for item in given]
+
+
+@contextmanager
+def naming(noun: str, index: int, count: int) -> Iterator[None]:
+    """Make a refusal say which of several it is about, and call a prompt by this noun."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        message = str(error) if count == 1 else f"{noun} {index}: {error}"
+        param = noun if error.param == "prompt" else error.param
+        raise InvalidRequestError(message, param) from error.__cause__

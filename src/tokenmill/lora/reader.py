@@ -1,0 +1,106 @@
+"""Turns a PEFT adapter's files into deltas, checked against the base model."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from tokenmill.checkpoints.adapter import AdapterFiles
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.config.sections import ModelConfig
+from tokenmill.errors import CheckpointError
+from tokenmill.lora.base_model import check_base_model
+from tokenmill.lora.settings import LoraSettings, read_settings
+from tokenmill.messages.adapter import Adapter, Delta
+
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
+# These depend on the class that held the model in training, such as `BertModel` or one with a head.
+_WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta)\.)*")
+
+
+def read_adapter(files: AdapterFiles, model: ModelConfig, max_rank: int) -> Adapter:
+    """Raises `CheckpointError`. The result shares no memory with the files."""
+    settings = read_settings(files.config)
+    ours = {_WRAPPERS.sub("", name): name for name in model.linear_modules}
+    deltas: dict[str, Delta] = {}
+    for module, factors in _factors_by_module(files.tensors).items():
+        name = ours.get(_WRAPPERS.sub("", module))
+        if name is None or name in deltas:
+            raise _unknown_module(module, settings, model)
+        down, up = factors["A"], factors["B"]
+        shape = up.shape[0], down.shape[1]
+        if shape != model.linear_modules[name]:
+            raise _other_base(
+                f"its {module} has the shape {shape}, not {model.linear_modules[name]}", settings
+            )
+        deltas[name] = _delta(module, down, up, settings, max_rank)
+    targets = tuple(f".{target}" for target in settings.everywhere)
+    for name in model.linear_modules:
+        if name not in deltas and f".{name}".endswith(targets):
+            raise _other_base(f"it has nothing for {name}, which target_modules names", settings)
+    check_base_model(settings.base_model, model.name)
+    return Adapter(_digest(deltas), deltas)
+
+
+def _factors_by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
+    modules: dict[str, dict[str, StoredTensor]] = {}
+    for name, tensor in sorted(tensors.items()):
+        match = _FACTOR.fullmatch(name)
+        if match is None or len(tensor.shape) != 2:
+            raise CheckpointError(
+                f"It holds {name}, but only the lora_A and lora_B weights of linear layers are "
+                "supported: no biases, embeddings or whole modules."
+            )
+        modules.setdefault(match["module"], {})[match["factor"]] = tensor
+    if not modules:
+        raise CheckpointError("It holds no tensors.")
+    for module, factors in modules.items():
+        for lacking in {"A", "B"} - factors.keys():
+            raise CheckpointError(f"It lacks the lora_{lacking} of {module}.")
+    return modules
+
+
+def _delta(
+    module: str, down: StoredTensor, up: StoredTensor, settings: LoraSettings, max_rank: int
+) -> Delta:
+    rank = settings.rank(module)
+    if not 0 < rank == down.shape[0] == up.shape[1]:
+        raise CheckpointError(
+            f"Its r and rank_pattern give {module} the rank {rank}, but its lora_A is "
+            f"{down.shape} and its lora_B {up.shape}."
+        )
+    if rank > max_rank:
+        raise CheckpointError(
+            f"Its {module} has the rank {rank}, but max_lora_rank is {max_rank}; raise that."
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        scaled = up.read_float32() * np.float32(settings.scaling(module))
+        delta = Delta(down.read_float32(), scaled)
+    if not all(np.isfinite(factor).all() for factor in delta):
+        raise CheckpointError(f"Its {module} has NaN or infinite weights; its training diverged.")
+    return delta
+
+
+def _unknown_module(module: str, settings: LoraSettings, model: ModelConfig) -> CheckpointError:
+    kinds = dict.fromkeys(name.rpartition(".")[2] for name in model.linear_modules)
+    if module.rpartition(".")[2] in kinds:
+        return _other_base(f"it changes {module}, which {model.name} lacks", settings)
+    return CheckpointError(
+        f"It changes {module}, but in {model.name} an adapter can change only "
+        f"{', '.join(kinds)}. It is for another base model, or must be merged into this one."
+    )
+
+
+def _other_base(evidence: str, settings: LoraSettings) -> CheckpointError:
+    named = f" ({settings.base_model})" if settings.base_model else ""
+    return CheckpointError(f"It is for another base model{named}: {evidence}.")
+
+
+def _digest(deltas: Mapping[str, Delta]) -> bytes:
+    digest = hashlib.sha256()
+    for name, delta in sorted(deltas.items()):
+        digest.update(f"{name}:{len(delta.down)}:".encode())
+        for factor in delta:
+            digest.update(factor.data)
+    return digest.digest()

@@ -1,0 +1,102 @@
+"""Keeps the adapters that were read last, for as long as their files stay the same."""
+
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenmill.checkpoints.adapter import open_adapter
+from tokenmill.config.sections import AdapterLimits, ModelConfig
+from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.lora.reader import read_adapter
+from tokenmill.lora.request import LoRARequest
+from tokenmill.messages.adapter import Adapter
+
+_KEPT_PER_SLOT = 4
+_CLOCK_TICK_NS = 20_000_000
+"""File times advance in ticks. Two writes within one could leave the same stamp."""
+
+
+class _FileStamp(NamedTuple):
+    device: int
+    inode: int
+    size: int
+    changed_ns: int
+
+
+class _Kept(NamedTuple):
+    paths: tuple[Path, ...]
+    stamp: tuple[_FileStamp, ...] | None
+    adapter: Adapter
+
+
+class AdapterStore:
+    """Safe to use from several threads. `get` may read or download, so keep it off event loops."""
+
+    def __init__(self, model: ModelConfig, limits: AdapterLimits) -> None:
+        self._model = model
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._recent: OrderedDict[Path, _Kept] = OrderedDict()
+        # So that a burst of requests reads an adapter once, and holds up no other adapter.
+        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore]
+        self._turns = weakref.WeakValueDictionary()
+        # So that a queue holds one copy of each adapter, also of those that were evicted.
+        self._in_use: weakref.WeakValueDictionary[bytes, Adapter] = weakref.WeakValueDictionary()
+
+    def get(self, request: object) -> Adapter | None:
+        """What a `lora_request` argument stands for. Raises `InvalidRequestError`."""
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            kind = type(request).__name__
+            raise InvalidRequestError(
+                f"lora_request must be a LoRARequest, got a {kind}", "lora_request"
+            )
+        if not self._limits.num_slots:
+            raise InvalidRequestError(
+                "adapters need enable_lora=True (--enable-lora)", "lora_request"
+            )
+        with self._lock:
+            turn = self._turns.setdefault(request.lora_path, threading.Semaphore())
+        try:
+            with turn:
+                return self._current(request.lora_path, anew=request.load_inplace)
+        except CheckpointError as error:
+            raise InvalidRequestError(
+                f"the adapter {request.lora_name!r} cannot be used. {error}", "lora_request"
+            ) from error
+
+    def _current(self, place: str, *, anew: bool) -> Adapter:
+        key = Path(place).absolute()  # The working directory may change.
+        kept = None if anew else self._recent.get(key)
+        # Files that are gone have no stamp, and what was read of them stays in use.
+        if kept is None or _stamp(kept.paths) not in (kept.stamp, None):
+            kept = self._read(place)
+        with self._lock:
+            self._recent[key] = kept
+            self._recent.move_to_end(key)
+            if len(self._recent) > _KEPT_PER_SLOT * self._limits.num_slots:
+                self._recent.popitem(last=False)
+        return kept.adapter
+
+    def _read(self, place: str) -> _Kept:
+        settled = time.time_ns() - _CLOCK_TICK_NS
+        files = open_adapter(place)
+        adapter = read_adapter(files, self._model, self._limits.max_rank)
+        stamp = _stamp(files.paths)
+        if stamp is not None and any(file.changed_ns > settled for file in stamp):
+            stamp = None  # It may be the stamp of a write that this reading missed.
+        with self._lock:
+            return _Kept(files.paths, stamp, self._in_use.setdefault(adapter.digest, adapter))
+
+
+def _stamp(paths: Iterable[Path]) -> tuple[_FileStamp, ...] | None:
+    try:
+        stats = [path.stat() for path in paths]
+    except OSError:
+        return None
+    return tuple(_FileStamp(s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in stats)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.traffic import bits
 from tokenmill import LLM, SamplingParams
 
 SETTINGS = [
@@ -26,14 +27,6 @@ def make_requests(lengths, max_tokens):
             SamplingParams(max_tokens=max_tokens, ignore_eos=True, logprobs=2, **settings),
         )
         for n, settings in zip(lengths, SETTINGS, strict=True)
-    ]
-
-
-def bits(llm, requests):
-    prompts, params = map(list, zip(*requests, strict=True))
-    return [
-        (output.prompt_logprobs, [(list(c.token_ids), c.logprobs) for c in output.outputs])
-        for output in llm.generate(prompts, params, use_tqdm=False)
     ]
 
 

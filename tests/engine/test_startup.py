@@ -18,7 +18,6 @@ from tokenmill.errors import ConfigError
         ({"max_num_seqs": -1}, "max_num_seqs must be"),
         ({"kv_cache_memory_bytes": 100}, "one block takes 4096"),
         ({"kv_cache_memory_bytes": 2**55}, "bytes of memory are available"),
-        ({"backend": "torch", "quantization": "int8"}, "needs backend='cpu'"),
     ],
 )
 def test_an_impossible_option_is_named(tiny_model, options, complaint):

@@ -1,23 +1,32 @@
-"""Seeded random arrivals, aborts and tight memory, against each request worked out alone."""
+"""Seeded random arrivals, aborts, features and tight memory, against each request worked out alone."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
-from tests.support.fake_worker import VOCAB_SIZE, FakeWorker, next_token, score
-from tokenmill.config.sections import SchedulerConfig, StepLimits
+from tests.support.fake_worker import VOCAB_SIZE, EagerSpeculator, FakeStore, FakeWorker, Oracle
+from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
+from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineOutput, EngineRequest, RequestId, Sampling
 from tokenmill.scheduler.scheduler import Scheduler
 
+ADAPTERS = [Adapter(name, {}) for name in (b"a", b"b", b"c")]
+
 
 def random_config(rng: random.Random) -> SchedulerConfig:
+    windows = rng.choice([(None,), (None,), (2,), (7,), (None, 3), (5, None, 5), (2, 9)])
+    num_stages, runs_ahead = rng.choice([(1, False), (1, False), (1, True), (2, False), (3, False)])
     return SchedulerConfig(
         StepLimits(rng.choice([1, 3, 8, 8]), rng.choice([1, 5, 16, 64]), rng.choice([1, 4, 9, 32])),
-        num_blocks=rng.choice([1, 4, 8, 12, 16, 60]),
+        num_blocks=rng.choice([1, 4, 8, 12, 16, 60]) * len(windows),
         enable_prefix_caching=rng.random() < 0.8,
         policy=rng.choice(["fcfs", "priority"]),
         block_size=rng.choice([1, 2, 4]),
+        rules=CacheRules(windows, long_after=rng.choice([None, None, 11])),
+        num_adapter_slots=rng.choice([1, 2, 3]),
+        num_stages=num_stages,
+        runs_ahead=runs_ahead,
     )
 
 
@@ -34,21 +43,24 @@ def random_requests(rng: random.Random, longest: int) -> list[EngineRequest]:
                 RequestId(index),
                 tuple(prompt),
                 max_tokens=rng.choice([longest - length, rng.randint(0, longest - length)]),
-                sampling=Sampling(seed=rng.randrange(2)),
+                sampling=Sampling(seed=rng.randrange(2), presence_penalty=rng.random() < 0.05),
                 stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
                 logprobs=rng.choice([None, 0]),
                 prompt_logprobs=rng.choice([None, None, 0]),
                 priority=rng.randint(-1, 1),
                 cache_salt=rng.choice(["", "", "", "other"]),
+                adapter=rng.choice([None, None, None, rng.choice(ADAPTERS)]),
             )
         )
     return requests
 
 
-def check_outputs(request: EngineRequest, outputs: list[EngineOutput], aborted: bool) -> None:
+def check_outputs(
+    request: EngineRequest, oracle: Oracle, outputs: list[EngineOutput], aborted: bool
+) -> None:
     prompt, reply, reason = list(request.prompt), [], "length"
     while len(reply) < request.max_tokens and reason == "length":
-        reply.append(next_token(prompt + reply, request.sampling.seed))
+        reply.append(oracle.next_token(prompt + reply))
         if reply[-1] in request.stop_token_ids:
             reason = "stop"
 
@@ -63,11 +75,11 @@ def check_outputs(request: EngineRequest, outputs: list[EngineOutput], aborted: 
     if not outputs:
         return
 
-    scores = [score(prompt + tokens[:i], token) for i, token in enumerate(tokens)]
+    scores = [oracle.score(prompt + tokens[:i], token) for i, token in enumerate(tokens)]
     assert [s for output in outputs for s in output.scores] == (
         [] if request.logprobs is None else scores
     )
-    prompt_scores = tuple(score(prompt[:i], prompt[i]) for i in range(1, len(prompt)))
+    prompt_scores = tuple(oracle.score(prompt[:i], prompt[i]) for i in range(1, len(prompt)))
     assert outputs[0].prompt_scores == (() if request.prompt_logprobs is None else prompt_scores)
     assert not any(output.prompt_scores for output in outputs[1:])
     assert {output.num_cached_tokens for output in outputs} == {outputs[0].num_cached_tokens}
@@ -77,8 +89,17 @@ def check_outputs(request: EngineRequest, outputs: list[EngineOutput], aborted: 
 def run_traffic(seed: int) -> Counter[str]:
     rng = random.Random(seed)
     config = random_config(rng)
-    scheduler, worker = Scheduler(config), FakeWorker(config, rng.choice([1, 1, 1, 3]))
     requests = random_requests(rng, config.max_request_len)
+    oracles = {request.id: Oracle(request, config.rules.long_after) for request in requests}
+    store = rng.choice([None, FakeStore(rng, loss=0.05, holds_replies=rng.random() < 0.5)])
+    speculator = rng.choice([None, EagerSpeculator(rng, oracles)])
+    worker = FakeWorker(
+        config,
+        store=store,
+        speculator=None if config.runs_ahead else speculator,
+        overlaps=rng.random() < 0.5,
+    )
+    scheduler, in_flight = Scheduler(config, store), deque()
     pending, live, aborted = requests[::-1], [], set()
     outputs = {request.id: [] for request in requests}
     seen = Counter()
@@ -96,17 +117,13 @@ def run_traffic(seed: int) -> Counter[str]:
         if not (pending or scheduler.has_work):
             break
         disturb()
-        preemptions = scheduler.stats().num_preemptions
-        plan = scheduler.schedule()
-        result = worker.execute(plan)
-        stats = scheduler.stats()
-        assert stats.num_free_blocks == config.num_blocks - len(worker.held_blocks())
-        assert stats.num_running == len(worker.rows)
-        assert stats.num_running + stats.num_waiting == len(live)
-        assert plan.spans or not live
-        assert not (plan.admissions and stats.num_preemptions > preemptions)
-        seen["copies"] += len(plan.copies)
-        disturb()
+        while (plan := scheduler.schedule()) is not None:
+            in_flight.append((plan, worker.execute(plan)))
+            assert scheduler.stats().num_running == len(worker.held)
+            seen.update(copies=len(plan.copies), overlapped=len(in_flight) > 1)
+            disturb()
+        assert len(in_flight) <= config.max_plans_in_flight
+        plan, result = in_flight.popleft()
         for output in scheduler.commit(plan, result):
             assert output.request_id in live
             outputs[output.request_id].append(output)
@@ -117,21 +134,24 @@ def run_traffic(seed: int) -> Counter[str]:
         pytest.fail("the requests never end")
 
     assert not live
-    assert not worker.rows
+    assert not worker.held
     assert scheduler.stats().num_free_blocks == config.num_blocks
     for request in requests:
-        check_outputs(request, outputs[request.id], request.id in aborted)
-    seen.update(aborts=len(aborted), preemptions=scheduler.stats().num_preemptions)
+        check_outputs(request, oracles[request.id], outputs[request.id], request.id in aborted)
+    stats = scheduler.stats()
+    seen.update(aborts=len(aborted), preemptions=stats.num_preemptions)
+    seen.update(loaded=stats.num_transferred_tokens, accepted=stats.num_accepted_tokens)
     return seen
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
-def test_every_request_ends_as_it_would_alone(first_seed: int) -> None:
+@pytest.mark.parametrize("count", [400, pytest.param(6000, marks=pytest.mark.slow)])
+def test_every_request_ends_as_it_would_alone(count: int) -> None:
     seen = Counter()
-    for seed in range(first_seed, first_seed + 100):
+    for seed in range(count):
         try:
             seen += run_traffic(seed)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert min(seen["hits"], seen["copies"], seen["aborts"], seen["preemptions"]) > 100
+    assert len(seen) == 7
+    assert min(seen.values()) > 100

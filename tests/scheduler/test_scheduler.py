@@ -1,10 +1,12 @@
+import random
 from collections.abc import Iterable
 
 import pytest
 
-from tests.support.fake_worker import FakeWorker
-from tokenmill.config.sections import SchedulerConfig, StepLimits
+from tests.support.fake_worker import FakeStore, FakeWorker
+from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
 from tokenmill.errors import InvalidRequestError
+from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineOutput, EngineRequest
 from tokenmill.messages.step import SpanResult, StepResult
 from tokenmill.scheduler.scheduler import Scheduler
@@ -13,9 +15,11 @@ from tokenmill.scheduler.scheduler import Scheduler
 class Rig:
     """A scheduler with blocks of 4 tokens, and a fake worker."""
 
-    def __init__(self, seqs=8, tokens=64, rows=64, blocks=64, caching=True, policy="fcfs") -> None:
-        config = SchedulerConfig(StepLimits(seqs, tokens, rows), blocks, caching, policy, 4)
-        self.scheduler, self.worker = Scheduler(config), FakeWorker(config)
+    def __init__(
+        self, seqs=8, tokens=64, rows=64, blocks=64, caching=True, policy="fcfs", store=None, **more
+    ) -> None:
+        config = SchedulerConfig(StepLimits(seqs, tokens, rows), blocks, caching, policy, 4, **more)
+        self.scheduler, self.worker = Scheduler(config, store), FakeWorker(config, store=store)
         self.outputs: list[EngineOutput] = []
 
     def add(self, request_id: int, prompt: Iterable[int], max_tokens: int = 1, **options) -> None:
@@ -66,7 +70,7 @@ def test_a_prefix_longer_than_a_step_is_computed_once() -> None:
     for index in range(5):
         rig.add(index, [*range(20), 50 + index])
     rig.drain()
-    assert rig.worker.num_computed == 20 + 5
+    assert rig.worker.runner.num_computed == 20 + 5
 
 
 def test_a_hit_leaves_a_token_to_compute() -> None:
@@ -184,3 +188,71 @@ def test_a_long_line_survives_aborts_anywhere() -> None:
             rig.scheduler.abort(victim)
     assert rig.scheduler.stats().num_waiting == 3
     assert rig.drain() == [5, 10_005, 20_005]
+
+
+def test_blocks_that_leave_a_window_are_freed() -> None:
+    rig = Rig(tokens=8, blocks=6, rules=CacheRules((9,)))
+    rig.add(0, range(100), max_tokens=100)
+    assert (rig.drain(), rig.scheduler.stats().num_preemptions) == ([0], 0)
+
+
+def test_groups_with_and_without_a_window_share_the_pool() -> None:
+    rig = Rig(tokens=8, blocks=50 + 2 * 6, rules=CacheRules((None, 9, 9)))
+    with pytest.raises(InvalidRequestError, match="201 tokens"):
+        rig.add(0, range(100), max_tokens=102)
+    rig.add(1, range(100), max_tokens=101)
+    assert rig.drain() == [1]
+
+
+def test_a_hit_needs_only_the_blocks_within_a_window() -> None:
+    rig = Rig(tokens=8, blocks=6, rules=CacheRules((9,)))
+    rig.add(0, range(100))
+    rig.drain()
+    rig.add(1, range(103))
+    assert rig.step() == [(1, 100, 103)]
+
+
+def test_an_encoder_takes_whole_prompts_and_no_hits() -> None:
+    rig = Rig(tokens=16, rules=CacheRules(whole_prompts=True))
+    for index in range(3):
+        rig.add(index, range(7), max_tokens=0)
+    assert [rig.step(), rig.step()] == [[(0, 0, 7), (1, 0, 7)], [(2, 0, 7)]]
+
+
+def test_the_least_recently_used_adapter_gives_up_its_slot() -> None:
+    rig, loads = Rig(num_adapter_slots=2), []
+    for index, name in enumerate([b"a", b"b", b"a", b"c", b"a", b"b"]):
+        rig.add(index, [1], adapter=Adapter(name, {}))
+        rig.step()
+        loads += [(slot, adapter.digest) for slot, adapter in rig.plan.adapters]
+    assert loads == [(0, b"a"), (1, b"b"), (1, b"c"), (1, b"b")]
+
+
+def test_plans_in_flight_split_the_requests_evenly() -> None:
+    rig = Rig(num_stages=3)
+    for index in range(6):
+        rig.add(index, [index], max_tokens=9)
+    plans = list(iter(rig.scheduler.schedule, None))
+    assert [[span.request_id for span in plan.spans] for plan in plans] == [[0, 1], [2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize(("is_constrained", "ends"), [(False, [1, 2]), (True, [1])])
+def test_a_request_runs_ahead_unless_its_next_draw_needs_the_token(is_constrained, ends) -> None:
+    scheduler = Rig(runs_ahead=True).scheduler
+    scheduler.add(EngineRequest(0, (1,), 9), is_constrained)
+    assert [plan.spans[0].end for plan in iter(scheduler.schedule, None)] == ends
+
+
+def test_a_producer_replies_only_once_a_consumer_can_load_the_prompt() -> None:
+    store = FakeStore(random.Random(1), holds_replies=True)
+    producer = Rig(tokens=8, store=store)
+    producer.add(0, range(41))
+    while not producer.outputs:
+        producer.step()
+    assert len(store.entries) == 10
+    consumer = Rig(store=store)
+    for index in range(3):
+        consumer.add(index, range(41))
+    consumer.drain()
+    assert [output.num_cached_tokens for output in consumer.outputs] == [40] * 3
+    assert consumer.scheduler.stats().num_transferred_tokens == 40

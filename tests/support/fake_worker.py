@@ -1,98 +1,193 @@
-"""A worker with no model, which checks every plan and what each cache slot holds."""
+"""The real worker on a runner with no model, which checks every plan and every cache slot."""
 
+import pickle
+import random
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from itertools import pairwise
 
+from tokenmill.backends.batch import NONE, Drawn
+from tokenmill.backends.noise import noise_key
 from tokenmill.config.sections import SchedulerConfig
-from tokenmill.messages.request import EngineRequest, RequestId, TokenScore
-from tokenmill.messages.step import Span, SpanResult, StepPlan, StepResult
+from tokenmill.messages.request import EngineRequest, TokenScore
+from tokenmill.messages.step import StepPlan
+from tokenmill.messages.transfer import KVConnectorOutput
+from tokenmill.worker.table import RequestTable
+from tokenmill.worker.worker import Worker
 
 VOCAB_SIZE = 5
 
 
-def next_token(prefix: Sequence[int], seed: int) -> int:
-    return zlib.crc32(bytes([seed, *prefix])) % VOCAB_SIZE
+def draw(state: bytes, key: int) -> int:
+    return zlib.crc32(state + key.to_bytes(8, "little")) % VOCAB_SIZE
 
 
-def score(prefix: Sequence[int], token: int) -> TokenScore:
-    return TokenScore(token, -float(zlib.crc32(bytes(prefix))), len(prefix), ())
+def logprob(state: bytes) -> float:
+    return -float(zlib.crc32(state) % 2**20)
 
 
-@dataclass
-class _Row:
-    request: EngineRequest
-    tokens: list[int]
-    table: list[int] = field(default_factory=list)
-    cursor: int | None = None
+class Oracle:
+    """What a request gets, worked out with no engine."""
+
+    def __init__(self, request: EngineRequest, long_after: int | None = None) -> None:
+        self._request, self._long_after = request, long_after or 2**31
+
+    def next_token(self, tokens: Sequence[int]) -> int:
+        key = noise_key(self._request.sampling.seed, len(tokens))
+        return draw(self._state(tokens), key)
+
+    def score(self, tokens: Sequence[int], token: int) -> TokenScore:
+        return TokenScore(token, logprob(self._state(tokens)), 0, ())
+
+    def _state(self, tokens: Sequence[int]) -> bytes:
+        adapter = self._request.adapter
+        is_long = max(len(tokens), len(self._request.prompt)) > self._long_after
+        return (adapter.digest if adapter else b"-") + bytes([is_long, *tokens])
 
 
-class FakeWorker:
-    """A slot holds the salt and the whole prefix that was computed into it."""
+class FakeRunner:
+    """A slot holds its group, and the adapter, the token type and the whole prefix of its token."""
 
-    def __init__(self, config: SchedulerConfig, tokens_per_draw: int = 1) -> None:
-        self.rows: dict[RequestId, _Row] = {}
+    def __init__(self, config: SchedulerConfig) -> None:
         self.num_computed = 0
         self._config = config
-        self._tokens_per_draw = tokens_per_draw
-        self._slots: dict[tuple[int, int], tuple[str, bytes]] = {}
+        self._blocks = defaultdict(dict)
+        self._adapters = {NONE: b"-"}
+        self._drawn = None
 
-    def execute(self, plan: StepPlan) -> StepResult:
-        for request_id in plan.releases:
-            del self.rows[request_id]
-        for request, output in plan.admissions:
-            assert request.id not in self.rows
-            self.rows[request.id] = _Row(request, [*request.prompt, *output])
+    def run(self, batch, draws, hidden=None):
+        states = self._compute(batch)
+        self._drawn = drawn = Drawn.blank(draws)
+        for row, index in enumerate(batch.logit_rows):
+            target = draws.targets[row]
+            drawn.token_ids[row] = (
+                draw(states[index], int(draws.noise_keys[row])) if target == NONE else target
+            )
+            drawn.logprobs[row] = logprob(states[index])
+        return lambda: drawn
 
-        for source, target in plan.copies:
-            for offset in range(self._config.block_size):
-                self._slots[target, offset] = self._slots[source, offset]
+    def load_adapter(self, slot, adapter):
+        assert 0 <= slot < self._config.num_adapter_slots
+        self._adapters[slot] = adapter.digest
 
-        limits, spans = self._config.limits, plan.spans
-        assert sorted(span.request_id for span in spans) == sorted(self.rows), "one span each"
-        assert len(self.rows) <= limits.max_num_seqs
-        assert sum(span.end - span.start for span in spans) <= limits.max_num_batched_tokens
-        assert sum(len(span.scored) + span.samples for span in spans) <= limits.max_logit_rows
+    def copy_block(self, source, target):
+        self._blocks[target] = dict(self._blocks[source])
 
-        written = [slot for span in spans for slot in self._write(span)]
-        assert len(set(written)) == len(written)
-        self.num_computed += len(written)
-        return StepResult(tuple(map(self._attend, spans)))
+    def read_blocks(self, blocks):
+        return [pickle.dumps(self._blocks[block]) for block in blocks]
 
-    def held_blocks(self) -> set[int]:
-        return {block for row in self.rows.values() for block in row.table}
+    def write_blocks(self, blocks, data):
+        self._blocks.update(zip(blocks, map(pickle.loads, data), strict=True))
 
-    def _slot(self, row: _Row, position: int) -> tuple[int, int]:
+    def _compute(self, batch):
+        config, limits = self._config, self._config.limits
+        assert len(batch.token_ids) <= limits.max_num_batched_tokens
+        assert len(batch.logit_rows) <= limits.max_logit_rows
+        self.num_computed += len(batch.token_ids)
+        states, written, reads = [], set(), []
+        for row, (first, stop) in zip(batch.span_tables, pairwise(batch.span_offsets), strict=True):
+            assert first < stop
+            tables = batch.block_tables[:, row].tolist()
+            start, end = int(batch.positions[first]), int(batch.positions[stop - 1]) + 1
+            head = self._adapters[batch.token_slots[first]] + bytes([batch.token_types[first]])
+            state = self._slot(tables[0], start - 1)[1] if start else head
+            assert state[:2] == head
+            for position, token in enumerate(batch.token_ids[first:stop].tolist(), start):
+                state += bytes([token if token >= 0 else self._drawn.token_ids[~token]])
+                states.append(state)
+                for group, table in enumerate(tables):
+                    index, offset = divmod(position, config.block_size)
+                    assert 0 <= table[index] < config.num_blocks
+                    assert (table[index], offset) not in written
+                    written.add((table[index], offset))
+                    self._blocks[table[index]][offset] = group, state
+            reads.append((tables, start, end, state))
+        for tables, start, end, state in reads:
+            for group, window in enumerate(config.rules.windows):
+                for position in range(max(0, start + 1 - window) if window else 0, end):
+                    assert self._slot(tables[group], position) == (group, state[: position + 3])
+        return states
+
+    def _slot(self, table, position):
         index, offset = divmod(position, self._config.block_size)
-        assert 0 <= row.table[index] < self._config.num_blocks
-        return row.table[index], offset
+        return self._blocks[table[index]][offset]
 
-    def _write(self, span: Span) -> list[tuple[int, int]]:
-        row = self.rows[span.request_id]
-        assert span.start < span.end <= len(row.tokens)
-        assert row.cursor in (None, span.start)
-        row.cursor = span.end
-        row.table += span.new_blocks
-        slots = [self._slot(row, position) for position in range(span.start, span.end)]
-        for length, slot in enumerate(slots, span.start + 1):
-            self._slots[slot] = row.request.cache_salt, bytes(row.tokens[:length])
-        return slots
 
-    def _attend(self, span: Span) -> SpanResult:
-        row = self.rows[span.request_id]
-        request, tokens = row.request, row.tokens
-        for position in range(span.end):
-            expected = request.cache_salt, bytes(tokens[: position + 1])
-            assert self._slots[self._slot(row, position)] == expected
-        assert all(span.start <= position < span.end for position in span.scored)
-        prompt_scores = [score(tokens[: p + 1], request.prompt[p + 1]) for p in span.scored]
+class FakeWorker(Worker):
+    def __init__(self, config: SchedulerConfig, *, store=None, **options) -> None:
+        self.runner = FakeRunner(config)
+        table = RequestTable(len(config.rules.windows), config.limits.max_num_seqs, 64)
+        connector = store and store.attach(self.runner)
+        super().__init__(self.runner, table, connector=connector, **options)
+        self.held = set()
 
-        drawn, scores = [], []
-        if span.samples:
-            assert span.end == len(tokens)
-            for _ in range(self._tokens_per_draw):
-                drawn.append(next_token(tokens, request.sampling.seed))
-                if request.logprobs is not None:
-                    scores.append(score(tokens, drawn[-1]))
-                tokens.append(drawn[-1])
-        return SpanResult(tuple(drawn), tuple(scores), tuple(prompt_scores))
+    def begin(self, plan: StepPlan, incoming=None):
+        self.held -= set(plan.releases)
+        for admission in plan.admissions:
+            assert admission.request.id not in self.held
+            assert admission.request.adapter is None, "weights travel once, with their slot"
+            self.held.add(admission.request.id)
+        assert len({span.request_id for span in plan.spans}) == len(plan.spans)
+        return super().begin(plan, incoming)
+
+
+class FakeStore:
+    """Both sides of a connector that is slow, and loses blocks."""
+
+    def __init__(self, rng: random.Random, *, loss=0.0, holds_replies=False) -> None:
+        self.entries, self.holds_replies = {}, holds_replies
+        self._rng, self._loss, self._pending = rng, loss, []
+
+    def should_load(self, num_tokens):
+        return True
+
+    should_save = should_load
+
+    def attach(self, blocks):
+        self._blocks = blocks
+        return self
+
+    def start(self, transfers):
+        for transfer in transfers:
+            saving = transfer.direction == "save"
+            self._pending.append((transfer, saving and self._blocks.read_blocks(transfer.blocks)))
+
+    def poll(self, timeout):
+        finished, failed = [], []
+        while self._pending and self._rng.random() < 0.5:
+            transfer, data = self._pending.pop(self._rng.randrange(len(self._pending)))
+            count = 0
+            for block, name in zip(transfer.blocks, transfer.hashes, strict=True):
+                if self._rng.random() < self._loss or not (data or name in self.entries):
+                    break
+                if data:
+                    self.entries[name] = data[count]
+                else:
+                    self._blocks.write_blocks([block], [self.entries[name]])
+                count += 1
+            if count == len(transfer.blocks):
+                finished.append(transfer.id)
+            else:
+                failed.append((transfer.id, count))
+        return KVConnectorOutput(tuple(finished), tuple(failed))
+
+
+class EagerSpeculator:
+    """Sends every guess, whatever it costs."""
+
+    def __init__(self, rng, oracles) -> None:
+        self._rng, self._oracles, self._tokens = rng, oracles, {}
+
+    def follow(self, plan: StepPlan) -> None:
+        for request, output, *_ in plan.admissions:
+            self._tokens[request.id] = [*request.prompt, *output]
+
+    def add_drafts(self, plan, results, seconds):
+        for span, result in zip(plan.spans, results, strict=True):
+            tokens, drafts = self._tokens[span.request_id], []
+            tokens += result.token_ids
+            for _ in range(self._rng.randrange(6) if result.token_ids else 0):
+                token = self._oracles[span.request_id].next_token(tokens + drafts)
+                drafts.append((token + (self._rng.random() < 0.3)) % VOCAB_SIZE)
+            yield result._replace(drafts=tuple(drafts))

@@ -209,8 +209,9 @@ class Scheduler:
 
     def _must_wait(self, state: RequestState, run: Run) -> bool:
         """For a request all of whose known tokens are planned: whether it sits this step out."""
-        num_replied = len(state.tokens) + run.num_awaited - len(state.request.prompt)
-        return not self._config.runs_ahead or num_replied >= state.request.max_tokens
+        request = state.request
+        is_ending = len(state.tokens) + 1 >= len(request.prompt) + request.max_tokens
+        return is_ending or not self._config.runs_ahead
 
     def _grant(self, state: RequestState, run: Run, step: _Step, spare: int) -> None:
         """The longest span that leaves a position and a row for each of `spare` other requests."""

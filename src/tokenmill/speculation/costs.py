@@ -6,6 +6,7 @@ from collections import deque
 
 _SAMPLES = 5
 _REFIT_EVERY = 8
+_EXACT_BITS = 4
 
 
 class StepCosts:
@@ -23,7 +24,7 @@ class StepCosts:
         self._num_steps = 0
 
     def record(self, num_tokens: int, seconds: float) -> None:
-        spare_bits = max(0, num_tokens.bit_length() - 4)
+        spare_bits = max(0, num_tokens.bit_length() - _EXACT_BITS)
         size = num_tokens >> spare_bits << spare_bits
         samples = self._samples.setdefault(size, deque(maxlen=_SAMPLES))
         samples.append(seconds * size / num_tokens)
@@ -35,12 +36,23 @@ class StepCosts:
         """0 before any step has run."""
         sizes, seconds = self._sizes, self._seconds
         right = bisect.bisect_left(sizes, num_tokens)
-        if not sizes or right == 0:
-            return seconds[0] * (1 + num_tokens / sizes[0]) / 2 if sizes else 0.0
-        if right == len(sizes):  # Somewhere between free and proportional, until it is tried.
-            return seconds[-1] * (1 + num_tokens / sizes[-1]) / 2
+        if not sizes:
+            return 0.0
+        if right in (0, len(sizes)):  # Halfway between flat and proportional, until it is tried.
+            nearest = max(0, right - 1)
+            return seconds[nearest] * (1 + num_tokens / sizes[nearest]) / 2
         share = (num_tokens - sizes[right - 1]) / (sizes[right] - sizes[right - 1])
         return seconds[right - 1] + share * (seconds[right] - seconds[right - 1])
+
+    def margin(self, num_tokens: int, count: int) -> float:
+        """The seconds for each of `count` more tokens.
+
+        Between two measured sizes the estimate is only an upper bound. A small size that has never
+        run is therefore offered at half price, or its true cost would never be known.
+        """
+        seconds = (self(num_tokens + count) - self(num_tokens)) / count
+        is_untried = num_tokens + 1 < 2**_EXACT_BITS and num_tokens + 1 not in self._samples
+        return seconds / 2 if is_untried else seconds
 
     def _fit(self) -> None:
         hull: list[tuple[int, float]] = []

@@ -106,8 +106,7 @@ class Speculator:
         num_tokens, expected, drafting = num_spans, float(num_spans), 0.0
         for depth in range(self._max_drafts):
             rate = expected / (costs(num_tokens) + drafting)
-            added = (costs(num_tokens + len(reach)) - costs(num_tokens)) / len(reach)
-            price = max(rate * added, _LEAST_CHANCE)
+            price = max(rate * costs.margin(num_tokens, len(reach)), _LEAST_CHANCE)
             chosen = self._worth_guessing(reach, rate, price)
             if not chosen and not depth:
                 chosen = self._probe(contexts)

@@ -47,7 +47,7 @@ class Worker:
         """Start a step. Call the results in order, each once. A last stage gives `StepResult`."""
         self._apply(plan)
         outcome = self._launch(plan, incoming)
-        connector, earlier = self._connector, incoming and incoming.kv_connector_output
+        connector, earlier = self._connector, incoming.kv_connector_output if incoming else None
         if connector is None:
             return lambda: outcome(earlier)
         connector.start(plan.transfers)

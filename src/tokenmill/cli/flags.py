@@ -51,7 +51,7 @@ def as_flags(options: type, groups: Mapping[str, str], rank: int) -> type:
     """A view of a dataclass for cyclopts, which keeps its own package free of flag syntax.
 
     Calling the view makes an `options`. `groups` gives each heading of the help page the names
-    of its fields, and `rank` is the sort key of the first heading.
+    of its fields; the first also gets those that are not named, and has the sort key `rank`.
     """
     headings = [Group(title, sort_key=place) for place, title in enumerate(groups, rank)]
     group_of = {name: group for group in headings for name in groups[group.name].split()}
@@ -71,7 +71,12 @@ def as_flags(options: type, groups: Mapping[str, str], rank: int) -> type:
     def construct(_: type, /, **values: object) -> object:
         return options(**values)
 
-    members = {"__annotations__": annotations, "__new__": construct}
+    members = {
+        "__annotations__": annotations,
+        "__new__": construct,
+        # Once pydantic is imported, cyclopts has it check that each value is of its own type.
+        "__get_pydantic_core_schema__": staticmethod(lambda *_: {"type": "any"}),
+    }
     return type(f"{options.__name__}Flags", (options,), members)
 
 

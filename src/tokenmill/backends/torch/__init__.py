@@ -1,1 +1,1 @@
-"""Eager PyTorch: the readable reference for every kernel."""
+"""PyTorch: the readable reference for every kernel, and the way to accelerators."""

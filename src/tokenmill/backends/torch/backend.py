@@ -1,75 +1,156 @@
-"""Runs a model's `forward` eagerly."""
+"""Runs a model's `forward` on any PyTorch device, and waits for each step."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.batch import Drawn, Draws, ForwardBatch, Ints
-from tokenmill.backends.ops import AttentionSpec, Model
+from tokenmill.backends.batch import Drawn, Draws, Floats, ForwardBatch, Ints
+from tokenmill.backends.group import Group
+from tokenmill.backends.ops import Model, ModelBuilder
+from tokenmill.backends.torch.cache import block_bytes
+from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.sampler import sample
-from tokenmill.config.sections import BLOCK_SIZE, BackendConfig, StepLimits
-from tokenmill.errors import ConfigError, EngineStoppedError
+from tokenmill.config.machine import Machine
+from tokenmill.config.sections import BackendConfig, StepLimits
+from tokenmill.errors import EngineStoppedError
+from tokenmill.messages.adapter import Adapter
 
-_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+DTYPES: Mapping[str, torch.dtype] = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+
+Forward = Callable[[ForwardBatch[Tensor], Tensor | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Device:
+    """What differs between the devices that this backend runs on."""
+
+    place: torch.device
+    auto_dtype: torch.dtype
+    kernels: Kernels
+    free_memory: Callable[[], int]
+
+
+def load_on_cpu(config: BackendConfig, build: ModelBuilder, group: Group) -> "TorchBackend":
+    """`dtype="auto"` is float32, since this is the reference."""
+    device = Device(torch.device("cpu"), torch.float32, Kernels(), Machine().available_memory)
+    return TorchBackend(device, config, build, group)
 
 
 class TorchBackend:
-    """Computes in float32 unless a 16-bit `dtype` is named, since it is the reference."""
+    overlaps = False
 
-    def __init__(self, config: BackendConfig) -> None:
-        if config.quantization:
-            raise ConfigError(f"quantization={config.quantization!r} needs backend='cpu'")
-        self._dtype = _DTYPES.get(config.dtype, torch.float32)
-        self._num_threads = config.num_threads
-        self.ops = TorchOps(self._dtype)
-        self.arithmetic = f"torch {torch.__version__}, {self._dtype}"
+    def __init__(
+        self, device: Device, config: BackendConfig, build: ModelBuilder, group: Group
+    ) -> None:
+        self._device = device
+        self._config = config
+        self.ops = TorchOps(
+            DTYPES.get(config.dtype, device.auto_dtype),
+            device.place,
+            quantization=config.quantization,
+            adapters=config.adapters,
+            group=group,
+            kernels=device.kernels,
+        )
+        with _threads(config.num_threads):
+            self.model: Model[Tensor] = build(self.ops)
 
-    def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
-        numbers = sum(2 * BLOCK_SIZE * spec.num_kv_heads * spec.head_dim for spec in specs)
-        return numbers * self._dtype.itemsize
+    @property
+    def arithmetic(self) -> str:
+        dtype = str(self.ops.dtype).removeprefix("torch.")
+        widths = " and ".join(f"int{bits}" for bits in sorted(self.ops.weights.integer_widths))
+        name = f"torch {torch.__version__} on {self.ops.device.type}, {dtype}"
+        return f"{name}, {widths} weights" if widths else name
 
-    def start(self, model: Model[Tensor], limits: StepLimits, num_blocks: int) -> "TorchRunner":
-        for spec in model.attention_specs:
-            shape = (2, num_blocks * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim)
-            self.ops.caches.append(torch.empty(shape, dtype=self._dtype))
-        return TorchRunner(model, self.ops.caches, self._num_threads)
+    @property
+    def block_bytes(self) -> int:
+        return block_bytes(self.model.caches, self.ops.dtype)
+
+    def spare_memory(self, limits: StepLimits) -> int:
+        """Less an estimate, since PyTorch allocates as it goes."""
+        weights = self.ops.weights
+        vocabulary = max((len(table.values) for table in weights.tables.values()), default=0)
+        activations = 8 * limits.max_num_batched_tokens * weights.widest
+        logits = 2 * limits.max_logit_rows * vocabulary
+        return max(0, self._device.free_memory() - 4 * (activations + logits))
+
+    def start(self, limits: StepLimits, num_blocks: int) -> "TorchRunner":
+        self.ops.allocate_caches(self.model.caches, num_blocks)
+        return TorchRunner(self.model.forward, self.ops, self._config.num_threads)
 
 
 class TorchRunner:
-    def __init__(self, model: Model[Tensor], caches: Sequence[Tensor], num_threads: int) -> None:
-        self._caches = caches
-        self._model: Model[Tensor] | None = model
+    def __init__(self, forward: Forward, ops: TorchOps, num_threads: int) -> None:
+        self._loaded: tuple[Forward, TorchOps] | None = forward, ops
         self._num_threads = num_threads
 
-    def run(self, batch: ForwardBatch[Ints], draws: Draws) -> Drawn:
-        if self._model is None:
-            raise EngineStoppedError("the engine is closed")
-        # The thread count belongs to the whole process, so it is only borrowed.
-        outside = torch.get_num_threads()
-        torch.set_num_threads(self._num_threads)
-        try:
-            with torch.inference_mode():
-                return sample(self._model.forward(as_tensors(batch)), draws)
-        finally:
-            torch.set_num_threads(outside)
+    def run(
+        self, batch: ForwardBatch[Ints], draws: Draws, hidden: Floats | None = None
+    ) -> Callable[[], Drawn]:
+        with _threads(self._num_threads):
+            drawn = sample(self._forward(batch, hidden), draws)
+        return lambda: drawn
+
+    def forward(self, batch: ForwardBatch[Ints], hidden: Floats | None = None) -> Floats:
+        with _threads(self._num_threads):
+            output: Floats = self._forward(batch, hidden).numpy().copy()
+        return output
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        self._open()[1].load_adapter(slot, adapter)
 
     def copy_block(self, source: int, target: int) -> None:
-        for cache in self._caches:
-            blocks = cache.view(2, -1, BLOCK_SIZE, *cache.shape[2:])
-            blocks[:, target] = blocks[:, source]
+        self._open()[1].cache.copy_block(source, target)
+
+    def read_blocks(self, blocks: Sequence[int]) -> NDArray[np.uint8]:
+        return self._open()[1].cache.read_blocks(blocks)
+
+    def write_blocks(self, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+        self._open()[1].cache.write_blocks(blocks, data)
 
     def close(self) -> None:
-        self._model, self._caches = None, ()
+        if self._loaded is not None:
+            self._loaded[1].cache.pools.clear()
+        self._loaded = None
+
+    def _forward(self, batch: ForwardBatch[Ints], hidden: Floats | None) -> Tensor:
+        """On the host, in float32."""
+        forward, ops = self._open()
+        with torch.inference_mode():
+            given = None if hidden is None else torch.tensor(hidden).to(ops.device, ops.dtype)
+            return forward(as_tensors(batch, ops.device), given).cpu().float()
+
+    def _open(self) -> tuple[Forward, TorchOps]:
+        if self._loaded is None:
+            raise EngineStoppedError("the engine is closed")
+        return self._loaded
 
 
-def as_tensors(batch: ForwardBatch[Ints]) -> ForwardBatch[Tensor]:
-    return ForwardBatch(
-        token_ids=torch.from_numpy(batch.token_ids),
-        positions=torch.from_numpy(batch.positions),
-        span_offsets=torch.from_numpy(batch.span_offsets),
-        span_tables=torch.from_numpy(batch.span_tables),
-        block_tables=torch.from_numpy(batch.block_tables),
-        logit_rows=torch.from_numpy(batch.logit_rows),
-    )
+def as_tensors(
+    batch: ForwardBatch[Ints], device: torch.device | str = "cpu"
+) -> ForwardBatch[Tensor]:
+    arrays = (getattr(batch, field.name) for field in fields(batch))
+    return ForwardBatch(*(torch.from_numpy(array).to(device).contiguous() for array in arrays))
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """The thread count belongs to the whole process, so it is only borrowed."""
+    outside = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(outside)

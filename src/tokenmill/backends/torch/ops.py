@@ -1,104 +1,186 @@
-"""`Ops` in plain PyTorch."""
+"""`Ops` on PyTorch: it puts weights on a device, and leaves the arithmetic to `Kernels`."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from tokenmill.backends.batch import Floats, ForwardBatch
-from tokenmill.backends.ops import AttentionSpec
-from tokenmill.backends.torch.attention import paged_attention, rotate
+from tokenmill.backends.batch import ForwardBatch
+from tokenmill.backends.group import Alone, Group
+from tokenmill.backends.specs import (
+    Activation,
+    AttentionSpec,
+    CachePlace,
+    CacheSpec,
+    ExpertsSpec,
+    NormSpec,
+    Pooling,
+    Projection,
+    RotarySpec,
+)
+from tokenmill.backends.torch.adapters import AdapterSlots
+from tokenmill.backends.torch.attention import cap
+from tokenmill.backends.torch.cache import PagedCache
+from tokenmill.backends.torch.kernels import ACTIVATIONS, Attention, Experts, Kernels, Norm
+from tokenmill.backends.torch.rows import gather_rows, pool
+from tokenmill.backends.torch.weights import Matrix, Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.config.args import Quantization
+from tokenmill.config.sections import AdapterLimits
+from tokenmill.messages.adapter import Adapter
+
+Linear = Callable[[Tensor, Tensor], Tensor]
 
 
 class TorchOps:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._tables: dict[str, Tensor] = {}
-        self._num_attention_layers = 0
-        self.caches: list[Tensor] = []
-        """One per attention layer, added once their size is known."""
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: torch.device | str = "cpu",
+        *,
+        quantization: Quantization | None = None,
+        adapters: AdapterLimits | None = None,
+        group: Group | None = None,
+        kernels: Kernels | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.device = torch.device(device)
+        self.weights = Weights(dtype, self.device, quantization)
+        self.cache = PagedCache(self.device)
+        self._adapters = AdapterSlots(adapters or AdapterLimits(), dtype, self.device)
+        self._kernels = kernels or Kernels()
+        group = group or Alone()
+        self._group_name = group.name if group.size > 1 else None
 
-    def embedding(self, table: StoredTensor) -> Callable[[Tensor], Tensor]:
-        rows = self._table(table)
-        return lambda token_ids: rows[token_ids]
+    def allocate_caches(
+        self, specs: Sequence[CacheSpec], num_blocks: int, dtype: torch.dtype | None = None
+    ) -> None:
+        """Before the first forward pass, and again to change their size."""
+        self.cache.allocate(specs, num_blocks, dtype or self.dtype)
 
-    def rotary(self, frequencies: Floats, magnitude: float) -> Callable[[Tensor], Tensor]:
-        per_position = torch.tensor(frequencies)
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        self._adapters.load(slot, adapter)
 
-        def layer(positions: Tensor) -> Tensor:
-            angles = positions[:, None].float() * per_position
+    def embedding(self, table: StoredTensor, scale: float = 1.0) -> Callable[[Tensor], Tensor]:
+        matrix, dtype = self.weights.table(table), self.dtype
+
+        def layer(ids: Tensor) -> Tensor:
+            x = matrix.rows(ids).dense(dtype)
+            return x if scale == 1 else x * scale
+
+        return layer
+
+    def rotary(self, spec: RotarySpec) -> Callable[[ForwardBatch[Tensor]], Tensor]:
+        frequencies = torch.tensor(spec.frequencies, dtype=torch.float32, device=self.device)
+        magnitude = float(spec.magnitude)
+
+        def layer(batch: ForwardBatch[Tensor]) -> Tensor:
+            per_position = frequencies if len(frequencies) == 1 else frequencies[batch.token_types]
+            angles = batch.positions[:, None].float() * per_position
             return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
         return layer
 
-    def norm(self, weight: StoredTensor, eps: float) -> Callable[[Tensor], Tensor]:
-        gain = self._load(weight).float()
-        return lambda x: functional.rms_norm(x.float(), [len(gain)], gain, eps).to(x.dtype)
+    def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]:
+        kernels, norm = self._kernels, self._norm(spec)
+        return lambda x: kernels.norm(x, norm)
 
     def add_norm(
-        self, weight: StoredTensor, eps: float
+        self, spec: NormSpec, scale: float = 1.0
     ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        norm = self.norm(weight, eps)
+        kernels, norm = self._kernels, self._norm(spec)
+        return lambda x, residual: kernels.add_norm(x, residual, norm, scale)
 
-        def layer(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-            total = x + residual
-            return norm(total), total
+    def linear(self, *parts: Projection, activation: Activation | None = None) -> Linear:
+        layer = self._linear(parts, self.weights.side_by_side([part.weight for part in parts]))
+        if activation is None:
+            return layer
+        activate = ACTIVATIONS[activation]
+        return lambda x, slots: activate(layer(x, slots))
 
-        return layer
+    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
+        kernels, both = self._kernels, self.linear(gate, up)
+        return lambda x, slots: kernels.gated(both(x, slots), activation)
 
-    def linear(self, *parts: StoredTensor) -> Callable[[Tensor], Tensor]:
-        weight = torch.cat([self._load(part) for part in parts])
-        return lambda x: functional.linear(x, weight)
+    def head(
+        self, projection: Projection, scale: float = 1.0, soft_cap: float | None = None
+    ) -> Linear:
+        layer = self._linear([projection], [self.weights.table(projection.weight)])
+        if scale == 1 and soft_cap is None:
+            return layer
+        return lambda x, slots: cap(layer(x, slots).float() * scale, soft_cap)
 
-    def gated_linear(self, gate: StoredTensor, up: StoredTensor) -> Callable[[Tensor], Tensor]:
-        both = self.linear(gate, up)
-
-        def layer(x: Tensor) -> Tensor:
-            gates, values = both(x).chunk(2, dim=-1)
-            return functional.silu(gates) * values
-
-        return layer
-
-    def head(self, weight: StoredTensor) -> Callable[[Tensor], Tensor]:
-        table = self._table(weight)
-        return lambda x: functional.linear(x, table)
+    def experts(self, spec: ExpertsSpec) -> Callable[[Tensor], Tensor]:
+        stack, mlps = self.weights.stack, spec.experts
+        experts = Experts(
+            router=self.weights.floats(spec.router, torch.float32),
+            gate=stack([mlp.gate.weight for mlp in mlps if mlp.gate is not None]),
+            up=stack([mlp.up.weight for mlp in mlps]),
+            down=stack([mlp.down.weight for mlp in mlps]),
+            activation=mlps[0].activation,
+            top_k=spec.top_k,
+            renormalize=spec.renormalize,
+        )
+        kernels = self._kernels
+        return lambda x: kernels.experts(x, experts)
 
     def attention(
-        self, spec: AttentionSpec
-    ) -> Callable[[Tensor, Tensor, ForwardBatch[Tensor]], Tensor]:
-        index, caches = self._num_attention_layers, self.caches
-        self._num_attention_layers += 1
-        sizes = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+        self, spec: AttentionSpec, place: CachePlace
+    ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
+        norms = (None if n is None else self._norm(n) for n in (spec.query_norm, spec.key_norm))
+        layer = Attention(spec, place.group, *norms)
+        kernels, pools, index = self._kernels, self.cache.pools, place.cache
+        return lambda qkv, angles, batch: kernels.attention(qkv, angles, batch, pools[index], layer)
 
-        def layer(qkv: Tensor, angles: Tensor, batch: ForwardBatch[Tensor]) -> Tensor:
-            heads = qkv.reshape(qkv.shape[0], sum(sizes), spec.head_dim)
-            query, key, value = torch.split(heads, sizes, dim=1)
-            out = query.new_empty(query.shape)
-            paged_attention(
-                out,
-                rotate(query, angles),
-                rotate(key, angles),
-                value,
-                caches[index],
-                batch.positions,
-                batch.span_offsets,
-                batch.span_tables,
-                batch.block_tables,
-                spec.scale,
-            )
-            return out.flatten(1)
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        return self._kernels.add(x, residual, scale)
+
+    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return gather_rows(x, rows)
+
+    def pool(self, x: Tensor, pooling: Pooling, batch: ForwardBatch[Tensor]) -> Tensor:
+        return pool(x, batch.logit_rows, batch.positions, pooling)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self._group_name is None:
+            return x
+        collectives = torch.ops._c10d_functional
+        total: Tensor = collectives.wait_tensor(collectives.all_reduce(x, "sum", self._group_name))
+        return total
+
+    def _norm(self, spec: NormSpec) -> Norm:
+        bias = None if spec.bias is None else self.weights.floats(spec.bias, torch.float32)
+        weight = self.weights.floats(spec.weight, torch.float32)
+        return Norm(weight, bias, float(spec.eps), spec.centered)
+
+    def _linear(self, parts: Sequence[Projection], matrices: Sequence[Matrix]) -> Linear:
+        """`matrices` is one for all parts, or one for each."""
+        kernels = self._kernels
+        shares = [parts] if len(matrices) == 1 else [[part] for part in parts]
+        products = list(zip(matrices, map(self._bias, shares), strict=True))
+        starts = itertools.accumulate((part.weight.shape[0] for part in parts), initial=0)
+        deltas = [
+            (start, reserved)
+            for part, start in zip(parts, starts, strict=False)
+            if (reserved := self._adapters.reserve(part)) is not None
+        ]
+
+        def layer(x: Tensor, slots: Tensor) -> Tensor:
+            outputs = [kernels.product(x, matrix, bias) for matrix, bias in products]
+            y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+            return kernels.add_deltas(y, x, slots, deltas) if deltas else y
 
         return layer
 
-    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x[rows]
-
-    def _load(self, tensor: StoredTensor) -> Tensor:
-        return torch.from_numpy(tensor.read_float32()).to(self._dtype)
-
-    def _table(self, tensor: StoredTensor) -> Tensor:
-        if tensor.name not in self._tables:
-            self._tables[tensor.name] = self._load(tensor)
-        return self._tables[tensor.name]
+    def _bias(self, parts: Sequence[Projection]) -> Tensor | None:
+        if all(part.bias is None for part in parts):
+            return None
+        return torch.cat(
+            [
+                torch.zeros(part.weight.shape[0], dtype=self.dtype, device=self.device)
+                if part.bias is None
+                else self.weights.floats(part.bias)
+                for part in parts
+            ]
+        )

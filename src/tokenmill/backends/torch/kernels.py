@@ -1,0 +1,167 @@
+"""The arithmetic of every layer, in plain PyTorch. A device overrides what it does faster."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill.backends.batch import ForwardBatch
+from tokenmill.backends.specs import Activation, AttentionSpec
+from tokenmill.backends.torch.adapters import Slots
+from tokenmill.backends.torch.attention import paged_attention, rotate
+from tokenmill.backends.torch.opaque import opaque
+from tokenmill.backends.torch.weights import Matrix
+
+ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "tanh": torch.tanh,
+}
+
+
+class Norm(NamedTuple):
+    """A `NormSpec` with its weights on the device, in float32."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool
+
+
+class Attention(NamedTuple):
+    spec: AttentionSpec
+    group: int
+    query_norm: Norm | None
+    key_norm: Norm | None
+
+
+class Experts(NamedTuple):
+    """An `ExpertsSpec` on the device. Each matrix is a stack."""
+
+    router: Tensor
+    """[experts, inputs], float32."""
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation
+    top_k: int
+    renormalize: bool
+
+
+class Kernels:
+    """Methods are traced once for all counts of rows, so only `opaque` code may depend on one."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        wide = x.float()
+        if norm.centered:
+            wide = wide - wide.mean(dim=-1, keepdim=True)
+        wide = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+        return (wide if norm.bias is None else wide + norm.bias).to(x.dtype)
+
+    def add(self, x: Tensor, residual: Tensor, scale: float) -> Tensor:
+        return residual + (x if scale == 1 else x * scale)
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, norm: Norm, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        total = self.add(x, residual, scale)
+        return self.norm(total, norm), total
+
+    def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(x, matrix.dense(x.dtype), bias)
+
+    def add_deltas(
+        self, y: Tensor, x: Tensor, slots: Tensor, deltas: Sequence[tuple[int, Slots]]
+    ) -> Tensor:
+        """Add to `y`, which may be overwritten, each delta from its first column on."""
+        for start, (down, up) in deltas:
+            count, rank, outputs = up.shape
+            owners = torch.arange(count * rank, device=x.device) // rank
+            low = torch.where(owners == slots[:, None], functional.linear(x, down.flatten(0, 1)), 0)
+            y[:, start : start + outputs] += low @ up.flatten(0, 1)
+        return y
+
+    def gated(self, both: Tensor, activation: Activation) -> Tensor:
+        """`both` is the gates, then the values."""
+        gates, values = both.chunk(2, dim=-1)
+        return ACTIVATIONS[activation](gates) * values
+
+    def route(self, x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+        """Each token's weights and the experts that they are for, both [tokens, top_k]."""
+        logits = functional.linear(x.float(), experts.router)
+        chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, : experts.top_k]
+        weights = logits.softmax(dim=-1).gather(1, chosen)
+        if experts.renormalize:
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+        return weights, chosen
+
+    def experts(self, x: Tensor, experts: Experts) -> Tensor:
+        out = torch.empty_like(x)
+        weights, chosen = self.route(x, experts)
+        stacks = [experts.gate, experts.up, experts.down]
+        grids = [field for stack in stacks for field in stack[1:]]
+        _mix(out, x, weights, chosen, [s.values for s in stacks], grids, experts.activation)
+        return out
+
+    def attention(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        batch: ForwardBatch[Tensor],
+        cache: Tensor,
+        layer: Attention,
+    ) -> Tensor:
+        spec = layer.spec
+        sizes = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+        heads = qkv.reshape(qkv.shape[0], sum(sizes), spec.head_dim)
+        query, key, value = torch.split(heads, sizes, dim=1)
+        if layer.query_norm is not None and layer.key_norm is not None:
+            query, key = self.norm(query, layer.query_norm), self.norm(key, layer.key_norm)
+        if angles is not None:
+            query, key = rotate(query, angles), rotate(key, angles)
+        out = qkv.new_empty((qkv.shape[0], spec.num_heads * spec.head_dim))
+        self.paged_attention(
+            out,
+            query,
+            key,
+            value,
+            cache,
+            batch.positions,
+            batch.span_offsets,
+            batch.span_tables,
+            batch.block_tables,
+            layer.group,
+            spec.scale,
+            spec.window,
+            spec.soft_cap,
+            spec.causal,
+        )
+        return out
+
+    paged_attention = staticmethod(paged_attention)
+
+
+@opaque("mix_experts", mutates=("out",), splits=True)
+def _mix(
+    out: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    values: Sequence[Tensor],
+    grids: Sequence[Tensor | None],
+    activation: str,
+) -> None:
+    """An op takes no tuples, so the three stacks come as their `values`, and their other fields."""
+    stacks = [Matrix(stack, *grids[3 * i : 3 * i + 3]) for i, stack in enumerate(values)]
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for expert in sorted(set(chosen.flatten().tolist())):
+        rows, places = (chosen == expert).nonzero(as_tuple=True)
+        gate, up, down = (stack.select(expert).dense(x.dtype) for stack in stacks)
+        inner = ACTIVATIONS[activation](x[rows] @ gate.T) * (x[rows] @ up.T)
+        total[rows] += (inner @ down.T) * weights[rows, places, None]
+    out.copy_(total)

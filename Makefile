@@ -13,7 +13,7 @@ CONFIGURE = $(BIN)/cmake -S . --log-level=WARNING -B
 MODULE = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
 	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 KERNEL_TESTS = $(BIN)/python -m pytest -p tests.native.plugin \
-	tests/backends/test_ops.py tests/backends/test_sampling.py $(ARGS)
+	$(patsubst %,tests/backends/test_%.py,ops same_bits cpu_runner sampling) $(ARGS)
 # Checks that are calls, and none on the scopes of locals, keep the code small.
 SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
 	-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0

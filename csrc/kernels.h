@@ -22,6 +22,9 @@ constexpr int kRowAlignment = 16;
 // A packed matrix pads its inputs with zeros to a multiple of this.
 constexpr int kInputAlignment = 32;
 
+// The rank of an adapter is padded with zeros to a multiple of this.
+constexpr int kRankAlignment = 4;
+
 // kInt8 holds any codes. kBoundedInt8 holds only those of our own quantizer, and is faster on AVX2.
 enum class Format {
   kFloat32,
@@ -44,7 +47,8 @@ struct Matrix {
   bool has_offsets;
   bool gated;  // Holds a gate and an up projection, of `outputs` each.
   std::byte* data;
-  const float* input_scales;  // Padded with ones.
+  const float* input_scales;   // Padded with ones.
+  const int32_t* input_order;  // Column j multiplies input `input_order[j]`. Null for in order.
 };
 
 // A row-major [rows, inputs] source of weights, possibly unaligned.
@@ -69,14 +73,69 @@ struct Placement {
 };
 
 struct Rows {
+  // Always inlined, since every instruction set shares this type.
+  __attribute__((always_inline)) float* row(size_t index) const { return data + index * stride; }
+
   float* data;
   int count, width;
   size_t stride;
 };
 
+// See `ForwardBatch` in backends/batch.py. Kernels get the block tables of one group.
 struct Batch {
-  int tokens, spans, logit_count, table_width;
-  const int32_t *token_ids, *positions, *span_offsets, *span_tables, *block_tables, *logit_rows;
+  int tokens, spans, logit_count, table_groups, table_rows, table_width;
+  const int32_t *token_ids, *positions, *token_types, *token_slots;
+  const int32_t *span_offsets, *span_tables, *block_tables, *logit_rows, *logit_slots;
+};
+
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kTanh };
+
+// What happens to the sums of a product, in this order. A gated matrix activates only its gate.
+struct Finish {
+  const float* bias = nullptr;  // [outputs], or if gated [2, outputs].
+  Activation activation = Activation::kNone;
+  float scale = 1;
+  float soft_cap = 0;  // 0 for none.
+};
+
+// Every slot's delta for one projection: `(x @ down.T * gains) @ up.T`. Both matrices are float16,
+// in strips of kRowAlignment outputs. A slot has room for `max_rank`, and fills it from the start.
+struct DeltaSlots {
+  Placement placement;
+  int outputs;
+  const int32_t* ranks;  // [slots], 0 for no delta.
+  const float* gains;    // [slots][max_rank]
+  const Half* down;      // [slots][strip of ranks][input][kRowAlignment]
+  const Half* up;        // [slots][strip of outputs][rank][kRowAlignment]
+};
+
+// The projections of a matrix that adapters can change.
+struct Adapters {
+  const DeltaSlots* parts;
+  int count;            // 0 if no row has an adapter.
+  int slots, max_rank;  // The latter is a multiple of kRowAlignment.
+  const int32_t* row_slots;
+};
+
+// See `ExpertsSpec` in backends/specs.py.
+struct Experts {
+  const Matrix *gate_up, *down;
+  int count, top_k;
+  bool renormalize;
+  Activation activation;
+};
+
+// See `NormSpec` there.
+struct Norm {
+  const float *gain, *bias;
+  float eps;
+  bool centered;
+};
+
+// sum = residual + x * scale
+struct Addition {
+  Rows residual, sum;
+  float scale;
 };
 
 // The cache is [KV head][block][keys, values], in float16. Keys are [dim][token], so that tokens
@@ -86,6 +145,10 @@ struct Attention {
   float scale;
   Half* cache;
   int blocks;
+  int window = 0;      // 0 for none.
+  float soft_cap = 0;  // 0 for none.
+  bool causal = true;
+  Norm query_norm = {}, key_norm = {};  // Without a gain for none.
 };
 
 // See `Draws` and `Drawn` in backends/batch.py.
@@ -109,10 +172,11 @@ struct Kernels {
   // False if a weight is not finite, or is too large for the format.
   bool (*pack_floats)(Pool&, const Matrix&, const FloatSource&, Placement);
   void (*pack_codes)(Pool&, const Matrix&, const CodeSource&, Placement);
-  void (*embed)(Pool&, const Matrix&, const int32_t* token_ids, Rows out);
-  void (*matmul)(Pool&, const Matrix&, Rows x, Rows out);
-  // With `residual.data` set, norms `sum = x + residual`.
-  void (*norm)(Pool&, const float* gain, float eps, Rows x, Rows residual, Rows sum, Rows out);
+  void (*embed)(Pool&, const Matrix&, const int32_t* ids, float scale, Rows out);
+  void (*matmul)(Pool&, const Matrix&, const Finish&, const Adapters&, Rows x, Rows out);
+  void (*experts)(Pool&, const Experts&, Rows router_logits, Rows x, Rows out);
+  // Without `sum.data` it only norms, and without `out.data` it only adds.
+  void (*add_norm)(Pool&, const Norm&, Rows x, const Addition&, Rows out);
   void (*attend)(Pool&, const Attention&, const Batch&, Rows qkv, Rows angles, Rows out);
   void (*sample)(Pool&, Rows logits, const Draws&, const Drawn&);
 };

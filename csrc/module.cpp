@@ -1,26 +1,26 @@
 // The Python bindings. backends/cpu/_native.pyi documents them.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
+#include <tuple>
 
-#include "tape.h"
+#include "fields.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 
 namespace tokenmill {
 namespace {
 
-template <class T, size_t Dimensions = 1>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Maybe = std::optional<Array<const T>>;
 
-std::vector<float> to_vector(Array<const float> array) {
-  return {array.data(), array.data() + array.size()};
+template <class T>
+std::vector<T> to_vector(const Maybe<T>& array) {
+  return array ? std::vector<T>(array->data(), array->data() + array->size()) : std::vector<T>();
 }
 
 FloatSource float_source(const Array<const uint8_t, 2>& rows, Format format, int inputs) {
@@ -62,9 +62,11 @@ struct Device {
 // Gets its memory from `allocate(bytes)`, and holds on to it.
 struct PackedMatrix {
   PackedMatrix(Device& device, Format format, int outputs, int inputs, int group, bool has_offsets,
-               bool gated, std::optional<Array<const float>> scales, nb::callable allocate)
+               bool gated, Maybe<float> scales, Maybe<int32_t> order, nb::callable allocate)
       : device(device),
-        matrix{format, outputs, inputs, group, has_offsets, gated, nullptr, nullptr} {
+        matrix{format, outputs, inputs, group, has_offsets, gated, nullptr, nullptr, nullptr},
+        input_scales(to_vector(scales)),
+        input_order(to_vector(order)) {
     require(outputs > 0 && inputs > 0 && outputs < 1 << 28 && inputs < 1 << 28, "wrong shape");
     const int fixed = format == Format::kInt6 ? 16 : format > Format::kInt8 ? 32 : 0;
     require(format < Format::kInt16 ||
@@ -74,7 +76,11 @@ struct PackedMatrix {
             "this format has no offsets");
     require(!scales || (format >= Format::kInt16 && scales->size() == size_t(inputs)),
             "wrong input scales");
-    if (scales) input_scales = to_vector(*scales);
+    const auto is_input = [&](int32_t input) { return input >= 0 && input < inputs; };
+    require(
+        !order || (order->size() == size_t(inputs) && std::ranges::all_of(input_order, is_input)),
+        "wrong input order");
+    if (order) matrix.input_order = input_order.data();
     input_scales.resize(inputs + kInputAlignment - 1 - (inputs - 1) % kInputAlignment, 1);
     matrix.input_scales = input_scales.data();
     const size_t bytes = device.kernels.packed_bytes(matrix);
@@ -115,9 +121,15 @@ struct PackedMatrix {
     device.kernels.pack_codes(device.pool, matrix, source, placement);
   }
 
+  const Matrix& on(const Tape& tape) const {
+    require(tape.runs(device.kernels), "packed for other kernels");
+    return matrix;
+  }
+
   Device& device;
   Matrix matrix;
   std::vector<float> input_scales;
+  std::vector<int32_t> input_order;
   Array<uint8_t> memory;
 };
 
@@ -130,104 +142,99 @@ struct OwnedBuffer : Buffer {
   Array<float, 2> memory;
 };
 
-// Reads the arrays of a Python object, and keeps them alive.
-class Fields {
- public:
-  explicit Fields(nb::handle object) : object_(object) {}
-
-  template <class T, size_t Dimensions = 1>
-  Array<T, Dimensions> any_length(const char* name) {
-    held_.push_back(object_.attr(name));
-    return nb::cast<Array<T, Dimensions>>(held_.back(), false);
+struct OwnedSlots : SizedSlots {
+  OwnedSlots(int first_output, bool is_up, int output_count, Array<const int32_t> rank_array,
+             Array<const float, 2> gain_array, Array<const Half, 3> down_array,
+             Array<const Half, 3> up_array)
+      : SizedSlots{{{first_output, is_up},
+                    output_count,
+                    rank_array.data(),
+                    gain_array.data(),
+                    down_array.data(),
+                    up_array.data()},
+                   int(down_array.shape(2)),
+                   int(gain_array.shape(0)),
+                   int(gain_array.shape(1))},
+        memory(rank_array, gain_array, down_array, up_array) {
+    const size_t padded = (size_t(outputs) + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
+    require(first_output >= 0 && first_output % kRowAlignment == 0 && outputs > 0 &&
+                max_rank % kRowAlignment == 0 && rank_array.size() == size_t(slots) &&
+                down_array.size() == gain_array.size() * inputs &&
+                up_array.size() == gain_array.size() * padded,
+            "wrong shape");
   }
 
-  template <class T, size_t Dimensions = 1>
-  T* get(const char* name, size_t size) {
-    const auto array = any_length<T, Dimensions>(name);
-    if (array.size() != size) throw std::invalid_argument(std::string(name) + ": wrong length");
-    return array.data();
-  }
-
- private:
-  nb::handle object_;
-  std::vector<nb::object> held_;
+  std::tuple<Array<const int32_t>, Array<const float, 2>, Array<const Half, 3>,
+             Array<const Half, 3>>
+      memory;
 };
 
-Batch read_batch(Fields& fields, Extents& extents) {
-  const auto token_ids = fields.any_length<const int32_t>("token_ids");
-  const auto span_tables = fields.any_length<const int32_t>("span_tables");
-  const auto logit_rows = fields.any_length<const int32_t>("logit_rows");
-  const auto block_tables = fields.any_length<const int32_t, 2>("block_tables");
-  extents.tables = block_tables.shape(0);
-  return {.tokens = int(token_ids.size()),
-          .spans = int(span_tables.size()),
-          .logit_count = int(logit_rows.size()),
-          .table_width = int(block_tables.shape(1)),
-          .token_ids = token_ids.data(),
-          .positions = fields.get<const int32_t>("positions", token_ids.size()),
-          .span_offsets = fields.get<const int32_t>("span_offsets", span_tables.size() + 1),
-          .span_tables = span_tables.data(),
-          .block_tables = block_tables.data(),
-          .logit_rows = logit_rows.data()};
-}
+using In = const OwnedBuffer&;
 
-Draws read_draws(Fields& fields, size_t rows, Extents& extents) {
-  const auto edit_tokens = fields.any_length<const int32_t>("edit_tokens");
-  const auto masks = fields.any_length<const uint32_t, 2>("masks");
-  extents.edits = edit_tokens.size();
-  extents.masks = masks.shape(0);
-  extents.mask_words = masks.shape(1);
-  return {.targets = fields.get<const int32_t>("targets", rows),
-          .num_top = fields.get<const int32_t>("num_top", rows),
-          .top_ks = fields.get<const int32_t>("top_ks", rows),
-          .edit_offsets = fields.get<const int32_t>("edit_offsets", rows + 1),
-          .edit_tokens = edit_tokens.data(),
-          .mask_rows = fields.get<const int32_t>("mask_rows", rows),
-          .noise_keys = fields.get<const uint64_t>("noise_keys", rows),
-          .temperatures = fields.get<const float>("temperatures", rows),
-          .min_ps = fields.get<const float>("min_ps", rows),
-          .top_ps = fields.get<const float>("top_ps", rows),
-          .edit_values = fields.get<const float, 2>("edit_values", 2 * extents.edits),
-          .masks = masks.data()};
-}
-
-Drawn read_drawn(Fields& fields, size_t rows) {
-  const size_t width = fields.any_length<int32_t, 2>("top_ids").shape(1);
-  return {.token_ids = fields.get<int32_t>("token_ids", rows),
-          .ranks = fields.get<int32_t>("ranks", rows),
-          .top_ids = fields.get<int32_t, 2>("top_ids", rows * width),
-          .logprobs = fields.get<float>("logprobs", rows),
-          .top_logprobs = fields.get<float, 2>("top_logprobs", rows * width),
-          .top_width = int(width)};
-}
-
-void run(Tape& tape, nb::handle batch_object, const Buffer& logits, nb::handle draws_object,
+void run(Tape& tape, nb::handle batch_object, In logits, nb::handle draws_object,
          nb::handle drawn_object) {
   Fields batch_fields(batch_object), draws_fields(draws_object), drawn_fields(drawn_object);
   Extents extents = {};
-  const Batch batch = read_batch(batch_fields, extents);
+  const Batch batch = read_batch(batch_fields);
   const Draws draws = read_draws(draws_fields, batch.logit_count, extents);
   const Drawn drawn = read_drawn(drawn_fields, batch.logit_count);
   nb::gil_scoped_release unlocked;
-  tape.forward(batch, extents);
+  tape.forward(batch);
   tape.sample(logits, batch, draws, extents, drawn);
 }
 
 void forward(Tape& tape, nb::handle batch_object) {
   Fields fields(batch_object);
-  Extents extents = {};
-  const Batch batch = read_batch(fields, extents);
+  const Batch batch = read_batch(fields);
   nb::gil_scoped_release unlocked;
-  tape.forward(batch, extents);
+  tape.forward(batch);
 }
 
-void attend(Tape& tape, int heads, int kv_heads, int head_dim, float scale, Array<Half, 3> cache,
-            const Buffer& qkv, const Buffer& angles, const Buffer& out) {
+void matmul(Tape& tape, const PackedMatrix& weights, const std::vector<OwnedSlots*>& deltas, In x,
+            In out, int first_column, Maybe<float> bias, Activation activation, float scale,
+            float soft_cap) {
+  LinearLayer layer = {weights.on(tape), to_vector(bias), {nullptr, activation, scale, soft_cap}};
+  for (const OwnedSlots* part : deltas) {
+    require(part, "a delta is None");
+    layer.deltas.push_back(*part);
+  }
+  tape.matmul(layer, x, out, first_column);
+}
+
+void experts(Tape& tape, const std::vector<PackedMatrix*>& gate_up,
+             const std::vector<PackedMatrix*>& down, In router_logits, In x, In out, int top_k,
+             bool renormalize, Activation activation) {
+  const auto matrices = [&](const std::vector<PackedMatrix*>& packed) {
+    std::vector<Matrix> found;
+    for (const PackedMatrix* weights : packed) {
+      require(weights, "an expert is None");
+      found.push_back(weights->on(tape));
+    }
+    return found;
+  };
+  tape.experts({matrices(gate_up), matrices(down), top_k, renormalize, activation}, router_logits,
+               x, out);
+}
+
+void attend(Tape& tape, nb::handle cache_object, In qkv, const OwnedBuffer* angles, In out,
+            int heads, int kv_heads, int head_dim, float scale, int group, int window,
+            float soft_cap, bool causal, const NormLayer* query_norm, const NormLayer* key_norm) {
+  const auto cache = nb::cast<Array<Half, 3>>(cache_object, false);
   const size_t padded = (size_t(head_dim) + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
   require(cache.shape(0) == size_t(kv_heads) && cache.shape(2) == 2 * kBlockSize * padded,
           "attend: wrong cache shape");
-  tape.attend({heads, kv_heads, head_dim, scale, cache.data(), int(cache.shape(1))}, qkv, angles,
-              out);
+  const Attention attention = {heads,  kv_heads, head_dim, scale, cache.data(), int(cache.shape(1)),
+                               window, soft_cap, causal};
+  tape.attend({attention, query_norm ? *query_norm : NormLayer{},
+               key_norm ? *key_norm : NormLayer{}, group},
+              qkv, angles ? std::optional<Buffer>(*angles) : std::nullopt, out);
+}
+
+void pause_for(Tape& tape, In x, nb::callable visit) {
+  tape.pause(x, [visit](int rows) {
+    nb::gil_scoped_acquire locked;
+    visit(rows);
+  });
 }
 
 }  // namespace
@@ -235,9 +242,9 @@ void attend(Tape& tape, int heads, int kv_heads, int head_dim, float scale, Arra
 // An instruction keeps its operands alive: argument 1 is the tape.
 template <size_t... Arguments>
 struct Holding {
-  template <class Function>
-  static void def(nb::class_<Tape>& type, const char* name, Function function) {
-    type.def(name, function, nb::keep_alive<1, Arguments>()...);
+  template <class Function, class... Names>
+  static void def(nb::class_<Tape>& type, const char* name, Function function, Names... names) {
+    type.def(name, function, names..., nb::keep_alive<1, Arguments>()...);
   }
 };
 
@@ -246,6 +253,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("BLOCK_SIZE") = kBlockSize;
   module.attr("ROW_ALIGNMENT") = kRowAlignment;
+  module.attr("RANK_ALIGNMENT") = kRankAlignment;
   module.def("instruction_sets", instruction_sets);
 
   nb::enum_<Format>(module, "Format")
@@ -259,22 +267,54 @@ NB_MODULE(_native, module) {
       .value("INT5", Format::kInt5)
       .value("INT4", Format::kInt4);
 
+  nb::enum_<Activation>(module, "Activation")
+      .value("NONE", Activation::kNone)
+      .value("SILU", Activation::kSilu)
+      .value("GELU", Activation::kGelu)
+      .value("GELU_TANH", Activation::kGeluTanh)
+      .value("RELU", Activation::kRelu)
+      .value("TANH", Activation::kTanh);
+
+  nb::enum_<Ids>(module, "Ids")
+      .value("TOKENS", Ids::kTokens)
+      .value("POSITIONS", Ids::kPositions)
+      .value("TYPES", Ids::kTypes);
+
+  nb::enum_<Pooling>(module, "Pooling")
+      .value("FIRST", Pooling::kFirst)
+      .value("LAST", Pooling::kLast)
+      .value("MEAN", Pooling::kMean)
+      .value("MAX", Pooling::kMax);
+
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
       .def("add_input_shares", &Device::add_input_shares);
 
   nb::class_<PackedMatrix>(module, "Matrix")
-      .def(nb::init<Device&, Format, int, int, int, bool, bool, std::optional<Array<const float>>,
+      .def(nb::init<Device&, Format, int, int, int, bool, bool, Maybe<float>, Maybe<int32_t>,
                     nb::callable>(),
            "device"_a, "format"_a, "outputs"_a, "inputs"_a, "group"_a, "has_offsets"_a, "gated"_a,
-           "input_scales"_a.none(), "allocate"_a, nb::keep_alive<1, 2>())
+           "input_scales"_a.none(), "input_order"_a.none(), "allocate"_a, nb::keep_alive<1, 2>())
       .def_prop_ro("outputs", [](const PackedMatrix& self) { return self.matrix.outputs; })
       .def_prop_ro("inputs", [](const PackedMatrix& self) { return self.matrix.inputs; })
       .def("pack_floats", &PackedMatrix::pack_floats)
       .def("pack_codes", &PackedMatrix::pack_codes, "codes"_a, "scales"_a, "offsets"_a.none(),
            "bits"_a, "first_output"_a, "up"_a);
 
-  using In = const OwnedBuffer&;
+  nb::class_<NormLayer>(module, "Norm")
+      .def(
+          "__init__",
+          [](NormLayer* self, Maybe<float> gain, Maybe<float> bias, float eps, bool centered) {
+            new (self) NormLayer{to_vector(gain), to_vector(bias), eps, centered};
+          },
+          "gain"_a, "bias"_a.none(), "eps"_a, "centered"_a);
+
+  nb::class_<OwnedSlots>(module, "DeltaSlots")
+      .def(nb::init<int, bool, int, Array<const int32_t>, Array<const float, 2>,
+                    Array<const Half, 3>, Array<const Half, 3>>(),
+           "first_output"_a, "is_up"_a, "outputs"_a, "ranks"_a.noconvert(), "gains"_a.noconvert(),
+           "down"_a.noconvert(), "up"_a.noconvert());
+
   nb::class_<OwnedBuffer>(module, "Buffer")
       .def(nb::init<Array<float, 2>, int, bool>(), "memory"_a.noconvert(), "width"_a,
            "per_token"_a);
@@ -283,44 +323,36 @@ NB_MODULE(_native, module) {
   tape.def(
       "__init__", [](Tape* self, Device& device) { new (self) Tape(device.pool, device.kernels); },
       nb::keep_alive<1, 2>());
-  Holding<2, 3>::def(tape, "embed", [](Tape& self, const PackedMatrix& table, In out) {
-    require(self.runs(table.device.kernels), "packed for other kernels");
-    self.embed(table.matrix, out);
-  });
-  Holding<4>::def(tape, "rotary", [](Tape& self, Array<const float> rates, float size, In out) {
+  Holding<2, 5>::def(tape, "embed",
+                     [](Tape& self, const PackedMatrix& table, Ids ids, float scale, In out) {
+                       self.embed(table.on(self), ids, scale, out);
+                     });
+  Holding<4>::def(tape, "rotary", [](Tape& self, Maybe<float> rates, float size, In out) {
     self.rotary(to_vector(rates), size, out);
   });
-  Holding<4, 5>::def(tape, "norm",
-                     [](Tape& self, Array<const float> gain, float eps, In x, In out) {
-                       self.norm(to_vector(gain), eps, x, out);
-                     });
+  Holding<3, 4, 5>::def(tape, "add", [](Tape& self, float scale, In x, In residual, In sum) {
+    self.add(scale, x, residual, sum);
+  });
+  Holding<3, 4>::def(tape, "norm", [](Tape& self, const NormLayer& layer, In x, In out) {
+    self.norm(layer, x, out);
+  });
   Holding<4, 5, 6, 7>::def(
       tape, "add_norm",
-      [](Tape& self, Array<const float> gain, float eps, In x, In residual, In out, In sum) {
-        self.add_norm(to_vector(gain), eps, x, residual, out, sum);
+      [](Tape& self, const NormLayer& layer, float scale, In x, In residual, In out, In sum) {
+        self.add_norm(layer, scale, x, residual, out, sum);
       });
-  Holding<2, 4, 5>::def(
-      tape, "matmul", [](Tape& self, const PackedMatrix& weights, int first_column, In x, In out) {
-        require(self.runs(weights.device.kernels), "packed for other kernels");
-        self.matmul(weights.matrix, x, out, first_column);
-      });
-  Holding<6, 7, 8, 9>::def(tape, "attend",
-                           [](Tape& self, int heads, int kv_heads, int head_dim, float scale,
-                              nb::handle cache, In qkv, In angles, In out) {
-                             const auto memory = nb::cast<Array<Half, 3>>(cache, false);
-                             attend(self, heads, kv_heads, head_dim, scale, memory, qkv, angles,
-                                    out);
-                           });
-  Holding<2, 3>::def(tape, "gather_rows",
-                     [](Tape& self, In x, In out) { self.gather_rows(x, out); });
-  Holding<3, 4>::def(tape, "gather_columns",
-                     [](Tape& self, Array<const int32_t> order, In x, In out) {
-                       self.gather_columns({order.data(), order.data() + order.size()}, x, out);
-                     });
+  Holding<2, 3, 4, 5>::def(tape, "matmul", matmul, "weights"_a, "deltas"_a, "x"_a, "out"_a,
+                           "first_column"_a, "bias"_a.none(), "activation"_a, "scale"_a,
+                           "soft_cap"_a);
+  Holding<2, 3, 4, 5, 6>::def(tape, "experts", experts);
+  Holding<2, 3, 4, 5>::def(tape, "attend", attend, "cache"_a, "qkv"_a, "angles"_a.none(), "out"_a,
+                           "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "group"_a, "window"_a,
+                           "soft_cap"_a, "causal"_a, "query_norm"_a.none(), "key_norm"_a.none());
+  Holding<3, 4>::def(tape, "pool",
+                     [](Tape& self, Pooling pooling, In x, In out) { self.pool(pooling, x, out); });
+  Holding<2>::def(tape, "pause", pause_for);
   tape.def("forward", forward);
-  tape.def("run", [](Tape& self, nb::handle batch, In logits, nb::handle draws, nb::handle drawn) {
-    run(self, batch, logits, draws, drawn);
-  });
+  tape.def("run", run);
 }
 
 }  // namespace tokenmill

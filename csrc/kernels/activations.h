@@ -112,12 +112,18 @@ INLINE InputGroup quantize_group(const Read& read, int begin, int end, typename 
   return {scale, scale * int32_t(sum_of(sums)), cancel_zero<W>(sums)};
 }
 
+// Row `i` is row `sources[i]` of `x`, or without `sources` row `i`. `spare` has room for one.
 template <class W>
-KERNEL void prepare_tile(const Layout<W>& layout, const float* input_scales, Rows x,
-                         InputTile<W> tile) {
+KERNEL void prepare_tile(const Matrix& matrix, const Layout<W>& layout, Rows x,
+                         const int32_t* sources, InputTile<W> tile, float* spare) {
   const int size = W::kFixedGroup ? W::kFixedGroup : layout.group, inputs = layout.inputs;
+  const float* input_scales = matrix.input_scales;
   for (int row = 0; row < tile.rows; ++row) {
-    const float* source = x.data + (tile.first_row + row) * x.stride;
+    const float* source = x.row(sources ? sources[tile.first_row + row] : tile.first_row + row);
+    if (matrix.input_order) {
+      for (int k = 0; k < x.width; ++k) spare[k] = source[matrix.input_order[k]];
+      source = spare;
+    }
     const auto whole = [&](int k) { return load(source + k) * load(input_scales + k); };
     const auto padded = [&](int k) {
       return k < x.width ? load_first(source + k, x.width - k) * load(input_scales + k) : F32{};

@@ -1,4 +1,4 @@
-// Paged causal attention for any mix of spans.
+// Paged attention for any mix of spans.
 //
 // Each tile of the context gets a softmax of its own, and a query merges them in order. So the bits
 // are the same whether one thread walks the tiles or many threads share them.
@@ -12,7 +12,7 @@ namespace tokenmill::TOKENMILL_ISA {
 // `token * sharing + i`, where `sharing` query heads have one KV head.
 struct QueryRun {
   int span, first, count;
-  int tiles;
+  int first_tile, tiles;  // Those that any of them sees. Tiles are numbered from `first_tile`.
 };
 
 class AttentionStep {
@@ -81,7 +81,9 @@ class AttentionStep {
       const int end = batch_.span_offsets[span + 1] * sharing_;
       for (int first = batch_.span_offsets[span] * sharing_; first < end; first += kRunRows) {
         const int count = min(kRunRows, end - first);
-        visit({span, first, count, position(first + count - 1) / kContextTile + 1});
+        const int first_tile = sight(span, first).begin / kContextTile;
+        const int end_tile = ceil_div(sight(span, first + count - 1).end, kContextTile);
+        visit({span, first, count, first_tile, end_tile - first_tile});
       }
     }
   }
@@ -89,37 +91,47 @@ class AttentionStep {
   // Tasks are ordered by KV head, so that requests with a common prefix find it in cache.
   const QueryRun& run_of(int task) const { return runs_[task % run_count_]; }
   int kv_head_of(int task) const { return task / run_count_; }
-  int position(int query) const { return batch_.positions[query / sharing_]; }
+
+  // The positions that a query sees.
+  Visible sight(int span, int query) const {
+    const int position = batch_.positions[query / sharing_];
+    const int last = layer_.causal ? position : batch_.positions[batch_.span_offsets[span + 1] - 1];
+    return {layer_.window ? max(position - layer_.window + 1, 0) : 0, last + 1};
+  }
 
   TileBlocks blocks_of(int task, int tile) const {
     const QueryRun& run = run_of(task);
     const int32_t* table = block_table(batch_, run.span);
-    const int kv_head = kv_head_of(task), last = position(run.first + run.count - 1) / kBlockSize;
+    const int kv_head = kv_head_of(task), start = (run.first_tile + tile) * kTileBlocks;
+    const int first = sight(run.span, run.first).begin / kBlockSize;
+    const int last = (sight(run.span, run.first + run.count - 1).end - 1) / kBlockSize;
     TileBlocks blocks;
     for (int i = 0; i < kTileBlocks; ++i) {
-      blocks.keys[i] = cache_.keys(kv_head, table[min(tile * kTileBlocks + i, last)]);
+      blocks.keys[i] = cache_.keys(kv_head, table[min(max(start + i, first), last)]);
     }
     return blocks;
   }
 
-  // The softmax of each query of a task over one tile. A query before the tile gets none.
+  // The softmax of each query of a task over one tile. A query that cannot see it may get none.
   void attend(int task, int tile_index, float* partials) const {
     const QueryRun& run = run_of(task);
-    const int kv_head = kv_head_of(task), start = tile_index * kContextTile;
+    const int kv_head = kv_head_of(task), start = (run.first_tile + tile_index) * kContextTile;
     const bool last = tile_index + 1 == run.tiles;
     const ContextTile tile = {
         blocks_of(task, tile_index),
         last ? blocks_of(min(task + 1, tasks_ - 1), 0) : blocks_of(task, tile_index + 1),
-        cache_.dim, cache_.values_offset()};
+        cache_.dim, cache_.values_offset(), layer_.soft_cap * kLog2E};
     const size_t first_query = size_t(kv_head) * batch_.tokens * sharing_ + run.first;
     const int height = ceil_div(run.count, ceil_div(run.count, kQueryRows));
     for (int first = 0; first < run.count; first += height) {
       const int rows = min(height, run.count - first);
-      int visible[kQueryRows] = {};
+      const auto within = [&](int position) { return min(max(position - start, 0), kContextTile); };
+      Visible visible[kQueryRows] = {};
       for (int row = 0; row < rows; ++row) {
-        visible[row] = min(position(run.first + first + row) + 1 - start, kContextTile);
+        const auto [begin, end] = sight(run.span, run.first + first + row);
+        visible[row] = {within(begin), within(end)};
       }
-      if (visible[rows - 1] <= 0) continue;
+      if (visible[0].begin >= visible[rows - 1].end) continue;
       const float* queries = queries_ + (first_query + first) * cache_.dim;
       with_constant<kQueryRows>(rows, [&]<int Rows>() {
         const auto kernel =
@@ -131,9 +143,15 @@ class AttentionStep {
 
   void extend(int task, int tile, float* state, const float* partials) const {
     const QueryRun& run = run_of(task);
-    for (int row = 0; row < run.count; ++row) {
-      if (position(run.first + row) < tile * kContextTile) continue;
-      merge(state + row * stride_, partials + row * stride_, cache_.dim);
+    const int start = (run.first_tile + tile) * kContextTile;
+    for (int row = 0; row < run.count; ++row, state += stride_, partials += stride_) {
+      const auto [begin, end] = sight(run.span, run.first + row);
+      if (end <= start || begin >= start + kContextTile) continue;
+      if (begin < start) {
+        merge(state, partials, cache_.dim);
+      } else {
+        std::memcpy(state, partials, sizeof(float) * cache_.dim + sizeof(Normalizer));
+      }
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cache.h"
+#include "nonlinear.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -16,7 +17,12 @@ struct Normalizer {
   float total;    // Of the weights.
 };
 
-// Past the end of a context, its last block repeats.
+// Tokens of a tile.
+struct Visible {
+  int begin, end;
+};
+
+// Before a window and past the end of a context, the nearest block within repeats.
 struct TileBlocks {
   const Half* keys[kTileBlocks];
 };
@@ -24,6 +30,7 @@ struct TileBlocks {
 struct ContextTile {
   TileBlocks blocks, upcoming;
   size_t dim, values_offset;
+  float soft_cap;  // In the units of the scores; 0 for none.
 };
 
 // Fetches the upcoming tile at the pace at which this one is read, a line from each block in turn,
@@ -64,33 +71,14 @@ constexpr int vectors_for(int rows) {
   return vectors;
 }
 
-// sums[row][v] += scalar(row) * vector(v). The shorter side is held in registers.
-template <int Rows, int Vectors, class Scalar, class Vector>
-INLINE void add_outer_product(F32 (&sums)[Rows][Vectors], const Scalar& scalar,
-                              const Vector& vector) {
-  constexpr bool kHoldRows = Rows < Vectors;
-  constexpr int kHeld = min(Rows, Vectors), kPassing = max(Rows, Vectors);
-  F32 held[kHeld];
-  UNROLL
-  for (int i = 0; i < kHeld; ++i) held[i] = kHoldRows ? splat(scalar(i)) : vector(i);
-  UNROLL
-  for (int j = 0; j < kPassing; ++j) {
-    const F32 passing = kHoldRows ? vector(j) : splat(scalar(j));
-    UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      F32& sum = kHoldRows ? sums[i][j] : sums[j][i];
-      sum = fma(held[i], passing, sum);
-    }
-  }
-}
-
 template <int Rows, class Ahead>
 INLINE void score_keys(const ContextTile& tile, Ahead& ahead, const float* queries, int head_dim,
-                       int count, float (*scores)[kContextTile]) {
+                       Visible seen, float (*scores)[kContextTile]) {
   constexpr int kVectors = vectors_for(Rows), kPerBlock = kBlockSize / kLanes;
   constexpr int kBlocks = ceil_div(kVectors, kPerBlock);
   const size_t dim = tile.dim;
-  for (int first = 0; first < count; first += kVectors * kLanes) {
+  for (int first = seen.begin & -(kVectors * kLanes); first < seen.end;
+       first += kVectors * kLanes) {
     const Half* keys[kBlocks];
     UNROLL
     for (int i = 0; i < kBlocks; ++i) {
@@ -110,15 +98,19 @@ INLINE void score_keys(const ContextTile& tile, Ahead& ahead, const float* queri
   }
 }
 
-// Turns the first `count` scores into weights, of which those from `visible` on are zero.
-INLINE Normalizer weigh(float* scores, int visible, int count) {
-  for (int token = max(visible, 0); token < round_up(count, kLanes); ++token) {
-    scores[token] = -kInfinity;
+// Turns the `seen` scores into weights, which are zero for the tokens that are not `visible`.
+INLINE Normalizer weigh(float* scores, Visible visible, Visible seen, float cap) {
+  const int begin = seen.begin & -kLanes, end = round_up(seen.end, kLanes);
+  for (int token = begin; cap && token < end; token += kLanes) {
+    store(scores + token, soft_cap(load(scores + token), cap));
   }
+  for (int token = begin; token < visible.begin; ++token) scores[token] = -kInfinity;
+  for (int token = visible.end; token < end; ++token) scores[token] = -kInfinity;
   F32 highest = splat(-kInfinity), total = {};
-  for (int token = 0; token < count; token += kLanes) highest = max(load(scores + token), highest);
+  for (int token = begin; token < end; token += kLanes)
+    highest = max(load(scores + token), highest);
   const float largest = max_of(highest);
-  for (int token = 0; token < count; token += kLanes) {
+  for (int token = begin; token < end; token += kLanes) {
     const F32 weights = exp2(load(scores + token) - largest);
     store(scores + token, weights);
     total += weights;
@@ -129,13 +121,13 @@ INLINE Normalizer weigh(float* scores, int visible, int count) {
 // Dimensions from `first` on, in runs of Vectors vectors, then of half as many for what is left.
 template <int Rows, int Vectors, class Ahead>
 INLINE void sum_values(const ContextTile& tile, Ahead& ahead, const float (*weights)[kContextTile],
-                       int count, size_t first, float* partials, size_t stride) {
+                       Visible seen, size_t first, float* partials, size_t stride) {
   for (; first + Vectors * kLanes <= tile.dim; first += Vectors * kLanes) {
     F32 sums[Rows][Vectors] = {};
-    for (int block = 0; block * kBlockSize < count; ++block) {
-      const Half* values = tile.blocks.keys[block] + tile.values_offset + first;
-      const int end = min(count, (block + 1) * kBlockSize);
-      for (int token = block * kBlockSize; token < end; ++token) {
+    for (int token = seen.begin; token < seen.end;) {
+      const unsigned block = token / unsigned(kBlockSize), slot = token % unsigned(kBlockSize);
+      const Half* values = tile.blocks.keys[block] + tile.values_offset + slot * tile.dim + first;
+      for (const int end = min<int>(seen.end, (block + 1) * kBlockSize); token < end; ++token) {
         add_outer_product(
             sums, [&](int row) { return weights[row][token]; },
             [&](int v) { return load_half(values + v * kLanes); });
@@ -147,22 +139,23 @@ INLINE void sum_values(const ContextTile& tile, Ahead& ahead, const float (*weig
         [&](int row, int v) { store(partials + row * stride + first + v * kLanes, sums[row][v]); });
   }
   if constexpr (Vectors * kLanes > kRowAlignment) {
-    sum_values<Rows, Vectors / 2>(tile, ahead, weights, count, first, partials, stride);
+    sum_values<Rows, Vectors / 2>(tile, ahead, weights, seen, first, partials, stride);
   }
 }
 
-// Query `row` sees the first `visible[row]` tokens of the tile; the last query sees the most.
+// Both ends of `visible` ascend from query to query. No value is read that none of them sees.
 template <int Rows, class Ahead>
 KERNEL void attend_tile(const ContextTile& tile, const float* queries, int head_dim,
-                        const int* visible, float* partials, size_t stride) {
+                        const Visible* visible, float* partials, size_t stride) {
   alignas(64) float scores[Rows][kContextTile];
-  const int count = visible[Rows - 1];
+  const Visible seen = {visible[0].begin, visible[Rows - 1].end};
   Ahead ahead(tile);
-  score_keys<Rows>(tile, ahead, queries, head_dim, count, scores);
+  score_keys<Rows>(tile, ahead, queries, head_dim, seen, scores);
   for (int row = 0; row < Rows; ++row) {
-    store(partials + row * stride + tile.dim, weigh(scores[row], visible[row], count));
+    store(partials + row * stride + tile.dim,
+          weigh(scores[row], visible[row], seen, tile.soft_cap));
   }
-  sum_values<Rows, vectors_for(Rows)>(tile, ahead, scores, count, 0, partials, stride);
+  sum_values<Rows, vectors_for(Rows)>(tile, ahead, scores, seen, 0, partials, stride);
 }
 
 // Extends the softmax in `state` by the next tile's.

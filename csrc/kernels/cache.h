@@ -1,7 +1,7 @@
 // The paged cache of one layer, and writing a batch to it.
 #pragma once
 
-#include "simd/vector.h"
+#include "norm.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -35,8 +35,8 @@ INLINE void rotate(float* head, const float* angles, int pairs) {
   }
 }
 
-// Rotates and caches the keys and values of all tokens. `queries` becomes [KV head][token][query
-// head of that KV head][padded dim], rotated and scaled so that a score is a power of two.
+// Norms, rotates and caches the keys, and caches the values, of all tokens. `queries` becomes [KV
+// head][token][query head of that KV head][padded dim], scaled so that a score is a power of two.
 // `spare` is a padded head for each thread.
 inline void write_cache(Pool& pool, const Attention& layer, const Batch& batch, Rows qkv,
                         Rows angles, float* queries, float* spare) {
@@ -44,20 +44,22 @@ inline void write_cache(Pool& pool, const Attention& layer, const Batch& batch, 
   const Cache cache(layer);
   const int dim = layer.head_dim, sharing = layer.heads / layer.kv_heads;
   const auto write = [&](int kv_head, int token, const int32_t* table, float* key) {
-    const auto head = [&](int index, int k) {
-      const float* source = qkv.data + token * qkv.stride + index * dim;
-      return k < dim ? load_first(source + k, dim - k) : F32{};
+    const auto head = [&](int index) { return qkv.row(token) + index * dim; };
+    const auto prepare = [&](const float* source, const Norm& norm, float scale, float* target) {
+      if (norm.gain) {
+        normalize(norm, source, dim, target);
+        source = target;
+      }
+      for (int k = 0; k < dim; k += kLanes)
+        store(target + k, load_first(source + k, dim - k) * scale);
+      rotate(target, angles.row(token), angles.width / 2);
     };
-    const float* angle = angles.data + token * angles.stride;
     for (int i = 0; i < sharing; ++i) {
       float* query = queries + ((size_t(kv_head) * batch.tokens + token) * sharing + i) * cache.dim;
-      for (int k = 0; k < dim; k += kLanes) {
-        store(query + k, head(kv_head * sharing + i, k) * (layer.scale * kLog2E));
-      }
-      rotate(query, angle, angles.width / 2);
+      prepare(head(kv_head * sharing + i), layer.query_norm, layer.scale * kLog2E, query);
     }
-    for (int k = 0; k < dim; k += kLanes) store(key + k, head(layer.heads + kv_head, k));
-    rotate(key, angle, angles.width / 2);
+    prepare(head(layer.heads + kv_head), layer.key_norm, 1, key);
+    const float* value = head(layer.heads + layer.kv_heads + kv_head);
 
     // Values are kept finite, since a query multiplies those that it cannot see by zero.
     const int position = batch.positions[token], slot = position % kBlockSize;
@@ -67,7 +69,7 @@ inline void write_cache(Pool& pool, const Attention& layer, const Batch& batch, 
       Half halves[kLanes];
       store_half(halves, clamp_to_half(load(key + k)));
       for (int i = 0; i < kLanes; ++i) keys[(k + i) * kBlockSize + slot] = halves[i];
-      store_half(values + k, clamp_to_half(head(layer.heads + layer.kv_heads + kv_head, k)));
+      store_half(values + k, clamp_to_half(load_first(value + k, dim - k)));
     }
   };
   const int runs = ceil_div(batch.tokens, kTokensPerChunk);

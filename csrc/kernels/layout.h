@@ -9,6 +9,10 @@ namespace tokenmill::TOKENMILL_ISA {
 // prefetch streams. A core draws far more bandwidth from eight streams than from one.
 constexpr int kPlanes = 8;
 
+INLINE int count_panels(const Matrix& matrix) {
+  return ceil_div(ceil_div(matrix.outputs, kLanes) << matrix.gated, kPanelVectors);
+}
+
 // The planes; then [panel][group] the float16 scales, each followed by any offsets; then a float32
 // power of two for each output, which keeps its scales within the range of a float16.
 template <class W>
@@ -18,7 +22,7 @@ struct Layout {
   explicit Layout(const Matrix& matrix)
       : data(matrix.data),
         inputs(round_up(matrix.inputs, kInputAlignment)),
-        panels(ceil_div(ceil_div(matrix.outputs, kLanes) << matrix.gated, kPanelVectors)),
+        panels(count_panels(matrix)),
         slices(inputs / W::kDepth),
         group(W::kInteger ? matrix.group : inputs),
         groups(ceil_div(inputs, group)),

@@ -1,151 +1,110 @@
 // The matrix product, for every format and any number of rows.
 #pragma once
 
-#include "activations.h"
+#include "deltas.h"
+#include "matmul_tile.h"
+#include "nonlinear.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
-// Where a tile gets its weights. When several tiles share a panel that takes work to unpack, the
-// first saves the operands for the others.
-enum class Operands { kUnpack, kUnpackAndSave, kSaved };
+// Turns the sums of one panel into outputs.
+class PanelWriter {
+ public:
+  // `units` is null for float weights, and `deltas` if no row has an adapter.
+  INLINE PanelWriter(const Matrix& matrix, const Finish& finish, const Deltas* deltas,
+                     const float* units, int panel, const Rows& out)
+      : matrix_(matrix),
+        finish_(finish),
+        deltas_(deltas),
+        units_(units),
+        out_(out),
+        first_output_(panel * kPanelWidth >> matrix.gated) {
+    for (int v = 0; deltas && v < kPanelVectors; ++v) adapted_[v] = deltas->columns(placement(v));
+  }
 
-template <class W>
-constexpr bool kTakesUnpacking = W::kBits * W::kPerStep < 32;
-
-template <class W, int Rows, Operands From>
-INLINE void multiply_slice(const std::byte* slice, U32* saved, const typename W::Input* codes,
-                           U32 (&sums)[Rows][kPanelVectors]) {
-  UNROLL
-  for (int step = 0; step < W::kDepth / W::kPerStep; ++step) {
-    U32 weights[kPanelVectors];
-    UNROLL
-    for (int v = 0; v < kPanelVectors; ++v, ++saved) {
-      weights[v] = From == Operands::kSaved ? *saved : W::load(slice, step, v);
-      if constexpr (From == Operands::kUnpackAndSave) *saved = weights[v];
+  // Call a while before `write`.
+  INLINE void fetch(int first_row, int rows) const {
+    for (int row = first_row; row < first_row + rows; ++row) {
+      __builtin_prefetch(out_.row(row) + first_output_, 1);
     }
-    UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const U32 x = splat_bits(load<uint32_t>(codes + row * W::kDepth + step * W::kPerStep));
-      UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        sums[row][v] = W::multiply_add(sums[row][v], weights[v], x);
+    for (const Deltas::Columns& columns : adapted_) {
+      if (columns.part >= 0) deltas_->fetch(columns, first_row, rows);
+    }
+  }
+
+  __attribute__((noinline)) void write(F32 (*totals)[kPanelVectors], int first_row,
+                                       int rows) const {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const auto update = [&](const auto& change) {
+        for (int row = 0; row < rows; ++row) totals[row][v] = change(totals[row][v]);
+      };
+      if (units_) update([unit = load(units_ + v * kLanes)](F32 x) { return x * unit; });
+      const auto [output, up] = placement(v);
+      if (finish_.bias && output < matrix_.outputs) {
+        const float* biases = finish_.bias + up * matrix_.outputs + output;
+        update([bias = load_first(biases, matrix_.outputs - output)](F32 x) { return x + bias; });
+      }
+      if (adapted_[v].part >= 0) deltas_->expand(adapted_[v], first_row, rows, totals, v);
+      if (!up && finish_.activation != Activation::kNone) {
+        with_activation(finish_.activation, update);
+      }
+      if (finish_.scale != 1) update([scale = finish_.scale](F32 x) { return x * scale; });
+      if (finish_.soft_cap) update([cap = finish_.soft_cap](F32 x) { return soft_cap(x, cap); });
+      if (matrix_.gated && !up) continue;
+      const int count = matrix_.outputs - output;
+      const size_t stride = out_.stride;
+      float* target = out_.row(first_row) + output;
+      for (int row = 0; row < rows; ++row, target += stride) {
+        store_first(target, up ? totals[row][v - 1] * totals[row][v] : totals[row][v], count);
       }
     }
   }
-}
 
-template <class W, int Rows, bool Offsets>
-INLINE void add_group(const Half* scales, const InputGroup* inputs,
-                      const U32 (&sums)[Rows][kPanelVectors], F32 (*totals)[kPanelVectors]) {
-  UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) {
-    const F32 scale = load_half(scales + v * kLanes);
-    const F32 offset = Offsets ? load_half(scales + kPanelWidth + v * kLanes) : F32{};
-    UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      F32 total = totals[row][v];
-      if constexpr (Offsets) total = fma(offset, splat(inputs[row].sum), total);
-      totals[row][v] = fma(to_float(W::finish(sums[row][v])), scale * inputs[row].scale, total);
-    }
+ private:
+  // In a gated panel, each vector of the gate is followed by that of the up projection.
+  INLINE Placement placement(int vector) const {
+    return {first_output_ + (vector >> matrix_.gated) * kLanes, matrix_.gated && vector % 2};
   }
-}
 
-// result[row] = one tile of inputs times one panel.
-template <class W, int Rows, Operands From>
-KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const InputTile<W>& tile,
-                          U32* saved, F32 (*result)[kPanelVectors]) {
-  const Layout<W> layout = shared_layout;
-  const typename W::Input* codes = tile.codes;
-  const InputGroup* inputs = tile.groups;
-  const Half* scales = layout.scales(panel, 0);
-  const size_t end = (panel + 1) * layout.slices, group_slices = layout.group / W::kDepth;
-  F32 totals[Rows][kPanelVectors] = {};
-  for (size_t index = panel * layout.slices; index < end;) {
-    U32 sums[Rows][kPanelVectors];
-    each<Rows, kPanelVectors>([&](int row, int v) {
-      sums[row][v] = W::kInteger ? splat_bits(inputs[row].start) : U32{};
-    });
-    const auto next_slice = [&](size_t at) __attribute__((always_inline)) {
-      const std::byte* slice = layout.slice(at);
-      constexpr size_t kFetched = From == Operands::kSaved ? 0 : Layout<W>::kSliceBytes;
-      UNROLL
-      for (size_t line = 0; line < kFetched; line += 64) {
-        __builtin_prefetch(slice + layout.kSliceBytes + line);  // This plane's next slice.
-      }
-      multiply_slice<W, Rows, From>(slice, saved, codes, sums);
-      saved += W::kDepth / W::kPerStep * kPanelVectors;
-      codes += Rows * W::kDepth;
-    };
-    if constexpr (W::kFixedGroup) {
-      UNROLL
-      for (int k = 0; k < W::kFixedGroup; k += W::kDepth) next_slice(index++);
-    } else {
-      for (const size_t group_end = min(index + group_slices, end); index < group_end; ++index) {
-        next_slice(index);
-      }
-    }
-    if constexpr (!W::kInteger) {
-      each<Rows, kPanelVectors>([&](int row, int v) { totals[row][v] = F32(sums[row][v]); });
-    } else if (layout.has_offsets) {
-      add_group<W, Rows, true>(scales, inputs, sums, totals);
-    } else {
-      add_group<W, Rows, false>(scales, inputs, sums, totals);
-    }
-    scales += layout.group_bytes / sizeof(Half);
-    inputs += Rows;
-  }
-  each<Rows, kPanelVectors>([&](int row, int v) { result[row][v] = totals[row][v]; });
-}
+  const Matrix& matrix_;
+  const Finish& finish_;
+  const Deltas* deltas_;
+  const float* units_;
+  const Rows& out_;
+  const int first_output_;
+  Deltas::Columns adapted_[kPanelVectors];
+};
 
-INLINE F32 silu(F32 x) { return x / (1 + exp2(min(x * -kLog2E, splat(126)))); }
-
-// Writes `rows` rows of one panel's results, from `out` on.
+// The two stages of a product, in pieces for a pool to share out. `spare` is a thread's own.
 template <class W>
-KERNEL void store_tile(const Matrix& matrix, const float* units, int first_output,
-                       const F32 (*totals)[kPanelVectors], int rows, float* out, size_t stride) {
-  const auto value = [&](int row, int v) {
-    return W::kInteger ? totals[row][v] * load(units + v * kLanes) : totals[row][v];
-  };
-  const auto write = [&](int vector, const auto& result) {
-    const int column = first_output + vector * kLanes, count = matrix.outputs - column;
-    for (int row = 0; row < rows; ++row)
-      store_first(out + row * stride + column, result(row), count);
-  };
-  if (matrix.gated) {
-    for (int v = 0; v < kPanelVectors; v += 2) {
-      write(v / 2, [&](int row) { return silu(value(row, v)) * value(row, v + 1); });
-    }
-  } else {
-    for (int v = 0; v < kPanelVectors; ++v) write(v, [&](int row) { return value(row, v); });
+class Product {
+ public:
+  static size_t spare_bytes(const Layout<W>& layout) {
+    return layout.inputs / W::kPerStep * kPanelVectors * sizeof(U32);
   }
-}
 
-// Rows are taken in bands of about this size, which stay in cache while the weights pass by.
-constexpr size_t kBandBytes = 1 << 20;
+  Product(const Matrix& matrix, const Finish& finish, const Deltas* deltas, std::byte* inputs,
+          Rows out)
+      : matrix_(matrix),
+        finish_(finish),
+        deltas_(deltas),
+        layout_(matrix),
+        inputs_(inputs, layout_, out.count),
+        out_(out) {}
 
-template <class W>
-void matmul_as(Pool& pool, const Matrix& matrix, Rows x, Rows out) {
-  const Layout<W> layout(matrix);
-  const size_t panel_operands = layout.inputs / W::kPerStep * kPanelVectors;
-  const size_t saved_bytes = pool.threads() * panel_operands * sizeof(U32);
-  std::byte* scratch = pool.scratch(saved_bytes + Inputs<W>::bytes(layout, x.count));
-  const Inputs<W> inputs(scratch + saved_bytes, layout, x.count);
-  pool.run(inputs.tiles,
-           [&](int tile, int) { prepare_tile(layout, matrix.input_scales, x, inputs[tile]); });
+  int tiles() const { return inputs_.tiles; }
 
-  const size_t input_bytes = Inputs<W>::bytes(layout, x.count);
-  const int bands = min<size_t>(ceil_div(input_bytes, kBandBytes), ceil_div(inputs.tiles, 12));
-  pool.run(bands * layout.panels, [&](int chunk, int thread) {
-    const int band = chunk / layout.panels, panel = chunk % layout.panels;
-    const int begin = inputs.tiles * band / bands, end = inputs.tiles * (band + 1) / bands;
-    const int first_output = panel * kPanelWidth >> matrix.gated;
-    U32* saved = reinterpret_cast<U32*>(scratch) + thread * panel_operands;
+  void prepare(Rows x, const int32_t* sources, int tile, std::byte* spare) const {
+    prepare_tile(matrix_, layout_, x, sources, inputs_[tile], reinterpret_cast<float*>(spare));
+  }
+
+  // Tiles `begin` to `end` times one panel.
+  __attribute__((noinline)) void multiply(int panel, int begin, int end, std::byte* spare) const {
+    const float* units = W::kInteger ? layout_.units(panel) : nullptr;
+    const PanelWriter writer(matrix_, finish_, deltas_, units, panel, out_);
     for (int index = begin; index < end; ++index) {
-      const InputTile<W> tile = inputs[index];
-      float* rows = out.data + tile.first_row * out.stride;
-      for (int row = 0; row < tile.rows; ++row) {
-        __builtin_prefetch(rows + row * out.stride + first_output, 1);
-      }
+      const InputTile<W> tile = inputs_[index];
+      writer.fetch(tile.first_row, tile.rows);
       F32 totals[kTileRows][kPanelVectors];
       with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
         auto kernel = multiply_tile<W, Rows, Operands::kUnpack>;
@@ -156,16 +115,54 @@ void matmul_as(Pool& pool, const Matrix& matrix, Rows x, Rows out) {
                                     : multiply_tile<W, Rows, Operands::kSaved>;
           }
         }
-        kernel(layout, panel, tile, saved, totals);
+        kernel(layout_, panel, tile, reinterpret_cast<U32*>(spare), totals);
       });
-      store_tile<W>(matrix, layout.units(panel), first_output, totals, tile.rows, rows, out.stride);
+      writer.write(totals, tile.first_row, tile.rows);
     }
+  }
+
+ private:
+  const Matrix& matrix_;
+  const Finish& finish_;
+  const Deltas* deltas_;
+  const Layout<W> layout_;
+  const Inputs<W> inputs_;
+  const Rows out_;
+};
+
+// Rows are taken in bands of about this size, which stay in cache while the weights pass by.
+constexpr size_t kBandBytes = 1 << 20;
+
+template <class W>
+void matmul_as(Pool& pool, const Matrix& matrix, const Finish& finish, const Adapters& adapters,
+               Rows x, Rows out) {
+  const Layout<W> layout(matrix);
+  Deltas deltas(adapters, x);
+  const size_t spare_bytes = Product<W>::spare_bytes(layout), spares = pool.threads() * spare_bytes;
+  const size_t input_bytes = Inputs<W>::bytes(layout, x.count);
+  std::byte* scratch = pool.scratch(spares + deltas.bytes() + input_bytes);
+  const int shrinks = deltas.plan(scratch + spares);
+  const Product<W> product(matrix, finish, shrinks ? &deltas : nullptr,
+                           scratch + spares + deltas.bytes(), out);
+  const int tiles = product.tiles();
+  pool.run(tiles, [&](int tile, int thread) {
+    product.prepare(x, nullptr, tile, scratch + thread * spare_bytes);
+  });
+  pool.run(shrinks, [&](int task, int) { deltas.shrink(task); });
+
+  const int bands = min<size_t>(ceil_div(input_bytes, kBandBytes), ceil_div(tiles, 12));
+  pool.run(bands * layout.panels, [&](int chunk, int thread) {
+    const int band = chunk / layout.panels, panel = chunk % layout.panels;
+    product.multiply(panel, tiles * band / bands, tiles * (band + 1) / bands,
+                     scratch + thread * spare_bytes);
   });
 }
 
-inline void matmul(Pool& pool, const Matrix& matrix, Rows x, Rows out) {
+inline void matmul(Pool& pool, const Matrix& matrix, const Finish& finish, const Adapters& adapters,
+                   Rows x, Rows out) {
   if (x.count == 0) return;
-  with_format(matrix.format, [&]<class W>() { matmul_as<W>(pool, matrix, x, out); });
+  with_format(matrix.format,
+              [&]<class W>() { matmul_as<W>(pool, matrix, finish, adapters, x, out); });
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -1,32 +1,51 @@
-// RMS normalization, with the residual addition before it.
+// Normalization, and the residual addition before it.
 #pragma once
 
 #include "simd/vector.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
-inline void norm(Pool& pool, const float* gain, float eps, Rows x, Rows residual, Rows sum,
-                 Rows out) {
+// Writes whole vectors.
+INLINE void normalize(const Norm& layer, const float* source, int width, float* target) {
+  if (layer.centered) {
+    F32 sums = {};
+    for (int k = 0; k < width; k += kLanes) sums += load_first(source + k, width - k);
+    const float mean = sum_of(sums) / width;
+    for (int k = 0; k < width; k += kLanes) {
+      store(target + k, load_first(source + k, width - k) - mean);
+    }
+    source = target;
+  }
+  F32 squares = {};
+  for (int k = 0; k < width; k += kLanes) {
+    const F32 values = load_first(source + k, width - k);
+    squares = fma(values, values, squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + layer.eps);
+  for (int k = 0; k < width; k += kLanes) {
+    F32 values = load_first(source + k, width - k) * scale * load_first(layer.gain + k, width - k);
+    if (layer.bias) values += load_first(layer.bias + k, width - k);
+    store(target + k, values);
+  }
+}
+
+inline void add_norm(Pool& pool, const Norm& layer, Rows x, const Addition& addition, Rows out) {
   constexpr int kRowsPerChunk = 8;
   const int width = x.width;
   pool.run(ceil_div(x.count, kRowsPerChunk), [&](int chunk, int) {
     for (int row = chunk * kRowsPerChunk; row < min((chunk + 1) * kRowsPerChunk, x.count); ++row) {
-      const float* source = x.data + row * x.stride;
-      F32 squares = {};
-      for (int k = 0; k < width; k += kLanes) {
-        F32 values = load_first(source + k, width - k);
-        if (residual.data) {
-          values += load_first(residual.data + row * residual.stride + k, width - k);
-          store(sum.data + row * sum.stride + k, values);
+      const float* source = x.row(row);
+      if (addition.sum.data) {
+        const float* residual = addition.residual.row(row);
+        float* sum = addition.sum.row(row);
+        const float scale = addition.scale;
+        for (int k = 0; k < width; k += kLanes) {
+          const F32 scaled = load_first(source + k, width - k) * scale;
+          store(sum + k, load_first(residual + k, width - k) + scaled);
         }
-        squares = fma(values, values, squares);
+        source = sum;
       }
-      if (residual.data) source = sum.data + row * sum.stride;
-      const float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + eps);
-      for (int k = 0; k < width; k += kLanes) {
-        const F32 values = load_first(source + k, width - k) * scale;
-        store(out.data + row * out.stride + k, values * load_first(gain + k, width - k));
-      }
+      if (out.data) normalize(layer, source, width, out.row(row));
     }
   });
 }

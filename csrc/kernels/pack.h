@@ -154,7 +154,7 @@ inline void pack_codes(Pool& pool, const Matrix& matrix, const CodeSource& sourc
 }
 
 template <class W>
-void unpack_row(const Matrix& matrix, int row, float* out) {
+void unpack_row(const Matrix& matrix, int row, float factor, float* out) {
   const Destination<W> from(matrix, {}, row);
   const Layout<W>& layout = from.layout;
   const int lane = row % kLanes;
@@ -179,15 +179,15 @@ void unpack_row(const Matrix& matrix, int row, float* out) {
         values[k] = (values[k] * scale + offset) * unit * matrix.input_scales[first + k];
       }
     }
+    for (float& value : values) value *= factor;
     std::memcpy(out + first, values, min(W::kDepth, matrix.inputs - first) * sizeof(float));
   }
 }
 
-inline void embed(Pool& pool, const Matrix& matrix, const int32_t* token_ids, Rows out) {
+inline void embed(Pool& pool, const Matrix& matrix, const int32_t* ids, float scale, Rows out) {
   with_format(matrix.format, [&]<class W>() {
-    pool.run(out.count, [&](int row, int) {
-      unpack_row<W>(matrix, token_ids[row], out.data + row * out.stride);
-    });
+    pool.run(out.count,
+             [&](int row, int) { unpack_row<W>(matrix, ids[row], scale, out.row(row)); });
   });
 }
 

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set.
 #include "attention.h"
+#include "experts.h"
 #include "matmul.h"
 #include "norm.h"
 #include "pack.h"
@@ -15,7 +16,8 @@ extern const Kernels kKernels = {
     .pack_codes = pack_codes,
     .embed = embed,
     .matmul = matmul,
-    .norm = norm,
+    .experts = experts,
+    .add_norm = add_norm,
     .attend = attend,
     .sample = sample,
 };

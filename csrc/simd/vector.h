@@ -90,6 +90,26 @@ INLINE U32 splat_bits(uint32_t x) { return x + U32{}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 INLINE F32 abs(F32 x) { return F32(U32(x) & 0x7FFFFFFF); }
 
+// sums[row][v] += scalar(row) * vector(v). The shorter side is held in registers.
+template <int Rows, int Vectors, class Scalar, class Vector>
+INLINE void add_outer_product(F32 (&sums)[Rows][Vectors], const Scalar& scalar,
+                              const Vector& vector) {
+  constexpr bool kHoldRows = Rows < Vectors;
+  constexpr int kHeld = min(Rows, Vectors), kPassing = max(Rows, Vectors);
+  F32 held[kHeld];
+  UNROLL
+  for (int i = 0; i < kHeld; ++i) held[i] = kHoldRows ? splat(scalar(i)) : vector(i);
+  UNROLL
+  for (int j = 0; j < kPassing; ++j) {
+    const F32 passing = kHoldRows ? vector(j) : splat(scalar(j));
+    UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      F32& sum = kHoldRows ? sums[i][j] : sums[j][i];
+      sum = fma(held[i], passing, sum);
+    }
+  }
+}
+
 // A NaN becomes `low`.
 INLINE F32 clamp(F32 x, float low, float high) { return min(max(x, splat(low)), splat(high)); }
 

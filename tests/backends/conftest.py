@@ -2,6 +2,8 @@ import pytest
 
 from tokenmill.backends.cpu import _native
 
+pytest.register_assert_rewrite("tests.backends.op_suites", "tests.support.ops")
+
 
 @pytest.fixture(params=_native.instruction_sets())
 def instruction_set(request, monkeypatch):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.ops import Native, make_batch
-from tokenmill.backends.batch import NONE, Drawn, Draws
+from tests.support.ops import Subject, make_batch
+from tokenmill.backends.batch import NONE, Draws
 from tokenmill.backends.noise import noise_key
 from tokenmill.backends.torch.sampler import sample
 
@@ -33,14 +33,11 @@ def make_draws(rows, *, seed=0, edits=(), masks=None, **settings):
 
 
 def native_sample(logits, draws):
-    native = Native(
-        lambda ops: lambda batch, x: ops.gather_rows(x, batch.logit_rows), [logits.shape[1]]
+    runner = Subject().start(
+        lambda ops: lambda batch, x: ops.gather_rows(x, batch.logit_rows), logits.shape[1]
     )
-    native.load(logits)
-    drawn = Drawn.blank(draws)
     batch = make_batch((0, 0, len(logits)), logit_rows=range(len(logits)))
-    native.tape.run(batch, native.output, draws, drawn)
-    return drawn
+    return runner.run(batch, draws, logits)()
 
 
 def assert_agree(logits, draws):

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <numeric>
 #include <random>
 #include <string>
@@ -44,46 +45,96 @@ struct Table {
   Rows rows;
 };
 
-// Products for every height of a tile, and rows read back. `bits` packs codes in place of floats.
-Floats multiply(const Kernels& kernels, Pool& pool, Matrix matrix, int bits) {
+// Gaussian weights. `bits` packs codes in place of floats.
+struct Packed {
+  Packed(const Kernels& kernels, Pool& pool, Matrix shape, int bits = 0, int seed = 0)
+      : memory(kernels.packed_bytes(shape) / sizeof(Line) + 1),
+        input_scales(shape.inputs + kInputAlignment, 1),
+        matrix(shape) {
+    const int outputs = matrix.outputs, inputs = matrix.inputs;
+    if (matrix.format >= Format::kInt16) {
+      for (int k = 0; k < inputs; ++k) input_scales[k] = 1 + k % 5 / 4.f;
+    }
+    matrix.data = memory[0].bytes;
+    matrix.input_scales = input_scales.data();
+    for (int up = 0; up <= matrix.gated; ++up) {
+      const Floats weights = normal(outputs * inputs, 1 + up + 2 * seed);
+      if (bits) {
+        std::mt19937 random(up);
+        std::vector<uint8_t> codes(weights.size());
+        for (uint8_t& code : codes) code = random() % (1 << bits);
+        const float* offsets = matrix.has_offsets ? &weights[weights.size() / 2] : nullptr;
+        const CodeSource source = {codes.data(), weights.data(), offsets,
+                                   outputs,      matrix.group,   bits};
+        kernels.pack_codes(pool, matrix, source, {0, bool(up)});
+      } else {
+        const auto* bytes = reinterpret_cast<const std::byte*>(weights.data());
+        kernels.pack_floats(pool, matrix, {Format::kFloat32, bytes, outputs}, {0, bool(up)});
+      }
+    }
+  }
+
   struct alignas(64) Line {
     std::byte bytes[64];
   };
-  std::vector<Line> memory(kernels.packed_bytes(matrix) / sizeof(Line) + 1);
-  matrix.data = memory[0].bytes;
-  const int outputs = matrix.outputs, inputs = matrix.inputs;
-  Floats input_scales(inputs + kInputAlignment, 1);
-  if (matrix.format >= Format::kInt16) {
-    for (int k = 0; k < inputs; ++k) input_scales[k] = 1 + k % 5 / 4.f;
-  }
-  matrix.input_scales = input_scales.data();
-  for (int up = 0; up <= matrix.gated; ++up) {
-    const Floats weights = normal(outputs * inputs, 1 + up);
-    if (bits) {
-      std::mt19937 random(up);
-      std::vector<uint8_t> codes(weights.size());
-      for (uint8_t& code : codes) code = random() % (1 << bits);
-      const float* offsets = matrix.has_offsets ? &weights[weights.size() / 2] : nullptr;
-      const CodeSource source = {codes.data(), weights.data(), offsets,
-                                 outputs,      matrix.group,   bits};
-      kernels.pack_codes(pool, matrix, source, {0, bool(up)});
-    } else {
-      const auto* bytes = reinterpret_cast<const std::byte*>(weights.data());
-      kernels.pack_floats(pool, matrix, {Format::kFloat32, bytes, outputs}, {0, bool(up)});
-    }
-  }
+  std::vector<Line> memory;
+  Floats input_scales;
+  Matrix matrix;
+};
+
+// Products for every height of a tile, and rows read back.
+Floats multiply(const Kernels& kernels, Pool& pool, Matrix shape, int bits) {
+  const Packed packed(kernels, pool, shape, bits);
+  const Finish finish = {.activation = shape.gated ? Activation::kSilu : Activation::kNone};
   Floats results;
   for (int rows = 1; rows <= 13; ++rows) {
-    const Table x(rows, inputs, 3), out(rows, outputs);
-    kernels.matmul(pool, matrix, x.rows, out.rows);
+    const Table x(rows, shape.inputs, 3), out(rows, shape.outputs);
+    kernels.matmul(pool, packed.matrix, finish, {}, x.rows, out.rows);
     out.append_to(results);
   }
-  if (!matrix.gated) {
-    const Ints tokens = {0, outputs - 1, 17};
-    const Table out(tokens.size(), inputs);
-    kernels.embed(pool, matrix, tokens.data(), out.rows);
+  if (!shape.gated) {
+    const Ints tokens = {0, shape.outputs - 1, 17};
+    const Table out(tokens.size(), shape.inputs);
+    kernels.embed(pool, packed.matrix, tokens.data(), 1.5, out.rows);
     out.append_to(results);
   }
+  return results;
+}
+
+// A gated product with biases, and with adapters on its up projection.
+Floats finish(const Kernels& kernels, Pool& pool, Activation activation) {
+  constexpr int kOutputs = 37, kInputs = 5, kMaxRank = 32;
+  const Packed packed(kernels, pool, {Format::kFloat32, kOutputs, kInputs, 0, false, true});
+  const Floats bias = normal(2 * kOutputs, 4), gains = normal(2 * kMaxRank, 5);
+  std::mt19937 random(6);
+  std::vector<Half> halves(2 * kMaxRank * padded(kOutputs));
+  for (Half& half : halves) half = (random() & 0x87FF) | 0x3000;  // An eighth to a half, signed.
+  const Ints ranks = {20, 4}, slots = {0, 0, 1, -1, 0, 1, 0, 0, 0, 0, 0};
+  const DeltaSlots part = {{0, true},    kOutputs,      ranks.data(),
+                           gains.data(), halves.data(), halves.data()};
+  const Table x(slots.size(), kInputs, 3), out(slots.size(), kOutputs);
+  kernels.matmul(pool, packed.matrix, {bias.data(), activation, 0.5, 3},
+                 {&part, 1, 2, kMaxRank, slots.data()}, x.rows, out.rows);
+  Floats results;
+  out.append_to(results);
+  return results;
+}
+
+Floats mix_experts(const Kernels& kernels, Pool& pool) {
+  constexpr int kExperts = 5, kWidth = 37, kInner = 21, kTokens = 11;
+  std::deque<Packed> packed;
+  std::vector<Matrix> gate_up, down;
+  for (int expert = 0; expert < kExperts; ++expert) {
+    const Matrix first = {Format::kBFloat16, kInner, kWidth, 0, false, true};
+    const Matrix second = {Format::kFloat16, kWidth, kInner};
+    gate_up.push_back(packed.emplace_back(kernels, pool, first, 0, expert).matrix);
+    down.push_back(packed.emplace_back(kernels, pool, second, 0, expert).matrix);
+  }
+  const Table logits(kTokens, kExperts, 1), x(kTokens, kWidth, 2), out(kTokens, kWidth);
+  kernels.experts(pool, {gate_up.data(), down.data(), kExperts, 2, false, Activation::kSilu},
+                  logits.rows, x.rows, out.rows);
+  Floats results;
+  out.append_to(results);
   return results;
 }
 
@@ -97,9 +148,11 @@ Floats add_shares(const Kernels& kernels, Pool& pool) {
   return results;
 }
 
-Floats normalize(const Kernels& kernels, Pool& pool) {
+Floats normalize(const Kernels& kernels, Pool& pool, bool centered) {
   const Table x(19, 577, 1), residual(19, 577, 2), sum(19, 577), out(19, 577);
-  kernels.norm(pool, normal(577, 3).data(), 0.01, x.rows, residual.rows, sum.rows, out.rows);
+  const Floats gain = normal(577, 3), bias = normal(577, 4);
+  const Norm layer = {gain.data(), centered ? bias.data() : nullptr, 0.01, centered};
+  kernels.add_norm(pool, layer, x.rows, {residual.rows, sum.rows, 0.7}, out.rows);
   Floats results;
   sum.append_to(results);
   out.append_to(results);
@@ -107,10 +160,16 @@ Floats normalize(const Kernels& kernels, Pool& pool) {
 }
 
 // A prompt, then steps of one and two tokens over several tiles of context.
-Floats attend(const Kernels& kernels, Pool& pool, int heads, int kv_heads, int dim) {
+Floats attend(const Kernels& kernels, Pool& pool, int heads, int kv_heads, int dim, int window) {
   constexpr int kBlocks = 20;
   std::vector<Half> cache(kv_heads * kBlocks * 2 * kBlockSize * padded(dim), 0x7E00);
-  const Attention layer = {heads, kv_heads, dim, 1 / std::sqrt(float(dim)), cache.data(), kBlocks};
+  Attention layer = {heads,        kv_heads, dim,   1 / std::sqrt(float(dim)),
+                     cache.data(), kBlocks,  window};
+  const Floats gain = normal(dim, 2);
+  if (window) {
+    layer.soft_cap = 4;
+    layer.query_norm = {gain.data(), nullptr, 0.01};
+  }
   Ints blocks(kBlocks);
   std::iota(blocks.rbegin(), blocks.rend(), 0);
   Floats results;
@@ -212,10 +271,16 @@ int compare(const Kernels& fast, const Kernels& portable) {
     }
   }
   check("input shares", 1e-6, add_shares);
-  check("norm", 1e-6, normalize);
-  check("attention, 4 heads of 16", 1e-5, attend, 4, 2, 16);
-  check("attention, 3 heads of 64", 1e-5, attend, 3, 1, 64);
-  check("attention, 5 heads of 40", 1e-5, attend, 5, 1, 40);
+  for (int activation = 0; activation <= int(Activation::kTanh); ++activation) {
+    check("activation " + std::to_string(activation), 1e-5, finish, Activation(activation));
+  }
+  check("experts", 1e-5, mix_experts);
+  check("norm", 1e-6, normalize, false);
+  check("centered norm", 1e-6, normalize, true);
+  check("attention, 4 heads of 16", 1e-5, attend, 4, 2, 16, 0);
+  check("attention, 3 heads of 64", 1e-5, attend, 3, 1, 64, 0);
+  check("attention, 5 heads of 40", 1e-5, attend, 5, 1, 40, 0);
+  check("attention in a window", 1e-5, attend, 2, 1, 40, 75);
   check("sampling", 1e-6, sample);
   std::printf("%s: %d passed, %d failed\n", fast.name, passed, failed);
   return failed > 0;

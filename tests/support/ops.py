@@ -1,23 +1,42 @@
-"""Runs one piece of a model on the native backend and on the PyTorch reference."""
+"""Runs one piece of a model on any backend, and on the PyTorch reference.
+
+A piece is `build(ops)`, which returns `layer(batch, x)`.
+"""
 
 import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
-import torch
 
-from tokenmill.backends.batch import ForwardBatch
-from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.backend import CpuBackend, reserve_cache
-from tokenmill.backends.cpu.program import Instruction, Value
-from tokenmill.backends.cpu.recorder import BATCH
-from tokenmill.backends.torch.backend import as_tensors
-from tokenmill.backends.torch.ops import TorchOps
+from tokenmill.backends.batch import NONE, ForwardBatch
+from tokenmill.backends.cpu.platform import CPU
+from tokenmill.backends.group import Alone
+from tokenmill.backends.specs import Origin, Projection
 from tokenmill.checkpoints.checkpoint import QuantizedMatrix, StoredTensor
 from tokenmill.config.sections import BLOCK_SIZE, BackendConfig, StepLimits
+from tokenmill.messages.adapter import Adapter, Delta
 
 NUM_BLOCKS = 160
-LIMITS = StepLimits(max_num_seqs=8, max_num_batched_tokens=700, max_logit_rows=700)
+LIMITS = StepLimits(
+    max_num_seqs=4,
+    max_num_batched_tokens=700,
+    max_logit_rows=700,
+    max_model_len=NUM_BLOCKS // 4 * BLOCK_SIZE,
+    num_groups=2,
+)
 _names = itertools.count()
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def weights(*shape, seed=1):
+    """Exact in every float format."""
+    return normal(*shape, seed=seed).astype(ml_dtypes.bfloat16).astype(np.float16)
 
 
 def stored(data):
@@ -25,64 +44,136 @@ def stored(data):
     return StoredTensor(f"tensor{next(_names)}", shape, 0, lambda: data)
 
 
-def make_batch(*spans, token_ids=None, logit_rows=()):
-    """Each span is (table, start, end). The four tables scatter their blocks over the cache."""
-    positions = [p for _, start, end in spans for p in range(start, end)]
-    tables = np.random.default_rng(0).permutation(NUM_BLOCKS).reshape(4, -1)
-    arrays = (
-        [0] * len(positions) if token_ids is None else token_ids,
-        positions,
-        [0, *itertools.accumulate(end - start for _, start, end in spans)],
-        [table for table, _, _ in spans],
-        tables,
-        logit_rows,
+def projection(data, *, bias=False, module=None):
+    weight = stored(data)
+    outputs, inputs = weight.shape
+    return Projection(
+        weight,
+        stored(weights(outputs, seed=inputs)) if bias else None,
+        Origin(module, range(outputs), range(inputs)) if module else None,
     )
-    return ForwardBatch(*(np.array(array, np.int32) for array in arrays))
 
 
-def _as_tuple(outputs):
-    return outputs if isinstance(outputs, tuple) else (outputs,)
+def quantized(bits, group, offsets, outputs=37, inputs=384, seed=0):
+    rng = np.random.default_rng(bits + 10 * seed)
+    scales = (rng.uniform(-1, 1, (outputs, inputs // group)) * 1e-3).astype(np.float32)
+    shifts = scales * -rng.uniform(0, 2**bits, scales.shape).astype(np.float32)
+    codes = rng.integers(2**bits, size=(outputs, inputs), dtype=np.uint8)
+    return QuantizedMatrix(bits, codes, scales, shifts if offsets else None)
 
 
-class Reference:
-    """`build(ops)` returns `layer(batch, *inputs)`. Calls share a cache if `spec` is given."""
-
-    def __init__(self, build, spec=None):
-        ops = TorchOps(torch.float32)
-        self._layer = build(ops)
-        if spec:
-            shape = (2, NUM_BLOCKS * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim)
-            ops.caches.append(torch.zeros(shape, dtype=torch.float16))
-
-    def __call__(self, batch, *inputs):
-        outputs = self._layer(as_tensors(batch), *map(torch.from_numpy, inputs))
-        return [output.numpy() for output in _as_tuple(outputs)]
+def make_adapter(rank, *parts, seed=0):
+    """Its deltas are about as large as `weights`."""
+    deltas = {}
+    for index, part in enumerate(parts):
+        outputs, inputs = part.weight.shape
+        down = normal(rank, inputs, seed=seed + 100 * index)
+        up = normal(outputs, rank, seed=seed + 100 * index) / np.float32(rank**0.5)
+        deltas[part.origin.module] = Delta(down, up)
+    return Adapter(f"adapter{next(_names)}".encode(), deltas)
 
 
-class Native:
-    """The same on the kernels that TOKENMILL_CPU_ISA selects."""
+def make_batch(*spans, token_ids=None, token_types=None, slots=None, logit_rows=()):
+    """Each span is (table, start, end), and `slots` has one for each span.
 
-    def __init__(self, build, widths, spec=None, *, dtype="auto", quantization=None, threads=2):
-        backend = CpuBackend(BackendConfig(dtype, quantization, threads))
-        program = backend.ops.program
-        self._inputs = [Value(width) for width in widths]
-        program.instructions.append(Instruction([], self._inputs, lambda tape, at: None))
-        self._outputs = _as_tuple(build(backend.ops)(BATCH, *self._inputs))
-        if spec:
-            backend.ops.caches.append(reserve_cache(spec, NUM_BLOCKS))
-            backend.ops.caches[0][:] = 0x7E00  # NaN, so that reading an unwritten slot shows
-        self._memory = program.plan(LIMITS)
-        self.tape = _native.Tape(backend.device)
-        self.buffers = program.emit(self.tape, self._memory)
-        self.output = self.buffers[self._outputs[0]]
+    The four tables scatter their blocks over the cache. The second group has the same tables, moved
+    on by two.
+    """
+    positions = [p for _, start, end in spans for p in range(start, end)]
+    lengths = [end - start for _, start, end in spans]
+    tables = np.random.default_rng(0).permutation(NUM_BLOCKS).reshape(4, -1)
+    token_slots = np.repeat([NONE] * len(spans) if slots is None else slots, lengths)
+    arrays = {
+        "token_ids": [0] * len(positions) if token_ids is None else token_ids,
+        "positions": positions,
+        "token_types": [0] * len(positions) if token_types is None else token_types,
+        "token_slots": token_slots,
+        "span_offsets": [0, *itertools.accumulate(lengths)],
+        "span_tables": [table for table, _, _ in spans],
+        "block_tables": [tables, np.roll(tables, 2, axis=0)],
+        "logit_rows": logit_rows,
+        "logit_slots": token_slots[list(logit_rows)],
+    }
+    return ForwardBatch(**{name: np.array(array, np.int32) for name, array in arrays.items()})
 
-    def load(self, *inputs):
-        for value, array in zip(self._inputs, inputs, strict=True):
-            self._memory[value][: len(array)] = np.nan  # the padding must not be read either
-            self._memory[value][: len(array), : value.width] = array
 
-    def __call__(self, batch, *inputs):
-        self.load(*inputs)
-        self.tape.forward(batch)
-        rows = {True: len(batch.token_ids), False: len(batch.logit_rows)}
-        return [self._memory[v][: rows[v.per_token], : v.width].copy() for v in self._outputs]
+def tokens(count):
+    return make_batch((0, 0, count))
+
+
+def linear(make_layer):
+    """The piece that is one linear layer."""
+
+    def build(ops):
+        layer = make_layer(ops)
+        return lambda batch, x: layer(x, batch.token_slots)
+
+    return build
+
+
+def error(actual, expected):
+    """The relative RMS error."""
+    assert actual.shape == expected.shape
+    expected = expected.astype(np.float64)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def _load_reference(config, build, group):
+    from tokenmill.backends.torch.backend import load_on_cpu
+
+    return load_on_cpu(config, build, group)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A backend under test. Each bound is on `error` for Gaussian data."""
+
+    load: Callable = CPU.load
+    """As `Platform.load`."""
+    options: Mapping = field(default_factory=dict)
+    """Fields of `BackendConfig`."""
+    product_bound: float = 2.2e-4
+    """For one matrix product, in the format that `options` gives the weights."""
+    row_bound: float = 1e-6
+    """For norms, sums and pooling."""
+    attention_bound: float = 1e-4
+    """A key on the edge between two numbers of the cache's type may round either way."""
+    cache_dtype: str = "float16"
+
+    def start(self, build, width=0, caches=(), *, group=None, **options):
+        """A `Runner` of the piece, whose `x` is `hidden`."""
+        return self._start(build, width, caches, group, options)[1]
+
+    def reference(self, build, width=0, caches=(), **options):
+        import torch
+
+        subject = Subject(_load_reference, {"dtype": "float32"})
+        backend, runner = subject._start(build, width, caches, None, options)
+        backend.ops.allocate_caches(caches, NUM_BLOCKS, getattr(torch, self.cache_dtype))
+        return runner
+
+    def compare(self, build, batch, x=None, *, bound):
+        width = 0 if x is None else x.shape[1]
+        actual = self.start(build, width).forward(batch, x)
+        assert error(actual, self.reference(build, width).forward(batch, x)) < bound
+
+    def _start(self, build, width, caches, group, options):
+        defaults = {"dtype": "auto", "quantization": None, "num_threads": 2}
+        backend = self.load(
+            BackendConfig(**{**defaults, **self.options, **options}),
+            lambda ops: SimpleNamespace(caches=caches, input_width=width, forward=build(ops)),
+            group or Alone(),
+        )
+        return backend, backend.start(LIMITS, NUM_BLOCKS)
+
+
+NATIVE_FORMATS = {
+    "float32": Subject(options={"dtype": "float32"}, product_bound=2e-6),
+    "float16": Subject(options={"dtype": "float16"}, product_bound=2e-6),
+    "bfloat16": Subject(options={"dtype": "bfloat16"}, product_bound=2e-6),
+    "auto": Subject(product_bound=2.2e-4),
+    "int8": Subject(options={"quantization": "int8"}, product_bound=1.2e-2),
+    "int4": Subject(options={"quantization": "int4"}, product_bound=1.1e-1),
+}
+"""Each bound is what the format's step size predicts, with half as much again to spare; the float
+formats leave only the order of summation."""

@@ -1,7 +1,7 @@
 """The C++ core. A wrong size or index raises ValueError. A device serves one caller at a time."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from tokenmill.backends.batch import Drawn, Draws, Floats, ForwardBatch, Ints
 
 BLOCK_SIZE: int
 ROW_ALIGNMENT: int
+RANK_ALIGNMENT: int
 
 def instruction_sets() -> list[str]:
     """The kernels that this CPU can run, fastest first."""
@@ -24,6 +25,25 @@ class Format(enum.Enum):
     INT6 = 6
     INT5 = 7
     INT4 = 8
+
+class Activation(enum.Enum):
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+    RELU = 4
+    TANH = 5
+
+class Ids(enum.Enum):
+    TOKENS = 0
+    POSITIONS = 1
+    TYPES = 2
+
+class Pooling(enum.Enum):
+    FIRST = 0
+    LAST = 1
+    MEAN = 2
+    MAX = 3
 
 class Device:
     """A set of kernels and a thread pool."""
@@ -42,6 +62,7 @@ class Matrix:
 
     `group` is 16 for INT6, 32 for INT4, INT5 and BOUNDED_INT8, else a multiple of 16 up to 512.
     `pack_floats` divides each input's weights by its `input_scales`, and a product undoes that.
+    Column j multiplies input `input_order[j]`.
     """
 
     def __init__(
@@ -54,6 +75,7 @@ class Matrix:
         has_offsets: bool,
         gated: bool,
         input_scales: Floats | None,
+        input_order: Ints | None,
         allocate: Callable[[int], NDArray[np.uint8]],
     ) -> None: ...
     @property
@@ -76,38 +98,93 @@ class Matrix:
     ) -> None:
         """Copy the fields of a `QuantizedMatrix`, whose groups must be multiples of ours."""
 
+class Norm:
+    def __init__(self, gain: Floats, bias: Floats | None, eps: float, centered: bool) -> None: ...
+
+class DeltaSlots:
+    """Adapter slots for some outputs of a matrix. The caller rewrites the arrays between steps.
+
+    `gains` is [slots, largest rank], and `down` and `up` add an axis of inputs or padded outputs.
+    Those are only their sizes; csrc/kernels.h gives the order.
+    """
+
+    def __init__(
+        self,
+        first_output: int,
+        is_up: bool,
+        outputs: int,
+        ranks: Ints,
+        gains: Floats,
+        down: NDArray[np.uint16],
+        up: NDArray[np.uint16],
+    ) -> None: ...
+
 class Buffer:
     """Rows of `width` floats; those of `memory` are a multiple of ROW_ALIGNMENT long."""
 
     def __init__(self, memory: Floats, width: int, per_token: bool) -> None: ...
 
 class Tape:
-    """Each method before `forward` appends an instruction. Inputs come before outputs."""
+    """Each method before `forward` appends an instruction. Inputs come before outputs.
+
+    A window or a soft cap of 0 is none.
+    """
 
     def __init__(self, device: Device, /) -> None: ...
-    def embed(self, table: Matrix, out: Buffer, /) -> None: ...
+    def embed(self, table: Matrix, ids: Ids, scale: float, out: Buffer, /) -> None: ...
     def rotary(self, frequencies: Floats, magnitude: float, out: Buffer, /) -> None: ...
-    def norm(self, gain: Floats, eps: float, x: Buffer, out: Buffer, /) -> None: ...
+    def add(self, scale: float, x: Buffer, residual: Buffer, sum: Buffer, /) -> None: ...
+    def norm(self, norm: Norm, x: Buffer, out: Buffer, /) -> None: ...
     def add_norm(
-        self, gain: Floats, eps: float, x: Buffer, residual: Buffer, out: Buffer, sum: Buffer, /
+        self, norm: Norm, scale: float, x: Buffer, residual: Buffer, out: Buffer, sum: Buffer, /
     ) -> None: ...
-    def matmul(self, weights: Matrix, first_column: int, x: Buffer, out: Buffer, /) -> None: ...
+    def matmul(
+        self,
+        weights: Matrix,
+        deltas: Sequence[DeltaSlots],
+        x: Buffer,
+        out: Buffer,
+        first_column: int,
+        bias: Floats | None,
+        activation: Activation,
+        scale: float,
+        soft_cap: float,
+    ) -> None: ...
+    def experts(
+        self,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+        router_logits: Buffer,
+        x: Buffer,
+        out: Buffer,
+        top_k: int,
+        renormalize: bool,
+        activation: Activation,
+        /,
+    ) -> None: ...
     def attend(
         self,
+        cache: NDArray[np.uint16],
+        qkv: Buffer,
+        angles: Buffer | None,
+        out: Buffer,
         heads: int,
         kv_heads: int,
         head_dim: int,
         scale: float,
-        cache: NDArray[np.uint16],
-        qkv: Buffer,
-        angles: Buffer,
-        out: Buffer,
-        /,
+        group: int,
+        window: int,
+        soft_cap: float,
+        causal: bool,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
     ) -> None:
         """`cache` is [KV heads, blocks, 2 * BLOCK_SIZE * head_dim padded to ROW_ALIGNMENT]."""
 
-    def gather_rows(self, x: Buffer, out: Buffer, /) -> None: ...
-    def gather_columns(self, order: Ints, x: Buffer, out: Buffer, /) -> None: ...
+    def pool(self, pooling: Pooling, x: Buffer, out: Buffer, /) -> None: ...
+    def pause(self, x: Buffer, visit: Callable[[int], None], /) -> None:
+        """Between two kernels, call `visit` with the number of rows that `x` has in that step."""
+
     def forward(self, batch: ForwardBatch[Ints], /) -> None:
         """Replay the instructions, without the GIL."""
 

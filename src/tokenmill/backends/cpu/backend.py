@@ -1,25 +1,18 @@
 """Chooses the kernels, and turns a recorded model into a runner."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tokenmill.backends.batch import Drawn, Draws, Floats, ForwardBatch, Ints
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.memory import reserve
+from tokenmill.backends.cpu.cache import block_bytes, reserve_cache
 from tokenmill.backends.cpu.packing import Packer
+from tokenmill.backends.cpu.program import Value
 from tokenmill.backends.cpu.recorder import BATCH, Recorder
+from tokenmill.backends.cpu.runner import CpuRunner, Recording
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
-from tokenmill.backends.specs import CacheSpec
 from tokenmill.config.machine import Machine
-from tokenmill.config.sections import BLOCK_SIZE, BackendConfig, StepLimits
-from tokenmill.errors import ConfigError, EngineStoppedError
-
-assert _native.BLOCK_SIZE == BLOCK_SIZE
+from tokenmill.config.sections import BackendConfig, StepLimits
+from tokenmill.errors import ConfigError
 
 
 def choose_instruction_set() -> str:
@@ -38,12 +31,12 @@ class CpuBackend:
     def __init__(self, config: BackendConfig, build: ModelBuilder, group: Group) -> None:
         self._instruction_set = choose_instruction_set()
         try:
-            self.device = _native.Device(self._instruction_set, config.num_threads)
+            self._device = _native.Device(self._instruction_set, config.num_threads)
         except RuntimeError as error:
             raise ConfigError(f"cannot start {config.num_threads} threads: {error}") from None
-        self._packer = Packer(self.device, config, self._instruction_set)
-        self.ops = Recorder(self._packer)
-        self._model = build(self.ops)
+        self._packer = Packer(self._device, config, self._instruction_set)
+        self._ops = Recorder(self._packer, config.adapters, group)
+        self._model = build(self._ops)
 
     @property
     def arithmetic(self) -> str:
@@ -55,51 +48,20 @@ class CpuBackend:
 
     @property
     def block_bytes(self) -> int:
-        return sum(2 * spec.num_kv_heads * _block_numbers(spec) for spec in self._model.caches)
+        return block_bytes(self._model.caches)
 
     def spare_memory(self, limits: StepLimits) -> int:
         return Machine().available_memory()
 
-    def start(self, limits: StepLimits, num_blocks: int) -> "CpuRunner":
-        self.ops.caches += [reserve_cache(spec, num_blocks) for spec in self._model.caches]
-        logits = self._model.forward(BATCH, None)
-        program, tape = self.ops.program, _native.Tape(self.device)
-        buffers = program.emit(tape, program.plan(limits))
-        return CpuRunner(tape, buffers[logits], self.ops.caches)
-
-
-class CpuRunner:
-    """The tape keeps the weights, the cache, the buffers and the threads alive."""
-
-    def __init__(
-        self, tape: _native.Tape, logits: _native.Buffer, caches: Sequence[NDArray[np.uint16]]
-    ) -> None:
-        self._caches = caches
-        self._loaded: tuple[_native.Tape, _native.Buffer] | None = tape, logits
-
-    def run(
-        self, batch: ForwardBatch[Ints], draws: Draws, hidden: Floats | None = None
-    ) -> Callable[[], Drawn]:
-        if self._loaded is None:
-            raise EngineStoppedError("the engine is closed")
-        tape, logits = self._loaded
-        drawn = Drawn.blank(draws)
-        tape.run(replace(batch, block_tables=batch.block_tables[0]), logits, draws, drawn)
-        return lambda: drawn
-
-    def copy_block(self, source: int, target: int) -> None:
-        for cache in self._caches:
-            cache[:, target] = cache[:, source]
-
-    def close(self) -> None:
-        self._loaded, self._caches = None, ()
-
-
-def reserve_cache(spec: CacheSpec, num_blocks: int) -> NDArray[np.uint16]:
-    memory = reserve(2 * spec.num_kv_heads * num_blocks * _block_numbers(spec))
-    return memory.view(np.uint16).reshape(spec.num_kv_heads, num_blocks, -1)
-
-
-def _block_numbers(spec: CacheSpec) -> int:
-    """The keys and values of one head in one block."""
-    return 2 * BLOCK_SIZE * (spec.head_dim + -spec.head_dim % _native.ROW_ALIGNMENT)
+    def start(self, limits: StepLimits, num_blocks: int) -> CpuRunner:
+        model, ops = self._model, self._ops
+        ops.caches += [reserve_cache(spec, num_blocks) for spec in model.caches]
+        hidden = Value(model.input_width) if model.input_width else None
+        ops.program.record([], [hidden] if hidden else [])
+        output = model.forward(BATCH, hidden)
+        ops.program.record([output], [])  # so that no later value takes its memory
+        tape = _native.Tape(self._device)
+        at = ops.program.emit(tape, limits)
+        return CpuRunner(
+            Recording(tape, at[hidden] if hidden else None, at[output], ops.caches, ops.slots)
+        )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from tokenmill.backends.cpu._native import Format
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix
@@ -27,25 +28,19 @@ WORDS = Encoding(Format.INT16, 256)
 """As precise as float16, at twice the multiplications per instruction on x86."""
 
 
-_SENSITIVE = ("v_proj.weight", "o_proj.weight", "down_proj.weight")
-"""Rounding these hurts most. They are under half of any block, so int4 stays under 5 bits."""
+Role = Literal["plain", "sensitive", "table"]
+"""Rounding hurts most in the value, output and down projections, which are `sensitive`. They are
+at most half of any block, so int4 stays within 5 bits. Embeddings and the head keep 8 bits.
+"""
 
 
 def choose_encoding(
-    name: str,
-    weights: FloatArray | QuantizedMatrix,
-    config: BackendConfig,
-    instruction_set: str,
-    *,
-    is_table: bool,
+    role: Role, weights: FloatArray | QuantizedMatrix, config: BackendConfig, instruction_set: str
 ) -> Encoding:
-    """`is_table` marks the embedding and the head, which keep at least 8 bits."""
     if isinstance(weights, QuantizedMatrix):
         return _same_grid(weights)
-    if config.quantization == "int4" and not is_table:
-        return Encoding(
-            Format.INT5 if name.endswith(_SENSITIVE) else Format.INT4, 32, balanced=True
-        )
+    if config.quantization == "int4" and role != "table":
+        return Encoding(Format.INT5 if role == "sensitive" else Format.INT4, 32, balanced=True)
     if config.quantization and instruction_set == "avx2":
         return Encoding(Format.BOUNDED_INT8, 32)
     if config.quantization:

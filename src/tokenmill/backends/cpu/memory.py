@@ -7,10 +7,15 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends.cpu._native import ROW_ALIGNMENT
 from tokenmill.errors import ConfigError
 
 _HUGE_PAGE = 2 << 20
 _ARENA_CHUNK = 256 << 20
+
+
+def padded(width: int) -> int:
+    return width + -width % ROW_ALIGNMENT
 
 
 def reserve(size: int, *, huge_pages: bool = False) -> NDArray[np.uint8]:

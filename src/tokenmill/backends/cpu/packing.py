@@ -5,15 +5,14 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.batch import Floats, Ints
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.formats import FLOAT_FORMATS, WORDS, Encoding, choose_encoding
-from tokenmill.backends.cpu.memory import Arena
+from tokenmill.backends.cpu.formats import FLOAT_FORMATS, WORDS, Encoding, Role, choose_encoding
+from tokenmill.backends.cpu.memory import Arena, padded
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
 from tokenmill.config.sections import BackendConfig
 from tokenmill.errors import CheckpointError
@@ -22,12 +21,6 @@ logger = logging.getLogger(__name__)
 
 _BALANCE = 1.25
 """The power of an input's RMS weight that is moved. 1 to 1.4 did best on SmolLM2-135M and 360M."""
-
-
-class Product(NamedTuple):
-    matrix: _native.Matrix
-    input_order: Ints | None = None
-    """The matrix's column j multiplies input `input_order[j]`."""
 
 
 @dataclass(frozen=True)
@@ -61,34 +54,46 @@ class Packer:
     def table(self, tensor: StoredTensor) -> _native.Matrix:
         """An embedding or a head; one tensor is packed once."""
         if tensor.name not in self._tables:
-            part = self._read(tensor, is_table=True)
+            part = self._read(tensor, "table")
             plain = part if part.input_order is None else _as_words(tensor)
-            self._tables[tensor.name] = self._pack([plain]).matrix
+            self._tables[tensor.name] = self._pack([plain])
         return self._tables[tensor.name]
 
-    def side_by_side(self, tensors: Sequence[StoredTensor]) -> list[Product]:
-        """As few matrices as the parts' encodings and sizes allow."""
-        parts = [self._read(tensor) for tensor in tensors]
-        runs = [[parts[0]]]
-        for last, part in itertools.pairwise(parts):
-            if last.shape[0] % _native.ROW_ALIGNMENT or not last.can_join(part):
-                runs.append([])
-            runs[-1].append(part)
-        return [self._pack(run) for run in runs]
+    def exact(self, tensor: StoredTensor) -> _native.Matrix:
+        """A small matrix, as it is stored. It does not count among the model's encodings."""
+        weights = tensor.read()
+        floats = weights.dequantize() if isinstance(weights, QuantizedMatrix) else weights
+        encoding = Encoding(FLOAT_FORMATS[floats.dtype.name])
+        return self._pack([_Part(tensor.name, floats, encoding, tensor.shape)], counted=False)
 
-    def gated(self, gate: StoredTensor, up: StoredTensor) -> Product:
+    def sensitive(self, tensor: StoredTensor) -> _native.Matrix:
+        return self._pack([self._read(tensor, "sensitive")])
+
+    def side_by_side(
+        self, tensors: Sequence[StoredTensor], *, last_is_sensitive: bool
+    ) -> list[tuple[_native.Matrix, slice]]:
+        """As few matrices as the parts' encodings and sizes allow, with the parts in each."""
+        parts = [self._read(tensor) for tensor in tensors[:-1]]
+        parts.append(self._read(tensors[-1], "sensitive" if last_is_sensitive else "plain"))
+        cuts = [
+            index
+            for index, (last, part) in enumerate(itertools.pairwise(parts), 1)
+            if last.shape[0] % _native.ROW_ALIGNMENT or not last.can_join(part)
+        ]
+        runs = itertools.starmap(slice, itertools.pairwise([0, *cuts, len(parts)]))
+        return [(self._pack(parts[run]), run) for run in runs]
+
+    def gated(self, gate: StoredTensor, up: StoredTensor) -> _native.Matrix:
         pair = self._read(gate), self._read(up)
         if not pair[0].can_join(pair[1]):  # they share each panel
             pair = _as_words(gate), _as_words(up)
         return self._pack(pair, gated=True)
 
-    def _read(self, tensor: StoredTensor, is_table: bool = False) -> _Part:
+    def _read(self, tensor: StoredTensor, role: Role = "plain") -> _Part:
         weights = tensor.read()
         if isinstance(weights, QuantizedMatrix) and self._config.quantization:
             self._warn_of_kept_grid()
-        encoding = choose_encoding(
-            tensor.name, weights, self._config, self._instruction_set, is_table=is_table
-        )
+        encoding = choose_encoding(role, weights, self._config, self._instruction_set)
         return _Part(tensor.name, weights, encoding, tensor.shape)
 
     def _warn_of_kept_grid(self) -> None:
@@ -100,10 +105,13 @@ class Packer:
                 self._config.quantization,
             )
 
-    def _pack(self, parts: Sequence[_Part], gated: bool = False) -> Product:
+    def _pack(
+        self, parts: Sequence[_Part], *, gated: bool = False, counted: bool = True
+    ) -> _native.Matrix:
         encoding, inputs = parts[0].encoding, parts[0].shape[1]
         starts = [0, *itertools.accumulate(part.shape[0] for part in parts)]
-        self.weights_by_encoding[encoding] += starts[-1] * inputs
+        if counted:
+            self.weights_by_encoding[encoding] += starts[-1] * inputs
         matrix = _native.Matrix(
             self._device,
             encoding.format,
@@ -113,6 +121,7 @@ class Packer:
             encoding.has_offsets,
             gated,
             self._input_scales(parts, inputs) if encoding.balanced else None,
+            parts[0].input_order,
             self.arena.allocate,
         )
         for part, start in zip(parts, starts, strict=False):
@@ -126,7 +135,7 @@ class Packer:
                     f"the tensor {part.name!r} has a weight that is NaN, infinite, "
                     f"or too large for {encoding}"
                 )
-        return Product(matrix, parts[0].input_order)
+        return matrix
 
     def _input_scales(self, parts: Sequence[_Part], inputs: int) -> Floats:
         """The typical size of each input's weights, relative to the others'.
@@ -134,7 +143,7 @@ class Packer:
         Training gives small weights to the inputs that run large, so those weights need the finest
         steps. Moving the size from the weights to the activations gives them that, uncalibrated.
         """
-        shares = np.zeros((16, inputs + -inputs % _native.ROW_ALIGNMENT), np.float32)
+        shares = np.zeros((16, padded(inputs)), np.float32)
         for part in parts:
             assert not isinstance(part.weights, QuantizedMatrix)
             self._device.add_input_shares(*_as_bytes(part.weights), inputs, shares)

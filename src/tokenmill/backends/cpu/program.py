@@ -21,21 +21,44 @@ class Value:
     """False once only the rows with logits are left."""
 
 
-Buffers = Mapping[Value, _native.Buffer]
+class Buffer(_native.Buffer):
+    def __init__(self, memory: Floats, value: Value) -> None:
+        super().__init__(memory, value.width, value.per_token)
+        self.memory = memory
+        self.width = value.width
+        self.per_token = value.per_token
+
+    def rows(self, count: int) -> Floats:
+        return self.memory[:count, : self.width]
+
+
+Buffers = Mapping[Value, Buffer]
+Emit = Callable[[_native.Tape, Buffers], None]
 
 
 @dataclass(frozen=True)
 class Instruction:
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    emit: Callable[[_native.Tape, Buffers], None]
+    emit: Emit
 
 
 @dataclass
 class Program:
     instructions: list[Instruction] = field(default_factory=list)
 
-    def plan(self, limits: StepLimits) -> dict[Value, Floats]:
+    def record(
+        self, inputs: Sequence[Value], outputs: Sequence[Value], emit: Emit = lambda tape, at: None
+    ) -> None:
+        self.instructions.append(Instruction(inputs, outputs, emit))
+
+    def emit(self, tape: _native.Tape, limits: StepLimits) -> Buffers:
+        buffers = {value: Buffer(memory, value) for value, memory in self._plan(limits).items()}
+        for instruction in self.instructions:
+            instruction.emit(tape, buffers)
+        return buffers
+
+    def _plan(self, limits: StepLimits) -> dict[Value, Floats]:
         """Give each value memory, which a later value of its shape reuses after its last reader."""
         last_reader = {
             value: instruction for instruction in self.instructions for value in instruction.inputs
@@ -50,12 +73,6 @@ class Program:
                 if last_reader[value] is instruction:
                     free[value.width, value.per_token].append(memory[value])
         return memory
-
-    def emit(self, tape: _native.Tape, memory: Mapping[Value, Floats]) -> Buffers:
-        buffers = {v: _native.Buffer(rows, v.width, v.per_token) for v, rows in memory.items()}
-        for instruction in self.instructions:
-            instruction.emit(tape, buffers)
-        return buffers
 
 
 def _allocate(value: Value, limits: StepLimits) -> Floats:

@@ -1,0 +1,141 @@
+// A mixture of experts. A *choice* is one of a token's experts, numbered `token * top_k + i`.
+//
+// Choices are sorted by expert, so that each expert that is used is read once, and no other is.
+// All experts share each job of the pool, however few tokens there are.
+#pragma once
+
+#include "matmul.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+// The best experts of one token, best first, and their weights.
+inline void route(const Experts& layer, const float* logits, int32_t* chosen, float* weights) {
+  int found = 0;
+  for (int expert = 0; expert < layer.count; ++expert) {
+    int place = found;
+    for (; place > 0 && logits[expert] > logits[chosen[place - 1]]; --place) {
+      if (place < layer.top_k) chosen[place] = chosen[place - 1];
+    }
+    if (place < layer.top_k) chosen[place] = expert;
+    found = min(found + 1, layer.top_k);
+  }
+  const auto weight = [&](int expert) {
+    return exp2(splat((logits[expert] - logits[chosen[0]]) * kLog2E))[0];
+  };
+  float total = 0;
+  for (int i = 0; i < layer.top_k; ++i) total += weights[i] = weight(chosen[i]);
+  if (!layer.renormalize) {
+    total = 0;
+    for (int expert = 0; expert < layer.count; ++expert) total += weight(expert);
+  }
+  for (int i = 0; i < layer.top_k; ++i) weights[i] /= total;
+}
+
+// Multiplies each run of rows by its expert's matrix. Experts may differ in format.
+class RunProducts {
+ public:
+  static constexpr int kLongestRun = 24 * kTileRows, kPanelsPerChunk = 4;
+
+  RunProducts(Pool& pool, const Matrix* matrices, int rows)
+      : pool_(pool), matrices_(matrices), rows_(rows) {
+    // Enough for any format: a float for each input, or less and a share of an InputGroup.
+    const size_t inputs = round_up(matrices->inputs, kInputAlignment);
+    row_bytes_ = round_up(5 * inputs, 64);
+    spare_bytes_ = inputs * kPanelVectors * sizeof(U32);
+  }
+
+  size_t bytes() const { return rows_ * row_bytes_ + pool_.threads() * spare_bytes_; }
+
+  // Row `i` of `out` comes from row `sources[i]` of `x`, or without `sources` from row `i`.
+  void run(const Grouping& groups, const Finish& finish, Rows x, const int32_t* sources, Rows out,
+           std::byte* memory) const {
+    const auto with_product = [&](const Run& run, const auto& use) {
+      const Matrix& matrix = matrices_[run.key];
+      with_format(matrix.format, [&]<class W>() {
+        const Rows rows = {out.row(run.first), run.count, out.width, out.stride};
+        use(Product<W>(matrix, finish, nullptr, memory + run.first * row_bytes_, rows));
+      });
+    };
+    const auto spare = [&](int thread) {
+      return memory + rows_ * row_bytes_ + thread * spare_bytes_;
+    };
+    pool_.run(groups.run_count, [&](int index, int thread) {
+      const Run& run = groups.runs[index];
+      Rows rows = x;
+      if (!sources) rows.data = x.row(run.first);
+      with_product(run, [&](const auto& product) {
+        for (int tile = 0; tile < product.tiles(); ++tile) {
+          product.prepare(rows, sources ? sources + run.first : nullptr, tile, spare(thread));
+        }
+      });
+    });
+    const int panels = count_panels(*matrices_), chunks = ceil_div(panels, kPanelsPerChunk);
+    pool_.run(groups.run_count * chunks, [&](int chunk, int thread) {
+      const int first = chunk % chunks * kPanelsPerChunk;
+      with_product(groups.runs[chunk / chunks], [&](const auto& product) {
+        for (int panel = first; panel < min(first + kPanelsPerChunk, panels); ++panel) {
+          product.multiply(panel, 0, product.tiles(), spare(thread));
+        }
+      });
+    });
+  }
+
+ private:
+  Pool& pool_;
+  const Matrix* matrices_;
+  size_t rows_, row_bytes_, spare_bytes_;
+};
+
+inline void experts(Pool& pool, const Experts& layer, Rows logits, Rows x, Rows out) {
+  constexpr int kTokensPerChunk = 8;
+  const int top_k = layer.top_k, choices = x.count * top_k;
+  const auto for_each_token = [&](const auto& visit) {
+    pool.run(ceil_div(x.count, kTokensPerChunk), [&](int chunk, int) {
+      const int end = min((chunk + 1) * kTokensPerChunk, x.count);
+      for (int token = chunk * kTokensPerChunk; token < end; ++token) visit(token);
+    });
+  };
+  const auto sorted_rows = [&](int width) {
+    return Rows{nullptr, choices, width,
+                size_t(ceil_div(width, kRowAlignment) | 1) * kRowAlignment};
+  };
+  Rows hidden = sorted_rows(layer.gate_up->outputs), results = sorted_rows(out.width);
+  Grouping groups(choices, layer.count, RunProducts::kLongestRun);
+  const RunProducts gate_up(pool, layer.gate_up, choices), down(pool, layer.down, choices);
+
+  const size_t list = round_up(choices, kRowAlignment);
+  const size_t floats = choices * (hidden.stride + results.stride) + 3 * list;
+  std::byte* scratch =
+      pool.scratch(sizeof(float) * floats + groups.bytes() + max(gate_up.bytes(), down.bytes()));
+  hidden.data = reinterpret_cast<float*>(scratch);
+  results.data = hidden.row(choices);
+  float* weights = results.row(choices);
+  int32_t *chosen = reinterpret_cast<int32_t*>(weights + list), *places = chosen + list;
+  scratch += sizeof(float) * floats;
+
+  for_each_token([&](int token) {
+    route(layer, logits.row(token), chosen + token * top_k, weights + token * top_k);
+  });
+  groups.sort(chosen, scratch);
+  scratch += groups.bytes();
+  int32_t* tokens = groups.order;
+  for (int place = 0; place < choices; ++place) {
+    places[groups.order[place]] = place;
+    tokens[place] = groups.order[place] / top_k;
+  }
+  gate_up.run(groups, {.activation = layer.activation}, x, tokens, hidden, scratch);
+  down.run(groups, {}, hidden, nullptr, results, scratch);
+  for_each_token([&](int token) {
+    float* sum = out.row(token);
+    for (int i = 0; i < top_k; ++i) {
+      const float* result = results.row(places[token * top_k + i]);
+      const F32 weight = splat(weights[token * top_k + i]);
+      for (int k = 0; k < out.width; k += kLanes) {
+        store(sum + k,
+              fma(load_first(result + k, out.width - k), weight, i ? load(sum + k) : F32{}));
+      }
+    }
+  });
+}
+
+}  // namespace tokenmill::TOKENMILL_ISA

@@ -1,0 +1,57 @@
+"""The memory of the paged caches."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.memory import padded, reserve
+from tokenmill.backends.specs import CacheSpec
+from tokenmill.config.sections import BLOCK_SIZE
+
+assert _native.BLOCK_SIZE == BLOCK_SIZE
+
+Cache = NDArray[np.uint16]
+"""[KV heads, blocks, the keys and values of one head in one block]"""
+
+
+def block_bytes(specs: Sequence[CacheSpec]) -> int:
+    return sum(2 * spec.num_kv_heads * _head_numbers(spec) for spec in specs)
+
+
+def reserve_cache(spec: CacheSpec, num_blocks: int) -> Cache:
+    memory = reserve(num_blocks * block_bytes([spec]))
+    return memory.view(np.uint16).reshape(spec.num_kv_heads, num_blocks, _head_numbers(spec))
+
+
+def read_blocks(caches: Sequence[Cache], blocks: Sequence[int]) -> NDArray[np.uint8]:
+    data = np.empty((len(blocks), sum(cache[:, 0].nbytes for cache in caches)), np.uint8)
+    for cache, share in zip(caches, _shares(caches, data), strict=True):
+        share[:] = cache.take(blocks, axis=1)
+    return data
+
+
+def write_blocks(caches: Sequence[Cache], blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+    shape = len(blocks), sum(cache[:, 0].nbytes for cache in caches)
+    if data.shape != shape:
+        raise ValueError(f"these blocks need data of shape {shape}, not {data.shape}")
+    for cache, share in zip(caches, _shares(caches, data), strict=True):
+        cache[:, list(blocks)] = share
+
+
+def _shares(caches: Sequence[Cache], data: NDArray[np.uint8]) -> list[Cache]:
+    """Views of each cache's part of some blocks, with the cache's order of axes."""
+    starts = itertools.accumulate((cache[:, 0].size for cache in caches), initial=0)
+    numbers = data.view(np.uint16)
+    return [
+        numbers[:, start : start + cache[:, 0].size]
+        .reshape(len(data), *cache[:, 0].shape)
+        .swapaxes(0, 1)
+        for cache, start in zip(caches, starts, strict=False)
+    ]
+
+
+def _head_numbers(spec: CacheSpec) -> int:
+    return 2 * BLOCK_SIZE * padded(spec.head_dim)

@@ -1,0 +1,120 @@
+"""On the native kernels, a row's bits depend on nothing but its own sequence and adapter."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.backends.op_suites import CAUSAL, adapted, attention, experts, mixture, unit_inputs
+from tests.support.ops import (
+    NATIVE_FORMATS,
+    NUM_BLOCKS,
+    Subject,
+    linear,
+    make_adapter,
+    make_batch,
+    normal,
+    projection,
+    stored,
+    tokens,
+    weights,
+)
+from tokenmill.backends.batch import NONE
+from tokenmill.backends.specs import AttentionSpec, NormSpec
+from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+NATIVE = Subject()
+
+
+@pytest.fixture(params=NATIVE_FORMATS)
+def subject(request):
+    return NATIVE_FORMATS[request.param]
+
+
+def spoil(runner, blocks):
+    """Fills them with NaN, so that reading a slot that must not be read shows."""
+    runner.write_blocks(blocks, np.full_like(runner.read_blocks(blocks), 0xFF))
+
+
+def assert_rows_stand_alone(subject, build, x):
+    whole = subject.start(build, x.shape[1], num_threads=3).forward(tokens(len(x)), x)
+    runner = subject.start(build, x.shape[1], num_threads=1)
+    for count in range(1, 15):
+        assert runner.forward(tokens(count), x[-count:]).tobytes() == whole[-count:].tobytes()
+
+
+def test_a_product_for_any_rows_and_threads(subject):
+    part = projection(weights(40, 3000), bias=True)
+    build = linear(lambda ops: ops.linear(part, activation="gelu"))
+    assert_rows_stand_alone(subject, build, normal(400, 3000))
+
+
+def test_experts_for_any_rows_and_threads(subject):
+    assert_rows_stand_alone(subject, mixture(experts(5, 3, 70, 45)), unit_inputs(400, 70))
+
+
+@pytest.mark.parametrize("kind", ["parts", "gated"])
+def test_a_row_with_any_neighbours_and_in_any_slot(subject, kind):
+    build, parts = adapted(kind, 50)
+    adapters = [make_adapter(rank, *parts, seed=rank) for rank in (20, 1, 8)]
+    x = unit_inputs(40, 50)
+    slots = np.random.default_rng(0).integers(NONE, 3, len(x))
+    crowd = subject.start(build, 50, adapters=AdapterLimits(3, 64), num_threads=3)
+    for slot, adapter in enumerate(adapters):
+        crowd.load_adapter(slot, adapter)
+    together = crowd.forward(make_batch(*[(0, 0, 1)] * len(x), slots=slots), x)
+
+    base = subject.start(build, 50, num_threads=1)
+    lone = subject.start(build, 50, adapters=AdapterLimits(1, 20), num_threads=1)
+    for row, slot in enumerate(slots):
+        if slot == NONE:
+            alone = base.forward(tokens(1), x[row, None])
+        else:
+            lone.load_adapter(0, adapters[slot])
+            alone = lone.forward(make_batch((0, 0, 1), slots=[0]), x[row, None])
+        assert alone.tobytes() == together[row].tobytes()
+
+
+@pytest.mark.parametrize("case", CAUSAL)
+def test_attention_for_any_chunks_threads_and_contents_of_unseen_blocks(case):
+    spec, pairs = CAUSAL[case]
+    piece = attention(spec, pairs)
+    qkv = normal(400, piece[1])
+    whole = NATIVE.start(*piece, num_threads=1).forward(tokens(400), qkv)
+    runner = NATIVE.start(*piece, num_threads=3)
+    spoil(runner, range(NUM_BLOCKS))
+    ends = [0, 1, 3, 50, 127, 128, 129, 260, 261, 263, 383, 386, 390, 391, 399, 400]
+    for start, end in itertools.pairwise(ends):
+        batch = make_batch((1, start, end))
+        unseen = max(start - (spec.window or start + 1) + 1, 0) // BLOCK_SIZE
+        spoil(runner, batch.block_tables[0, 1, :unseen].tolist())
+        assert runner.forward(batch, qkv[start:end]).tobytes() == whole[start:end].tobytes()
+
+
+def test_a_whole_sequence_with_any_neighbours():
+    piece = attention(AttentionSpec(2, 2, 32, 0.2, causal=False), 0)
+    qkv = normal(330, piece[1])
+    runner = NATIVE.start(*piece, num_threads=3)
+    spoil(runner, range(NUM_BLOCKS))
+    together = runner.forward(make_batch((0, 0, 7), (1, 0, 300), (2, 0, 23)), qkv)
+    for start, end in itertools.pairwise([0, 7, 307, 330]):
+        alone = runner.forward(make_batch((3, 0, end - start)), qkv[start:end])
+        assert alone.tobytes() == together[start:end].tobytes()
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_a_sum_and_its_norm_in_one_stage_or_two(centered):
+    spec, x = NormSpec(stored(weights(77)), 1e-5, None, centered), normal(11, 77)
+
+    def fused(ops):
+        layer = ops.add_norm(spec, 0.22)
+        return lambda batch, x: layer(x, x)[0]
+
+    def second(ops):
+        layer = ops.norm(spec)
+        return lambda batch, x: layer(x)
+
+    first = NATIVE.start(lambda ops: lambda batch, x: ops.add(x, x, 0.22), 77)
+    staged = NATIVE.start(second, 77).forward(tokens(11), first.forward(tokens(11), x))
+    assert staged.tobytes() == NATIVE.start(fused, 77).forward(tokens(11), x).tobytes()

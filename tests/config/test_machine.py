@@ -58,3 +58,14 @@ def test_threads_follow_the_quota(machine, cgroups, files, threads):
 )
 def test_memory_follows_the_limit_and_ignores_the_page_cache(machine, cgroups, files, gibibytes):
     assert machine(cgroups, files).available_memory() == gibibytes * GIB
+
+
+def test_cores_are_grouped_by_numa_node_with_siblings_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(7)), raising=False)
+    for cpu in range(8):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
+        (folder / f"node{cpu % 4 // 2}").mkdir(parents=True)
+        (folder / "topology").mkdir()
+        (folder / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    assert Machine(tmp_path).cores() == ((0, 4, 1, 5), (2, 6, 3))
+    assert Machine(tmp_path / "no sysfs").cores() == (tuple(range(7)),)

@@ -1,7 +1,10 @@
 """The cores and the memory that this process may use, inside a container too."""
 
+import contextlib
 import math
 import os
+import re
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +27,27 @@ class Machine:
                 # Rounded down: a thread that is throttled stalls every step.
                 limits.append(max(1, math.floor(int(words[0]) / int(words[1]))))
         return min(limits)
+
+    def cores(self) -> tuple[tuple[int, ...], ...]:
+        """The affinity mask by NUMA node, with the threads of a physical core side by side.
+
+        Empty where a process cannot choose its cores.
+        """
+        affinity = getattr(os, "sched_getaffinity", None)
+        nodes: dict[str, list[tuple[int, int]]] = {}
+        for cpu in sorted(affinity(0)) if affinity else ():
+            folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
+            node = next((link.name for link in folder.glob("node[0-9]*")), "")
+            siblings = re.match(r"\d+", _read(folder / "topology/thread_siblings_list"))
+            nodes.setdefault(node, []).append((int(siblings[0]) if siblings else cpu, cpu))
+        return tuple(tuple(cpu for _, cpu in sorted(cpus)) for cpus in nodes.values())
+
+    def identity(self) -> str:
+        """Equal for processes that share a kernel and can reach each other on loopback."""
+        marks = [socket.gethostname(), *_words(self.root / "proc/sys/kernel/random/boot_id")]
+        with contextlib.suppress(OSError):
+            marks.append(str((self.root / "proc/self/ns/net").readlink()))
+        return " ".join(marks)
 
     def available_memory(self) -> int:
         """Bytes that can be taken without swapping or meeting a cgroup limit."""

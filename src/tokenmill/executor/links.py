@@ -1,0 +1,134 @@
+"""Ordered, reliable messages between two of an engine's processes.
+
+Messages are pickles, so a link exists only once both ends have proved that they hold the engine's
+key. Nothing is encrypted.
+"""
+
+import contextlib
+import ipaddress
+import os
+import pickle
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import NamedTuple
+
+LOOPBACK = "127.0.0.1"
+_HANDSHAKE_SECONDS = 10
+_PROBES = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 7000}
+"""A host that vanishes closes no socket. With these the kernel gives it up after 7 seconds."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @staticmethod
+    def of(listener: socket.socket) -> "Address":
+        return Address(*listener.getsockname()[:2])
+
+
+class Lost:
+    """The last message of every link: one end has closed it, or died."""
+
+
+def encode(message: object) -> bytes:
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
+class Link:
+    """Any thread may send, and one receives. A dead peer shows as `Lost`, never as an error."""
+
+    def __init__(self, trusted: socket.socket) -> None:
+        self._socket = trusted
+        self._frames = Connection(os.dup(trusted.fileno()))
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._frames.send_bytes(data)
+
+    def receive(self) -> object:
+        try:
+            data = self._frames.recv_bytes()
+        except (EOFError, OSError):
+            return Lost()
+        return pickle.loads(data)
+
+    def listen(self, deliver: Callable[[object], None]) -> None:
+        """Receive in a thread from now on, so that the peer never blocks however much it sends."""
+
+        def read() -> None:
+            try:
+                while not isinstance(message := self.receive(), Lost):
+                    deliver(message)
+            finally:
+                deliver(Lost())
+
+        threading.Thread(target=read, name="tokenmill-link", daemon=True).start()
+
+    def close(self) -> None:
+        """Wake both ends. The descriptor that threads may still use goes with this object."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+def listen_on(host: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family)
+
+
+def accept(listener: socket.socket, key: bytes) -> Link:
+    """Wait for a peer that holds the key, and hang up on any other."""
+    while True:
+        peer, _ = listener.accept()
+        with contextlib.suppress(OSError):
+            return _shake_hands(peer, key, accepting=True)
+
+
+def connect(address: Address, key: bytes) -> Link:
+    """Wait until the listener accepts. Raises `OSError` if it is gone or lacks the key."""
+    peer = socket.create_connection(address, _HANDSHAKE_SECONDS)
+    peer.settimeout(None)
+    return _shake_hands(peer, key, accepting=False)
+
+
+def _shake_hands(peer: socket.socket, key: bytes, accepting: bool) -> Link:
+    try:
+        _tune(peer)
+        with Connection(os.dup(peer.fileno())) as frames:
+            if accepting:
+                _limit_reads(peer, _HANDSHAKE_SECONDS)
+                deliver_challenge(frames, key)
+                answer_challenge(frames, key)
+                _limit_reads(peer, 0)
+            else:
+                answer_challenge(frames, key)
+                deliver_challenge(frames, key)
+    except BaseException as error:
+        peer.close()
+        # Python 3.11 asserts the form of a challenge.
+        if isinstance(error, AuthenticationError | EOFError | AssertionError):
+            raise ConnectionError("the peer hung up, or does not hold the key") from error
+        raise
+    return Link(peer)
+
+
+def _tune(peer: socket.socket) -> None:
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not ipaddress.ip_address(peer.getpeername()[0]).is_loopback:
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _PROBES.items():
+            if hasattr(socket, name):
+                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def _limit_reads(peer: socket.socket, seconds: int) -> None:
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))

@@ -1,0 +1,89 @@
+"""What the front process and a worker say to each other, besides plans and their results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tokenmill.config.sections import StepLimits
+from tokenmill.errors import TokenmillError
+from tokenmill.executor.links import Address
+from tokenmill.worker.loading import WorkerJob
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A worker's first words: what its host offers."""
+
+    version: str
+    pid: int
+    host_name: str
+    host_id: str
+    cores: tuple[tuple[int, ...], ...]
+    """By NUMA node."""
+    max_threads: int
+
+
+@dataclass(frozen=True)
+class OpenStore:
+    """Asks a stage's rank 0 where its ranks can meet. The answer is an `Address`."""
+
+    is_local: bool
+    """Whether they all share its host."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """Answered by `Done` once the weights are in memory."""
+
+    job: WorkerJob
+    cores: tuple[int, ...]
+    """Empty leaves the choice to the operating system."""
+    environment: Mapping[str, str]
+    directory: str
+    log_level: int
+    store: Address | None
+    next_stage: Address | None
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Answered by a `WorkerReport`."""
+
+    limits: StepLimits
+
+
+@dataclass(frozen=True)
+class Start:
+    """Answered by `Done`. Plans may follow."""
+
+    limits: StepLimits
+    num_blocks: int
+
+
+@dataclass(frozen=True)
+class Reset:
+    """Echoed after the results of all earlier plans."""
+
+    serial: int
+
+
+class Close:
+    """Answered by the worker's exit."""
+
+
+class Done:
+    pass
+
+
+@dataclass(frozen=True)
+class Logged:
+    logger: str
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A process's last words."""
+
+    cause: TokenmillError | str
+    """An error that is meant for the user, or a description of any other."""

@@ -1,0 +1,37 @@
+"""A worker process as Ray sees it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import ray
+
+from tokenmill.config.machine import Machine
+from tokenmill.executor.links import Address, listen_on
+from tokenmill.executor.service import serve
+
+_node_address: Callable[[], str] = ray.util.get_node_ip_address
+
+
+class Site(NamedTuple):
+    host_id: str
+    ip: str
+    device: str | None
+
+
+class WorkerActor:
+    """Ray only starts it. Plans and tensors take the same links as under `mp`."""
+
+    @ray.method
+    def locate(self, resource: str | None) -> Site:
+        context = ray.get_runtime_context()
+        device = None if resource is None else str(context.get_accelerator_ids()[resource][0])
+        return Site(Machine().identity(), _node_address(), device)
+
+    @ray.method
+    def listen(self, host: str) -> Address:
+        self._listener = listen_on(host)
+        return Address.of(self._listener)
+
+    @ray.method
+    def serve(self, key: bytes) -> None:
+        serve(self._listener, key)

@@ -1,0 +1,156 @@
+"""The process that talks to Ray: it places the actors, and holds them while its parent lives."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from unittest import mock
+
+import ray
+from ray._private.node import Node
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup, placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tokenmill.config.machine import Machine
+from tokenmill.errors import ConfigError, TokenmillError
+from tokenmill.executor.children import adopt
+from tokenmill.executor.links import LOOPBACK, Link
+from tokenmill.executor.placement import Offer
+from tokenmill.executor.protocol import Failed, Logged
+from tokenmill.executor.ray_actor import WorkerActor
+from tokenmill.executor.ray_cluster import PATIENCE_VARIABLE, Booking
+
+_SHUTDOWN_SECONDS = 5
+_QUIET_SECONDS = 10
+_OBJECT_STORE_BYTES = 80 * 2**20
+"""Nearly Ray's least. Nothing of ours goes through it."""
+
+_free_by_node: Callable[[], Mapping[str, Mapping[str, float]]] = available_resources_per_node
+
+
+def main() -> None:
+    parent_left = threading.Event()
+
+    def leave(_: object = None) -> None:
+        parent_left.set()
+        time.sleep(_SHUTDOWN_SECONDS)
+        _end_group()
+
+    # Ray prints a long notice about every actor that exits, as all of ours do in the end.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    parent = Link(adopt(leave))
+    booking = parent.receive()
+    parent.listen(leave)
+    try:
+        if isinstance(booking, Booking):
+            _connect(booking)
+            actors, offers = _hire(booking, parent)  # An actor lives as long as its handle.
+            parent.send(offers)
+            parent_left.wait()
+            del actors
+    except Exception as error:
+        parent.send(Failed(error if isinstance(error, TokenmillError) else str(error)))
+    finally:
+        ray.shutdown()
+        _end_group()
+
+
+def without_api_server() -> AbstractContextManager[object]:
+    """Even with the dashboard and usage reports off, a head node starts a server that asks three
+    clouds' metadata services where it runs. There is no switch, and nothing here needs it."""
+    return mock.patch.object(Node, "start_api_server")
+
+
+def _end_group() -> None:
+    """This process, and whatever is left of a cluster that it started."""
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _connect(booking: Booking) -> None:
+    if booking.address is not None:
+        environment = dict(booking.runtime_env) or None
+        ray.init(
+            booking.address,
+            runtime_env=environment,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+        return
+    with without_api_server():
+        ray.init(
+            "local",
+            num_cpus=booking.count,  # Ray starts an idle process for each.
+            resources={"TPU": 0},  # Finding a TPU would make it ask Google's metadata service.
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def _hire(booking: Booking, parent: Link) -> tuple[Sequence[object], list[Offer]]:
+    resource = booking.device_resource
+    # Our own cluster has one nominal CPU for each worker, and they share out the host.
+    cpus = None if booking.address is None else booking.num_threads
+    if booking.address is not None and cpus is None and resource is None:
+        cpus = _fair_share(booking.count)
+    bundle = {"CPU": float(cpus or 1)} | ({resource: 1.0} if resource else {})
+    group = _reserve(bundle, booking, parent)
+    actors = [
+        ray.remote(WorkerActor)
+        .options(
+            num_cpus=bundle["CPU"],
+            num_gpus=bundle.get("GPU", 0),
+            resources={name: 1 for name in bundle if name not in ("CPU", "GPU")},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+        )
+        .remote()
+        for index in range(booking.count)
+    ]
+    sites = ray.get([actor.locate.remote(resource) for actor in actors])
+    is_local = {site.host_id for site in sites} == {Machine().identity()}
+    offers = []
+    for actor, site in zip(actors, sites, strict=True):
+        address = ray.get(actor.listen.remote(LOOPBACK if is_local else site.ip))
+        actor.serve.remote(booking.key)
+        offers.append(Offer(address, site.device, cpus))
+    return actors, offers
+
+
+def _fair_share(count: int) -> int:
+    """The most CPUs that each of `count` workers can have, with none across two nodes."""
+    nodes = [int(free.get("CPU", 0)) for free in _free_by_node().values()]
+    sizes = range(sum(nodes) // count, 1, -1)
+    fitting = (n for n in sizes if sum(cpus // n for cpus in nodes) >= count)
+    return next(fitting, 1)
+
+
+def _reserve(bundle: dict[str, float], booking: Booking, parent: Link) -> PlacementGroup:
+    def shortage() -> str:
+        free = ray.available_resources()
+        asked = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
+        there = " and ".join(f"{free.get(name, 0):g} {name}" for name in bundle)
+        return f"{booking.count} workers need {asked} each, and the Ray cluster has {there} free"
+
+    resource = booking.device_resource
+    cannot_grow = booking.address is None
+    if cannot_grow and resource and ray.cluster_resources().get(resource, 0) < booking.count:
+        raise ConfigError(f"{shortage()}; set RAY_ADDRESS to join a larger one")
+    group: PlacementGroup = placement_group([bundle] * booking.count, strategy="PACK")
+    if group.wait(min(_QUIET_SECONDS, booking.patience)):
+        return group
+    if booking.patience > _QUIET_SECONDS:
+        parent.send(Logged("tokenmill.executor", logging.WARNING, f"Waiting: {shortage()}"))
+        if group.wait(booking.patience - _QUIET_SECONDS):
+            return group
+    raise ConfigError(
+        f"{shortage()}; gave up after {booking.patience:g} seconds ({PATIENCE_VARIABLE})"
+    )
+
+
+if __name__ == "__main__":
+    main()

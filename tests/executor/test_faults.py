@@ -1,0 +1,151 @@
+"""Workers that fail or are killed, and parents that are."""
+
+import asyncio
+import contextlib
+import importlib.util
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.parallel import ENDLESS
+from tests.support.processes import assert_all_end, descendants, spawned, wait_until
+from tokenmill import LLM, AsyncLLM, SamplingParams
+from tokenmill.errors import ConfigError, EngineStoppedError
+
+SHORT = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+
+
+@contextlib.contextmanager
+def serving(model, *flags):
+    command = [sys.executable, "-m", "tokenmill", "serve", model, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(process, pattern):
+    log = ""
+    while not (match := re.search(pattern, log)):
+        log += (line := process.stderr.readline())
+        assert line, log
+    return match
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kv_cache_memory_bytes": 100}, "kv_cache_memory_bytes is 100, but one block takes"),
+        ({"isa": "abacus"}, "TOKENMILL_CPU_ISA is 'abacus'"),
+    ],
+    ids=["cache", "weights"],
+)
+def test_a_workers_error_at_start_up_is_the_users_error(tiny_model, monkeypatch, options, message):
+    options = dict(options)
+    monkeypatch.setenv("TOKENMILL_CPU_ISA", options.pop("isa", ""))
+    with spawned() as left, pytest.raises(ConfigError, match=f"^{message}"):
+        LLM(tiny_model, pipeline_parallel_size=2, **options)
+    assert left == []
+
+
+@pytest.mark.parametrize(
+    ("package", "options"),
+    [("torch", {"tensor_parallel_size": 2}), ("ray", {"distributed_executor_backend": "ray"})],
+)
+def test_a_missing_extra_is_named(tiny_model, monkeypatch, package, options):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == package else find(n))
+    with pytest.raises(ConfigError, match=rf"pip install 'tokenmill\[{package}\]'"):
+        LLM(tiny_model, **options)
+
+
+def test_a_killed_idle_stage_ends_the_others_and_fails_the_next_call(tiny_model):
+    with spawned() as workers:
+        llm = LLM(tiny_model, pipeline_parallel_size=2)
+    with llm:
+        workers[1].terminate()
+        assert_all_end(workers)
+        for _ in range(2):
+            with pytest.raises(EngineStoppedError, match=r"stage 1 \(pid \d+ .* signal 15"):
+                llm.generate("a")
+
+
+def test_a_killed_stage_fails_its_requests_and_the_server(tiny_model):
+    body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with serving(tiny_model, "-pp", "2") as server:
+        url = read_until(server, r"at (http://\S+)/v1")[1]
+        workers = descendants(server.pid)
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60) as response:
+            lines = response.iter_lines()
+            next(lines)
+            workers[0].kill()
+            killed_at = time.monotonic()
+            assert re.search(r'"error".*stage 0 .* SIGKILL', "".join(lines))
+        assert time.monotonic() - killed_at < 10
+        with contextlib.suppress(httpx.TransportError):
+            assert httpx.get(f"{url}/health").status_code == 503
+        assert "stage 0" in server.communicate(timeout=60)[1].splitlines()[-1]
+    assert server.returncode == 1
+    assert_all_end(workers)
+
+
+def test_replicas_serve_until_the_last_is_killed(tiny_model):
+    async def last(stream):
+        return [output async for output in stream][-1].outputs[0]
+
+    async def scenario(llm, workers):
+        streams = [llm.generate(prompt, ENDLESS, prompt) for prompt in "ab"]
+        for stream in streams:
+            await anext(stream)
+        workers[0].kill()
+        assert (await last(streams[0])).finish_reason == "error"
+        await llm.check_health()
+        for reply in await asyncio.gather(*(last(llm.generate(p, SHORT, p)) for p in "cde")):
+            assert reply.finish_reason == "length"
+        assert (await anext(streams[1])).outputs[0].finish_reason != "error"
+        workers[1].kill()
+        with pytest.raises(EngineStoppedError, match=r"no replica is left.*SIGKILL"):
+            await last(llm.generate("f", ENDLESS, "f"))
+
+    with spawned() as workers:
+        llm = AsyncLLM(tiny_model, data_parallel_size=2)
+    try:
+        asyncio.run(scenario(llm, workers))
+    finally:
+        llm.shutdown()
+    assert_all_end(workers)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("signal_", "moment"),
+    [
+        (signal.SIGKILL, "starting"),
+        (signal.SIGKILL, "serving"),
+        (signal.SIGINT, "loading"),
+        slow(signal.SIGKILL, "loading"),
+        slow(signal.SIGINT, "starting"),
+        slow(signal.SIGINT, "serving"),
+        *(slow(signal.SIGTERM, moment) for moment in ("starting", "loading", "serving")),
+    ],
+)
+def test_no_worker_outlives_its_parent(tiny_model, signal_, moment):
+    # Ranks import PyTorch, which makes loading last long enough to aim at.
+    with serving(tiny_model, "-tp" if moment == "loading" else "-pp", "2") as server:
+        if moment != "starting":
+            read_until(server, "rank 1" if moment == "loading" else "at http://")
+        wait_until(lambda: len(psutil.Process(server.pid).children()) == 2)
+        workers = descendants(server.pid)
+        server.send_signal(signal_)
+        assert_all_end(workers, seconds=30)
+        assert "Traceback" not in server.communicate(timeout=60)[1]

@@ -1,0 +1,125 @@
+"""Real Ray clusters on this host's loopback."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+
+import psutil
+import pytest
+
+from tests.support.parallel import FEATURES
+from tests.support.processes import (
+    assert_all_end,
+    assert_only_loopback,
+    descendants,
+    is_running,
+    spawned,
+    wait_until,
+)
+from tokenmill import LLM
+from tokenmill.errors import ConfigError, EngineStoppedError
+from tokenmill.executor.ray_cluster import local_settings
+
+RAY = {"distributed_executor_backend": "ray"}
+
+
+@pytest.fixture(autouse=True)
+def ray_folder(monkeypatch):
+    """Hides any cluster of this host. Its path is short enough for Ray's Unix sockets."""
+    folder = tempfile.mkdtemp(prefix="ray")
+    monkeypatch.setenv("RAY_TMPDIR", folder)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def two_nodes(monkeypatch, pytestconfig):
+    for name, value in {**local_settings(), "RAY_USAGE_STATS_ENABLED": "0"}.items():
+        monkeypatch.setenv(name, value)
+    command = [sys.executable, "-m", "tests.support.ray_nodes"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    root = pytestconfig.rootpath
+    with subprocess.Popen(command, cwd=root, process_group=0, **pipes) as cluster:
+        try:
+            address = cluster.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            monkeypatch.setenv("RAY_ADDRESS", address)
+            yield [p for p in descendants(cluster.pid) if p.name() == "raylet"]
+        finally:
+            processes = descendants(cluster.pid)
+            os.killpg(cluster.pid, signal.SIGKILL)
+            assert_all_end(processes, seconds=30)
+
+
+def actors_under(pid=None):
+    return [p for p in descendants(pid) if is_running(p) and "WorkerActor" in "".join(p.cmdline())]
+
+
+def test_two_nodes_serve_a_stage_each_until_one_dies(two_nodes, traffic, expected):
+    options = {name: value for name, value in FEATURES.items() if name != "num_threads"}
+    with LLM(traffic.model, pipeline_parallel_size=2, **RAY, **options) as llm:
+        (first,), (second,) = (actors_under(raylet.pid) for raylet in two_nodes)
+        assert traffic.bits(llm) == expected
+        two_nodes[1].kill()
+        assert_all_end([first, second])
+        with pytest.raises(EngineStoppedError, match=r"stage \d .* has died, or its node has"):
+            llm.generate("a")
+    assert not any("ray_driver" in "".join(p.cmdline()) for p in psutil.Process().children())
+    assert is_running(two_nodes[0])
+
+
+def test_a_local_cluster_is_private_and_ends_with_its_engine(traffic, expected, caplog):
+    handler, environment = signal.getsignal(signal.SIGTERM), dict(os.environ)
+    with spawned() as processes:
+        llm = LLM(traffic.model, data_parallel_size=2, **RAY, **FEATURES)
+    with llm:
+        assert traffic.bits(llm) == expected
+        assert_only_loopback(processes)
+        (raylet,) = (process for process in processes if process.name() == "raylet")
+        assert raylet.environ()["RAY_AUTH_MODE"] == "token"
+        commands = [" ".join(p.cmdline()) for p in processes if is_running(p)]
+        assert not any("dashboard.py" in command for command in commands)
+
+        victim, _ = actors_under()
+        victim.kill()
+        wait_until(lambda: "Out of service" in caplog.text)
+        assert traffic.bits(llm) == expected
+    assert_all_end(processes)
+    assert (signal.getsignal(signal.SIGTERM), dict(os.environ)) == (handler, environment)
+
+
+@pytest.mark.slow
+def test_a_cluster_that_is_too_small_says_so_and_gets_its_cores_back(
+    two_nodes, tiny_model, monkeypatch
+):
+    monkeypatch.setenv("TOKENMILL_RAY_PLACEMENT_SECONDS", "2")
+    with pytest.raises(ConfigError, match=r"3 workers need 1 CPU each.* has 2 CPU free"):
+        LLM(tiny_model, data_parallel_size=3, **RAY)
+    monkeypatch.delenv("TOKENMILL_RAY_PLACEMENT_SECONDS")
+    for sizes in ({"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}):
+        with LLM(tiny_model, **sizes, **RAY) as llm:
+            assert llm.generate("a")[0].finished
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["raylet", "WorkerActor"])
+def test_a_local_cluster_does_not_outlive_a_killed_parent(tiny_model, moment):
+    script = f"import tokenmill; llm = tokenmill.LLM({tiny_model!r}, **{RAY}); input()"
+
+    def has_come():
+        try:
+            return any(moment in p.cmdline()[0] for p in descendants(parent.pid) if p.cmdline())
+        except psutil.NoSuchProcess:
+            return False
+
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as parent:
+        try:
+            wait_until(has_come, seconds=120)
+            processes = descendants(parent.pid)
+        finally:
+            parent.kill()
+    assert_all_end(processes, seconds=30)

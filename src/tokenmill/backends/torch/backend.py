@@ -13,9 +13,11 @@ from tokenmill.backends.batch import Drawn, Draws, Floats, ForwardBatch, Ints
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import Model, ModelBuilder
 from tokenmill.backends.torch.cache import block_bytes
+from tokenmill.backends.torch.compilation.model import CompiledModel, Forward
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.sampler import sample
+from tokenmill.config.compilation import plan_compilation
 from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import EngineStoppedError
@@ -28,8 +30,6 @@ DTYPES: Mapping[str, torch.dtype] = {
     "float32": torch.float32,
     "float": torch.float32,
 }
-
-Forward = Callable[[ForwardBatch[Tensor], Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,18 @@ class TorchBackend:
         return max(0, self._device.free_memory() - 4 * (activations + logits))
 
     def start(self, limits: StepLimits, num_blocks: int) -> "TorchRunner":
+        config = self._config
+        plan = plan_compilation(
+            config.compilation,
+            enforce_eager=config.enforce_eager,
+            max_tokens=limits.max_num_batched_tokens,
+            max_seqs=limits.max_num_seqs,
+            has_graphs=False,
+        )
         self.ops.allocate_caches(self.model.caches, num_blocks)
-        return TorchRunner(self.model.forward, self.ops, self._config.num_threads)
+        with _threads(config.num_threads):
+            model = CompiledModel(self.model, plan, self.ops)
+        return TorchRunner(model.forward, self.ops, config.num_threads)
 
 
 class TorchRunner:

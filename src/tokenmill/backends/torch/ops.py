@@ -48,6 +48,8 @@ class TorchOps:
         self.device = torch.device(device)
         self.weights = Weights(dtype, self.device, quantization)
         self.cache = PagedCache(self.device)
+        self.num_groups = 1
+        """How many block tables the attention layers index."""
         self._adapters = AdapterSlots(adapters or AdapterLimits(), dtype, self.device)
         self._kernels = kernels or Kernels()
         group = group or Alone()
@@ -130,6 +132,7 @@ class TorchOps:
     ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
         norms = (None if n is None else self._norm(n) for n in (spec.query_norm, spec.key_norm))
         layer = Attention(spec, place.group, *norms)
+        self.num_groups = max(self.num_groups, place.group + 1)
         kernels, pools, index = self._kernels, self.cache.pools, place.cache
         return lambda qkv, angles, batch: kernels.attention(qkv, angles, batch, pools[index], layer)
 

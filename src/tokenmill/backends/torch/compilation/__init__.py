@@ -1,0 +1,1 @@
+"""`torch.compile` for serving: traced once, split at attention, cached, and captured."""

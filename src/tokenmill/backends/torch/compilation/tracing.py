@@ -1,0 +1,100 @@
+"""Dynamo with symbolic counts of rows."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import ParamSpec, Protocol, TypeVar
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config as shape_config
+from torch import Tensor, fx
+
+from tokenmill.backends.torch.compilation.graphs import Compiled
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+Example = Tensor | torch.SymInt | int
+Axes = Iterable[tuple[Tensor, int]]
+
+
+class GraphCompiler(Protocol):
+    """A backend of `torch.compile`."""
+
+    def __call__(self, graph: fx.GraphModule, examples: Sequence[Example], /) -> Compiled: ...
+
+
+def trace_once(
+    function: Callable[_P, _R], compiler: GraphCompiler, varying: Callable[_P, Axes]
+) -> Callable[_P, _R]:
+    """`function`, traced by its first call and never again, whatever the later counts.
+
+    `varying` takes the same arguments, and names the axes whose lengths may change. Nothing else
+    may, and nothing is checked. A function that branches on one of those lengths is refused.
+    """
+    traced = False
+
+    def compile_once(graph: fx.GraphModule, examples: Sequence[Example]) -> Compiled:
+        if traced:
+            raise RuntimeError(f"{function!r} was about to be traced a second time")
+        _refuse_branches(examples)
+        return compiler(graph, examples)
+
+    compiled = _compile(function, compile_once, keep_guards=False)
+    first = _symbolic(compiled, varying)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        nonlocal traced
+        if traced:
+            return compiled(*args, **kwargs)
+        result = first(*args, **kwargs)
+        traced = True
+        return result
+
+    return call
+
+
+def trace_guarded(
+    function: Callable[_P, _R], compiler: GraphCompiler, varying: Callable[_P, Axes]
+) -> Callable[_P, _R]:
+    """The same, but Dynamo checks its assumptions at each call, and traces again if one fails."""
+    compiled = _compile(function, compiler, keep_guards=True)
+    return functools.wraps(function)(_symbolic(compiled, varying))
+
+
+def _symbolic(compiled: Callable[_P, _R], varying: Callable[_P, Axes]) -> Callable[_P, _R]:
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        for tensor, axis in varying(*args, **kwargs):
+            torch._dynamo.mark_dynamic(tensor, axis)
+        # Otherwise a symbol stands for 2 or more, and the code may be wrong for 0 and 1.
+        with shape_config.patch(backed_size_oblivious=True):
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+def _compile(
+    function: Callable[_P, _R], compiler: GraphCompiler, keep_guards: bool
+) -> Callable[_P, _R]:
+    def entry(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return function(*args, **kwargs)
+
+    # Dynamo keeps its results on the code object, and only a few on each. Models must not share.
+    entry.__code__ = entry.__code__.replace()
+    return torch.compile(
+        entry,
+        backend=compiler,
+        fullgraph=True,
+        dynamic=False,
+        options={"guard_filter_fn": lambda guards: [keep_guards] * len(guards)},
+    )
+
+
+def _refuse_branches(examples: Sequence[Example]) -> None:
+    """Without its guard, such a branch would be taken for every count."""
+    counts = [value.node for value in examples if isinstance(value, torch.SymInt)]
+    for guard in counts[0].shape_env.guards if counts else ():
+        symbols = guard.expr.free_symbols
+        if not all(guard.expr.subs(dict.fromkeys(symbols, count)) for count in (1, 2, 3, 2**16)):
+            raise RuntimeError(f"the traced code depends on a count: {guard.expr}, at {guard.sloc}")

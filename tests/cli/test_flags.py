@@ -33,7 +33,7 @@ def parse(monkeypatch):
         calls = []
         monkeypatch.setattr("tokenmill.server.run.run_server", lambda *args: calls.append(args))
         main(["serve", *argv])
-        [(engine, server, _)] = calls
+        [(engine, server, *_)] = calls
         return engine, server
 
     return parse
@@ -155,6 +155,8 @@ def test_the_command_line_wins_over_the_file(parse, tmp_path):
         ("seed: many", "line 1: seed must be a whole number"),
         ("enable-prefix-caching: maybe", "true or false"),
         ("dtype: int3", "int3"),
+        ("api-key:", "line 1: api-key has no value"),
+        ("api-key: []", "line 1: api-key has no value"),
         ("seed: [1", "not valid YAML"),
         ("- seed", "`flag: value`"),
     ],
@@ -180,6 +182,14 @@ def test_a_bad_config_file_names_the_cause(fails, tmp_path, text, cause):
         (["serve", "m", "--config", "absent.yaml"], "absent.yaml"),
         (["serve", "m", "--port", "0", "--tool-call-parser", "x"], "hermes"),
         (["serve", "m", "--port", "0", "--reasoning-parser", "x"], "deepseek_r1"),
+        (["serve", "m", "--api-key", ""], "not empty"),
+        (["serve", "m", "--api-key"], "--api-key"),
+        (["serve", "m", "--shutdown-timeout", "nan"], "shutdown_timeout"),
+        (["serve", "m", "--ssl-keyfile", "key.pem"], "--ssl-certfile"),
+        (["serve", "m", "--ssl-certfile", "c", "--ssl-ca-certs", "ca"], "--ssl-cert-reqs"),
+        (["serve", "m", "--port", "0", "--ssl-certfile", "absent.pem"], "absent.pem"),
+        (["serve", "m", "--port", "0", "--ssl-certfile", __file__], "in PEM"),
+        (["serve", "m", "--port", "0", "--otlp-traces-endpoint", "grpc://127.0.0.1"], "OTLP/HTTP"),
         (["serve", "./absent/model", "--port", "0"], "absent/model"),
         (["chat", "m", "--url", "127.0.0.1:1"], "not both"),
         (["chat", "--url", "ftp://127.0.0.1"], "http://"),
@@ -187,6 +197,27 @@ def test_a_bad_config_file_names_the_cause(fails, tmp_path, text, cause):
 )
 def test_a_mistake_is_one_line(fails, argv, cause):
     assert cause in fails(*argv)
+
+
+@pytest.mark.parametrize("variable", ["TOKENMILL_API_KEY", "VLLM_API_KEY"])
+def test_the_key_of_the_environment(parse, fails, monkeypatch, variable):
+    monkeypatch.setenv(variable, "sk-secret")
+    options = parse("m", "--port=0")[1]
+    assert options.api_key == ("sk-secret",)
+    assert "secret" not in repr(options)
+    assert parse("m", "--port=0", "--api-key", "a", "b")[1].api_key == ("a", "b")
+    monkeypatch.setenv(variable, "")
+    assert variable in fails("serve", "m", "--port=0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [(["--host=0.0.0.0"], True), (["--host=0.0.0.0", "--api-key=k"], False), ([], False)],
+)
+def test_an_open_address_without_a_key_warns(fails, caplog, flags, warns):
+    # The model is absent, so the port is never opened.
+    assert "./absent" in fails("serve", "./absent", "--port=0", *flags)
+    assert ("--api-key" in caplog.text) == warns
 
 
 def test_a_busy_port_is_reported_before_the_model_is_looked_for(fails):

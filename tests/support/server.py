@@ -2,13 +2,17 @@
 
 import contextlib
 import dataclasses
+import http.client
 import json
+import socket
 import threading
 import time
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill import AsyncLLM
+from tokenmill.engine.core import EngineCore
 from tokenmill.grammar.constraint import mask_of
 from tokenmill.server.listener import claim_port, open_port
 from tokenmill.server.options import ServerOptions
@@ -20,6 +24,7 @@ class RunningServer:
     url: str
     llm: AsyncLLM
     http: httpx.Client
+    listener: socket.socket
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)
@@ -40,6 +45,23 @@ class RunningServer:
         response = self.http.post(path, json=body)
         assert response.status_code == status, response.text
         return response.json()["error"]
+
+    def send(self, path, **body):
+        """A connection whose request is on its way, and whose reply nobody reads yet."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=120)
+        headers = {**self.http.headers, "content-type": "application/json"}
+        connection.request("POST", path, json.dumps(body), headers)
+        return connection
+
+    def metrics(self):
+        """The samples of `/metrics`, by name and by the value of any third label."""
+        samples = {}
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for name, labels, value, *_ in family.samples:
+                detail = labels.get("le") or labels.get("finished_reason")
+                name = name.removeprefix("vllm:")
+                samples[(name, detail) if detail else name] = value
+        return samples
 
     @contextlib.contextmanager
     def saying(self, text, *, by_character=False):
@@ -88,12 +110,42 @@ def running_server(model, options=None, **engine_options):
         url = open_port(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
+        headers = {"authorization": f"Bearer {options.api_key[0]}"} if options.api_key else {}
         try:
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
-                yield RunningServer(url, llm, http)
+            with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
+                yield RunningServer(url, llm, http, listener)
         finally:
             server.should_exit = True
             thread.join()
+
+
+class HeldEngine:
+    """Within its block, engines take a step only when the test says so."""
+
+    def __init__(self):
+        self.outputs = []
+        """Of each step that has been taken."""
+        self._allowed = 0
+
+    def step_until(self, condition):
+        while not condition():
+            self._allowed += 1
+            wait_until(lambda: len(self.outputs) >= self._allowed or condition())
+
+    def __enter__(self):
+        self._step = EngineCore.step
+
+        def step(engine):
+            wait_until(lambda: len(self.outputs) < self._allowed, seconds=600)
+            self.outputs.append(outputs := self._step(engine))
+            return outputs
+
+        EngineCore.step = step
+        return self
+
+    def __exit__(self, *_):
+        EngineCore.step = self._step
+        self._allowed = float("inf")
 
 
 def wait_until(condition, seconds=60):

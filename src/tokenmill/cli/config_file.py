@@ -36,7 +36,13 @@ def read_config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCol
         if argument.name in seen:
             raise ConfigError(f"{where} is set twice")
         seen.add(argument.name)
-        if argument.name in given or node.tag == "tag:yaml.org,2002:null":
+        if argument.name in given:
+            continue
+        is_null = node.tag == "tag:yaml.org,2002:null"
+        if argument.name == "--api-key" and (is_null or not node.value):
+            # A template that was left unfilled must not open the server.
+            raise ConfigError(f"{where} has no value")
+        if is_null:
             continue
         if isinstance(implied, bool):
             # `no-x: true` and `x: false` say the same.

@@ -13,6 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 from tokenmill.cli.config_file import read_config_file
 from tokenmill.cli.flags import read_values
 from tokenmill.errors import ConfigError, TokenmillError
+from tokenmill.server.context import add_request_id
 from tokenmill.version import __version__
 
 # A command's module is imported only when it runs, so its summary is given here.
@@ -20,8 +21,10 @@ _COMMANDS = {
     "serve": ("serve:serve", "Serve a model over OpenAI's and Anthropic's HTTP APIs."),
     "chat": ("interactive:chat", "Chat with a model, or with a running server."),
     "complete": ("interactive:complete", "Continue text with a model, or with a running server."),
+    "run-batch": ("batch:run_batch", "Answer a file of requests in OpenAI's batch format."),
     "bench": ("bench:app", "Measure latency and throughput, offline or against a server."),
     "eval": ("evaluate:app", "Measure a model's accuracy or perplexity."),
+    "collect-env": ("collect_env:collect_env", "Describe this installation, for a bug report."),
 }
 
 
@@ -69,7 +72,13 @@ def _configure_logging() -> None:
         raise ConfigError(
             f"TOKENMILL_LOGGING_LEVEL must be DEBUG, INFO, WARNING or ERROR, got {level!r}"
         )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.addFilter(add_request_id)
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(request)s%(message)s",
+        datefmt="%H:%M:%S",
+        handlers=[handler],
+    )
     logging.getLogger("tokenmill").setLevel(level)
 
 

@@ -1,17 +1,28 @@
 """The routes as one ASGI application."""
 
-from collections.abc import Sequence
-
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from tokenmill.server.errors import install_error_handlers
-from tokenmill.server.routes import chat, completions, info, messages, responses, tokens
+from tokenmill.server.metrics import Metrics
+from tokenmill.server.middleware import ApiKeyCheck
+from tokenmill.server.options import ServerOptions
+from tokenmill.server.routes import (
+    adapters,
+    chat,
+    completions,
+    info,
+    messages,
+    playground,
+    pooling,
+    responses,
+    tokens,
+)
 from tokenmill.server.served import ServedModel
 from tokenmill.version import __version__
 
 
-def build_app(served: ServedModel, allowed_origins: Sequence[str] = ()) -> FastAPI:
+def build_app(served: ServedModel, options: ServerOptions) -> FastAPI:
     app = FastAPI(
         title="tokenmill",
         version=__version__,
@@ -24,15 +35,22 @@ def build_app(served: ServedModel, allowed_origins: Sequence[str] = ()) -> FastA
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.served = served
-    for api in (chat, completions, responses, messages, tokens, info):
+    app.state.served, app.state.options = served, options
+    app.state.metrics = metrics = Metrics(served.llm, served.names[0])
+    served.llm.observe(metrics.observe)
+    for api in (chat, completions, responses, messages, pooling, tokens, info, playground):
         app.include_router(api.router)
+    if options.allow_runtime_lora_updating:
+        app.include_router(adapters.router)
     install_error_handlers(app)
-    if allowed_origins:
+    if options.api_key:
+        app.add_middleware(ApiKeyCheck, keys=options.api_key)
+    if options.allowed_origins:  # This goes around the key's check, since a preflight has no key.
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=[origin.rstrip("/") for origin in allowed_origins],
+            allow_origins=[origin.rstrip("/") for origin in options.allowed_origins],
             allow_methods=["*"],
             allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
         )
     return app

@@ -13,9 +13,17 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
-from tokenmill.errors import EngineStoppedError, InvalidRequestError, TokenmillError
+from tokenmill.errors import (
+    EngineStoppedError,
+    InvalidRequestError,
+    OverloadedError,
+    TokenmillError,
+)
 
 logger = logging.getLogger(__name__)
+
+_OVERLOADED = "server_overloaded"
+_ANTHROPIC_KINDS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
 class OpenAIErrorDetail(TypedDict):
@@ -55,7 +63,8 @@ class ApiError(TokenmillError):
 
     def for_anthropic(self) -> AnthropicError:
         kind = "invalid_request_error" if self.status < 500 else "api_error"
-        kind = "not_found_error" if self.status == 404 else kind
+        kind = _ANTHROPIC_KINDS.get(self.status, kind)
+        kind = "overloaded_error" if self.code == _OVERLOADED else kind
         return {"type": "error", "error": {"type": kind, "message": self.message}}
 
 
@@ -69,6 +78,8 @@ def as_api_error(error: Exception) -> ApiError:
             return _from_validation(error.errors(), error.body)
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
+        case OverloadedError():
+            return ApiError(503, str(error), code=_OVERLOADED, headers={"Retry-After": "1"})
         case EngineStoppedError():
             return ApiError(503, str(error))
     return ApiError(500, "The server failed on this request; its log has the cause")
@@ -103,6 +114,10 @@ async def _respond(request: Request, cause: Exception) -> JSONResponse:
     error, path = as_api_error(cause), request.scope["path"]
     if isinstance(cause, HTTPException):
         error.message = f"{error.message}: {request.method} {path!r}"
+    return error_response(error, path)
+
+
+def error_response(error: ApiError, path: str) -> JSONResponse:
     body = error.for_anthropic() if path.startswith("/v1/messages") else error.for_openai()
     return JSONResponse(body, error.status, error.headers)
 

@@ -1,8 +1,13 @@
 """The port is claimed before the model loads, and answers only once the model is ready."""
 
+import contextlib
+import ipaddress
+import resource
 import socket
 
 from tokenmill.errors import ConfigError
+
+_DESCRIPTORS = 2**16
 
 
 def claim_port(host: str, port: int) -> socket.socket:
@@ -24,14 +29,27 @@ def claim_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def open_port(listener: socket.socket) -> str:
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def allow_many_connections() -> None:
+    """Each takes a descriptor, and the usual soft limit of 1,024 is below a full queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def open_port(listener: socket.socket, scheme: str = "http") -> str:
     """Start to accept connections, and return the URL to reach them at."""
     host, port = listener.getsockname()[:2]
     try:
         listener.listen(socket.SOMAXCONN)
     except OSError as error:  # Another server claimed the port too, and was ready sooner.
         raise _unavailable(host, port, error) from None
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _unavailable(host: str, port: int, error: OSError) -> ConfigError:

@@ -1,8 +1,10 @@
 """The server's own flags. Importing them must stay cheap, since `--help` does."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 
 from tokenmill.errors import ConfigError
+from tokenmill.server.lora_modules import read_lora_modules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +30,52 @@ class ServerOptions:
     reasoning_parser: str | None = None
     """How the model marks its reasoning, or `none`. By default the chat template tells."""
 
+    lora_modules: tuple[str, ...] = ()
+    """Adapters to serve, each as `name=path` or as JSON with `name` and `path`."""
+
+    allow_runtime_lora_updating: bool = False
+    """Add `/v1/load_lora_adapter` and `/v1/unload_lora_adapter`. Whoever can call them can have
+    the server read any folder or hub repository."""
+
+    max_body_bytes: int = 2**24
+    """A larger request gets a 413."""
+
+    shutdown_timeout: float = 25
+    """Seconds that running requests get after SIGTERM or SIGINT. A second signal stops at once."""
+
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    """Keys, one of which a request must bring. `TOKENMILL_API_KEY` gives one too, and keeps it out
+    of the process list."""
+
+    ssl_certfile: str | None = None
+    """A certificate chain in PEM. With it, the server speaks HTTPS."""
+
+    ssl_keyfile: str | None = None
+    """Its private key, unless that is in the same file."""
+
+    ssl_ca_certs: str | None = None
+    """The authorities that sign clients' certificates."""
+
+    ssl_cert_reqs: int = 0
+    """2 requires a certificate of each client, and 1 checks one if it is shown."""
+
     disable_uvicorn_access_log: bool = False
     """Do not log a line for each request."""
+
+    disable_log_stats: bool = False
+    """Do not log the status line, which comes every 10 seconds while there is work."""
+
+    enable_log_requests: bool = False
+    """Log the body of each request, prompts included."""
+
+    max_log_len: int | None = None
+    """The most characters of a body to log."""
+
+    enable_request_id_headers: bool = True
+    """Accepted for vLLM's sake: replies always have `X-Request-Id`."""
+
+    otlp_traces_endpoint: str | None = None
+    """Send traces to this OTLP/HTTP collector, such as `http://localhost:4318`."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -38,3 +84,21 @@ class ServerOptions:
             raise ConfigError("served_model_name must not be empty")
         if not self.enable_auto_tool_choice:
             raise ConfigError("tool_choice 'auto' cannot be turned off; send 'none' in requests")
+        if not self.enable_request_id_headers:
+            raise ConfigError("request id headers cannot be turned off")
+        for name, least in (("max_body_bytes", 1), ("shutdown_timeout", 0), ("max_log_len", 0)):
+            value = getattr(self, name)
+            if value is not None and not value >= least:
+                raise ConfigError(f"{name} must be at least {least}, got {value}")
+        if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
+            raise ConfigError("an API key must be visible ASCII characters, and not empty")
+        read_lora_modules(self.lora_modules)
+        self._check_tls()
+
+    def _check_tls(self) -> None:
+        if self.ssl_cert_reqs not in (0, 1, 2):
+            raise ConfigError(f"ssl_cert_reqs must be 0, 1 or 2, got {self.ssl_cert_reqs}")
+        if self.ssl_certfile is None and (self.ssl_keyfile or self.ssl_ca_certs):
+            raise ConfigError("TLS needs --ssl-certfile")
+        if bool(self.ssl_cert_reqs) != bool(self.ssl_ca_certs):
+            raise ConfigError("to check clients, give both --ssl-ca-certs and --ssl-cert-reqs")

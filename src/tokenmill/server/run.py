@@ -1,26 +1,35 @@
 """A server's life: load the model, serve it until a signal or a failure, and free it."""
 
+import asyncio
 import gc
 import logging
+import signal
 import socket
-from collections.abc import Collection
+import ssl
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
 
 from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError, EngineStoppedError
 from tokenmill.frontend.async_llm import AsyncLLM
-from tokenmill.frontend.parsers.formats import TOOL_FORMATS
-from tokenmill.frontend.parsers.plan import ReplyFormat
-from tokenmill.frontend.parsers.reasoning import REASONING_FORMATS
+from tokenmill.frontend.observation import Activity
 from tokenmill.server.app import build_app
-from tokenmill.server.listener import open_port
+from tokenmill.server.listener import allow_many_connections, is_loopback, open_port
+from tokenmill.server.middleware import RequestIds
 from tokenmill.server.options import ServerOptions
-from tokenmill.server.served import ServedModel
+from tokenmill.server.served import check_serving, serve_model
+from tokenmill.server.signals import StopSignals
+from tokenmill.server.status import StatusLine
+from tokenmill.server.tls import tls_context
 
 logger = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 10
+_TICKS_PER_STATUS = 100
+"""uvicorn ticks ten times a second."""
+_LAST_STEP_SECONDS = 5
+_LAST_WORDS_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that they never send on one that is closing."""
 
@@ -28,45 +37,105 @@ _KEEP_ALIVE_SECONDS = 75
 class HttpServer(uvicorn.Server):
     """Also exits when the engine has failed, so that a supervisor can start it again."""
 
-    def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
-        reply_format = ReplyFormat(
-            llm.checkpoint,
-            tool_call_parser=options.tool_call_parser,
-            reasoning_parser=options.reasoning_parser,
-        )
-        served = ServedModel(llm, options.served_model_name or (llm.args.model,), reply_format)
+    def __init__(
+        self, llm: AsyncLLM, options: ServerOptions, tls: ssl.SSLContext | None = None
+    ) -> None:
+        served = serve_model(llm, options)
+        app = build_app(served, options)
         config = uvicorn.Config(
-            build_app(served, options.allowed_origins),
+            RequestIds(app, access_log=not options.disable_uvicorn_access_log),
             ws="none",
             lifespan="off",
             log_config=None,
-            access_log=not options.disable_uvicorn_access_log,
+            access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
         self.served = served
+        self._options = options
+        self._status = StatusLine(llm.stats)
+        llm.observe(self._status.observe)
+
+    def drain(self) -> None:
+        self.should_exit = True
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """`StopSignals` has them, from before the model loads until it is freed."""
+        yield
 
     async def on_tick(self, counter: int) -> bool:
+        is_due = (counter + 1) % _TICKS_PER_STATUS == 0 and not self._options.disable_log_stats
+        if is_due and (line := self._status.take()):
+            logger.info("%s", line)
         return await super().on_tick(counter) or self.served.llm.errored
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Close the port, let requests finish, fail those that do not, and hang up on the rest."""
+        llm, closing = self.served.llm, asyncio.create_task(super().shutdown(sockets))
+        if not llm.errored:
+            timeout = self._options.shutdown_timeout
+            logger.info("Stopping; %d sequences have %g s to finish", llm.num_unfinished, timeout)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._replies_sent(), timeout)
+            if unfinished := llm.num_unfinished:
+                logger.warning("Giving up on %d unfinished sequences", unfinished)
+                llm.step_timeout = min(llm.step_timeout, _LAST_STEP_SECONDS)
+                await asyncio.to_thread(llm.shutdown)
+        await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
 
-def run_server(args: EngineArgs, options: ServerOptions, listener: socket.socket) -> None:
-    """`listener` comes from `claim_port`."""
-    _check_choice("--tool-call-parser", options.tool_call_parser, TOOL_FORMATS)
-    _check_choice("--reasoning-parser", options.reasoning_parser, REASONING_FORMATS)
-    with AsyncLLM.from_engine_args(args) as llm:
-        server = HttpServer(llm, options)
-        logging.getLogger("uvicorn.access").setLevel(logger.getEffectiveLevel())
+    async def _replies_sent(self) -> None:
+        """Closed connections would be no sign of it: over TLS, an idle client keeps its own."""
+        state = self.server_state
+        while state.tasks or any(c.transport.get_write_buffer_size() for c in state.connections):
+            await asyncio.sleep(0.05)
+
+
+def run_server(
+    args: EngineArgs, options: ServerOptions, listener: socket.socket, signals: StopSignals
+) -> None:
+    """`listener` comes from `claim_port`. Whatever can be checked is, before the model loads."""
+    check_serving(args, options)
+    tls = tls_context(options)
+    if not (is_loopback(listener) or options.api_key or options.ssl_cert_reqs == ssl.CERT_REQUIRED):
+        logger.warning(
+            "Anyone who can reach %s may use this server; set --api-key or TOKENMILL_API_KEY",
+            options.host,
+        )
+    allow_many_connections()
+    with ExitStack() as stack:
+        trace = _start_tracing(stack, options, args.model)
+        llm = stack.enter_context(AsyncLLM.from_engine_args(args))
+        if trace:
+            llm.observe(trace)
+        server = HttpServer(llm, options, tls)
         gc.freeze()  # What start-up made lives on; a full collection of it would pause all streams.
-        url = open_port(listener)
+        signals.drain_with(server.drain)
+        url = open_port(listener, "https" if tls else "http")
         logger.info("Serving %s at %s/v1 (reference: %s/docs)", server.served.names[0], url, url)
         server.run([listener])
-        if llm.errored:
-            raise EngineStoppedError("the engine failed; the cause is in the log above")
+    if llm.errored:
+        raise EngineStoppedError("the engine failed; the cause is in the log above")
+    if signals.received == signal.SIGINT:
+        raise KeyboardInterrupt
 
 
-def _check_choice(flag: str, name: str | None, known: Collection[str]) -> None:
-    """`ReplyFormat` would object too, but only after the model has loaded."""
-    if name and name not in known:
-        raise ConfigError(f"{flag} must be one of {', '.join(known)}, got {name!r}")
+def _start_tracing(
+    stack: ExitStack, options: ServerOptions, model: str
+) -> Callable[[Activity], None] | None:
+    if options.otlp_traces_endpoint is None:
+        return None
+    try:
+        from tokenmill.server.tracing import Tracer
+    except ImportError as error:
+        raise ConfigError(
+            f"--otlp-traces-endpoint needs `pip install 'tokenmill[otel]'`: {error}"
+        ) from None
+    tracer = Tracer(options.otlp_traces_endpoint, (*options.served_model_name, model)[0])
+    stack.callback(tracer.close)
+    return tracer.observe

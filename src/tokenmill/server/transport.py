@@ -1,18 +1,23 @@
 """Bytes in and out: strict JSON, server-sent events, and stopping when the client leaves."""
 
 import asyncio
-import codecs
+import json
+import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from typing import TypeVar
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.server.errors import ApiError, OpenAIError
+from tokenmill.server.body import read_json
+from tokenmill.server.errors import OpenAIError
+from tokenmill.server.options import ServerOptions
+
+logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
@@ -27,20 +32,14 @@ class _JsonRequest(Request):
     """A request that parses its body before FastAPI sees it, and more strictly."""
 
     async def parse(self) -> None:
-        media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if media_type != "application/json":
-            # Any web page may post other types to a loopback server without asking first.
-            raise ApiError(415, "Send the body with the header 'Content-Type: application/json'")
-        data = await self.body()
-        try:
-            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                data = data.decode("utf-16").encode()
-            # Unlike `json`, this refuses NaN, lone surrogates and very deep nesting.
-            self._parsed = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}") from None
-        if not isinstance(self._parsed, dict):
-            raise ApiError(400, "The body must be a JSON object")
+        options: ServerOptions = self.app.state.options
+        self._parsed = await read_json(self, options.max_body_bytes)
+        if options.enable_log_requests:
+            logger.info("Body: %s", json.dumps(self._parsed)[: options.max_log_len])
+
+    async def body(self) -> bytes:
+        """FastAPI asks for `json` only if this is not empty. The real bytes are not kept."""
+        return b"{}"
 
     async def json(self) -> object:
         return self._parsed
@@ -75,7 +74,7 @@ def described(
     return {
         200: success,
         "4XX": {"model": error, "description": "The request is refused"},
-        503: {"model": error, "description": "The engine has stopped"},
+        503: {"model": error, "description": "The queue is full, or the engine has stopped"},
     }
 
 

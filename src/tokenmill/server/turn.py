@@ -41,6 +41,7 @@ class ChatTurn:
 
     def __init__(self, served: ServedModel, request: PreparedRequest, plan: ReplyPlan) -> None:
         self.request = request
+        self.model = request.lora_request.name if request.lora_request else served.names[0]
         self.counts = TokenCounts(len(request.prompt_token_ids))
         self.prompt_logprobs: Sequence[PositionLogprobs | None] = ()
         """Known, like the cached tokens, from the first progress on."""
@@ -49,22 +50,27 @@ class ChatTurn:
 
     @classmethod
     async def prepare(cls, served: ServedModel, body: ChatRequest) -> "ChatTurn":
-        served.check_name(body.model)
+        adapter = served.check_name(body.model)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         limit = body.max_completion_tokens
         params = body.sampling_params(served.llm, body.max_tokens if limit is None else limit)
         params.logprobs = body.top_logprobs if body.logprobs else None
         form_field, form = body.reply_form()
-        with field_names(logprobs="top_logprobs", structured_outputs=form_field or "tools"):
+        with (
+            field_names(logprobs="top_logprobs", structured_outputs=form_field or "tools"),
+            served.llm.reserve(params.n) as places,
+        ):
             plan = await asyncio.to_thread(plan_reply, served, body, form, body.parallel_tool_calls)
             params.structured_outputs = plan.structured_outputs
             request = await served.llm.prepare(
                 chat_prompt(body, plan, body.cache_salt),
                 params,
+                lora_request=adapter,
                 priority=body.priority,
                 add_special_tokens=body.add_special_tokens,
                 shown_token_ids=plan.marker_token_ids,
+                places=places,
             )
         return cls(served, request, plan)
 
@@ -132,9 +138,10 @@ def chat_prompt(
 
 async def prompt_token_ids(served: ServedModel, body: ConversationFields) -> list[int]:
     """The ids that a chat request with these fields would run on, however many they are."""
-    plan = await asyncio.to_thread(plan_reply, served, body)
-    prompt = chat_prompt(body, plan)
-    return await served.llm.tokenize(prompt, add_special_tokens=body.add_special_tokens)
+    with served.llm.reserve(1):
+        plan = await asyncio.to_thread(plan_reply, served, body)
+        prompt = chat_prompt(body, plan)
+        return await served.llm.tokenize(prompt, add_special_tokens=body.add_special_tokens)
 
 
 def _tools_and_choice(body: ConversationFields) -> tuple[list[ChatTool], ToolChoice]:

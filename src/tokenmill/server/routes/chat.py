@@ -56,7 +56,7 @@ class ChatWriter:
         self._body = body
         self._turn = turn
         self._tokenizer = served.llm.tokenizer
-        self._envelope = served.envelope("chatcmpl-", body)
+        self._envelope = served.envelope("chatcmpl-", body, turn.request)
 
     async def whole(self) -> ChatCompletion:
         async with aclosing(self._turn.progress()) as progress:

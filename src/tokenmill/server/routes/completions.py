@@ -11,11 +11,15 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from tokenmill.frontend.preparation import PreparedRequest
-from tokenmill.frontend.prompts import TextPrompt, TokensPrompt
 from tokenmill.frontend.tokenizer import Tokenizer
 from tokenmill.server.errors import field_names, report_in_stream
 from tokenmill.server.logprobs import LogprobWriter
-from tokenmill.server.schemas.completions import Completion, CompletionChoice, CompletionRequest
+from tokenmill.server.schemas.completions import (
+    Completion,
+    CompletionChoice,
+    CompletionRequest,
+    as_prompts,
+)
 from tokenmill.server.served import Served, ServedModel, TokenCounts, finish_reason
 from tokenmill.server.transport import (
     DONE,
@@ -49,12 +53,12 @@ class CompletionJob:
         self._llm = served.llm
         self._body = body
         self._requests = requests
-        self._envelope = served.envelope("cmpl-", body)
+        self._envelope = served.envelope("cmpl-", body, requests[0])
         self._counts = TokenCounts(sum(len(request.prompt_token_ids) for request in requests))
 
     @classmethod
     async def prepare(cls, served: ServedModel, body: CompletionRequest) -> "CompletionJob":
-        served.check_name(body.model)
+        adapter = served.check_name(body.model)
         params = body.sampling_params(served.llm, body.max_tokens, _DEFAULT_MAX_TOKENS)
         # The plan knows how the operator wants reasoning to be marked.
         plan = served.reply_format.plan((), response_format=params.structured_outputs)
@@ -65,19 +69,24 @@ class CompletionJob:
                 params.prompt_logprobs = (
                     -1 if params.logprobs == -1 else max(params.logprobs, body.prompt_logprobs or 0)
                 )
-        prompts = _prompts(body)
+        prompts = as_prompts(body.prompt, body.cache_salt)
         if len(prompts) * params.n > MAX_CHOICES:
             raise InvalidRequestError(
                 f"{len(prompts)} prompts times n={params.n} is more than {MAX_CHOICES} choices",
                 "prompt",
             )
-        with field_names(structured_outputs=body.reply_form()[0] or "structured_outputs"):
+        with (
+            field_names(structured_outputs=body.reply_form()[0] or "structured_outputs"),
+            served.llm.reserve(len(prompts) * params.n) as places,
+        ):
             requests = [
                 await served.llm.prepare(
                     prompt,
                     params,
+                    lora_request=adapter,
                     priority=body.priority,
                     add_special_tokens=body.add_special_tokens,
+                    places=places,
                 )
                 for prompt in prompts
             ]
@@ -124,22 +133,6 @@ class CompletionJob:
                 for choice in output.outputs:
                     self._counts.generated += len(choice.token_ids)
                     yield writers[number][choice.index].write(choice)
-
-
-def _prompts(body: CompletionRequest) -> list[TextPrompt | TokensPrompt]:
-    given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    if not given:
-        raise InvalidRequestError("prompt must not be an empty list", "prompt")
-    salt = body.cache_salt or ""
-    if token_ids := [item for item in given if isinstance(item, int)]:
-        return [TokensPrompt(prompt_token_ids=token_ids, cache_salt=salt)]
-    return [
-        TextPrompt(prompt=item, cache_salt=salt)
-        if isinstance(item, str)
-        else TokensPrompt(prompt_token_ids=item, cache_salt=salt)
-        for item in given
-        if not isinstance(item, int)
-    ]
 
 
 async def _interleaved(

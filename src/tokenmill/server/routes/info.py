@@ -1,12 +1,13 @@
-"""What the server says about itself: models, health, version and the API's reference."""
+"""What the server says about itself: models, health, metrics, version and the API's reference."""
 
 from importlib.resources import files
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from typing_extensions import TypedDict
 
+from tokenmill.server.metrics import Metrics
 from tokenmill.server.served import Served, ServedModel
 from tokenmill.server.transport import described, json_response
 from tokenmill.version import __version__
@@ -20,6 +21,8 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     root: str
+    parent: str | None
+    """For an adapter, its base model."""
     max_model_len: int
 
 
@@ -35,7 +38,8 @@ class Version(TypedDict):
 @router.get("/v1/models", responses=described(ModelList))
 async def list_models(served: Served) -> Response:
     """Every name that requests may give as `model`."""
-    return json_response(ModelList(object="list", data=[_card(served, n) for n in served.names]))
+    cards = [_card(served, name) for name in (*served.names, *served.adapters)]
+    return json_response(ModelList(object="list", data=cards))
 
 
 @router.get("/v1/models/{model:path}", responses=described(ModelCard))
@@ -49,9 +53,15 @@ async def retrieve_model(model: str, served: Served) -> Response:
 
 @router.get("/health", response_class=Response, responses=described(None))
 async def health(served: Served) -> Response:
-    """200, with no body, for as long as the engine runs."""
+    """200, with no body, unless the engine has failed or is stuck in a step."""
     await served.llm.check_health()
     return Response()
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """Counters, gauges and histograms in Prometheus's text format, under vLLM's names."""
+    return PlainTextResponse(request.app.state.metrics.text(), media_type=Metrics.media_type)
 
 
 @router.get("/version", responses=described(Version))
@@ -69,11 +79,13 @@ def reference(request: Request) -> HTMLResponse:
 
 
 def _card(served: ServedModel, name: str) -> ModelCard:
+    adapter = served.adapters.get(name)
     return {
         "id": name,
         "object": "model",
         "created": served.created,
         "owned_by": "tokenmill",
-        "root": served.llm.args.model,
+        "root": adapter.path if adapter else served.llm.args.model,
+        "parent": (adapter.base_model_name or served.names[0]) if adapter else None,
         "max_model_len": served.llm.model_config.max_model_len,
     }

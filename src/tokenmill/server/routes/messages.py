@@ -27,7 +27,7 @@ from tokenmill.server.schemas.messages import (
     ToolResultBlock,
     ToolUseBlock,
 )
-from tokenmill.server.served import Served, ServedModel, TokenCounts
+from tokenmill.server.served import Served, TokenCounts
 from tokenmill.server.transport import EventStream, JsonRoute, described, json_response
 from tokenmill.server.turn import ChatTurn, Progress, prompt_token_ids
 
@@ -66,7 +66,7 @@ async def create_message(body: MessagesRequest, served: Served) -> Response:
             "output_config.format",
         )
     with field_names(stop="stop_sequences", response_format="output_config.format"):
-        writer = MessageWriter(served, await ChatTurn.prepare(served, chat))
+        writer = MessageWriter(await ChatTurn.prepare(served, chat))
     return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
 
 
@@ -144,12 +144,12 @@ def _chat_messages(role: str, blocks: list[Block]) -> Iterator[FreeObject]:
 
 
 class MessageWriter(BlockWriter[Message]):
-    def __init__(self, served: ServedModel, turn: ChatTurn) -> None:
+    def __init__(self, turn: ChatTurn) -> None:
         message: Message = {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": served.names[0],
+            "model": turn.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -26,7 +26,7 @@ from tokenmill.server.schemas.responses import (
     ResponsesRequest,
     ResponseUsage,
 )
-from tokenmill.server.served import Served, ServedModel
+from tokenmill.server.served import Served
 from tokenmill.server.transport import EventStream, JsonRoute, described, json_response
 from tokenmill.server.turn import ChatTurn, Progress
 
@@ -43,7 +43,7 @@ async def create_response(body: ResponsesRequest, served: Served) -> Response:
         messages="input", max_tokens="max_output_tokens", response_format="text.format"
     ):
         turn = await ChatTurn.prepare(served, _as_chat(body))
-    writer = ResponseWriter(served, body, turn)
+    writer = ResponseWriter(body, turn)
     return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
 
 
@@ -119,13 +119,13 @@ def _messages(items: list[InputItem]) -> Iterator[FreeObject]:
 
 
 class ResponseWriter(BlockWriter[ResponseObject]):
-    def __init__(self, served: ServedModel, body: ResponsesRequest, turn: ChatTurn) -> None:
+    def __init__(self, body: ResponsesRequest, turn: ChatTurn) -> None:
         choice = body.tool_choice
         response: ResponseObject = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": served.names[0],
+            "model": turn.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

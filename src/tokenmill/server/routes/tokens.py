@@ -52,7 +52,8 @@ async def tokenize(body: TokenizeRequest, served: Served) -> Response:
         tokens = await prompt_token_ids(served, body)
     else:
         special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
-        tokens = await llm.tokenize(body.prompt, add_special_tokens=special)
+        with llm.reserve(1):
+            tokens = await llm.tokenize(body.prompt, add_special_tokens=special)
     spelt = llm.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     limit = llm.model_config.max_model_len
     return json_response(
@@ -70,4 +71,5 @@ async def detokenize(body: DetokenizeRequest, served: Served) -> Response:
         vocab_size = max(llm.model_config.vocab_size, len(llm.tokenizer))
         return llm.tokenizer.decode(checked_token_ids(body.tokens, vocab_size, "tokens"))
 
-    return json_response(Text(prompt=await asyncio.to_thread(decode)))
+    with llm.reserve(1):
+        return json_response(Text(prompt=await asyncio.to_thread(decode)))

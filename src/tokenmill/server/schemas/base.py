@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, ClassVar, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
 from pydantic.config import JsonDict
-from pydantic_core import PydanticCustomError
+from pydantic_core import CoreSchema, PydanticCustomError
 
 from tokenmill.config.json import Json
 
@@ -41,6 +41,17 @@ def _allow_null(schema: JsonDict) -> None:
             field.update(notes)
 
 
+def _stop_at_first_fault(node: object) -> None:
+    """Else a list of a million bad items costs a million errors, of which a reply names one."""
+    if isinstance(node, dict):
+        if node.get("type") in ("list", "dict"):
+            node["fail_fast"] = True
+        node = [child for key, child in node.items() if key not in ("default", "metadata")]
+    if isinstance(node, list | tuple):
+        for child in node:
+            _stop_at_first_fault(child)
+
+
 def refusing(**harmless: tuple[Json, ...]) -> Mapping[str, tuple[Json, ...]]:
     """Fields of an API that we cannot honour, each with the values that ask for nothing."""
     return harmless
@@ -60,6 +71,14 @@ class Wire(BaseModel):
     ignored: ClassVar[frozenset[str]] = frozenset()
     """Fields of the API that cannot change a reply here, such as billing tags."""
 
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /
+    ) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_fault(schema)
+        return schema
+
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: object) -> object:
@@ -70,7 +89,9 @@ class Wire(BaseModel):
             if name in cls.refused:
                 if present[name] not in cls.refused[name]:
                     raise PydanticCustomError("refused", "is not supported", {"field": name})
-            elif all(field.alias != name for field in cls.model_fields.values()):
+            elif len(_logged_fields) < _MAX_LOGGED_FIELDS and all(
+                field.alias != name for field in cls.model_fields.values()
+            ):
                 _log_once(name)
         return present
 
@@ -81,7 +102,7 @@ class Wire(BaseModel):
 
 def _log_once(name: str) -> None:
     name = name[:80]
-    if name not in _logged_fields and len(_logged_fields) < _MAX_LOGGED_FIELDS:
+    if name not in _logged_fields:
         _logged_fields.add(name)
         logger.warning("Ignoring the unknown request field %r", name)
 

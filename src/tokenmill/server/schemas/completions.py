@@ -4,6 +4,8 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.prompts import TextPrompt, TokensPrompt
 from tokenmill.server.schemas.base import TokenId, refusing
 from tokenmill.server.schemas.openai import ChoiceFields, Envelope, PromptLogprobs
 from tokenmill.server.schemas.sampling import TokenCount
@@ -21,6 +23,24 @@ class CompletionRequest(ChoiceFields):
     add_special_tokens: bool = True
 
     refused = refusing(**ChoiceFields.refused, suffix=("",), prompt_embeds=())
+
+
+def as_prompts(
+    field: str | list[str] | list[int] | list[list[int]], cache_salt: str | None
+) -> list[TextPrompt | TokensPrompt]:
+    given = [field] if isinstance(field, str) else field
+    if not given:
+        raise InvalidRequestError("prompt must not be an empty list", "prompt")
+    salt = cache_salt or ""
+    if token_ids := [item for item in given if isinstance(item, int)]:
+        return [TokensPrompt(prompt_token_ids=token_ids, cache_salt=salt)]
+    return [
+        TextPrompt(prompt=item, cache_salt=salt)
+        if isinstance(item, str)
+        else TokensPrompt(prompt_token_ids=item, cache_salt=salt)
+        for item in given
+        if not isinstance(item, int)
+    ]
 
 
 class CompletionLogprobs(TypedDict):

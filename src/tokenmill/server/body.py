@@ -1,0 +1,60 @@
+"""A request's body, as strict JSON of bounded size."""
+
+import codecs
+import re
+
+from fastapi import Request
+from pydantic_core import from_json
+
+from tokenmill.server.errors import ApiError
+
+MAX_CONTAINERS = 2**16
+MAX_KEYS = 2**19
+"""A body is checked on the event loop, where these cost far more per byte than text does."""
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+async def read_json(request: Request, max_bytes: int) -> dict[str, object]:
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/json":
+        # Any web page may post other types to a loopback server without asking first.
+        raise ApiError(415, "Send the body with the header 'Content-Type: application/json'")
+    return parse_json(await _read(request, max_bytes))
+
+
+def parse_json(data: bytes) -> dict[str, object]:
+    try:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            data = data.decode("utf-16").encode()
+        # Marks within strings do not count, but few bodies have enough to be worth telling apart.
+        if _has_too_many_marks(data) and _has_too_many_marks(_STRING.sub(b"", data)):
+            raise ApiError(
+                413,
+                f"The body has more than {MAX_CONTAINERS} objects and arrays, or more than "
+                f"{MAX_KEYS} keys",
+            )
+        # Unlike `json`, this refuses NaN, lone surrogates and nesting beyond 200 levels.
+        parsed: object = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise ApiError(400, "The body must be a JSON object")
+    return parsed
+
+
+async def _read(request: Request, max_bytes: int) -> bytes:
+    def check(size: int) -> None:
+        if size > max_bytes:
+            raise ApiError(413, f"The body has more than {max_bytes} bytes (--max-body-bytes)")
+
+    check(int(request.headers.get("content-length", 0)))
+    data = bytearray()
+    async for chunk in request.stream():  # A chunked body declares no length.
+        data += chunk
+        check(len(data))
+    return bytes(data)
+
+
+def _has_too_many_marks(data: bytes) -> bool:
+    return data.count(b"{") + data.count(b"[") > MAX_CONTAINERS or data.count(b":") > MAX_KEYS

@@ -7,6 +7,7 @@ from tokenmill.version import __version__
 
 if TYPE_CHECKING:
     from tokenmill.config.args import EngineArgs
+    from tokenmill.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
     from tokenmill.config.transfer import KVTransferConfig
     from tokenmill.frontend.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from tokenmill.frontend.llm import LLM
@@ -29,6 +30,7 @@ else:
     # Names load on first use, so that importing one submodule does not import them all.
     _HOMES = {
         "config.args": ("EngineArgs",),
+        "config.compilation": ("CompilationConfig", "CompilationMode", "CUDAGraphMode"),
         "config.transfer": ("KVTransferConfig",),
         "frontend.async_llm": ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"),
         "frontend.llm": ("LLM",),
@@ -64,7 +66,10 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "CUDAGraphMode",
     "ChatPrompt",
+    "CompilationConfig",
+    "CompilationMode",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",

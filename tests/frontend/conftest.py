@@ -1,7 +1,10 @@
+import threading
+
 import pytest
 
 from tokenmill import LLM
 from tokenmill.checkpoints import open_checkpoint
+from tokenmill.engine.core import EngineCore
 from tokenmill.frontend.tokenizer import Tokenizer
 
 
@@ -19,3 +22,30 @@ def tokenizer(text_assets):
 def llm(tiny_model):
     with LLM(tiny_model, max_model_len=128) as llm:
         yield llm
+
+
+class Gate:
+    """Lets the engine take only the steps that a test grants."""
+
+    def __init__(self):
+        self.steps = 0
+        """Those that drew a token."""
+        self.permits = threading.Semaphore(0)
+
+    def open(self):
+        self.permits.release(100_000)
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    gate, step = Gate(), EngineCore.step
+
+    def gated(engine):
+        assert gate.permits.acquire(timeout=60)
+        outputs = step(engine)
+        gate.steps += bool(outputs)
+        return outputs
+
+    monkeypatch.setattr(EngineCore, "step", gated)
+    yield gate
+    gate.open()

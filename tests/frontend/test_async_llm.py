@@ -1,66 +1,20 @@
 import asyncio
 import dataclasses
 import threading
-import time
 
 import pytest
 
+from tests.support.streams import LONG, PROMPT, collect, is_idle, until
 from tokenmill import AsyncEngineArgs, AsyncLLM, ChatPrompt, RequestOutputKind, SamplingParams
 from tokenmill.engine.core import EngineCore
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.tokenizer import Tokenizer
-
-PROMPT = "The mill stood by the river"
-LONG = SamplingParams(max_tokens=2000, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
 
 
 @pytest.fixture(scope="module")
 def served(tiny_model):
     with AsyncLLM.from_engine_args(AsyncEngineArgs(tiny_model, max_num_seqs=4)) as served:
         yield served
-
-
-class Gate:
-    """Lets the engine take only the steps that a test grants."""
-
-    def __init__(self):
-        self.steps = 0
-        """Those that drew a token."""
-        self.permits = threading.Semaphore(0)
-
-    def open(self):
-        self.permits.release(100_000)
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    gate, step = Gate(), EngineCore.step
-
-    def gated(engine):
-        assert gate.permits.acquire(timeout=60)
-        outputs = step(engine)
-        gate.steps += bool(outputs)
-        return outputs
-
-    monkeypatch.setattr(EngineCore, "step", gated)
-    yield gate
-    gate.open()
-
-
-async def collect(stream):
-    return [output async for output in stream]
-
-
-async def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.002)
-
-
-def is_idle(served):
-    stats = served.stats()
-    return stats.num_free_blocks == stats.num_blocks and stats.num_running + stats.num_waiting == 0
 
 
 def test_every_kind_of_stream_equals_the_offline_reply(served, llm):

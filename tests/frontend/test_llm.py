@@ -1,7 +1,10 @@
+import contextlib
 import dataclasses
 import gc
+import inspect
 import json
 import re
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -281,6 +284,43 @@ def test_an_interrupt_within_a_step_leaves_the_llm_usable(llm, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             llm.generate([PROMPT, "Another"])
     assert reply(llm) == expected
+
+
+def test_an_interrupt_at_any_line_leaves_the_llm_usable(llm):
+    prompts, params = (
+        [PROMPT, "Another"],
+        SamplingParams(seed=1, max_tokens=2, stop="x", logprobs=0),
+    )
+    expected = [output.outputs for output in llm.generate(prompts, params)]
+    lines = []
+
+    def run(interrupted_at):
+        def trace(frame, event, _):
+            if event == "line" and llm._needs_reset:
+                lines.append((frame.f_code, frame.f_lineno))
+                if lines[-1] == interrupted_at:
+                    raise KeyboardInterrupt
+            return trace
+
+        llm.reset_prefix_cache()
+        sys.settrace(trace)
+        try:
+            llm.generate(prompts, params)
+        finally:
+            sys.settrace(None)
+
+    run(None)
+    # Python itself drops an exception in a generator that is being collected.
+    ours = [
+        (c, n)
+        for c, n in lines
+        if "tokenmill" in c.co_filename and not inspect.CO_GENERATOR & c.co_flags
+    ]
+    for line in list(dict.fromkeys(ours))[::7]:
+        with contextlib.suppress(KeyboardInterrupt):
+            run(line)
+        assert [output.outputs for output in llm.generate(prompts, params)] == expected
+        assert llm.stats().num_free_blocks == llm.stats().num_blocks
 
 
 def test_closing_or_dropping_frees_the_engine_once(tiny_model, monkeypatch):

@@ -21,9 +21,9 @@ def test_importing_loads_only_what_is_used():
 
 
 def test_the_import_paths_of_vllm_work():
-    from tokenmill import inputs, outputs, sampling_params
+    from tokenmill import inputs, outputs, pooling_params, sampling_params
 
-    for module in (inputs, outputs, sampling_params):
+    for module in (inputs, outputs, pooling_params, sampling_params):
         for name in module.__all__:
             assert getattr(module, name) is getattr(tokenmill, name)
 

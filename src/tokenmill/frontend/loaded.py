@@ -14,6 +14,7 @@ from tokenmill.frontend.params import SamplingParams
 from tokenmill.frontend.pooling_preparation import PoolingPreparer
 from tokenmill.frontend.preparation import PreparedRequest, RequestPreparer
 from tokenmill.frontend.tokenizer import Tokenizer
+from tokenmill.frontend.usage import record_usage
 from tokenmill.version import __version__
 
 
@@ -47,6 +48,7 @@ class LoadedModel:
         self._pooler = None
         if (pooling := engine.config.model.pooling) is not None:
             self._pooler = PoolingPreparer(engine.config, pooling, self.tokenizer, self._preparer)
+        record_usage(args, checkpoint, engine.config)
         return engine
 
     def fingerprint_of(self, request: PreparedRequest) -> str:

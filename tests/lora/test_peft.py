@@ -1,0 +1,98 @@
+"""Adapters that PEFT wrote, against what PEFT computes with them."""
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from tests.support.families import (
+    CONFIGS,
+    PROMPT,
+    network_logprobs,
+    open_llm,
+    prompt_logprobs,
+    random_network,
+    save,
+)
+from tokenmill import LoRARequest, SamplingParams
+
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config")
+
+EVERYWHERE = {"target_modules": "all-linear"}
+PATTERNS = {
+    "target_modules": ["k_proj", "o_proj", "up_proj"],
+    "rank_pattern": {r"layers\.1\..*_proj": 3, "k_proj": 16},
+    "alpha_pattern": {"^model.layers.0.mlp.up_proj": 1, "proj": 99, "o_proj": 5},
+    "use_rslora": True,
+}
+ONE_LAYER = {"target_modules": ["v_proj", "gate_proj"], "layers_to_transform": 1}
+
+
+def adapt(network, folder, **config):
+    torch.manual_seed(0)
+    adapted = get_peft_model(network, LoraConfig(r=8, lora_alpha=12, **config)).eval()
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.1)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted, LoRARequest("a", 1, str(folder))
+
+
+def ours(model, adapter, ids=PROMPT, **options):
+    """With and without the adapter, in one batch."""
+    with open_llm(model, enable_lora=True, max_loras=2, **options) as llm:
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        outputs = llm.generate([ids, ids], params, lora_request=[adapter, None])
+    return [prompt_logprobs(output) for output in outputs]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", EVERYWHERE),
+        ("llama", PATTERNS),
+        ("llama-odd", EVERYWHERE),
+        ("qwen2", ONE_LAYER),
+        ("phi3", EVERYWHERE),
+        ("gpt2", EVERYWHERE),
+        ("granite", EVERYWHERE),
+        ("gemma3-multimodal", {"target_modules": r".*language_model.*_proj"}),
+        ("mixtral", {"target_modules": ["q_proj", "v_proj"]}),
+    ],
+)
+def test_logprobs_match_peft(tmp_path, family, config, backend):
+    network = random_network(CONFIGS[family])
+    model, base = save(network, tmp_path / "model"), network_logprobs(network)
+    adapted, adapter = adapt(network, tmp_path / "adapter", **config)
+    expected = network_logprobs(adapted)
+    assert np.abs(expected - base).mean() > 0.05
+    with_adapter, without = ours(model, adapter, backend=backend)
+    assert np.abs(with_adapter - expected).mean() < 0.01
+    assert np.abs(without - base).mean() < 0.01
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_an_adapter_adds_nothing_to_the_error_of_quantizing(tmp_path, quantization, backend):
+    network = random_network(CONFIGS["llama"])
+    model, base = save(network, tmp_path / "model"), network_logprobs(network)
+    adapted, adapter = adapt(network, tmp_path / "adapter", **EVERYWHERE)
+    expected = network_logprobs(adapted)
+    with_adapter, without = ours(model, adapter, quantization=quantization, backend=backend)
+    error = np.abs(with_adapter - expected).mean()
+    assert error < 1.25 * np.abs(without - base).mean()
+    assert error < np.abs(without - expected).mean() / 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_real_models_match_peft(tmp_path, model):
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    adapted, adapter = adapt(network, tmp_path, **EVERYWHERE)
+    reference = PeftModel.from_pretrained(adapted.unload(), tmp_path).eval()
+    with_adapter, without = ours(model, adapter, max_model_len=256)
+    expected = network_logprobs(reference)
+    assert np.abs(without - expected).mean() > 0.05
+    assert np.abs(with_adapter - expected).mean() < 0.01

@@ -6,18 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenmill.checkpoints.files import decode_text
+from tokenmill.checkpoints.files import decode_text, not_text
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import TokenmillError
 
 # Byte order marks end up between records when files are concatenated.
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
-_NOT_TEXT = {
-    b"\x1f\x8b": "is compressed with gzip; unpack it first",
-    b"PK\x03\x04": "is a zip archive or a spreadsheet; unpack it, or save it as text",
-    b"PAR1": "is a Parquet file; save it as JSON Lines or text",
-    b"version https://git-lfs": "is a Git LFS pointer, not the file itself",
-}
 
 
 class DataError(TokenmillError, ValueError):
@@ -35,9 +29,8 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
-    for magic, complaint in _NOT_TEXT.items():
-        if data.startswith(magic):
-            raise DataError(f"{path} {complaint}")
+    if complaint := not_text(data):
+        raise DataError(f"{path} {complaint}")
     try:
         text = decode_text(data)
     except UnicodeDecodeError as error:

@@ -16,6 +16,12 @@ from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import CheckpointError
 
 _LFS_POINTER = b"version https://git-lfs"
+_NOT_TEXT = {
+    b"\x1f\x8b": "is compressed with gzip; unpack it first",
+    b"PK\x03\x04": "is a zip archive or a spreadsheet; unpack it, or save it as text",
+    b"PAR1": "is a Parquet file; save it as JSON Lines or text",
+    _LFS_POINTER: "is a Git LFS pointer, not the file itself",
+}
 _CHECKED_NUMBERS = 1024
 
 # A mapping costs a file descriptor for as long as it lives, which small tensors are not worth.
@@ -36,6 +42,11 @@ def open_file(path: Path) -> Iterator[FileIO]:
             yield file
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def not_text(start: bytes) -> str | None:
+    """What to say of a file that begins like a well-known kind other than text."""
+    return next((said for magic, said in _NOT_TEXT.items() if start.startswith(magic)), None)
 
 
 def decode_text(data: bytes) -> str:

@@ -1,0 +1,1 @@
+"""OpenAI's batch files, answered by the routes' own logic with no HTTP in between."""

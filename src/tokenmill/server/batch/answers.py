@@ -1,0 +1,62 @@
+"""Which route's logic answers which `url`."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeAlias, TypeVar
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
+
+from tokenmill.server.batch.requests import Call
+from tokenmill.server.errors import ApiError
+from tokenmill.server.routes import pooling
+from tokenmill.server.routes.chat import ChatWriter
+from tokenmill.server.routes.completions import CompletionJob
+from tokenmill.server.schemas.chat import ChatCompletion, ChatRequest
+from tokenmill.server.schemas.completions import Completion, CompletionRequest
+from tokenmill.server.schemas.pooling import EmbeddingRequest, RerankRequest, ScoreRequest
+from tokenmill.server.served import ServedModel
+from tokenmill.server.turn import ChatTurn
+
+_Body = TypeVar("_Body", bound=BaseModel)
+_Reply: TypeAlias = Awaitable[Mapping[str, object]]
+_Route: TypeAlias = Callable[[ServedModel, dict[str, object]], _Reply]
+
+
+def answer(served: ServedModel, call: Call) -> _Reply:
+    """Raises what the route would."""
+    route = _ROUTES.get(call.url)
+    if route is None:
+        message = f"url {call.url[:200]!r} is not supported; use one of {', '.join(_ROUTES)}"
+        raise ApiError(404, message, "url", "invalid_url")
+    return route(served, call.body)
+
+
+def _route(schema: type[_Body], handler: Callable[[ServedModel, _Body], _Reply]) -> _Route:
+    def route(served: ServedModel, fields: dict[str, object]) -> _Reply:
+        try:
+            body = schema.model_validate(fields)
+        except ValidationError as error:
+            problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
+            raise RequestValidationError(problems, body=fields) from None
+        if getattr(body, "stream", False):
+            raise ApiError(400, "stream must be false in a batch", "stream")
+        return handler(served, body)
+
+    return route
+
+
+async def _chat(served: ServedModel, body: ChatRequest) -> ChatCompletion:
+    return await ChatWriter(served, body, await ChatTurn.prepare(served, body)).whole()
+
+
+async def _complete(served: ServedModel, body: CompletionRequest) -> Completion:
+    return await (await CompletionJob.prepare(served, body)).whole()
+
+
+_ROUTES: Mapping[str, _Route] = {
+    "/v1/chat/completions": _route(ChatRequest, _chat),
+    "/v1/completions": _route(CompletionRequest, _complete),
+    "/v1/embeddings": _route(EmbeddingRequest, pooling.embeddings),
+    **dict.fromkeys(("/v1/score", "/score"), _route(ScoreRequest, pooling.scores)),
+    **dict.fromkeys(("/v1/rerank", "/rerank"), _route(RerankRequest, pooling.ranking)),
+}

@@ -1,0 +1,31 @@
+"""Headless Chromium, which talks to nothing but the pages that a test opens."""
+
+import contextlib
+import shutil
+
+import pytest
+
+_QUIET = (
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+
+
+@contextlib.contextmanager
+def chromium():
+    api = pytest.importorskip("playwright.sync_api")
+    program = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("needs chromium or google-chrome on the PATH")
+    api.expect.set_options(timeout=60_000)
+    with (
+        api.sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program, args=_QUIET) as browser,
+    ):
+        yield browser

@@ -142,7 +142,7 @@ void Tape::matmul(LinearLayer layer, Buffer x, Buffer out, int first_column) {
 
 void Tape::experts(ExpertsLayer layer, Buffer router_logits, Buffer x, Buffer out) {
   const int count = router_logits.width;
-  require(alike(x, out) && x.per_token && router_logits.per_token && layer.top_k > 0 &&
+  require(alike(x, out) && x.per_token == router_logits.per_token && layer.top_k > 0 &&
               layer.top_k <= count && layer.gate_up.size() == size_t(count) &&
               layer.down.size() == size_t(count),
           "experts: wrong shape");

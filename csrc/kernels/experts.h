@@ -88,6 +88,7 @@ class RunProducts {
 
 inline void experts(Pool& pool, const Experts& layer, Rows logits, Rows x, Rows out) {
   constexpr int kTokensPerChunk = 8;
+  if (x.count == 0) return;
   const int top_k = layer.top_k, choices = x.count * top_k;
   const auto for_each_token = [&](const auto& visit) {
     pool.run(ceil_div(x.count, kTokensPerChunk), [&](int chunk, int) {

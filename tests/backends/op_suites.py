@@ -138,6 +138,15 @@ class ProductSuite:
         build = mixture(experts(count, top_k, 70, 45, renormalize=renormalize))
         subject.compare(build, tokens(rows), unit_inputs(rows, 70), bound=3 * subject.product_bound)
 
+    def test_experts_on_the_rows_with_logits(self, subject):
+        def build(ops):
+            layer = ops.experts(experts(4, 2, 32, 32))
+            return lambda batch, x: layer(ops.gather_rows(x, batch.logit_rows))
+
+        batch, x = make_batch((0, 0, 9), logit_rows=[0, 4, 8]), unit_inputs(9, 32)
+        subject.compare(build, batch, x, bound=3 * subject.product_bound)
+        assert subject.start(build, 32).forward(tokens(9), x).shape == (0, 32)
+
     def test_a_tie_between_experts_goes_to_the_lower_index(self, subject):
         spec = replace(experts(6, 2, 32, 32), router=stored(np.ones((6, 32), np.float32)))
         first = replace(spec, router=stored(np.ones((2, 32), np.float32)), experts=spec.experts[:2])

@@ -125,7 +125,8 @@ class Recorder:
         settings = spec.top_k, spec.renormalize, native_activation(spec.experts[0].activation)
 
         def layer(x: Value) -> Value:
-            logits, out = Linear(self.program, [router])(x, BATCH.token_slots), Value(x.width)
+            logits = Linear(self.program, [router])(x, BATCH.token_slots)
+            out = Value(x.width, x.per_token)
             self.program.record(
                 [logits, x],
                 [out],

@@ -28,8 +28,8 @@ _SETTINGS = "\n".join(
 _PROSE = (
     "The lighthouse stands on a rock two miles from the harbour. It was built in 1871, after three "
     "ships were lost in one winter, and its lamp burned oil untill the cable came. The last keeper "
-    "left in 1962. Since then a boat has called twice a year to clean the lens, paint the rails and "
-    "chase the gulls from the gallery. Visitors may land in summer when the sea is calm, but they "
+    "left in 1962. Since then a boat has called twice a year to clean the lens, paint the rails "
+    "and chase the gulls from the gallery. Visitors may land in summer when the sea is calm, but they "
     "must climb all ninety steps, and there is nothing to eat or drink at the top."
 )
 
@@ -49,7 +49,7 @@ def build(name: CaseName, mt_bench: Path, problems: Path, count: int) -> Case:
         case "edit":
             code = inspect.getsource(textwrap.indent)
             edits = [
-                f"Rename `prefix` to `margin` in this function. Reply with the whole code.\n\n{code}",
+                f"Rename `prefix` to `margin` in this function. Reply with all the code.\n\n{code}",
                 f"Correct the spelling in this text, and change nothing else.\n\n{_PROSE}",
                 f"Set the port of search to 9000. Reply with the whole file.\n\n{_SETTINGS}",
             ]

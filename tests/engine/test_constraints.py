@@ -4,9 +4,11 @@ import pytest
 
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import EngineArgs
+from tokenmill.engine.constraints import Constraints
 from tokenmill.engine.startup import start_engine
 from tokenmill.grammar.constraint import ConstraintError, mask_of
 from tokenmill.messages.request import EngineRequest
+from tokenmill.messages.step import Span, StepPlan
 
 
 class Counting:
@@ -23,6 +25,9 @@ class Counting:
     def advance(self, token_id):
         assert token_id == self.next
         self.next += 1
+
+    def rollback(self, count):
+        self.next -= count
 
 
 @pytest.fixture
@@ -74,3 +79,16 @@ def test_a_constraint_is_dropped_with_its_sequence(engine, end):
     assert alive()
     end(engine)
     assert not alive()
+
+
+@pytest.mark.parametrize(
+    ("drafts", "allowed"),
+    [((100,), [100, 101]), ((100, 7, 102), [100, 101]), ((100, 101, 102, 103), [100, 101, 102])],
+)
+def test_masks_follow_drafts_up_to_a_wrong_one_or_a_dead_end(drafts, allowed):
+    constraints, constraint = Constraints(), Counting(end=103)
+    constraints.add(0, constraint)
+    span = Span(0, 5, 6 + len(drafts), (), range(0), True, drafts=drafts)
+    masks = constraints.restrict(StepPlan(spans=(span,))).masks[0]
+    assert [mask.tobytes() for mask in masks] == [mask_of([t], 49152).tobytes() for t in allowed]
+    assert constraint.next == 100

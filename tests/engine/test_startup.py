@@ -1,9 +1,12 @@
+import json
 import logging
 import math
 
 import pytest
 
+from tests.support.models import TINY_LLAMA
 from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill.backends.cpu.platform import CpuPlatform
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.machine import Machine
 from tokenmill.engine.startup import start_engine
@@ -18,6 +21,11 @@ from tokenmill.errors import ConfigError
         ({"max_num_seqs": -1}, "max_num_seqs must be"),
         ({"kv_cache_memory_bytes": 100}, "one block takes 4096"),
         ({"kv_cache_memory_bytes": 2**55}, "bytes of memory are available"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization must be from 0.01 to 1"),
+        (
+            {"kv_transfer_config": {"kv_connector": "disk"}, "enable_prefix_caching": False},
+            "kv_transfer_config needs enable_prefix_caching",
+        ),
     ],
 )
 def test_an_impossible_option_is_named(tiny_model, options, complaint):
@@ -32,6 +40,7 @@ def test_an_unknown_instruction_set_is_refused(tiny_model, monkeypatch):
 
 
 def test_the_cache_and_the_threads_follow_the_machine(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(CpuPlatform, "free_memory", lambda self, config: 2**30)
     monkeypatch.setattr(Machine, "available_memory", lambda self: 200 * 4096)
     monkeypatch.setattr(Machine, "num_threads", lambda self: 3)
     with caplog.at_level(logging.INFO, "tokenmill"):
@@ -55,3 +64,15 @@ def test_unlimited_logprobs_are_the_whole_distribution(tiny_model):
     scores = output.outputs[0].logprobs[0].values()
     assert sorted(score.rank for score in scores) == list(range(1, 49153))
     assert math.fsum(math.exp(score.logprob) for score in scores) == pytest.approx(1, abs=1e-4)
+
+
+def test_a_model_too_large_for_memory_says_what_would_fit(tmp_path, monkeypatch):
+    llama_70b = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA | llama_70b | heads))
+    monkeypatch.setattr(Machine, "available_memory", lambda self: 64 * 2**30)
+    with pytest.raises(ConfigError) as refusal:
+        LLM(tmp_path, load_format="dummy")
+    # 68.85 billion weights
+    assert "need about 128.3 GiB, and 64.0 GiB of memory is free" in str(refusal.value)
+    assert "'int8' would need 68.0 GiB; quantization='int4' would need 41.7" in str(refusal.value)

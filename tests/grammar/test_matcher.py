@@ -109,6 +109,18 @@ def test_rollback_restores_each_earlier_mask():
             constraint.advance(token_ids[position])
 
 
+def test_rollback_recovers_from_a_token_that_the_grammar_refused():
+    constraint = builder().build(StructuredOutputsParams(regex="[0-9]{3}"), bad_words=["a b"])
+    one, two, letter = encode("12x")
+    constraint.advance(one)
+    before = constraint.mask()
+    constraint.advance(two)
+    with pytest.raises(ConstraintError):
+        constraint.advance(letter)
+    constraint.rollback(1)
+    assert (constraint.mask() == before).all()
+
+
 def test_masks_cover_the_models_vocabulary_and_free_text_has_no_control_tokens():
     constraint = builder().build(StructuredOutputsParams(regex="(?s).*"))
     assert len(constraint.mask()) == -(-VOCAB_SIZE // 32)

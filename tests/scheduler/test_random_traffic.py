@@ -1,4 +1,4 @@
-"""Seeded random arrivals, aborts, features and tight memory, against each request worked out alone."""
+"""Random arrivals, aborts, features and tight memory, against each request worked out alone."""
 
 import random
 from collections import Counter, deque

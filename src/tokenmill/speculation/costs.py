@@ -44,15 +44,9 @@ class StepCosts:
         share = (num_tokens - sizes[right - 1]) / (sizes[right] - sizes[right - 1])
         return seconds[right - 1] + share * (seconds[right] - seconds[right - 1])
 
-    def margin(self, num_tokens: int, count: int) -> float:
-        """The seconds for each of `count` more tokens.
-
-        Between two measured sizes the estimate is only an upper bound. A small size that has never
-        run is therefore offered at half price, or its true cost would never be known.
-        """
-        seconds = (self(num_tokens + count) - self(num_tokens)) / count
-        is_untried = num_tokens + 1 < 2**_EXACT_BITS and num_tokens + 1 not in self._samples
-        return seconds / 2 if is_untried else seconds
+    def is_untried(self, num_tokens: int) -> bool:
+        """Whether this is a small size that has never run, whose estimate may be far too high."""
+        return num_tokens < 2**_EXACT_BITS and num_tokens not in self._samples
 
     def _fit(self) -> None:
         hull: list[tuple[int, float]] = []

@@ -106,7 +106,10 @@ class Speculator:
         num_tokens, expected, drafting = num_spans, float(num_spans), 0.0
         for depth in range(self._max_drafts):
             rate = expected / (costs(num_tokens) + drafting)
-            price = max(rate * costs.margin(num_tokens, len(reach)), _LEAST_CHANCE)
+            longer = num_tokens + len(reach)
+            price = rate * (costs(longer) - costs(num_tokens)) / len(reach)
+            # A size is offered at half price and not passed until its cost has been measured.
+            price = max(price / 2 if costs.is_untried(longer) else price, _LEAST_CHANCE)
             chosen = self._worth_guessing(reach, rate, price)
             if not chosen and not depth:
                 chosen = self._probe(contexts)
@@ -125,7 +128,7 @@ class Speculator:
                     stops = context.request.stop_token_ids
                     if depth + 2 < _tokens_left(context) and guess.token not in stops:
                         reach[context] = chance
-            if not reach:
+            if not reach or costs.is_untried(num_tokens):
                 break
         return drafts
 

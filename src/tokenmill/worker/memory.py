@@ -28,14 +28,14 @@ def check_weights_fit(
     if needed <= free:
         return
     ways = [
-        f"quantization={quantization!r} would need {_gibibytes(need(quantization))}"
+        f"quantization={quantization!r} would need {_in_words(need(quantization))}"
         for quantization in _BYTES_PER_WEIGHT
         if need(quantization) < 0.95 * needed
     ]
     ways.append("tensor_parallel_size or pipeline_parallel_size would spread it over more devices")
     raise ConfigError(
-        f"{name} is too large: its weights need about {_gibibytes(needed)}, and "
-        f"{_gibibytes(free)} of memory is free; {'; '.join(ways)}"
+        f"{name} is too large: its weights need about {_in_words(needed)}, and "
+        f"{_in_words(free)} of memory is free; {'; '.join(ways)}"
     )
 
 
@@ -63,5 +63,5 @@ def count_blocks(args: EngineArgs, limits: StepLimits, block_bytes: int, spare: 
     return count
 
 
-def _gibibytes(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB"
+def _in_words(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

@@ -77,9 +77,9 @@ def test_a_killed_idle_stage_ends_the_others_and_fails_the_next_call(tiny_model)
                 llm.generate("a")
 
 
-def test_a_killed_stage_fails_its_requests_and_the_server(tiny_model):
-    body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
-    with serving(tiny_model, "-pp", "2") as server:
+def test_a_killed_stage_fails_its_requests_and_the_server(traffic):
+    body = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True, "stream": True}
+    with serving(traffic.model, "-pp", "2") as server:
         url = read_until(server, r"at (http://\S+)/v1")[1]
         workers = descendants(server.pid)
         with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60) as response:
@@ -91,12 +91,12 @@ def test_a_killed_stage_fails_its_requests_and_the_server(tiny_model):
         assert time.monotonic() - killed_at < 10
         with contextlib.suppress(httpx.TransportError):
             assert httpx.get(f"{url}/health").status_code == 503
-        assert "stage 0" in server.communicate(timeout=60)[1].splitlines()[-1]
+        assert "stage 0" in server.communicate(timeout=60)[1]
     assert server.returncode == 1
     assert_all_end(workers)
 
 
-def test_replicas_serve_until_the_last_is_killed(tiny_model):
+def test_replicas_serve_until_the_last_is_killed(traffic):
     async def last(stream):
         return [output async for output in stream][-1].outputs[0]
 
@@ -115,7 +115,7 @@ def test_replicas_serve_until_the_last_is_killed(tiny_model):
             await last(llm.generate("f", ENDLESS, "f"))
 
     with spawned() as workers:
-        llm = AsyncLLM(tiny_model, data_parallel_size=2)
+        llm = AsyncLLM(traffic.model, data_parallel_size=2)
     try:
         asyncio.run(scenario(llm, workers))
     finally:

@@ -7,7 +7,7 @@ from tests.support.models import TINY_LLAMA, write_llama
 from tokenmill import SamplingParams, StructuredOutputsParams
 from tokenmill.lora.request import LoRARequest
 
-LAYERS = {"num_hidden_layers": 4}
+LAYERS = {"num_hidden_layers": 4, "max_position_embeddings": 2**16}
 FEATURES = {
     "num_threads": 1,
     "max_num_batched_tokens": 48,
@@ -15,7 +15,7 @@ FEATURES = {
     "max_loras": 1,
     "speculative_config": {"method": "ngram", "num_speculative_tokens": 3},
 }
-ENDLESS = SamplingParams(max_tokens=2000, ignore_eos=True, temperature=0)
+ENDLESS = SamplingParams(max_tokens=60_000, ignore_eos=True, temperature=0)
 
 
 class Traffic:

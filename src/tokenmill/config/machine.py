@@ -43,10 +43,10 @@ class Machine:
         return tuple(tuple(cpu for _, cpu in sorted(cpus)) for cpus in nodes.values())
 
     def identity(self) -> str:
-        """Equal for processes that share a kernel and can reach each other on loopback."""
+        """Equal for processes that see each other in `proc`, and reach each other on loopback."""
         marks = [socket.gethostname(), *_words(self.root / "proc/sys/kernel/random/boot_id")]
         with contextlib.suppress(OSError):
-            marks.append(str((self.root / "proc/self/ns/net").readlink()))
+            marks += [str((self.root / "proc/self/ns" / ns).readlink()) for ns in ("net", "pid")]
         return " ".join(marks)
 
     def available_memory(self) -> int:

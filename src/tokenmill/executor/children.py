@@ -33,15 +33,18 @@ def adopt(orphaned: Callable[[], object]) -> socket.socket:
     A closed link tells that sooner, but a link may not exist yet, or live on in a forked sibling.
     """
     parent, descriptor = map(int, sys.argv[1:3])
+    watch_parent(parent, orphaned)
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)
 
+
+def watch_parent(parent: int, orphaned: Callable[[], object]) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(_LOOK_SECONDS)
         orphaned()
 
     threading.Thread(target=watch, name="tokenmill-parent", daemon=True).start()
-    os.set_inheritable(descriptor, False)
-    return socket.socket(fileno=descriptor)
 
 
 def describe_exit(child: subprocess.Popen[bytes]) -> str:

@@ -14,9 +14,9 @@ from tokenmill.config.sections import Shard
 from tokenmill.errors import ConfigError, EngineStoppedError
 from tokenmill.executor import mp, ray_cluster
 from tokenmill.executor.interface import LoadedWorkers
-from tokenmill.executor.links import Address, Link, connect
+from tokenmill.executor.links import Link, connect
 from tokenmill.executor.placement import Process, Share, order_by_host, share_out
-from tokenmill.executor.protocol import Hello, Load, OpenStore
+from tokenmill.executor.protocol import Hello, Load, OpenStore, Store
 from tokenmill.executor.remote import Member, RemoteWorkers
 from tokenmill.executor.service import require_torch
 from tokenmill.version import __version__
@@ -111,12 +111,12 @@ def _order_loading(
         yield Member(name, process, link)
 
 
-def _open_store(name: str, ranks: Sequence[_Recruit]) -> Address:
+def _open_store(name: str, ranks: Sequence[_Recruit]) -> Store:
     process, link, _ = ranks[0]
     link.send(OpenStore(is_local=len({rank.hello.host_id for rank in ranks}) == 1))
-    if not isinstance(address := link.receive(), Address):
+    if not isinstance(store := link.receive(), Store):
         raise EngineStoppedError(f"{name} {process.fate()}")
-    return address
+    return store
 
 
 def _name(args: EngineArgs, replica: int, shard: Shard, hello: Hello) -> str:

@@ -24,10 +24,17 @@ class Hello:
 
 @dataclass(frozen=True)
 class OpenStore:
-    """Asks a stage's rank 0 where its ranks can meet. The answer is an `Address`."""
+    """Asks a stage's rank 0 where its ranks can meet. The answer is a `Store`."""
 
     is_local: bool
     """Whether they all share its host."""
+
+
+@dataclass(frozen=True)
+class Store:
+    place: Address | str
+    """A server's address, or a file's path."""
+    is_local: bool
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Load:
     environment: Mapping[str, str]
     directory: str
     log_level: int
-    store: Address | None
+    store: Store | None
     next_stage: Address | None
 
 

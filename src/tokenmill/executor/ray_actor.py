@@ -1,11 +1,13 @@
 """A worker process as Ray sees it."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 import ray
 
 from tokenmill.config.machine import Machine
+from tokenmill.executor.children import watch_parent
 from tokenmill.executor.links import Address, listen_on
 from tokenmill.executor.service import serve
 
@@ -20,6 +22,10 @@ class Site(NamedTuple):
 
 class WorkerActor:
     """Ray only starts it. Plans and tensors take the same links as under `mp`."""
+
+    def __init__(self) -> None:
+        # When its node goes, Ray lets an actor finish the running call, and `serve` has no end.
+        watch_parent(os.getppid(), lambda: os._exit(1))
 
     @ray.method
     def locate(self, resource: str | None) -> Site:

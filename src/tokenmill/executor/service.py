@@ -26,6 +26,7 @@ from tokenmill.executor.protocol import (
     OpenStore,
     Reset,
     Start,
+    Store,
 )
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
 from tokenmill.version import __version__
@@ -80,15 +81,15 @@ class _Service:
         name, cores, threads = socket.gethostname(), machine.cores(), machine.num_threads()
         self._front.send(Hello(__version__, os.getpid(), name, machine.identity(), cores, threads))
 
-        host, store = Address.of(self._listener).host, None
+        host, store_listener = Address.of(self._listener).host, None
         if isinstance(order := self._orders.get(), OpenStore):
-            store = listen_on(LOOPBACK if order.is_local else host)
-            self._front.send(Address.of(store))
+            store, store_listener = _open_store(host, order.is_local)
+            self._front.send(store)
             order = self._orders.get()
         load = _expect(order, Load)
         self._settle(load)
         onward = self._join_pipeline(load)
-        loaded = load_worker(load.job, _join_group(load, host, store))
+        loaded = load_worker(load.job, _join_group(load, host, store_listener))
         self._front.send(Done())
 
         worker, overlaps = self._start(loaded)
@@ -168,7 +169,15 @@ class _Service:
         return _expect(message, IntermediateTensors)
 
 
-def _join_group(load: Load, host: str, store: socket.socket | None) -> Group:
+def _open_store(host: str, is_local: bool) -> tuple[Store, socket.socket | None]:
+    """On one host a file in memory, which needs no port and no name server, and leaves no trace."""
+    if is_local and hasattr(os, "memfd_create"):
+        return Store(f"/proc/{os.getpid()}/fd/{os.memfd_create('store')}", is_local), None
+    listener = listen_on(LOOPBACK if is_local else host)
+    return Store(Address.of(listener), is_local), listener
+
+
+def _join_group(load: Load, host: str, listener: socket.socket | None) -> Group:
     if load.store is None:
         return Alone()
     require_torch()
@@ -176,8 +185,8 @@ def _join_group(load: Load, host: str, store: socket.socket | None) -> Group:
 
     platform = find_platform(load.job.args.device, load.job.args.backend)
     platform.count_devices()  # Imports the package that registers the device's collectives.
-    own_host = LOOPBACK if load.store.host == LOOPBACK else host
-    return join_group(load.job.shard, platform.collectives, own_host, load.store, store)
+    own_host = LOOPBACK if load.store.is_local else host
+    return join_group(load.job.shard, platform.collectives, own_host, load.store.place, listener)
 
 
 def _expect(message: object, kind: type[_T]) -> _T:

@@ -10,7 +10,7 @@ from datetime import timedelta
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from tokenmill.backends.batch import Floats
 from tokenmill.config.sections import Shard
@@ -70,22 +70,23 @@ class TorchGroup:
 
 
 def join_group(
-    shard: Shard, backend: str, host: str, store: tuple[str, int], listener: socket.socket | None
+    shard: Shard,
+    backend: str,
+    host: str,
+    store: tuple[str, int] | str,
+    listener: socket.socket | None,
 ) -> TorchGroup:
-    """Wait for the other ranks. Rank 0 brings the `listener` of `store`; this one is at `host`."""
+    """Wait at `store` for the other ranks, which can reach this one at `host`.
+
+    `store` is a file, or the address of the `listener` that rank 0 brings.
+    """
     if interface := _interface_of(host):
         # Left alone, each library would listen on whatever the host's name resolves to.
         for library in {"gloo", backend}:
             exact = "=" if library in ("nccl", "hccl") else ""
             os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", exact + interface)
     try:
-        meeting = TCPStore(
-            *store,
-            shard.num_ranks,
-            is_master=listener is not None,
-            timeout=_TIMEOUT,
-            master_listen_fd=None if listener is None else listener.detach(),
-        )
+        meeting = _open_store(store, listener)
         dist.init_process_group(
             backend, store=meeting, rank=shard.rank, world_size=shard.num_ranks, timeout=_TIMEOUT
         )
@@ -96,6 +97,15 @@ def join_group(
     assert devices is not None
     assert hosts is not None
     return TorchGroup(devices.group_name, hosts)
+
+
+def _open_store(place: tuple[str, int] | str, listener: socket.socket | None) -> Store:
+    if isinstance(place, str):
+        return FileStore(place)
+    if listener is None:
+        return TCPStore(*place, timeout=_TIMEOUT)
+    # Left to bind its own socket, it would listen on every interface.
+    return TCPStore(*place, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())
 
 
 def _interface_of(host: str) -> str | None:

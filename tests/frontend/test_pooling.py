@@ -48,9 +48,9 @@ def test_embeddings_match_sentence_transformers(embedder):
     reference = SentenceTransformer(MINILM, device="cpu")
     expected = reference.encode([*TEXTS, LONG])
     ours = vectors(embedder.embed([*TEXTS, LONG], truncate_prompt_tokens=-1))
-    assert np.abs(ours - expected).max() < 2e-3
+    assert np.abs(ours - expected).max() < 1e-3
     cosines = scores(embedder.score(QUERY, TEXTS))
-    assert cosines == pytest.approx(expected[:-1] @ reference.encode(QUERY), abs=2e-3)
+    assert cosines == pytest.approx(expected[:-1] @ reference.encode(QUERY), abs=1e-3)
 
 
 def test_scores_match_sentence_transformers(reranker):
@@ -59,7 +59,7 @@ def test_scores_match_sentence_transformers(reranker):
     pairs = [*((QUERY, text) for text in TEXTS), (QUERY, LONG)]
     expected = CrossEncoder(RERANKER, device="cpu").predict(pairs)
     ours = scores(reranker.score(*zip(*pairs, strict=True), truncate_prompt_tokens=-1))
-    assert ours == pytest.approx(expected, abs=0.02)
+    assert ours == pytest.approx(expected, abs=0.005)
     activated = reranker.score(QUERY, TEXTS[:2], pooling_params=PoolingParams(use_activation=True))
     assert scores(activated) == pytest.approx(1 / (1 + np.exp(-np.array(ours[:2]))))
 
@@ -128,7 +128,7 @@ def test_truncation_keeps_the_start_and_the_special_tokens(embedder, options):
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [
-        (lambda e, r: e.embed([QUERY, LONG]), "input 1: .* 256 tokens, but the input has 6"),
+        (lambda e, r: e.embed([QUERY, LONG]), "input 1: .* 256 tokens, but the input has 752"),
         (lambda e, r: r.score(QUERY, LONG), "512 tokens.*truncate_prompt_tokens"),
         (lambda e, r: e.embed([[5] * 257]), "has 257 tokens"),
         (lambda e, r: e.embed([[]]), "empty"),

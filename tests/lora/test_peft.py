@@ -15,9 +15,12 @@ from tests.support.families import (
     random_network,
     save,
 )
+from tests.support.packing import write_quantized
 from tokenmill import LoRARequest, SamplingParams
 
-pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:fan_in_fan_out", "ignore:The following alpha_pattern"
+)
 
 EVERYWHERE = {"target_modules": "all-linear"}
 PATTERNS = {
@@ -73,17 +76,19 @@ def test_logprobs_match_peft(tmp_path, family, config, backend):
     assert np.abs(without - base).mean() < 0.01
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_an_adapter_adds_nothing_to_the_error_of_quantizing(tmp_path, quantization, backend):
-    network = random_network(CONFIGS["llama"])
-    model, base = save(network, tmp_path / "model"), network_logprobs(network)
+@pytest.mark.parametrize("method", ["act-order", "w8a8"])
+def test_quantized_weights_match_peft_on_their_floats(tmp_path, method):
+    model = save(random_network(CONFIGS["llama"]), tmp_path / "model")
+    packed, twin = write_quantized(model, tmp_path, method)
+    network = AutoModelForCausalLM.from_pretrained(twin)
+    base = network_logprobs(network)
     adapted, adapter = adapt(network, tmp_path / "adapter", **EVERYWHERE)
     expected = network_logprobs(adapted)
-    with_adapter, without = ours(model, adapter, quantization=quantization, backend=backend)
-    error = np.abs(with_adapter - expected).mean()
-    assert error < 1.25 * np.abs(without - base).mean()
-    assert error < np.abs(without - expected).mean() / 3
+    assert np.abs(ours(packed, adapter, backend="torch")[0] - expected).mean() < 0.01
+    # The integer kernels round activations to 8 bits. An adapter may not add to that error.
+    with_adapter, without = ours(packed, adapter)
+    rounding = np.abs(without - base).mean()
+    assert np.abs(with_adapter - expected).mean() < 1.5 * rounding < 0.05
 
 
 @pytest.mark.slow

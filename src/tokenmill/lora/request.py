@@ -20,7 +20,7 @@ class LoRARequest:
     base_model_name: str | None = None
     """What `/v1/models` gives as the adapter's parent."""
     load_inplace: bool = False
-    """Look the path up and read it anew, as is needed to see a hub's newer commit."""
+    """Read the files again even if they seem unchanged, or a hub's cache has a newer commit."""
 
     def __post_init__(self) -> None:
         simplify_fields(self)

@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 CAPTURE_SIZES = "cudagraph_capture_sizes"
 """In `compile_sizes`, stands for all of those."""
+_PER_PIECE = ("compile_sizes", "compile_ranges_endpoints")
+_FOR_INDUCTOR = ("inductor_passes", "inductor_compile_config")
 
 
 class CompilationMode(enum.IntEnum):
@@ -48,7 +50,7 @@ class CompilationConfig:
     """Under vLLM's names. What is left as None, the device chooses. Public."""
 
     mode: int | str | None = None
-    """A `CompilationMode`, by number or name. An option that only mode 3 has implies it."""
+    """A `CompilationMode`, by number or name. Unset, options that need compiling imply 3."""
 
     compile_sizes: Sequence[int | str] | None = None
     """Token counts that get code of their own. `"cudagraph_capture_sizes"` stands for those."""
@@ -81,6 +83,14 @@ class CompilationConfig:
                     raise _refusal(f"{name} takes numbers and {CAPTURE_SIZES!r}, got {size!r}")
                 if not isinstance(size, str) and size < 1:
                     raise _refusal(f"{name} takes token counts from 1 up, got {size}")
+
+    def chosen_mode(self, default: CompilationMode) -> CompilationMode:
+        if (mode := _read_mode(self.mode)) is not None:
+            return mode
+        wants_pieces = "PIECEWISE" in (_read_graph_mode(self.cudagraph_mode) or "")
+        if wants_pieces or any(getattr(self, name) for name in _PER_PIECE + _FOR_INDUCTOR):
+            return CompilationMode.VLLM_COMPILE
+        return default
 
 
 class CompileRange(NamedTuple):
@@ -148,39 +158,33 @@ def plan_compilation(
         if config != CompilationConfig():
             logger.warning("enforce_eager is set, so compilation_config has no effect")
         config = CompilationConfig(mode=CompilationMode.NONE, cudagraph_mode=CUDAGraphMode.NONE)
-    mode = _choose_mode(config, CompilationMode(default_mode))
+    mode = config.chosen_mode(CompilationMode(default_mode))
+    _warn_of_unused(config, mode)
     graph_mode = _choose_graph_mode(config, mode, has_graphs)
     captured = config.cudagraph_capture_sizes
     if captured is None:
         largest = min(max_tokens, max(max_seqs, 512))
         captured = () if graph_mode is CUDAGraphMode.NONE else _usual_sizes(largest)
-    sizes = itertools.chain.from_iterable(
-        captured if isinstance(size, str) else [size] for size in config.compile_sizes or ()
-    )
+    sizes: list[int] = []
+    for size in config.compile_sizes or ():
+        sizes += captured if isinstance(size, str) else [size]
     ends = _up_to(max_tokens, [*(config.compile_ranges_endpoints or ()), max_tokens])
     captured = () if graph_mode is CUDAGraphMode.NONE else _up_to(max_tokens, captured)
     return CompilationPlan(
         config,
         mode,
-        compile_sizes=_up_to(max_tokens, list(sizes)),
+        compile_sizes=_up_to(max_tokens, sizes),
         ranges=tuple(CompileRange(last + 1, end) for last, end in itertools.pairwise((0, *ends))),
         graph_mode=graph_mode if captured else CUDAGraphMode.NONE,
         capture_sizes=captured,
     )
 
 
-def _choose_mode(config: CompilationConfig, default: CompilationMode) -> CompilationMode:
-    per_piece = _given(config, "compile_sizes", "compile_ranges_endpoints")
-    for_inductor = _given(config, "inductor_passes", "inductor_compile_config")
-    mode = _read_mode(config.mode)
-    if mode is None:
-        wants_pieces = "PIECEWISE" in (_read_graph_mode(config.cudagraph_mode) or "")
-        implied = per_piece or for_inductor or wants_pieces
-        return CompilationMode.VLLM_COMPILE if implied else default
-    if mode is not CompilationMode.VLLM_COMPILE:
-        for name in per_piece + (for_inductor if mode is CompilationMode.NONE else []):
+def _warn_of_unused(config: CompilationConfig, mode: CompilationMode) -> None:
+    unused = {CompilationMode.NONE: _PER_PIECE + _FOR_INDUCTOR, CompilationMode.VLLM_COMPILE: ()}
+    for name in unused.get(mode, _PER_PIECE):
+        if getattr(config, name):
             logger.warning("compilation_config: %s has no effect in mode %d", name, mode)
-    return mode
 
 
 def _choose_graph_mode(
@@ -205,10 +209,6 @@ def _usual_sizes(largest: int) -> tuple[int, ...]:
 
 def _up_to(largest: int, sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted({int(size) for size in sizes if size <= largest}))
-
-
-def _given(config: CompilationConfig, *names: str) -> list[str]:
-    return [name for name in names if getattr(config, name)]
 
 
 def _read_mode(given: int | str | None) -> CompilationMode | None:

@@ -15,8 +15,9 @@ class Context(NamedTuple):
     """What the queries of one span see."""
 
     span: slice
-    slots: Tensor
-    """[keys], as `block * BLOCK_SIZE + offset`. The span's own come last."""
+    keys: Tensor
+    """[keys, KV heads, dim], like the values."""
+    values: Tensor
     visible: Tensor
     """[queries, keys]"""
 
@@ -34,26 +35,34 @@ def cap(scores: Tensor, soft_cap: float | None) -> Tensor:
 
 
 def contexts(
-    positions: Tensor, span_offsets: Tensor, tables: Tensor, window: int | None, causal: bool
+    cache: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    span_offsets: Tensor,
+    tables: Tensor,
+    window: int | None,
+    causal: bool,
 ) -> Iterator[Context]:
-    """`tables` has a row for each span. Blocks that lie before every window are left alone."""
+    """Write the whole batch to the cache, then read back what each span sees, and nothing older.
+
+    `tables` has a row for each span.
+    """
+    slots, spans = cache.flatten(1, 2), []
     for (start, end), table in zip(itertools.pairwise(span_offsets.tolist()), tables, strict=True):
         if start == end:
             continue
-        first, queries = int(positions[start]), positions[start:end, None]
+        span, first = slice(start, end), int(positions[start])
         oldest = 0 if window is None else max(0, first - window + 1)
-        keys = torch.arange(oldest, first + end - start, device=positions.device)
-        visible = (keys <= queries) | (not causal)
+        seen = torch.arange(oldest, first + end - start, device=cache.device)
+        places = table[seen // BLOCK_SIZE].long() * BLOCK_SIZE + seen % BLOCK_SIZE
+        slots[:, places[first - oldest :]] = torch.stack([key[span], value[span]]).to(cache.dtype)
+        spans.append((span, seen, places))
+    for span, seen, places in spans:
+        visible = (seen <= positions[span, None]) | (not causal)
         if window is not None:
-            visible &= keys > queries - window
-        slots = table[keys // BLOCK_SIZE].long() * BLOCK_SIZE + keys % BLOCK_SIZE
-        yield Context(slice(start, end), slots, visible)
-
-
-def store(slots: Tensor, key: Tensor, value: Tensor, spans: list[Context]) -> None:
-    """`slots` is a cache's pool as [2, slots, KV heads, dim]."""
-    for span, context, visible in spans:
-        slots[:, context[-len(visible) :]] = torch.stack([key[span], value[span]]).to(slots.dtype)
+            visible &= seen > positions[span, None] - window
+        yield Context(span, slots[0, places], slots[1, places], visible)
 
 
 @opaque("paged_attention", mutates=("out", "cache"), splits=True)
@@ -74,14 +83,12 @@ def paged_attention(
     causal: bool,
 ) -> None:
     """From [tokens, heads, dim] to [tokens, heads * dim]. Rows after the last span are padding."""
-    slots = cache.flatten(1, 2)
-    tables = block_tables[group][span_tables]
-    spans = list(contexts(positions, span_offsets, tables, window, causal))
-    store(slots, key, value, spans)
     out.zero_()
-    for span, context, visible in spans:
-        keys, values = slots[:, context].float()
+    tables = block_tables[group][span_tables]
+    for span, keys, values, visible in contexts(
+        cache, key, value, positions, span_offsets, tables, window, causal
+    ):
         queries = query[span].float().reshape(len(visible), key.shape[1], -1, key.shape[2])
-        scores = cap(torch.einsum("qhgd,khd->hgqk", queries, keys) * scale, soft_cap)
+        scores = cap(torch.einsum("qhgd,khd->hgqk", queries, keys.float()) * scale, soft_cap)
         shares = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
-        out[span] = torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1)
+        out[span] = torch.einsum("hgqk,khd->qhgd", shares, values.float()).flatten(1)

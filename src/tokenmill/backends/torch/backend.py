@@ -1,6 +1,7 @@
 """Runs a model's `forward` on any PyTorch device, and waits for each step."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 
@@ -20,16 +21,17 @@ from tokenmill.backends.torch.sampler import sample
 from tokenmill.config.compilation import plan_compilation
 from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BackendConfig, StepLimits
-from tokenmill.errors import EngineStoppedError
+from tokenmill.errors import ConfigError, EngineStoppedError
 from tokenmill.messages.adapter import Adapter
 
 DTYPES: Mapping[str, torch.dtype] = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
-    "half": torch.float16,
     "float32": torch.float32,
-    "float": torch.float32,
 }
+
+
+_Scope = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Device:
     auto_dtype: torch.dtype
     kernels: Kernels
     free_memory: Callable[[], int]
+    current: _Scope = contextlib.nullcontext
+    """Makes it the calling thread's device."""
 
 
 def load_on_cpu(config: BackendConfig, build: ModelBuilder, group: Group) -> "TorchBackend":
@@ -54,8 +58,14 @@ class TorchBackend:
     def __init__(
         self, device: Device, config: BackendConfig, build: ModelBuilder, group: Group
     ) -> None:
+        if config.deterministic:
+            raise ConfigError(
+                "deterministic=True needs the native CPU kernels or a CUDA device; "
+                "PyTorch's own kernels are not batch-invariant"
+            )
         self._device = device
         self._config = config
+        self._working = functools.partial(_working_on, device, config.num_threads)
         self.ops = TorchOps(
             DTYPES.get(config.dtype, device.auto_dtype),
             device.place,
@@ -64,7 +74,7 @@ class TorchBackend:
             group=group,
             kernels=device.kernels,
         )
-        with _threads(config.num_threads):
+        with self._working():
             self.model: Model[Tensor] = build(self.ops)
 
     @property
@@ -96,25 +106,25 @@ class TorchBackend:
             has_graphs=False,
         )
         self.ops.allocate_caches(self.model.caches, num_blocks)
-        with _threads(config.num_threads):
+        with self._working():
             model = CompiledModel(self.model, plan, self.ops)
-        return TorchRunner(model.forward, self.ops, config.num_threads)
+        return TorchRunner(model.forward, self.ops, self._working)
 
 
 class TorchRunner:
-    def __init__(self, forward: Forward, ops: TorchOps, num_threads: int) -> None:
+    def __init__(self, forward: Forward, ops: TorchOps, working: _Scope) -> None:
         self._loaded: tuple[Forward, TorchOps] | None = forward, ops
-        self._num_threads = num_threads
+        self._working = working
 
     def run(
         self, batch: ForwardBatch[Ints], draws: Draws, hidden: Floats | None = None
     ) -> Callable[[], Drawn]:
-        with _threads(self._num_threads):
+        with self._working():
             drawn = sample(self._forward(batch, hidden), draws)
         return lambda: drawn
 
     def forward(self, batch: ForwardBatch[Ints], hidden: Floats | None = None) -> Floats:
-        with _threads(self._num_threads):
+        with self._working():
             output: Floats = self._forward(batch, hidden).numpy().copy()
         return output
 
@@ -156,11 +166,12 @@ def as_tensors(
 
 
 @contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
+def _working_on(device: Device, num_threads: int) -> Iterator[None]:
     """The thread count belongs to the whole process, so it is only borrowed."""
     outside = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(num_threads)
     try:
-        yield
+        with device.current():
+            yield
     finally:
         torch.set_num_threads(outside)

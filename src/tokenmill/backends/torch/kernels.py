@@ -83,7 +83,7 @@ class Kernels:
             count, rank, outputs = up.shape
             owners = torch.arange(count * rank, device=x.device) // rank
             low = torch.where(owners == slots[:, None], functional.linear(x, down.flatten(0, 1)), 0)
-            y[:, start : start + outputs] += low @ up.flatten(0, 1)
+            y = y + functional.pad(low @ up.flatten(0, 1), (start, y.shape[1] - start - outputs))
         return y
 
     def gated(self, both: Tensor, activation: Activation) -> Tensor:
@@ -125,7 +125,21 @@ class Kernels:
         if angles is not None:
             query, key = rotate(query, angles), rotate(key, angles)
         out = qkv.new_empty((qkv.shape[0], spec.num_heads * spec.head_dim))
-        self.paged_attention(
+        self.attend(out, query, key, value, batch, cache, layer)
+        return out
+
+    def attend(
+        self,
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch: ForwardBatch[Tensor],
+        cache: Tensor,
+        layer: Attention,
+    ) -> None:
+        spec = layer.spec
+        paged_attention(
             out,
             query,
             key,
@@ -141,9 +155,6 @@ class Kernels:
             spec.soft_cap,
             spec.causal,
         )
-        return out
-
-    paged_attention = staticmethod(paged_attention)
 
 
 @opaque("mix_experts", mutates=("out",), splits=True)

@@ -12,9 +12,9 @@ import torch
 import torch._inductor
 from torch import fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir, temporary_cache_dir
+from torch._inductor.standalone_compile import CompiledArtifact
 
 import tokenmill.backends.torch
 from tokenmill.backends.torch.compilation.graphs import Compiled
@@ -70,8 +70,7 @@ class Inductor:
         """As `torch.compile` does, with Inductor's own cache."""
         settings = self._settings | {_OUR_HOOK: PassManager(self._passes, self._settings, counts)}
         with _cache_in(self._store.folder / "inductor"):
-            compiled = compile_fx(graph, examples, config_patches=settings)
-        assert callable(compiled)
+            compiled: Compiled = torch._inductor.compile(graph, list(examples), settings)
         self.num_compiled += 1
         return compiled
 
@@ -82,7 +81,7 @@ class Inductor:
         with _cache_in(folder):
             yield folder / "artifact"
 
-    def _save(self, key: str, compiled: torch._inductor.CompiledArtifact, artifact: Path) -> None:
+    def _save(self, key: str, compiled: CompiledArtifact, artifact: Path) -> None:
         try:
             compiled.save(path=str(artifact))
         except (RuntimeError, AssertionError) as error:  # as when Inductor's caches are turned off
@@ -94,7 +93,7 @@ class Inductor:
 
 def _compile(
     graph: fx.GraphModule, examples: Sequence[Example], manager: PassManager
-) -> torch._inductor.CompiledArtifact:
+) -> CompiledArtifact:
     fake_mode = detect_fake_mode(examples)
     with tracing(TracingContext(fake_mode) if fake_mode else None):
         return torch._inductor.standalone_compile(
@@ -106,7 +105,7 @@ def _compile(
 
 
 def _load(artifact: Path) -> Compiled:
-    return torch._inductor.CompiledArtifact.load(path=str(artifact))
+    return CompiledArtifact.load(path=str(artifact))
 
 
 @contextlib.contextmanager

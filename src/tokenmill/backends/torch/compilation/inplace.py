@@ -38,18 +38,23 @@ class RestoreInPlace(InductorPass):
                 graph.erase_node(copy)
 
 
-def _direct(op: OpOverload, kwargs: Mapping[str, _T], bases: Sequence[_T]) -> dict[str, _T] | None:
-    """The op's own arguments, if it writes only to whole tensors."""
-    rest = {name: value for name, value in kwargs.items() if name != "_all_bases"}
-    direct = {}
+def _direct(
+    op: OpOverload, given: Mapping[str, _T], bases: Sequence[_T]
+) -> tuple[tuple[_T, ...], dict[str, _T]] | None:
+    """The op's own arguments and keywords, if it writes only to whole tensors."""
+    rest = {name: value for name, value in given.items() if name != "_all_bases"}
+    keywords = {}
     for argument in op._schema.arguments:
         if argument.name in rest:
-            direct[argument.name] = rest.pop(argument.name)
-        elif isinstance(index := rest.pop(f"_{argument.name}_base_index", None), int):
-            direct[argument.name] = bases[index]
-        elif not argument.has_default_value():
+            keywords[argument.name] = rest.pop(argument.name)
+        elif isinstance(index := rest.pop(f"_{argument.name}_base_index", ""), int):
+            keywords[argument.name] = bases[index]
+        elif index is None:  # an optional tensor that was left out
+            keywords[argument.name] = given[f"_{argument.name}_base_index"]
+        else:
             return None
-    return None if rest else direct
+    args = tuple(keywords.pop(each.name) for each in op._schema.arguments if not each.kwarg_only)
+    return None if rest else (args, keywords)
 
 
 def _may_overwrite(base: fx.Node, writer: fx.Node) -> bool:
@@ -84,13 +89,15 @@ def _call_directly(
     graph: fx.Graph, node: fx.Node, op: OpOverload, bases: Sequence[fx.Node]
 ) -> None:
     num_results = max(1, len(op._schema.returns))
+    arguments = _direct(op, node.kwargs, bases)
+    assert arguments is not None
     with graph.inserting_before(node):
-        call = graph.call_function(op, kwargs=_direct(op, node.kwargs, bases))
+        call = graph.call_function(op, *arguments)
     results = node.meta["val"][:num_results]
     call.meta["val"] = results[0] if num_results == 1 else results
     if "eager_input_vals" in node.meta:  # from these Inductor learns the strides that `op` expects
         _, kwargs = node.meta["eager_input_vals"]
-        call.meta["eager_input_vals"] = (), _direct(op, kwargs, kwargs["_all_bases"])
+        call.meta["eager_input_vals"] = _direct(op, kwargs, kwargs["_all_bases"])
     for item in list(node.users):
         index = item.args[1]
         assert isinstance(index, int)

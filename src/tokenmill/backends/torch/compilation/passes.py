@@ -1,9 +1,9 @@
 """Passes over the functional graph that Inductor is about to lower. `InductorPass` is public."""
 
 import abc
+import contextlib
 import hashlib
 import inspect
-import marshal
 import pkgutil
 import types
 from collections.abc import Callable, Iterator
@@ -84,9 +84,15 @@ def source_of(code: type | types.FunctionType) -> Iterator[str]:
     """The whole modules that define it and its bases, since it may call anything in them."""
     for part in code.__mro__ if isinstance(code, type) else [code]:
         yield part.__qualname__
-        try:
+        with contextlib.suppress(OSError, TypeError):  # built in, or typed at a prompt
             yield inspect.getsource(inspect.getmodule(part) or part)
-        except (OSError, TypeError):  # typed at a prompt, or built in
-            members = vars(part).values() if isinstance(part, type) else [part]
-            functions = (member for member in members if isinstance(member, types.FunctionType))
-            yield from (marshal.dumps(function.__code__, 2).hex() for function in functions)
+        # The bytecode serves where there is no source, and tells a module's lambdas apart.
+        for member in vars(part).values() if isinstance(part, type) else [part]:
+            if isinstance(member, types.FunctionType):
+                yield _spell(member.__code__)
+
+
+def _spell(code: types.CodeType) -> str:
+    constants = (_spell(c) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+    ordered = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]
+    return repr((code.co_code, code.co_names, ordered))

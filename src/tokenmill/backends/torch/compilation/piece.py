@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import torch.fx.experimental._config as shape_config
 from torch import fx
 
 from tokenmill.backends.torch.compilation.graphs import Compiled, Value
 from tokenmill.backends.torch.compilation.shapes import Signature
-from tokenmill.backends.torch.compilation.tracing import Example
+from tokenmill.backends.torch.compilation.tracing import Example, any_count
 from tokenmill.config.compilation import CAPTURE_SIZES, CompileRange
 from tokenmill.errors import ConfigError
 
@@ -44,7 +43,7 @@ class Piece:
         """For every size and range that is not compiled yet. `args` are those of any one call."""
         for counts in self._counts:
             if counts not in self._compiled:
-                with shape_config.patch(backed_size_oblivious=True):
+                with any_count():
                     examples = self.signature.examples(counts, args)
                     self._compiled[counts] = compiler(self.graph, examples, counts, self.name)
 
@@ -73,7 +72,7 @@ def _exact(size: int | str) -> CompileRange:
 
 
 def _anonymous(traced: fx.Graph) -> fx.GraphModule:
-    """A copy that returns a tuple, without the names and the symbols of its place in the model."""
+    """A copy that returns a tuple, without the names of its place in the model."""
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in traced.nodes:
@@ -85,4 +84,6 @@ def _anonymous(traced: fx.Graph) -> fx.GraphModule:
         else:
             target = name if node.op == "placeholder" else node.target
             copies[node] = graph.create_node(node.op, target, args, kwargs, name)
+            if "example_value" in node.meta:  # Inductor's cache refuses a graph without them
+                copies[node].meta["example_value"] = node.meta["example_value"]
     return fx.GraphModule({}, graph)

@@ -6,7 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    StatelessSymbolicContext,
+    constrain_range,
+)
 
 from tokenmill.backends.torch.compilation.graphs import Value
 from tokenmill.backends.torch.compilation.tracing import Example
@@ -104,8 +109,8 @@ class Signature:
             torch.empty(counts.end, device="meta"),
             symbolic_context=StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC]),
         ).shape[0]
-        torch._check(count >= counts.start)
-        torch._check(count <= counts.end)
+        assert isinstance(count, torch.SymInt)
+        constrain_range(count, min=counts.start, max=counts.end)
         with mode:
             return [_make(kind, count) for kind in self.inputs]
 

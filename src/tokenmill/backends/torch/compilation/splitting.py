@@ -37,6 +37,10 @@ class PiecewiseBackend:
                 piece = Piece(part.graph, self._plan.compile_sizes, self._plan.ranges)
                 is_single = isinstance(part.graph.output_node().args[0], fx.Node)
                 self._install(whole, name, pieces.setdefault(piece.name, piece), is_single)
+        for module in (whole, *whole.children()):
+            assert isinstance(module, fx.GraphModule)
+            for node in module.graph.nodes:
+                node.meta.clear()  # Dynamo's notes would keep the weights in memory
         run: Compiled = whole.forward
         return run
 

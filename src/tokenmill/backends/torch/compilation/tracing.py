@@ -1,7 +1,8 @@
 """Dynamo with symbolic counts of rows."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ParamSpec, Protocol, TypeVar
 
 import torch
@@ -63,12 +64,21 @@ def trace_guarded(
     return functools.wraps(function)(_symbolic(compiled, varying))
 
 
+@contextlib.contextmanager
+def any_count() -> Iterator[None]:
+    """By default a symbolic length stands for 2 or more, and code may be wrong for 0 and 1."""
+    before, shape_config.backed_size_oblivious = shape_config.backed_size_oblivious, True
+    try:
+        yield
+    finally:
+        shape_config.backed_size_oblivious = before
+
+
 def _symbolic(compiled: Callable[_P, _R], varying: Callable[_P, Axes]) -> Callable[_P, _R]:
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         for tensor, axis in varying(*args, **kwargs):
             torch._dynamo.mark_dynamic(tensor, axis)
-        # Otherwise a symbol stands for 2 or more, and the code may be wrong for 0 and 1.
-        with shape_config.patch(backed_size_oblivious=True):
+        with any_count():
             return compiled(*args, **kwargs)
 
     return call
@@ -95,6 +105,8 @@ def _refuse_branches(examples: Sequence[Example]) -> None:
     """Without its guard, such a branch would be taken for every count."""
     counts = [value.node for value in examples if isinstance(value, torch.SymInt)]
     for guard in counts[0].shape_env.guards if counts else ():
-        symbols = guard.expr.free_symbols
-        if not all(guard.expr.subs(dict.fromkeys(symbols, count)) for count in (1, 2, 3, 2**16)):
+        # Most only say that two inputs are equally long.
+        symbols = sorted(guard.expr.free_symbols, key=str)
+        condition = guard.expr.subs(dict.fromkeys(symbols, symbols[0]))
+        if not all(condition.subs(symbols[0], count) for count in (*range(1, 257), 2**20)):
             raise RuntimeError(f"the traced code depends on a count: {guard.expr}, at {guard.sloc}")

@@ -1,0 +1,1 @@
+"""Huawei Ascend NPUs, plugged in like a device from another package."""

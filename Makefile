@@ -2,9 +2,13 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 EMULATE ?= OFF
+PART ?= 1/1
+DEVICE ?= cuda
+DEVICES ?= 1
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+PYTEST = $(BIN)/python -m pytest -p tests.support.parts --part $(PART)
 NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
 BUILD = $(BIN)/cmake --build
@@ -21,16 +25,22 @@ SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-reco
 need = @command -v $(1) >/dev/null || { echo "$@ needs $(1). On Debian: apt-get install $(2)" >&2; exit 1; }
 
 .PHONY: test-emulated test-simde test-arm sanitize sanitize-kernels sanitize-pool
+.PHONY: test-devices wheels
 .PHONY: serve test test-slow check format constraints
 
 serve: .venv/.engine
 	$(BIN)/tokenmill serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow --timeout 1800 $(ARGS)
+	$(PYTEST) -m slow --timeout 1800 $(ARGS)
+
+# Ranks, stages and replicas on DEVICES real devices. With DEVICE=cpu they are processes.
+test-devices: .venv/.dev
+	TRITON_INTERPRET=0 TOKENMILL_TEST_DEVICE=$(DEVICE) TOKENMILL_TEST_DEVICES=$(DEVICES) \
+		$(PYTEST) tests/devices --timeout 1800 $(ARGS)
 
 test-emulated: test-simde test-arm
 
@@ -84,6 +94,12 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE)
+
+# manylinux wheels for this machine's architecture, built in containers.
+wheels: | $(BIN)/python
+	$(call need,docker,docker.io)
+	$(PIP) 'cibuildwheel>=3'
+	$(BIN)/cibuildwheel --platform linux --output-dir dist
 
 # Pins what .venv holds now. Local version labels are dropped, since indexes differ in them.
 constraints:

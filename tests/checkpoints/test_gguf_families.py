@@ -1,4 +1,4 @@
-"""Each family goes from Transformers to GGUF and back, and must give the same logits.
+"""Each family goes from Transformers to GGUF, and must give the same logprobs from there.
 
 With llama.cpp's `llama-debug` on the PATH, that also runs the file, which checks the conversion.
 """
@@ -6,24 +6,33 @@ With llama.cpp's `llama-debug` on the PATH, that also runs the file, which check
 import shutil
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
+import torch
+from safetensors.numpy import load_file
 
-from tests.support.small_models import CONFIG, gguf_tensors, write_gguf, write_json
-from tokenmill.checkpoints import open_checkpoint
-
-pytestmark = pytest.mark.slow
+from tests.support.families import network_logprobs, open_llm, our_logprobs, random_network
+from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
+from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
+from tokenmill.config.sections import Shard
+from tokenmill.errors import CheckpointError
+from tokenmill.models.registry import describe_model
 
 PROMPT = "Hello, world! The quick brown fox jumps over the lazy dog."
 SIZES = {key: value for key, value in CONFIG.items() if key not in ("architectures", "model_type")}
-SIZES |= {"vocab_size": 300, "hidden_size": 128, "num_hidden_layers": 6, "pad_token_id": 0}
+SIZES |= {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 64, "pad_token_id": 0}
 HEAD = {"{}.attention.key_length": 64, "{}.attention.value_length": 64}
 GEMMA = {"tie_word_embeddings": True, "head_dim": 64, "query_pre_attn_scalar": 64}
-GEMMA |= {"sliding_window": 8}
+GEMMA |= {"sliding_window": 8, "num_hidden_layers": 6}
 GEMMA_KEYS = HEAD | {"{}.attention.sliding_window": 8}
 EXPERTS = {"{}.expert_count": 4, "{}.expert_used_count": 2}
 LINEAR = {"{}.rope.scaling.type": "linear", "{}.rope.scaling.factor": 8.0}
 ORIGINAL = "{}.rope.scaling.original_context_length"
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
+GRANITE |= {"attention_multiplier": 0.125, "logits_scaling": 2.0}
+GRANITE_KEYS = {"{}.embedding_scale": 3.0, "{}.residual_scale": 0.5}
+GRANITE_KEYS |= {"{}.attention.scale": 0.125, "{}.logit_scale": 2.0}
 FACTORS = np.linspace(1, 4, 12).astype(np.float32)
 
 # Transformers' model type and config; the GGUF architecture and metadata.
@@ -70,15 +79,21 @@ CASES = {
         {"{}.rope.dimension_count": 24, ORIGINAL: 512, "{}.attention.sliding_window": 0}
         | {"{}.rope.scaling.attn_factor": (1 + 2 / 9) ** 0.5},
     ),
-    "granite": (
-        "granite",
-        {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
-        | {"attention_multiplier": 0.125, "logits_scaling": 2.0},
-        "granite",
-        {"{}.embedding_scale": 3.0, "{}.residual_scale": 0.5}
-        | {"{}.attention.scale": 0.125, "{}.logit_scale": 2.0},
+    "granite": ("granite", GRANITE, "granite", GRANITE_KEYS),
+    "granite-moe": (
+        "granitemoe",
+        GRANITE | {"num_local_experts": 4},
+        "granitemoe",
+        GRANITE_KEYS | EXPERTS,
     ),
-    "smollm3": ("smollm3", {}, "smollm3", {}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}, "smollm3", {}),
+    "gpt2": (
+        "gpt2",
+        {"n_inner": 64, "tie_word_embeddings": True},
+        "gpt2",
+        {"{}.attention.layer_norm_epsilon": 1e-5, "{}.attention.layer_norm_rms_epsilon": None}
+        | {"{}.attention.head_count_kv": None, "{}.rope.freq_base": None},
+    ),
 }
 
 
@@ -86,49 +101,77 @@ def convert(tensors, config, architecture):
     """What llama.cpp's converter does to the weights."""
     if architecture.startswith("gemma"):
         tensors = {name: t + 1 if "norm" in name else t for name, t in tensors.items()}
+    if architecture == "gpt2":
+        tensors = {name: t.T.copy() if ".c_" in name else t for name, t in tensors.items()}
     for name in [name for name in tensors if ".experts.0." in name]:
         experts = [tensors.pop(name.replace(".experts.0.", f".experts.{n}.")) for n in range(4)]
         tensors[name.replace(".experts.0.", ".experts.")] = np.stack(experts)
-    paired = architecture in ("llama", "granite", "smollm3")
+    for name in [name for name in tensors if ".input_linear." in name]:
+        for role, half in zip(("w1", "w3"), np.split(tensors.pop(name), 2, axis=1), strict=True):
+            tensors[name.replace("input_linear", f"experts.{role}")] = half.copy()
+    paired = architecture in ("llama", "granite", "granitemoe", "smollm3")
     converted = gguf_tensors(tensors, config, architecture, paired)
     if architecture == "phi3":
         converted |= {"rope_factors_short.weight": FACTORS, "rope_factors_long.weight": 2 * FACTORS}
     return converted
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_round_trip_keeps_the_logits(tmp_path, case):
-    import torch
-    from safetensors.numpy import load_file, save_file
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+def converted(folder, case):
+    """The network, its GGUF tensors, and a function that writes such tensors."""
     model_type, changes, architecture, metadata = CASES[case]
     config = SIZES | changes
-    torch.manual_seed(0)
-    original = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **config), attn_implementation="eager"
-    ).eval()
-    for name, weight in original.named_parameters():
-        mean = float("norm" in name and "gemma" not in case)
-        torch.nn.init.normal_(weight, mean, 0.1)
-    original.save_pretrained(tmp_path / "original")
-    tensors = convert(load_file(tmp_path / "original/model.safetensors"), config, architecture)
-    path = write_gguf(tmp_path / "m.gguf", tensors, metadata, config, architecture)
+    network = random_network({"model_type": model_type, **config})
+    network.save_pretrained(folder)
 
+    def write(name, tensors, keys=None):
+        return write_gguf(folder / name, tensors, metadata | (keys or {}), config, architecture)
+
+    return network, convert(load_file(folder / "model.safetensors"), config, architecture), write
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_converted_model_keeps_its_logprobs(tmp_path, case):
+    network, tensors, write = converted(tmp_path, case)
+    path, expected = write("m.gguf", tensors), network_logprobs(network)
     checkpoint = open_checkpoint(path)
-    write_json(tmp_path / "config.json", checkpoint.config)
-    weights = {name: tensor.read_float32() for name, tensor in checkpoint.tensors.items()}
-    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    restored = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
-    assert checkpoint.config["architectures"] == [type(original).__name__]
-    ids = torch.tensor([checkpoint.text.tokenizer.encode(PROMPT).ids])
-    with torch.no_grad():
-        logits = restored(ids).logits
-        torch.testing.assert_close(logits, original(ids).logits, atol=1e-4, rtol=0)
+    assert checkpoint.config["architectures"] == [type(network).__name__]
+    assert abs(our_logprobs(path, backend="torch") - expected).mean() <= 1e-4
+    assert abs(our_logprobs(path) - expected).mean() <= 0.01
 
     if shutil.which("llama-debug"):
         options = "--save-logits --logits-output-dir . -t 1 -c 256 -fa off -ctk f32 -ctv f32"
         command = ["llama-debug", "-m", path, "-p", PROMPT, *options.split()]
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
         theirs = np.fromfile(tmp_path / "llamacpp-m.bin", np.float32)
-        np.testing.assert_allclose(logits[0, -1], theirs, atol=0.01, rtol=0)
+        ids = torch.tensor([checkpoint.text.tokenizer.encode(PROMPT).ids])
+        np.testing.assert_allclose(network(ids).logits[0, -1].detach(), theirs, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["gpt2", "phi3-longrope", "granite-moe", "gemma3"])
+def test_derived_weights_stay_quantized(tmp_path, case):
+    _, floats, write = converted(tmp_path, case)
+    kind = gguf.GGMLQuantizationType.Q4_0
+    names = [name for name, tensor in floats.items() if tensor.ndim > 1]
+    packed = {name: (gguf.quantize(floats[name], kind), kind) for name in names}
+    path = write("packed.gguf", floats | packed)
+    twin = write("twin.gguf", floats | {name: gguf.dequantize(*packed[name]) for name in names})
+    for shard in (Shard(), Shard(rank=1, num_ranks=2)):
+        ours, theirs = (describe_model(open_checkpoint(m)).tensors(shard) for m in (path, twin))
+        for tensor, floating in zip(ours, theirs, strict=True):
+            assert isinstance(tensor.read(), QuantizedMatrix) == (len(tensor.shape) == 2)
+            assert np.array_equal(tensor.read_float32(), floating.read_float32())
+    expected = our_logprobs(twin, backend="torch")
+    assert abs(our_logprobs(path, backend="torch") - expected).mean() <= 0.01
+    # The integer kernels round activations to 8 bits.
+    assert abs(our_logprobs(path) - expected).mean() <= 0.05
+
+
+def test_a_file_that_asks_for_pooling_embeds(tmp_path):
+    network, tensors, write = converted(tmp_path, "qwen3")
+    ids = list(range(10, 40))
+    with open_llm(write("last.gguf", tensors, {"{}.pooling_type": 3})) as llm:
+        (output,) = llm.embed([ids], use_tqdm=False)
+    last = network.model(torch.tensor([ids])).last_hidden_state[0, -1].detach()
+    np.testing.assert_allclose(output.outputs.embedding, last / last.norm(), atol=1e-3)
+    with pytest.raises(CheckpointError, match="pooling_type is 4"):
+        open_checkpoint(write("rank.gguf", tensors, {"{}.pooling_type": 4}))

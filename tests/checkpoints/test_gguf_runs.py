@@ -52,11 +52,11 @@ def logprobs(model, **options):
     return np.array([row[token].logprob for token, row in rows])
 
 
-def linear_on_bytes(x, weight, linear=functional.linear):
+def linear_on_bytes(x, weight, bias=None, linear=functional.linear):
     """Rounds activations to 8 bits in groups, which is all that integer kernels may lose."""
     groups = x.unflatten(1, (-1, 32))
     steps = groups.abs().amax(2, keepdim=True) / 127
-    return linear(((groups / steps).round() * steps).flatten(1), weight)
+    return linear(((groups / steps).round() * steps).flatten(1), weight, bias)
 
 
 @pytest.mark.parametrize(

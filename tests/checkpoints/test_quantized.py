@@ -7,10 +7,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from tests.support.models import TINY_LLAMA, llama_tensors, write_llama
 from tests.support.small_models import CONFIG, write_json
-from tokenmill import LLM, SamplingParams
-from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
+from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint, views
 from tokenmill.errors import CheckpointError
 
 SAMPLES = {path.stem: path for path in Path(__file__).with_name("packed").glob("*.safetensors")}
@@ -70,35 +68,21 @@ def test_column_order_names_the_input_of_each_stored_column():
     assert matrix.dequantize().tolist() == [[2, 3, 1]]
 
 
-@pytest.mark.parametrize("act_order", [False, True])
-def test_a_gptq_model_scores_like_its_float_twin(tmp_path, act_order):
-    rng, floats, packed = np.random.default_rng(0), llama_tensors(TINY_LLAMA), {}
-    for name in [name for name in floats if "_proj" in name]:
-        rows, columns = floats[name].shape
-        groups = (rng.permutation(columns) if act_order else np.arange(columns)) // 32
-        scales = rng.uniform(0.01, 0.03, (columns // 32, rows)).astype(np.float16)
-        codes = rng.integers(16, size=(columns, rows), dtype=np.int32)
-        floats[name] = ((codes - 8) * scales[groups]).T.astype(np.float32, order="C")
-        parts = {
-            "qweight": sum(codes[nibble::8] << 4 * nibble for nibble in range(8)),
-            "qzeros": np.full((columns // 32, rows // 8), 0x77777777, np.int32),
-            "scales": scales,
-            "g_idx": groups.astype(np.int32),
-        }
-        packed |= {name.replace("weight", role): part for role, part in parts.items()}
-    packed |= {name: tensor for name, tensor in floats.items() if "_proj" not in name}
-    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": act_order}
-
-    def logprobs(model):
-        ids = list(range(100, 132))
-        with LLM(model) as llm:
-            params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-            (output,) = llm.generate({"prompt_token_ids": ids}, params, use_tqdm=False)
-        return np.array([output.prompt_logprobs[at][ids[at]].logprob for at in range(1, len(ids))])
-
-    quantized = logprobs(write_llama(tmp_path / "gptq", packed, quantization_config=config))
-    # The integer kernels round activations to 8 bits.
-    assert np.abs(quantized - logprobs(write_llama(tmp_path / "floats", floats))).mean() < 0.05
+@pytest.mark.parametrize("name", sorted(SAMPLES))
+def test_views_equal_parts_of_the_whole(folder, name):
+    tensors = open_sample(folder, name)
+    weight, expected = tensors["layer.weight"], tensors["expected"].read()
+    inner = views.rows(views.rows(weight, range(3, 30)), range(2, 20))
+    assert np.array_equal(inner.read_float32(), expected[5:23])
+    assert type(inner.read()) is type(weight.read())
+    for start, stop in ((0, 32), (16, 64), (5, 40)):
+        part = views.columns(weight, range(start, stop))
+        assert isinstance(part.read(), QuantizedMatrix) == (start != 5 and "fp8" not in name)
+        # A part of an act-order matrix is rounded again, to 8 bits.
+        step = (
+            abs(expected).max() / 127 * (getattr(weight.read(), "column_order", None) is not None)
+        )
+        assert abs(part.read_float32() - expected[:, start:stop]).max() <= step / 2
 
 
 def test_gptq_v2_stores_true_zeros(folder):

@@ -33,9 +33,10 @@ def open_checkpoint(
         return open_gguf(path, model)
     place, quant = model.rsplit(":", 1) if ":" in model and not path else (model, None)
     source = open_source(place, revision, f"The model {model!r}")
-    if load_format == "dummy" and not quant:
+    if quant:
+        _need_real_weights(model, load_format)
+    elif load_format == "dummy":
         return open_dummy(source, model)
-    _need_real_weights(model, load_format)
     suffixes = {Path(file).suffix.lower() for file in source.files}
     if quant or (
         ".gguf" in suffixes and not (".safetensors" in suffixes and "config.json" in source.files)

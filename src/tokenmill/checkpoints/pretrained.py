@@ -53,7 +53,9 @@ def open_pretrained(source: Source, name: str) -> Checkpoint:
 def open_dummy(source: Source, name: str) -> Checkpoint:
     """Needs only config.json, and fetches no weights."""
     if "config.json" not in source.files:
-        raise CheckpointError(_no_config(source))
+        raise CheckpointError(
+            f"load_format='dummy' needs a config.json, which {source.name} lacks."
+        )
     config = read_optional(source, "config.json")
     generation_config = read_optional(source, "generation_config.json")
     has_tokenizer = "tokenizer.json" in source.files

@@ -66,6 +66,12 @@ class Entry:
         check_numbers(self.path, self.name, weights)
         return weights
 
+    def item(self, index: int) -> "Entry":
+        nbytes = self.nbytes // self.shape[0]
+        return replace(
+            self, shape=self.shape[1:], offset=self.offset + index * nbytes, nbytes=nbytes
+        )
+
     def stored(self) -> StoredTensor:
         return StoredTensor(self.name, self.shape, self.nbytes, self.read_floats, self._narrow)
 

@@ -11,6 +11,8 @@ from tokenmill.backends.specs import CachePlace
 
 _MOST_GROUPS = 8
 """Smaller groups would waste less, but the scheduler keeps a table for each."""
+_SLACK = 1.1
+"""The memory, over the least possible, that fewer groups may cost."""
 
 
 def lay_out(
@@ -28,7 +30,8 @@ def lay_out(
 
     most = max(_MOST_GROUPS, len(counts))
     sizes = [size for size in range(len(kept), 0, -1) if len(groups(size)) <= most]
-    chosen = groups(min(sizes, key=longest_request))
+    enough = _SLACK * min(map(longest_request, sizes))
+    chosen = groups(next(size for size in sizes if longest_request(size) <= enough))
     # Dealt in turn, neighbouring layers share caches, so a pipeline stage needs few.
     places = []
     for index, window in enumerate(kept):

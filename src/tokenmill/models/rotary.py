@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.backends.batch import Floats
 from tokenmill.backends.specs import RotarySpec
@@ -48,9 +49,10 @@ def read_rotary(
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
         raise rope.refuse(nested[0], "one set of rotary settings for all layers of this family")
     key = "rope_type" if rope.get("rope_type") else "type"
+    scaled: NDArray[np.floating]
     match rope.get(key, "default"):
         case "default":
-            scaled = plain.astype(np.float64)
+            scaled = plain
         case "linear":
             scaled = plain / rope.number("factor")
         case "factors":  # GGUF stores the outcome of a scaling rule, not the rule

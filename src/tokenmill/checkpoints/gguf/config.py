@@ -12,6 +12,7 @@ from tokenmill.config.json import Json, JsonObject
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 """Stored as tensors, but part of the config."""
 
+_POOL_LAST = 3
 _SAMPLING = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -31,7 +32,7 @@ def model_config(settings: Settings, family: Family, entries: Mapping[str, Entry
     if settings.size("attention.value_length", settings.head_size) != settings.head_size:
         raise metadata.error("its keys and values differ in size, which is not supported")
     common: dict[str, Json] = {
-        "architectures": [family.class_name],
+        "architectures": [_class_name(settings, family)],
         "model_type": family.model_type,
         "vocab_size": entries["token_embd.weight"].shape[0],
         "hidden_size": settings.size("embedding_length"),
@@ -41,16 +42,19 @@ def model_config(settings: Settings, family: Family, entries: Mapping[str, Entry
         "num_key_value_heads": settings.kv_heads,
         "head_dim": settings.head_size,
         "max_position_embeddings": settings.size("context_length"),
-        "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
-        "hidden_act": "silu",
-        "rope_parameters": _rotary(settings, entries),
         "tie_word_embeddings": "output.weight" not in entries,
-        "attention_bias": "blk.0.attn_output.bias" in entries,
-        "mlp_bias": "blk.0.ffn_down.bias" in entries,
         "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id", int),
         "eos_token_id": metadata.get("tokenizer.ggml.eos_token_id", int),
         "pad_token_id": metadata.get("tokenizer.ggml.padding_token_id", int),
     }
+    if "position_embd" not in family.outer:
+        common |= {
+            "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
+            "hidden_act": "silu",
+            "rope_parameters": _rotary(settings, entries),
+            "attention_bias": "blk.0.attn_output.bias" in entries,
+            "mlp_bias": "blk.0.ffn_down.bias" in entries,
+        }
     return {**common, **family.config(settings, common)}
 
 
@@ -61,6 +65,16 @@ def generation_config(metadata: Metadata) -> JsonObject:
         # The shortest decimal of a float32 is what its author typed: 0.7, not 0.699999988.
         config[name] = None if value is None else float(str(np.float32(value)))
     return {name: value for name, value in config.items() if value is not None}
+
+
+def _class_name(settings: Settings, family: Family) -> str:
+    """A file that asks for pooling holds a model that embeds."""
+    if settings.metadata.get(f"{settings.architecture}.attention.causal", bool) is False:
+        raise settings.metadata.error("its attention is not causal, which is not supported")
+    pooling = settings.size("pooling_type", 0)
+    if pooling not in (0, _POOL_LAST):
+        raise settings.metadata.error(f"its pooling_type is {pooling}, not that of the last token")
+    return family.class_name.replace("ForCausalLM", "Model") if pooling else family.class_name
 
 
 def _rotary(settings: Settings, entries: Mapping[str, Entry]) -> JsonObject:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tokenmill.checkpoints.gguf.header import Metadata
 from tokenmill.config.json import Json, JsonObject
 
-MODEL_TENSORS = {
+_OUTER = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
@@ -40,6 +40,28 @@ _MIXTRAL_BLOCK = _BLOCK | {
 _QWEN3_MOE_BLOCK = _BLOCK | {
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")},
+}
+_GRANITE_MOE_BLOCK = _BLOCK | {
+    "ffn_gate_inp": "block_sparse_moe.router",
+    **{
+        f"ffn_{part}_exps": f"block_sparse_moe.experts.{{}}.{part}_proj"
+        for part in ("gate", "up", "down")
+    },
+}
+_GPT2_OUTER = {
+    "token_embd": "transformer.wte",
+    "position_embd": "transformer.wpe",
+    "output_norm": "transformer.ln_f",
+    "output": "lm_head",
+}
+# The converter transposed these, and they stay so: quantized groups lie along rows.
+_GPT2_BLOCK = {
+    "attn_norm": "ln_1",
+    "attn_qkv": "attn.c_attn",
+    "attn_output": "attn.c_proj",
+    "ffn_norm": "ln_2",
+    "ffn_up": "mlp.c_fc",
+    "ffn_down": "mlp.c_proj",
 }
 
 
@@ -86,6 +108,9 @@ class Family:
     config: Callable[[Settings, JsonObject], JsonObject] = lambda settings, common: {}
     """The keys that it adds to the common ones, or replaces."""
     block: Mapping[str, str] = field(default_factory=lambda: _BLOCK)
+    outer: Mapping[str, str] = field(default_factory=lambda: _OUTER)
+    """The tensors outside the blocks."""
+    layers: str = "model.layers"
     paired_rotary: bool = False
     """Query and key rows were reordered so that rotary pairs are neighbours."""
     shifted_norms: bool = False
@@ -154,6 +179,17 @@ def _mixtral(settings: Settings, common: JsonObject) -> JsonObject:
     }
 
 
+def _granite_moe(settings: Settings, common: JsonObject) -> JsonObject:
+    return {**_granite(settings, common), **_mixtral(settings, common)}
+
+
+def _gpt2(settings: Settings, common: JsonObject) -> JsonObject:
+    return {
+        "n_inner": common["intermediate_size"],
+        "layer_norm_epsilon": settings.number("attention.layer_norm_epsilon"),
+    }
+
+
 def _qwen3_moe(settings: Settings, common: JsonObject) -> JsonObject:
     return {
         "num_experts": settings.size("expert_count"),
@@ -172,6 +208,10 @@ _FAMILIES = {
     "gemma3": Family("gemma3_text", "Gemma3ForCausalLM", _gemma3, _GEMMA_BLOCK, shifted_norms=True),
     "phi3": Family("phi3", "Phi3ForCausalLM", _phi3, _PHI3_BLOCK),
     "granite": Family("granite", "GraniteForCausalLM", _granite, paired_rotary=True),
+    "granitemoe": Family(
+        "granitemoe", "GraniteMoeForCausalLM", _granite_moe, _GRANITE_MOE_BLOCK, paired_rotary=True
+    ),
+    "gpt2": Family("gpt2", "GPT2LMHeadModel", _gpt2, _GPT2_BLOCK, _GPT2_OUTER, "transformer.h"),
     "smollm3": Family("smollm3", "SmolLM3ForCausalLM", _smollm3, paired_rotary=True),
 }
 _MIXTRAL = Family("mixtral", "MixtralForCausalLM", _mixtral, _MIXTRAL_BLOCK, paired_rotary=True)

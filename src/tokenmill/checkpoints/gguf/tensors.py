@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
 from tokenmill.checkpoints.files import check_numbers, read_range
-from tokenmill.checkpoints.gguf.families import MODEL_TENSORS, Family, Settings
+from tokenmill.checkpoints.gguf.families import Family, Settings
 from tokenmill.checkpoints.gguf.header import Entry
 from tokenmill.errors import CheckpointError
 
@@ -38,16 +38,29 @@ def _read_shifted_norm(entry: Entry) -> FloatArray:
     return np.asarray(read_entry(entry), np.float32) - np.float32(1)
 
 
+def _stored(name: str, entry: Entry, paired_heads: int = 0) -> StoredTensor:
+    def narrow(rows: range) -> StoredTensor | None:
+        unit = entry.shape[0] // paired_heads if paired_heads else 1
+        if len(entry.shape) != 2 or rows.start % unit or rows.stop % unit:
+            return None
+        offset = entry.offset + rows.start * (entry.nbytes // entry.shape[0])
+        part = replace(entry, shape=(len(rows), entry.shape[1]), offset=offset)
+        return _stored(name, part, paired_heads and len(rows) // unit)
+
+    read = partial(read_entry, entry, paired_heads)
+    return StoredTensor(name, entry.shape, entry.nbytes, read, narrow)
+
+
 def present(entry: Entry, settings: Settings, family: Family) -> Iterator[StoredTensor]:
     """Yields the tensor, or one for each expert in it."""
     match = _NAME.fullmatch(entry.name)
     layer, role, suffix = match.groups() if match else (None, "", "")
-    name = (family.block if layer else MODEL_TENSORS).get(role)
+    name = (family.block if layer else family.outer).get(role)
     if name is None:
         raise CheckpointError(
             f"{entry.path} has a tensor {entry.name}, which {family.class_name} does not use."
         )
-    name = f"model.layers.{layer}.{name}.{suffix}" if layer else f"{name}.{suffix}"
+    name = f"{family.layers}.{layer}.{name}.{suffix}" if layer else f"{name}.{suffix}"
     rank = 1 if suffix == "bias" or role.endswith("norm") else 3 if "{}" in name else 2
     heads = {"attn_q": settings.heads, "attn_k": settings.kv_heads}.get(role, 0)
     paired_heads = heads if family.paired_rotary else 0
@@ -61,10 +74,8 @@ def present(entry: Entry, settings: Settings, family: Family) -> Iterator[Stored
         first = replace(entry, shape=entry.shape[1:])
         for expert in range(entry.shape[0]):
             own = replace(first, offset=first.offset + expert * first.nbytes)
-            yield StoredTensor(name.format(expert), own.shape, own.nbytes, partial(read_entry, own))
+            yield _stored(name.format(expert), own)
     elif family.shifted_norms and role.endswith("norm"):
         yield StoredTensor(name, entry.shape, entry.nbytes, partial(_read_shifted_norm, entry))
     else:
-        yield StoredTensor(
-            name, entry.shape, entry.nbytes, partial(read_entry, entry, paired_heads)
-        )
+        yield _stored(name, entry, paired_heads)

@@ -33,6 +33,13 @@ class _Grid:
     def groups(self) -> NDArray[np.int64]:
         return self._layer.groups("weight_g_idx", self._columns, self.shape[1], self._span)
 
+    def matrix(
+        self, bits: int, codes: NDArray[np.uint8], part: slice
+    ) -> FloatArray | QuantizedMatrix:
+        """The rows `part`, from their unsigned codes."""
+        zeros = self.zeros(bits)[part]
+        return grouped_matrix(bits, codes, self.scales()[part], zeros, self.groups())
+
     def zeros(self, bits: int) -> NDArray[np.float32]:
         """Zero points on the scale of unsigned codes."""
         middle = np.float32(1 << bits - 1)
@@ -55,28 +62,52 @@ def packed_weight(layer: Layer, spans: Collection[int], widths: Collection[int])
         raise layer.error(f"has {packed.shape[1]} words for {columns} columns")
     bits, grid = fitting[0], _Grid(layer, rows, columns, spans)
 
-    def read() -> FloatArray | QuantizedMatrix:
-        codes = unpack(packed.read(), bits)[:, :columns]
-        return grouped_matrix(bits, codes, grid.scales(), grid.zeros(bits), grid.groups())
+    def read(part: slice) -> FloatArray | QuantizedMatrix:
+        return grid.matrix(bits, unpack(packed.read()[part], bits)[:, :columns], part)
 
     return layer.weight(rows, columns, read)
 
 
 def byte_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
     """`weight` holds signed bytes or 8-bit floats."""
+    if len(layer.part("weight").shape) == 3:
+        return _byte_stack(layer, spans)
     weight = layer.part("weight", None, None)
     rows, columns = weight.shape
     grid = _Grid(layer, rows, columns, spans)
 
-    def read_integers() -> FloatArray | QuantizedMatrix:
-        codes = weight.read().view(np.uint8) ^ np.uint8(0x80)
-        return grouped_matrix(8, codes, grid.scales(), grid.zeros(8), grid.groups())
+    def read_integers(part: slice) -> FloatArray | QuantizedMatrix:
+        return grid.matrix(8, weight.read()[part].view(np.uint8) ^ np.uint8(0x80), part)
 
-    def read_floats() -> FloatArray:
-        data = weight.read()
+    def read_floats(part: slice) -> FloatArray:
+        data = weight.read()[part]
         table = np.arange(256, dtype=np.uint8).view(data.dtype).astype(np.float32)
-        values, scales = table[data.view(np.uint8)], grid.scales()
+        values, scales = table[data.view(np.uint8)], grid.scales()[part]
         values *= scales if grid.shape[1] == 1 else scales.take(grid.groups(), axis=1)
         return values
 
     return layer.weight(rows, columns, read_integers if weight.dtype == "I8" else read_floats)
+
+
+def _byte_stack(layer: Layer, spans: Collection[int]) -> StoredTensor:
+    """Experts in one tensor. The first axis of every part counts them."""
+    weight = layer.part("weight")
+    count, height, _ = weight.shape
+    parts = {role: entry for role, entry in layer.parts.items() if role.startswith("weight")}
+    if any(entry.shape[:1] != (count,) for entry in parts.values()):
+        raise layer.error(f"must have scales for each of its {count} experts")
+    experts = [
+        byte_weight(Layer(layer.name, {role: e.item(i) for role, e in parts.items()}), spans)
+        for i in range(count)
+    ]
+
+    def read() -> FloatArray:
+        return np.stack([expert.read_float32() for expert in experts])
+
+    def narrow(rows: range) -> StoredTensor | None:
+        index, start = divmod(rows.start, height)
+        within = range(start, start + len(rows))
+        return experts[index].narrow(within) if within.stop <= height else None
+
+    nbytes = sum(expert.nbytes for expert in experts)
+    return StoredTensor(weight.name, weight.shape, nbytes, read, narrow)

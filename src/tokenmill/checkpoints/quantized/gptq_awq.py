@@ -25,13 +25,13 @@ def gptq_weight(layer: Layer, spans: Collection[int], zero_bias: int) -> StoredT
     columns = packed.shape[0] * 32 // bits
     span = columns if "g_idx" in layer.parts else layer.span(columns, count, spans)
 
-    def read() -> FloatArray | QuantizedMatrix:
+    def read(part: slice) -> FloatArray | QuantizedMatrix:
         points = (unpack(zeros.read(), bits).astype(np.int32) + zero_bias) % (1 << bits)
         return grouped_matrix(
             bits,
-            unpack(packed.read().T, bits),
-            layer.floats(scales).T,
-            points.T.astype(np.float32),
+            unpack(packed.read().T[part], bits),
+            layer.floats(scales).T[part],
+            points.T[part].astype(np.float32),
             layer.groups("g_idx", columns, count, span),
         )
 
@@ -49,9 +49,11 @@ def awq_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
     columns = packed.shape[0]
     groups = np.arange(columns) // layer.span(columns, count, spans)
 
-    def read() -> FloatArray | QuantizedMatrix:
-        points = _awq_rows(zeros.read()).astype(np.float32)
-        return grouped_matrix(4, _awq_rows(packed.read()), layer.floats(scales).T, points, groups)
+    def read(part: slice) -> FloatArray | QuantizedMatrix:
+        words = packed.read()[:, part.start // 8 : -(-part.stop // 8)]
+        codes = _awq_rows(words)[part.start % 8 :][: part.stop - part.start]
+        points = _awq_rows(zeros.read())[part].astype(np.float32)
+        return grouped_matrix(4, codes, layer.floats(scales).T[part], points, groups)
 
     return layer.weight(rows, columns, read)
 

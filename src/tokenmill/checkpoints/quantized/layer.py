@@ -42,10 +42,21 @@ class Layer:
         raise self.error(f"has {count} scales for {size} weights, against its quantization_config")
 
     def weight(
-        self, rows: int, columns: int, read: Callable[[], FloatArray | QuantizedMatrix]
+        self, rows: int, columns: int, read: Callable[[slice], FloatArray | QuantizedMatrix]
     ) -> StoredTensor:
+        """`read` unpacks some of the rows."""
         nbytes = sum(entry.nbytes for role, entry in self.parts.items() if role != "bias")
-        return StoredTensor(f"{self.name}.weight", (rows, columns), nbytes, read)
+
+        def part(span: range) -> StoredTensor:
+            return StoredTensor(
+                f"{self.name}.weight",
+                (len(span), columns),
+                nbytes * len(span) // rows,
+                lambda: read(slice(span.start, span.stop)),
+                lambda inner: part(span[inner.start : inner.stop]),
+            )
+
+        return part(range(rows))
 
     def floats(self, entry: Entry) -> NDArray[np.float32]:
         values = entry.read().astype(np.float32)

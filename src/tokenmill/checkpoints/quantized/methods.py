@@ -1,5 +1,6 @@
 """Reads a `quantization_config`, and refuses what would be misread."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ Presenter: TypeAlias = Callable[[Mapping[str, Entry]], dict[str, StoredTensor]]
 _Reader: TypeAlias = Callable[[Layer], StoredTensor]
 
 _BYTE_TYPES = ("I8", "F8_E4M3", "F8_E5M2")
+_STACK = re.compile(r"(.*\.experts\.\w+_proj)(|_scale|_scale_inv|_zero_point)")
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -123,7 +125,9 @@ def _present(
     """`readers` are keyed by the part that holds a module's codes."""
     layers: dict[str, Layer] = {}
     for name, entry in entries.items():
-        module, _, role = name.rpartition(".")
+        # Stacked experts are parameters, not modules: `down_proj` and `down_proj_scale_inv`.
+        stack = _STACK.fullmatch(name)
+        module, role = (stack[1], f"weight{stack[2]}") if stack else name.rpartition(".")[::2]
         layers.setdefault(module, Layer(module, {})).parts[role] = entry
     tensors: list[StoredTensor] = []
     for layer in layers.values():

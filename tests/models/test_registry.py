@@ -1,0 +1,160 @@
+"""What a wrong config or tensor is told, tied heads, and families from other packages."""
+
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from transformers import AutoModelForCausalLM
+
+from tests.support.families import (
+    CONFIGS,
+    DECODER,
+    ENCODER_CONFIGS,
+    network_logprobs,
+    our_logprobs,
+    random_network,
+    save,
+)
+from tests.support.models import llama_tensors, write_llama
+from tests.support.small_models import CONFIG, write_folder, write_json
+from tokenmill import LLM
+from tokenmill.checkpoints import open_checkpoint
+from tokenmill.config.sections import Shard
+from tokenmill.errors import CheckpointError
+from tokenmill.models.registry import describe_model
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported.*Llama"),
+        ({"architectures": ["BertForTokenClassification"]}, "is not supported"),
+        ({"num_hidden_layers": 3}, r"'model.layers.2.input_layernorm.weight' is missing"),
+        ({"intermediate_size": 128}, r"gate_proj.weight' has shape \(32, 32\).*\(128, 32\)"),
+        ({"attention_bias": True}, "q_proj.bias' is missing"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_named(tmp_path, changes, complaint):
+    write_folder(tmp_path, **changes)
+    with pytest.raises(CheckpointError, match=complaint):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "key", "value"),
+    [
+        ("llama", "hidden_size", "64"),
+        ("llama", "hidden_act", "xielu"),
+        ("llama", "num_key_value_heads", 3),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "is_causal", False),
+        ("llama", "per_layer_config", {"0": {"sliding_window": 4}}),
+        ("mistral", "layer_types", ["full_attention", "linear_attention"]),
+        ("mistral", "sliding_window", 0),
+        ("mixtral", "num_experts_per_tok", 9),
+        ("qwen3-moe", "mlp_only_layers", "all"),
+        ("gemma2", "use_bidirectional_attention", True),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("phi3", "partial_rotary_factor", 0.1),
+        ("smollm3", "no_rope_layers", [1]),
+        ("gpt2", "add_cross_attention", True),
+        ("bert", "position_embedding_type", "relative_key"),
+        ("roberta", "is_decoder", True),
+    ],
+)
+def test_a_key_that_cannot_be_honoured_is_named(tmp_path, case, key, value):
+    write_json(tmp_path / "config.json", (CONFIGS | ENCODER_CONFIGS)[case] | {key: value})
+    with pytest.raises(CheckpointError, match=re.escape(f"{key!r} in the config is {value!r}")):
+        LLM(tmp_path, load_format="dummy")
+
+
+@pytest.mark.parametrize("section", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("rope", "complaint"),
+    [
+        ({"rope_type": "spiral"}, "'rope_type' in the config is 'spiral'"),
+        ({"type": "dynamic", "factor": 2.0}, "'type' in the config is 'dynamic'"),
+        ({"type": "linear"}, "'factor' in the config is missing"),
+        ({"full_attention": {"rope_theta": 5.0}}, "'full_attention'"),
+    ],
+)
+def test_an_unknown_rotary_scaling_is_an_error(tmp_path, section, rope, complaint):
+    write_folder(tmp_path, **{section: rope})
+    with pytest.raises(CheckpointError, match=complaint):
+        LLM(tmp_path)
+
+
+def write_heads(folder, tied, **tables):
+    tensors = llama_tensors(CONFIG)
+    stored = {
+        "embed": tensors.pop("model.embed_tokens.weight"),
+        "head": tensors.pop("lm_head.weight"),
+    }
+    stored["almost"] = np.concatenate([stored["embed"][:-1], stored["head"][-1:] * 8])
+    names = {"embed_tokens": "model.embed_tokens.weight", "lm_head": "lm_head.weight"}
+    tensors |= {names[name]: stored[which].copy() for name, which in tables.items()}
+    return write_llama(folder, tensors, **CONFIG | {"tie_word_embeddings": tied})
+
+
+@pytest.mark.parametrize(
+    ("tables", "count"),
+    [
+        ({"embed_tokens": "embed"}, 1),
+        ({"lm_head": "embed"}, 1),
+        ({"embed_tokens": "embed", "lm_head": "embed"}, 1),
+        ({"embed_tokens": "embed", "lm_head": "almost"}, 2),
+    ],
+    ids=str,
+)
+def test_tied_embeddings_load_as_in_transformers(tmp_path, tables, count):
+    model = write_heads(tmp_path, True, **tables)
+    expected = network_logprobs(AutoModelForCausalLM.from_pretrained(model, dtype="float32"))
+    assert abs(our_logprobs(model) - expected).mean() <= 0.01
+    tensors = describe_model(open_checkpoint(model)).tensors(Shard())
+    assert sum(tensor.shape == (320, 32) for tensor in tensors) == count
+
+
+def test_an_untied_model_without_its_head_is_told_so(tmp_path):
+    with pytest.raises(CheckpointError, match=r"'lm_head\.weight' is missing"):
+        LLM(write_heads(tmp_path, False, embed_tokens="embed"))
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a package with one module and one entry point."""
+
+    def install(source, target):
+        info = tmp_path / "site/my_family-1.0.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text("Name: my-family\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(
+            f"[tokenmill.models]\nSeedOssForCausalLM = {target}\n"
+        )
+        (tmp_path / "site/my_family.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path / "site")
+
+    yield install
+    sys.modules.pop("my_family", None)
+
+
+def test_the_family_in_the_manual_runs(tmp_path, install):
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    install(re.search(r"```python\n(# my_family.*?)```", manual, re.DOTALL)[1], "my_family:SeedOss")
+    network = random_network({"model_type": "seed_oss", **DECODER})
+    assert abs(our_logprobs(save(network, tmp_path)) - network_logprobs(network)).mean() <= 0.01
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("import not_installed", "cannot be loaded.*not_installed"),
+        ("SeedOss = 1", "not a subclass"),
+    ],
+)
+def test_a_broken_entry_point_is_named(tmp_path, install, source, complaint):
+    install(source, "my_family:SeedOss")
+    write_folder(tmp_path, architectures=["SeedOssForCausalLM"])
+    with pytest.raises(CheckpointError, match=f"my_family:SeedOss.*{complaint}"):
+        LLM(tmp_path)

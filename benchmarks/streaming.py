@@ -1,23 +1,18 @@
 """The `batch` workload through HTTP against offline: `python -m benchmarks.streaming --help`."""
 
 import asyncio
-import contextlib
-import socket
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from cyclopts import App
-from openai import APIConnectionError, AsyncOpenAI, OpenAI
+from openai import AsyncOpenAI
 
 from benchmarks.job import Batch
+from benchmarks.serving import serving
 from benchmarks.workloads import Data, build
 from tokenmill import LLM, SamplingParams
 from tokenmill.config.args import Quantization
-from tokenmill.errors import TokenmillError
 
 TEMPERATURE, TOP_P = 0.8, 0.95
 
@@ -36,37 +31,16 @@ def compare(
     llm = LLM(model, quantization=quantization, enable_prefix_caching=False)
     (batch,) = build("batch", Data(mt_bench=mt_bench), llm.get_tokenizer())
     shares = []
-    with llm, serving(model, quantization) as url:
+    flags = f"--quantization={quantization}", "--no-enable-prefix-caching"
+    with llm, serving(model, *flags) as server:
         for _ in range(repeats):
             offline, streamed = (
                 run_offline(llm, batch),
-                asyncio.run(run_streamed(url, model, batch)),
+                asyncio.run(run_streamed(f"{server.url}/v1", model, batch)),
             )
             shares.append(streamed / offline)
             print(f"offline {offline:.1f}, streamed {streamed:.1f} tokens/s: {shares[-1]:.1%}")
     print(f"median {statistics.median(shares):.1%}")
-
-
-@contextlib.contextmanager
-def serving(model: str, quantization: Quantization) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/v1"
-    command = [sys.executable, "-m", "tokenmill", "serve", model, f"--port={port}"]
-    flags = [f"--quantization={quantization}", "--no-enable-prefix-caching"]
-    with subprocess.Popen([*command, *flags, "--disable-uvicorn-access-log"]) as server:
-        try:
-            client = OpenAI(base_url=url, api_key="none", max_retries=0)
-            while True:
-                with contextlib.suppress(APIConnectionError):
-                    client.models.list()
-                    break
-                if server.poll() is not None:
-                    raise TokenmillError("the server did not start")
-                time.sleep(0.2)
-            yield url
-        finally:
-            server.terminate()
 
 
 def run_offline(llm: LLM, batch: Batch) -> float:

@@ -136,7 +136,7 @@ def test_a_failed_engine_fails_its_requests_and_the_process(tiny_model, stream):
         assert response.status_code == (200 if stream else 503)
         assert re.search(b'"the engine failed.*"type":"server_error"', response.read())
         assert server.exit_status() == 1
-    assert "the engine failed" in server.log.splitlines()[-1]
+    assert "the engine failed: ZeroDivisionError" in server.log.splitlines()[-1]
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="makes its certificate with openssl")

@@ -14,7 +14,7 @@ import pytest
 from tests.support.server import HeldEngine, running_server, wait_until
 from tokenmill.frontend.preparation import RequestPreparer
 from tokenmill.server import transport
-from tokenmill.server.body import MAX_CONTAINERS, MAX_KEYS
+from tokenmill.server.body import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES
 
 HELLO = [{"role": "user", "content": "Hello"}]
 JSON = {"content-type": "application/json"}
@@ -104,6 +104,7 @@ def test_a_declared_length_is_refused_before_the_body_is_sent(small):
     [
         (413, "objects and arrays", {"metadata": [[]] * MAX_CONTAINERS}),
         (413, "keys", {"logit_bias": dict.fromkeys(range(MAX_KEYS), 0)}),
+        (413, "values", {"prompt": [1] * MAX_VALUES}),
         (400, "recursion", {"metadata": json.loads("[" * 250 + "]" * 250)}),
         (400, "1024", {"n": 1025}),
         (400, "256", {"stop": [str(number) for number in range(257)]}),
@@ -120,7 +121,7 @@ def test_input_past_a_limit_is_refused_by_name(server, status, word, fields):
 
 
 def test_brackets_in_text_are_text(server):
-    text = '\\"{[:' * (MAX_KEYS + 1)
+    text = '\\"{[:,' * MAX_VALUES
     assert server.post("/v1/completions", prompt="a", max_tokens=1, user=text)["choices"]
 
 

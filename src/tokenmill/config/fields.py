@@ -9,7 +9,7 @@ import os
 import reprlib
 import types
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from tokenmill.errors import ConfigError
@@ -74,10 +74,12 @@ def _fits(value: object, annotation: object) -> bool:
     if origin is typing.Literal:
         return isinstance(value, str) and value in args
     if origin is Sequence:
-        return isinstance(value, list | tuple) and all(_fits(item, args[0]) for item in value)
+        return isinstance(value, list | tuple) and _all_fit(value, args[0])
     if origin is Mapping:
-        return isinstance(value, Mapping) and all(
-            _fits(key, args[0]) and _fits(item, args[1]) for key, item in value.items()
+        return (
+            isinstance(value, Mapping)
+            and _all_fit(value.keys(), args[0])
+            and _all_fit(value.values(), args[1])
         )
     if annotation is int:
         return isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -85,6 +87,15 @@ def _fits(value: object, annotation: object) -> bool:
         return isinstance(value, numbers.Real) and not isinstance(value, bool) and _finite(value)
     cls = origin or annotation
     return isinstance(cls, type) and isinstance(value, cls)
+
+
+def _all_fit(items: Collection[object], annotation: object) -> bool:
+    # A request may list a whole vocabulary, so the usual items are passed without a call.
+    return all(
+        _fits(item, annotation)
+        for item in items
+        if type(item) is not annotation or (type(item) is float and not math.isfinite(item))
+    )
 
 
 def _finite(value: numbers.Real) -> bool:

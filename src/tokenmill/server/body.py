@@ -8,8 +8,9 @@ from pydantic_core import from_json
 
 from tokenmill.server.errors import ApiError
 
-MAX_CONTAINERS = 2**16
-MAX_KEYS = 2**19
+MAX_CONTAINERS = 2**15
+MAX_KEYS = 2**18
+MAX_VALUES = 2**20
 """A body is checked on the event loop, where these cost far more per byte than text does."""
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
@@ -27,13 +28,7 @@ def parse_json(data: bytes) -> dict[str, object]:
     try:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             data = data.decode("utf-16").encode()
-        # Marks within strings do not count, but few bodies have enough to be worth telling apart.
-        if _has_too_many_marks(data) and _has_too_many_marks(_STRING.sub(b"", data)):
-            raise ApiError(
-                413,
-                f"The body has more than {MAX_CONTAINERS} objects and arrays, or more than "
-                f"{MAX_KEYS} keys",
-            )
+        _check_structure(data)
         # Unlike `json`, this refuses NaN, lone surrogates and nesting beyond 200 levels.
         parsed: object = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -56,5 +51,18 @@ async def _read(request: Request, max_bytes: int) -> bytes:
     return bytes(data)
 
 
-def _has_too_many_marks(data: bytes) -> bool:
-    return data.count(b"{") + data.count(b"[") > MAX_CONTAINERS or data.count(b":") > MAX_KEYS
+def _check_structure(data: bytes) -> None:
+    # Marks within strings do not count, but few bodies have enough to be worth telling apart.
+    # A body with more strings than are removed here has too many values in any case.
+    if _excess(data) and (excess := _excess(_STRING.sub(b"", data, MAX_KEYS + MAX_VALUES))):
+        raise ApiError(413, f"The body has more than {excess}")
+
+
+def _excess(data: bytes) -> str | None:
+    if data.count(b"{") + data.count(b"[") > MAX_CONTAINERS:
+        return f"{MAX_CONTAINERS} objects and arrays"
+    if data.count(b":") > MAX_KEYS:
+        return f"{MAX_KEYS} keys"
+    if data.count(b",") >= MAX_VALUES:
+        return f"{MAX_VALUES} values"
+    return None

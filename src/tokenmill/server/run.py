@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import uvicorn
 
 from tokenmill.config.args import EngineArgs
-from tokenmill.errors import ConfigError, EngineStoppedError
+from tokenmill.errors import ConfigError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.observation import Activity
 from tokenmill.server.app import build_app
@@ -120,7 +120,7 @@ def run_server(
         logger.info("Serving %s at %s/v1 (reference: %s/docs)", server.served.names[0], url, url)
         server.run([listener])
     if llm.errored:
-        raise EngineStoppedError("the engine failed; the cause is in the log above")
+        asyncio.run(llm.check_health())  # Raises the cause.
     if signals.received == signal.SIGINT:
         raise KeyboardInterrupt
 

@@ -69,12 +69,13 @@ class CompletionJob:
                 params.prompt_logprobs = (
                     -1 if params.logprobs == -1 else max(params.logprobs, body.prompt_logprobs or 0)
                 )
-        prompts = as_prompts(body.prompt, body.cache_salt)
-        if len(prompts) * params.n > MAX_CHOICES:
+        given = body.prompt
+        count = 1 if isinstance(given, str) or (given and isinstance(given[0], int)) else len(given)
+        if count * params.n > MAX_CHOICES:
             raise InvalidRequestError(
-                f"{len(prompts)} prompts times n={params.n} is more than {MAX_CHOICES} choices",
-                "prompt",
+                f"{count} prompts times n={params.n} is more than {MAX_CHOICES} choices", "prompt"
             )
+        prompts = as_prompts(given, body.cache_salt)
         with (
             field_names(structured_outputs=body.reply_form()[0] or "structured_outputs"),
             served.llm.reserve(len(prompts) * params.n) as places,

@@ -23,7 +23,7 @@ constexpr int kRowAlignment = 16;
 constexpr int kInputAlignment = 32;
 
 // The rank of an adapter is padded with zeros to a multiple of this.
-constexpr int kRankAlignment = 4;
+constexpr int kRankAlignment = 2;
 
 // kInt8 holds any codes. kBoundedInt8 holds only those of our own quantizer, and is faster on AVX2.
 enum class Format {

@@ -10,25 +10,28 @@ namespace tokenmill::TOKENMILL_ISA {
 // Turns the sums of one panel into outputs.
 class PanelWriter {
  public:
-  // `units` is null for float weights, and `deltas` if no row has an adapter.
-  INLINE PanelWriter(const Matrix& matrix, const Finish& finish, const Deltas* deltas,
-                     const float* units, int panel, const Rows& out)
+  // `units` is null for float weights.
+  INLINE PanelWriter(const Matrix& matrix, const Finish& finish, const float* units, int panel,
+                     const Rows& out)
       : matrix_(matrix),
         finish_(finish),
-        deltas_(deltas),
         units_(units),
         out_(out),
-        first_output_(panel * kPanelWidth >> matrix.gated) {
-    for (int v = 0; deltas && v < kPanelVectors; ++v) adapted_[v] = deltas->columns(placement(v));
+        first_output_(panel * kPanelWidth >> matrix.gated) {}
+
+  // Has `write` add the adapters' deltas to the rows from `begin` to `end`.
+  void expand(const Deltas& deltas, int begin, int end, F32* spare) {
+    deltas_ = &deltas;
+    expanded_ = spare;
+    for (int v = 0; v < kPanelVectors; ++v) {
+      ranks_[v] = deltas.expand(placement(v), begin, end, spare + v * out_.count);
+    }
   }
 
   // Call a while before `write`.
   INLINE void fetch(int first_row, int rows) const {
     for (int row = first_row; row < first_row + rows; ++row) {
       __builtin_prefetch(out_.row(row) + first_output_, 1);
-    }
-    for (const Deltas::Columns& columns : adapted_) {
-      if (columns.part >= 0) deltas_->fetch(columns, first_row, rows);
     }
   }
 
@@ -44,7 +47,12 @@ class PanelWriter {
         const float* biases = finish_.bias + up * matrix_.outputs + output;
         update([bias = load_first(biases, matrix_.outputs - output)](F32 x) { return x + bias; });
       }
-      if (adapted_[v].part >= 0) deltas_->expand(adapted_[v], first_row, rows, totals, v);
+      if (const int32_t* ranks = ranks_[v]) {
+        const F32* expanded = expanded_ + v * out_.count + first_row;
+        for (int row = 0; row < rows; ++row) {
+          if (deltas_->changes(first_row + row, ranks)) totals[row][v] += expanded[row];
+        }
+      }
       if (!up && finish_.activation != Activation::kNone) {
         with_activation(finish_.activation, update);
       }
@@ -68,14 +76,16 @@ class PanelWriter {
 
   const Matrix& matrix_;
   const Finish& finish_;
-  const Deltas* deltas_;
   const float* units_;
   const Rows& out_;
   const int first_output_;
-  Deltas::Columns adapted_[kPanelVectors];
+  const Deltas* deltas_ = nullptr;
+  const F32* expanded_ = nullptr;  // [vector][row]
+  const int32_t* ranks_[kPanelVectors] = {};
 };
 
-// The two stages of a product, in pieces for a pool to share out. `spare` is a thread's own.
+// The two stages of a product, in pieces for a pool to share out. `spare` is a thread's own
+// memory: `spare_bytes`, and then that of the deltas, which are null if no row has an adapter.
 template <class W>
 class Product {
  public:
@@ -101,7 +111,11 @@ class Product {
   // Tiles `begin` to `end` times one panel.
   __attribute__((noinline)) void multiply(int panel, int begin, int end, std::byte* spare) const {
     const float* units = W::kInteger ? layout_.units(panel) : nullptr;
-    const PanelWriter writer(matrix_, finish_, deltas_, units, panel, out_);
+    PanelWriter writer(matrix_, finish_, units, panel, out_);
+    if (deltas_) {
+      writer.expand(*deltas_, inputs_[begin].first_row, inputs_[end].first_row,
+                    reinterpret_cast<F32*>(spare + spare_bytes(layout_)));
+    }
     for (int index = begin; index < end; ++index) {
       const InputTile<W> tile = inputs_[index];
       writer.fetch(tile.first_row, tile.rows);
@@ -138,7 +152,8 @@ void matmul_as(Pool& pool, const Matrix& matrix, const Finish& finish, const Ada
                Rows x, Rows out) {
   const Layout<W> layout(matrix);
   Deltas deltas(adapters, x);
-  const size_t spare_bytes = Product<W>::spare_bytes(layout), spares = pool.threads() * spare_bytes;
+  const size_t spare_bytes = round_up(Product<W>::spare_bytes(layout) + deltas.spare_bytes(), 64);
+  const size_t spares = pool.threads() * spare_bytes;
   const size_t input_bytes = Inputs<W>::bytes(layout, x.count);
   std::byte* scratch = pool.scratch(spares + deltas.bytes() + input_bytes);
   const int shrinks = deltas.plan(scratch + spares);

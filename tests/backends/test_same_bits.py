@@ -76,6 +76,19 @@ def test_a_row_with_any_neighbours_and_in_any_slot(subject, kind):
         assert alone.tobytes() == together[row].tobytes()
 
 
+def test_adapters_in_a_batch_of_several_bands():
+    build, parts = adapted("odd parts", 1200)
+    runner = NATIVE_FORMATS["float32"].start(build, 1200, adapters=AdapterLimits(2, 4))
+    for slot in range(2):
+        runner.load_adapter(slot, make_adapter(4, *parts, seed=slot))
+    x, slots = normal(600, 1200), np.random.default_rng(0).integers(NONE, 2, 600)
+    whole = runner.forward(make_batch(*[(0, 0, 1)] * 600, slots=slots), x)
+    for start in range(0, 600, 50):
+        rows = slice(start, start + 50)
+        some = runner.forward(make_batch(*[(0, 0, 1)] * 50, slots=slots[rows]), x[rows])
+        assert some.tobytes() == whole[rows].tobytes()
+
+
 @pytest.mark.parametrize("case", CAUSAL)
 def test_attention_for_any_chunks_threads_and_contents_of_unseen_blocks(case):
     spec, pairs = CAUSAL[case]

@@ -35,7 +35,7 @@ def _refuse_compilation(compilation: CompilationConfig) -> None:
         if value and str(value).upper() != "NONE":
             raise ConfigError(
                 f"compilation_config.{field.name}={value!r} needs a PyTorch backend, such as "
-                "device='torch-cpu'; the native CPU kernels are already compiled"
+                "backend='torch'; the native CPU kernels are already compiled"
             )
 
 

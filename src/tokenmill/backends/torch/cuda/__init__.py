@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: Triton kernels, cuBLAS and CUDA graphs."""

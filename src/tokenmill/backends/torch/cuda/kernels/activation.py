@@ -1,0 +1,79 @@
+"""What follows a product: a gated activation, or the sum of parts."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.backends.torch.cuda.kernels.grid import ceil_div
+from tokenmill.backends.torch.opaque import opaque
+
+_BLOCK = 1024
+_CODES = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "tanh": 5}
+
+
+@opaque("triton_gated", mutates=("out",))
+def gated(out: Tensor, both: Tensor, activation: str) -> None:
+    """`both` is the gates, then the values."""
+    rows, width = out.shape
+    _gated[(rows, ceil_div(width, _BLOCK))](out, both, width, CODE=_CODES[activation], BLOCK=_BLOCK)
+
+
+def sum_parts(out: Tensor, parts: Tensor, weights: Tensor | None = None) -> None:
+    """[rows, parts, width], times [rows, parts], summed in order. `out` may be some columns."""
+    rows, count, width = parts.shape
+    _sum_parts[(rows, ceil_div(width, _BLOCK))](
+        out, parts, weights, count, width, out.stride(0), BLOCK=_BLOCK
+    )
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Near zero the quotient loses its digits, which a large soft cap would magnify.
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp(2 * tl.minimum(x, 20.0)) + 1))
+
+
+@triton.jit
+def _gated(
+    out: tl.tensor, both: tl.tensor, width: tl.tensor, CODE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * width
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    source = both + 2 * row + columns
+    y = tl.load(source, inside, 0.0).to(tl.float32)
+    if CODE == 1:
+        y = y / (1 + tl.exp(-y))
+    elif CODE == 2:
+        y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
+    elif CODE == 3:
+        y = 0.5 * y * (1 + tanh(0.7978845608028654 * (y + 0.044715 * y * y * y)))
+    elif CODE == 4:
+        y = tl.maximum(y, 0.0)
+    else:
+        y = tanh(y)
+    y *= tl.load(source + width, inside, 0.0).to(tl.float32)
+    tl.store(out + row + columns, y, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sum_parts(
+    out: tl.tensor,
+    parts: tl.tensor,
+    weights: "tl.tensor | None",
+    count: tl.tensor,
+    width: tl.tensor,
+    out_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    total = tl.full([BLOCK], 0, tl.float32)
+    for part in range(count):
+        values = tl.load(parts + (row * count + part) * width + columns, inside, 0.0).to(tl.float32)
+        if weights is not None:
+            values *= tl.load(weights + row * count + part)
+        total += values
+    tl.store(out + row * out_stride + columns, total, inside)

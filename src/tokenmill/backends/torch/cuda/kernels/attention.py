@@ -1,0 +1,284 @@
+"""Paged attention for any mix of spans.
+
+A program takes one KV head and a tile of rows; a row is a token and one of the query heads that
+share that KV head. A short span fits one small tile, and is split over its context when there are
+too few spans to fill the device. A long span is cut into large tiles.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.backends.torch.cuda.kernels.activation import tanh
+from tokenmill.backends.torch.cuda.kernels.grid import ceil_div, power_of_two
+from tokenmill.backends.torch.cuda.kernels.rotary import PAGE, count_spans, rotate_and_store
+from tokenmill.backends.torch.opaque import opaque
+
+_ENOUGH_PROGRAMS = 512
+_MOST_PARTS = 32
+MOST_PARTS = tl.constexpr(_MOST_PARTS)
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@opaque("triton_attention", mutates=("out", "cache"), splits=True)
+def attention(
+    out: Tensor,
+    cache: Tensor,
+    qkv: Tensor,
+    angles: Tensor | None,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
+    epsilons: Sequence[float],
+    positions: Tensor,
+    span_offsets: Tensor,
+    span_tables: Tensor,
+    block_tables: Tensor,
+    table_group: int,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+    causal: bool,
+    invariant: bool,
+) -> None:
+    """Normalize and rotate, write to a pool of `PagedCache`, and attend.
+
+    Padding is empty spans at the end, and tokens after them. A batch with as many spans as tokens
+    must have no span of several tokens.
+    """
+    batch = (positions, span_offsets, span_tables, block_tables[table_group])
+    pools = cache[0], cache[1]
+    # The queries wait in `out`, and a program replaces only those that no other one reads.
+    rotate_and_store(out, *pools, qkv, angles, query_gain, key_gain, epsilons, *batch)
+    kv_heads, dim = cache.shape[3:]
+    tokens, spans, heads = out.shape[0], span_tables.shape[0], out.shape[1] // dim
+    group, dims, decoding = heads // kv_heads, max(power_of_two(dim), 16), tokens == spans
+    short_rows = 0 if invariant else max(power_of_two(group), 16 if decoding else 32)
+    budget = ceil_div(_ENOUGH_PROGRAMS, kv_heads)
+    shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "DIMS": dims}
+    shape |= {"SHORT_ROWS": short_rows, "BUDGET": budget, "DECODING": decoding and not invariant}
+    row_bytes = dims * out.itemsize
+
+    def launch(items: int, partials: Tensor | None, rows: int, warps: int) -> None:
+        _attention[(items, kv_heads)](
+            *(out, partials, *pools, *batch, block_tables.stride(1), spans),
+            *(scale, window, soft_cap),
+            **shape,
+            CAUSAL=causal,
+            ROWS=rows,
+            TILE=16 if out.itemsize == 4 else min(max(16384 // row_bytes, 16), 64),
+            num_warps=warps,
+            # The stages are shared out between the load of a table and those that depend on it.
+            num_stages=5 if out.itemsize == 2 else 1,
+        )
+
+    if short_rows:
+        split_items = min(budget, spans * _MOST_PARTS)
+        size = split_items * kv_heads * short_rows * (dims + 4)
+        partials = out.new_empty(size, dtype=torch.float32)
+        launch(max(spans, split_items), partials, short_rows, 4 if row_bytes <= 256 else 8)
+        if budget >= 2 * (spans if decoding else 1):
+            _merge[(min(spans, budget // 2), heads)](out, partials, span_offsets, spans, **shape)
+    if invariant or not decoding:
+        if out.itemsize == 4:
+            rows, warps = 16, 8
+        elif invariant or row_bytes > 256:
+            rows, warps = 64, 4 if row_bytes <= 256 else 8
+        else:
+            rows, warps = 128, 8
+        launch(tokens * group // rows + spans, None, rows, warps)
+
+
+@triton.jit
+def _count_parts(
+    span_offsets: tl.tensor, num_spans: tl.tensor, BUDGET: tl.constexpr, DECODING: tl.constexpr
+) -> tl.tensor:
+    """Into how many parts each short span is split."""
+    if DECODING:
+        live = num_spans
+    else:  # a graph's spans may be mostly padding
+        live = count_spans(span_offsets, num_spans, tl.load(span_offsets + num_spans) - 1, 1, 0)
+    return tl.minimum(tl.maximum(BUDGET // tl.maximum(live, 1), 1), MOST_PARTS)
+
+
+@triton.jit
+def _attend(
+    state: "tuple[tl.tensor, tl.tensor, tl.tensor]",
+    queries: tl.tensor,
+    sight: "tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]",
+    memory: "tuple[tl.tensor, tl.tensor, tl.tensor]",
+    start: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: "tl.tensor | None",
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold the positions from `start` to `stop` into a running softmax, in base 2.
+
+    Each row sees from `lows` to before `highs`, and no row sees outside `low` to `high`. What lies
+    there is not even loaded, as it may be a NaN, which a weight of zero would not hide.
+    """
+    sums, peaks, totals = state
+    lows, highs, low, high = sight
+    keys, values, table = memory
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    for left in range(start, stop, TILE):
+        at = left + tl.arange(0, TILE)
+        if MASKED:
+            live = (at >= low) & (at < high)
+            blocks, inside = tl.load(table + at // PAGE, live, 0), live[:, None] & (dims < DIM)
+        else:
+            blocks, inside = tl.load(table + at // PAGE), dims < DIM
+        places = ((blocks.to(tl.int64) * PAGE + at % PAGE) * (KV_HEADS * DIM))[:, None] + dims
+        key = tl.load(keys + places, inside, 0.0)
+        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+        if soft_cap is not None:
+            scores = tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
+        else:
+            scores *= scale * LOG2_E
+        if MASKED:
+            seen = (at[None, :] >= lows[:, None]) & (at[None, :] < highs[:, None])
+            scores = tl.where(seen, scores, -float("inf"))
+        higher = tl.maximum(peaks, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peaks - higher)
+        value = tl.load(values + places, inside, 0.0)
+        sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None], input_precision="ieee")
+        peaks, totals = higher, totals * decay + tl.sum(weights, 1)
+    return sums, peaks, totals
+
+
+@triton.jit(do_not_specialize=["tables", "table_stride", "num_spans", "window"])
+def _attention(
+    out: tl.tensor,
+    partials: "tl.tensor | None",
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    span_offsets: tl.tensor,
+    span_tables: tl.tensor,
+    tables: tl.tensor,
+    table_stride: tl.tensor,
+    num_spans: tl.tensor,
+    scale: tl.tensor,
+    window: "tl.tensor | None",
+    soft_cap: "tl.tensor | None",
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
+    BUDGET: tl.constexpr,
+    DECODING: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """With `partials` it takes the spans of at most `SHORT_ROWS` rows; without, the rest."""
+    item, kv_head = tl.program_id(0), tl.program_id(1)
+    if partials is not None:
+        parts = _count_parts(span_offsets, num_spans, BUDGET, DECODING)
+        span = item // parts
+    else:
+        item = tl.num_programs(0) - 1 - item  # late tiles see the most, so they go first
+        span = count_spans(span_offsets, num_spans, item, GROUP, ROWS) - 1
+    if span >= num_spans:
+        return
+    offset = tl.load(span_offsets + span)
+    length = tl.load(span_offsets + span + 1) - offset
+    table = tables + tl.load(span_tables + span).to(tl.int64) * table_stride
+    if partials is not None:
+        first_row, mine = tl.full([], 0, tl.int32), length * GROUP <= SHORT_ROWS
+    else:
+        first_row, mine = (item - span - offset * GROUP // ROWS) * ROWS, length * GROUP > SHORT_ROWS
+    if ~mine | (first_row >= length * GROUP):
+        return
+
+    rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
+    live = rows < length * GROUP
+    heads = ((offset + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    targets, inside = out + heads[:, None] * DIM + dims, live[:, None] & (dims < DIM)
+    queries = tl.load(targets, inside, 0.0)
+
+    origin = tl.load(positions + offset)
+    own, earliest = origin + rows // GROUP, origin + first_row // GROUP
+    if CAUSAL:
+        high = origin + tl.minimum((first_row + ROWS - 1) // GROUP + 1, length)
+        highs, seen_by_all = own + 1, earliest + 1
+    else:
+        high = origin + length
+        highs, seen_by_all = tl.full([ROWS], 0, tl.int32) + high, high
+    if window is not None:
+        lows, low = own - window + 1, tl.maximum(earliest - window + 1, 0)
+    else:
+        lows, low = tl.full([ROWS], 0, tl.int32), tl.full([], 0, tl.int32)
+    # Tiles lie at fixed positions, and one that a row does not see changes none of its bits.
+    start, stop = low // TILE * TILE, high
+    if partials is not None:
+        share = tl.cdiv(tl.cdiv(stop - start, TILE), parts) * TILE
+        start += item % parts * share
+        stop = tl.minimum(stop, start + share)
+
+    state = (
+        tl.full([ROWS, DIMS], 0, tl.float32),
+        tl.full([ROWS], -1e30, tl.float32),
+        tl.full([ROWS], 0, tl.float32),
+    )
+    sight, memory = (lows, highs, low, high), (keys + kv_head * DIM, values + kv_head * DIM, table)
+    # Two loops may round differently, so the invariant form (with no short spans) keeps to one.
+    if partials is None and window is None and SHORT_ROWS > 0:
+        edge = seen_by_all // TILE * TILE
+        state = _attend(
+            state, queries, sight, memory, start, edge, scale, soft_cap, KV_HEADS, DIM, TILE, 0
+        )
+        start = edge
+    sums, peaks, totals = _attend(
+        state, queries, sight, memory, start, stop, scale, soft_cap, KV_HEADS, DIM, TILE, 1
+    )
+    totals = tl.where(totals > 0, totals, 1.0)
+    sums /= totals[:, None]
+    if partials is not None:  # noqa: SIM102 (this test is the compiler's, the next the device's)
+        if parts > 1:
+            places = partials + ((item * KV_HEADS + kv_head) * ROWS + rows) * (DIMS + 4)
+            tl.store(places[:, None] + dims, sums, live[:, None])
+            tl.store(places + DIMS, peaks + tl.log2(totals), live)
+            return
+    tl.store(targets, sums, inside)
+
+
+@triton.jit(do_not_specialize=["num_spans"])
+def _merge(
+    out: tl.tensor,
+    partials: tl.tensor,
+    span_offsets: tl.tensor,
+    num_spans: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
+    BUDGET: tl.constexpr,
+    DECODING: tl.constexpr,
+) -> None:
+    """A part of a row is its `DIMS` outputs, then the logarithm of their weight."""
+    span, head = tl.program_id(0), tl.program_id(1)
+    offset = tl.load(span_offsets + span)
+    length = tl.load(span_offsets + span + 1) - offset
+    parts = _count_parts(span_offsets, num_spans, BUDGET, DECODING)
+    if (parts < 2) | (length * GROUP > SHORT_ROWS):
+        return
+    each, dims = tl.arange(0, MOST_PARTS), tl.arange(0, DIMS)
+    rows = ((span * parts + each) * KV_HEADS + head // GROUP) * SHORT_ROWS + head % GROUP
+    for token in range(length):
+        places = partials + (rows + token * GROUP) * (DIMS + 4)
+        sums = tl.load(places[:, None] + dims[None, :], (each < parts)[:, None], 0.0)
+        logs = tl.load(places + DIMS, each < parts, -float("inf"))
+        weights = tl.exp2(logs - tl.max(logs, 0))
+        merged = tl.sum(sums * weights[:, None], 0) / tl.sum(weights, 0)
+        target = out + ((offset + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM
+        tl.store(target + dims, merged, dims < DIM)

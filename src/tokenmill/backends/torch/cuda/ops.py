@@ -1,0 +1,148 @@
+"""`Ops` on Triton kernels and cuBLAS."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill.backends.batch import ForwardBatch
+from tokenmill.backends.group import Group
+from tokenmill.backends.specs import Activation, Pooling
+from tokenmill.backends.torch.adapters import Slots
+from tokenmill.backends.torch.cuda.kernels.activation import gated
+from tokenmill.backends.torch.cuda.kernels.adapters import add_delta
+from tokenmill.backends.torch.cuda.kernels.attention import attention
+from tokenmill.backends.torch.cuda.kernels.experts import mix_experts
+from tokenmill.backends.torch.cuda.kernels.norm import add_norm
+from tokenmill.backends.torch.cuda.kernels.pooling import pool
+from tokenmill.backends.torch.cuda.kernels.product import product
+from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
+from tokenmill.backends.torch.ops import TorchOps
+from tokenmill.backends.torch.weights import Matrix
+from tokenmill.config.sections import BackendConfig
+
+
+class TritonKernels(Kernels):
+    def __init__(self, invariant: bool) -> None:
+        """If `invariant`, no row's bits depend on the other rows, or on where its span starts."""
+        self._invariant = invariant
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        normed = x.new_empty(x.shape)
+        add_norm(normed, None, x, None, norm.weight, norm.bias, 1.0, norm.eps, norm.centered)
+        return normed
+
+    def add(self, x: Tensor, residual: Tensor, scale: float) -> Tensor:
+        total = x.new_empty(x.shape)
+        add_norm(None, total, x, residual, None, None, float(scale), 0.0, False)
+        return total
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, norm: Norm, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
+        weight, bias, eps, centered = norm
+        add_norm(normed, total, x, residual, weight, bias, float(scale), eps, centered)
+        return normed, total
+
+    def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        values, scales, offsets, column_order = matrix
+        if scales is None and not self._invariant:
+            return functional.linear(x, values, bias)
+        if column_order is not None:  # once here, rather than in every tile
+            x = x.index_select(1, column_order)
+        out = x.new_empty((x.shape[0], values.shape[0]))
+        product(out, x, values, scales, offsets, bias, self._invariant)
+        return out
+
+    def add_deltas(
+        self, y: Tensor, x: Tensor, slots: Tensor, deltas: Sequence[tuple[int, Slots]]
+    ) -> Tensor:
+        for start, (down, up) in deltas:
+            add_delta(y, x, slots, down, up, start)
+        return y
+
+    def gated(self, both: Tensor, activation: Activation) -> Tensor:
+        out = both.new_empty((both.shape[0], both.shape[1] // 2))
+        gated(out, both, activation)
+        return out
+
+    def experts(self, x: Tensor, experts: Experts) -> Tensor:
+        out, stacks = x.new_empty(x.shape), (experts.gate, experts.up, experts.down)
+        mix_experts(
+            out,
+            x,
+            self.product(x.float(), Matrix(experts.router)),
+            [stack.values for stack in stacks],
+            [field for stack in stacks for field in stack[1:]],
+            experts.top_k,
+            experts.renormalize,
+            experts.activation,
+            self._invariant,
+        )
+        return out
+
+    def attention(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        batch: ForwardBatch[Tensor],
+        cache: Tensor,
+        layer: Attention,
+    ) -> Tensor:
+        spec, query_norm, key_norm = layer.spec, layer.query_norm, layer.key_norm
+        out = qkv.new_empty((qkv.shape[0], spec.num_heads * spec.head_dim))
+        attention(
+            out,
+            cache,
+            qkv,
+            angles,
+            None if query_norm is None else query_norm.weight,
+            None if key_norm is None else key_norm.weight,
+            [0.0 if norm is None else norm.eps for norm in (query_norm, key_norm)],
+            batch.positions,
+            batch.span_offsets,
+            batch.span_tables,
+            batch.block_tables,
+            layer.group,
+            float(spec.scale),
+            spec.window,
+            None if spec.soft_cap is None else float(spec.soft_cap),
+            spec.causal,
+            self._invariant,
+        )
+        return out
+
+
+class CudaOps(TorchOps):
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, config: BackendConfig, group: Group
+    ) -> None:
+        super().__init__(
+            dtype,
+            device,
+            quantization=config.quantization,
+            adapters=config.adapters,
+            group=group,
+            kernels=TritonKernels(config.deterministic),
+        )
+        # NCCL sums in an order that depends on a number's place in the message. Two terms have
+        # only one sum.
+        self._ordered_ranks = group.size if config.deterministic and group.size > 2 else 0
+
+    def pool(self, x: Tensor, pooling: Pooling, batch: ForwardBatch[Tensor]) -> Tensor:
+        if pooling in ("mean", "max"):
+            return pool(x, batch.logit_rows, batch.positions, pooling == "mean")
+        return super().pool(x, pooling, batch)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if not (ranks := self._ordered_ranks):
+            return super().all_reduce(x)
+        collectives = torch.ops._c10d_functional
+        gathered = collectives.all_gather_into_tensor(x, ranks, self._group_name)
+        terms: Tensor = collectives.wait_tensor(gathered).view(ranks, *x.shape)
+        total = terms[0].float()
+        for rank in range(1, ranks):
+            total = total + terms[rank]
+        return total.to(x.dtype)

@@ -1,0 +1,67 @@
+"""Sampling on the device. `backends/torch/sampler.py` is its definition."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenmill.backends.batch import Drawn, Draws, Ints
+from tokenmill.backends.torch.cuda.kernels.draws import draw, score
+from tokenmill.backends.torch.cuda.kernels.logits import copy_masked, edit, find_floors
+
+
+def arrays_to_upload(draws: Draws) -> list[NDArray[np.generic]]:
+    """The fields of `draws`, then a floor for each row that cuts nothing."""
+    temperatures = np.where(draws.top_ks == 1, np.float32(0), draws.temperatures)
+    floors = np.full(len(temperatures), -np.inf, np.float32)
+    return [*draws._replace(temperatures=temperatures), floors]
+
+
+def sample(logits: Tensor, draws: Draws, uploaded: Sequence[Tensor]) -> Tensor:
+    """Start the kernels that some row needs. `as_drawn` reads the result."""
+    targets, num_top, noise_keys, temperatures, min_ps, top_ks, top_ps = uploaded[:7]
+    edit_offsets, edit_tokens, edit_values, mask_rows, masks, floors = uploaded[7:]
+    most_top = int(draws.num_top.max(initial=-1))
+    results = logits.new_zeros(len(logits), 3 + 2 * max(most_top, 0), dtype=torch.int32)
+    work = logits.new_empty(logits.shape, dtype=torch.float32)
+    copy_masked(work, logits, mask_rows, masks)
+    if len(draws.edit_tokens):
+        edit(work, edit_offsets, edit_tokens, edit_values)
+    if (
+        (draws.temperatures > 0) & ((draws.min_ps > 0) | (draws.top_ks > 1) | (draws.top_ps < 1))
+    ).any():
+        find_floors(floors, work, temperatures, min_ps, top_ks, top_ps)
+    draw(results, work, targets, noise_keys, temperatures, floors)
+    if most_top >= 0:
+        score(results, logits, num_top)
+    return results
+
+
+def as_drawn(results: Ints) -> Drawn:
+    floats = results.view(np.float32)
+    return Drawn(results[:, 0], floats[:, 1], results[:, 2], results[:, 3::2], floats[:, 4::2])
+
+
+def demanding_draws(rows: int) -> Draws:
+    """Draws that launch every kernel."""
+
+    def ints(value: int) -> Ints:
+        return np.full(rows, value, np.int32)
+
+    halves = np.full(rows, 0.5, np.float32)
+    return Draws(
+        targets=ints(-1),
+        num_top=ints(1),
+        noise_keys=np.zeros(rows, np.uint64),
+        temperatures=halves,
+        min_ps=halves,
+        top_ks=ints(0),
+        top_ps=halves,
+        edit_offsets=np.arange(rows + 1, dtype=np.int32),
+        edit_tokens=ints(0),
+        edit_values=np.ones((rows, 2), np.float32),
+        mask_rows=ints(-1),
+        masks=np.zeros((0, 0), np.uint32),
+    )

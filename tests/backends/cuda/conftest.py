@@ -1,0 +1,37 @@
+"""These tests run under Triton's interpreter, or with TRITON_INTERPRET=0 on a real GPU."""
+
+import numpy as np
+import pytest
+
+from tests.support.fake_gpu import INTERPRETED, FakeGpu, tune_interpreter
+from tokenmill.backends.torch.cuda.backend import CudaBackend
+from tokenmill.backends.torch.cuda.kernels import attention
+from tokenmill.backends.torch.cuda.platform import CUDA
+
+if INTERPRETED:
+    tune_interpreter()
+
+
+@pytest.fixture(autouse=True)
+def gpu(request, monkeypatch):
+    """The fake that `CUDA` opens, or None on a real GPU."""
+    if request.node.get_closest_marker("gpu" if INTERPRETED else "no_gpu"):
+        pytest.skip("needs a GPU: make test-gpu" if INTERPRETED else "is written for the fake GPU")
+    fake = FakeGpu() if INTERPRETED else None
+    if fake:
+        monkeypatch.setattr(CUDA, "open", lambda index: fake)
+        # Each program takes the interpreter milliseconds, so the fake is a small GPU.
+        if "full_size" not in request.fixturenames:
+            monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 8)
+    with np.errstate(all="ignore"):  # kernels compute on lanes that they then drop
+        yield fake
+
+
+@pytest.fixture
+def full_size():
+    """Has the fake split attention into as many parts as a real GPU does."""
+
+
+@pytest.fixture
+def no_warm_up(monkeypatch):
+    monkeypatch.setattr(CudaBackend, "_rehearse", lambda *_: None)

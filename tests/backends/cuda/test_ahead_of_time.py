@@ -1,0 +1,50 @@
+"""Every kernel compiles for the A100 and the H100, and fits them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tokenmill.backends.torch.cuda import kernels
+
+pytestmark = pytest.mark.no_gpu
+
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
+"""The most that a program may take. An A100 allows 163 KiB, but its smaller kin only this."""
+
+
+def compile_for(capability, group):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.ahead_of_time", str(capability), group],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parents[3],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    compiled = [json.loads(line) for line in done.stdout.splitlines()]
+    for kernel in compiled:
+        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+    return compiled
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles_for_bfloat16_without_spills(capability):
+    compiled = compile_for(capability, "essential")
+    sources = "".join(file.read_text() for file in Path(kernels.__file__).parent.glob("*.py"))
+    assert {kernel["name"] for kernel in compiled} == set(re.findall(r"\b(_\w+)\[\(", sources))
+    for kernel in compiled:
+        assert kernel["spilled"] == 0, kernel
+        assert kernel["tensor_cores"] == ("ROWS" in kernel), kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("group", ["attentions", "products", "others"])
+def test_other_types_and_sizes_compile(capability, group):
+    assert compile_for(capability, group)

@@ -1,0 +1,134 @@
+"""The whole engine on the CUDA backend, against the same engine on a CPU."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+
+from tests.support.adapters import write_adapter
+from tests.support.cuda import exhaustive, write_model
+from tests.support.fake_graphs import FakeGraphPool
+from tokenmill import LLM, LoRARequest, SamplingParams
+
+HAS_NATIVE = importlib.util.find_spec("tokenmill.backends.cpu._native") is not None
+PROMPTS = [[5, 6, 7, 8] * 4 + [5, 6], [9], [200, 31, 77]]
+PARAMS = [
+    SamplingParams(temperature=0, max_tokens=3, logprobs=2, prompt_logprobs=0),
+    SamplingParams(seed=1, top_k=20, top_p=0.9, max_tokens=4, logprobs=0),
+    SamplingParams(seed=2, repetition_penalty=1.5, max_tokens=2, logprobs=0),
+]
+SIZES = {"cudagraph_capture_sizes": [1, 4, 8]}
+COMMON = {"dtype": "float32", "num_threads": 1, "max_num_seqs": 4, "max_num_batched_tokens": 12}
+COMMON |= {"kv_cache_memory_bytes": 1 << 20}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+def on_cpu(model, **options):
+    return LLM(model, device="cpu", backend="cpu" if HAS_NATIVE else "torch", **COMMON | options)
+
+
+def on_gpu(model, **options):
+    return LLM(model, device="cuda", **COMMON | {"compilation_config": SIZES} | options)
+
+
+def answers(llm, prompts=PROMPTS, params=PARAMS, **options):
+    """The tokens, and every logprob."""
+    with llm:
+        prompts = [{"prompt_token_ids": ids} for ids in prompts]
+        outputs = llm.generate(prompts, params, use_tqdm=False, **options)
+    rows = [
+        row for o in outputs for row in [*(o.prompt_logprobs or ())[1:], *o.outputs[0].logprobs]
+    ]
+    logprobs = [row[token].logprob for row in rows for token in sorted(row)]
+    return [list(output.outputs[0].token_ids) for output in outputs], logprobs
+
+
+def assert_agree(actual, expected):
+    """The native cache is in float16."""
+    assert actual[0] == expected[0]
+    np.testing.assert_allclose(actual[1], expected[1], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="default"),
+        pytest.param({"async_scheduling": False}, id="one deep", marks=exhaustive),
+        pytest.param(
+            {"enforce_eager": True, "compilation_config": None}, id="eager", marks=exhaustive
+        ),
+    ],
+)
+def test_replies_match(model, gpu, options):
+    assert_agree(answers(on_gpu(model, **options)), answers(on_cpu(model)))
+    assert gpu is None or (gpu.pool.replays > 0) == ("enforce_eager" not in options)
+
+
+@pytest.mark.usefixtures("no_warm_up")
+def test_adapters_and_drafts_run_in_graphs(model, gpu, tmp_path):
+    def run(open_llm, **options):
+        llm = open_llm(model, enable_lora=True, max_loras=2, max_lora_rank=4, **options)
+        path = write_adapter(tmp_path, llm.model_config.linear_modules)
+        # The bias makes the reply continue the prompt's pattern, so that there are drafts.
+        params = SamplingParams(temperature=0, max_tokens=4, logprobs=0, logit_bias={5: 50})
+        adapters = [LoRARequest("a", 1, path), None]
+        return answers(llm, [[5, 5, 5], [5, 5]], params, lora_request=adapters)
+
+    speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    sizes = {"cudagraph_capture_sizes": [6]}
+    assert_agree(run(on_gpu, speculative_config=speculation, compilation_config=sizes), run(on_cpu))
+    assert gpu is None or 0 < gpu.pool.replays < 4  # fewer steps than tokens
+
+
+@exhaustive
+def test_a_draft_model_shares_the_device(model):
+    speculation = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+    assert_agree(answers(on_gpu(model, speculative_config=speculation)), answers(on_cpu(model)))
+
+
+@exhaustive
+@pytest.mark.parametrize("graph_mode", ["FULL_AND_PIECEWISE", "FULL"])
+def test_compiled_replies_match(model, gpu, tmp_path, graph_mode):
+    if gpu:
+        gpu.pool = FakeGraphPool()  # Inductor's C++ kernels cannot be recorded
+    config = {"mode": 3, "cudagraph_mode": graph_mode, "cache_dir": str(tmp_path), **SIZES}
+    assert_agree(answers(on_gpu(model, compilation_config=config)), answers(on_cpu(model)))
+
+
+@exhaustive
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_a_deterministic_reply_has_the_same_bits_alone_and_in_a_crowd(model, quantization):
+    options = {"deterministic": True, "dtype": "bfloat16", "quantization": quantization}
+    (tokens, *_), logprobs = answers(on_gpu(model, **options))
+    alone = on_gpu(model, max_num_batched_tokens=7, **options)
+    (same_tokens,), same_logprobs = answers(alone, PROMPTS[:1], PARAMS[:1])
+    assert (same_tokens, same_logprobs) == (tokens, logprobs[: len(same_logprobs)])
+
+
+@exhaustive
+@pytest.mark.usefixtures("no_warm_up")
+@pytest.mark.parametrize("case", ["gemma2", "qwen3-moe-mixed", "gpt2", "llama-odd"])
+def test_other_families_match(tmp_path, case):
+    pytest.importorskip("gguf")
+    from tests.support.families import write_family
+
+    folder = write_family(tmp_path, case)
+    prompts, params = [list(range(10, 50))], PARAMS[:1]
+    actual = answers(
+        on_gpu(folder, compilation_config={"cudagraph_capture_sizes": [1, 12]}), prompts, params
+    )
+    assert_agree(actual, answers(on_cpu(folder), prompts, params))
+
+
+@exhaustive
+def test_embeddings_match(model):
+    def embed(llm):
+        with llm:
+            return [output.outputs.embedding for output in llm.embed(["abc", "d"], use_tqdm=False)]
+
+    actual, expected = (embed(make(model, runner="pooling")) for make in (on_gpu, on_cpu))
+    np.testing.assert_allclose(actual, expected, atol=1e-3)

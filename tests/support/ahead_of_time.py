@@ -1,0 +1,183 @@
+"""Compiles the kernels for a GPU that is not here, through the launchers that a model calls.
+
+    TRITON_INTERPRET=0 python -m tests.support.ahead_of_time 90 essential
+
+prints a line of JSON for each compiled kernel, with its shared memory, registers and spills.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tokenmill.backends.specs import AttentionSpec
+from tokenmill.backends.torch.adapters import Slots
+from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.kernels.pooling import pool
+from tokenmill.backends.torch.cuda.ops import TritonKernels
+from tokenmill.backends.torch.cuda.padding import FixedInputs, Shape
+from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_draws, sample
+from tokenmill.backends.torch.kernels import Attention, Experts, Norm
+from tokenmill.backends.torch.weights import Matrix, quantize
+from tokenmill.config.sections import BLOCK_SIZE, StepLimits
+
+LIMITS = StepLimits(256, 512, 256)
+FAST, INVARIANT = TritonKernels(invariant=False), TritonKernels(invariant=True)
+WIDTH = 4096
+BF16 = torch.bfloat16
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def norm(width, centered=False):
+    return Norm(torch.empty(width), torch.empty(width) if centered else None, 1e-5, centered)
+
+
+def batch_of(shape):
+    return FixedInputs([shape], LIMITS, 0, empty(0)).view(shape)[0]
+
+
+def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed=False, **settings):
+    spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, **settings)
+    kernels.attention(
+        empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype),
+        None if pairs == 0 else torch.empty(tokens, 2 * pairs if pairs else dim),
+        batch_of(Shape.mixed(tokens, LIMITS)),
+        empty(2, 1, BLOCK_SIZE, kv_heads, dim, dtype=dtype),
+        Attention(spec, 0, *[norm(dim) if normed else None] * 2),
+    )
+
+
+def matrix(bits, dtype=BF16, outputs=128, inputs=WIDTH):
+    values = torch.zeros(outputs, inputs, dtype=dtype)
+    return quantize(values, bits) if bits else Matrix(values)
+
+
+def mix(rows, bits, dtype=BF16, ordered=False):
+    def stack(outputs, inputs):
+        one = matrix(bits, dtype, outputs, inputs)
+        one = one._replace(column_order=empty(inputs, dtype=torch.int32) if ordered else None)
+        return Matrix(*(None if field is None else torch.stack([field] * 8) for field in one))
+
+    up = stack(256, 256)
+    layer = Experts(torch.zeros(8, 256), up, up, up, "silu", 2, True)
+    FAST.experts(torch.zeros(rows, 256, dtype=dtype), layer)
+
+
+def adapt(rank, dtype=BF16):
+    slots = Slots(empty(8, rank, WIDTH, dtype=dtype), empty(8, rank, WIDTH, dtype=dtype))
+    x = empty(8, WIDTH, dtype=dtype)
+    FAST.add_deltas(x, x, empty(8, dtype=torch.int32), [(0, slots)])
+
+
+def draw(vocabulary, dtype=BF16):
+    draws = demanding_draws(1)
+    arrays = (a if a.dtype == "f4" else a.view("i4") for a in arrays_to_upload(draws))
+    results = sample(empty(1, vocabulary, dtype=dtype), draws, list(map(torch.from_numpy, arrays)))
+    resolve_ids(empty(1, dtype=torch.int32), results)
+
+
+def essential():
+    """Every kernel at least once, in bfloat16 and the sizes of Llama-3.1-8B."""
+    x, ints = empty(8, WIDTH), empty(8, dtype=torch.int32)
+    FAST.add_norm(x, x, norm(WIDTH), 1.0)
+    attend(FAST, 512, 32, 8, 128)
+    FAST.product(x, matrix(4))
+    mix(1, 0)
+    adapt(16)
+    pool(x, ints, ints, True)
+    draw(128256)
+
+
+def attentions():
+    for tokens in (1, 512):
+        attend(FAST, tokens, 32, 8, 64)
+        attend(FAST, tokens, 8, 4, 256, normed=True, window=1024, soft_cap=50.0)
+    attend(FAST, 1, 32, 8, 128)
+    attend(INVARIANT, 1, 32, 8, 128)
+    attend(INVARIANT, 1, 32, 8, 64)
+    attend(FAST, 512, 28, 4, 128, torch.float16, pairs=48, window=4096)
+    attend(FAST, 512, 32, 32, 96)
+    attend(FAST, 512, 12, 12, 32, pairs=0, causal=False)
+    attend(FAST, 512, 32, 8, 128, torch.float32)
+    attend(FAST, 1, 2, 2, 9, pairs=0)
+
+
+def products():
+    for rows in (1, 64, 512):
+        for bits in (4, 8):
+            FAST.product(empty(rows, WIDTH), matrix(bits, outputs=WIDTH), empty(WIDTH))
+    for dtype in (BF16, torch.float16, torch.float32):
+        INVARIANT.product(empty(1, WIDTH, dtype=dtype), matrix(0, dtype))
+    FAST.product(empty(1, WIDTH, dtype=torch.float32), matrix(4))
+    scales = torch.empty(128, WIDTH // 128)
+    FAST.product(empty(1, WIDTH, dtype=torch.float16), Matrix(matrix(4).values, scales, scales))
+    FAST.product(empty(1, 50), matrix(4, inputs=50))
+    FAST.product(empty(1, 257), matrix(8, inputs=257))
+    mix(512, 0)
+    mix(1024, 0)
+    mix(1, 4, ordered=True)
+
+
+def others():
+    for dtype in (torch.float16, torch.float32):
+        x = empty(8, 5376, dtype=dtype)
+        FAST.norm(x, norm(5376, centered=True))
+        FAST.add(x, x, 0.5)
+        adapt(128, dtype)
+    adapt(8)
+    for activation in ("gelu", "gelu_tanh", "relu", "tanh"):
+        FAST.gated(empty(8, WIDTH), activation)
+    pool(x, *[empty(8, dtype=torch.int32)] * 2, False)
+    draw(50257, torch.float32)
+    draw(320)
+
+
+def report(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": spilled,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+    }
+
+
+def main(capability, *groups):
+    target, run, seen = GPUTarget("cuda", int(capability), 32), triton.JITFunction.run, set()
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def compile_only(function, *args, grid, warmup, **constants):
+        kernel = run(function, *args, grid=grid, warmup=True, **constants)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            types = sorted({str(arg.dtype) for arg in args if isinstance(arg, torch.Tensor)})
+            print(json.dumps(report(kernel) | {"types": types} | constants), flush=True)
+
+    triton.JITFunction.run = compile_only
+    torch.set_num_threads(1)
+    for group in groups:
+        globals()[group]()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -24,7 +24,7 @@ SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-reco
 # $(call need,COMMAND,DEBIAN PACKAGE)
 need = @command -v $(1) >/dev/null || { echo "$@ needs $(1). On Debian: apt-get install $(2)" >&2; exit 1; }
 
-.PHONY: test-emulated test-simde test-arm sanitize sanitize-kernels sanitize-pool
+.PHONY: test-gpu test-emulated test-simde test-arm sanitize sanitize-kernels sanitize-pool
 .PHONY: test-devices wheels
 .PHONY: serve test test-slow check format constraints
 
@@ -41,6 +41,14 @@ test-slow: .venv/.dev
 test-devices: .venv/.dev
 	TRITON_INTERPRET=0 TOKENMILL_TEST_DEVICE=$(DEVICE) TOKENMILL_TEST_DEVICES=$(DEVICES) \
 		$(PYTEST) tests/devices --timeout 1800 $(ARGS)
+
+# It installs nothing, and needs neither the native module nor the network: see docs/gpu.md.
+test-gpu: GPU_PYTHON = PYTHONPATH=src TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+test-gpu:
+	@$(GPU_PYTHON) -c 'from tokenmill.backends.torch.cuda.platform import CUDA; print(CUDA.open(0).name)'
+	$(GPU_PYTHON) -m pytest -p tests.support.parts --part $(PART) tests/backends/cuda $(ARGS) \
+		--confcutdir=tests/backends/cuda $$($(GPU_PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null); \
+	status=$$?; $(GPU_PYTHON) -m benchmarks.gpu && exit $$status
 
 test-emulated: test-simde test-arm
 

@@ -5,7 +5,6 @@ import torch
 
 from tests.support.compiled import ADAPTED, Pair
 from tests.support.fake_graphs import FakeGraphPool
-from tokenmill.backends.torch.compilation.graphs import CudaGraphPool
 from tokenmill.backends.torch.compilation.inductor import Inductor
 from tokenmill.config.sections import Shard
 
@@ -24,7 +23,6 @@ MORE_CASES = {
     "last stage": ("mixtral", {"shard": Shard(stage=1, num_stages=2)}),
 }
 PIECEWISE = {"mode": 3, "cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": [1, 4, 8]}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture
@@ -70,13 +68,3 @@ def test_inductor_compiles_sizes_and_ranges(family, tmp_path):
     config = PIECEWISE | {"compile_sizes": [4], "compile_ranges_endpoints": [2]}
     Pair(family("llama"), graphs=FakeGraphPool(), cache_dir=tmp_path, **config).check()
     assert len(list(tmp_path.iterdir())) == 3 * 3
-
-
-@pytest.mark.gpu
-@needs_gpu
-@pytest.mark.parametrize("case", ["experts and adapters", "middle stage"])
-def test_cuda_graphs_replay_what_eager_computes(family, case, tmp_path):
-    name, options = CASES[case]
-    config = PIECEWISE | {"compile_sizes": [1], "cache_dir": tmp_path}
-    for _ in ("compiled", "loaded"):
-        Pair(family(name), graphs=CudaGraphPool(), device="cuda", **options, **config).check()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ParamSpec, Protocol, TypeVar
 
@@ -92,13 +93,22 @@ def _compile(
 
     # Dynamo keeps its results on the code object, and only a few on each. Models must not share.
     entry.__code__ = entry.__code__.replace()
-    return torch.compile(
+    held = [compiler]
+    compiled = torch.compile(
         entry,
-        backend=compiler,
+        backend=lambda graph, examples: held[0](graph, examples),
         fullgraph=True,
         dynamic=False,
         options={"guard_filter_fn": lambda guards: [keep_guards] * len(guards)},
     )
+
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return compiled(*args, **kwargs)
+
+    # Dynamo never lets go of a backend or of those results, and both lead to the weights.
+    weakref.finalize(call, held.clear).atexit = False
+    weakref.finalize(call, torch._dynamo.reset_code, entry.__code__).atexit = False
+    return call
 
 
 def _refuse_branches(examples: Sequence[Example]) -> None:

@@ -104,7 +104,7 @@ def test_a_declared_length_is_refused_before_the_body_is_sent(small):
     [
         (413, "objects and arrays", {"metadata": [[]] * MAX_CONTAINERS}),
         (413, "keys", {"logit_bias": dict.fromkeys(range(MAX_KEYS), 0)}),
-        (413, "values", {"prompt": [1] * MAX_VALUES}),
+        (413, "values", {"prompt": [1] * (MAX_VALUES + 1)}),
         (400, "recursion", {"metadata": json.loads("[" * 250 + "]" * 250)}),
         (400, "1024", {"n": 1025}),
         (400, "256", {"stop": [str(number) for number in range(257)]}),

@@ -30,7 +30,8 @@ _PROSE = (
     "ships were lost in one winter, and its lamp burned oil untill the cable came. The last keeper "
     "left in 1962. Since then a boat has called twice a year to clean the lens, paint the rails "
     "and chase the gulls from the gallery. Visitors may land in summer when the sea is calm, but they "
-    "must climb all ninety steps, and there is nothing to eat or drink at the top."
+    "must climb all ninety steps, and there is nothing to eat or drink "
+    "at the top."
 )
 
 

@@ -78,8 +78,9 @@ class EngineArgs:
     max_num_seqs: int = 256
     """The most sequences that run at once."""
 
-    max_num_batched_tokens: int = 512
-    """The most tokens in one step. Longer prompts are computed in chunks."""
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step: by default 512 on a CPU and 4,096 on an accelerator. Longer
+    prompts are computed in chunks."""
 
     kv_cache_memory_bytes: int | None = None
     """The size of each worker's KV cache. By default, up to half of the host memory that is left

@@ -74,7 +74,8 @@ def _step_limits(args: EngineArgs, checkpoint: Checkpoint, spec: ModelSpec) -> S
             f"max_model_len is {max_model_len}, but {checkpoint.name} "
             f"holds at most {spec.context_length} tokens"
         )
-    tokens = args.max_num_batched_tokens
+    is_cpu = find_platform(args.device, args.backend).visible_devices is None
+    tokens = args.max_num_batched_tokens or (512 if is_cpu else 4096)
     if spec.cache_rules.whole_prompts:
         tokens = max(tokens, max_model_len)
     return StepLimits(

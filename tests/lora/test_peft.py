@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from tests.support.families import (
     CONFIGS,
+    ENCODER_CONFIGS,
     PROMPT,
     network_logprobs,
     open_llm,
@@ -61,7 +62,7 @@ def ours(model, adapter, ids=PROMPT, **options):
         ("phi3", EVERYWHERE),
         ("gpt2", EVERYWHERE),
         ("granite", EVERYWHERE),
-        ("gemma3-multimodal", {"target_modules": r".*language_model.*_proj"}),
+        ("gemma3-multimodal", {"target_modules": ["q_proj", "k_proj", "down_proj"]}),
         ("mixtral", {"target_modules": ["q_proj", "v_proj"]}),
     ],
 )
@@ -89,6 +90,18 @@ def test_quantized_weights_match_peft_on_their_floats(tmp_path, method):
     with_adapter, without = ours(packed, adapter)
     rounding = np.abs(without - base).mean()
     assert np.abs(with_adapter - expected).mean() < 1.5 * rounding < 0.05
+
+
+def test_an_encoders_embedding_matches_peft(tmp_path):
+    network = random_network(ENCODER_CONFIGS["bert"], AutoModel)
+    model = save(network, tmp_path / "model")
+    adapted, adapter = adapt(network, tmp_path / "adapter", **EVERYWHERE)
+    with torch.inference_mode():
+        expected = adapted(torch.tensor([PROMPT])).last_hidden_state[0].mean(0).numpy()
+    with open_llm(model, enable_lora=True) as llm:
+        outputs = llm.embed([PROMPT] * 2, lora_request=[adapter, None])
+    with_adapter, without = (np.abs(output.outputs.data - expected).mean() for output in outputs)
+    assert with_adapter < 0.002 < without / 10
 
 
 @pytest.mark.slow

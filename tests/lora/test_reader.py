@@ -152,7 +152,7 @@ def test_a_diverged_or_empty_adapter_is_refused(tmp_path):
 
     with pytest.raises(CheckpointError, match="NaN or infinite"):
         read(rewrite(write_adapter(tmp_path, MODULES), spoil))
-    with pytest.raises(CheckpointError, match="no tensors"):
+    with pytest.raises(CheckpointError, match="changes no layer"):
         read(rewrite(tmp_path, lambda _: {}))
 
 

@@ -17,6 +17,8 @@ from tokenmill.messages.adapter import Adapter, Delta
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
 # These depend on the class that held the model in training, such as `BertModel` or one with a head.
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta)\.)*")
+# Parts of a checkpoint that a text never passes through. Adapters often cover them all the same.
+_IDLE = ("vision_tower.", "multi_modal_projector.", "pooler.")
 
 
 def read_adapter(files: AdapterFiles, model: ModelConfig, max_rank: int) -> Adapter:
@@ -25,7 +27,10 @@ def read_adapter(files: AdapterFiles, model: ModelConfig, max_rank: int) -> Adap
     ours = {_WRAPPERS.sub("", name): name for name in model.linear_modules}
     deltas: dict[str, Delta] = {}
     for module, factors in _factors_by_module(files.tensors).items():
-        name = ours.get(_WRAPPERS.sub("", module))
+        bare = _WRAPPERS.sub("", module)
+        name = ours.get(bare)
+        if name is None and bare.startswith(_IDLE):
+            continue
         if name is None or name in deltas:
             raise _unknown_module(module, settings, model)
         down, up = factors["A"], factors["B"]
@@ -35,6 +40,8 @@ def read_adapter(files: AdapterFiles, model: ModelConfig, max_rank: int) -> Adap
                 f"its {module} has the shape {shape}, not {model.linear_modules[name]}", settings
             )
         deltas[name] = _delta(module, down, up, settings, max_rank)
+    if not deltas:
+        raise CheckpointError("It changes no layer that a text passes through.")
     targets = tuple(f".{target}" for target in settings.everywhere)
     for name in model.linear_modules:
         if name not in deltas and f".{name}".endswith(targets):
@@ -53,8 +60,6 @@ def _factors_by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[st
                 "supported: no biases, embeddings or whole modules."
             )
         modules.setdefault(match["module"], {})[match["factor"]] = tensor
-    if not modules:
-        raise CheckpointError("It holds no tensors.")
     for module, factors in modules.items():
         for lacking in {"A", "B"} - factors.keys():
             raise CheckpointError(f"It lacks the lora_{lacking} of {module}.")

@@ -84,10 +84,10 @@ def _refuse_what_is_lacking(config: JsonObject) -> None:
         raise CheckpointError(f"Its peft_type is {reprlib.repr(kind)}; only 'LORA' is supported.")
     for key, value in config.items():
         if value and key not in _HONOURED and key not in _HARMLESS:
-            feature = f" ({_LACKING[key]})" if key in _LACKING else ""
+            feature = _LACKING.get(key, "an unknown key; remove it if it changes no result")
             raise CheckpointError(
-                f"It sets {key}{feature}, which is not supported. Merge it into its base model "
-                "with PEFT's merge_and_unload, and serve that."
+                f"It sets {key} ({feature}), which is not supported. PEFT's merge_and_unload can "
+                "make a model of the adapter, to be served as such."
             )
     init = config.get("init_lora_weights")
     if (init.lower() if isinstance(init, str) else init) not in _INITS_THAT_KEEP_THE_BASE:

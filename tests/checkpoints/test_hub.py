@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from tests.support.small_models import assert_same_weights, write_folder, write_gguf
-from tokenmill.checkpoints import open_checkpoint
+from tests.support.small_models import assert_same_weights, write_folder, write_gguf, write_json
+from tokenmill.checkpoints import open_adapter, open_checkpoint
 from tokenmill.errors import CheckpointError
+from tokenmill.models.registry import describe_model
 
 REPO = "owner/model"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -63,6 +64,28 @@ def test_an_interrupted_download_continues(hub, branch, lost, monkeypatch):
     assert checkpoint.eos_token_ids == {2, 3}
     assert checkpoint.text.chat_templates == {"default": "template"}
     assert len(hub.downloads) == len(set(hub.downloads))
+
+
+def test_pooling_files_are_fetched_and_cached(hub, branch, monkeypatch):
+    write_folder(branch)
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()]
+    write_json(branch / "modules.json", modules)
+    (branch / "1_Pooling").mkdir()
+    write_json(branch / "1_Pooling/config.json", {"pooling_mode": "max"})
+    for offline in "01":
+        monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+        assert describe_model(open_checkpoint(REPO)).ending.pooling == "max"
+
+
+def test_an_adapter_comes_from_either_hub(hub, branch):
+    tensors = write_folder(branch)
+    (branch / "model.safetensors").rename(branch / "adapter_model.safetensors")
+    write_json(branch / "adapter_config.json", {"r": 4})
+    adapter = open_adapter(REPO)
+    assert adapter.config == {"r": 4}
+    assert_same_weights(adapter, tensors)
+    assert sorted(hub.downloads) == ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def test_revisions_are_kept_apart(hub, branch):

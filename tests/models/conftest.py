@@ -14,3 +14,14 @@ def family(tmp_path_factory):
         return network, save(network, tmp_path_factory.mktemp(case), CONFIGS[case])
 
     return written
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """On tiny models, more threads only wait for each other."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

@@ -57,6 +57,7 @@ def test_weights_that_do_not_fit_the_config_are_named(tmp_path, changes, complai
         ("qwen3-moe", "mlp_only_layers", "all"),
         ("gemma2", "use_bidirectional_attention", True),
         ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
         ("phi3", "partial_rotary_factor", 0.1),
         ("smollm3", "no_rope_layers", [1]),
         ("gpt2", "add_cross_attention", True),

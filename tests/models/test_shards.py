@@ -77,15 +77,17 @@ def describe(model, **options):
     return describe_model(open_checkpoint(str(model), **options))
 
 
+@pytest.mark.parametrize(("backend", "limit"), [("cpu", 0.01), ("torch", 1e-5)])
 @pytest.mark.parametrize("case", CONFIGS)
-def test_stages_keep_the_bits_and_ranks_the_values(family, case):
+def test_stages_keep_the_bits_and_ranks_the_values(family, case, backend, limit):
+    """With a 16-bit cache, another order of sums can tip a near tie between experts."""
     spec = describe(family(case)[1])
-    whole = run(spec)
-    assert np.array_equal(run(spec, stages=2), whole)
+    whole = run(spec, backend)
+    assert np.array_equal(run(spec, backend, stages=2), whole)
     # Where there are two KV heads, four ranks replicate them.
     for ranks in (3,) if case == "llama-odd" else (2, 4):
         spec.check_split(2, ranks)
-        assert abs(run(spec, stages=2, ranks=ranks) - whole).mean() < 2e-3
+        assert abs(run(spec, backend, stages=2, ranks=ranks) - whole).mean() < limit
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

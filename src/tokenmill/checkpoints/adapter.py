@@ -1,7 +1,7 @@
 """The files of an adapter, as PEFT saves them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import StoredTensor
@@ -39,5 +39,7 @@ def open_adapter(place: str, revision: str | None = None) -> AdapterFiles:
         raise CheckpointError(f"{place} has no weights: {_WEIGHTS} is missing.")
     folder = source.fetch([_CONFIG, _WEIGHTS])
     config = read_object(folder / _CONFIG)
-    tensors = {name: entry.stored() for name, entry in read_entries(folder / _WEIGHTS).items()}
+    # An adapter may be overwritten while a server reads it.
+    entries = read_entries(folder / _WEIGHTS).values()
+    tensors = {entry.name: replace(entry, may_map=False).stored() for entry in entries}
     return AdapterFiles(config, tensors, (folder / _CONFIG, folder / _WEIGHTS))

@@ -83,13 +83,18 @@ def read_object(path: Path) -> JsonObject:
     return parse_object(read_text(path), str(path))
 
 
-def read_range(path: Path, offset: int, size: int, alignment: int = 1) -> NDArray[np.uint8]:
-    """Read-only bytes at an aligned address. Dropping the array releases its pages."""
+def read_range(
+    path: Path, offset: int, size: int, alignment: int = 1, may_map: bool = True
+) -> NDArray[np.uint8]:
+    """Read-only bytes at an aligned address. Dropping the array releases its pages.
+
+    Touching a mapped page beyond the end of its file kills the process, so a file that may be
+    rewritten while it is in use must not be mapped.
+    """
     with open_file(path) as file:
-        # Touching a mapped page beyond the end of its file would kill the process.
         if offset + size > os.fstat(file.fileno()).st_size:
-            raise CheckpointError(f"{path} was cut short after it was opened.")
-        if size < _SMALLEST_MAPPING:
+            data = np.empty(0, np.uint8)
+        elif size < _SMALLEST_MAPPING or not may_map:
             data = np.frombuffer(os.pread(file.fileno(), size, offset), np.uint8)
         else:
             lead = offset % mmap.ALLOCATIONGRANULARITY
@@ -97,6 +102,8 @@ def read_range(path: Path, offset: int, size: int, alignment: int = 1) -> NDArra
                 file.fileno(), lead + size, _MAP_FLAGS, mmap.PROT_READ, offset=offset - lead
             )
             data = np.frombuffer(pages, np.uint8, size, lead)
+    if len(data) < size:
+        raise CheckpointError(f"{path} was cut short after it was opened.")
     if data.ctypes.data % alignment:
         data = data.copy()
         data.flags.writeable = False

@@ -50,10 +50,11 @@ class Entry:
     shape: tuple[int, ...]
     offset: int
     nbytes: int
+    may_map: bool = True
 
     def read(self) -> NDArray[np.generic]:
         dtype = _DTYPES[self.dtype]
-        data = read_range(self.path, self.offset, self.nbytes, dtype.itemsize)
+        data = read_range(self.path, self.offset, self.nbytes, dtype.itemsize, self.may_map)
         return data.view(dtype).reshape(self.shape)
 
     def read_floats(self) -> FloatArray:

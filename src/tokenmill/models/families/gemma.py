@@ -106,8 +106,11 @@ class Gemma3(Gemma2):
 
     @cached_property
     def rope(self) -> Rotary:
-        rope = self.config.section("rope_parameters").section("full_attention")
-        rope = rope.with_values(self.config.section("rope_scaling").values)
+        by_kind = self.config.section("rope_parameters")
+        if by_kind.values.keys() - {"full_attention", "sliding_attention"}:
+            raise self.config.refuse("rope_parameters", "a section for each kind of layer")
+        scaling = self.config.section("rope_scaling").values
+        rope = by_kind.section("full_attention").with_values(scaling)
         return read_rotary(self.config, self.head_dim, rope)
 
     @cached_property

@@ -90,7 +90,8 @@ struct Batch {
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kTanh };
 
-// What happens to the sums of a product, in this order. A gated matrix activates only its gate.
+// What happens to the sums of a product, in this order. A gated matrix activates only its gate,
+// and takes no scale or cap.
 struct Finish {
   const float* bias = nullptr;  // [outputs], or if gated [2, outputs].
   Activation activation = Activation::kNone;

@@ -117,6 +117,8 @@ void Tape::matmul(LinearLayer layer, Buffer x, Buffer out, int first_column) {
               matrix.outputs <= out.width - first_column &&
               (layer.bias.empty() || layer.bias.size() == size_t(matrix.outputs) << matrix.gated),
           "matmul: wrong shape");
+  require(!matrix.gated || (layer.finish.scale == 1 && layer.finish.soft_cap == 0),
+          "matmul: a gated matrix takes no scale or cap");
   const SizedSlots size = layer.deltas.empty() ? SizedSlots{} : layer.deltas[0];
   for (const SizedSlots& part : layer.deltas) {
     require(part.inputs == x.width && part.slots == size.slots && part.max_rank == size.max_rank,

@@ -35,40 +35,59 @@ class PanelWriter {
     }
   }
 
-  __attribute__((noinline)) void write(F32 (*totals)[kPanelVectors], int first_row,
-                                       int rows) const {
+  KERNEL void write(F32 (*totals)[kPanelVectors], int first_row, int rows) const {
+    F32 units[kPanelVectors];
+    UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      const auto update = [&](const auto& change) {
-        for (int row = 0; row < rows; ++row) totals[row][v] = change(totals[row][v]);
-      };
-      if (units_) update([unit = load(units_ + v * kLanes)](F32 x) { return x * unit; });
-      const auto [output, up] = placement(v);
-      if (finish_.bias && output < matrix_.outputs) {
-        const float* biases = finish_.bias + up * matrix_.outputs + output;
-        update([bias = load_first(biases, matrix_.outputs - output)](F32 x) { return x + bias; });
+      units[v] = units_ ? load(units_ + v * kLanes) : splat(1);
+      if (finish_.bias || ranks_[v]) {
+        add_terms(totals, v, units[v], first_row, rows);
+        units[v] = splat(1);
       }
-      if (const int32_t* ranks = ranks_[v]) {
-        const F32* expanded = expanded_ + v * out_.count + first_row;
-        for (int row = 0; row < rows; ++row) {
-          if (deltas_->changes(first_row + row, ranks)) totals[row][v] += expanded[row];
-        }
-      }
-      if (!up && finish_.activation != Activation::kNone) {
-        with_activation(finish_.activation, update);
-      }
-      if (finish_.scale != 1) update([scale = finish_.scale](F32 x) { return x * scale; });
-      if (finish_.soft_cap) update([cap = finish_.soft_cap](F32 x) { return soft_cap(x, cap); });
-      if (matrix_.gated && !up) continue;
-      const int count = matrix_.outputs - output;
+    }
+    const auto store_vector = [&](int vector, const auto& result) {
+      const int output = first_output_ + vector * kLanes, count = matrix_.outputs - output;
       const size_t stride = out_.stride;
       float* target = out_.row(first_row) + output;
-      for (int row = 0; row < rows; ++row, target += stride) {
-        store_first(target, up ? totals[row][v - 1] * totals[row][v] : totals[row][v], count);
+      for (int row = 0; row < rows; ++row) store_first(target + row * stride, result(row), count);
+    };
+    const float scale = finish_.scale, cap = finish_.soft_cap;
+    with_activation(finish_.activation, [&](const auto& activate) {
+      if (matrix_.gated) {
+        for (int v = 0; v < kPanelVectors; v += 2) {
+          store_vector(v / 2, [&, gate = units[v], up = units[v + 1]](int row) {
+            return activate(totals[row][v] * gate) * (totals[row][v + 1] * up);
+          });
+        }
+        return;
+      }
+      for (int v = 0; v < kPanelVectors; ++v) {
+        store_vector(v, [&, unit = units[v]](int row) {
+          const F32 value = activate(totals[row][v] * unit) * scale;
+          return cap ? soft_cap(value, cap) : value;
+        });
+      }
+    });
+  }
+
+ private:
+  // Brings one vector of sums to their true size, and adds the bias and the deltas.
+  void add_terms(F32 (*totals)[kPanelVectors], int v, F32 unit, int first_row, int rows) const {
+    const auto [output, up] = placement(v);
+    const int count = matrix_.outputs - output;
+    F32 bias = splat(-0.f);  // Adding this changes no bit.
+    if (finish_.bias && count > 0) {
+      bias = load_first(finish_.bias + up * matrix_.outputs + output, count);
+    }
+    for (int row = 0; row < rows; ++row) totals[row][v] = totals[row][v] * unit + bias;
+    if (const int32_t* ranks = ranks_[v]) {
+      const F32* expanded = expanded_ + v * out_.count + first_row;
+      for (int row = 0; row < rows; ++row) {
+        if (deltas_->changes(first_row + row, ranks)) totals[row][v] += expanded[row];
       }
     }
   }
 
- private:
   // In a gated panel, each vector of the gate is followed by that of the up projection.
   INLINE Placement placement(int vector) const {
     return {first_output_ + (vector >> matrix_.gated) * kLanes, matrix_.gated && vector % 2};

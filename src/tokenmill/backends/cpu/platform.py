@@ -32,9 +32,9 @@ class CpuPlatform:
 def _refuse_compilation(compilation: CompilationConfig) -> None:
     for field in fields(compilation):
         value = getattr(compilation, field.name)
-        if value and str(value).upper() != "NONE":
+        if value and str(value).strip().upper() not in ("0", "NONE"):
             raise ConfigError(
-                f"compilation_config.{field.name}={value!r} needs a PyTorch backend, such as "
+                f"compilation_config.{field.name}={value!r} needs a GPU or "
                 "backend='torch'; the native CPU kernels are already compiled"
             )
 

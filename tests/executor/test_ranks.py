@@ -4,27 +4,38 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import gguf
 import numpy as np
 import pytest
 
+from tests.support.models import llama_tensors
 from tests.support.parallel import ENDLESS, FEATURES, prompt_scores
 from tests.support.processes import assert_all_end, assert_only_loopback, spawned
+from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
 from tokenmill import LLM
+from tokenmill.backends.cpu._native import instruction_sets
 from tokenmill.errors import ConfigError, EngineStoppedError
 
 TOKENS = {"prompt_token_ids": np.random.default_rng(1).integers(100, 40_000, 200).tolist()}
 TEXT = (
     "The mill stood where the river narrowed, and for two hundred years it ground the wheat of "
     "the whole valley. When the railway came, flour could be bought more cheaply from the city, "
-    "and the wheel was stopped. Today the building is a museum, open from April to October."
+    "and the wheel was stopped. Today the building is a museum, open from April to October. "
+    "Visitors climb a steep ladder to the loft, where sacks were once hauled up by a chain, and "
+    "follow the grain down through the hopper to the stones. A volunteer explains how the miller "
+    "judged the flour by rubbing it between finger and thumb, and why he feared nothing so much as "
+    "a spark. On Sundays the sluice is opened, and the whole house trembles as the gears engage."
 )
 
 
-def distance(model, prompt, options, **parallel):
+def scores(model, prompt, **options):
     with LLM(model, num_threads=1, **options) as llm:
-        whole = prompt_scores(llm, prompt)
-    with LLM(model, num_threads=1, **options, **parallel) as llm:
-        return np.abs(prompt_scores(llm, prompt) - whole).mean()
+        return prompt_scores(llm, prompt)
+
+
+def distance(model, prompt, options, **parallel):
+    whole = scores(model, prompt, **options)
+    return np.abs(scores(model, prompt, **options, **parallel) - whole).mean()
 
 
 def test_two_ranks_agree_with_one_process_until_one_is_killed(traffic, expected, tmp_path):
@@ -87,9 +98,36 @@ def test_host_arrays_are_summed_in_the_order_of_the_ranks(size, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"quantization": "int8"}, {"quantization": "int4"}])
-def test_a_real_model_splits_three_ways(smol_model, options):
-    assert distance(smol_model, TEXT, options, tensor_parallel_size=3) < 0.01
+def test_a_real_model_splits_three_ways(smol_model):
+    assert distance(smol_model, TEXT, {}, tensor_parallel_size=3) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="needs 16-bit activations")
+def test_a_quantized_checkpoint_is_split_on_its_own_grid(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_CPU_ISA", "avx2")
+    config = CONFIG | {"hidden_size": 256, "intermediate_size": 512}
+    kind = gguf.GGMLQuantizationType.Q8_0
+    tensors = {
+        name: (gguf.quantize(tensor, kind), kind) if tensor.ndim == 2 else tensor
+        for name, tensor in gguf_tensors(llama_tensors(config), config).items()
+    }
+    model = write_gguf(tmp_path / "q8.gguf", tensors, config=config)
+    prompt = {"prompt_token_ids": list(range(5, 205))}
+    assert distance(model, prompt, {}, tensor_parallel_size=2) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_ranks_lose_no_more_to_quantization_than_one_process(smol_model, quantization):
+    """8-bit activations turn any change in a last bit into other roundings, about 0.05 apart on
+    this model. So ranks cannot be within 0.01 of one process, only as near the unquantized one."""
+    exact = scores(smol_model, TEXT)
+    one, three = (
+        np.abs(scores(smol_model, TEXT, quantization=quantization, tensor_parallel_size=n) - exact)
+        for n in (1, 3)
+    )
+    assert three.mean() < 1.25 * one.mean()
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -21,7 +22,7 @@ from tests.support.processes import (
 )
 from tokenmill import LLM
 from tokenmill.errors import ConfigError, EngineStoppedError
-from tokenmill.executor.ray_cluster import local_settings
+from tokenmill.executor.ray_cluster import local_settings, start_processes
 
 RAY = {"distributed_executor_backend": "ray"}
 
@@ -103,6 +104,38 @@ def test_a_cluster_that_is_too_small_says_so_and_gets_its_cores_back(
     for sizes in ({"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}):
         with LLM(tiny_model, **sizes, **RAY) as llm:
             assert llm.generate("a")[0].finished
+
+
+@pytest.mark.slow
+def test_each_actor_is_given_a_device(two_nodes):
+    platform = SimpleNamespace(visible_devices="CUDA_VISIBLE_DEVICES", ray_resource="GPU")
+    processes = list(start_processes(2, platform, b"key", None))
+    actors = [actor for raylet in two_nodes for actor in actors_under(raylet.pid)]
+    for process in processes:
+        process.stop()
+    assert [process.offer.device for process in processes] == ["0", "0"]  # Each node's first.
+    assert_all_end(actors, seconds=30)
+
+
+@pytest.mark.slow
+def test_the_cluster_of_a_program_that_already_uses_ray_is_joined(two_nodes, tiny_model):
+    script = (
+        "import os, ray, tokenmill\n"
+        "ray.init(os.environ.pop('RAY_ADDRESS'))\n"
+        f"llm = tokenmill.LLM({tiny_model!r}, **{RAY})\n"
+        "print(llm.generate('a')[0].finished, flush=True)\n"
+        "input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
+        try:
+            assert parent.stdout.readline() == "True\n"
+            processes = [actor for raylet in two_nodes for actor in actors_under(raylet.pid)]
+            assert len(processes) == 1
+            processes += descendants(parent.pid)
+        finally:
+            parent.kill()
+    assert_all_end(processes, seconds=30)
 
 
 @pytest.mark.slow

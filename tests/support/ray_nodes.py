@@ -12,7 +12,7 @@ from tokenmill.executor.ray_driver import without_api_server
 def start_node(**options):
     params = RayParams(
         num_cpus=1,
-        num_gpus=0,
+        num_gpus=1,  # Ray takes our word for it.
         resources={"TPU": 0},
         object_store_memory=80 * 2**20,
         include_dashboard=False,

@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+from collections.abc import Iterator
 from datetime import timedelta
 
 import numpy as np
@@ -87,16 +88,37 @@ def join_group(
             os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", exact + interface)
     try:
         meeting = _open_store(store, listener)
-        dist.init_process_group(
-            backend, store=meeting, rank=shard.rank, world_size=shard.num_ranks, timeout=_TIMEOUT
-        )
-        devices = dist.group.WORLD
-        hosts = devices if backend == "gloo" else dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        with _patient_threads():
+            dist.init_process_group(
+                backend,
+                store=meeting,
+                rank=shard.rank,
+                world_size=shard.num_ranks,
+                timeout=_TIMEOUT,
+            )
+            devices = hosts = dist.group.WORLD
+            if backend != "gloo":
+                hosts = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     except RuntimeError as error:
         raise EngineStoppedError(f"cannot join the other ranks: {error}") from error
     assert devices is not None
     assert hosts is not None
     return TorchGroup(devices.group_name, hosts)
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started within this do not preempt others when they wake.
+
+    Gloo's socket thread would preempt a sender on its core, and then spin for a whole time slice
+    on the lock that the sender holds. That made a sum ten times slower.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(AttributeError, OSError):  # Linux only, and a sandbox may refuse.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _open_store(place: tuple[str, int] | str, listener: socket.socket | None) -> Store:

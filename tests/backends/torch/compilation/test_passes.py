@@ -22,7 +22,7 @@ COPYING = "auto_functionalized_v2"
 
 
 @torch.library.custom_op("test_passes::add_into", mutates_args=("x", "spare"))
-def add_into(x: Tensor, y: Tensor, spare: Tensor | None = None, *, times: int = 1) -> None:
+def add_into(x: Tensor, y: Tensor, spare: Tensor | None, *, times: int = 1) -> None:
     x.add_(1)  # first, so that it shows if `y` is the same memory
     x.add_(y, alpha=times)
 
@@ -85,14 +85,14 @@ def test_reshapes_and_slices_that_matter_stay():
 
 def on_a_temporary(x):
     y = x.sin()
-    add_into(y, x, times=2)
+    add_into(y, x, None, times=2)
     return y.cos()
 
 
 def twice_on_an_input(x):
     y = x.sin()
-    add_into(x, y)
-    add_into(x, y)
+    add_into(x, y, None)
+    add_into(x, y, None)
     return x.cos()
 
 
@@ -119,26 +119,26 @@ def test_ops_work_in_place_again(function, calls):
 def old_value_is_read(x):
     y = x.sin()
     z = y.clone()
-    add_into(z, x)
+    add_into(z, x, None)
     return z + y.t().t()
 
 
 def old_value_is_an_argument(x):
     y = x.sin()
     z = y.clone()
-    add_into(z, y)
+    add_into(z, y, None)
     return z
 
 
 def input_is_the_callers(x):
     z = x.clone()
-    add_into(z, torch.ones(6))
+    add_into(z, torch.ones(6), None)
     return z
 
 
 def on_a_view(x):
     y = x.sin()
-    add_into(y[:, 1:3], x[:, :2])
+    add_into(y[:, 1:3], x[:, :2], None)
     return y
 
 

@@ -36,7 +36,10 @@ class PiecewiseBackend:
             else:
                 piece = Piece(part.graph, self._plan.compile_sizes, self._plan.ranges)
                 is_single = isinstance(part.graph.output_node().args[0], fx.Node)
-                self._install(whole, name, pieces.setdefault(piece.name, piece), is_single)
+                # By its place, since one piece may serve tokens here and logit rows there.
+                per_token = piece.signature.traced_count == self._traced_tokens
+                shared = pieces.setdefault(piece.name, piece)
+                self._install(whole, name, shared, is_single=is_single, per_token=per_token)
         for module in (whole, *whole.children()):
             assert isinstance(module, fx.GraphModule)
             for node in module.graph.nodes:
@@ -44,11 +47,12 @@ class PiecewiseBackend:
         run: Compiled = whole.forward
         return run
 
-    def _install(self, whole: fx.GraphModule, name: str, piece: Piece, is_single: bool) -> None:
+    def _install(
+        self, whole: fx.GraphModule, name: str, piece: Piece, *, is_single: bool, per_token: bool
+    ) -> None:
         """The first call, which is the traced one, brings the weights that compiling needs."""
         run: Compiled = piece
-        # The count of logit rows is not padded, so the pieces after the last token's stay outside.
-        if self._graphs is not None and piece.signature.traced_count == self._traced_tokens:
+        if self._graphs is not None and per_token:  # logit rows are not padded
             run = self._graphs.wrap(piece, piece.signature.varying)
 
         def first(*args: Value) -> Value | Sequence[Value]:

@@ -77,6 +77,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with: { persist-credentials: false }
+      - run: make .venv/.dev
       - run: make ${{ matrix.make }} DEVICE=cuda DEVICES=${{ matrix.devices }}
 
   npu:

@@ -141,4 +141,4 @@ def test_a_refusal_is_shown_and_the_message_is_kept(page):
     page.get_by_label("API key").fill("wrong")
     send(page, "Hello")
     expect(page.get_by_role("alert")).to_have_text("That API key is wrong.")
-    assert page.locator("#log article").count() == 0
+    expect(page.locator("#log article")).to_have_count(0)

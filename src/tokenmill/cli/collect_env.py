@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from importlib import metadata
 
 from tokenmill.frontend.usage import describe_machine
@@ -20,7 +19,10 @@ _HARMLESS = re.compile(
     r"|TOKENMILL_(CPU_ISA|LOGGING_LEVEL|USE_MODELSCOPE)|TRITON_INTERPRET"
 )
 """Only these show their values. Any other may hold a key, an address or a user's name."""
-_OPTIONAL = ("torch", "torch-npu", "triton", "ray", "redis", "modelscope-hub", "opentelemetry-sdk")
+_PACKAGES = (
+    "numpy ml-dtypes tokenizers huggingface-hub gguf llguidance jinja2 fastapi pydantic uvicorn "
+    "cyclopts torch torch-npu triton ray redis modelscope-hub opentelemetry-sdk"
+)
 _GPU_FACTS = "--query-gpu=name,memory.total,driver_version,compute_cap", "--format=csv,noheader"
 
 
@@ -61,10 +63,7 @@ def _gpus() -> Iterator[tuple[str, str]]:
 
 
 def _packages() -> Iterator[tuple[str, str]]:
-    required: list[str] = []
-    with suppress(metadata.PackageNotFoundError):
-        required = [line for line in metadata.requires("tokenmill") or () if "extra ==" not in line]
-    for name in (*(re.split(r"[^\w.-]", line)[0] for line in required), *_OPTIONAL):
+    for name in _PACKAGES.split():
         try:
             yield name, metadata.version(name)
         except metadata.PackageNotFoundError:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -158,12 +157,13 @@ def test_a_slow_request_holds_back_only_a_bounded_number_of_records(batch, monke
 
 
 def test_a_killed_run_resumes_and_a_second_run_is_refused_meanwhile(batch):
-    batch.write(completions(150, max_tokens=4))
+    batch.write(completions(40))
     command = [sys.executable, "-m", "tokenmill", *batch.command, "--max-num-seqs", "1"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    command[command.index("-i") + 1] = "/dev/stdin"  # It stays open, so the run cannot end.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as process:
         try:
+            process.stdin.write(batch.source.read_bytes())
             wait_until(lambda: batch.target.exists() and b"\n" in batch.target.read_bytes(), 200)
-            process.send_signal(signal.SIGSTOP)
             assert "another run is writing" in batch.refusal()
         finally:
             process.kill()

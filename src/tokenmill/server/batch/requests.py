@@ -6,7 +6,7 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 
-from tokenmill.server.batch.lines import BatchInput, Line
+from tokenmill.server.batch.lines import BatchError, BatchInput, Line
 from tokenmill.server.body import parse_json
 from tokenmill.server.errors import ApiError
 
@@ -42,6 +42,8 @@ def read_requests(source: BatchInput, model: str) -> Generator[BatchRequest, Non
                 call = _call(fields)
             except ApiError as error:
                 call = error.with_traceback(None)
+            except sqlite3.OperationalError as error:
+                raise BatchError(f"cannot keep the ids in a temporary file: {error}") from None
             digest = hashlib.sha256(facts).hexdigest()[:32]
             yield BatchRequest(digest, line.number, len(facts), custom_id, call)
 

@@ -29,9 +29,8 @@ _PROSE = (
     "The lighthouse stands on a rock two miles from the harbour. It was built in 1871, after three "
     "ships were lost in one winter, and its lamp burned oil untill the cable came. The last keeper "
     "left in 1962. Since then a boat has called twice a year to clean the lens, paint the rails "
-    "and chase the gulls from the gallery. Visitors may land in summer when the sea is calm, but they "
-    "must climb all ninety steps, and there is nothing to eat or drink "
-    "at the top."
+    "and chase the gulls from the gallery. Visitors may land in summer when the sea is calm, but "
+    "they must climb all ninety steps, and there is nothing to eat or drink at the top."
 )
 
 

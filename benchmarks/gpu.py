@@ -82,7 +82,7 @@ class Sizes:
     streams: int = 256
     long_prompt: int = 4096
     long_prompts: int = 8
-    step_tokens: int = 8192
+    step_tokens: int | None = None
     repeats: int = 2
 
 

@@ -153,6 +153,7 @@ def report(kernel):
         "shared": kernel.metadata.shared,
         "registers": registers,
         "spilled": spilled,
+        "wide_copies": bool(re.search(r"cp\.async\.cg.*, 0x10", kernel.asm["ptx"])),
         "tensor_cores": "mma" in kernel.asm["ptx"],
     }
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 from tests.support.fake_gpu import INTERPRETED
@@ -13,19 +14,32 @@ from tokenmill.checkpoints.dummy import byte_tokenizer
 
 _ROUNDING = {"float32": 1e-6, "float16": 2.1e-4, "bfloat16": 1.7e-3}
 """The relative RMS error of rounding once. In float32 it is that of summing."""
-_GRIDS = {None: 0, "int8": 1.2e-2, "int4": 1.1e-1}
 
 exhaustive = pytest.mark.slow if INTERPRETED else pytest.mark.gpu
 """For what takes the interpreter too long to be in `make test`."""
 
 
+class _OnTheSameGrid(Subject):
+    """The reference gets the same rounded weights and inputs, whose error would hide a kernel's."""
+
+    def reference(self, build, *rest, **options):
+        dtype = getattr(torch, self.options["dtype"])
+
+        def rounding(ops):
+            layer = build(ops)
+            return lambda batch, x: layer(batch, None if x is None else x.to(dtype).float())
+
+        quantization = self.options["quantization"]
+        return super().reference(rounding, *rest, quantization=quantization, **options)
+
+
 def subject(dtype, quantization=None, **options):
-    """Inputs, outputs and what lies between are each rounded, which the bounds allow for."""
+    """Outputs and the values on the way to them are rounded, which the bounds allow for."""
     unit = _ROUNDING[dtype]
-    return Subject(
+    return _OnTheSameGrid(
         CUDA.load,
         {"dtype": dtype, "quantization": quantization, "enforce_eager": True, **options},
-        product_bound=max(2.5 * unit, _GRIDS[quantization]),
+        product_bound=2.5 * unit,
         row_bound=3 * unit,
         attention_bound=5 * unit,
         cache_dtype=dtype,

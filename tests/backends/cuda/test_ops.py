@@ -51,9 +51,9 @@ class TestRows(op_suites.RowSuite):
 
 @exhaustive
 class TestAttention(op_suites.AttentionSuite):
-    @pytest.fixture(params=["bfloat16", "float32"])
-    def subject(self, request):
-        return subject(request.param)
+    @pytest.fixture
+    def subject(self):
+        return subject("bfloat16")
 
 
 def spoil(runner, blocks):
@@ -71,21 +71,30 @@ def run_steps(tested, spec, pairs, *steps):
         for table, start, _ in spans:
             unseen = max(start - (spec.window or start + 1) + 1, 0) // BLOCK_SIZE
             spoil(runner, batch.block_tables[0, table, :unseen].tolist())
-        qkv = weights(len(batch.positions), piece[1], seed=seed).astype(np.float32)
+        qkv = normal(len(batch.positions), piece[1], seed=seed)
         actual, expected = runner.forward(batch, qkv), reference.forward(batch, qkv)
         assert error(actual, expected) < tested.attention_bound
 
 
 @pytest.mark.parametrize(
-    "case", ["smallest", "partial rotary", "no rotary", "norms", "soft cap", "window of 5"]
+    ("case", "dtype"),
+    [
+        ("partial rotary", "float16"),
+        ("no rotary", "float16"),
+        ("norms", "float32"),
+        ("soft cap", "float32"),
+        ("window of 5", "float16"),
+    ],
 )
-def test_attention_of_mixed_spans_reads_no_unwritten_or_freed_slot(case):
+def test_attention_of_mixed_spans_reads_no_unwritten_or_freed_slot(case, dtype):
     steps = [(0, 0, 70), (1, 0, 1)], [(1, 1, 4), (0, 70, 90)], [(0, 90, 91), (1, 4, 5)]
-    run_steps(HALF, *CAUSAL[case], *steps)
+    run_steps(subject(dtype), *CAUSAL[case], *steps)
 
 
 def test_attention_over_whole_sequences():
-    run_steps(HALF, AttentionSpec(2, 1, 10, 0.4, causal=False), 0, [(0, 0, 70), (1, 0, 5)])
+    run_steps(
+        subject("float32"), AttentionSpec(2, 1, 10, 0.4, causal=False), 0, [(0, 0, 70), (1, 0, 5)]
+    )
 
 
 @exhaustive

@@ -128,14 +128,16 @@ def _attend(
     lows, highs, low, high = sight
     keys, values, table = memory
     dims = tl.arange(0, queries.shape[1])[None, :]
-    for left in range(start, stop, TILE):
-        at = left + tl.arange(0, TILE)
+    # In a loop from `start`, Triton 3.9 loses track of alignment, and loads one number at a time.
+    for index in range(tl.cdiv(stop - start, TILE)):
+        at = start + index * TILE + tl.arange(0, TILE)
         if MASKED:
             live = (at >= low) & (at < high)
             blocks, inside = tl.load(table + at // PAGE, live, 0), live[:, None] & (dims < DIM)
         else:
             blocks, inside = tl.load(table + at // PAGE), dims < DIM
-        places = ((blocks.to(tl.int64) * PAGE + at % PAGE) * (KV_HEADS * DIM))[:, None] + dims
+        slots = (blocks.to(tl.int64) * PAGE + at % PAGE) * (KV_HEADS * DIM)
+        places = slots[:, None] + dims
         key = tl.load(keys + places, inside, 0.0)
         scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
         if soft_cap is not None:

@@ -43,8 +43,9 @@ def test_other_types_load_as_floats_with_one_notice(tmp_path, caplog):
     tensors = CONVERTED | {f"blk.0.ffn_{part}.weight": blocks for part, blocks in data.items()}
     checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", tensors))
     for part, blocks in data.items():
-        weight = checkpoint.tensors[f"model.layers.0.mlp.{part}_proj.weight"].read()
-        assert np.array_equal(weight, gguf.dequantize(*blocks))
+        weight = checkpoint.tensors[f"model.layers.0.mlp.{part}_proj.weight"]
+        assert np.array_equal(weight.read(), gguf.dequantize(*blocks))
+        assert weight.nbytes == 2 * 8 * 256
     (notice,) = caplog.messages
     assert "IQ4_NL, Q2_K, Q3_K" in notice
 

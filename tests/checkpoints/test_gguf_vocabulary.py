@@ -93,6 +93,24 @@ def test_sentencepiece_gives_the_original_ids(tmp_path, prefix):
 
 
 @pytest.mark.parametrize(
+    ("architecture", "name", "after_role"),
+    [("phi3", "My tune", ["▁a"]), ("llama", "Phi 3.5", ["▁a"]), ("llama", "Zephyr", [*"▁\na"])],
+)
+def test_phi3_drops_the_space_after_its_roles(tmp_path, architecture, name, after_role):
+    metadata = {
+        "general.name": name,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "<|user|>", "▁", "a", "\n", "▁a"],
+        "tokenizer.ggml.scores": [0.0] * 8,
+        "tokenizer.ggml.token_type": [2, 3, 3, 3, 1, 1, 1, 1],
+    }
+    path = write_gguf(tmp_path / "m.gguf", metadata=metadata, architecture=architecture)
+    tokenizer = open_checkpoint(path).text.tokenizer
+    ids = tokenizer.encode("<s>\n<|user|>\na", add_special_tokens=False).ids
+    assert list(map(tokenizer.id_to_token, ids)) == ["<s>", "▁", "\n", "<|user|>", *after_role]
+
+
+@pytest.mark.parametrize(
     ("pre", "bos", "eos", "expected"),
     [
         ("gpt-2", None, None, [3]),

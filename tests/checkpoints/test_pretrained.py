@@ -141,8 +141,16 @@ def test_a_broken_file_is_named(tmp_path, file, content, message):
         open_checkpoint(str(tmp_path))
 
 
+def test_autogptq_names_its_file_after_its_settings(folder):
+    names = set(open_checkpoint(str(folder)).tensors)
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
+    assert set(open_checkpoint(str(folder)).tensors) == names
+
+
 def test_a_pickle_is_refused(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    (folder / "2_Dense").mkdir()
+    (folder / "2_Dense/model.safetensors").touch()
     with pytest.raises(CheckpointError, match=r"pickle \(pytorch_model.bin\).*save_pretrained"):
         open_checkpoint(str(folder))
 

@@ -36,9 +36,10 @@ def assert_expected(tensors):
 @pytest.mark.parametrize("name", sorted(SAMPLES))
 def test_equals_what_the_formats_library_packed(folder, name):
     tensors = open_sample(folder, name)
-    assert set(tensors) == {"layer.weight", "expected"}
+    assert set(tensors) - {"layer.bias"} == {"layer.weight", "expected"}
     assert tensors["layer.weight"].shape == tensors["expected"].shape
-    assert tensors["layer.weight"].nbytes < tensors["expected"].nbytes / 3
+    bits = 8 * tensors["layer.weight"].nbytes / tensors["expected"].read().size
+    assert bits == 16 if "fp8" in name else 4 <= bits < 10
     assert_expected(tensors)
 
 
@@ -97,9 +98,11 @@ def test_early_gptq_has_its_own_config_file_and_no_group_index(folder):
     assert_expected(open_checkpoint(str(folder)).tensors)
 
 
-def test_a_real_bias_is_kept(folder):
-    tensors = open_sample(folder, "gptq-4", {"bias": lambda zeros: zeros + 2})
-    assert tensors["layer.bias"].read().tolist() == [2] * 32
+@pytest.mark.parametrize("value", [0, 2])
+def test_a_bias_is_kept(folder, value):
+    """A Qwen model under Llama's config has an output bias of zeros, which must be there."""
+    tensors = open_sample(folder, "gptq-4", {"bias": lambda zeros: zeros + value})
+    assert tensors["layer.bias"].read().tolist() == [value] * 32
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,25 @@ def test_settings_act_as_in_transformers(folder, files):
     assert_same_as_transformers(str(folder))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_lower_case": False},
+        {"do_lower_case": True, "strip_accents": False},
+        {"tokenize_chinese_chars": False},
+    ],
+    ids=str,
+)
+def test_berts_settings_win_over_its_tokenizer_file(folder, settings):
+    from transformers import AutoTokenizer, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "Café", "café", "cafe", "世界", *"世界"]
+    BertTokenizer({word: id for id, word in enumerate(words)}).save_pretrained(folder)
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"} | settings)
+    ours = open_checkpoint(str(folder)).text.tokenizer
+    assert ours.encode("Café 世界").ids == AutoTokenizer.from_pretrained(folder).encode("Café 世界")
+
+
 def test_config_ids_stand_in_for_unnamed_tokens(folder):
     (folder / "tokenizer_config.json").unlink()
     special_tokens = open_checkpoint(str(folder)).text.special_tokens

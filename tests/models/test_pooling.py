@@ -156,6 +156,16 @@ def test_the_old_spellings(bert):
     np.testing.assert_allclose(embed(bert), expected, atol=2e-3)
 
 
+def test_an_embedder_that_needs_its_own_code_is_refused(family, tmp_path):
+    """Such code usually makes a decoder bidirectional, and the config does not say so."""
+    config = CONFIGS["qwen2"] | {"auto_map": {"AutoModel": "modeling_qwen.Qwen2Model"}}
+    save(family("qwen2")[0], tmp_path, config)
+    assert describe(tmp_path).task == "generate"
+    write_modules(tmp_path, Pooling={"pooling_mode": "mean"})
+    with pytest.raises(CheckpointError, match=r"modeling_qwen\.Qwen2Model.*remove 'auto_map'"):
+        describe(tmp_path)
+
+
 IDENTITY = "torch.nn.modules.linear.Identity"
 
 

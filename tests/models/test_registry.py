@@ -22,7 +22,7 @@ from tests.support.small_models import CONFIG, write_folder, write_json
 from tokenmill import LLM
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.sections import Shard
-from tokenmill.errors import CheckpointError
+from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models.registry import describe_model
 
 
@@ -85,6 +85,30 @@ def test_an_unknown_rotary_scaling_is_an_error(tmp_path, section, rope, complain
     write_folder(tmp_path, **{section: rope})
     with pytest.raises(CheckpointError, match=complaint):
         LLM(tmp_path)
+
+
+def test_a_bias_without_a_place_is_refused_unless_it_is_zero(tmp_path):
+    def write(value):
+        bias = {"model.layers.0.mlp.up_proj.bias": np.full(32, value, np.float16)}
+        return write_llama(tmp_path / str(value), llama_tensors(CONFIG) | bias, **CONFIG)
+
+    plain = write_llama(tmp_path / "plain", llama_tensors(CONFIG), **CONFIG)
+    assert (our_logprobs(write(0)) == our_logprobs(plain)).all()
+    with pytest.raises(CheckpointError, match=r"no place for .*up_proj\.bias"):
+        LLM(write(1))
+
+
+def test_dual_chunk_attention_limits_the_context_to_one_chunk(tmp_path):
+    chunks = {"chunk_size": 512, "local_size": 16, "original_max_position_embeddings": 512}
+    write_json(tmp_path / "config.json", CONFIGS["qwen3"] | {"dual_chunk_attention_config": chunks})
+    assert describe_model(open_checkpoint(str(tmp_path), None, "dummy")).context_length == 512
+
+
+def test_a_model_too_large_for_memory_is_told_what_quantization_needs(tmp_path):
+    huge = {"hidden_size": 2**20, "intermediate_size": 2**20, "num_attention_heads": 2**13}
+    write_json(tmp_path / "config.json", CONFIGS["llama"] | huge)
+    with pytest.raises(ConfigError, match=r"need about 20,4\d\d.*'int8' would need 10,.*'int4'"):
+        LLM(tmp_path, load_format="dummy")
 
 
 def write_heads(folder, tied, **tables):

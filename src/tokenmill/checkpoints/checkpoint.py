@@ -59,6 +59,7 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     nbytes: int
+    """In the file, or in memory if that is more: a format that no kernel takes is widened."""
     read: Callable[[], FloatArray | QuantizedMatrix]
     """The memory behind the result, mapped pages included, is released when it is dropped."""
     narrow: Callable[[range], "StoredTensor | None"] = lambda rows: None

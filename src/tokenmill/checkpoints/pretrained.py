@@ -13,6 +13,7 @@ from tokenmill.errors import CheckpointError
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_AUTOGPTQ = "gptq_model-"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -102,11 +103,13 @@ def _weight_files(source: Source) -> dict[str, list[str]]:
         return {_SINGLE: []}
     if _INDEX in source.files:
         return _indexed_files(source)
-    found = sorted(file for file in source.files if file.endswith(".safetensors"))
+    top = sorted(file for file in source.files if "/" not in file)
+    found = [file for file in top if file.endswith(".safetensors")]
+    if len(found) == 1 and found[0].startswith(_AUTOGPTQ):
+        return {found[0]: []}
     if found:
         raise CheckpointError(f"{source.name} has {found[0]}, but neither {_SINGLE} nor {_INDEX}.")
-    pickles = sorted(file for file in source.files if file.endswith(_PICKLES))
-    if pickles := [file for file in pickles if file != "training_args.bin"]:
+    if pickles := [file for file in top if file.endswith(_PICKLES) and file != "training_args.bin"]:
         raise CheckpointError(
             f"{source.name} has its weights only as a pickle ({pickles[0]}), which can run code "
             "and is never loaded. If you trust it, load it with Transformers and call "

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.normalizers import BertNormalizer
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.checkpoints.files import read_object, read_text
@@ -25,6 +26,12 @@ _STANDARD_NAMES: JsonObject = {
     f"{role}_token": None for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 }
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
@@ -38,6 +45,7 @@ def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
     known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     settings = _read_settings(folder, names, known)
+    _adjust_normalizer(tokenizer, settings)
     if added := _declared_tokens(settings, known):
         tokenizer.add_tokens(added)
     tokenizer.encode_special_tokens = settings.get("split_special_tokens") is True
@@ -83,6 +91,15 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
+
+
+def _adjust_normalizer(tokenizer: Tokenizer, settings: JsonObject) -> None:
+    """BERT's tokenizer classes let their settings overrule the file, and models are tuned so."""
+    normalizer = tokenizer.normalizer
+    if isinstance(normalizer, BertNormalizer) and settings.get("tokenizer_class") not in _GENERIC:
+        for key, attribute in _BERT_SETTINGS.items():
+            if isinstance(value := settings.get(key), bool):
+                setattr(normalizer, attribute, value)
 
 
 def _token(value: Json) -> AddedToken | None:

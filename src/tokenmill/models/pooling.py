@@ -34,6 +34,12 @@ _INNER = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-ro
 
 def embedder(checkpoint: Checkpoint, stack: DecoderSpec | EncoderSpec) -> Transformer:
     """Without modules.json, an encoder gives its mean, and a decoder its last token's direction."""
+    if code := Settings(checkpoint.name, checkpoint.config).section("auto_map").get("AutoModel"):
+        raise CheckpointError(
+            f"{checkpoint.name} embeds with code of its own ({code}), which is never run, and "
+            "which may attend in both directions. If it computes what Transformers does, remove "
+            "'auto_map' from a copy of its config.json."
+        )
     modules, width = read_modules(checkpoint), stack.embedding.tokens.shape[1]
     if not modules:
         decodes = isinstance(stack, DecoderSpec)

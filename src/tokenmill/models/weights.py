@@ -85,7 +85,8 @@ class Weights:
     def _bias(self, module: str, width: int, expected: bool) -> StoredTensor | None:
         if expected:
             return self.tensor(f"{module}.bias", width)
-        if stray := self._find(f"{module}.bias"):
+        # AutoGPTQ wrote a bias of zeros for every layer that has none.
+        if (stray := self._find(f"{module}.bias")) and stray.read_float32().any():
             raise CheckpointError(
                 f"{self.checkpoint.name}: this architecture and config have no place for "
                 f"{stray.name!r}"

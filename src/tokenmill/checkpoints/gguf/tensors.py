@@ -1,5 +1,6 @@
 """GGUF tensors under the names, and in the row order, that Transformers gives them."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -48,7 +49,8 @@ def _stored(name: str, entry: Entry, paired_heads: int = 0) -> StoredTensor:
         return _stored(name, part, paired_heads and len(rows) // unit)
 
     read = partial(read_entry, entry, paired_heads)
-    return StoredTensor(name, entry.shape, entry.nbytes, read, narrow)
+    nbytes = 2 * math.prod(entry.shape) if entry.type.expands else entry.nbytes
+    return StoredTensor(name, entry.shape, nbytes, read, narrow)
 
 
 def present(entry: Entry, settings: Settings, family: Family) -> Iterator[StoredTensor]:

@@ -1,6 +1,7 @@
 """A GGUF file's vocabulary, rebuilt as the tokenizer that it was converted from."""
 
 import logging
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -104,9 +105,15 @@ def load_vocabulary(metadata: Metadata) -> tuple[TextAssets, frozenset[int]]:
 
     whole = {_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED}
     added = [id for id in range(size) if kinds[id] in whole]
+    strips = model == "llama" and _is_phi3(metadata)
     tokenizer.add_tokens(
         [
-            AddedToken(tokens[id], special=kinds[id] != _Kind.USER_DEFINED, normalized=False)
+            AddedToken(
+                tokens[id],
+                special=kinds[id] != _Kind.USER_DEFINED,
+                normalized=False,
+                rstrip=strips and tokens[id] not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for id in added
         ]
     )
@@ -115,6 +122,12 @@ def load_vocabulary(metadata: Metadata) -> tuple[TextAssets, frozenset[int]]:
     endings = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
     endings.update(id for id in added if tokens[id] in _ENDINGS)
     return TextAssets(tokenizer, special_tokens, _templates(metadata)), frozenset(endings)
+
+
+def _is_phi3(metadata: Metadata) -> bool:
+    """Its added tokens swallow the white space after them, which GGUF does not record."""
+    names = (metadata.get(f"general.{key}", str) or "" for key in ("architecture", "name"))
+    return any(re.search(r"\bphi[- _]?3", name, re.IGNORECASE) for name in names)
 
 
 def _declared_ids(metadata: Metadata, size: int) -> dict[str, int]:

@@ -86,7 +86,9 @@ def byte_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
         values *= scales if grid.shape[1] == 1 else scales.take(grid.groups(), axis=1)
         return values
 
-    return layer.weight(rows, columns, read_integers if weight.dtype == "I8" else read_floats)
+    if weight.dtype == "I8":
+        return layer.weight(rows, columns, read_integers)
+    return layer.weight(rows, columns, read_floats, least_bits=16)
 
 
 def _byte_stack(layer: Layer, spans: Collection[int]) -> StoredTensor:

@@ -42,10 +42,15 @@ class Layer:
         raise self.error(f"has {count} scales for {size} weights, against its quantization_config")
 
     def weight(
-        self, rows: int, columns: int, read: Callable[[slice], FloatArray | QuantizedMatrix]
+        self,
+        rows: int,
+        columns: int,
+        read: Callable[[slice], FloatArray | QuantizedMatrix],
+        least_bits: int = 4,
     ) -> StoredTensor:
-        """`read` unpacks some of the rows."""
-        nbytes = sum(entry.nbytes for role, entry in self.parts.items() if role != "bias")
+        """`read` unpacks some of the rows. In memory, a weight takes at least `least_bits`."""
+        stored = sum(entry.nbytes for role, entry in self.parts.items() if role != "bias")
+        nbytes = max(stored, rows * columns * least_bits // 8)
 
         def part(span: range) -> StoredTensor:
             return StoredTensor(

@@ -140,8 +140,6 @@ def _present(
             tensors += [entry.stored() for entry in layer.parts.values()]
             continue
         tensors.append(readers[coded[0]](layer))
-        # AutoGPTQ wrote a bias of zeros for every layer that has none.
-        bias = layer.parts.get("bias")
-        if bias and (coded[0] != "qweight" or bias.read().any()):
+        if bias := layer.parts.get("bias"):
             tensors.append(bias.stored())
     return {tensor.name: tensor for tensor in tensors}

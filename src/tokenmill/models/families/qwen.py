@@ -1,9 +1,11 @@
 """Qwen2 and 2.5 have biases on queries, keys and values. Qwen3 has norms on queries and keys."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from tokenmill.backends.specs import ExpertsSpec, MlpSpec
 from tokenmill.config.json import JsonObject
+from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.experts import read_experts
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.weights import Weights
@@ -19,6 +21,13 @@ class _Qwen(Llama):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
+
+    def stack(self) -> DecoderSpec:
+        # Within its first chunk, dual chunk attention is plain attention.
+        stack, chunks = super().stack(), self.config.section("dual_chunk_attention_config")
+        keys = ("chunk_size", "original_max_position_embeddings")
+        limit = min(chunks.count(key, stack.context_length) for key in keys)
+        return replace(stack, context_length=min(stack.context_length, limit))
 
     def window(self, index: int) -> int | None:
         if not self.config.flag("use_sliding_window"):

@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch import Tensor, fx
+from torch._dynamo.eval_frame import remove_from_cache
 
 from tokenmill.backends.torch.compilation.graphs import Compiled
 
@@ -107,7 +108,7 @@ def _compile(
 
     # Dynamo never lets go of a backend or of those results, and both lead to the weights.
     weakref.finalize(call, held.clear).atexit = False
-    weakref.finalize(call, torch._dynamo.reset_code, entry.__code__).atexit = False
+    weakref.finalize(call, remove_from_cache, entry.__code__).atexit = False
     return call
 
 

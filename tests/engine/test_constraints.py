@@ -1,13 +1,17 @@
+import copy
+import random
 import weakref
 
 import pytest
 
+from tests.support.constraints import EOS, allowed, builder, encode
+from tokenmill import StructuredOutputsParams
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.constraints import Constraints
 from tokenmill.engine.startup import start_engine
 from tokenmill.grammar.constraint import ConstraintError, mask_of
-from tokenmill.messages.request import EngineRequest
+from tokenmill.messages.request import EngineOutput, EngineRequest
 from tokenmill.messages.step import Span, StepPlan
 
 
@@ -26,8 +30,8 @@ class Counting:
         assert token_id == self.next
         self.next += 1
 
-    def rollback(self, count):
-        self.next -= count
+    def fork(self):
+        return copy.copy(self)
 
 
 @pytest.fixture
@@ -82,13 +86,64 @@ def test_a_constraint_is_dropped_with_its_sequence(engine, end):
 
 
 @pytest.mark.parametrize(
-    ("drafts", "allowed"),
+    ("drafts", "allows"),
     [((100,), [100, 101]), ((100, 7, 102), [100, 101]), ((100, 101, 102, 103), [100, 101, 102])],
 )
-def test_masks_follow_drafts_up_to_a_wrong_one_or_a_dead_end(drafts, allowed):
+def test_masks_follow_drafts_up_to_a_wrong_one_or_a_dead_end(drafts, allows):
     constraints, constraint = Constraints(), Counting(end=103)
     constraints.add(0, constraint)
     span = Span(0, 5, 6 + len(drafts), (), range(0), True, drafts=drafts)
     masks = constraints.restrict(StepPlan(spans=(span,))).masks[0]
-    assert [mask.tobytes() for mask in masks] == [mask_of([t], 49152).tobytes() for t in allowed]
+    assert [mask.tobytes() for mask in masks] == [mask_of([t], 49152).tobytes() for t in allows]
     assert constraint.next == 100
+
+
+def test_a_rejected_draft_does_not_lend_its_mask_to_another_branch():
+    params = StructuredOutputsParams(grammar='start: "a" /[x-z]+/ "1" | "b" /[x-z]+/ "2"')
+    constraints, constraint = Constraints(), builder().build(params)
+    constraints.add(0, constraint)
+    span = Span(0, 0, 1, (), range(0), True, drafts=tuple(encode("ax")))
+    constraints.restrict(StepPlan(spans=(span,)))
+    constraints.advance([EngineOutput(0, tuple(encode("bx")), (), (), 0, None)], pytest.fail)
+    assert set(encode("12")) & set(allowed(constraint)) == set(encode("2"))
+
+
+def walk(constraint, rng, length):
+    """Random tokens, each with the mask that it was drawn from."""
+    steps = []
+    while len(steps) < length and (not steps or steps[-1][0] != EOS):
+        steps.append((int(rng.choice(allowed(constraint)[:9])), constraint.mask().tobytes()))
+        constraint.advance(steps[-1][0])
+    return steps
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: word "X" word\nword[max_tokens=3]: /[a-z ]*/',
+        'start: word "X" word\nword[suffix=","]: /[a-c,]*/',
+        'start: /[a-c]{1,3}/ ", and then " (/[0-9]/ "é!" | <[1]>) start?',
+    ],
+)
+@pytest.mark.parametrize("bad_words", [None, ["a b"]])
+def test_drafts_that_go_astray_leave_no_trace_in_a_grammar(grammar, bad_words):
+    def build(*token_ids):
+        constraint = builder().build(StructuredOutputsParams(grammar=grammar), None, bad_words)
+        for token_id in token_ids:
+            constraint.advance(token_id)
+        return constraint
+
+    for rng in map(random.Random, range(6)):
+        token_ids, expected = zip(*walk(build(), rng, 12), strict=True)
+        constraints, done = Constraints(), 0
+        constraints.add(0, build())
+        while done < len(token_ids):
+            right = token_ids[done:-1][: rng.randrange(3)]
+            wrong = walk(build(*token_ids[:done], *right), rng, 3)
+            span = Span(0, 0, 1, (), range(0), True, drafts=(*right, *(t for t, _ in wrong)))
+            masks = constraints.restrict(StepPlan(spans=(span,))).masks[0]
+            drawn = token_ids[done : done + len(right) + 1]
+            for position, mask in enumerate(masks[: len(drawn)], done):
+                assert mask.tobytes() == expected[position]
+            constraints.advance([EngineOutput(0, drawn, (), (), 0, None)], abort=pytest.fail)
+            done += len(drawn)

@@ -96,29 +96,17 @@ def test_long_chains_of_rules_do_not_overflow_the_stack(vocabulary):
         chain(100_000)
 
 
-def test_rollback_restores_each_earlier_mask():
+def test_a_fork_goes_on_alike_and_alone():
     constraint = builder().build(StructuredOutputsParams(json_object=True), bad_words=["a b"])
-    token_ids, masks = [*encode('{"a": [1, "é"]}'), EOS, EOS], []
-    for token_id in token_ids:
-        masks.append(constraint.mask())
+    for token_id in [*encode('{"a": [1, "é"]}'), EOS, EOS]:
+        before, fork, spoilt = constraint.mask(), constraint.fork(), constraint.fork()
+        assert (fork.mask() == before).all()
+        fork.advance(token_id)
+        with pytest.raises(ConstraintError):
+            spoilt.advance(1)
+        assert (constraint.mask() == before).all()
         constraint.advance(token_id)
-    for count in (0, 1, 3, len(token_ids)):
-        constraint.rollback(count)
-        for position in range(len(token_ids) - count, len(token_ids)):
-            assert (constraint.mask() == masks[position]).all()
-            constraint.advance(token_ids[position])
-
-
-def test_rollback_recovers_from_a_token_that_the_grammar_refused():
-    constraint = builder().build(StructuredOutputsParams(regex="[0-9]{3}"), bad_words=["a b"])
-    one, two, letter = encode("12x")
-    constraint.advance(one)
-    before = constraint.mask()
-    constraint.advance(two)
-    with pytest.raises(ConstraintError):
-        constraint.advance(letter)
-    constraint.rollback(1)
-    assert (constraint.mask() == before).all()
+        assert (constraint.mask() == fork.mask()).all()
 
 
 def test_masks_cover_the_models_vocabulary_and_free_text_has_no_control_tokens():

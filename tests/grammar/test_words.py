@@ -17,9 +17,11 @@ def test_a_mask_has_one_bit_per_token():
 @given(st.lists(st.lists(TOKENS, min_size=1, max_size=3)), st.lists(TOKENS), st.lists(TOKENS))
 def test_bad_words_forbid_the_tokens_that_complete_them(words, reply, drafts):
     constraint = BadWords(words, 40)
-    for token_id in reply + drafts:
+    for token_id in reply:
         constraint.advance(token_id)
-    constraint.rollback(len(drafts))
+    fork = constraint.fork()
+    for token_id in drafts:
+        fork.advance(token_id)
     expected = [t for t in range(40) if not any([*reply, t][-len(w) :] == w for w in words)]
     assert allowed(constraint).tolist() == expected
 
@@ -28,8 +30,8 @@ def test_an_intersection_names_its_parts_at_a_dead_end():
     words = BadWords([[1, 1], [1, 2], [3]], 40)
     both = Intersection([("allowed", AllowedTokens([1, 2, 3], 40)), ("bad", words)])
     assert allowed(both).tolist() == [1, 2]
-    both.advance(1)
+    fork = both.fork()
+    fork.advance(1)
     with pytest.raises(ConstraintError, match="allowed and bad"):
-        both.mask()
-    both.rollback(1)
+        fork.mask()
     assert allowed(both).tolist() == [1, 2]

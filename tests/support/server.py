@@ -1,6 +1,7 @@
 """A real server on loopback, in a thread of the test process so that tests can see its engine."""
 
 import contextlib
+import copy
 import dataclasses
 import http.client
 import json
@@ -97,8 +98,8 @@ class _Script:
     def advance(self, token_id):
         self._position += 1
 
-    def rollback(self, count):
-        self._position -= count
+    def fork(self):
+        return copy.copy(self)
 
 
 @contextlib.contextmanager

@@ -62,15 +62,12 @@ def _masks_along(
     constraint: TokenConstraint, first: TokenMask, drafts: Sequence[int]
 ) -> tuple[TokenMask, ...]:
     """The mask before the drafts and after each, as far as they are allowed and lead on."""
-    if not drafts:
-        return (first,)
-    masks, num_taken = [first], 0
+    masks, scout = [first], None
     with contextlib.suppress(ConstraintError):
         for token in drafts:
             if not int(masks[-1][token // 32]) >> token % 32 & 1:
                 break
-            constraint.advance(token)
-            num_taken += 1
-            masks.append(constraint.mask())
-    constraint.rollback(num_taken)
+            scout = scout or constraint.fork()
+            scout.advance(token)
+            masks.append(scout.mask())
     return tuple(masks)

@@ -8,7 +8,8 @@ class CompletenessCheck:
     """Replays a reply through its own copy of the grammar, as far as each question needs."""
 
     def __init__(self, grammar: TokenConstraint, token_bytes: TokenBytes, end_token: int) -> None:
-        self._grammar = grammar
+        self._start = grammar
+        self._grammar = grammar.fork()
         self._bytes = token_bytes
         self._end_token = end_token
         self._token_ids: list[int] = []
@@ -29,26 +30,19 @@ class CompletenessCheck:
         # A cut within a token leaves its first bytes, which are replayed one at a time.
         leftover = self._bytes[self._token_ids[whole]][:-num_bytes] if num_bytes < 0 else b""
         try:
-            self._replay(whole)
-            return self._accepts([*map(self._bytes.token_of_byte, leftover), self._end_token])
-        except ConstraintError:
-            return False
-
-    def _replay(self, count: int) -> None:
-        if count < self._replayed:
-            self._grammar.rollback(self._replayed - count)
-        for token_id in self._token_ids[self._replayed : count]:
-            self._grammar.advance(token_id)
-        self._replayed = count
-
-    def _accepts(self, token_ids: list[int | None]) -> bool:
-        taken = 0
-        try:
-            for token_id in token_ids:
+            ending = self._after(whole)
+            for token_id in (*map(self._bytes.token_of_byte, leftover), self._end_token):
                 if token_id is None:
                     return False
-                self._grammar.advance(token_id)
-                taken += 1
-            return True
-        finally:
-            self._grammar.rollback(taken)
+                ending.advance(token_id)
+        except ConstraintError:
+            return False
+        return True
+
+    def _after(self, count: int) -> TokenConstraint:
+        if count < self._replayed:
+            self._grammar, self._replayed = self._start.fork(), 0
+        for token_id in self._token_ids[self._replayed : count]:
+            self._replayed += 1
+            self._grammar.advance(token_id)
+        return self._grammar.fork()

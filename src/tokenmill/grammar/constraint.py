@@ -22,10 +22,10 @@ class TokenConstraint(Protocol):
         """
 
     def advance(self, token_id: int) -> None:
-        """Append a token that the mask allowed. If it raises `ConstraintError`, none was added."""
+        """Append a token that the mask allowed. After a `ConstraintError`, it is of no more use."""
 
-    def rollback(self, count: int) -> None:
-        """Take back the last `count` tokens, such as drafts, even if `mask` raised after them."""
+    def fork(self) -> "TokenConstraint":
+        """One that goes its own way from here, such as along drafts, and leaves this one as is."""
 
 
 def mask_of(token_ids: Collection[int], vocab_size: int) -> TokenMask:
@@ -51,14 +51,8 @@ class Intersection:
         return mask
 
     def advance(self, token_id: int) -> None:
-        for index, part in enumerate(self._parts):
-            try:
-                part.advance(token_id)
-            except ConstraintError:
-                for earlier in self._parts[:index]:
-                    earlier.rollback(1)
-                raise
-
-    def rollback(self, count: int) -> None:
         for part in self._parts:
-            part.rollback(count)
+            part.advance(token_id)
+
+    def fork(self) -> "Intersection":
+        return Intersection(list(zip(self._names, (p.fork() for p in self._parts), strict=True)))

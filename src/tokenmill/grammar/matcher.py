@@ -46,16 +46,16 @@ class GrammarConstraint:
     After an end token only end tokens follow, which matters when the request ignores them.
     """
 
-    def __init__(self, start: LLMatcher, ends: TokenMask, others: TokenMask) -> None:
-        self._start = start
+    def __init__(
+        self, start: LLMatcher, ends: TokenMask, others: TokenMask, has_ended: bool = False
+    ) -> None:
         self._matcher = start.deep_copy()
-        self._consumed: list[int] = []
         self._ends = ends
         self._others = others
-        self._num_ends = 0
+        self._has_ended = has_ended
 
     def mask(self) -> TokenMask:
-        if self._num_ends:
+        if self._has_ended:
             return self._ends
         words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(self._ends))
         self._check()
@@ -70,21 +70,15 @@ class GrammarConstraint:
         if not int(self._ends[token_id // 32]) >> token_id % 32 & 1:
             self._matcher.consume_token(token_id)
             self._check()
-            self._consumed.append(token_id)
         elif self._matcher.is_accepting():
-            self._num_ends += 1
+            self._has_ended = True
         else:
             raise ConstraintError("a stop token came before the end of the grammar")
 
-    def rollback(self, count: int) -> None:
-        ends = min(count, self._num_ends)
-        self._num_ends -= ends
-        del self._consumed[len(self._consumed) - (count - ends) :]
-        if self._matcher.is_error():  # A matcher never leaves that state.
-            self._matcher = self._start.deep_copy()
-            self._matcher.consume_tokens(self._consumed)
-        elif count > ends:
-            self._matcher.rollback(count - ends)
+    def fork(self) -> "GrammarConstraint":
+        """llguidance's own rollback is no substitute: it refuses `stop=` and `max_tokens=`, and
+        keeps a cached mask that another branch of the grammar can then be given."""
+        return GrammarConstraint(self._matcher, self._ends, self._others, self._has_ended)
 
     def _check(self) -> None:
         if self._matcher.is_error():

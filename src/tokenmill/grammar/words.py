@@ -1,5 +1,6 @@
 """Constraints that are lists of tokens: `allowed_token_ids` and `bad_words`."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
@@ -21,8 +22,8 @@ class AllowedTokens:
     def advance(self, token_id: int) -> None:
         pass
 
-    def rollback(self, count: int) -> None:
-        pass
+    def fork(self) -> "AllowedTokens":
+        return self
 
 
 class BadWords:
@@ -36,19 +37,20 @@ class BadWords:
         self._usual = mask_of(range(vocab_size), vocab_size) & ~always
         self._endings = dict(endings)
         self._lengths = sorted({len(beginning) for beginning in endings})
-        self._reply: list[int] = []
+        self._recent: tuple[int, ...] = ()
 
     def mask(self) -> TokenMask:
         mask = self._usual.copy()
         for length in self._lengths:
-            for token_id in self._endings.get(tuple(self._reply[-length:]), ()):
+            for token_id in self._endings.get(self._recent[-length:], ()):
                 mask[token_id // 32] &= ~np.uint32(1 << token_id % 32)
         if not mask.any():
             raise ConstraintError("bad_words forbids every token")
         return mask
 
     def advance(self, token_id: int) -> None:
-        self._reply.append(token_id)
+        if self._lengths:
+            self._recent = (*self._recent, token_id)[-self._lengths[-1] :]
 
-    def rollback(self, count: int) -> None:
-        del self._reply[len(self._reply) - count :]
+    def fork(self) -> "BadWords":
+        return copy.copy(self)

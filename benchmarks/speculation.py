@@ -15,8 +15,8 @@ from typing import Literal, TypeAlias, assert_never
 import cyclopts
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.bench import gsm8k
 from tokenmill.bench.datasets import read_samples
+from tokenmill.bench.gsm8k import read_problems
 from tokenmill.config.args import Quantization
 
 CaseName: TypeAlias = Literal["edit", "gsm8k", "mt-bench", "unpredictable", "crowd"]
@@ -43,7 +43,7 @@ class Case:
 
 def build(name: CaseName, mt_bench: Path, problems: Path, count: int) -> Case:
     samples = read_samples(mt_bench, "mt-bench")
-    questions = [samples[11 * index % len(samples)].prompt for index in range(32)]
+    questions = [str(samples[11 * index % len(samples)].prompt) for index in range(32)]
     greedy = SamplingParams(temperature=0, max_tokens=192)
     match name:
         case "edit":
@@ -55,7 +55,7 @@ def build(name: CaseName, mt_bench: Path, problems: Path, count: int) -> Case:
             ]
             return Case([[edit] for edit in edits], SamplingParams(temperature=0, max_tokens=256))
         case "gsm8k":
-            return Case([[p.question] for p in gsm8k.read_problems(problems)[:count]], greedy)
+            return Case([[p.question] for p in read_problems(problems)[:count]], greedy)
         case "mt-bench":
             return Case([[question] for question in questions[:count]], greedy)
         case "unpredictable":

@@ -21,13 +21,17 @@ class Rig:
         config = SchedulerConfig(StepLimits(seqs, tokens, rows), blocks, caching, policy, 4, **more)
         self.scheduler, self.worker = Scheduler(config, store), FakeWorker(config, store=store)
         self.outputs: list[EngineOutput] = []
+        self.drafts: tuple[int, ...] = ()
+        """What every draw comes with."""
 
     def add(self, request_id: int, prompt: Iterable[int], max_tokens: int = 1, **options) -> None:
         self.scheduler.add(EngineRequest(request_id, tuple(prompt), max_tokens, **options))
 
     def step(self) -> list[tuple[int, int, int]]:
         self.plan = plan = self.scheduler.schedule()
-        self.outputs += self.scheduler.commit(plan, self.worker.execute(plan))
+        result = self.worker.execute(plan)
+        spans = tuple(s._replace(drafts=self.drafts * bool(s.token_ids)) for s in result.spans)
+        self.outputs += self.scheduler.commit(plan, result._replace(spans=spans))
         return [span[:3] for span in plan.spans]
 
     def drain(self) -> list[int]:
@@ -194,6 +198,26 @@ def test_blocks_that_leave_a_window_are_freed() -> None:
     rig = Rig(tokens=8, blocks=6, rules=CacheRules((9,)))
     rig.add(0, range(100), max_tokens=100)
     assert (rig.drain(), rig.scheduler.stats().num_preemptions) == ([0], 0)
+
+
+def test_drafts_keep_no_blocks_that_have_left_a_window() -> None:
+    rig = Rig(tokens=8, rules=CacheRules((9,)))
+    rig.drafts = (1,) * 7
+    rig.add(0, range(5), max_tokens=100)
+    while rig.step():
+        assert rig.scheduler.stats().num_free_blocks >= 64 - 6
+
+
+def test_drafts_keep_nobody_waiting() -> None:
+    rig = Rig(rows=8)
+    rig.drafts = (1,) * 7
+    rig.add(0, range(5), max_tokens=100)
+    rig.step()
+    rig.add(1, [7, 8])
+    rig.add(2, [9])
+    assert rig.step() == [(0, 5, 11), (1, 0, 2), (2, 0, 1)]
+    rig.step()
+    assert len(rig.plan.spans[0].drafts) == 7
 
 
 def test_groups_with_and_without_a_window_share_the_pool() -> None:

@@ -39,6 +39,8 @@ def test_no_bit_changes_and_every_kind_of_request_gains(tiny_model, expected, me
             assert llm.stats().num_draft_tokens > before.num_draft_tokens, request
         assert bits(llm, mixed_requests()) == expected
         stats = llm.stats()
+        llm.reset_prefix_cache()
+        assert llm.stats() == stats
     assert 20 < stats.num_accepted_tokens < stats.num_draft_tokens <= 4 * stats.num_drafts
     assert stats.num_free_blocks == stats.num_blocks
 

@@ -1,6 +1,6 @@
 """The step loop: schedule, execute, commit."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 
 from tokenmill.config.sections import EngineConfig
@@ -22,7 +22,8 @@ class EngineCore:
         self.config = config
         self._executor = executor
         self._connector = connector
-        self._scheduler = Scheduler(config.scheduler, connector)
+        self._totals: Counter[str] = Counter()
+        self._scheduler = Scheduler(config.scheduler, connector, self._totals)
         self._constraints = Constraints()
         self._in_flight: deque[StepPlan] = deque()
 
@@ -55,7 +56,7 @@ class EngineCore:
         self._executor.check()
 
     def reset(self) -> None:
-        self._scheduler = Scheduler(self.config.scheduler, self._connector)
+        self._scheduler = Scheduler(self.config.scheduler, self._connector, self._totals)
         self._constraints = Constraints()
         self._in_flight.clear()
         self._executor.reset()

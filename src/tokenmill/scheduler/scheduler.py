@@ -53,9 +53,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, config: SchedulerConfig, connector: SchedulerConnector | None = None
+        self,
+        config: SchedulerConfig,
+        connector: SchedulerConnector | None = None,
+        totals: Counter[str] | None = None,
     ) -> None:
+        """`totals` is where it counts, for a caller whose counts must outlive the scheduler."""
         self._config = config
+        self._totals = Counter[str]() if totals is None else totals
         limits = config.limits
         # No more may run than can each have a position and a row of logits.
         self._max_running = min(
@@ -64,7 +69,7 @@ class Scheduler:
         self._long_after = config.rules.long_after or 2**31
         self._cache = PagedCache(config)
         self._slots = AdapterSlots(config.num_adapter_slots)
-        self._transfers = connector and Transfers(config, self._cache, connector)
+        self._transfers = connector and Transfers(config, self._cache, connector, self._totals)
         self._states: dict[RequestId, RequestState] = {}
         self._waiting = WaitingQueue()
         self._running: list[RequestState] = []
@@ -74,7 +79,6 @@ class Scheduler:
         self._releases: list[RequestId] = []
         """Requests that the workers still hold and must drop in the next plan."""
         self._arrivals = itertools.count()
-        self._totals: Counter[str] = Counter()
 
     @property
     def has_work(self) -> bool:
@@ -91,7 +95,7 @@ class Scheduler:
             num_preemptions=totals["preemptions"],
             prefix_cache_queries=totals["queries"],
             prefix_cache_hits=totals["hits"],
-            num_transferred_tokens=self._transfers.num_loaded_tokens if self._transfers else 0,
+            num_transferred_tokens=totals["loaded"],
             num_drafts=totals["drafts"],
             num_draft_tokens=totals["drafted"],
             num_accepted_tokens=totals["accepted"],
@@ -221,7 +225,7 @@ class Scheduler:
         if unscored := run.unscored:
             end = min(end, unscored.start + step.logit_rows - spare)
             scored = range(unscored.start, min(end, unscored.stop)) or _NO_POSITIONS
-        if end > run.room and not self._make_room(state, run, end):
+        if end + len(run.drafts) > run.room and not self._make_room(state, run, end):
             return
         drafts = run.drafts and self._fit_drafts(state, run, step, spare)
         samples = end == length and (request.max_tokens > 0 or self._config.pools)
@@ -251,18 +255,19 @@ class Scheduler:
     ) -> tuple[int, ...]:
         """Those that cost no other request its place, and that could become part of the reply."""
         request, length = state.request, len(state.tokens)
+        # Whoever waits may be waiting for blocks, and so is left no more than half of the rows.
+        seats = min(self._max_running - len(self._running), self._config.limits.max_logit_rows // 2)
         count = min(
             len(run.drafts),
-            min(step.tokens, step.logit_rows) - spare - 1,
+            min(step.tokens, step.logit_rows) - spare - min(len(self._waiting), seats) - 1,
             len(request.prompt) + request.max_tokens - length - 1,
             len(run.drafts) if state.is_long else self._long_after - length,
         )
-        lacking = length + count > run.room and self._cache.count_lacking(
-            state, run, length + count
-        )
-        if lacking and lacking + spare * len(run.tables) > self._cache.pool.num_free:
-            count = max(0, run.room - length)
-        return run.drafts[:count]
+        if length + count > run.room:
+            lacking = self._cache.count_lacking(state, run, length + count)
+            if lacking + spare * len(run.tables) > self._cache.pool.num_free:
+                count = run.room - length
+        return run.drafts[: max(0, count)]
 
     def _admit(self, state: RequestState, step: _Step) -> bool:
         """Take the first in line out of it, if it can then run a while."""

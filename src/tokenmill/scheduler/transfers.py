@@ -5,7 +5,7 @@ as usual afterwards, so one that fails needs no repair.
 """
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -37,11 +37,16 @@ class _Flight:
 
 class Transfers:
     def __init__(
-        self, config: SchedulerConfig, cache: PagedCache, connector: SchedulerConnector
+        self,
+        config: SchedulerConfig,
+        cache: PagedCache,
+        connector: SchedulerConnector,
+        totals: Counter[str],
     ) -> None:
         self._config = config
         self._cache = cache
         self._connector = connector
+        self._totals = totals
         self._ids = map(TransferId, itertools.count())
         self._new: list[Transfer] = []
         self._flights: dict[TransferId, _Flight] = {}
@@ -51,7 +56,6 @@ class Transfers:
         self._held: deque[tuple[TransferId, EngineOutput]] = deque()
         """Last outputs, each with the latest save that it waits for."""
         self.num_waiters = 0
-        self.num_loaded_tokens = 0
 
     @property
     def has_work(self) -> bool:
@@ -137,6 +141,6 @@ class Transfers:
             self._load_of.pop(block_hash, None)
         pool.release(blocks)
         self._cache.release(flight.hits)
-        self.num_loaded_tokens += flight.num_arrived // len(flight.hits) * self._config.block_size
+        self._totals["loaded"] += flight.num_arrived // len(flight.hits) * self._config.block_size
         self.num_waiters -= len(flight.waiters)
         return flight.waiters

@@ -2,7 +2,6 @@
 
 import bisect
 import statistics
-from collections import deque
 
 _SAMPLES = 5
 _REFIT_EVERY = 8
@@ -17,32 +16,32 @@ class StepCosts:
     """
 
     def __init__(self) -> None:
-        self._samples: dict[int, deque[float]] = {}
+        self._samples: dict[int, tuple[float, ...]] = {}
         """Seconds, scaled to a rounded number of tokens."""
-        self._sizes: list[int] = []
-        self._seconds: list[float] = []
+        self._hull: list[tuple[int, float]] = []
+        """Sizes and their seconds, ascending."""
         self._num_steps = 0
 
     def record(self, num_tokens: int, seconds: float) -> None:
         spare_bits = max(0, num_tokens.bit_length() - _EXACT_BITS)
         size = num_tokens >> spare_bits << spare_bits
-        samples = self._samples.setdefault(size, deque(maxlen=_SAMPLES))
-        samples.append(seconds * size / num_tokens)
+        # The costs outlive an interrupt, so they are never left half updated.
+        scaled = seconds * size / num_tokens
+        samples = self._samples[size] = (*self._samples.get(size, ()), scaled)[-_SAMPLES:]
         self._num_steps += 1
         if len(samples) < _SAMPLES or self._num_steps % _REFIT_EVERY == 0:
             self._fit()
 
     def __call__(self, num_tokens: int) -> float:
         """0 before any step has run."""
-        sizes, seconds = self._sizes, self._seconds
-        right = bisect.bisect_left(sizes, num_tokens)
-        if not sizes:
+        hull = self._hull
+        if not hull:
             return 0.0
-        if right in (0, len(sizes)):  # Halfway between flat and proportional, until it is tried.
-            nearest = max(0, right - 1)
-            return seconds[nearest] * (1 + num_tokens / sizes[nearest]) / 2
-        share = (num_tokens - sizes[right - 1]) / (sizes[right] - sizes[right - 1])
-        return seconds[right - 1] + share * (seconds[right] - seconds[right - 1])
+        right = bisect.bisect_left(hull, (num_tokens,))
+        size, seconds = left = hull[max(0, right - 1)]
+        if right in (0, len(hull)):  # Halfway between flat and proportional, until it is tried.
+            return seconds * (1 + num_tokens / size) / 2
+        return seconds + (num_tokens - size) * _slope(left, hull[right])
 
     def is_untried(self, num_tokens: int) -> bool:
         """Whether this is a small size that has never run, whose estimate may be far too high."""
@@ -56,8 +55,7 @@ class StepCosts:
             while len(hull) > 1 and _slope(point, hull[-1]) >= _slope(hull[-1], hull[-2]):
                 hull.pop()
             hull.append(point)
-        self._sizes = [size for size, _ in reversed(hull)]
-        self._seconds = [cost for _, cost in reversed(hull)]
+        self._hull = hull[::-1]
 
 
 def _slope(left: tuple[int, float], right: tuple[int, float]) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.numpy import load_file
 from transformers import AutoModel, AutoModelForCausalLM
 
 from tests.support.families import (
@@ -18,6 +19,7 @@ from tests.support.families import (
 )
 from tests.support.packing import write_quantized
 from tokenmill import LoRARequest, SamplingParams
+from tokenmill.errors import InvalidRequestError
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:fan_in_fan_out", "ignore:The following alpha_pattern"
@@ -33,13 +35,13 @@ PATTERNS = {
 ONE_LAYER = {"target_modules": ["v_proj", "gate_proj"], "layers_to_transform": 1}
 
 
-def adapt(network, folder, **config):
+def adapt(network, folder, save_embedding_layers=False, **config):
     torch.manual_seed(0)
     adapted = get_peft_model(network, LoraConfig(r=8, lora_alpha=12, **config)).eval()
     for name, weight in adapted.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.1)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return adapted, LoRARequest("a", 1, str(folder))
 
 
@@ -75,6 +77,37 @@ def test_logprobs_match_peft(tmp_path, family, config, backend):
     with_adapter, without = ours(model, adapter, backend=backend)
     assert np.abs(with_adapter - expected).mean() < 0.01
     assert np.abs(without - base).mean() < 0.01
+
+
+@pytest.mark.filterwarnings(
+    "ignore:Setting `save_embedding_layers`", "ignore:.*tie_word_embeddings"
+)
+@pytest.mark.parametrize(
+    ("family", "targets", "saving", "backend"),
+    [
+        ("llama", ["q_proj", "lm_head"], "auto", "cpu"),
+        ("llama", ["lm_head"], "auto", "torch"),
+        ("qwen3", ["lm_head"], "auto", "cpu"),  # This one and the next two are tied.
+        ("qwen3", ["q_proj", "lm_head"], "auto", "torch"),
+        ("gpt2", ["c_attn"], True, "cpu"),
+        ("llama", ["v_proj"], True, "cpu"),
+    ],
+)
+def test_a_saved_head_is_taken_if_it_is_the_models(tmp_path, family, targets, saving, backend):
+    network = random_network(CONFIGS[family])
+    model, base = save(network, tmp_path / "model"), network_logprobs(network)
+    adapted, adapter = adapt(network, tmp_path / "adapter", saving, target_modules=targets)
+    assert any("lora_" not in n for n in load_file(tmp_path / "adapter/adapter_model.safetensors"))
+    expected = network_logprobs(adapted)
+    assert np.abs(expected - base).mean() > 0.05
+    with_adapter, without = ours(model, adapter, backend=backend)
+    assert np.abs(with_adapter - expected).mean() < 0.01
+    assert np.abs(without - base).mean() < 0.01
+
+    network.lm_head.weight.data[7] *= 1.02
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=saving)
+    with pytest.raises(InvalidRequestError, match=r"would replace the model's .* other values"):
+        ours(model, adapter, backend=backend)
 
 
 @pytest.mark.parametrize("method", ["act-order", "w8a8"])

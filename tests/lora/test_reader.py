@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tests.support.adapters import llama_modules, write_adapter
 from tests.support.models import TINY_LLAMA
 from tokenmill.checkpoints import open_adapter
+from tokenmill.checkpoints.checkpoint import QuantizedMatrix, StoredTensor
 from tokenmill.config.sections import ModelConfig
 from tokenmill.errors import CheckpointError
 from tokenmill.lora.reader import read_adapter
@@ -20,8 +21,8 @@ QUERY = "model.layers.0.self_attn.q_proj"
 DOWN, UP = (f"base_model.model.{QUERY}.lora_{factor}.weight" for factor in "AB")
 
 
-def read(folder, model=MODEL):
-    return read_adapter(open_adapter(str(folder)), model, 8)
+def read(folder, model=MODEL, **tables):
+    return read_adapter(open_adapter(str(folder)), model, 8, lambda: tables)
 
 
 def rewrite(folder, edit):
@@ -75,7 +76,7 @@ def test_every_key_of_peft_passes_at_its_default(tmp_path):
     ("extra", "complaint"),
     [
         ("model.embed_tokens.lora_embedding_A", "embed_tokens.lora_embedding_A"),
-        ("lm_head.base_layer.weight", "lm_head.base_layer.weight"),
+        (f"{QUERY}.base_layer.weight", "q_proj.base_layer.weight"),
         (f"{QUERY}.base_layer.bias", "no biases"),
         (f"{QUERY}.lora_magnitude_vector", "lora_magnitude_vector"),
         ("lm_head.lora_A.weight", "lacks the lora_B of lm_head"),
@@ -143,6 +144,43 @@ def test_narrow_weights_are_widened_before_scaling(tmp_path, dtype):
     down, up = read(rewrite(write_adapter(tmp_path, MODULES, lora_alpha=12), narrow)).deltas[QUERY]
     assert np.array_equal(down, stored[DOWN].astype(np.float32))
     assert np.array_equal(up, stored[UP].astype(np.float32) * 3)
+
+
+def in_bits(matrix, bits):
+    groups = matrix.reshape(len(matrix), -1, 32)
+    scales = np.abs(groups).max(axis=2) / (2 ** (bits - 1) - 1)
+    codes = np.rint(groups / scales[..., None]) + 2 ** (bits - 1)
+    return QuantizedMatrix(bits, codes.astype(np.uint8).reshape(matrix.shape), scales)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda matrix: matrix,
+        lambda matrix: matrix.astype(np.float16),
+        lambda matrix: matrix.astype(ml_dtypes.bfloat16),
+        lambda matrix: in_bits(matrix, 8),
+        lambda matrix: in_bits(matrix, 4),
+    ],
+)
+@pytest.mark.parametrize(
+    ("role", "name"), [("head", "lm_head.base_layer"), ("embedding", "model.embed_tokens")]
+)
+def test_a_copy_of_the_models_own_table_may_differ_by_rounding_only(tmp_path, held, role, name):
+    matrix = np.random.default_rng(0).standard_normal((5000, 64), np.float32)
+    own = {role: StoredTensor("own", matrix.shape, matrix.nbytes, lambda: held(matrix))}
+    expected = read(write_adapter(tmp_path, MODULES))
+
+    def read_with(copy):
+        rewrite(tmp_path, lambda tensors: tensors | {f"base_model.model.{name}.weight": copy})
+        return read(tmp_path, **own)
+
+    assert read_with(matrix) == expected
+    for last_row in (matrix[0], matrix[-1] * np.nan):
+        with pytest.raises(CheckpointError, match=f"{name}.weight.* {role} and has other values"):
+            read_with(np.vstack([matrix[:-1], last_row]))
+    with pytest.raises(CheckpointError, match=r"shape \(5002, 64\), not \(5000, 64\).*resized"):
+        read_with(np.vstack([matrix, matrix[:2]]))
 
 
 def test_a_diverged_or_empty_adapter_is_refused(tmp_path):

@@ -19,7 +19,7 @@ MODEL = ModelConfig("m", 100, 100, linear_modules=MODULES)
 
 @pytest.fixture
 def store():
-    return AdapterStore(MODEL, AdapterLimits(num_slots=1, max_rank=8))
+    return AdapterStore(MODEL, AdapterLimits(num_slots=1, max_rank=8), dict)
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_it_keeps_only_the_latest_and_one_copy_of_those_in_use(store, tmp_path):
 def test_refusals_name_the_adapter_and_the_way_out(store, tmp_path):
     request = settled(tmp_path)
     with pytest.raises(InvalidRequestError, match="enable_lora"):
-        AdapterStore(MODEL, AdapterLimits()).get(request)
+        AdapterStore(MODEL, AdapterLimits(), dict).get(request)
     with pytest.raises(InvalidRequestError, match="must be a LoRARequest"):
         store.get(str(tmp_path))
     (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")

@@ -27,6 +27,7 @@ from tokenmill.lora.request import LoRARequest
 from tokenmill.lora.store import AdapterStore
 from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineRequest, RequestId, Sampling
+from tokenmill.models.registry import describe_model
 
 _SEEDS = 2**64
 _MAX_BIAS = 100.0
@@ -71,7 +72,11 @@ class RequestPreparer:
     def __init__(
         self, args: EngineArgs, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer
     ) -> None:
-        self.adapters = AdapterStore(config.model, config.adapters)
+        self.adapters = AdapterStore(
+            config.model,
+            config.adapters,
+            lambda: describe_model(checkpoint, args.runner).token_tables,
+        )
         self._vocab_size = config.model.vocab_size
         self._max_model_len = config.model.max_model_len
         self._max_request_len = config.scheduler.max_request_len

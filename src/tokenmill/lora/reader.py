@@ -11,6 +11,7 @@ from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import ModelConfig
 from tokenmill.errors import CheckpointError
 from tokenmill.lora.base_model import check_base_model
+from tokenmill.lora.copies import TokenTables, check_copies, is_copy
 from tokenmill.lora.settings import LoraSettings, read_settings
 from tokenmill.messages.adapter import Adapter, Delta
 
@@ -21,9 +22,12 @@ _WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta)\.)*")
 _IDLE = ("vision_tower.", "multi_modal_projector.", "pooler.")
 
 
-def read_adapter(files: AdapterFiles, model: ModelConfig, max_rank: int) -> Adapter:
+def read_adapter(
+    files: AdapterFiles, model: ModelConfig, max_rank: int, tables: TokenTables
+) -> Adapter:
     """Raises `CheckpointError`. The result shares no memory with the files."""
     settings = read_settings(files.config)
+    check_copies(files.tensors, tables)
     ours = {_WRAPPERS.sub("", name): name for name in model.linear_modules}
     deltas: dict[str, Delta] = {}
     for module, factors in _factors_by_module(files.tensors).items():
@@ -53,6 +57,8 @@ def read_adapter(files: AdapterFiles, model: ModelConfig, max_rank: int) -> Adap
 def _factors_by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
     modules: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in sorted(tensors.items()):
+        if is_copy(name):
+            continue
         match = _FACTOR.fullmatch(name)
         if match is None or len(tensor.shape) != 2:
             raise CheckpointError(

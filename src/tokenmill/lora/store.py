@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tokenmill.checkpoints.adapter import open_adapter
 from tokenmill.config.sections import AdapterLimits, ModelConfig
 from tokenmill.errors import CheckpointError, InvalidRequestError
+from tokenmill.lora.copies import TokenTables
 from tokenmill.lora.reader import read_adapter
 from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.adapter import Adapter
@@ -36,7 +37,8 @@ class _Kept(NamedTuple):
 class AdapterStore:
     """Safe to use from several threads. `get` may read or download, so keep it off event loops."""
 
-    def __init__(self, model: ModelConfig, limits: AdapterLimits) -> None:
+    def __init__(self, model: ModelConfig, limits: AdapterLimits, tables: TokenTables) -> None:
+        self._tables = tables
         self._model = model
         self._limits = limits
         self._lock = threading.Lock()
@@ -86,7 +88,7 @@ class AdapterStore:
     def _read(self, place: str) -> _Kept:
         settled = time.time_ns() - _CLOCK_TICK_NS
         files = open_adapter(place)
-        adapter = read_adapter(files, self._model, self._limits.max_rank)
+        adapter = read_adapter(files, self._model, self._limits.max_rank, self._tables)
         stamp = _stamp(files.paths)
         if stamp is not None and any(file.changed_ns > settled for file in stamp):
             stamp = None  # It may be the stamp of a write that this reading missed.

@@ -1,7 +1,7 @@
 """What start-up needs from a model family."""
 
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import Literal, Protocol
 
 from tokenmill.backends.ops import Model, Ops, T
 from tokenmill.checkpoints.checkpoint import StoredTensor
@@ -25,6 +25,10 @@ class ModelSpec(Protocol):
 
     @property
     def linear_modules(self) -> Mapping[str, tuple[int, int]]: ...
+
+    @property
+    def token_tables(self) -> Mapping[Literal["embedding", "head"], StoredTensor]:
+        """The matrices with a row for each token. A model that pools has no head."""
 
     @property
     def cache_rules(self) -> CacheRules:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from tokenmill.backends.ops import Model, Ops, T
 from tokenmill.backends.specs import CachePlace, CacheSpec, ExpertsSpec, Projection
@@ -43,6 +43,12 @@ class Transformer:
         parts = _find(Projection, (self.stack.blocks, self.ending))
         # The last part of a fused module ends where the module does.
         return {o.module: (o.rows.stop, o.columns.stop) for part in parts if (o := part.origin)}
+
+    @property
+    def token_tables(self) -> Mapping[Literal["embedding", "head"], StoredTensor]:
+        if isinstance(self.ending, HeadSpec):
+            return {"embedding": self.stack.embedding.tokens, "head": self.ending.projection.weight}
+        return {"embedding": self.stack.embedding.tokens}
 
     @property
     def cache_rules(self) -> CacheRules:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support.small_models import assert_same_weights, write_folder, write_gguf, write_json
+from tokenmill import LLM
 from tokenmill.checkpoints import open_adapter, open_checkpoint
 from tokenmill.errors import CheckpointError
 from tokenmill.models.registry import describe_model
@@ -29,6 +30,13 @@ def test_downloads_only_what_it_needs(hub, branch):
         (branch / name).write_bytes(b"unwanted")
     assert_same_weights(open_checkpoint(REPO), tensors)
     assert sorted(hub.downloads) == needed
+
+
+def test_an_unknown_architecture_costs_only_its_config(hub, branch):
+    write_folder(branch, architectures=["MambaForCausalLM"])
+    with pytest.raises(CheckpointError, match="'MambaForCausalLM' is not supported"):
+        LLM(REPO)
+    assert hub.downloads == ["config.json"]
 
 
 def test_a_cached_model_needs_neither_network_nor_client(hub, branch):

@@ -46,6 +46,7 @@ def test_weights_that_do_not_fit_the_config_are_named(tmp_path, changes, complai
     ("case", "key", "value"),
     [
         ("llama", "hidden_size", "64"),
+        ("llama", "hidden_size", 64.5),
         ("llama", "hidden_act", "xielu"),
         ("llama", "num_key_value_heads", 3),
         ("llama", "partial_rotary_factor", 0.5),
@@ -102,6 +103,11 @@ def test_dual_chunk_attention_limits_the_context_to_one_chunk(tmp_path):
     chunks = {"chunk_size": 512, "local_size": 16, "original_max_position_embeddings": 512}
     write_json(tmp_path / "config.json", CONFIGS["qwen3"] | {"dual_chunk_attention_config": chunks})
     assert describe_model(open_checkpoint(str(tmp_path), None, "dummy")).context_length == 512
+
+
+def test_a_whole_number_may_have_a_point(tmp_path):
+    write_folder(tmp_path, max_position_embeddings=96.0)
+    assert repr(describe_model(open_checkpoint(str(tmp_path))).context_length) == "96"
 
 
 def test_a_model_too_large_for_memory_is_told_what_quantization_needs(tmp_path):

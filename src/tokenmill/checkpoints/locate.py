@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.hub import open_repository
 from tokenmill.checkpoints.modelscope import open_modelscope
-from tokenmill.checkpoints.pretrained import open_dummy, open_pretrained
+from tokenmill.checkpoints.pretrained import ConfigCheck, open_dummy, open_pretrained
 from tokenmill.checkpoints.source import Source, is_inside, is_switched_on, open_folder
 from tokenmill.config.args import LoadFormat
 from tokenmill.errors import CheckpointError
@@ -16,12 +16,16 @@ _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 def open_checkpoint(
-    model: str, revision: str | None = None, load_format: LoadFormat = "auto"
+    model: str,
+    revision: str | None = None,
+    load_format: LoadFormat = "auto",
+    check: ConfigCheck | None = None,
 ) -> Checkpoint:
     """Opens a folder, a GGUF file or a hub repository, downloading what the cache lacks.
 
     `repository:quant` and `folder:quant` pick one of several GGUF files. Headers are checked
-    here, and weights stay on disk. Raises `CheckpointError`.
+    here, and weights stay on disk. `check` may refuse a config.json before any weights are
+    downloaded. Raises `CheckpointError`.
     """
     path = _local(model)
     if path and not path.is_dir():
@@ -44,7 +48,7 @@ def open_checkpoint(
         from tokenmill.checkpoints.gguf.model import open_gguf_in
 
         return open_gguf_in(source, quant, model)
-    return open_pretrained(source, model)
+    return open_pretrained(source, model, check)
 
 
 def _need_real_weights(model: str, load_format: LoadFormat) -> None:

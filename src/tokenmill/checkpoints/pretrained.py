@@ -1,5 +1,8 @@
 """A model as Transformers saves it: config.json, a tokenizer and safetensors."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from tokenmill.checkpoints import dummy
 from tokenmill.checkpoints.checkpoint import Checkpoint, TextAssets
 from tokenmill.checkpoints.digest import lazy_digest
@@ -11,17 +14,21 @@ from tokenmill.checkpoints.text import load_text_assets
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
 
+ConfigCheck: TypeAlias = Callable[[JsonObject], object]
+
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _AUTOGPTQ = "gptq_model-"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
-def open_pretrained(source: Source, name: str) -> Checkpoint:
+def open_pretrained(source: Source, name: str, check: ConfigCheck | None) -> Checkpoint:
     """Checks the small files before it downloads any weights."""
     if "config.json" not in source.files:
         raise CheckpointError(_no_config(source))
     config = read_optional(source, "config.json")
+    if check:
+        check(config)
     present = _presenter(source, config)
     generation_config = read_optional(source, "generation_config.json")
     shards = _weight_files(source)

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import reprlib
 
-from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.startup import start_engine
@@ -15,6 +14,7 @@ from tokenmill.frontend.pooling_preparation import PoolingPreparer
 from tokenmill.frontend.preparation import PreparedRequest, RequestPreparer
 from tokenmill.frontend.tokenizer import Tokenizer
 from tokenmill.frontend.usage import record_usage
+from tokenmill.models.registry import open_supported
 from tokenmill.version import __version__
 
 
@@ -23,7 +23,7 @@ class LoadedModel:
 
     def _load(self, args: EngineArgs) -> Engine:
         """Set every attribute, and hand over the engine, which the caller must close."""
-        checkpoint = open_checkpoint(args.model, args.revision, args.load_format)
+        checkpoint = open_supported(args.model, args.revision, args.load_format)
         # Options are checked before the weights are loaded, so that a mistake is quick to show.
         defaults = sampling_defaults(args, checkpoint.generation_config)
         text = with_chat_template(checkpoint.text, args.chat_template)

@@ -45,7 +45,7 @@ def embedder(checkpoint: Checkpoint, stack: DecoderSpec | EncoderSpec) -> Transf
         decodes = isinstance(stack, DecoderSpec)
         ending = PoolerSpec("last" if decodes else "mean")
         return _model(checkpoint, stack, ending, PoolingConfig(width, normalize=decodes))
-    (pool,) = _take(modules, "Pooling", most=1) or [None]
+    pool = modules.pop(0) if modules[0].kind == "Pooling" else None
     denses, normalizes = _take(modules, "Dense"), _take(modules, "Normalize")
     _refuse_rest(checkpoint, modules)
     if pool is None:
@@ -113,10 +113,10 @@ def _model(
     return Transformer(checkpoint.name, stack, ending, length, "embed", pooling)
 
 
-def _take(modules: list[Module], kind: str, most: int | None = None) -> list[Module]:
+def _take(modules: list[Module], kind: str) -> list[Module]:
     """Removes the leading modules of one kind."""
     taken: list[Module] = []
-    while modules and modules[0].kind == kind and len(taken) != most:
+    while modules and modules[0].kind == kind:
         taken.append(modules.pop(0))
     return taken
 

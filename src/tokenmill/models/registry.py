@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.checkpoints.modules import has_modules
-from tokenmill.config.args import RunnerName
+from tokenmill.config.args import LoadFormat, RunnerName
+from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import pooling
 from tokenmill.models.decoder import DecoderSpec
@@ -42,6 +43,15 @@ _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _SCORES = "ForSequenceClassification"
 _EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
 _CLASS = re.compile(rf"(?:_?text)?({'|'.join((*_GENERATES, _SCORES, *_EMBEDS))})?$", re.IGNORECASE)
+
+
+def open_supported(model: str, revision: str | None, load_format: LoadFormat) -> Checkpoint:
+    """Like `open_checkpoint`, but refuses an unknown architecture before downloading weights."""
+
+    def check(config: JsonObject) -> None:
+        _find_family(model, _architecture(Settings(model, config)))
+
+    return open_checkpoint(model, revision, load_format, check)
 
 
 def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> ModelSpec:

@@ -32,6 +32,8 @@ class Settings:
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
+        if isinstance(value, float) and value.is_integer():  # A script that scaled it wrote 8192.0.
+            value = int(value)
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
             raise self.refuse(key, "a positive integer" if least else "a whole number")
         return value

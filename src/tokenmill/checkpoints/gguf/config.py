@@ -101,6 +101,8 @@ def _rotary(settings: Settings, entries: Mapping[str, Entry]) -> JsonObject:
         if attention_factor := settings.number("rope.scaling.attn_factor", 0.0):
             rope["attention_factor"] = attention_factor
         return rope | {"rope_type": "longrope", "original_max_position_embeddings": original}
+    if settings.number("rope.scaling.attn_factor", 1.0) != 1:
+        raise metadata.error("its rope.scaling.attn_factor is supported only with longrope")
     if every in entries and not scaled:
         return rope | {"rope_type": "factors", "factors": factors(every)}
     if not scaled:

@@ -22,8 +22,13 @@ def assert_agree(logits, draws):
     actual, expected = runner.run(batch, draws, logits)(), sample(torch.from_numpy(logits), draws)
     for name in ("token_ids", "ranks", "top_ids"):
         np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name))
-    for name in ("logprobs", "top_logprobs"):
-        np.testing.assert_allclose(getattr(actual, name), getattr(expected, name), atol=1e-5)
+    # In float64, since over a real vocabulary the reference's own sum is less exact than the bound.
+    exact = torch.from_numpy(logits).double().log_softmax(dim=1).numpy()
+    for row, count in enumerate(draws.num_top):
+        if count != NONE:
+            tokens = [actual.token_ids[row], *actual.top_ids[row, :count]]
+            reported = [actual.logprobs[row], *actual.top_logprobs[row, :count]]
+            np.testing.assert_allclose(reported, exact[row, tokens], atol=1e-5)
     return actual
 
 

@@ -72,7 +72,7 @@ def attention(
             TILE=16 if out.itemsize == 4 else min(max(16384 // row_bytes, 16), 64),
             num_warps=warps,
             # The stages are shared out between the load of a table and those that depend on it.
-            num_stages=5 if out.itemsize == 2 else 1,
+            num_stages=1 if out.itemsize == 4 else 5 if row_bytes <= 256 else 3,
         )
 
     if short_rows:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import httpx
 import psutil
@@ -64,6 +65,31 @@ def test_a_missing_extra_is_named(tiny_model, monkeypatch, package, options):
     monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == package else find(n))
     with pytest.raises(ConfigError, match=rf"pip install 'tokenmill\[{package}\]'"):
         LLM(tiny_model, **options)
+
+
+@pytest.mark.parametrize(
+    ("module", "error", "message"),
+    [
+        (
+            "__main__",
+            ConfigError,
+            "compilation_config cannot be sent .*fuse is defined in the main",
+        ),
+        (__name__, ConfigError, "compilation_config cannot be sent"),
+        ("only_here", EngineStoppedError, "cannot be read: No module named 'only_here'"),
+    ],
+    ids=["script", "nameless", "missing on the worker's host"],
+)
+def test_code_that_a_worker_cannot_import_is_named(tiny_model, monkeypatch, module, error, message):
+    def fuse(graph):
+        pass
+
+    fuse.__module__, fuse.__qualname__ = module, "fuse"
+    monkeypatch.setitem(sys.modules, "only_here", types.SimpleNamespace(fuse=fuse))
+    options = {"backend": "torch", "compilation_config": {"inductor_passes": {"fuse": fuse}}}
+    with spawned() as left, pytest.raises(error, match=message):
+        LLM(tiny_model, distributed_executor_backend="mp", **options)
+    assert left == []
 
 
 def test_a_killed_idle_stage_ends_the_others_and_fails_the_next_call(tiny_model):

@@ -3,9 +3,11 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -82,6 +84,7 @@ def test_a_local_cluster_is_private_and_ends_with_its_engine(traffic, expected, 
         assert_only_loopback(processes)
         (raylet,) = (process for process in processes if process.name() == "raylet")
         assert raylet.environ()["RAY_AUTH_MODE"] == "token"
+        assert {actor.nice() for actor in actors_under()} == {psutil.Process().nice()}
         commands = [" ".join(p.cmdline()) for p in processes if is_running(p)]
         assert not any("dashboard.py" in command for command in commands)
 
@@ -91,6 +94,53 @@ def test_a_local_cluster_is_private_and_ends_with_its_engine(traffic, expected, 
         assert traffic.bits(llm) == expected
     assert_all_end(processes)
     assert (signal.getsignal(signal.SIGTERM), dict(os.environ)) == (handler, environment)
+
+
+@pytest.mark.parametrize("change", ["renamed", "no longer called", "restructured"])
+def test_a_ray_whose_api_server_cannot_be_left_out_is_refused(change):
+    from tokenmill.executor.ray_driver import disable_api_server
+
+    class Node:
+        def start_api_server(self):
+            raise AssertionError
+
+        def start_head_processes(self):
+            self.start_api_server()
+
+    if change == "renamed":
+        del Node.start_api_server
+    elif change == "no longer called":
+        Node.start_head_processes = lambda node: node.start_dashboard()
+    else:
+        del Node.start_head_processes
+    with pytest.raises(ConfigError, match=r"cannot start a private cluster with Ray 2\."):
+        disable_api_server(Node)
+
+
+@pytest.mark.slow
+def test_a_cluster_that_ray_start_left_but_that_is_gone_is_named(tiny_model, monkeypatch):
+    for name, value in {**local_settings(), "TOKENMILL_RAY_PLACEMENT_SECONDS": "1"}.items():
+        monkeypatch.setenv(name, value)
+    note = Path(os.environ["RAY_TMPDIR"], "ray/ray_current_cluster")
+    note.parent.mkdir()
+    with socket.socket() as deaf, spawned() as left:
+        deaf.bind(("127.0.0.1", 0))
+        note.write_text(address := f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(ConfigError, match=f"at {address} has not answered.*RAY_ADDRESS=local"):
+            LLM(tiny_model, **RAY)
+    assert left == []
+
+
+@pytest.mark.slow
+def test_a_killed_driver_leaves_nothing_of_its_cluster(tiny_model):
+    with spawned() as processes:
+        llm = LLM(tiny_model, **RAY)
+    with llm:
+        (driver,) = (p for p in processes if is_running(p) and p.ppid() == os.getpid())
+        driver.kill()
+        assert_all_end(processes, seconds=20)
+        with pytest.raises(EngineStoppedError, match="has died"):
+            llm.generate("a")
 
 
 @pytest.mark.slow

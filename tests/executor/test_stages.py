@@ -1,5 +1,6 @@
 """Pipeline stages and replicas in processes of their own: the same bits as one process."""
 
+import enum
 import os
 import signal
 import subprocess
@@ -38,6 +39,22 @@ def test_stages_stay_on_loopback_and_need_no_pytorch(pipeline):
     assert_only_loopback(workers)
     assert not any(has_loaded(worker, "libtorch") for worker in workers)
     assert all(c.status != "LISTEN" for worker in workers for c in worker.net_connections())
+
+
+def test_values_of_the_users_own_types_reach_workers_that_cannot_import_them(pipeline):
+    salt, number = enum.Enum("Salt", {"A": "a"}, type=str).A, enum.IntEnum("Number", {"A": 5}).A
+
+    class Real(float):
+        pass
+
+    def bits(salt, number, real):
+        params = SamplingParams(
+            seed=number, temperature=real, logit_bias={number: real}, logprobs=1
+        )
+        prompt = {"prompt_token_ids": [number], "cache_salt": salt}
+        return pipeline[0].generate(prompt, params, use_tqdm=False)[0].outputs[0].logprobs
+
+    assert bits(salt, number, Real(0.5)) == bits("a", 5, 0.5)
 
 
 @pytest.mark.parametrize("within", ["submit", "_next_reply"])

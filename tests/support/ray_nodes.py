@@ -6,7 +6,7 @@ import ray
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from tokenmill.executor.ray_driver import without_api_server
+from tokenmill.executor.ray_driver import disable_api_server
 
 
 def start_node(**options):
@@ -23,8 +23,8 @@ def start_node(**options):
         max_worker_port=0,
         **options,
     )
-    with without_api_server():
-        return Node(params, head=not options)
+    disable_api_server()
+    return Node(params, head=not options)
 
 
 if __name__ == "__main__":

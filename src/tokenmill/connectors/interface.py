@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from tokenmill.config.transfer import KVTransferConfig
 from tokenmill.messages.transfer import KVConnectorOutput, Transfer
 
+CLOSING_SECONDS = 30.0
+
 
 class SchedulerConnector(Protocol):
     """Decides what is worth moving. It runs in the step loop, and does no I/O."""
@@ -49,7 +51,7 @@ class WorkerConnector(Protocol):
         """Write to no block and report nothing for the transfers started so far."""
 
     def close(self) -> None:
-        """Give the saves under way a bounded time to end."""
+        """Give the saves under way at most `CLOSING_SECONDS` to end."""
 
 
 class Connector(Protocol):

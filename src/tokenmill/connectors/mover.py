@@ -10,14 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.connectors.entry import Key, entry_key, seal, unseal
-from tokenmill.connectors.interface import Blocks
+from tokenmill.connectors.interface import CLOSING_SECONDS, Blocks
 from tokenmill.connectors.lane import Job, Lane
 from tokenmill.connectors.store import Store, StoreSettings
 from tokenmill.messages.transfer import BlockId, KVConnectorOutput, Transfer, TransferId
 
 logger = logging.getLogger(__name__)
 
-_CLOSING_SECONDS = 30.0
 _WARNING_INTERVAL = 60.0
 
 
@@ -81,7 +80,7 @@ class Mover:
             self._num_loaded = 0
 
     def close(self) -> None:
-        deadline = time.monotonic() + _CLOSING_SECONDS
+        deadline = time.monotonic() + CLOSING_SECONDS
         with self._changed:
             self.reset()
             self._loads.close()

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import queue
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -19,7 +20,8 @@ logger = logging.getLogger(__name__)
 _WAIT_SECONDS = 0.005
 """`step` waits no longer for news, or a busy replica would keep requests from an idle one."""
 _CHECK_SECONDS = 0.5
-_CLOSE_SECONDS = 30.0
+_CLOSE_SECONDS = 60.0
+"""More than workers get to end their last plans and saves."""
 
 
 @dataclasses.dataclass
@@ -47,6 +49,7 @@ class _Replica:
         self.inbox: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self.stats = engine.stats()
         self.cause_of_death: str | None = None
+        self.busy_since: float | None = None
         self._index, self._engine, self._news = index, engine, news
         self.thread = threading.Thread(target=self._run, name="tokenmill-replica", daemon=True)
         self.thread.start()
@@ -54,11 +57,14 @@ class _Replica:
     def _run(self) -> None:
         try:
             while self._obey_inbox():
+                self.busy_since = time.monotonic()
                 outputs = self._engine.step()
+                self.busy_since = None
                 self.stats = self._engine.stats()
                 if outputs:
                     self._news.put((self._index, outputs))
         except BaseException as error:
+            self.busy_since = None
             is_expected = isinstance(error, EngineStoppedError)
             cause = f"replica {self._index} failed: {error if is_expected else repr(error)}"
             logger.error("Out of service: %s", cause, exc_info=not is_expected)
@@ -107,6 +113,10 @@ class Replicas:
     @property
     def has_work(self) -> bool:
         return any(self._unfinished)
+
+    @property
+    def busy_since(self) -> float | None:
+        return min(filter(None, [replica.busy_since for replica in self._replicas]), default=None)
 
     def stats(self) -> EngineStats:
         rows = [replica.stats for replica in self._replicas]
@@ -165,9 +175,10 @@ class Replicas:
         self._is_closed = True
         for replica in self._replicas:
             replica.inbox.put("close")
+        deadline = time.monotonic() + _CLOSE_SECONDS
         for replica in self._replicas:
             with contextlib.suppress(RuntimeError):  # The collector may call from that thread.
-                replica.thread.join(_CLOSE_SECONDS)
+                replica.thread.join(deadline - time.monotonic())
 
     def _bury(self, death: _Death) -> list[EngineOutput]:
         """All that the replica said came before this, and nothing was sent to it afterwards."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import pickle
 import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from tokenmill.config.sections import Shard
 from tokenmill.errors import ConfigError, EngineStoppedError
 from tokenmill.executor import mp, ray_cluster
 from tokenmill.executor.interface import LoadedWorkers
-from tokenmill.executor.links import Link, connect
+from tokenmill.executor.links import Link, connect, encode_order
 from tokenmill.executor.placement import Process, Share, order_by_host, share_out
 from tokenmill.executor.protocol import Hello, Load, OpenStore, Store
 from tokenmill.executor.remote import Member, RemoteWorkers
@@ -35,21 +36,22 @@ def launch_workers(args: EngineArgs, platform: Platform) -> Sequence[LoadedWorke
     """One for each replica, once all have loaded. If this raises, no process is left."""
     if args.tensor_parallel_size > 1:
         require_torch()
+    _check_sendable(args)
     if args.device == "auto" and platform.visible_devices is None:
         args = dataclasses.replace(args, device="cpu")  # Another host must not choose anew.
-    size = args.tensor_parallel_size * args.pipeline_parallel_size
+    num_ranks, has_connector = args.tensor_parallel_size, args.kv_transfer_config is not None
+    size = num_ranks * args.pipeline_parallel_size
     with contextlib.ExitStack() as on_failure:
         with contextlib.ExitStack() as until_owned:
             recruits = _recruit(args, platform, size * args.data_parallel_size, until_owned)
             offers = [(recruit.process.offer, recruit.hello) for recruit in recruits]
             shares = share_out(offers, args.num_threads, platform.visible_devices)
+            parts = [slice(at, at + size) for at in range(0, len(recruits), size)]
             crews = [
-                list(
-                    _order_loading(args, replica, recruits[at : at + size], shares[at : at + size])
-                )
-                for replica, at in enumerate(range(0, len(recruits), size))
+                list(_order_loading(args, replica, recruits[part], shares[part]))
+                for replica, part in enumerate(parts)
             ]
-            replicas = [RemoteWorkers(crew, args.tensor_parallel_size) for crew in crews]
+            replicas = [RemoteWorkers(crew, num_ranks, has_connector) for crew in crews]
             for workers in replicas:
                 on_failure.callback(workers.close)
             until_owned.pop_all()
@@ -57,6 +59,17 @@ def launch_workers(args: EngineArgs, platform: Platform) -> Sequence[LoadedWorke
             workers.await_loading()
         on_failure.pop_all()
     return replicas
+
+
+def _check_sendable(args: EngineArgs) -> None:
+    for field in dataclasses.fields(args):
+        try:
+            encode_order(getattr(args, field.name))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ConfigError(
+                f"{field.name} cannot be sent to a worker process ({error}); "
+                "its functions and classes must come from a module that can be imported"
+            ) from error
 
 
 def _recruit(
@@ -107,7 +120,8 @@ def _order_loading(
         job = WorkerJob(args, shard, share.num_threads, share.device_index, share.num_sharers)
         onward = None if shard.is_last_stage else crew[index + num_ranks].process.offer.address
         level = logging.getLogger("tokenmill").getEffectiveLevel()
-        link.send(Load(job, share.cores, share.environment, _directory(), level, store, onward))
+        load = Load(job, share.cores, share.environment, _directory(), level, store, onward)
+        link.send_encoded(encode_order(load))
         yield Member(name, process, link)
 
 

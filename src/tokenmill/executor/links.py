@@ -5,6 +5,7 @@ key. Nothing is encrypted.
 """
 
 import contextlib
+import io
 import ipaddress
 import os
 import pickle
@@ -14,6 +15,7 @@ import threading
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from types import FunctionType
 from typing import NamedTuple
 
 LOOPBACK = "127.0.0.1"
@@ -35,8 +37,31 @@ class Lost:
     """The last message of every link: one end has closed it, or died."""
 
 
-def encode(message: object) -> bytes:
-    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+class Unreadable(NamedTuple):
+    """Stands for a message that names something which this process cannot import."""
+
+    cause: str
+
+
+def encode_order(order: object) -> bytes:
+    """For a message that may hold the user's values, to a process that has none of their code."""
+    data = io.BytesIO()
+    _PlainPickler(data, pickle.HIGHEST_PROTOCOL).dump(order)
+    return data.getvalue()
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> object:
+        """Pickle calls this for all but plain values, so here a number may be an enum's member."""
+        if isinstance(value, str):
+            return str, (str.__str__(value),)
+        if isinstance(value, int):
+            return int, (int.__int__(value),)
+        if isinstance(value, float):
+            return float, (float.__float__(value),)
+        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+            raise pickle.PicklingError(f"{value.__qualname__} is defined in the main program")
+        return NotImplemented
 
 
 class Link:
@@ -48,7 +73,7 @@ class Link:
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
-        self.send_encoded(encode(message))
+        self.send_encoded(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def send_encoded(self, data: bytes) -> None:
         with self._sending, contextlib.suppress(OSError):
@@ -59,7 +84,10 @@ class Link:
             data = self._frames.recv_bytes()
         except (EOFError, OSError):
             return Lost()
-        return pickle.loads(data)
+        try:
+            return pickle.loads(data)
+        except (ImportError, AttributeError) as error:
+            return Unreadable(f"a message cannot be read: {error}")
 
     def listen(self, deliver: Callable[[object], None]) -> None:
         """Receive in a thread from now on, so that the peer never blocks however much it sends."""

@@ -69,6 +69,9 @@ def local_settings() -> dict[str, str]:
         # Ray runs whatever a client sends, and other users of this host can reach loopback.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Workers would yield to every other program, and be killed if one fills the memory.
+        "RAY_worker_niceness": "0",
+        "RAY_memory_monitor_refresh_ms": "0",
     }
 
 
@@ -84,7 +87,10 @@ def _find_cluster() -> tuple[str | None, Mapping[str, object]]:
         return None if address == "local" else address, {}
     linux_tmpdir = os.environ.get("TMPDIR") if sys.platform == "linux" else None
     folder = os.environ.get("RAY_TMPDIR") or linux_tmpdir or "/tmp"
-    return "auto" if Path(folder, "ray/ray_current_cluster").exists() else None, {}
+    # Not "auto", with which Ray prefers any cluster that runs here, even another engine's own.
+    with contextlib.suppress(OSError):
+        return Path(folder, "ray/ray_current_cluster").read_text().strip() or None, {}
+    return None, {}
 
 
 def _patience() -> float:
@@ -130,11 +136,12 @@ class _Driver:
 
     def stop(self) -> None:
         self._link.close()
-        try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
+        # Also if it has ended: were it killed, Ray's agents would live on.
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # The latter on macOS.
             os.killpg(self._child.pid, signal.SIGKILL)
-            self._child.wait()
+        self._child.wait()
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from unittest import mock
+from types import FunctionType
 
 import ray
 from ray._private.node import Node
@@ -24,6 +23,7 @@ from tokenmill.executor.protocol import Failed, Logged
 from tokenmill.executor.ray_actor import WorkerActor
 from tokenmill.executor.ray_cluster import PATIENCE_VARIABLE, Booking
 
+_START_API_SERVER = "start_api_server"
 _SHUTDOWN_SECONDS = 5
 _QUIET_SECONDS = 10
 _OBJECT_STORE_BYTES = 80 * 2**20
@@ -47,7 +47,10 @@ def main() -> None:
     parent.listen(leave)
     try:
         if isinstance(booking, Booking):
-            _connect(booking)
+            if booking.address is None:
+                _start_cluster(booking)
+            else:
+                _join_cluster(booking, parent)
             actors, offers = _hire(booking, parent)  # An actor lives as long as its handle.
             parent.send(offers)
             parent_left.wait()
@@ -59,10 +62,21 @@ def main() -> None:
         _end_group()
 
 
-def without_api_server() -> AbstractContextManager[object]:
+def disable_api_server(node: type = Node) -> None:
     """Even with the dashboard and usage reports off, a head node starts a server that asks three
-    clouds' metadata services where it runs. There is no switch, and nothing here needs it."""
-    return mock.patch.object(Node, "start_api_server")
+    clouds' metadata services where it runs. There is no switch, and nothing here needs it.
+
+    So this process replaces the method, and starts no cluster unless a head is seen to call it.
+    """
+    start_head = getattr(node, "start_head_processes", None)
+    calls = start_head.__code__.co_names if isinstance(start_head, FunctionType) else ()
+    if _START_API_SERVER not in calls or not hasattr(node, _START_API_SERVER):
+        raise ConfigError(
+            f"tokenmill cannot start a private cluster with Ray {ray.__version__}, as it cannot "
+            "leave out the server that probes cloud metadata. Install Ray 2.61, or set "
+            "RAY_ADDRESS to join a cluster of your own"
+        )
+    setattr(node, _START_API_SERVER, lambda *_, **__: None)
 
 
 def _end_group() -> None:
@@ -70,26 +84,35 @@ def _end_group() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _connect(booking: Booking) -> None:
-    if booking.address is not None:
-        environment = dict(booking.runtime_env) or None
-        ray.init(
-            booking.address,
-            runtime_env=environment,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
-        return
-    with without_api_server():
-        ray.init(
-            "local",
-            num_cpus=booking.count,  # Ray starts an idle process for each.
-            resources={"TPU": 0},  # Finding a TPU would make it ask Google's metadata service.
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
+def _join_cluster(booking: Booking, parent: Link) -> None:
+    seconds = max(booking.patience, _QUIET_SECONDS)
+    error = ConfigError(
+        f"the Ray cluster at {booking.address} has not answered for {seconds:g} seconds "
+        f"({PATIENCE_VARIABLE}); RAY_ADDRESS=local starts a private one instead"
+    )
+    # Ray itself would try for a quarter of an hour.
+    giving_up = threading.Timer(seconds, parent.send, [Failed(error)])
+    giving_up.start()
+    ray.init(
+        booking.address,
+        runtime_env=dict(booking.runtime_env) or None,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+    )
+    giving_up.cancel()
+
+
+def _start_cluster(booking: Booking) -> None:
+    disable_api_server()
+    ray.init(
+        "local",
+        num_cpus=booking.count,  # Ray starts an idle process for each.
+        resources={"TPU": 0},  # Finding a TPU would make it ask Google's metadata service.
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+    )
 
 
 def _hire(booking: Booking, parent: Link) -> tuple[Sequence[object], list[Offer]]:

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 from tokenmill.config.sections import StepLimits
+from tokenmill.connectors.interface import CLOSING_SECONDS
 from tokenmill.errors import EngineStoppedError, TokenmillError
-from tokenmill.executor.links import Link, Lost, encode
+from tokenmill.executor.links import Link, Lost, Unreadable, encode_order
 from tokenmill.executor.placement import Process
 from tokenmill.executor.protocol import Close, Done, Failed, Logged, Measure, Reset, Start
 from tokenmill.messages.step import StepPlan, StepResult
@@ -21,7 +22,7 @@ from tokenmill.messages.transfer import merge_outputs
 from tokenmill.worker.loading import WorkerReport
 
 _CLOSE_SECONDS = 15.0
-"""For the plans in flight, and a connector's last saves."""
+"""For the plans in flight."""
 
 _T = TypeVar("_T")
 
@@ -43,8 +44,9 @@ class RemoteWorkers:
     so an interrupt cannot cut a message in two, or let a plan reach only some of the workers.
     """
 
-    def __init__(self, members: Sequence[Member], num_ranks: int) -> None:
+    def __init__(self, members: Sequence[Member], num_ranks: int, has_connector: bool) -> None:
         """`members` go by stage and then rank, and have been told to load."""
+        self._close_seconds = _CLOSE_SECONDS + has_connector * CLOSING_SECONDS
         self._members, self._last_stage = members, members[-num_ranks:]
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._failure: TokenmillError | None = None
@@ -95,8 +97,8 @@ class RemoteWorkers:
         self._is_closing = True
         try:
             if self._is_started and self._failure is None:
-                self._outbox.put(encode(Close()))
-                deadline = time.monotonic() + _CLOSE_SECONDS
+                self._outbox.put(encode_order(Close()))
+                deadline = time.monotonic() + self._close_seconds
                 for member in self._members:
                     member.gone.wait(deadline - time.monotonic())
         finally:
@@ -104,7 +106,7 @@ class RemoteWorkers:
 
     def _tell(self, order: object) -> None:
         self.check()
-        self._outbox.put(encode(order))
+        self._outbox.put(encode_order(order))
 
     def _gather(self, members: Sequence[Member], kind: type[_T]) -> list[_T]:
         replies = []
@@ -129,7 +131,7 @@ class RemoteWorkers:
         match message:
             case Logged(logger, level, text):
                 logging.getLogger(logger).log(level, "In %s: %s", member.name, text)
-            case Failed(cause):
+            case Failed(cause) | Unreadable(cause):
                 self._end(self._explain(member, cause))
             case Lost():
                 member.gone.set()

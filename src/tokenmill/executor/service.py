@@ -14,7 +14,16 @@ from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.platforms import find_platform
 from tokenmill.config.machine import Machine
 from tokenmill.errors import ConfigError, EngineStoppedError, TokenmillError
-from tokenmill.executor.links import LOOPBACK, Address, Link, Lost, accept, connect, listen_on
+from tokenmill.executor.links import (
+    LOOPBACK,
+    Address,
+    Link,
+    Lost,
+    Unreadable,
+    accept,
+    connect,
+    listen_on,
+)
 from tokenmill.executor.protocol import (
     Close,
     Done,
@@ -99,7 +108,10 @@ class _Service:
     def _take_order(self, order: object) -> None:
         if isinstance(order, Lost):
             os._exit(0)  # At once, even in the middle of loading or of a collective.
-        self._orders.put(order)
+        if isinstance(order, Unreadable):
+            self._front.send(Failed(order.cause))
+        else:
+            self._orders.put(order)
 
     def _settle(self, load: Load) -> None:
         os.environ.update(load.environment)

@@ -41,7 +41,9 @@ def gate(monkeypatch):
     gate, step = Gate(), EngineCore.step
 
     def gated(engine):
-        assert gate.permits.acquire(timeout=60)
+        stats = engine.stats()
+        if stats.num_running or stats.num_waiting:  # Else it tidies up after an earlier test.
+            assert gate.permits.acquire(timeout=60)
         outputs = step(engine)
         gate.steps += bool(outputs)
         return outputs

@@ -32,6 +32,13 @@ def test_a_huge_text_is_refused_unread(metered):
     assert metered.characters < 200_000
 
 
+@pytest.mark.parametrize("character", " -\n")
+def test_a_huge_text_of_few_tokens_is_refused_unread(metered, character):
+    with pytest.raises(InvalidRequestError, match=r"131072 tokens.* 16000000 characters"):
+        encode(metered, character * 16_000_000, 131072)
+    assert metered.characters < 300_000
+
+
 def test_a_huge_text_is_truncated_unread(metered, tokenizer):
     kept = encode(metered, SENTENCE * 200_000, 2048, keep_last=100)
     assert kept == tokenizer.encode(SENTENCE * 20)[-100:]

@@ -105,6 +105,8 @@ def test_a_declared_length_is_refused_before_the_body_is_sent(small):
         (413, "objects and arrays", {"metadata": [[]] * MAX_CONTAINERS}),
         (413, "keys", {"logit_bias": dict.fromkeys(range(MAX_KEYS), 0)}),
         (413, "values", {"prompt": [1] * (MAX_VALUES + 1)}),
+        (413, "values", {"user": "\\", "prompt": ["a"] * (MAX_VALUES + MAX_KEYS)}),
+        (413, "values", {"user": "\\", "prompt": ["a"] * MAX_VALUES}),
         (400, "recursion", {"metadata": json.loads("[" * 250 + "]" * 250)}),
         (400, "1024", {"n": 1025}),
         (400, "256", {"stop": [str(number) for number in range(257)]}),
@@ -120,8 +122,9 @@ def test_input_past_a_limit_is_refused_by_name(server, status, word, fields):
     assert re.search(word, error["message"])
 
 
-def test_brackets_in_text_are_text(server):
-    text = '\\"{[:,' * MAX_VALUES
+@pytest.mark.parametrize("marks", ['\\"{[:,', ",\\"])
+def test_brackets_in_text_are_text(server, marks):
+    text = marks * MAX_VALUES
     assert server.post("/v1/completions", prompt="a", max_tokens=1, user=text)["choices"]
 
 

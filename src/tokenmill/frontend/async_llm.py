@@ -16,6 +16,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Self
 
@@ -42,6 +43,13 @@ from tokenmill.messages.request import EngineStats
 _STEP_TIMEOUT_VARIABLE = "TOKENMILL_STEP_TIMEOUT_S"
 _DEFAULT_STEP_TIMEOUT = "300"
 _SECONDS_BETWEEN_LOOKS = 0.02
+_MANY_SCORES = 128
+"""Turning more than these into logprobs would hold up the event loop."""
+
+_LONG_TEXT = 2**20
+_long_texts = ThreadPoolExecutor(1, "tokenmill-tokenize")
+"""No context bounds `tokenize`. Several long texts at once would take gigabytes, and all of the
+threads that requests are prepared in."""
 
 AsyncEngineArgs = EngineArgs
 """vLLM's name for the same options."""
@@ -158,11 +166,11 @@ class AsyncLLM(LoadedModel):
         ticket.is_used = True
         generation = Generation(request, self.tokenizer)
         with ticket.places, self._running(generation, ticket.arrival, aborted=aborted):
-            while not (
-                output := await self._thread.next_output(generation, generation.take)
-            ).finished:
+            while output := await self._thread.next_output(generation, generation.take):
                 yield output
-        yield output  # Its place is free by now, for the request that this reply prompts.
+            is_large = generation.num_unread_scores > _MANY_SCORES
+            last = await asyncio.to_thread(generation.take) if is_large else generation.take()
+        yield last  # Its place is free by now, for the request that this reply prompts.
 
     @contextmanager
     def _running(self, job: Job, arrival: Arrival, *, aborted: bool) -> Iterator[None]:
@@ -253,7 +261,9 @@ class AsyncLLM(LoadedModel):
             name = job.parts[0].request_id if job.parts else ""
             arrival = Arrival(name, None, contextvars.copy_context(), arrived_at)
             with self._running(job, arrival, aborted=aborted.is_set()):
-                return await self._thread.next_output(job, lambda: job)
+                while await self._thread.next_output(job, lambda: True):
+                    pass
+        return job
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter ahead of its first use. Raises `InvalidRequestError`."""
@@ -264,15 +274,12 @@ class AsyncLLM(LoadedModel):
         self, prompt: str | ChatPrompt, *, add_special_tokens: bool | None = None
     ) -> list[int]:
         """The ids that `prepare` would make of `prompt`, however many, off the event loop."""
-
-        def encode() -> list[int]:
-            if isinstance(prompt, str):
-                return self.tokenizer.encode(prompt, add_special_tokens is not False)
-            return self.tokenizer.encode(
-                self.tokenizer.render_chat(prompt), bool(add_special_tokens)
-            )
-
-        return await asyncio.to_thread(encode)
+        special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
+        if not isinstance(prompt, str):
+            prompt = await asyncio.to_thread(self.tokenizer.render_chat, prompt)
+        threads = _long_texts if len(prompt) > _LONG_TEXT else None
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(threads, self.tokenizer.encode, prompt, special)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the running requests with these ids; their last outputs say `abort`."""

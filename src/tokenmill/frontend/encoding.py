@@ -1,5 +1,6 @@
 """From any form of prompt to token ids, at a cost that the context bounds rather than the input."""
 
+import functools
 import reprlib
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -83,14 +84,28 @@ class PromptEncoder:
         limit = self._model.max_model_len
         needed = min(keep_last or limit, limit)
         size = max(_ALWAYS_COUNTED, 8 * needed)
-        token_ids, size = encode_enough(self._tokenizer, text, special, needed, size, from_end=True)
-        if size < len(text) and needed != keep_last:
-            raise InvalidRequestError(
-                f"the model's maximum context length is {limit} tokens, but the prompt has "
-                f"{len(token_ids)} tokens in just {size} of its {len(text)} characters",
-                param,
-            )
-        return token_ids
+        if needed == keep_last:
+            return encode_enough(self._tokenizer, text, special, needed, size, from_end=True)[0]
+        if len(text) > size:
+            self._refuse_excess(text, limit, param)
+        return self._tokenizer.encode(text, special)
+
+    def _refuse_excess(self, text: str, limit: int, param: str) -> None:
+        """Count tokens piece by piece, until they are too many.
+
+        Text of few tokens, such as a run of spaces, has to be read far, but its pieces repeat.
+        """
+        count = functools.cache(lambda piece: len(self._tokenizer.encode(piece, False)))
+        total = 0
+        for start in range(0, len(text), _ALWAYS_COUNTED):
+            end = min(start + _ALWAYS_COUNTED, len(text))
+            total += max(count(text[start:end]) - _CUT_MARGIN, 0)
+            if total > limit:
+                raise InvalidRequestError(
+                    f"the model's maximum context length is {limit} tokens, but the prompt has "
+                    f"over {total} tokens in just {end} of its {len(text)} characters",
+                    param,
+                )
 
 
 def encode_enough(

@@ -80,17 +80,20 @@ class EngineThread:
             self._readers[job] = _Reader()
             self._inbox.put((job, arrival, aborted))
 
-    async def next_output(self, job: Job, take: Callable[[], _Output]) -> _Output:
-        """Wait for news of `job`, and call `take` while the job stands still."""
+    async def next_output(self, job: Job, take: Callable[[], _Output]) -> _Output | None:
+        """Wait for news of `job`, and call `take` while the job stands still.
+
+        None means that it has finished. The engine need not wait while that is read.
+        """
         reader = self._readers[job]
         await reader.event.wait()
         reader.event.clear()
         with self._lock:
-            if not job.finished:
-                self.check()
-                reader.has_news = False
-                return take()
-        return take()  # It may be a whole long reply, which the engine should not wait for.
+            if job.finished:
+                return None
+            self.check()
+            reader.has_news = False
+            return take()
 
     def abort(self, job: Job) -> None:
         if not job.finished:

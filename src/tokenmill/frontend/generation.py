@@ -38,7 +38,7 @@ class Choice:
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
-        self._new_scores: list[TokenScore] = []
+        self.new_scores: list[TokenScore] = []
         self._logprobs: list[PositionLogprobs] = []
 
     def update(self, output: EngineOutput) -> None:
@@ -63,7 +63,7 @@ class Choice:
                 break
         if output.scores:
             for score in output.scores[: self.length - before]:
-                self._new_scores.append(score)
+                self.new_scores.append(score)
                 self._cumulative_logprob += score.logprob
         if output.finish_reason is not None and self.finish_reason is None:
             if output.error is not None:
@@ -82,8 +82,8 @@ class Choice:
         self.moved = False
         scored = self._params.logprobs is not None
         if scored:
-            self._logprobs += [_logprobs(score, self._tokenizer) for score in self._new_scores]
-            self._new_scores.clear()
+            self._logprobs += [_logprobs(score, self._tokenizer) for score in self.new_scores]
+            self.new_scores.clear()
         text, token_ids, logprobs = "".join(self._pieces), self._token_ids, self._logprobs
         if delta:
             self._pieces, self._token_ids, self._logprobs = [], [], []
@@ -125,6 +125,10 @@ class Generation:
         return not self._unfinished or (
             self._prompt_is_read and self._kind is not RequestOutputKind.FINAL_ONLY
         )
+
+    @property
+    def num_unread_scores(self) -> int:
+        return len(self._new_prompt_scores or ()) + sum(len(part.new_scores) for part in self.parts)
 
     def update(self, index: int, output: EngineOutput) -> None:
         choice = self.parts[index]

@@ -1,27 +1,38 @@
 """A request's body, as strict JSON of bounded size."""
 
 import codecs
-import re
+from typing import TypeVar
 
 from fastapi import Request
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
-from tokenmill.server.errors import ApiError
+from tokenmill.server.errors import ApiError, from_validation
 
 MAX_CONTAINERS = 2**15
 MAX_KEYS = 2**18
 MAX_VALUES = 2**20
-"""A body is checked on the event loop, where these cost far more per byte than text does."""
+"""These cost far more per byte than text does, in time and in memory."""
 
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_Body = TypeVar("_Body", bound=BaseModel)
 
 
-async def read_json(request: Request, max_bytes: int) -> dict[str, object]:
+async def read_body(request: Request, max_bytes: int) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
         # Any web page may post other types to a loopback server without asking first.
         raise ApiError(415, "Send the body with the header 'Content-Type: application/json'")
-    return parse_json(await _read(request, max_bytes))
+
+    def check(size: int) -> None:
+        if size > max_bytes:
+            raise ApiError(413, f"The body has more than {max_bytes} bytes (--max-body-bytes)")
+
+    check(int(request.headers.get("content-length", 0)))
+    data = bytearray()
+    async for chunk in request.stream():  # A chunked body declares no length.
+        data += chunk
+        check(len(data))
+    return bytes(data)
 
 
 def parse_json(data: bytes) -> dict[str, object]:
@@ -38,24 +49,24 @@ def parse_json(data: bytes) -> dict[str, object]:
     return parsed
 
 
-async def _read(request: Request, max_bytes: int) -> bytes:
-    def check(size: int) -> None:
-        if size > max_bytes:
-            raise ApiError(413, f"The body has more than {max_bytes} bytes (--max-body-bytes)")
-
-    check(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    async for chunk in request.stream():  # A chunked body declares no length.
-        data += chunk
-        check(len(data))
-    return bytes(data)
+def validate(schema: type[_Body], fields: dict[str, object]) -> _Body:
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        raise from_validation(error, fields) from None
 
 
 def _check_structure(data: bytes) -> None:
     # Marks within strings do not count, but few bodies have enough to be worth telling apart.
-    # A body with more strings than are removed here has too many values in any case.
-    if _excess(data) and (excess := _excess(_STRING.sub(b"", data, MAX_KEYS + MAX_VALUES))):
+    if _excess(data) and (excess := _excess(_without_strings(data))):
         raise ApiError(413, f"The body has more than {excess}")
+
+
+def _without_strings(data: bytes) -> bytes:
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * (MAX_KEYS + MAX_VALUES):
+        return data  # The strings alone are too many.
+    return b"".join(unescaped.split(b'"')[::2])
 
 
 def _excess(data: bytes) -> str | None:

@@ -2,14 +2,15 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
@@ -74,8 +75,6 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case InvalidRequestError():
             return ApiError(400, str(error), error.param)
-        case RequestValidationError():
-            return _from_validation(error.errors(), error.body)
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case OverloadedError():
@@ -106,7 +105,7 @@ def report_in_stream(error: Exception) -> ApiError:
 
 
 def install_error_handlers(app: FastAPI) -> None:
-    for kind in (TokenmillError, RequestValidationError, HTTPException, Exception):
+    for kind in (TokenmillError, HTTPException, Exception):
         app.add_exception_handler(kind, _respond)
 
 
@@ -122,9 +121,9 @@ def error_response(error: ApiError, path: str) -> JSONResponse:
     return JSONResponse(body, error.status, error.headers)
 
 
-def _from_validation(problems: Sequence[Mapping[str, object]], body: object) -> ApiError:
+def from_validation(error: ValidationError, body: object) -> ApiError:
     """Name one field. A union complains once per member, and the deepest got furthest."""
-    located = [(_path(problem, body), problem) for problem in problems]
+    located = [(_path(problem, body), problem) for problem in error.errors()]
     depth = max(len(path) for path, _ in located)
     path = next(path for path, _ in located if len(path) == depth)
     complaints = dict.fromkeys(_complaint(problem) for at, problem in located if at == path)
@@ -132,10 +131,9 @@ def _from_validation(problems: Sequence[Mapping[str, object]], body: object) -> 
     return ApiError(400, f"{param or 'The body'} {', or '.join(complaints)}", param or None)
 
 
-def _path(problem: Mapping[str, object], value: object) -> list[object]:
+def _path(problem: ErrorDetails, value: object) -> list[object]:
     """The keys that lead to a problem, less pydantic's labels for the members of unions."""
-    location, context = problem["loc"], problem.get("ctx")
-    keys = list(location[1:]) if isinstance(location, tuple) else []
+    keys, context = problem["loc"], problem.get("ctx")
     path: list[object] = []
     for position, key in enumerate(keys, 1):
         if isinstance(value, list):
@@ -150,7 +148,7 @@ def _path(problem: Mapping[str, object], value: object) -> list[object]:
     return path
 
 
-def _complaint(problem: Mapping[str, object]) -> str:
+def _complaint(problem: ErrorDetails) -> str:
     context = problem.get("ctx")
     match problem["type"]:
         case "missing":
@@ -164,4 +162,4 @@ def _complaint(problem: Mapping[str, object]) -> str:
                 f"has the type {context['tag'][:80]!r}, which is not supported; "
                 f"use {context['expected_tags']}"
             )
-    return str(problem["msg"]).removeprefix("Input ").removeprefix("List ").removeprefix("String ")
+    return problem["msg"].removeprefix("Input ").removeprefix("List ").removeprefix("String ")

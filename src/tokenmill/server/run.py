@@ -16,6 +16,7 @@ from tokenmill.errors import ConfigError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.observation import Activity
 from tokenmill.server.app import build_app
+from tokenmill.server.connection import HttpConnection
 from tokenmill.server.listener import allow_many_connections, is_loopback, open_port
 from tokenmill.server.middleware import RequestIds
 from tokenmill.server.options import ServerOptions
@@ -44,6 +45,7 @@ class HttpServer(uvicorn.Server):
         app = build_app(served, options)
         config = uvicorn.Config(
             RequestIds(app, access_log=not options.disable_uvicorn_access_log),
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,

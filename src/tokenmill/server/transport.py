@@ -5,16 +5,18 @@ import json
 import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
-from typing import TypeVar
+from typing import TypeVar, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
+from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.server.body import read_json
+from tokenmill.server.body import parse_json, read_body, validate
 from tokenmill.server.errors import OpenAIError
+from tokenmill.server.offload import body_bytes, walk_body
 from tokenmill.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
@@ -29,13 +31,20 @@ _CLIENT_LEFT = 499
 
 
 class _JsonRequest(Request):
-    """A request that parses its body before FastAPI sees it, and more strictly."""
+    """A request that checks its body before FastAPI sees it, which then passes it on as it is."""
 
-    async def parse(self) -> None:
+    async def parse(self, schema: type[BaseModel]) -> None:
         options: ServerOptions = self.app.state.options
-        self._parsed = await read_json(self, options.max_body_bytes)
-        if options.enable_log_requests:
-            logger.info("Body: %s", json.dumps(self._parsed)[: options.max_log_len])
+        data = await read_body(self, options.max_body_bytes)
+        body_bytes.set(len(data))
+
+        def check() -> BaseModel:
+            fields = parse_json(data)
+            if options.enable_log_requests:
+                logger.info("Body: %s", json.dumps(fields)[: options.max_log_len])
+            return validate(schema, fields)
+
+        self._parsed = await walk_body(check)
 
     async def body(self) -> bytes:
         """FastAPI asks for `json` only if this is not empty. The real bytes are not kept."""
@@ -46,15 +55,15 @@ class _JsonRequest(Request):
 
 
 class JsonRoute(APIRoute):
-    """A route with a JSON body, whose handler is cancelled if the client leaves."""
+    """A route with a JSON `body`, whose handler is cancelled if the client leaves."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[object, object, Response]]:
-        handler = super().get_route_handler()
+        handler, schema = super().get_route_handler(), get_type_hints(self.endpoint)["body"]
 
         async def handle(original: Request) -> Response:
             request = _JsonRequest(original.scope, original.receive)
             try:
-                await request.parse()
+                await request.parse(schema)
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_LEFT)
             response = await _while_connected(handler(request), request.receive)

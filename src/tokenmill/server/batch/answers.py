@@ -3,10 +3,10 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeAlias, TypeVar
 
-from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from tokenmill.server.batch.requests import Call
+from tokenmill.server.body import validate
 from tokenmill.server.errors import ApiError
 from tokenmill.server.routes import pooling
 from tokenmill.server.routes.chat import ChatWriter
@@ -33,11 +33,7 @@ def answer(served: ServedModel, call: Call) -> _Reply:
 
 def _route(schema: type[_Body], handler: Callable[[ServedModel, _Body], _Reply]) -> _Route:
     def route(served: ServedModel, fields: dict[str, object]) -> _Reply:
-        try:
-            body = schema.model_validate(fields)
-        except ValidationError as error:
-            problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
-            raise RequestValidationError(problems, body=fields) from None
+        body = validate(schema, fields)
         if getattr(body, "stream", False):
             raise ApiError(400, "stream must be false in a batch", "stream")
         return handler(served, body)

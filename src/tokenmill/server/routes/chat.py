@@ -17,6 +17,7 @@ from tokenmill.frontend.parsers.events import (
 )
 from tokenmill.server.errors import report_in_stream
 from tokenmill.server.logprobs import LogprobWriter
+from tokenmill.server.offload import write_tokens
 from tokenmill.server.schemas.chat import (
     ChatChoice,
     ChatChunk,
@@ -60,11 +61,16 @@ class ChatWriter:
 
     async def whole(self) -> ChatCompletion:
         async with aclosing(self._turn.progress()) as progress:
-            choices = [self._choice(whole) async for whole in progress]
+            wholes = [whole async for whole in progress]
+        scored = len(self._turn.prompt_logprobs)
+        scored += sum(len(whole.output.logprobs or ()) for whole in wholes)
+        return await write_tokens(scored, lambda: self._completion(wholes))
+
+    def _completion(self, wholes: list[Progress]) -> ChatCompletion:
         return {
             **self._envelope,
             "object": "chat.completion",
-            "choices": choices,
+            "choices": [self._choice(whole) for whole in wholes],
             "usage": self._turn.counts.usage(),
             **self._prompt_fields(),
         }

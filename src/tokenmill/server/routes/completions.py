@@ -1,6 +1,7 @@
 """OpenAI's `/v1/completions`."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -14,6 +15,7 @@ from tokenmill.frontend.preparation import PreparedRequest
 from tokenmill.frontend.tokenizer import Tokenizer
 from tokenmill.server.errors import field_names, report_in_stream
 from tokenmill.server.logprobs import LogprobWriter
+from tokenmill.server.offload import write_tokens
 from tokenmill.server.schemas.completions import (
     Completion,
     CompletionChoice,
@@ -133,7 +135,9 @@ class CompletionJob:
                     ]
                 for choice in output.outputs:
                     self._counts.generated += len(choice.token_ids)
-                    yield writers[number][choice.index].write(choice)
+                    write = functools.partial(writers[number][choice.index].write, choice)
+                    scored = len(choice.logprobs or ()) + len(output.prompt_logprobs or ())
+                    yield await write_tokens(scored, write)
 
 
 async def _interleaved(

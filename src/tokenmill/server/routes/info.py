@@ -51,6 +51,7 @@ async def retrieve_model(model: str, served: Served) -> Response:
     return json_response(_card(served, model))
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health", response_class=Response, responses=described(None))
 async def health(served: Served) -> Response:
     """200, with no body, unless the engine has failed or is stuck in a step."""

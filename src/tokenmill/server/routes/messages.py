@@ -11,6 +11,7 @@ from tokenmill.frontend.parsers.events import CallStart, Event, Reasoning
 from tokenmill.frontend.parsers.tools import unreadable_arguments
 from tokenmill.server.blocks import BlockWriter, WireEvent
 from tokenmill.server.errors import AnthropicError, ApiError, field_names
+from tokenmill.server.offload import walk_body
 from tokenmill.server.schemas.base import FreeObject, new_id
 from tokenmill.server.schemas.chat import ChatRequest, ConversationFields, TextPart, text_of
 from tokenmill.server.schemas.messages import (
@@ -47,6 +48,21 @@ router = APIRouter(route_class=JsonRoute)
 )
 async def create_message(body: MessagesRequest, served: Served) -> Response:
     """Reply to a conversation in Anthropic's format."""
+    chat = await walk_body(lambda: _as_chat(body))
+    with field_names(stop="stop_sequences", response_format="output_config.format"):
+        writer = MessageWriter(await ChatTurn.prepare(served, chat))
+    return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
+
+
+@router.post("/v1/messages/count_tokens", responses=described(InputTokens, AnthropicError))
+async def count_tokens(body: CountTokensRequest, served: Served) -> Response:
+    """The length of the prompt that `/v1/messages` would run."""
+    served.check_name(body.model)
+    fields = await walk_body(lambda: ConversationFields.model_validate(_conversation(body)))
+    return json_response(InputTokens(input_tokens=len(await prompt_token_ids(served, fields))))
+
+
+def _as_chat(body: MessagesRequest) -> ChatRequest:
     form = body.output_config.format or body.output_format
     chat = ChatRequest.model_validate(
         {
@@ -65,17 +81,7 @@ async def create_message(body: MessagesRequest, served: Served) -> Response:
             "assistant's",
             "output_config.format",
         )
-    with field_names(stop="stop_sequences", response_format="output_config.format"):
-        writer = MessageWriter(await ChatTurn.prepare(served, chat))
-    return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
-
-
-@router.post("/v1/messages/count_tokens", responses=described(InputTokens, AnthropicError))
-async def count_tokens(body: CountTokensRequest, served: Served) -> Response:
-    """The length of the prompt that `/v1/messages` would run."""
-    served.check_name(body.model)
-    fields = ConversationFields.model_validate(_conversation(body))
-    return json_response(InputTokens(input_tokens=len(await prompt_token_ids(served, fields))))
+    return chat
 
 
 def _conversation(body: CountTokensRequest) -> FreeObject:

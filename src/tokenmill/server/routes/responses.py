@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 from tokenmill.frontend.parsers.events import CallStart, Event, Reasoning
 from tokenmill.server.blocks import BlockWriter, WireEvent
 from tokenmill.server.errors import ApiError, field_names
+from tokenmill.server.offload import walk_body
 from tokenmill.server.schemas.base import FreeObject, new_id
 from tokenmill.server.schemas.chat import ChatRequest, Function, text_of
 from tokenmill.server.schemas.responses import (
@@ -42,7 +43,7 @@ async def create_response(body: ResponsesRequest, served: Served) -> Response:
     with field_names(
         messages="input", max_tokens="max_output_tokens", response_format="text.format"
     ):
-        turn = await ChatTurn.prepare(served, _as_chat(body))
+        turn = await ChatTurn.prepare(served, await walk_body(lambda: _as_chat(body)))
     writer = ResponseWriter(body, turn)
     return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
 

@@ -1,5 +1,6 @@
 """What all request bodies have in common."""
 
+import functools
 import logging
 import secrets
 from collections.abc import Mapping
@@ -85,19 +86,23 @@ class Wire(BaseModel):
         if not isinstance(data, dict):
             return data
         present = {name: value for name, value in data.items() if value is not None}
-        for name in present.keys() - cls.model_fields.keys() - cls.ignored:
+        for name in present.keys() - _known_fields(cls):
             if name in cls.refused:
                 if present[name] not in cls.refused[name]:
                     raise PydanticCustomError("refused", "is not supported", {"field": name})
-            elif len(_logged_fields) < _MAX_LOGGED_FIELDS and all(
-                field.alias != name for field in cls.model_fields.values()
-            ):
+            elif len(_logged_fields) < _MAX_LOGGED_FIELDS:
                 _log_once(name)
         return present
 
     def as_json(self) -> FreeObject:
         """The fields that the client sent, in the order of their declaration."""
         return self.model_dump(exclude_none=True, by_alias=True)
+
+
+@functools.cache
+def _known_fields(schema: type[Wire]) -> frozenset[str]:
+    fields = schema.model_fields
+    return schema.ignored.union(fields, filter(None, (field.alias for field in fields.values())))
 
 
 def _log_once(name: str) -> None:

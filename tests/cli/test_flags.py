@@ -199,6 +199,18 @@ def test_a_mistake_is_one_line(fails, argv, cause):
     assert cause in fails(*argv)
 
 
+def test_the_last_of_a_repeated_flag_wins(parse):
+    flags = "--host=0.0.0.0 m --host 127.0.0.1 --port=0 --seed 1 --seed 2 --api-key a --api-key b"
+    engine, server = parse(*flags.split(), "--enable-prefix-caching", "--no-enable-prefix-caching")
+    assert (server.host, server.api_key) == ("127.0.0.1", ("a", "b"))
+    assert (engine.seed, engine.enable_prefix_caching) == (2, False)
+
+
+@pytest.mark.parametrize("key", ["[]", "[secret", "{}"])
+def test_a_key_is_never_read_as_json(parse, key):
+    assert parse("m", "--port=0", "--api-key", key)[1].api_key == (key,)
+
+
 @pytest.mark.parametrize("variable", ["TOKENMILL_API_KEY", "VLLM_API_KEY"])
 def test_the_key_of_the_environment(parse, fails, monkeypatch, variable):
     monkeypatch.setenv(variable, "sk-secret")

@@ -34,7 +34,8 @@ def _build_app() -> App:
         help="An LLM inference and serving engine.",
         version=__version__,
         config=(read_config_file, read_values),
-        default_parameter=Parameter(negative_iterable=()),
+        # As in vLLM, the last of a repeated flag wins, so a wrapper's flags can be overridden.
+        default_parameter=Parameter(negative_iterable=(), allow_repeating=True),
     )
     for name, (target, summary) in _COMMANDS.items():
         app.command(f"tokenmill.cli.{target}", name=name, help=summary)

@@ -27,9 +27,7 @@ if TYPE_CHECKING:
     _Server = ServerOptions
 else:
     _Server = as_flags(ServerOptions, _SERVER_GROUPS, rank=30)
-_ServerFlags = Annotated[
-    _Server | None, Parameter(name="*", negative_bool=(), consume_multiple=1, json_list=True)
-]
+_ServerFlags = Annotated[_Server | None, Parameter(name="*", negative_bool=(), consume_multiple=1)]
 
 
 def serve(engine: EngineFlags, *, server: _ServerFlags = None, config: ConfigFlag = None) -> None:

@@ -76,3 +76,6 @@ def test_a_model_too_large_for_memory_says_what_would_fit(tmp_path, monkeypatch)
     # 68.85 billion weights
     assert "need about 128.3 GiB, and 64.0 GiB of memory is free" in str(refusal.value)
     assert "'int8' would need 68.0 GiB; quantization='int4' would need 41.7" in str(refusal.value)
+    for options in ({"dtype": "float"}, {"device": "cpu", "backend": "torch"}):
+        with pytest.raises(ConfigError, match=r"need about 256\.5 GiB"):
+            LLM(tmp_path, load_format="dummy", **options)

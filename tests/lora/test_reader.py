@@ -56,6 +56,7 @@ def rewrite(folder, edit):
         ({"use_rslora": "no"}, "use_rslora must be true or false"),
         ({"rank_pattern": [4]}, "rank_pattern must be an object"),
         ({"alpha_pattern": {"(": 4}}, "alpha_pattern has a key"),
+        ({"rank_pattern": {"a{99999999999999999999}": 4}}, "rank_pattern has a key"),
         ({"base_model_name_or_path": "meta-llama/Llama-3-8B"}, "another base model: .*Llama-3-8B"),
     ],
 )

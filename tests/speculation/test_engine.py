@@ -9,15 +9,8 @@ from tests.support.models import write_llama
 from tests.support.traffic import bits, mixed_requests
 from tokenmill import LLM, SamplingParams
 from tokenmill.errors import ConfigError
-from tokenmill.speculation.costs import StepCosts
-from tokenmill.speculation.draft_model import DraftModelProposer
 
-
-@pytest.fixture(autouse=True)
-def _free_drafts(monkeypatch):
-    """However loaded the machine is, drafts seem to cost nothing."""
-    monkeypatch.setattr(StepCosts, "__call__", lambda self, num_tokens: 1.0)
-    monkeypatch.setattr(DraftModelProposer, "round_cost", lambda self, count: 0.0)
+pytestmark = pytest.mark.usefixtures("free_drafts")
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +47,22 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_model):
         assert llm.stats().num_accepted_tokens == llm.stats().num_draft_tokens > 50
 
 
+@pytest.mark.parametrize("family", ["gemma3", "phi4-long"])
+def test_windows_and_a_change_of_rotation_change_no_bit(tmp_path, family):
+    from tests.support.families import PROMPT, open_llm, write_family
+
+    model = write_family(tmp_path, family)
+    params = SamplingParams(seed=1, max_tokens=50, ignore_eos=True, logprobs=1)
+    requests = [({"prompt_token_ids": PROMPT[:length]}, params) for length in (5, 40, 63, 64, 90)]
+    with open_llm(model) as llm:
+        expected = bits(llm, requests)
+    config = {"model": model, "num_speculative_tokens": 5}
+    with open_llm(model, speculative_config=config, max_num_batched_tokens=40) as llm:
+        assert bits(llm, requests) == expected
+        stats = llm.stats()
+    assert stats.num_accepted_tokens == stats.num_draft_tokens > 100
+
+
 def test_a_draft_model_with_a_shorter_context_stops_there(tiny_model, tmp_path):
     config = {
         "model": write_llama(tmp_path, max_position_embeddings=40),
@@ -85,6 +94,19 @@ def test_a_draft_model_with_a_shorter_context_stops_there(tiny_model, tmp_path):
 def test_a_wrong_config_is_refused_by_name(tiny_model, config, complaint):
     with pytest.raises(ConfigError, match=f"speculative_config: .*{complaint}"):
         LLM(tiny_model, speculative_config=config)
+
+
+def test_a_length_outside_the_config_is_pointed_there(tiny_model):
+    with pytest.raises(ConfigError, match=r"num_speculative_tokens .* use speculative_config"):
+        LLM(tiny_model, num_speculative_tokens=3)
+
+
+def test_an_encoder_is_refused_as_a_draft(tiny_model, tmp_path):
+    path = Path(write_llama(tmp_path), "config.json")
+    path.write_text(json.dumps({"model_type": "bert"}))
+    config = {"model": str(tmp_path), "num_speculative_tokens": 2}
+    with pytest.raises(ConfigError, match=r"speculative_config: the draft .* cannot generate"):
+        LLM(tiny_model, speculative_config=config, load_format="dummy")
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny_model, tmp_path):

@@ -181,7 +181,9 @@ def keywords_of(
     ) -> Callable[Concatenate[_Self, _P], None]:
         @functools.wraps(init)
         def construct(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-            for _, complaint in unknown_names(EngineArgs, kwargs):
+            for name, complaint in unknown_names(EngineArgs, kwargs):
+                if name in ("num_speculative_tokens", "speculative_model"):
+                    raise ConfigError(f"{name} is not an option of its own; use speculative_config")
                 raise ConfigError(complaint)
             init(self, make_args(*args, **kwargs))
 

@@ -94,7 +94,12 @@ def _check_speculation(args: EngineArgs, target: Checkpoint, spec: ModelSpec) ->
     if not isinstance(speculation, DraftModelConfig):
         return
     draft = open_checkpoint(speculation.model, speculation.revision, args.load_format)
-    size = describe_model(draft, "generate").vocab_size
+    try:
+        size = describe_model(draft, "generate").vocab_size
+    except ConfigError as error:
+        raise ConfigError(
+            f"speculative_config: the draft model {draft.name} cannot generate"
+        ) from error
     # Added tokens may differ: a base model lacks the chat markers of its tuned kin.
     ours, theirs = (c.text.tokenizer.get_vocab(with_added_tokens=False) for c in (target, draft))
     if size != spec.vocab_size or ours != theirs:

@@ -113,7 +113,7 @@ def _pattern(config: JsonObject, key: str) -> _Pattern:
             (re.compile(rf"(.*\.)?({end})"), _number(value, f"{key}[{end!r}]"))
             for end, value in values.items()
         ]
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise CheckpointError(f"{key} has a key that is no regular expression: {error}.") from None
 
 

@@ -38,6 +38,7 @@ class DraftWorker(Protocol):
 class _Sequence:
     num_sent: int
     """How many verified tokens the worker knows of."""
+    is_long: bool
     num_verified: int = 0
     """How many of them are in the cache."""
     guessed: list[int] = field(default_factory=list)
@@ -48,7 +49,10 @@ class _Sequence:
 class DraftModelProposer:
     priors = _PRIORS
 
-    def __init__(self, worker: DraftWorker, limits: StepLimits, num_blocks: int) -> None:
+    def __init__(
+        self, worker: DraftWorker, limits: StepLimits, num_blocks: int, long_after: int | None
+    ) -> None:
+        self._long_after = long_after or math.inf
         self._worker = worker
         self._limits = limits
         self._num_blocks = num_blocks
@@ -122,14 +126,18 @@ class DraftModelProposer:
         request, tokens = context.request, context.tokens
         drafts = [guess.token for guess in context.guesses]
         length = len(tokens) + len(drafts)
-        sequence = self._sequences.get(request.id) or _Sequence(len(tokens))
+        is_long = len(tokens) > self._long_after
+        sequence = self._sequences.get(request.id)
+        if sequence is None or sequence.is_long != is_long:
+            self.release(request.id)
+            sequence = _Sequence(len(tokens), is_long)
         new_blocks = self._grow(sequence, length)
         if new_blocks is None:
             return None
         if request.id not in self._sequences:
             self._sequences[request.id] = sequence
             own = dataclasses.replace(request, logprobs=0, prompt_logprobs=None)
-            admissions.append(Admission(own, tuple(tokens[len(request.prompt) :])))
+            admissions.append(Admission(own, tuple(tokens[len(request.prompt) :]), None, is_long))
 
         start = sequence.num_verified
         wanted = tokens[start : start + len(sequence.guessed)] + drafts

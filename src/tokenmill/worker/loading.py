@@ -8,8 +8,8 @@ from tokenmill.backends.backend import Backend, Runner
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
-from tokenmill.config.args import EngineArgs
-from tokenmill.config.compilation import read_compilation
+from tokenmill.config.args import Dtype, EngineArgs
+from tokenmill.config.compilation import CompilationMode, read_compilation
 from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits, BackendConfig, Shard, StepLimits
 from tokenmill.config.speculation import DraftModelConfig, NgramConfig, read_speculation
 from tokenmill.config.transfer import read_transfer
@@ -23,6 +23,8 @@ from tokenmill.version import __version__
 from tokenmill.worker.memory import check_weights_fit, count_blocks
 from tokenmill.worker.table import RequestTable
 from tokenmill.worker.worker import Worker, Yield
+
+_DTYPE_ALIASES: dict[Dtype, Dtype] = {"half": "float16", "float": "float32"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ class _Draft:
         limits = self.limits(target)
         num_blocks = max(1, int(target_blocks * self.blocks_per_target_block(target)))
         worker = Worker(self.backend.start(limits, num_blocks), _table(limits))
-        return Speculator(DraftModelProposer(worker, limits, num_blocks), self.max_drafts)
+        proposer = DraftModelProposer(worker, limits, num_blocks, self.spec.cache_rules.long_after)
+        return Speculator(proposer, self.max_drafts)
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ class LoadedWorker:
             job.num_threads, backend.arithmetic, backend.overlaps, block_bytes, max_blocks
         )
 
-    def start(self, limits: StepLimits, num_blocks: int) -> Worker:
+    def start(self, limits: StepLimits, num_blocks: int, crew: tuple[str, ...] = ()) -> Worker:
+        """`crew` has the arithmetic of the replica's workers, whose outputs this one takes in."""
         runner = self.backend.start(limits, num_blocks)
         speculator = None
         if isinstance(self.drafts, _Draft):
@@ -102,21 +106,23 @@ class LoadedWorker:
             self.yields,
             overlaps=self.backend.overlaps,
             speculator=speculator,
-            connector=self._connect(runner),
+            connector=self._connect(runner, crew),
         )
 
-    def _connect(self, runner: Runner) -> WorkerConnector | None:
+    def _connect(self, runner: Runner, crew: tuple[str, ...]) -> WorkerConnector | None:
         args, backend = self.job.args, self.backend
         if args.kv_transfer_config is None:
             return None
         from tokenmill.connectors.registry import make_connector
 
+        compiled = read_compilation(args.compilation_config).chosen_mode(CompilationMode.NONE)
         deciders = (
             __version__,
             self.checkpoint.digest(),
             (args.load_format, args.dtype, args.quantization, args.deterministic),
-            (backend.arithmetic, backend.block_bytes),
-            self.job.shard,
+            backend.block_bytes,
+            0 if args.enforce_eager else int(compiled),
+            (self.job.shard, crew or (backend.arithmetic,)),
         )
         namespace = hashlib.sha256(repr(deciders).encode()).digest()
         connector = make_connector(read_transfer(args.kv_transfer_config))
@@ -152,11 +158,7 @@ def _load_draft(job: WorkerJob, config: DraftModelConfig) -> _Draft:
 def _load(job: WorkerJob, name: str, spec: ModelSpec, group: Group) -> Backend:
     args = job.args
     config = BackendConfig(
-        dtype="float16"
-        if args.dtype == "half"
-        else "float32"
-        if args.dtype == "float"
-        else args.dtype,
+        dtype=_DTYPE_ALIASES.get(args.dtype, args.dtype),
         quantization=args.quantization,
         num_threads=job.num_threads,
         device_index=job.device_index,
@@ -167,7 +169,7 @@ def _load(job: WorkerJob, name: str, spec: ModelSpec, group: Group) -> Backend:
         memory_utilization=args.gpu_memory_utilization,
     )
     platform = find_platform(args.device, args.backend)
-    check_weights_fit(name, spec.tensors(job.shard), config, platform.free_memory(config))
+    check_weights_fit(name, spec.tensors(job.shard), args, platform.free_memory(config))
     return platform.load(config, lambda ops: spec.build(ops, job.shard), group)
 
 

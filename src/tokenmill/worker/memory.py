@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import StoredTensor
 from tokenmill.config.args import EngineArgs, Quantization
-from tokenmill.config.sections import BLOCK_SIZE, BackendConfig, StepLimits
+from tokenmill.config.sections import BLOCK_SIZE, StepLimits
 from tokenmill.errors import ConfigError
 
 _BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65}
@@ -14,17 +14,21 @@ _BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65}
 
 
 def check_weights_fit(
-    name: str, tensors: Iterable[StoredTensor], config: BackendConfig, free: int
+    name: str, tensors: Iterable[StoredTensor], args: EngineArgs, free: int
 ) -> None:
     sizes = [(math.prod(tensor.shape), tensor.nbytes) for tensor in tensors]
+    # PyTorch on a CPU is the reference, and so takes "auto" for float32.
+    is_reference = args.backend == "torch" and _is_on_cpu(args)
+    plain = (
+        4 if args.dtype in ("float32", "float") or (is_reference and args.dtype == "auto") else 2
+    )
 
     def need(quantization: Quantization | None) -> float:
-        plain = 4 if config.dtype == "float32" else 2
         width = _BYTES_PER_WEIGHT[quantization] if quantization else plain
         # What the checkpoint has compressed stays as it is.
         return sum(stored if stored < 2 * count else count * width for count, stored in sizes)
 
-    needed = need(config.quantization)
+    needed = need(args.quantization)
     if needed <= free:
         return
     ways = [
@@ -53,7 +57,7 @@ def count_blocks(args: EngineArgs, limits: StepLimits, block_bytes: int, spare: 
             )
         return asked // block_bytes
     count, advice = spare // block_bytes, "a higher gpu_memory_utilization, or "
-    if find_platform(args.device, args.backend).visible_devices is None:
+    if _is_on_cpu(args):
         # The host's memory has other users. Room beyond what the running requests can fill still
         # serves the prefix cache.
         enough = limits.max_num_seqs * limits.num_groups * -(-limits.max_model_len // BLOCK_SIZE)
@@ -61,6 +65,10 @@ def count_blocks(args: EngineArgs, limits: StepLimits, block_bytes: int, spare: 
     if count < limits.num_groups:
         raise ConfigError(f"no memory is left for the KV cache; try {advice}quantization='int8'")
     return count
+
+
+def _is_on_cpu(args: EngineArgs) -> bool:
+    return find_platform(args.device, args.backend).visible_devices is None
 
 
 def _in_words(size: float) -> str:

@@ -1,0 +1,46 @@
+"""The draft model's cache under random traffic, on a runner that checks every slot that is read."""
+
+import random
+
+import pytest
+
+from tests.support.fake_worker import VOCAB_SIZE, FakeRunner, Oracle
+from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
+from tokenmill.messages.request import EngineRequest, Sampling
+from tokenmill.speculation.draft_model import DraftModelProposer
+from tokenmill.speculation.proposer import Context
+from tokenmill.worker.table import RequestTable
+from tokenmill.worker.worker import Worker
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_guess_is_what_the_model_would_draw_after_those_before(seed):
+    rng = random.Random(seed)
+    windows = rng.choice([(None,), (None, 5)])
+    limits = StepLimits(4, rng.choice([4, 9, 64]), 4, 60, len(windows))
+    num_blocks = rng.choice([3, 6, 16]) * len(windows)
+    config = SchedulerConfig(limits, num_blocks, False, "fcfs", rules=CacheRules(windows))
+    worker = Worker(FakeRunner(config), RequestTable(len(windows), 4, 4))
+    proposer = DraftModelProposer(worker, limits, num_blocks, long_after=30)
+    contexts, num_guesses = {}, 0
+    for _ in range(150):
+        number = rng.randrange(4)
+        if number not in contexts or rng.random() < 0.2:
+            proposer.release(number)
+            prompt = rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 40))
+            request = EngineRequest(number, tuple(prompt), 99, Sampling(seed=number))
+            contexts[number] = Context(request, prompt)
+        chosen = list(contexts.values())
+        while chosen := [context for context in chosen if rng.random() < 0.7]:
+            guessed = [pair for pair in zip(chosen, proposer.guess(chosen), strict=True) if pair[1]]
+            for context, guess in guessed:
+                before = context.tokens + [token for token, _ in context.guesses]
+                if not len(context.tokens) <= 30 < len(before):  # No span takes such a guess.
+                    assert guess.token == Oracle(context.request, 30).next_token(before)
+                context.guesses.append(guess)
+            chosen, num_guesses = [context for context, _ in guessed], num_guesses + len(guessed)
+        for context in contexts.values():
+            kept = context.guesses[: rng.randrange(4)]
+            context.tokens += [*(token for token, _ in kept), rng.randrange(VOCAB_SIZE)]
+            context.guesses.clear()
+    assert num_guesses > 50

@@ -105,6 +105,14 @@ def test_other_arithmetic_hits_only_its_own_entries(tiny_model, filled, options)
         assert again == bits
 
 
+@pytest.mark.slow
+def test_a_compiled_model_does_not_take_an_eager_ones_entries(tiny_model, disk, tmp_path):
+    options = {"backend": "torch", "compilation_config": {"mode": 2, "cache_dir": str(tmp_path)}}
+    assert run(tiny_model, disk, backend="torch")[0] == 0
+    assert run(tiny_model, disk, enforce_eager=True, **options)[0] == WHOLE
+    assert run(tiny_model, disk, **options)[0] == 0
+
+
 def test_a_salt_hits_only_its_own_entries(tiny_model, filled, expected):
     with start(tiny_model, filled) as llm:
         assert ask(llm, salt="one") == (0, expected)

@@ -149,6 +149,35 @@ def test_replicas_serve_until_the_last_is_killed(traffic):
     assert_all_end(workers)
 
 
+def test_an_abort_and_a_hanging_replica_show_from_outside(traffic):
+    async def watch_health(llm):
+        while True:
+            await asyncio.sleep(0.05)
+            await llm.check_health()
+
+    async def scenario(llm, workers):
+        async with contextlib.aclosing(llm.generate("a", ENDLESS, "a")) as stream:
+            await anext(stream)
+            assert llm.stats().num_running == 1
+            workers[0].suspend()
+            assert [output async for output in llm.generate("b", SHORT, "b")][-1].finished
+            llm.step_timeout = 0.5
+            with pytest.raises(EngineStoppedError, match="stuck"):
+                await asyncio.wait_for(watch_health(llm), 60)
+        llm.step_timeout = 300
+        workers[0].resume()
+        wait_until(lambda: llm.stats().num_running == 0)
+        await llm.check_health()
+
+    with spawned() as workers:
+        llm = AsyncLLM(traffic.model, data_parallel_size=2)
+    try:
+        asyncio.run(scenario(llm, workers))
+    finally:
+        workers[0].resume()
+        llm.shutdown()
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 

@@ -1,18 +1,23 @@
 """Pipeline stages and replicas in processes of their own: the same bits as one process."""
 
+import dataclasses
 import enum
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
+from tests.support.connectors import transfer_config
 from tests.support.models import write_llama
 from tests.support.parallel import ENDLESS, FEATURES
 from tests.support.processes import assert_all_end, assert_only_loopback, has_loaded, spawned
 from tokenmill import LLM, SamplingParams
 from tokenmill.executor.remote import RemoteWorkers
+from tokenmill.worker.loading import WorkerReport
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=1)
 
@@ -87,6 +92,37 @@ def test_replicas_of_pipelines_give_the_same_bits_and_share_a_disk_cache(
     with LLM(traffic.model, **options) as llm:
         assert traffic.bits(llm, slice(-1, None)) == expected[-1:]
         assert llm.stats().num_transferred_tokens == 128
+
+
+def test_a_stage_shares_no_entries_with_one_that_follows_other_arithmetic(
+    tiny_model, tmp_path, monkeypatch
+):
+    def count_entries(first_stage):
+        def gather(workers, members, kind):
+            first, *others = original(workers, members, kind)
+            if kind is WorkerReport:
+                first = dataclasses.replace(first, arithmetic=first_stage)
+            return [first, *others]
+
+        monkeypatch.setattr(RemoteWorkers, "_gather", gather)
+        with LLM(tiny_model, pipeline_parallel_size=2, kv_transfer_config=disk) as llm:
+            llm.generate({"prompt_token_ids": [5] * 20}, GREEDY, use_tqdm=False)
+        return len(list(tmp_path.rglob("*.kv")))
+
+    original = RemoteWorkers._gather
+    disk = {"kv_connector": "disk", "kv_connector_extra_config": {"path": str(tmp_path)}}
+    assert [count_entries("avx2"), count_entries("avx512")] == [2, 4]
+
+
+def test_closing_gives_a_workers_last_saves_their_own_time(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.executor.remote._CLOSE_SECONDS", 0)
+    disk = transfer_config("disk", path=str(tmp_path))
+    with LLM(tiny_model, distributed_executor_backend="mp", kv_transfer_config=disk) as llm:
+        other_writer = os.open(tmp_path / "tokenmill-kv/usage", os.O_RDWR)
+        fcntl.flock(other_writer, fcntl.LOCK_EX)
+        llm.generate({"prompt_token_ids": [5] * 20}, GREEDY, use_tqdm=False)
+        threading.Timer(0.5, os.close, [other_writer]).start()
+    assert len(list(tmp_path.rglob("*.kv"))) == 1
 
 
 def test_a_lone_worker_process_plans_ahead(traffic, expected):

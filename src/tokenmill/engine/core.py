@@ -31,6 +31,10 @@ class EngineCore:
     def has_work(self) -> bool:
         return self._scheduler.has_work
 
+    @property
+    def busy_since(self) -> None:
+        return None
+
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
 

@@ -17,6 +17,10 @@ class Engine(Protocol):
     @property
     def has_work(self) -> bool: ...
 
+    @property
+    def busy_since(self) -> float | None:
+        """When the oldest step began that runs outside a call of `step`. Any thread may ask."""
+
     def stats(self) -> EngineStats: ...
 
     def add(self, request: EngineRequest, constraint: TokenConstraint | None = None) -> None:

@@ -51,7 +51,7 @@ def encode_order(order: object) -> bytes:
 
 
 class _PlainPickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> object:
+    def reducer_override(self, value: object) -> tuple[type, tuple[object]]:
         """Pickle calls this for all but plain values, so here a number may be an enum's member."""
         if isinstance(value, str):
             return str, (str.__str__(value),)
@@ -61,7 +61,8 @@ class _PlainPickler(pickle.Pickler):
             return float, (float.__float__(value),)
         if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
             raise pickle.PicklingError(f"{value.__qualname__} is defined in the main program")
-        return NotImplemented
+        as_usual: tuple[type, tuple[object]] = NotImplemented
+        return as_usual
 
 
 class Link:

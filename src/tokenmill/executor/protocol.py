@@ -64,6 +64,8 @@ class Start:
 
     limits: StepLimits
     num_blocks: int
+    crew: tuple[str, ...]
+    """The arithmetic of each of the replica's workers. Their hosts may differ."""
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class RemoteWorkers:
         self._members, self._last_stage = members, members[-num_ranks:]
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._failure: TokenmillError | None = None
+        self._arithmetic: tuple[str, ...] = ()
         self._num_resets = 0
         self._is_started = self._is_closing = False
         self._owner = os.getpid()
@@ -63,10 +64,12 @@ class RemoteWorkers:
 
     def measure(self, limits: StepLimits) -> Sequence[WorkerReport]:
         self._tell(Measure(limits))
-        return self._gather(self._members, WorkerReport)
+        reports = self._gather(self._members, WorkerReport)
+        self._arithmetic = tuple(report.arithmetic for report in reports)
+        return reports
 
     def start(self, limits: StepLimits, num_blocks: int) -> Self:
-        self._tell(Start(limits, num_blocks))
+        self._tell(Start(limits, num_blocks, self._arithmetic))
         self._gather(self._members, Done)
         self._is_started = True
         return self

@@ -144,7 +144,7 @@ class _Service:
             overlaps = report.overlaps
             self._front.send(report)
         start = _expect(order, Start)
-        worker = loaded.start(start.limits, start.num_blocks)
+        worker = loaded.start(start.limits, start.num_blocks, start.crew)
         self._front.send(Done())
         return worker, overlaps
 

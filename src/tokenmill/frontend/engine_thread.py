@@ -40,6 +40,7 @@ class EngineThread:
 
     def __init__(self, engine: Engine, step_timeout: float) -> None:
         router = Router(engine)
+        self._engine = engine
         self.observers = router.tracker.observers
         self.step_timeout = step_timeout
         self.stats = engine.stats()
@@ -64,7 +65,7 @@ class EngineThread:
 
     @property
     def stuck(self) -> bool:
-        since = self._busy_since
+        since = min(filter(None, [self._busy_since, self._engine.busy_since]), default=None)
         return since is not None and time.monotonic() - since > self.step_timeout
 
     def check(self) -> None:
@@ -144,6 +145,7 @@ class EngineThread:
         except queue.Empty:
             self._busy_since = time.monotonic()
             router.engine.check()
+            self.stats = router.engine.stats()  # Replicas abort, and die, between steps.
             return True
         self._busy_since = time.monotonic()
         if command is None:

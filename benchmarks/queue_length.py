@@ -66,7 +66,8 @@ def compare(*, usual: int = 400, prompts_per_request: int = 1) -> None:
                 *("--load-format=dummy", "--num-threads=1", "--max-num-seqs=16"),
                 *("--kv-cache-memory-bytes=2M", f"--max-num-queued-reqs={max(sequences, 64)}"),
             ) as server:
-                asyncio.run(burst(server, 64, 1))
+                # One request, since the memory that many had freed would hide that of later ones.
+                asyncio.run(burst(server, 1, 16))
                 costs.append(cost := asyncio.run(burst(server, requests, prompts_per_request)))
             print(
                 f"{sequences:9}  {cost.longest_queue:13.0f}  {cost.seconds:7.2f}  "

@@ -1,7 +1,6 @@
 """A server's life: load the model, serve it until a signal or a failure, and free it."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -17,6 +16,7 @@ from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.observation import Activity
 from tokenmill.server.app import build_app
 from tokenmill.server.connection import HttpConnection
+from tokenmill.server.garbage import rare_full_collections
 from tokenmill.server.listener import allow_many_connections, is_loopback, open_port
 from tokenmill.server.middleware import RequestIds
 from tokenmill.server.options import ServerOptions
@@ -116,7 +116,7 @@ def run_server(
         if trace:
             llm.observe(trace)
         server = HttpServer(llm, options, tls)
-        gc.freeze()  # What start-up made lives on; a full collection of it would pause all streams.
+        stack.enter_context(rare_full_collections(server.server_state.tasks))
         signals.drain_with(server.drain)
         url = open_port(listener, "https" if tls else "http")
         logger.info("Serving %s at %s/v1 (reference: %s/docs)", server.served.names[0], url, url)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
@@ -12,9 +12,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.outputs import CompletionOutput
-from tokenmill.frontend.parsers.formats import TOOL_FORMATS
-from tokenmill.frontend.parsers.plan import ReplyFormat
-from tokenmill.frontend.parsers.reasoning import REASONING_FORMATS
+from tokenmill.frontend.parsers.plan import ReplyFormat, check_parser_names
 from tokenmill.frontend.preparation import PreparedRequest
 from tokenmill.lora.request import LoRARequest
 from tokenmill.server.context import request_id
@@ -67,15 +65,9 @@ class ServedModel:
 
 def check_serving(args: EngineArgs, options: ServerOptions) -> None:
     """Refuse what `serve_model` would, before the model has loaded."""
-    _check_choice("--tool-call-parser", options.tool_call_parser, TOOL_FORMATS)
-    _check_choice("--reasoning-parser", options.reasoning_parser, REASONING_FORMATS)
+    check_parser_names(options.tool_call_parser, options.reasoning_parser)
     if (options.lora_modules or options.allow_runtime_lora_updating) and not args.enable_lora:
         raise ConfigError("--lora-modules and --allow-runtime-lora-updating need --enable-lora")
-
-
-def _check_choice(flag: str, name: str | None, known: Collection[str]) -> None:
-    if name and name not in known:
-        raise ConfigError(f"{flag} must be one of {', '.join(known)}, got {name!r}")
 
 
 def serve_model(llm: AsyncLLM, options: ServerOptions) -> ServedModel:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from openai.types import Completion, CreateEmbeddingResponse
@@ -172,6 +173,22 @@ def test_a_killed_run_resumes_and_a_second_run_is_refused_meanwhile(batch):
     assert batch.target.read_bytes().startswith(before)
     batch.target.unlink()
     assert answers(resumed) == answers(batch.run())
+
+
+def test_a_pipe_that_stays_open_gets_its_answers(batch):
+    reader, writer = os.pipe()
+
+    def converse():
+        with os.fdopen(writer, "w", buffering=1) as pipe:
+            for count, line in enumerate(completions(3), 1):
+                print(json.dumps(line), file=pipe)
+                wait_until(lambda n=count: batch.target.read_bytes().count(b"\n") == n)
+
+    batch.target.touch()
+    with ThreadPoolExecutor() as pool, os.fdopen(reader):
+        conversation = pool.submit(converse)
+        assert len(batch.run("-i", f"/dev/fd/{reader}")) == 3
+        conversation.result()
 
 
 def test_a_run_resumes_from_a_record_torn_anywhere(batch, monkeypatch):

@@ -24,7 +24,7 @@ from tokenmill.frontend.structured import StructuredOutputsParams, check_size, l
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import LarkWriter, one_of
 
-__all__ = ["NamedTool", "ReplyFormat", "ReplyPlan", "ToolChoice"]
+__all__ = ["NamedTool", "ReplyFormat", "ReplyPlan", "ToolChoice", "check_parser_names"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,15 @@ class ReplyPlan:
         return ReplyParser(self._syntax, self._reasoning, stage)
 
 
+def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+    for option, name, known in (
+        ("tool_call_parser", tool_call_parser, TOOL_FORMATS),
+        ("reasoning_parser", reasoning_parser, REASONING_FORMATS),
+    ):
+        if name and name not in known:
+            raise ConfigError(f"{option} must be one of {', '.join(known)}, got {name!r}")
+
+
 class ReplyFormat:
     """How one model writes reasoning and tool calls: as its chat template shows, or as named."""
 
@@ -69,12 +78,7 @@ class ReplyFormat:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        for option, name, known in (
-            ("tool_call_parser", tool_call_parser, TOOL_FORMATS),
-            ("reasoning_parser", reasoning_parser, REASONING_FORMATS),
-        ):
-            if name and name not in known:
-                raise ConfigError(f"{option} must be one of {', '.join(known)}, got {name!r}")
+        check_parser_names(tool_call_parser, reasoning_parser)
         templates = checkpoint.text.chat_templates
         default = templates.get("default", "")
         self._template = templates.get("tool_use", default)

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import select
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -62,6 +63,10 @@ class BatchInput:
 
     def fileno(self) -> int:
         return self._text.fileno()
+
+    def is_ready(self) -> bool:
+        """False if reading on might wait for the writer of a pipe."""
+        return self._text.seekable() or bool(select.select([self], [], [], 0)[0])
 
     def count(self) -> int | None:
         """None for a pipe, which can be read only once. Call it before iterating."""

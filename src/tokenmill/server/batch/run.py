@@ -5,7 +5,7 @@ import itertools
 import logging
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def run_batch_file(args: EngineArgs, options: ServerOptions, source: Path, targe
         if first:
             with AsyncLLM.from_engine_args(args) as llm:
                 rest = itertools.chain([first], requests)
-                _answer_all(serve_model(llm, options), rest, journal, total)
+                _answer_all(serve_model(llm, options), rest, lines.is_ready, journal, total)
     count = journal.num_records
     if not count:
         logger.warning("%s has no requests", source)
@@ -53,7 +53,11 @@ def run_batch_file(args: EngineArgs, options: ServerOptions, source: Path, targe
 
 
 def _answer_all(
-    served: ServedModel, requests: Iterable[BatchRequest], journal: Journal, total: int | None
+    served: ServedModel,
+    requests: Iterable[BatchRequest],
+    is_ready: Callable[[], bool],
+    journal: Journal,
+    total: int | None,
 ) -> None:
     """Progress is a bar on a terminal, and otherwise a line in the log now and then."""
     has_bar, logged_at = total is not None and sys.stderr.isatty(), time.monotonic()
@@ -77,6 +81,6 @@ def _answer_all(
 
             if has_bar:
                 served.llm.observe(count_tokens)
-            await Window(served, write).run(requests)
+            await Window(served, write).run(requests, is_ready)
 
         asyncio.run(run())

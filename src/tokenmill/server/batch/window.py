@@ -32,8 +32,11 @@ class Window:
         self._num_bytes = 0
         self._num_turned_away = 0
 
-    async def run(self, requests: Iterable[BatchRequest]) -> None:
-        """If the engine stops, that is raised and not recorded, so the next run tries again."""
+    async def run(self, requests: Iterable[BatchRequest], is_ready: Callable[[], bool]) -> None:
+        """If the engine stops, that is raised and not recorded, so the next run tries again.
+
+        Taking a request blocks the loop unless `is_ready`, so until then the others are served.
+        """
         try:
             for request in requests:
                 while self._tasks and self._is_full():
@@ -43,6 +46,9 @@ class Window:
                 self._tasks[-1].add_done_callback(lambda _: self._ended.set())
                 await asyncio.sleep(0)  # It takes its places in the queue, or is turned away.
                 self._write_ready()
+                while self._tasks and not is_ready():
+                    await asyncio.wait([self._tasks[0]], timeout=_SECONDS_BETWEEN_TRIES)
+                    self._write_ready()
             while self._tasks:
                 await self._await_end()
         finally:

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.prompts import checked_token_ids
+from tokenmill.server.offload import write_tokens
 from tokenmill.server.schemas.base import TokenId, Wire
 from tokenmill.server.schemas.chat import ChatMessage, ConversationFields
 from tokenmill.server.served import Served
@@ -54,7 +55,9 @@ async def tokenize(body: TokenizeRequest, served: Served) -> Response:
         special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
         with llm.reserve(1):
             tokens = await llm.tokenize(body.prompt, add_special_tokens=special)
-    spelt = llm.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    spelt, spell = None, llm.tokenizer.backend_tokenizer.id_to_token
+    if body.return_token_strs:
+        spelt = await write_tokens(len(tokens), lambda: [spell(id_) for id_ in tokens])
     limit = llm.model_config.max_model_len
     return json_response(
         Tokens(count=len(tokens), max_model_len=limit, tokens=tokens, token_strs=spelt)

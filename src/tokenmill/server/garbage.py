@@ -1,0 +1,27 @@
+"""A full garbage collection walks every waiting request, pauses all streams, and frees nothing."""
+
+import gc
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+
+_REQUESTS_PER_ROUND = 16
+"""A round of the middle generation comes after 7,700 new objects, and a request has about 300."""
+
+
+@contextmanager
+def rare_full_collections(requests: Sized) -> Iterator[None]:
+    """Leave out what exists by now, and let one be due only when the new objects outnumber those
+    of `requests`. So garbage stays in proportion to the load."""
+    young, middle, old = gc.get_threshold()
+
+    def adjust(*_: object) -> None:
+        gc.set_threshold(young, middle, old + len(requests) // _REQUESTS_PER_ROUND)
+
+    gc.freeze()
+    gc.callbacks.append(adjust)  # A timer would not get its turn during a burst.
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(adjust)
+        gc.set_threshold(young, middle, old)
+        gc.unfreeze()

@@ -1,0 +1,22 @@
+import gc
+import sys
+
+import pytest
+
+from tokenmill.server.garbage import rare_full_collections
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="its collector has other generations")
+def test_a_growing_queue_is_not_walked_again_and_again():
+    def full_collections(counted):
+        queue = []
+        with rare_full_collections(queue if counted else ()):
+            gc.collect()
+            before = gc.get_stats()[2]["collections"]
+            for _ in range(4000):
+                queue.append([[] for _ in range(300)])
+            return gc.get_stats()[2]["collections"] - before
+
+    thresholds = gc.get_threshold()
+    assert full_collections(counted=True) <= 2 < full_collections(counted=False)
+    assert (gc.get_threshold(), gc.get_freeze_count()) == (thresholds, 0)

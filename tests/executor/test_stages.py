@@ -1,5 +1,6 @@
 """Pipeline stages and replicas in processes of their own: the same bits as one process."""
 
+import asyncio
 import dataclasses
 import enum
 import fcntl
@@ -15,7 +16,7 @@ from tests.support.connectors import transfer_config
 from tests.support.models import write_llama
 from tests.support.parallel import ENDLESS, FEATURES
 from tests.support.processes import assert_all_end, assert_only_loopback, has_loaded, spawned
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, AsyncLLM, SamplingParams
 from tokenmill.executor.remote import RemoteWorkers
 from tokenmill.worker.loading import WorkerReport
 
@@ -117,11 +118,19 @@ def test_a_stage_shares_no_entries_with_one_that_follows_other_arithmetic(
 def test_closing_gives_a_workers_last_saves_their_own_time(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.executor.remote._CLOSE_SECONDS", 0)
     disk = transfer_config("disk", path=str(tmp_path))
-    with LLM(tiny_model, distributed_executor_backend="mp", kv_transfer_config=disk) as llm:
+
+    async def ask():
+        async for _ in llm.generate({"prompt_token_ids": [5] * 20}, GREEDY):
+            pass
+
+    llm = AsyncLLM(tiny_model, distributed_executor_backend="mp", kv_transfer_config=disk)
+    try:
         other_writer = os.open(tmp_path / "tokenmill-kv/usage", os.O_RDWR)
         fcntl.flock(other_writer, fcntl.LOCK_EX)
-        llm.generate({"prompt_token_ids": [5] * 20}, GREEDY, use_tqdm=False)
+        asyncio.run(ask())
         threading.Timer(0.5, os.close, [other_writer]).start()
+    finally:
+        llm.shutdown()
     assert len(list(tmp_path.rglob("*.kv"))) == 1
 
 

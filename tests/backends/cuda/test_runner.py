@@ -14,6 +14,7 @@ from tests.support.fake_gpu import NoHostReads
 from tests.support.ops import NUM_BLOCKS, error, make_batch
 from tokenmill.backends.group import Alone
 from tokenmill.backends.torch.cuda.platform import CUDA
+from tokenmill.backends.torch.cuda.runner import CudaRunner, Program
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.sections import BackendConfig, Shard, StepLimits
@@ -82,6 +83,7 @@ def test_a_step_takes_the_tokens_of_one_that_is_still_unread(spec, options):
     assert second().logprobs.tolist() == third().logprobs.tolist()
 
 
+@exhaustive
 @pytest.mark.usefixtures("no_warm_up")
 def test_two_stages_give_the_bits_of_one(spec):
     whole, first, last = (
@@ -183,3 +185,23 @@ def test_closing_frees_the_cache_and_refuses_further_steps(spec):
     assert pool() is None
     with pytest.raises(EngineStoppedError):
         runner.forward(step((0, 0, 1)))
+
+
+def test_closing_frees_what_a_compiled_model_holds_in_cycles(spec):
+    def forward(batch, hidden):
+        return hidden
+
+    forward.itself, watched = forward, weakref.ref(forward)
+    runner = CudaRunner(CUDA.open(0), Program(load(spec).ops, forward, None, False))
+    del forward
+    runner.close()
+    assert watched() is None
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_those_of_an_earlier_engine(spec):
+    earlier, later = (start(spec, dtype="bfloat16") for _ in range(2))
+    batch = step((0, 0, 3))
+    expected = earlier.forward(batch)
+    earlier.close()
+    assert later.forward(batch).tobytes() == expected.tobytes()

@@ -1,4 +1,6 @@
+import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -35,3 +37,30 @@ def test_a_borrowed_tensor_shares_memory_that_it_does_not_hold():
     memory = weakref.ref(owner.untyped_storage())
     del owner
     assert memory() is None
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Stands in for PyTorch's calls, and notes those that begin a capture."""
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock)
+    monkeypatch.setattr(torch.cuda, "graph", mock.create_autospec(torch.cuda.graph))
+    torch.cuda.graph.return_value.__exit__.return_value = None
+    return torch.cuda.graph.call_args_list
+
+
+def test_each_pool_captures_on_a_stream_of_its_own(captures):
+    pool = CudaGraphPool()
+    for each in (pool, pool, CudaGraphPool()):
+        each.capture(lambda: None)
+    first, second, other = (call.args[2] for call in captures)
+    assert first is second is not other
+
+
+@pytest.mark.usefixtures("captures")
+def test_no_garbage_is_collected_during_a_capture():
+    assert CudaGraphPool().capture(gc.isenabled)[1] is False
+    with pytest.raises(ZeroDivisionError):
+        CudaGraphPool().capture(lambda: 1 / 0)
+    assert gc.isenabled()

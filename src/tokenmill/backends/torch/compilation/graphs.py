@@ -1,6 +1,8 @@
 """CUDA graphs: the one memory pool, and the graphs around compiled pieces."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -32,11 +34,16 @@ class GraphPool(Protocol):
 class CudaGraphPool:
     def __init__(self) -> None:
         self._handle = torch.cuda.graph_pool_handle()
+        # Graphs captured on one stream share a cuBLAS workspace, which PyTorch frees with the first
+        # of them to go. On its default stream for captures, that could be another engine's.
+        new_stream: Callable[[], torch.cuda.Stream] = torch.cuda.Stream
+        self._stream = new_stream()
 
     def capture(self, run: Callable[[], _T]) -> tuple[Callable[[], None], _T]:
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-        with torch.cuda.graph(graph, pool=self._handle, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, self._handle, self._stream, "thread_local")
+        with _no_collection(), capturing:
             result = run()
         return graph.replay, result
 
@@ -48,6 +55,18 @@ class CudaGraphPool:
         )
         offset = tensor.storage_offset()
         return tensor.new_empty(0).set_(memory, offset, tensor.shape, tensor.stride())
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector could destroy a dropped engine's graph, which would void a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Captured(NamedTuple):

@@ -1,6 +1,7 @@
 """Queues a step on the device and returns."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -83,6 +84,7 @@ class CudaRunner:
         with self._gpu.current():
             self._program.ops.cache.pools.clear()
             self._program = None
+            gc.collect()  # compiled pieces hold the weights and their graphs in cycles
             with contextlib.suppress(RuntimeError):  # after a fault, every call repeats it
                 self._gpu.memory()
 

@@ -43,6 +43,15 @@ def test_pieces_replay_what_eager_computes(family, case):
     assert pool.replays - replays == 6 * captures // 3 > 0
 
 
+@pytest.mark.usefixtures("without_inductor")
+def test_a_captured_step_may_be_longer_than_the_table_of_positions(family, monkeypatch):
+    spec, pool = family("gpt2"), FakeGraphPool()
+    size = 2 * spec.context_length + 2
+    monkeypatch.setattr("tests.support.compiled.MAX_TOKENS", size)
+    Pair(spec, graphs=pool, **PIECEWISE | {"cudagraph_capture_sizes": [size]}).check()
+    assert pool.replays > pool.captures
+
+
 def test_mode_2_takes_every_count(family, tmp_path):
     pair = Pair(family("llama"), shard=Shard(stage=1, num_stages=2), mode=2, cache_dir=tmp_path)
     with torch.compiler.set_stance("fail_on_recompile"):

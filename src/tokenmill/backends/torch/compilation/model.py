@@ -134,7 +134,10 @@ def _varying(batch: ForwardBatch[Tensor], hidden: Tensor | None) -> Iterator[tup
 def _dummy_step(
     ops: TorchOps, input_width: int, tokens: int, rows: int
 ) -> tuple[ForwardBatch[Tensor], Tensor | None]:
-    """Two prompts that share the tokens, with every position in block 0."""
+    """Two prompts that share the tokens, with every position in block 0.
+
+    Positions wrap around, since a step may be longer than a model's table of them.
+    """
 
     def ints(*values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=ops.device)
@@ -144,7 +147,7 @@ def _dummy_step(
     table_shape = (ops.num_groups, 3, half // BLOCK_SIZE + 2)
     batch = ForwardBatch(
         token_ids=ints(0).repeat(tokens),
-        positions=ints(*range(half), *range(tokens - half)),
+        positions=ints(*range(half), *range(tokens - half)) % BLOCK_SIZE,
         token_types=ints(0).repeat(tokens),
         token_slots=ints(NONE).repeat(tokens),
         span_offsets=ints(*offsets),

@@ -82,6 +82,8 @@ def test_steps_are_padded_to_the_next_captured_size():
         ({"mode": 2, "cudagraph_mode": "PIECEWISE"}, {}, "FULL", "only mode 3 has pieces"),
         ({"cudagraph_mode": "FULL"}, {"has_graphs": False}, "NONE", "no CUDA graphs"),
         ({"mode": 1, "compile_sizes": [1]}, {}, "FULL", "compile_sizes has no effect in mode 1"),
+        ({"cudagraph_capture_sizes": [1]}, {"has_graphs": False}, "NONE", "without CUDA graphs"),
+        ({"compile_sizes": ["cudagraph_capture_sizes"]}, {"has_graphs": False}, "NONE", "is empty"),
     ],
 )
 def test_graphs_fit_the_mode_and_the_device(given, device, graphs, warning, caplog):

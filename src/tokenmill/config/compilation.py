@@ -165,6 +165,7 @@ def plan_compilation(
     if captured is None:
         largest = min(max_tokens, max(max_seqs, 512))
         captured = () if graph_mode is CUDAGraphMode.NONE else _usual_sizes(largest)
+    _warn_of_unused_sizes(config, captured, graph_mode)
     sizes: list[int] = []
     for size in config.compile_sizes or ():
         sizes += captured if isinstance(size, str) else [size]
@@ -185,6 +186,16 @@ def _warn_of_unused(config: CompilationConfig, mode: CompilationMode) -> None:
     for name in unused.get(mode, _PER_PIECE):
         if getattr(config, name):
             logger.warning("compilation_config: %s has no effect in mode %d", name, mode)
+
+
+def _warn_of_unused_sizes(
+    config: CompilationConfig, captured: Sequence[int], graph_mode: CUDAGraphMode
+) -> None:
+    is_named = CAPTURE_SIZES in (config.compile_sizes or ())
+    if is_named and not captured:
+        logger.warning("compilation_config: compile_sizes names %s, which is empty", CAPTURE_SIZES)
+    if captured and not is_named and graph_mode is CUDAGraphMode.NONE:
+        logger.warning("compilation_config: %s has no effect without CUDA graphs", CAPTURE_SIZES)
 
 
 def _choose_graph_mode(

@@ -1,9 +1,11 @@
 """The whole engine on the CUDA backend, against the same engine on a CPU."""
 
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.adapters import write_adapter
 from tests.support.cuda import exhaustive, write_model
@@ -18,6 +20,9 @@ PARAMS = [
     SamplingParams(seed=2, repetition_penalty=1.5, max_tokens=2, logprobs=0),
 ]
 SIZES = {"cudagraph_capture_sizes": [1, 4, 8]}
+PADDED = {"disable_padding_cpu": False, "padding_stride_threshold": 0}
+PADDED |= {"padding_alignment_bytes": 1024}
+"""Inductor pads the rows of its buffers, as by default it does only to wide ones on a GPU."""
 COMMON = {"dtype": "float32", "num_threads": 1, "max_num_seqs": 4, "max_num_batched_tokens": 12}
 COMMON |= {"kv_cache_memory_bytes": 1 << 20}
 
@@ -91,12 +96,23 @@ def test_a_draft_model_shares_the_device(model):
 
 
 @exhaustive
-@pytest.mark.parametrize("graph_mode", ["FULL_AND_PIECEWISE", "FULL"])
-def test_compiled_replies_match(model, gpu, tmp_path, graph_mode):
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param({"mode": 3}, id="pieces"),
+        pytest.param({"mode": 3, "cudagraph_mode": "FULL"}, id="full"),
+        pytest.param({"compile_sizes": [4], "inductor_compile_config": PADDED}, id="padded"),
+        pytest.param({"mode": 2}, id="mode 2"),
+        pytest.param({"mode": 1}, id="mode 1"),
+    ],
+)
+def test_compiled_replies_match_on_another_thread(model, gpu, tmp_path, config):
     if gpu:
         gpu.pool = FakeGraphPool()  # Inductor's C++ kernels cannot be recorded
-    config = {"mode": 3, "cudagraph_mode": graph_mode, "cache_dir": str(tmp_path), **SIZES}
-    assert_agree(answers(on_gpu(model, compilation_config=config)), answers(on_cpu(model)))
+    llm = on_gpu(model, compilation_config=config | SIZES | {"cache_dir": str(tmp_path)})
+    with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor(1) as thread:
+        actual = thread.submit(answers, llm).result()
+    assert_agree(actual, answers(on_cpu(model)))
 
 
 @exhaustive

@@ -173,7 +173,7 @@ def test_adapters_of_high_rank_on_many_inputs():
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
-@pytest.mark.parametrize("kind", ["linear", "experts"])
+@pytest.mark.parametrize("kind", ["linear", pytest.param("experts", marks=exhaustive)])
 def test_deterministic_products_give_a_row_the_same_bits_in_any_batch(kind, quantization):
     build = product(weights(40, 1024)) if kind == "linear" else mixture(experts(3, 2, 1024, 16))
     runner, x = INVARIANT.start(build, 1024, quantization=quantization), unit_inputs(70, 1024)
@@ -182,7 +182,7 @@ def test_deterministic_products_give_a_row_the_same_bits_in_any_batch(kind, quan
         assert runner.forward(tokens(count), x[-count:]).tobytes() == whole[-count:].tobytes()
 
 
-@pytest.mark.parametrize("case", ["norms", "window of 5"])
+@pytest.mark.parametrize("case", [pytest.param("norms", marks=exhaustive), "window of 5"])
 def test_deterministic_attention_has_the_same_bits_for_any_chunks(case):
     piece = attention(*CAUSAL[case])
     runner, qkv = INVARIANT.start(*piece), normal(80, piece[1])

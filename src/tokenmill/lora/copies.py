@@ -53,7 +53,8 @@ def _agree(copy: StoredTensor, own: StoredTensor) -> bool:
         theirs, ours = (views.rows(t, every[start : start + _ROWS_AT_ONCE]) for t in (copy, own))
         data, rounding = ours.read(), _BFLOAT16_ROUNDING
         if isinstance(data, QuantizedMatrix):
-            data, rounding = data.dequantize(), 2.0 ** (2 - data.bits)
+            rounding = 2.0 ** (2 - data.bits)
+            data = data.dequantize()
         floats = data.astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             error = np.linalg.norm(theirs.read_float32() - floats, axis=1)

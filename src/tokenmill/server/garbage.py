@@ -1,17 +1,22 @@
-"""A full garbage collection walks every waiting request, pauses all streams, and frees nothing."""
+"""When a long-running server collects garbage, and hands freed memory back to the system."""
 
+import ctypes
 import gc
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 
+_PROCESS = ctypes.CDLL(None)
 _REQUESTS_PER_ROUND = 16
 """A round of the middle generation comes after 7,700 new objects, and a request has about 300."""
 
 
 @contextmanager
 def rare_full_collections(requests: Sized) -> Iterator[None]:
-    """Leave out what exists by now, and let one be due only when the new objects outnumber those
-    of `requests`. So garbage stays in proportion to the load."""
+    """A full collection walks every waiting request, pauses all streams, and frees nothing.
+
+    Leave out what exists by now, and let one be due only when the new objects outnumber those of
+    `requests`. So garbage stays in proportion to the load.
+    """
     young, middle, old = gc.get_threshold()
 
     def adjust(*_: object) -> None:
@@ -25,3 +30,12 @@ def rare_full_collections(requests: Sized) -> Iterator[None]:
         gc.callbacks.remove(adjust)
         gc.set_threshold(young, middle, old)
         gc.unfreeze()
+
+
+def return_free_pages() -> None:
+    """glibc keeps the most that each thread ever used, so resident memory would only ever climb.
+
+    It releases the GIL. Other C libraries have no such call, and are left alone.
+    """
+    if trim := getattr(_PROCESS, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

@@ -16,7 +16,7 @@ from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.observation import Activity
 from tokenmill.server.app import build_app
 from tokenmill.server.connection import HttpConnection
-from tokenmill.server.garbage import rare_full_collections
+from tokenmill.server.garbage import rare_full_collections, return_free_pages
 from tokenmill.server.listener import allow_many_connections, is_loopback, open_port
 from tokenmill.server.middleware import RequestIds
 from tokenmill.server.options import ServerOptions
@@ -27,6 +27,7 @@ from tokenmill.server.tls import tls_context
 
 logger = logging.getLogger(__name__)
 
+_TICKS_PER_TRIM = 20
 _TICKS_PER_STATUS = 100
 """uvicorn ticks ten times a second."""
 _LAST_STEP_SECONDS = 5
@@ -72,6 +73,8 @@ class HttpServer(uvicorn.Server):
         is_due = (counter + 1) % _TICKS_PER_STATUS == 0 and not self._options.disable_log_stats
         if is_due and (line := self._status.take()):
             logger.info("%s", line)
+        if counter % _TICKS_PER_TRIM == 0:
+            asyncio.get_running_loop().run_in_executor(None, return_free_pages)
         return await super().on_tick(counter) or self.served.llm.errored
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -122,6 +122,8 @@ def _describe(annotation: object) -> str:
         return "one of " + ", ".join(map(repr, args))
     if origin is Sequence:
         return f"a list with each item {_describe(args[0])}"
+    if origin is Mapping and args[1] is object:
+        return "a mapping"
     if origin is Mapping:
         return f"a mapping from {_describe(args[0])} to {_describe(args[1])}"
     return _NOUNS.get(annotation) or f"a {getattr(annotation, '__name__', annotation)}"

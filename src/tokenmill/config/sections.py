@@ -106,7 +106,12 @@ class StepLimits:
     """Positions that are sampled or scored; each needs a row as wide as the vocabulary."""
     max_model_len: int = 2048
     num_groups: int = 1
-    """Block tables are [`num_groups`, `max_num_seqs`, at most `max_model_len` / BLOCK_SIZE]."""
+    """Block tables are [`num_groups`, `max_num_seqs`, at most `table_width`]."""
+
+    @property
+    def table_width(self) -> int:
+        """The blocks of the longest request, in one group."""
+        return -(-self.max_model_len // BLOCK_SIZE)
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,10 @@ class SchedulerConfig:
     num_workers: int = 1
     runs_ahead: bool = False
     """Whether a request may be in a plan while the one before is still drawing its token."""
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.enable_prefix_caching and not self.rules.whole_prompts
 
     @property
     def max_plans_in_flight(self) -> int:

@@ -19,8 +19,7 @@ class Affinity:
 
     def __init__(self, config: SchedulerConfig, num_replicas: int) -> None:
         self._config = config
-        is_cached = config.enable_prefix_caching and not config.rules.whole_prompts
-        self._capacity = min(config.num_blocks, _MAX_BLOCKS) if is_cached else 0
+        self._capacity = min(config.num_blocks, _MAX_BLOCKS) if config.caches_prefixes else 0
         self._held: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(num_replicas)]
         self._turns = list(range(num_replicas))
         """The replica that was chosen longest ago comes first, and wins ties."""

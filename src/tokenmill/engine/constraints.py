@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
-from tokenmill.grammar.constraint import ConstraintError, TokenConstraint
+from tokenmill.grammar.constraint import ConstraintError, TokenConstraint, allows
 from tokenmill.messages.request import EngineOutput, RequestId
 from tokenmill.messages.step import StepPlan, TokenMask
 
@@ -65,7 +65,7 @@ def _masks_along(
     masks, scout = [first], None
     with contextlib.suppress(ConstraintError):
         for token in drafts:
-            if not int(masks[-1][token // 32]) >> token % 32 & 1:
+            if not allows(masks[-1], token):
                 break
             scout = scout or constraint.fork()
             scout.advance(token)

@@ -30,6 +30,7 @@ from tokenmill.executor.interface import LoadedWorkers
 from tokenmill.models.registry import describe_model
 from tokenmill.models.spec import ModelSpec
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker
+from tokenmill.worker.memory import is_on_cpu
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     limits = _step_limits(args, checkpoint, spec)
     connectors = [_connect(args, spec) for _ in range(args.data_parallel_size)]
 
-    replicas = _launch(args, checkpoint)
+    replicas = _launch(args, checkpoint, spec)
     with contextlib.ExitStack() as on_failure:
         for workers in replicas:
             on_failure.callback(workers.close)
@@ -74,8 +75,7 @@ def _step_limits(args: EngineArgs, checkpoint: Checkpoint, spec: ModelSpec) -> S
             f"max_model_len is {max_model_len}, but {checkpoint.name} "
             f"holds at most {spec.context_length} tokens"
         )
-    is_cpu = find_platform(args.device, args.backend).visible_devices is None
-    tokens = args.max_num_batched_tokens or (512 if is_cpu else 4096)
+    tokens = args.max_num_batched_tokens or (512 if is_on_cpu(args) else 4096)
     if spec.cache_rules.whole_prompts:
         tokens = max(tokens, max_model_len)
     return StepLimits(
@@ -122,11 +122,11 @@ def _connect(args: EngineArgs, spec: ModelSpec) -> SchedulerConnector | None:
     return make_connector(read_transfer(args.kv_transfer_config)).scheduler_side()
 
 
-def _launch(args: EngineArgs, checkpoint: Checkpoint) -> Sequence[LoadedWorkers]:
+def _launch(args: EngineArgs, checkpoint: Checkpoint, spec: ModelSpec) -> Sequence[LoadedWorkers]:
     sizes = args.data_parallel_size, args.pipeline_parallel_size, args.tensor_parallel_size
     if max(sizes) == 1 and args.distributed_executor_backend is None:
         job = WorkerJob(args, Shard(), args.num_threads or Machine().num_threads())
-        return [InlineWorkers(load_worker(job, Alone(), checkpoint))]
+        return [InlineWorkers(load_worker(job, Alone(), checkpoint, spec))]
     from tokenmill.executor.launch import launch_workers
 
     return launch_workers(args, find_platform(args.device, args.backend))

@@ -12,6 +12,7 @@ from typing import NoReturn, TypeVar
 
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.platforms import find_platform
+from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.machine import Machine
 from tokenmill.errors import ConfigError, EngineStoppedError, TokenmillError
 from tokenmill.executor.links import (
@@ -38,6 +39,7 @@ from tokenmill.executor.protocol import (
     Store,
 )
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
+from tokenmill.models.registry import describe_model
 from tokenmill.version import __version__
 from tokenmill.worker.loading import LoadedWorker, load_worker
 from tokenmill.worker.worker import Worker
@@ -98,7 +100,9 @@ class _Service:
         load = _expect(order, Load)
         self._settle(load)
         onward = self._join_pipeline(load)
-        loaded = load_worker(load.job, _join_group(load, host, store_listener))
+        group, args = _join_group(load, host, store_listener), load.job.args
+        checkpoint = open_checkpoint(args.model, args.revision, args.load_format)
+        loaded = load_worker(load.job, group, checkpoint, describe_model(checkpoint, args.runner))
         self._front.send(Done())
 
         worker, overlaps = self._start(loaded)

@@ -35,6 +35,10 @@ def mask_of(token_ids: Collection[int], vocab_size: int) -> TokenMask:
     return np.packbits(bits, bitorder="little").view(np.uint32)
 
 
+def allows(mask: TokenMask, token_id: int) -> bool:
+    return bool(int(mask[token_id // 32]) >> token_id % 32 & 1)
+
+
 class Intersection:
     """Allows the tokens that all its parts allow. The parts are keyed by their request fields."""
 

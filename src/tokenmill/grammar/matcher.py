@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from tokenmill.grammar.constraint import ConstraintError, mask_of
+from tokenmill.grammar.constraint import ConstraintError, allows, mask_of
 from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.messages.step import TokenMask
 
@@ -67,7 +67,7 @@ class GrammarConstraint:
         return mask
 
     def advance(self, token_id: int) -> None:
-        if not int(self._ends[token_id // 32]) >> token_id % 32 & 1:
+        if not allows(self._ends, token_id):
             self._matcher.consume_token(token_id)
             self._check()
         elif self._matcher.is_accepting():

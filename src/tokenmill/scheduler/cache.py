@@ -23,7 +23,7 @@ class PagedCache:
         self.pool = BlockPool(config.num_blocks)
         self._size = config.block_size
         self._windows = config.rules.windows
-        self._caches_prefixes = config.enable_prefix_caching and not config.rules.whole_prompts
+        self._caches_prefixes = config.caches_prefixes
         self._copies: list[BlockCopy] = []
         self._filled: list[tuple[BlockId, BlockHash, list[int]]] = []
         """The blocks that the plan in the making fills, each with its parent and its tokens."""

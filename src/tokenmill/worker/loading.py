@@ -10,7 +10,7 @@ from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.config.args import Dtype, EngineArgs
 from tokenmill.config.compilation import CompilationMode, read_compilation
-from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits, BackendConfig, Shard, StepLimits
+from tokenmill.config.sections import AdapterLimits, BackendConfig, Shard, StepLimits
 from tokenmill.config.speculation import DraftModelConfig, NgramConfig, read_speculation
 from tokenmill.config.transfer import read_transfer
 from tokenmill.connectors.interface import WorkerConnector
@@ -129,10 +129,10 @@ class LoadedWorker:
         return connector.worker_side(runner, backend.block_bytes, namespace)
 
 
-def load_worker(job: WorkerJob, group: Group, checkpoint: Checkpoint | None = None) -> LoadedWorker:
+def load_worker(
+    job: WorkerJob, group: Group, checkpoint: Checkpoint, spec: ModelSpec
+) -> LoadedWorker:
     args, shard = job.args, job.shard
-    checkpoint = checkpoint or open_checkpoint(args.model, args.revision, args.load_format)
-    spec = describe_model(checkpoint, args.runner)
     backend = _load(job, checkpoint.name, spec, group)
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
     speculation = read_speculation(args.speculative_config)
@@ -174,6 +174,4 @@ def _load(job: WorkerJob, name: str, spec: ModelSpec, group: Group) -> Backend:
 
 
 def _table(limits: StepLimits) -> RequestTable:
-    return RequestTable(
-        limits.num_groups, limits.max_num_seqs, -(-limits.max_model_len // BLOCK_SIZE)
-    )
+    return RequestTable(limits.num_groups, limits.max_num_seqs, limits.table_width)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import StoredTensor
 from tokenmill.config.args import EngineArgs, Quantization
-from tokenmill.config.sections import BLOCK_SIZE, StepLimits
+from tokenmill.config.sections import StepLimits
 from tokenmill.errors import ConfigError
 
 _BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65}
@@ -18,7 +18,7 @@ def check_weights_fit(
 ) -> None:
     sizes = [(math.prod(tensor.shape), tensor.nbytes) for tensor in tensors]
     # PyTorch on a CPU is the reference, and so takes "auto" for float32.
-    is_reference = args.backend == "torch" and _is_on_cpu(args)
+    is_reference = args.backend == "torch" and is_on_cpu(args)
     plain = (
         4 if args.dtype in ("float32", "float") or (is_reference and args.dtype == "auto") else 2
     )
@@ -57,17 +57,17 @@ def count_blocks(args: EngineArgs, limits: StepLimits, block_bytes: int, spare: 
             )
         return asked // block_bytes
     count, advice = spare // block_bytes, "a higher gpu_memory_utilization, or "
-    if _is_on_cpu(args):
+    if is_on_cpu(args):
         # The host's memory has other users. Room beyond what the running requests can fill still
         # serves the prefix cache.
-        enough = limits.max_num_seqs * limits.num_groups * -(-limits.max_model_len // BLOCK_SIZE)
+        enough = limits.max_num_seqs * limits.num_groups * limits.table_width
         count, advice = min(count // 2, max(enough, 2**30 // block_bytes)), ""
     if count < limits.num_groups:
         raise ConfigError(f"no memory is left for the KV cache; try {advice}quantization='int8'")
     return count
 
 
-def _is_on_cpu(args: EngineArgs) -> bool:
+def is_on_cpu(args: EngineArgs) -> bool:
     return find_platform(args.device, args.backend).visible_devices is None
 
 

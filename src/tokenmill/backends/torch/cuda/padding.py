@@ -80,7 +80,7 @@ class FixedInputs:
     ) -> None:
         """`width` is that of the hidden input, or 0, and `like` has its type and device."""
         largest = max(shapes)
-        columns = -(-limits.max_model_len // BLOCK_SIZE)
+        columns = limits.table_width
         self._fields = torch.from_numpy(blank_fields(largest)).to(like.device)
         self._tables = self._fields.new_zeros(limits.num_groups, limits.max_num_seqs, columns)
         self._hidden = like.new_zeros(largest.tokens, width) if width else None

@@ -1,12 +1,21 @@
 """Hubs and file formats, to backend-neutral weights."""
 
 from tokenmill.checkpoints.adapter import AdapterFiles, open_adapter
-from tokenmill.checkpoints.checkpoint import Checkpoint, QuantizedMatrix, StoredTensor, TextAssets
+from tokenmill.checkpoints.checkpoint import (
+    Checkpoint,
+    FloatFormat,
+    QuantizedFormat,
+    QuantizedMatrix,
+    StoredTensor,
+    TextAssets,
+)
 from tokenmill.checkpoints.locate import open_checkpoint
 
 __all__ = [
     "AdapterFiles",
     "Checkpoint",
+    "FloatFormat",
+    "QuantizedFormat",
     "QuantizedMatrix",
     "StoredTensor",
     "TextAssets",

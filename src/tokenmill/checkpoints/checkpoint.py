@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,35 @@ from tokenmill.config.json import JsonObject
 
 KERNEL_GROUP = 16
 """Kernels take groups whose size is a multiple of this."""
+
+FloatFormat: TypeAlias = Literal["float32", "float16", "bfloat16"]
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedFormat:
+    """All that describes a `QuantizedMatrix` apart from its shape and its values."""
+
+    bits: int
+    group_size: int
+    has_offsets: bool = False
+    column_order: NDArray[np.int32] | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QuantizedFormat) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[int, int, bool, bytes | None]:
+        order = None if self.column_order is None else self.column_order.tobytes()
+        return self.bits, self.group_size, self.has_offsets, order
+
+    def or_floats(self) -> "WeightFormat":
+        """This format if kernels take its groups. Otherwise a reader has to dequantize."""
+        return "float32" if self.group_size % KERNEL_GROUP else self
+
+
+WeightFormat: TypeAlias = FloatFormat | QuantizedFormat
 
 
 @dataclass(frozen=True)
@@ -35,6 +66,11 @@ class QuantizedMatrix:
     def group_size(self) -> int:
         return int(self.codes.shape[1] // self.scales.shape[1])
 
+    @property
+    def format(self) -> QuantizedFormat:
+        has_offsets = self.offsets is not None
+        return QuantizedFormat(self.bits, self.group_size, has_offsets, self.column_order)
+
     def dequantize(self) -> NDArray[np.float32]:
         """The weights, with their columns in the order of the inputs."""
         groups = self.codes.reshape(*self.scales.shape, -1).astype(np.float32)
@@ -51,6 +87,26 @@ class QuantizedMatrix:
 FloatArray = NDArray[np.generic]
 """A C-contiguous array of float32, float16 or `ml_dtypes.bfloat16`. It may be read-only."""
 
+_HALF_FORMATS: Mapping[str, FloatFormat] = {"float16": "float16", "bfloat16": "bfloat16"}
+
+
+def float_format(dtype: np.dtype[np.generic]) -> FloatFormat:
+    return _HALF_FORMATS.get(dtype.name, "float32")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A `StoredTensor.read` that can tell the format of its result without reading the weights.
+
+    The format belongs to the function, so a tensor that is given another `read` cannot keep it.
+    """
+
+    read: Callable[[], FloatArray | QuantizedMatrix]
+    format: Callable[[], WeightFormat]
+
+    def __call__(self) -> FloatArray | QuantizedMatrix:
+        return self.read()
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -64,6 +120,14 @@ class StoredTensor:
     """The memory behind the result, mapped pages included, is released when it is dropped."""
     narrow: Callable[[range], "StoredTensor | None"] = lambda rows: None
     """Some rows, if the format can read them alone. A stack counts as one tall matrix."""
+
+    @cached_property
+    def format(self) -> WeightFormat:
+        """What `read` returns. Unless `read` is a `Reader`, the tensor is read to find out."""
+        if isinstance(self.read, Reader):
+            return self.read.format()
+        data = self.read()
+        return data.format if isinstance(data, QuantizedMatrix) else float_format(data.dtype)
 
     def read_float32(self) -> NDArray[np.float32]:
         data = self.read()

@@ -10,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tokenmill.checkpoints.checkpoint import FloatArray, StoredTensor, TextAssets
+from tokenmill.checkpoints.checkpoint import (
+    FloatArray,
+    Reader,
+    StoredTensor,
+    TextAssets,
+    float_format,
+)
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
 
@@ -45,7 +51,8 @@ def _tensor(
 
     scales = len(shape) == 1 and name.endswith("weight")
     read = partial(np.ones, shape, dtype) if scales else partial(_fill, shape, dtype, start)
-    return StoredTensor(name, shape, math.prod(shape) * dtype.itemsize, read, narrow)
+    reader = Reader(read, partial(float_format, dtype))
+    return StoredTensor(name, shape, math.prod(shape) * dtype.itemsize, reader, narrow)
 
 
 def _fill(shape: tuple[int, ...], dtype: np.dtype[np.generic], start: int) -> FloatArray:

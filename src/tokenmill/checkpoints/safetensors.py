@@ -13,7 +13,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checkpoints.checkpoint import FloatArray, StoredTensor
+from tokenmill.checkpoints.checkpoint import (
+    FloatArray,
+    FloatFormat,
+    Reader,
+    StoredTensor,
+    float_format,
+)
 from tokenmill.checkpoints.files import (
     check_numbers,
     open_file,
@@ -57,13 +63,16 @@ class Entry:
         data = read_range(self.path, self.offset, self.nbytes, dtype.itemsize, self.may_map)
         return data.view(dtype).reshape(self.shape)
 
-    def read_floats(self) -> FloatArray:
+    def format(self) -> FloatFormat:
         if self.dtype not in ("F64", "F32", "F16", "BF16"):
             raise CheckpointError(
                 f"{self.path} stores {self.name} as {self.dtype}, and config.json has no "
                 "quantization_config that says how to read it."
             )
-        weights = self.read().astype(np.float32) if self.dtype == "F64" else self.read()
+        return float_format(_DTYPES[self.dtype])
+
+    def read_floats(self) -> FloatArray:
+        weights = self.read().astype(self.format(), copy=False)
         check_numbers(self.path, self.name, weights)
         return weights
 
@@ -74,7 +83,8 @@ class Entry:
         )
 
     def stored(self) -> StoredTensor:
-        return StoredTensor(self.name, self.shape, self.nbytes, self.read_floats, self._narrow)
+        reader = Reader(self.read_floats, self.format)
+        return StoredTensor(self.name, self.shape, self.nbytes, reader, self._narrow)
 
     def _narrow(self, rows: range) -> StoredTensor:
         row = self.shape[1:][-1:]

@@ -1,6 +1,8 @@
 """Tensors derived from stored ones. A view reads nothing until it is read, and has its own name."""
 
+import hashlib
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +11,11 @@ from numpy.typing import NDArray
 from tokenmill.checkpoints.checkpoint import (
     KERNEL_GROUP,
     FloatArray,
+    QuantizedFormat,
     QuantizedMatrix,
+    Reader,
     StoredTensor,
+    WeightFormat,
 )
 
 _COMPARED_ROWS = 1024
@@ -21,20 +26,22 @@ def rows(tensor: StoredTensor, span: range) -> StoredTensor:
     row = tensor.shape[1:][-1:]
     if (len(span), *row) == tensor.shape:
         return tensor
-    name, part = f"{tensor.name}[{span.start}:{span.stop}]", slice(span.start, span.stop)
+    name = f"{tensor.name}[{span.start}:{span.stop}]"
     if narrowed := tensor.narrow(span):
         return replace(narrowed, name=name)
+    return _taken_rows(tensor, name, span)
 
-    def read() -> FloatArray | QuantizedMatrix:
-        data = tensor.read()
-        if not isinstance(data, QuantizedMatrix):
-            return data.reshape(-1, *row)[part].copy()
-        offsets = None if data.offsets is None else data.offsets[part].copy()
-        codes, scales = data.codes[part].copy(), data.scales[part].copy()
-        return replace(data, codes=codes, scales=scales, offsets=offsets)
 
-    nbytes = tensor.nbytes * len(span) * math.prod(row) // math.prod(tensor.shape)
-    return StoredTensor(name, (len(span), *row), nbytes, read)
+def permuted_rows(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
+    """Row i is row `order[i]` of a matrix or a vector. A quantized matrix stays quantized."""
+
+    def narrow(span: range) -> StoredTensor:
+        wanted = order[span.start : span.stop]
+        covering = range(min(wanted), max(wanted) + 1)
+        return permuted_rows(rows(tensor, covering), [row - covering.start for row in wanted])
+
+    digest = hashlib.sha256(np.array(order, np.int64).tobytes()).hexdigest()[:16]
+    return replace(_taken_rows(tensor, f"{tensor.name}[order {digest}]", order), narrow=narrow)
 
 
 def columns(tensor: StoredTensor, span: range) -> StoredTensor:
@@ -49,8 +56,12 @@ def columns(tensor: StoredTensor, span: range) -> StoredTensor:
             return _quantized_columns(data, span)
         return data[:, span.start : span.stop].copy()
 
-    name = f"{tensor.name}[:, {span.start}:{span.stop}]"
-    return StoredTensor(name, (height, len(span)), tensor.nbytes * len(span) // width, read)
+    def format() -> WeightFormat:
+        whole = tensor.format
+        return _cut_format(whole, span).or_floats() if isinstance(whole, QuantizedFormat) else whole
+
+    name, nbytes = f"{tensor.name}[:, {span.start}:{span.stop}]", tensor.nbytes * len(span) // width
+    return StoredTensor(name, (height, len(span)), nbytes, Reader(read, format))
 
 
 def item(stack: StoredTensor, index: int) -> StoredTensor:
@@ -62,21 +73,25 @@ def item(stack: StoredTensor, index: int) -> StoredTensor:
 def transposed(tensor: StoredTensor) -> StoredTensor:
     """It reads as floats, since the groups of a quantized matrix lie along its rows."""
 
-    def read() -> FloatArray:
-        data = tensor.read()
-        floats = data.dequantize() if isinstance(data, QuantizedMatrix) else data
-        return np.ascontiguousarray(floats.T)
-
     def narrow(span: range) -> StoredTensor:
         return transposed(columns(tensor, span))
 
-    return StoredTensor(f"{tensor.name}.T", tensor.shape[::-1], tensor.nbytes, read, narrow)
+    reader = _float_reader(tensor, lambda floats: floats.T)
+    return StoredTensor(f"{tensor.name}.T", tensor.shape[::-1], tensor.nbytes, reader, narrow)
+
+
+def reshaped(tensor: StoredTensor, *shape: int) -> StoredTensor:
+    """The same values in another shape. It reads as floats."""
+    if math.prod(shape) != math.prod(tensor.shape):
+        raise ValueError(f"Cannot reshape {tensor.name} from {tensor.shape} to {shape}.")
+    reader = _float_reader(tensor, lambda floats: floats.reshape(shape))
+    return StoredTensor(f"{tensor.name}.reshape{shape}", shape, tensor.nbytes, reader)
 
 
 def plus_one(tensor: StoredTensor) -> StoredTensor:
     """In float32, where the sum loses none of a small weight's digits."""
-    nbytes = 4 * math.prod(tensor.shape)
-    return StoredTensor(f"1+{tensor.name}", tensor.shape, nbytes, lambda: tensor.read_float32() + 1)
+    reader = Reader(lambda: tensor.read_float32() + 1, lambda: "float32")
+    return StoredTensor(f"1+{tensor.name}", tensor.shape, 4 * math.prod(tensor.shape), reader)
 
 
 def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
@@ -95,12 +110,49 @@ def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
     return True
 
 
-def _quantized_columns(matrix: QuantizedMatrix, span: range) -> FloatArray | QuantizedMatrix:
-    part = slice(span.start, span.stop)
-    if matrix.column_order is not None:
-        return _regrouped(matrix.dequantize()[:, part])
+def _taken_rows(tensor: StoredTensor, name: str, indices: Sequence[int]) -> StoredTensor:
+    """Reads the whole tensor, and keeps a copy of these rows."""
+    shape = (len(indices), *tensor.shape[1:][-1:])
+
+    def read() -> FloatArray | QuantizedMatrix:
+        data, taken = tensor.read(), np.array(indices, np.intp)
+        if not isinstance(data, QuantizedMatrix):
+            return data.reshape(-1, *shape[1:]).take(taken, axis=0)
+        codes, scales = data.codes.take(taken, axis=0), data.scales.take(taken, axis=0)
+        offsets = None if data.offsets is None else data.offsets.take(taken, axis=0)
+        return replace(data, codes=codes, scales=scales, offsets=offsets)
+
+    nbytes = tensor.nbytes * math.prod(shape) // math.prod(tensor.shape)
+    return StoredTensor(name, shape, nbytes, Reader(read, lambda: tensor.format))
+
+
+def _float_reader(tensor: StoredTensor, rearrange: Callable[[FloatArray], FloatArray]) -> Reader:
+    def read() -> FloatArray:
+        data = tensor.read()
+        floats = data.dequantize() if isinstance(data, QuantizedMatrix) else data
+        return np.ascontiguousarray(rearrange(floats))
+
+    def format() -> WeightFormat:
+        return "float32" if isinstance(tensor.format, QuantizedFormat) else tensor.format
+
+    return Reader(read, format)
+
+
+def _cut_format(whole: QuantizedFormat, span: range) -> QuantizedFormat:
+    """The format of the columns `span`, whether or not kernels take its groups."""
+    if whole.column_order is not None:
+        # The span holds an uneven part of every act-order group, so it is quantized again. In 8
+        # bits and small groups, that adds about a thousandth of the first squared error.
+        return QuantizedFormat(8, math.gcd(len(span), 2 * KERNEL_GROUP))
     # Where a cut falls within a group, all groups are divided until it does not.
-    size = math.gcd(matrix.group_size, span.start, span.stop)
+    return replace(whole, group_size=math.gcd(whole.group_size, span.start, span.stop))
+
+
+def _quantized_columns(matrix: QuantizedMatrix, span: range) -> FloatArray | QuantizedMatrix:
+    part, size = slice(span.start, span.stop), _cut_format(matrix.format, span).group_size
+    if matrix.column_order is not None:
+        weights = matrix.dequantize()[:, part]
+        return weights.copy() if size % KERNEL_GROUP else _as_int8(weights, size)
     groups = np.arange(span.start, span.stop, size) // matrix.group_size
     offsets = None if matrix.offsets is None else matrix.offsets.take(groups, axis=1)
     codes, scales = matrix.codes[:, part].copy(), matrix.scales.take(groups, axis=1)
@@ -108,15 +160,8 @@ def _quantized_columns(matrix: QuantizedMatrix, span: range) -> FloatArray | Qua
     return cut.dequantize() if size % KERNEL_GROUP else cut
 
 
-def _regrouped(weights: NDArray[np.float32]) -> FloatArray | QuantizedMatrix:
-    """A range of inputs holds an uneven part of every act-order group, which no kernel takes.
-
-    In 8 bits and small groups, rounding again adds about a thousandth of the first squared error.
-    """
-    size = math.gcd(weights.shape[1], 2 * KERNEL_GROUP)
-    if size % KERNEL_GROUP:
-        return weights.copy()
-    groups = weights.reshape(len(weights), -1, size)
+def _as_int8(weights: NDArray[np.float32], group_size: int) -> QuantizedMatrix:
+    groups = weights.reshape(len(weights), -1, group_size)
     scales = np.abs(groups).max(axis=2) / np.float32(127)
     codes = np.rint(groups / np.where(scales > 0, scales, 1)[..., None]) + 128
     return QuantizedMatrix(8, codes.astype(np.uint8).reshape(weights.shape), scales)

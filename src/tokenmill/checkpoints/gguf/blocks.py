@@ -13,11 +13,17 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix
+from tokenmill.checkpoints.checkpoint import (
+    FloatArray,
+    QuantizedFormat,
+    QuantizedMatrix,
+    WeightFormat,
+    float_format,
+)
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Floats: TypeAlias = NDArray[np.float32]
-Unpack: TypeAlias = Callable[[Bytes, Bytes], tuple[Floats, Floats | None]]
+Unpack: TypeAlias = Callable[[Bytes, Bytes, QuantizedFormat], tuple[Floats, Floats | None]]
 """Takes [blocks, bytes] and fills [blocks, codes]. Returns scales and offsets by group."""
 
 _SLICE_WEIGHTS = 1 << 18
@@ -31,6 +37,8 @@ class BlockType:
     nbytes: int
     decode: Callable[[Bytes], FloatArray | QuantizedMatrix]
     """Takes [rows, bytes] and returns [rows, weights]."""
+    format: WeightFormat
+    """Of what `decode` returns."""
     expands: bool = False
     """Whether it is a compressed type that `decode` turns into floats."""
 
@@ -71,27 +79,27 @@ def _add_high_bits(packed: Bytes, codes: Bytes, count: int) -> None:
     codes |= high.reshape(codes.shape)
 
 
-def _q8_0(blocks: Bytes, codes: Bytes) -> tuple[Floats, None]:
+def _q8_0(blocks: Bytes, codes: Bytes, _: QuantizedFormat) -> tuple[Floats, None]:
     """A scale and 32 signed bytes."""
     _runs(codes, 0, 32)[:] = _runs(blocks, 2, 32)
     codes ^= 0x80
     return _half(blocks, 0), None
 
 
-def _q4_q5(blocks: Bytes, codes: Bytes, bits: int, offset: bool) -> tuple[Floats, Floats | None]:
+def _q4_q5(blocks: Bytes, codes: Bytes, format: QuantizedFormat) -> tuple[Floats, Floats | None]:
     """A scale, perhaps an offset, perhaps 32 fifth bits, and 32 nibbles."""
     nibbles = blocks.shape[1] - 16
     _spread_nibbles(_field(blocks, nibbles, 16), codes, 16)
-    if bits == 5:
+    if format.bits == 5:
         fifth = np.unpackbits(_field(blocks, nibbles - 4, 4), bitorder="little")
         codes |= (fifth.view(np.uint32) << 4).view(np.uint8).reshape(codes.shape)
-    return _half(blocks, 0), _half(blocks, 2) if offset else None
+    return _half(blocks, 0), _half(blocks, 2) if format.has_offsets else None
 
 
-def _q4_q5_k(blocks: Bytes, codes: Bytes, bits: int) -> tuple[Floats, Floats]:
+def _q4_q5_k(blocks: Bytes, codes: Bytes, format: QuantizedFormat) -> tuple[Floats, Floats]:
     """Two factors, 8 scales and 8 minimums of 6 bits, perhaps 256 fifth bits, and 256 nibbles."""
     _spread_nibbles(_field(blocks, blocks.shape[1] - 128, 128), codes, 32)
-    if bits == 5:
+    if format.bits == 5:
         _add_high_bits(_field(blocks, 16, 32), codes, 1)
     # The first four values have a byte each, whose top bits complete the nibbles of the others.
     nibbles = _field(blocks, 12, 4)
@@ -102,7 +110,7 @@ def _q4_q5_k(blocks: Bytes, codes: Bytes, bits: int) -> tuple[Floats, Floats]:
     return np.multiply(_half(blocks, 0), scales), np.multiply(-_half(blocks, 2), minimums)
 
 
-def _q6_k(blocks: Bytes, codes: Bytes) -> tuple[Floats, None]:
+def _q6_k(blocks: Bytes, codes: Bytes, _: QuantizedFormat) -> tuple[Floats, None]:
     """256 nibbles, 256 pairs of high bits, 16 signed scales and their factor."""
     _spread_nibbles(_field(blocks, 0, 128), codes, 64)
     _add_high_bits(_field(blocks, 128, 64), codes, 2)
@@ -110,42 +118,42 @@ def _q6_k(blocks: Bytes, codes: Bytes) -> tuple[Floats, None]:
 
 
 def _integers(
-    name: str, weights: int, nbytes: int, bits: int, unpack: Unpack, group: int = 32
+    name: str, weights: int, nbytes: int, format: QuantizedFormat, unpack: Unpack
 ) -> BlockType:
     def decode(data: Bytes) -> QuantizedMatrix:
         blocks = data.reshape(-1, nbytes)
         codes = np.empty((len(blocks), weights), np.uint8)
-        scales = np.empty((len(blocks), weights // group), np.float32)
-        offsets = None
+        scales = np.empty((len(blocks), weights // format.group_size), np.float32)
+        offsets = np.empty_like(scales) if format.has_offsets else None
         for start in range(0, len(blocks), _SLICE_WEIGHTS // weights):
             part = slice(start, start + _SLICE_WEIGHTS // weights)
-            scales[part], part_offsets = unpack(blocks[part], codes[part])
-            if part_offsets is not None:
-                offsets = np.empty_like(scales) if offsets is None else offsets
+            scales[part], part_offsets = unpack(blocks[part], codes[part], format)
+            if offsets is not None:
                 offsets[part] = part_offsets
         rows = len(data)
         offsets = None if offsets is None else offsets.reshape(rows, -1)
-        return QuantizedMatrix(bits, codes.reshape(rows, -1), scales.reshape(rows, -1), offsets)
+        codes, scales = codes.reshape(rows, -1), scales.reshape(rows, -1)
+        return QuantizedMatrix(format.bits, codes, scales, offsets)
 
-    return BlockType(name, weights, nbytes, decode)
+    return BlockType(name, weights, nbytes, decode, format)
 
 
 def _floats(name: str, dtype: np.dtype[np.generic]) -> BlockType:
-    return BlockType(name, 1, dtype.itemsize, lambda data: data.view(dtype))
+    return BlockType(name, 1, dtype.itemsize, lambda data: data.view(dtype), float_format(dtype))
 
 
 _TYPES = {
     0: _floats("F32", np.dtype(np.float32)),
     1: _floats("F16", np.dtype(np.float16)),
     30: _floats("BF16", np.dtype(ml_dtypes.bfloat16)),
-    2: _integers("Q4_0", 32, 18, 4, partial(_q4_q5, bits=4, offset=False)),
-    3: _integers("Q4_1", 32, 20, 4, partial(_q4_q5, bits=4, offset=True)),
-    6: _integers("Q5_0", 32, 22, 5, partial(_q4_q5, bits=5, offset=False)),
-    7: _integers("Q5_1", 32, 24, 5, partial(_q4_q5, bits=5, offset=True)),
-    8: _integers("Q8_0", 32, 34, 8, _q8_0),
-    12: _integers("Q4_K", 256, 144, 4, partial(_q4_q5_k, bits=4)),
-    13: _integers("Q5_K", 256, 176, 5, partial(_q4_q5_k, bits=5)),
-    14: _integers("Q6_K", 256, 210, 6, _q6_k, group=16),
+    2: _integers("Q4_0", 32, 18, QuantizedFormat(4, 32), _q4_q5),
+    3: _integers("Q4_1", 32, 20, QuantizedFormat(4, 32, has_offsets=True), _q4_q5),
+    6: _integers("Q5_0", 32, 22, QuantizedFormat(5, 32), _q4_q5),
+    7: _integers("Q5_1", 32, 24, QuantizedFormat(5, 32, has_offsets=True), _q4_q5),
+    8: _integers("Q8_0", 32, 34, QuantizedFormat(8, 32), _q8_0),
+    12: _integers("Q4_K", 256, 144, QuantizedFormat(4, 32, has_offsets=True), _q4_q5_k),
+    13: _integers("Q5_K", 256, 176, QuantizedFormat(5, 32, has_offsets=True), _q4_q5_k),
+    14: _integers("Q6_K", 256, 210, QuantizedFormat(6, 16), _q6_k),
 }
 
 
@@ -161,4 +169,5 @@ def block_type(code: int) -> BlockType | None:
         gguf.dequantize(np.zeros(nbytes, np.uint8), kind)
     except (ValueError, NotImplementedError):
         return None
-    return BlockType(kind.name, weights, nbytes, partial(gguf.dequantize, qtype=kind), expands=True)
+    decode = partial(gguf.dequantize, qtype=kind)
+    return BlockType(kind.name, weights, nbytes, decode, "float32", expands=True)

@@ -8,7 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
+from tokenmill.checkpoints import views
+from tokenmill.checkpoints.checkpoint import (
+    FloatArray,
+    QuantizedFormat,
+    QuantizedMatrix,
+    Reader,
+    StoredTensor,
+    WeightFormat,
+)
 from tokenmill.checkpoints.files import check_numbers, read_range
 from tokenmill.checkpoints.gguf.families import Family, Settings
 from tokenmill.checkpoints.gguf.header import Entry
@@ -17,12 +25,8 @@ from tokenmill.errors import CheckpointError
 _NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(\w+)\.(weight|bias)", re.ASCII)
 
 
-def read_entry(entry: Entry, paired_heads: int = 0) -> FloatArray | QuantizedMatrix:
-    """With `paired_heads`, each head's even rows are moved in front of its odd ones."""
+def read_entry(entry: Entry) -> FloatArray | QuantizedMatrix:
     data = read_range(entry.path, entry.offset, entry.nbytes, alignment=4)
-    if paired_heads:
-        pairs = entry.shape[0] // paired_heads // 2
-        data = np.ascontiguousarray(data.reshape(paired_heads, pairs, 2, -1).swapaxes(1, 2))
     with np.errstate(all="ignore"):
         tensor = entry.type.decode(data.reshape(entry.shape[0] if entry.shape[1:] else 1, -1))
     if isinstance(tensor, QuantizedMatrix):
@@ -35,22 +39,31 @@ def read_entry(entry: Entry, paired_heads: int = 0) -> FloatArray | QuantizedMat
     return tensor.reshape(entry.shape)
 
 
-def _read_shifted_norm(entry: Entry) -> FloatArray:
-    return np.asarray(read_entry(entry), np.float32) - np.float32(1)
-
-
-def _stored(name: str, entry: Entry, paired_heads: int = 0) -> StoredTensor:
+def _stored(name: str, entry: Entry) -> StoredTensor:
     def narrow(rows: range) -> StoredTensor | None:
-        unit = entry.shape[0] // paired_heads if paired_heads else 1
-        if len(entry.shape) != 2 or rows.start % unit or rows.stop % unit:
+        if len(entry.shape) != 2:
             return None
         offset = entry.offset + rows.start * (entry.nbytes // entry.shape[0])
-        part = replace(entry, shape=(len(rows), entry.shape[1]), offset=offset)
-        return _stored(name, part, paired_heads and len(rows) // unit)
+        return _stored(name, replace(entry, shape=(len(rows), entry.shape[1]), offset=offset))
 
-    read = partial(read_entry, entry, paired_heads)
+    def format() -> WeightFormat:
+        is_quantized = isinstance(entry.type.format, QuantizedFormat)
+        return "float32" if is_quantized and len(entry.shape) != 2 else entry.type.format
+
+    reader = Reader(partial(read_entry, entry), format)
     nbytes = 2 * math.prod(entry.shape) if entry.type.expands else entry.nbytes
-    return StoredTensor(name, entry.shape, nbytes, read, narrow)
+    return StoredTensor(name, entry.shape, nbytes, reader, narrow)
+
+
+def _minus_one(name: str, entry: Entry) -> StoredTensor:
+    reader = Reader(lambda: np.asarray(read_entry(entry), np.float32) - 1, lambda: "float32")
+    return StoredTensor(name, entry.shape, entry.nbytes, reader)
+
+
+def _unpaired(tensor: StoredTensor, heads: int) -> StoredTensor:
+    """Moves each head's even rows in front of its odd ones."""
+    order = np.arange(tensor.shape[0]).reshape(heads, -1, 2).swapaxes(1, 2)
+    return replace(views.permuted_rows(tensor, order.ravel().tolist()), name=tensor.name)
 
 
 def present(entry: Entry, settings: Settings, family: Family) -> Iterator[StoredTensor]:
@@ -78,6 +91,8 @@ def present(entry: Entry, settings: Settings, family: Family) -> Iterator[Stored
             own = replace(first, offset=first.offset + expert * first.nbytes)
             yield _stored(name.format(expert), own)
     elif family.shifted_norms and role.endswith("norm"):
-        yield StoredTensor(name, entry.shape, entry.nbytes, partial(_read_shifted_norm, entry))
+        yield _minus_one(name, entry)
+    elif paired_heads:
+        yield _unpaired(_stored(name, entry), paired_heads)
     else:
-        yield _stored(name, entry, paired_heads)
+        yield _stored(name, entry)

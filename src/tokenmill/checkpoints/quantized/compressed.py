@@ -1,13 +1,13 @@
 """compressed-tensors and FP8: weights as [rows, columns], with scales over a grid of blocks."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
-from tokenmill.checkpoints.quantized.layer import Layer, grouped_matrix, unpack
+from tokenmill.checkpoints.checkpoint import FloatArray, Reader, StoredTensor
+from tokenmill.checkpoints.quantized.layer import GroupedIntegers, Layer, unpack
 
 
 class _Grid:
@@ -27,18 +27,18 @@ class _Grid:
     def by_row(self, values: NDArray[np.generic]) -> NDArray[np.float32]:
         return values.reshape(self.shape)[self._bands].astype(np.float32)
 
-    def scales(self) -> NDArray[np.float32]:
-        return self.by_row(self._layer.floats(self._scales))
+    def scales(self, part: slice) -> NDArray[np.float32]:
+        return self.by_row(self._layer.floats(self._scales))[part]
 
     def groups(self) -> NDArray[np.int64]:
         return self._layer.groups("weight_g_idx", self._columns, self.shape[1], self._span)
 
-    def matrix(
-        self, bits: int, codes: NDArray[np.uint8], part: slice
-    ) -> FloatArray | QuantizedMatrix:
-        """The rows `part`, from their unsigned codes."""
-        zeros = self.zeros(bits)[part]
-        return grouped_matrix(bits, codes, self.scales()[part], zeros, self.groups())
+    def weight(self, bits: int, codes: Callable[[slice], NDArray[np.uint8]]) -> StoredTensor:
+        """`codes` reads the unsigned codes of some rows."""
+        matrix = GroupedIntegers(
+            bits, codes, self.scales, lambda part: self.zeros(bits)[part], self.groups
+        )
+        return self._layer.weight(len(self._bands), self._columns, matrix.read, matrix.format)
 
     def zeros(self, bits: int) -> NDArray[np.float32]:
         """Zero points on the scale of unsigned codes."""
@@ -61,11 +61,7 @@ def packed_weight(layer: Layer, spans: Collection[int], widths: Collection[int])
     if len(fitting) != 1:
         raise layer.error(f"has {packed.shape[1]} words for {columns} columns")
     bits, grid = fitting[0], _Grid(layer, rows, columns, spans)
-
-    def read(part: slice) -> FloatArray | QuantizedMatrix:
-        return grid.matrix(bits, unpack(packed.read()[part], bits)[:, :columns], part)
-
-    return layer.weight(rows, columns, read)
+    return grid.weight(bits, lambda part: unpack(packed.read()[part], bits)[:, :columns])
 
 
 def byte_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
@@ -76,19 +72,16 @@ def byte_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
     rows, columns = weight.shape
     grid = _Grid(layer, rows, columns, spans)
 
-    def read_integers(part: slice) -> FloatArray | QuantizedMatrix:
-        return grid.matrix(8, weight.read()[part].view(np.uint8) ^ np.uint8(0x80), part)
-
     def read_floats(part: slice) -> FloatArray:
         data = weight.read()[part]
         table = np.arange(256, dtype=np.uint8).view(data.dtype).astype(np.float32)
-        values, scales = table[data.view(np.uint8)], grid.scales()[part]
+        values, scales = table[data.view(np.uint8)], grid.scales(part)
         values *= scales if grid.shape[1] == 1 else scales.take(grid.groups(), axis=1)
         return values
 
     if weight.dtype == "I8":
-        return layer.weight(rows, columns, read_integers)
-    return layer.weight(rows, columns, read_floats, least_bits=16)
+        return grid.weight(8, lambda part: weight.read()[part].view(np.uint8) ^ np.uint8(0x80))
+    return layer.weight(rows, columns, read_floats, lambda part: "float32", least_bits=16)
 
 
 def _byte_stack(layer: Layer, spans: Collection[int]) -> StoredTensor:
@@ -112,4 +105,4 @@ def _byte_stack(layer: Layer, spans: Collection[int]) -> StoredTensor:
         return experts[index].narrow(within) if within.stop <= height else None
 
     nbytes = sum(expert.nbytes for expert in experts)
-    return StoredTensor(weight.name, weight.shape, nbytes, read, narrow)
+    return StoredTensor(weight.name, weight.shape, nbytes, Reader(read, lambda: "float32"), narrow)

@@ -5,8 +5,8 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
-from tokenmill.checkpoints.quantized.layer import Layer, grouped_matrix, unpack
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.quantized.layer import GroupedIntegers, Layer, unpack
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where each of eight neighbouring rows is in a word."""
@@ -25,17 +25,18 @@ def gptq_weight(layer: Layer, spans: Collection[int], zero_bias: int) -> StoredT
     columns = packed.shape[0] * 32 // bits
     span = columns if "g_idx" in layer.parts else layer.span(columns, count, spans)
 
-    def read(part: slice) -> FloatArray | QuantizedMatrix:
+    def zero_points(part: slice) -> NDArray[np.float32]:
         points = (unpack(zeros.read(), bits).astype(np.int32) + zero_bias) % (1 << bits)
-        return grouped_matrix(
-            bits,
-            unpack(packed.read().T[part], bits),
-            layer.floats(scales).T[part],
-            points.T[part].astype(np.float32),
-            layer.groups("g_idx", columns, count, span),
-        )
+        return points.T[part].astype(np.float32)
 
-    return layer.weight(rows, columns, read)
+    matrix = GroupedIntegers(
+        bits,
+        codes=lambda part: unpack(packed.read().T[part], bits),
+        scales=lambda part: layer.floats(scales).T[part],
+        zeros=zero_points,
+        groups=lambda: layer.groups("g_idx", columns, count, span),
+    )
+    return layer.weight(rows, columns, matrix.read, matrix.format)
 
 
 def awq_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
@@ -49,13 +50,18 @@ def awq_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
     columns = packed.shape[0]
     groups = np.arange(columns) // layer.span(columns, count, spans)
 
-    def read(part: slice) -> FloatArray | QuantizedMatrix:
+    def codes(part: slice) -> NDArray[np.uint8]:
         words = packed.read()[:, part.start // 8 : -(-part.stop // 8)]
-        codes = _awq_rows(words)[part.start % 8 :][: part.stop - part.start]
-        points = _awq_rows(zeros.read())[part].astype(np.float32)
-        return grouped_matrix(4, codes, layer.floats(scales).T[part], points, groups)
+        return _awq_rows(words)[part.start % 8 :][: part.stop - part.start]
 
-    return layer.weight(rows, columns, read)
+    matrix = GroupedIntegers(
+        bits=4,
+        codes=codes,
+        scales=lambda part: layer.floats(scales).T[part],
+        zeros=lambda part: _awq_rows(zeros.read())[part].astype(np.float32),
+        groups=lambda: groups,
+    )
+    return layer.weight(rows, columns, matrix.read, matrix.format)
 
 
 def _awq_rows(words: NDArray[np.generic]) -> NDArray[np.uint8]:

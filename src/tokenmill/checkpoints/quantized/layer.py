@@ -6,7 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checkpoints.checkpoint import KERNEL_GROUP, FloatArray, QuantizedMatrix, StoredTensor
+from tokenmill.checkpoints.checkpoint import (
+    KERNEL_GROUP,
+    FloatArray,
+    QuantizedFormat,
+    QuantizedMatrix,
+    Reader,
+    StoredTensor,
+    WeightFormat,
+)
 from tokenmill.checkpoints.safetensors import Entry
 from tokenmill.errors import CheckpointError
 
@@ -46,18 +54,20 @@ class Layer:
         rows: int,
         columns: int,
         read: Callable[[slice], FloatArray | QuantizedMatrix],
+        format: Callable[[slice], WeightFormat],
         least_bits: int = 4,
     ) -> StoredTensor:
-        """`read` unpacks some of the rows. In memory, a weight takes at least `least_bits`."""
+        """Both functions take some of the rows. In memory, a weight takes `least_bits` or more."""
         stored = sum(entry.nbytes for role, entry in self.parts.items() if role != "bias")
         nbytes = max(stored, rows * columns * least_bits // 8)
 
         def part(span: range) -> StoredTensor:
+            own = slice(span.start, span.stop)
             return StoredTensor(
                 f"{self.name}.weight",
                 (len(span), columns),
                 nbytes * len(span) // rows,
-                lambda: read(slice(span.start, span.stop)),
+                Reader(lambda: read(own), lambda: format(own)),
                 lambda inner: part(span[inner.start : inner.stop]),
             )
 
@@ -96,22 +106,38 @@ def unpack(words: NDArray[np.generic], bits: int) -> NDArray[np.uint8]:
     return codes.reshape(len(data), -1)
 
 
-def grouped_matrix(
-    bits: int,
-    codes: NDArray[np.uint8],
-    scales: NDArray[np.float32],
-    zeros: NDArray[np.float32],
-    groups: NDArray[np.int64],
-) -> FloatArray | QuantizedMatrix:
-    """The matrix of `scale * (code - zero)`, where column j is in the group `groups[j]`."""
-    order = None
-    if (np.diff(groups) < 0).any():
-        order = np.argsort(groups, kind="stable").astype(np.int32)
-        codes, groups = codes.take(order, axis=1), groups[order]
-    # Groups of unequal size are cut to a size that divides them all.
-    size = int(np.gcd.reduce(np.bincount(groups)))
-    scales, zeros = scales.take(groups[::size], axis=1), zeros.take(groups[::size], axis=1)
-    bits = max(bits, 4)
-    offsets = None if (zeros == 1 << bits - 1).all() else -scales * zeros
-    matrix = QuantizedMatrix(bits, np.ascontiguousarray(codes), scales, offsets, order)
-    return matrix if size % KERNEL_GROUP == 0 else matrix.dequantize()
+@dataclass(frozen=True)
+class GroupedIntegers:
+    """A matrix of `scale * (code - zero)`. The functions of a slice read those rows."""
+
+    bits: int
+    codes: Callable[[slice], NDArray[np.uint8]]
+    scales: Callable[[slice], NDArray[np.float32]]
+    zeros: Callable[[slice], NDArray[np.float32]]
+    groups: Callable[[], NDArray[np.int64]]
+    """Each column's group."""
+
+    def format(self, rows: slice) -> WeightFormat:
+        return self._layout(self.zeros(rows))[0].or_floats()
+
+    def read(self, rows: slice) -> FloatArray | QuantizedMatrix:
+        codes, zeros = self.codes(rows), self.zeros(rows)
+        format, groups = self._layout(zeros)
+        if format.column_order is not None:
+            codes = codes.take(format.column_order, axis=1)
+        scales = self.scales(rows).take(groups, axis=1)
+        offsets = -scales * zeros.take(groups, axis=1) if format.has_offsets else None
+        codes = np.ascontiguousarray(codes)
+        matrix = QuantizedMatrix(format.bits, codes, scales, offsets, format.column_order)
+        return matrix.dequantize() if format.group_size % KERNEL_GROUP else matrix
+
+    def _layout(self, zeros: NDArray[np.float32]) -> tuple[QuantizedFormat, NDArray[np.int64]]:
+        """The format, and the file's group for each of its groups."""
+        groups, order = self.groups(), None
+        if (np.diff(groups) < 0).any():
+            order = np.argsort(groups, kind="stable").astype(np.int32)
+            groups = groups[order]
+        # Groups of unequal size are cut to a size that divides them all.
+        size, bits = int(np.gcd.reduce(np.bincount(groups))), max(self.bits, 4)
+        has_offsets = bool((zeros.take(groups[::size], axis=1) != 1 << bits - 1).any())
+        return QuantizedFormat(bits, size, has_offsets, order), groups[::size]

@@ -22,7 +22,7 @@ from tokenmill.bench.report import Outputs
 from tokenmill.bench.workload import require_at_least
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.errors import ConfigError, TokenmillError
-from tokenmill.frontend.tokenizer import Tokenizer
+from tokenmill.frontend.text.tokenizer import Tokenizer
 
 Product: TypeAlias = Literal["tokenmill", "llama.cpp", "openvino"]
 

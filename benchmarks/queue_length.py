@@ -20,7 +20,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.serving import Server, serving
 from tokenmill.errors import TokenmillError
-from tokenmill.server.listener import allow_many_connections
+from tokenmill.server.process.listener import allow_many_connections
 
 PROMPT_TOKENS, REPLY_TOKENS = 32, 8
 TOY = {

@@ -8,7 +8,7 @@ from benchmarks.job import Batch
 from tokenmill.bench import gsm8k
 from tokenmill.bench.datasets import read_samples
 from tokenmill.bench.files import DataError, read_text
-from tokenmill.frontend.tokenizer import Tokenizer
+from tokenmill.frontend.text.tokenizer import Tokenizer
 
 WorkloadName: TypeAlias = Literal["decode", "prefill", "batch", "shared", "long"]
 

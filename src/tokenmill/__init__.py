@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from tokenmill.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
     from tokenmill.config.transfer import KVTransferConfig
     from tokenmill.frontend.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
+    from tokenmill.frontend.generate.preparation import PreparedRequest
     from tokenmill.frontend.llm import LLM
-    from tokenmill.frontend.outputs import (
+    from tokenmill.frontend.runtime.admission import Places
+    from tokenmill.frontend.text.tokenizer import Tokenizer
+    from tokenmill.frontend.types.outputs import (
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
@@ -21,10 +24,10 @@ if TYPE_CHECKING:
         ScoringOutput,
         ScoringRequestOutput,
     )
-    from tokenmill.frontend.params import RequestOutputKind, SamplingParams
-    from tokenmill.frontend.pooling_params import PoolingParams
-    from tokenmill.frontend.prompts import ChatPrompt, PromptType, TextPrompt, TokensPrompt
-    from tokenmill.frontend.structured import StructuredOutputsParams
+    from tokenmill.frontend.types.pooling_params import PoolingParams
+    from tokenmill.frontend.types.prompts import ChatPrompt, PromptType, TextPrompt, TokensPrompt
+    from tokenmill.frontend.types.sampling_params import RequestOutputKind, SamplingParams
+    from tokenmill.frontend.types.structured import StructuredOutputsParams
     from tokenmill.lora.request import LoRARequest
 else:
     # Names load on first use, so that importing one submodule does not import them all.
@@ -33,8 +36,11 @@ else:
         "config.compilation": ("CompilationConfig", "CompilationMode", "CUDAGraphMode"),
         "config.transfer": ("KVTransferConfig",),
         "frontend.async_llm": ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"),
+        "frontend.generate.preparation": ("PreparedRequest",),
         "frontend.llm": ("LLM",),
-        "frontend.outputs": (
+        "frontend.runtime.admission": ("Places",),
+        "frontend.text.tokenizer": ("Tokenizer",),
+        "frontend.types.outputs": (
             "CompletionOutput",
             "Logprob",
             "RequestOutput",
@@ -44,10 +50,10 @@ else:
             "ScoringOutput",
             "ScoringRequestOutput",
         ),
-        "frontend.params": ("RequestOutputKind", "SamplingParams"),
-        "frontend.pooling_params": ("PoolingParams",),
-        "frontend.prompts": ("ChatPrompt", "PromptType", "TextPrompt", "TokensPrompt"),
-        "frontend.structured": ("StructuredOutputsParams",),
+        "frontend.types.sampling_params": ("RequestOutputKind", "SamplingParams"),
+        "frontend.types.pooling_params": ("PoolingParams",),
+        "frontend.types.prompts": ("ChatPrompt", "PromptType", "TextPrompt", "TokensPrompt"),
+        "frontend.types.structured": ("StructuredOutputsParams",),
         "lora.request": ("LoRARequest",),
     }
 
@@ -77,8 +83,10 @@ __all__ = [
     "KVTransferConfig",
     "LoRARequest",
     "Logprob",
+    "Places",
     "PoolingParams",
     "PoolingRequestOutput",
+    "PreparedRequest",
     "PromptType",
     "RequestOutput",
     "RequestOutputKind",
@@ -87,6 +95,7 @@ __all__ = [
     "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
+    "Tokenizer",
     "TokensPrompt",
     "__version__",
 ]

@@ -1,6 +1,6 @@
 """vLLM's import path for the results."""
 
-from tokenmill.frontend.outputs import (
+from tokenmill.frontend.types.outputs import (
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,

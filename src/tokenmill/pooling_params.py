@@ -1,5 +1,5 @@
 """vLLM's import path for the settings of `embed` and `score`."""
 
-from tokenmill.frontend.pooling_params import PoolingParams
+from tokenmill.frontend.types.pooling_params import PoolingParams
 
 __all__ = ["PoolingParams"]

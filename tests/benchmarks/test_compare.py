@@ -11,7 +11,7 @@ from benchmarks.to_gguf import convert
 from benchmarks.workloads import Data, build
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.errors import ConfigError
-from tokenmill.frontend.tokenizer import Tokenizer
+from tokenmill.frontend.text.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize(

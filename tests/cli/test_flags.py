@@ -31,7 +31,9 @@ def parse(monkeypatch):
 
     def parse(*argv):
         calls = []
-        monkeypatch.setattr("tokenmill.server.run.run_server", lambda *args: calls.append(args))
+        monkeypatch.setattr(
+            "tokenmill.server.process.run.run_server", lambda *args: calls.append(args)
+        )
         main(["serve", *argv])
         [(engine, server, *_)] = calls
         return engine, server

@@ -49,7 +49,7 @@ def serving(model, *flags, patch="", **variables):
     """`patch` is code that runs first, to make the engine misbehave."""
     script = (
         "import time; from tokenmill.engine.core import EngineCore\n"
-        f"from tokenmill.server import run\n{patch}\n"
+        f"from tokenmill.server.process import run\n{patch}\n"
         "from tokenmill.cli.main import main; main()"
     )
     launch = ("-c", script) if patch else ("-m", "tokenmill")

@@ -5,7 +5,7 @@ import pytest
 from tokenmill import LLM
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.engine.core import EngineCore
-from tokenmill.frontend.tokenizer import Tokenizer
+from tokenmill.frontend.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="session")

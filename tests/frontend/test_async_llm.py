@@ -8,7 +8,7 @@ from tests.support.streams import LONG, PROMPT, collect, is_idle, until
 from tokenmill import AsyncEngineArgs, AsyncLLM, ChatPrompt, RequestOutputKind, SamplingParams
 from tokenmill.engine.core import EngineCore
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
-from tokenmill.frontend.tokenizer import Tokenizer
+from tokenmill.frontend.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")

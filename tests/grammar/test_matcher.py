@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tests.support.constraints import EOS, VOCAB_SIZE, allowed, builder, encode
-from tokenmill.frontend.structured import StructuredOutputsParams
+from tokenmill.frontend.types.structured import StructuredOutputsParams
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.matcher import GrammarCompiler
 from tokenmill.grammar.vocabulary import Vocabulary

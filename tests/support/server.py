@@ -15,9 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenmill import AsyncLLM
 from tokenmill.engine.core import EngineCore
 from tokenmill.grammar.constraint import mask_of
-from tokenmill.server.listener import claim_port, open_port
 from tokenmill.server.options import ServerOptions
-from tokenmill.server.run import HttpServer
+from tokenmill.server.process.listener import claim_port, open_port
+from tokenmill.server.process.run import HttpServer
 
 
 @dataclasses.dataclass

@@ -45,7 +45,7 @@ def run_batch(
     max_body_bytes
         A longer line gets an error record.
     """
-    from tokenmill.server.batch.run import run_batch_file
+    from tokenmill.batch.run import run_batch_file
 
     for flag, name in (("--input-file", input_file), ("--output-file", output_file)):
         if re.match(r"\w+://", name) or name == "-":

@@ -6,11 +6,11 @@ from contextlib import aclosing
 from tokenmill.cli.speaker import Question, Show
 from tokenmill.config.args import EngineArgs
 from tokenmill.frontend.async_llm import AsyncLLM
-from tokenmill.frontend.params import RequestOutputKind
-from tokenmill.frontend.parsers.events import Content, Reasoning
-from tokenmill.frontend.parsers.plan import ReplyFormat
-from tokenmill.frontend.parsers.reply import ReplyParser
-from tokenmill.frontend.prompts import ChatPrompt
+from tokenmill.frontend.chat.parsers.events import Content, Reasoning
+from tokenmill.frontend.chat.parsers.reply import ReplyParser
+from tokenmill.frontend.chat.plan import ReplyFormat
+from tokenmill.frontend.types.prompts import ChatPrompt
+from tokenmill.frontend.types.sampling_params import RequestOutputKind
 
 
 class LocalModel:

@@ -13,7 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 from tokenmill.cli.config_file import read_config_file
 from tokenmill.cli.flags import read_values
 from tokenmill.errors import ConfigError, TokenmillError
-from tokenmill.server.context import add_request_id
+from tokenmill.server.http.context import add_request_id
 from tokenmill.version import __version__
 
 # A command's module is imported only when it runs, so its summary is given here.

@@ -9,9 +9,9 @@ from cyclopts import Parameter
 from tokenmill.cli.config_file import ConfigFlag
 from tokenmill.cli.flags import EngineFlags, as_flags
 from tokenmill.errors import ConfigError
-from tokenmill.server.listener import claim_port
 from tokenmill.server.options import ServerOptions
-from tokenmill.server.signals import StopSignals
+from tokenmill.server.process.listener import claim_port
+from tokenmill.server.process.signals import StopSignals
 
 _SERVER_GROUPS = {
     "Server": "",  # And every option that no group names.
@@ -34,7 +34,7 @@ def serve(engine: EngineFlags, *, server: _ServerFlags = None, config: ConfigFla
     """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     options = _with_key_of_environment(server or ServerOptions())
     with StopSignals() as signals, claim_port(options.host, options.port) as listener:
-        from tokenmill.server.run import run_server
+        from tokenmill.server.process.run import run_server
 
         run_server(engine, options, listener, signals)
 

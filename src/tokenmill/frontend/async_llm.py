@@ -22,21 +22,25 @@ from typing import Self
 
 from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
-from tokenmill.frontend.aborts import AbortIndex
-from tokenmill.frontend.admission import Capacity, Places, Ticket
-from tokenmill.frontend.batches import as_batch
-from tokenmill.frontend.engine_thread import EngineThread
-from tokenmill.frontend.generation import Generation
-from tokenmill.frontend.job import Job
+from tokenmill.frontend.generate.generation import Generation
+from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.loaded import LoadedModel
-from tokenmill.frontend.observation import Activity, Arrival
-from tokenmill.frontend.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
-from tokenmill.frontend.params import SamplingParams
-from tokenmill.frontend.pooling import Pooling
-from tokenmill.frontend.pooling_params import PoolingParams
-from tokenmill.frontend.pooling_preparation import PoolingOptions, score_pairs
-from tokenmill.frontend.preparation import PreparedRequest
-from tokenmill.frontend.prompts import ChatPrompt, PromptType
+from tokenmill.frontend.pooling.job import Pooling
+from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
+from tokenmill.frontend.runtime.aborts import AbortIndex
+from tokenmill.frontend.runtime.admission import Capacity, Places, Ticket
+from tokenmill.frontend.runtime.engine_thread import EngineThread
+from tokenmill.frontend.runtime.job import Job
+from tokenmill.frontend.runtime.observation import Activity, Arrival
+from tokenmill.frontend.types.batches import as_batch
+from tokenmill.frontend.types.outputs import (
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from tokenmill.frontend.types.pooling_params import PoolingParams
+from tokenmill.frontend.types.prompts import ChatPrompt, PromptType
+from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.request import EngineStats
 

@@ -10,7 +10,7 @@ from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.checkpoints.files import read_object, read_text
 from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError, InvalidRequestError
-from tokenmill.frontend.params import SamplingParams
+from tokenmill.frontend.types.sampling_params import SamplingParams
 
 _FIELD_OF_KEY = {
     "temperature": "temperature",
@@ -63,7 +63,7 @@ def with_chat_template(text: TextAssets, option: str | None) -> TextAssets:
     """`text`, with the template that the `chat_template` option asks for as the one in use."""
     if option is None:
         return text
-    from tokenmill.frontend.chat_template import compile_template  # Jinja is slow to import.
+    from tokenmill.frontend.chat.template import compile_template  # Jinja is slow to import.
 
     try:
         source = text.chat_templates.get(option, option)

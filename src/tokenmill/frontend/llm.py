@@ -7,17 +7,21 @@ from typing import Self, TypeAlias, overload
 
 from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
-from tokenmill.frontend.batches import as_batch, check_one_per_prompt, naming, per_prompt
-from tokenmill.frontend.generation import Generation
-from tokenmill.frontend.job import Job
+from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.loaded import LoadedModel
-from tokenmill.frontend.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
-from tokenmill.frontend.params import RequestOutputKind, SamplingParams
-from tokenmill.frontend.pooling_params import PoolingParams
-from tokenmill.frontend.pooling_preparation import PoolingOptions, score_pairs
-from tokenmill.frontend.progress import progress_bar
-from tokenmill.frontend.prompts import ChatMessage, ChatPrompt, PromptType
-from tokenmill.frontend.router import Router
+from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
+from tokenmill.frontend.runtime.job import Job
+from tokenmill.frontend.runtime.progress import progress_bar
+from tokenmill.frontend.runtime.router import Router
+from tokenmill.frontend.types.batches import as_batch, check_one_per_prompt, naming, per_prompt
+from tokenmill.frontend.types.outputs import (
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from tokenmill.frontend.types.pooling_params import PoolingParams
+from tokenmill.frontend.types.prompts import ChatMessage, ChatPrompt, PromptType
+from tokenmill.frontend.types.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.request import EngineStats
 

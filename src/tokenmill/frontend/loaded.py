@@ -9,10 +9,10 @@ from tokenmill.engine.interface import Engine
 from tokenmill.engine.startup import start_engine
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import sampling_defaults, with_chat_template
-from tokenmill.frontend.params import SamplingParams
-from tokenmill.frontend.pooling_preparation import PoolingPreparer
-from tokenmill.frontend.preparation import PreparedRequest, RequestPreparer
-from tokenmill.frontend.tokenizer import Tokenizer
+from tokenmill.frontend.generate.preparation import PreparedRequest, RequestPreparer
+from tokenmill.frontend.pooling.preparation import PoolingPreparer
+from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.frontend.usage import record_usage
 from tokenmill.models.registry import open_supported
 from tokenmill.version import __version__

@@ -1,1 +1,1 @@
-"""The HTTP server, one module per API. Only the routes are public; these modules are not."""
+"""The HTTP server. Only the routes are public; these modules are not."""

@@ -3,22 +3,18 @@
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from tokenmill.server.errors import install_error_handlers
-from tokenmill.server.metrics import Metrics
-from tokenmill.server.middleware import ApiKeyCheck
+from tokenmill.server.apis import adapters, info, tokens
+from tokenmill.server.apis.anthropic import route as anthropic
+from tokenmill.server.apis.chat import route as chat
+from tokenmill.server.apis.common.served import ServedModel
+from tokenmill.server.apis.completions import route as completions
+from tokenmill.server.apis.playground import route as playground
+from tokenmill.server.apis.pooling import route as pooling
+from tokenmill.server.apis.responses import route as responses
+from tokenmill.server.http.errors import install_error_handlers
+from tokenmill.server.http.middleware import ApiKeyCheck
 from tokenmill.server.options import ServerOptions
-from tokenmill.server.routes import (
-    adapters,
-    chat,
-    completions,
-    info,
-    messages,
-    playground,
-    pooling,
-    responses,
-    tokens,
-)
-from tokenmill.server.served import ServedModel
+from tokenmill.server.telemetry.metrics import Metrics
 from tokenmill.version import __version__
 
 
@@ -38,7 +34,7 @@ def build_app(served: ServedModel, options: ServerOptions) -> FastAPI:
     app.state.served, app.state.options = served, options
     app.state.metrics = metrics = Metrics(served.llm, served.names[0])
     served.llm.observe(metrics.observe)
-    for api in (chat, completions, responses, messages, pooling, tokens, info, playground):
+    for api in (chat, completions, responses, anthropic, pooling, tokens, info, playground):
         app.include_router(api.router)
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)

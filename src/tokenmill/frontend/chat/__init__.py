@@ -1,0 +1,1 @@
+"""Conversations: the chat template, tools and reasoning, and the parsers of replies."""

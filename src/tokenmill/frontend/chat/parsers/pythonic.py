@@ -1,0 +1,108 @@
+"""Calls as a Python list, as Llama 3.2, Llama 4 and LFM2 write them."""
+
+import ast
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+
+from tokenmill.config.json import Json
+from tokenmill.frontend.chat.parsers.scanner import (
+    MismatchError,
+    Parse,
+    Scanner,
+    dump_json,
+    strict_json,
+)
+from tokenmill.frontend.chat.parsers.tools import NAME, Calls, Tool, ToolFormat, in_order
+from tokenmill.grammar.lark import LarkWriter, json_value, literal, one_of
+
+
+class Pythonic(ToolFormat):
+    """`[f(a=1, b="x"), g()]`. Each call is sent whole, once its parenthesis closes.
+
+    Under the grammar the values are JSON, and arguments that are more than a list of parameters
+    are `**{...}`.
+    """
+
+    openers = ("<|python_start|>", "<|tool_call_start|>", "<|python_tag|>")
+    other_markers = ("<|python_end|>", "<|tool_call_end|>")
+    bare_start = "["
+
+    def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
+        yield from scanner.expect("[")
+        while True:
+            yield from scanner.whitespace()
+            tool = calls.tool((yield from scanner.run(NAME)))
+            yield from scanner.expect("(")
+            arguments = yield from _arguments(scanner, str if calls.enforced else _as_json)
+            calls.whole(tool, arguments, scanner)
+            if (yield from scanner.expect(",", "]")) == "]" or (yield from scanner.token("]")):
+                break
+        scanner.release()
+        if (yield from scanner.token(*self.other_markers)):
+            scanner.release()
+
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> str:
+        rests = {tool.name: lark.rule(f'{_grammar(lark, tool)} ")"') for tool in tools}
+        first, later = (
+            [f"{literal(f'{lead}{name}(')} {rest}" for name, rest in rests.items()]
+            for lead in ("[", ", ")
+        )
+        return f'{one_of(first)} {f"{one_of(later)}*" if parallel else ""} "]"'
+
+    def bare_prefixes(self, tools: Sequence[Tool]) -> tuple[str, ...]:
+        return tuple(f"[{tool.name}(" for tool in tools)
+
+    def write(self, calls: Sequence[tuple[str, Json]]) -> str:
+        def arguments(values: Json) -> str:
+            if isinstance(values, Mapping) and all(map(NAME.fullmatch, values)):
+                return ", ".join(f"{key}={value!r}" for key, value in values.items())
+            return f"**{values!r}"
+
+        return f"[{', '.join(f'{name}({arguments(values)})' for name, values in calls)}]"
+
+
+def python_value(text: str) -> Json:
+    """JSON, or a Python literal in which JSON's constants may occur. Or `ValueError`."""
+    with contextlib.suppress(ValueError):
+        return strict_json(text)
+    try:
+        tree = _JsonConstants().visit(ast.parse(text.strip(), mode="eval"))
+        return strict_json(dump_json(ast.literal_eval(tree)))
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError(f"not a literal: {error}") from error
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        constants = {"true": True, "false": False, "null": None}
+        return ast.Constant(constants[node.id]) if node.id in constants else node
+
+
+def _arguments(scanner: Scanner, as_json: Callable[[str], str]) -> Parse[str]:
+    """Keyword arguments, through the closing parenthesis, as the text of a JSON object."""
+    members = []
+    while not (yield from scanner.token(")")):
+        if (yield from scanner.accept("**")):
+            if not (yield from scanner.sees("{")):
+                raise MismatchError
+            members.append((yield from scanner.value(as_json))[1:-1])
+        elif key := (yield from scanner.run(NAME)):
+            yield from scanner.expect("=")
+            members.append(f"{dump_json(key)}: {(yield from scanner.value(as_json))}")
+        else:
+            raise MismatchError
+        if (yield from scanner.expect(",", ")")) == ")":
+            break
+    return "{" + ", ".join(filter(None, members)) + "}"
+
+
+def _as_json(text: str) -> str:
+    return dump_json(python_value(text))
+
+
+def _grammar(lark: LarkWriter, tool: Tool) -> str:
+    parameters = tool.parameters()
+    if parameters is None or not all(p.name and NAME.fullmatch(p.name) for p in parameters):
+        return f'"**" {json_value(tool.schema)}'
+    items = [(f"{literal(p.name + '=')} {json_value(p.schema)}", p.required) for p in parameters]
+    return in_order(lark, items, ", ")

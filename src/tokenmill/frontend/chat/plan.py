@@ -1,0 +1,216 @@
+"""From a chat request's tools and response format to its prompt, its grammar and its parser."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from tokenizers import Tokenizer
+
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.config.json import JsonObject
+from tokenmill.errors import ConfigError, InvalidRequestError
+from tokenmill.frontend.chat import history
+from tokenmill.frontend.chat.parsers.formats import TOOL_FORMATS, tool_format
+from tokenmill.frontend.chat.parsers.reply import CallSyntax, ReplyParser
+from tokenmill.frontend.chat.parsers.tools import Tool, read_tools
+from tokenmill.frontend.types.reasoning import (
+    REASONING_FORMATS,
+    ReasoningFormat,
+    control_tokens,
+    detect_reasoning,
+)
+from tokenmill.frontend.types.structured import StructuredOutputsParams, check_size, lark_expression
+from tokenmill.grammar.constraint import ConstraintError
+from tokenmill.grammar.lark import LarkWriter, one_of
+
+__all__ = ["NamedTool", "ReplyFormat", "ReplyPlan", "ToolChoice", "check_parser_names"]
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    name: str
+
+
+ToolChoice: TypeAlias = Literal["none", "auto", "required"] | NamedTool
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    """How to run one chat request."""
+
+    messages: Sequence[JsonObject]
+    """For the chat template, in place of the request's."""
+    tools: Sequence[JsonObject] | None
+    """For the chat template, in place of the request's."""
+    structured_outputs: StructuredOutputsParams | None
+    """For the sampling parameters, in place of the response format."""
+    marker_token_ids: frozenset[int]
+    """Special tokens that the parser must see, so detokenizing may not skip them."""
+    _syntax: CallSyntax | None
+    _reasoning: ReasoningFormat | None
+    _tokenizer: Tokenizer
+
+    def parser(self, prompt_token_ids: Sequence[int]) -> ReplyParser:
+        """A parser for one choice. The prompt tells whether the reply starts inside reasoning."""
+        if self._reasoning is None:
+            return ReplyParser(self._syntax)
+        stage = self._reasoning.stage(prompt_token_ids, self._tokenizer)
+        return ReplyParser(self._syntax, self._reasoning, stage)
+
+
+def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+    for option, name, known in (
+        ("tool_call_parser", tool_call_parser, TOOL_FORMATS),
+        ("reasoning_parser", reasoning_parser, REASONING_FORMATS),
+    ):
+        if name and name not in known:
+            raise ConfigError(f"{option} must be one of {', '.join(known)}, got {name!r}")
+
+
+class ReplyFormat:
+    """How one model writes reasoning and tool calls: as its chat template shows, or as named."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        check_parser_names(tool_call_parser, reasoning_parser)
+        templates = checkpoint.text.chat_templates
+        default = templates.get("default", "")
+        self._template = templates.get("tool_use", default)
+        self._tokenizer = checkpoint.text.tokenizer
+        self._known_format = tool_format(tool_call_parser or None, self._template)
+        self._format = self._known_format or TOOL_FORMATS["hermes"]
+        self._reasoning = (
+            REASONING_FORMATS[reasoning_parser] if reasoning_parser else detect_reasoning(default)
+        )
+
+    def plan(
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
+        response_format: StructuredOutputsParams | None = None,
+    ) -> ReplyPlan:
+        """Messages and tools are in the form of OpenAI's chat API. Raises `InvalidRequestError`."""
+        check_size(tools, "tools")
+        choice = tool_choice or "auto"
+        offered = self._offered(read_tools(tools or ()), choice)
+        structured, syntax = response_format, None
+        markers = [self._reasoning.opener, self._reasoning.closer] if self._reasoning else []
+        if offered:
+            start = self._format.bare_start
+            syntax = CallSyntax(self._format, offered, self._format.openers, tuple(start))
+            markers += [*self._format.openers, *self._format.other_markers]
+            strict = any(tool.strict for tool in offered.values())
+            if choice != "auto" or strict or not parallel_tool_calls or response_format:
+                structured, syntax = self._enforce(
+                    offered, choice, parallel_tool_calls, response_format
+                )
+        if structured is not None:
+            name = self._reasoning.name if self._reasoning else "none"
+            structured = replace(structured, reasoning_parser=name)
+        return ReplyPlan(
+            self._messages(messages, tools if offered else None),
+            tools if tools and self._reads_tools else None,
+            structured,
+            frozenset(self._special_tokens[m] for m in markers if m in self._special_tokens),
+            syntax,
+            self._reasoning,
+            self._tokenizer,
+        )
+
+    def _offered(self, tools: Mapping[str, Tool], choice: ToolChoice) -> Mapping[str, Tool]:
+        """The tools that the reply may call."""
+        if isinstance(choice, NamedTool):
+            if choice.name in tools:
+                return {choice.name: tools[choice.name]}
+            complaint = f"names {choice.name!r}, which is not among the tools"
+        elif choice == "required" and not tools:
+            complaint = "'required' needs tools"
+        elif choice == "auto" and tools and self._reads_tools and self._known_format is None:
+            complaint = (
+                "'auto' needs the model's tool call format, and that of its chat template is "
+                "unknown: use 'required' or a named function, or serve with --tool-call-parser"
+            )
+        else:
+            return {} if choice == "none" else tools
+        raise InvalidRequestError(f"tool_choice {complaint}", "tool_choice")
+
+    def _enforce(
+        self,
+        offered: Mapping[str, Tool],
+        choice: ToolChoice,
+        parallel: bool,
+        response_format: StructuredOutputsParams | None,
+    ) -> tuple[StructuredOutputsParams, CallSyntax]:
+        """A grammar, and a syntax that finds calls only where that grammar checks them."""
+        named = isinstance(choice, NamedTool)
+        if choice == "auto":  # Only strict tools promise that their schemas can be enforced.
+            offered = {name: t if t.strict else t.relaxed() for name, t in offered.items()}
+        tools = list(offered.values())
+        lark = LarkWriter(self._control_tokens)
+        opener, bare = self._format.openers[0], self._format.bare_prefixes(tools)
+        rest = lark.rule(self._format.grammar(lark, tools, parallel and not named))
+        answers = choice == "auto" and response_format is not None
+        if answers and self._format.bare_start == "{":
+            bare = ()  # Only the opener tells a call from a JSON answer.
+        marker = lark.marker(opener)
+        if bare:
+            calls = f"{marker}? {rest}" if opener in self._control_tokens else rest
+        else:
+            calls = f"{marker} {rest}"
+        if choice != "auto":
+            start = calls
+        elif response_format is not None:
+            start = one_of([calls, lark.rule(_expression(response_format))])
+        elif bare:
+            thought = [self._reasoning.opener] if self._reasoning else []
+            start = one_of([calls, lark.text_not_from(*bare, *thought, opener, "\n")])
+        else:
+            start = one_of([lark.text_without(opener), f"{lark.text_through(opener)} {rest}"])
+        after_text = not answers and not bare
+        syntax = CallSyntax(self._format, offered, (opener,), bare, after_text, True, named)
+        return StructuredOutputsParams(grammar=lark.grammar(start)), syntax
+
+    def _messages(
+        self, messages: Sequence[JsonObject], tools: Sequence[JsonObject] | None
+    ) -> Sequence[JsonObject]:
+        if not tools and not any(m.get("tool_calls") or m.get("role") == "tool" for m in messages):
+            return messages
+        if self._reads_tools and "tool_calls" in self._template:
+            if self._format.one_call_per_turn:
+                messages = history.with_calls_as_text(messages, self._format, at_least=2)
+            messages = history.with_readable_arguments(messages)
+            return history.with_accepted_ids(messages, self._format)
+        messages = history.with_calls_as_text(messages, self._format)
+        if self._reads_tools:
+            return messages
+        messages = history.with_results_as_text(messages)
+        return history.with_description(messages, tools, self._format) if tools else messages
+
+    @functools.cached_property
+    def _reads_tools(self) -> bool:
+        return history.reads_tools(self._template)
+
+    @functools.cached_property
+    def _control_tokens(self) -> Mapping[str, int]:
+        return control_tokens(self._tokenizer)
+
+    @functools.cached_property
+    def _special_tokens(self) -> Mapping[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in added.items() if token.special}
+
+
+def _expression(response_format: StructuredOutputsParams) -> str:
+    try:
+        return lark_expression(response_format)
+    except ConstraintError as error:
+        message = f"response_format cannot be enforced: {error}"
+        raise InvalidRequestError(message, "response_format") from error

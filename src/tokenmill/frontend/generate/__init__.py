@@ -1,0 +1,1 @@
+"""Text generation: preparing a request for the engine, and building its outputs."""

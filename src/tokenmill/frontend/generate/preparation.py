@@ -1,0 +1,261 @@
+"""Checks a request against the model and the cache, and resolves it into engine sequences."""
+
+import dataclasses
+import hashlib
+import itertools
+import numbers
+import random
+import reprlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.config.args import EngineArgs
+from tokenmill.config.sections import EngineConfig
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.generate.completeness import CompletenessCheck
+from tokenmill.frontend.generate.reply_text import ReplyText
+from tokenmill.frontend.runtime.admission import Ticket
+from tokenmill.frontend.text.encoding import EncodedPrompt, PromptEncoder
+from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.frontend.types.prompts import checked_token_ids
+from tokenmill.frontend.types.sampling_params import SamplingParams
+from tokenmill.frontend.types.structured import ConstraintBuilder
+from tokenmill.grammar.constraint import TokenConstraint
+from tokenmill.lora.request import LoRARequest
+from tokenmill.lora.store import AdapterStore
+from tokenmill.messages.adapter import Adapter
+from tokenmill.messages.request import EngineRequest, RequestId, Sampling
+from tokenmill.models.registry import describe_model
+
+_SEEDS = 2**64
+_MAX_BIAS = 100.0
+# Below these, sampling is greedy in all but name, and float32 would underflow.
+_LEAST_TEMPERATURE = 1e-5
+_LEAST_TOP_P = 1e-9
+
+
+class ChosenAdapter(NamedTuple):
+    request: LoRARequest | None
+    adapter: Adapter | None
+
+
+_BASE_MODEL = ChosenAdapter(None, None)
+
+
+class PreparedChoice(NamedTuple):
+    sequence: EngineRequest
+    constraint: TokenConstraint | None
+    text: ReplyText | None
+    """None if `detokenize` is off."""
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedRequest:
+    """A request that the engine is sure to accept. The first four fields are public."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    choices: Sequence[PreparedChoice]
+    eos_token_ids: frozenset[int]
+    lora_request: LoRARequest | None
+    ticket: Ticket | None = None
+    """From `AsyncLLM.prepare`."""
+
+
+class RequestPreparer:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self, args: EngineArgs, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer
+    ) -> None:
+        self.adapters = AdapterStore(
+            config.model,
+            config.adapters,
+            lambda: describe_model(checkpoint, args.runner).token_tables,
+        )
+        self._vocab_size = config.model.vocab_size
+        self._max_model_len = config.model.max_model_len
+        self._max_request_len = config.scheduler.max_request_len
+        self._max_logprobs = self._vocab_size if args.max_logprobs == -1 else args.max_logprobs
+        self._has_priorities = config.scheduler.policy == "priority"
+        self._eos_token_ids = frozenset(
+            id_ for id_ in checkpoint.eos_token_ids if 0 <= id_ < self._vocab_size
+        )
+        self._tokenizer = tokenizer
+        self._encoder = PromptEncoder(tokenizer, config.model)
+        self._constraints = ConstraintBuilder(checkpoint, self._vocab_size)
+        self._seeds = (
+            random.SystemRandom() if args.seed is None else random.Random(args.seed % _SEEDS)
+        )
+        self._request_numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
+
+    def request_id(self, given: str | None) -> str:
+        return str(next(self._request_numbers)) if given is None else given
+
+    def sequence_id(self) -> RequestId:
+        return RequestId(next(self._sequence_numbers))
+
+    def choose_adapter(self, lora_request: object) -> ChosenAdapter:
+        """It may read or download files."""
+        adapter = self.adapters.get(lora_request)
+        return ChosenAdapter(
+            lora_request if isinstance(lora_request, LoRARequest) else None, adapter
+        )
+
+    def seed_for(self, params: SamplingParams) -> int:
+        """Call this in order of arrival, so that the engine's `seed` reproduces a run."""
+        if params.seed is None or params.seed == -1:  # vLLM's other spelling of no seed
+            return self._seeds.getrandbits(64)
+        return params.seed % _SEEDS
+
+    def prepare(
+        self,
+        prompt: object,
+        params: SamplingParams,
+        seed: int,
+        *,
+        request_id: str | None = None,
+        priority: int = 0,
+        add_special_tokens: bool | None = None,
+        shown_token_ids: Collection[int] = (),
+        lora: ChosenAdapter = _BASE_MODEL,
+    ) -> PreparedRequest:
+        """`params` is a snapshot. Raises `InvalidRequestError`, and queues nothing."""
+        encoded = self._encoder.encode(
+            prompt, add_special_tokens=add_special_tokens, keep_last=self._tokens_to_keep(params)
+        )
+        max_tokens = self._reply_length(encoded, params)
+        stop_token_ids = frozenset(self._ids(params.stop_token_ids, "stop_token_ids"))
+        eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
+        first = EngineRequest(
+            id=self.sequence_id(),
+            prompt=tuple(encoded.token_ids),
+            max_tokens=max_tokens,
+            sampling=self._sampling(params, seed),
+            stop_token_ids=stop_token_ids | eos_token_ids,
+            min_tokens=min(params.min_tokens, max_tokens),
+            logprobs=self._alternatives(params.logprobs, "logprobs"),
+            prompt_logprobs=self._alternatives(params.prompt_logprobs, "prompt_logprobs"),
+            priority=self.priority(priority),
+            cache_salt=encoded.cache_salt,
+            adapter=lora.adapter,
+        )
+        sequences = [first, *(self._sibling(first, index) for index in range(1, params.n))]
+        choices = [self._choice(sequence, params, shown_token_ids) for sequence in sequences]
+        return PreparedRequest(
+            self.request_id(request_id),
+            encoded.text,
+            encoded.token_ids,
+            params,
+            choices,
+            eos_token_ids,
+            lora.request,
+        )
+
+    def _choice(
+        self, sequence: EngineRequest, params: SamplingParams, shown: Collection[int]
+    ) -> PreparedChoice:
+        structure, prompt = params.structured_outputs, sequence.prompt
+        allowed = self._ids(params.allowed_token_ids, "allowed_token_ids") or None
+        constraint = self._constraints.build(
+            structure, allowed, params.bad_words, sequence.stop_token_ids, prompt
+        )
+        if not params.detokenize:
+            return PreparedChoice(sequence, constraint, None)
+        check = None
+        if structure is not None and params.stop:
+            # A model with no end token has no other way to say "complete"; the last id stands in.
+            end = min(self._eos_token_ids, default=self._vocab_size - 1)
+            if grammar := self._constraints.build(structure, None, None, [end], prompt):
+                check = CompletenessCheck(grammar, self._tokenizer.bytes_by_id, end)
+        detokenizer = self._tokenizer.detokenizer(
+            prompt if structure is None else None,  # A grammar speaks of the reply's exact bytes.
+            skip_special_tokens=params.skip_special_tokens,
+            shown=shown,
+        )
+        return PreparedChoice(sequence, constraint, ReplyText(detokenizer, params, check))
+
+    def _tokens_to_keep(self, params: SamplingParams) -> int | None:
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        limit = min(self._max_model_len, self._max_request_len)
+        reply = params.max_tokens
+        if reply == 0:
+            return min(self._max_model_len, self._max_request_len - 1)
+        return limit - (reply if reply is not None and reply < limit else 1)
+
+    def _reply_length(self, prompt: EncodedPrompt, params: SamplingParams) -> int:
+        """`max_tokens`, capped by the end of the context."""
+        length, asked = len(prompt.token_ids), params.max_tokens
+        if not length:
+            raise InvalidRequestError("the prompt is empty", prompt.param)
+        room = self._max_model_len - length
+        if room < 0 or (room == 0 and asked != 0):
+            raise InvalidRequestError(
+                f"the model's maximum context length is {self._max_model_len} tokens, but the "
+                f"prompt has {length} tokens{'' if room else ', which leaves no room for a reply'}",
+                prompt.param,
+            )
+        cache_room = self._max_request_len - length
+        reply = min(room, cache_room if asked is None else asked)
+        if max(reply, 1) > cache_room:
+            raise InvalidRequestError(
+                f"the KV cache holds a request of at most {self._max_request_len} tokens, but this "
+                f"one has {length} in its prompt and needs {max(reply, 1)} more for its reply; "
+                "shorten it, or raise kv_cache_memory_bytes",
+                "max_tokens" if cache_room > 0 else prompt.param,
+            )
+        return reply
+
+    def _sampling(self, params: SamplingParams, seed: int) -> Sampling:
+        bias = params.logit_bias or {}
+        amounts = (max(-_MAX_BIAS, min(float(amount), _MAX_BIAS)) for amount in bias.values())
+        greedy = params.temperature < _LEAST_TEMPERATURE or params.top_p < _LEAST_TOP_P
+        return Sampling(
+            seed=seed,
+            temperature=0.0 if greedy else float(params.temperature),
+            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            top_p=1.0 if greedy else float(params.top_p),
+            min_p=float(params.min_p),
+            repetition_penalty=float(params.repetition_penalty),
+            frequency_penalty=float(params.frequency_penalty),
+            presence_penalty=float(params.presence_penalty),
+            logit_bias=tuple(zip(self._ids(list(bias), "logit_bias"), amounts, strict=True)),
+        )
+
+    def _sibling(self, first: EngineRequest, index: int) -> EngineRequest:
+        """A further choice. Its seed is a hash, so that seeds 7 and 8 share no choice."""
+        digest = hashlib.blake2b(f"{first.sampling.seed}/{index}".encode(), digest_size=8).digest()
+        return dataclasses.replace(
+            first,
+            id=self.sequence_id(),
+            sampling=dataclasses.replace(first.sampling, seed=int.from_bytes(digest, "little")),
+            prompt_logprobs=None,
+        )
+
+    def _ids(self, values: Sequence[int] | None, param: str) -> list[int]:
+        return checked_token_ids(values, self._vocab_size, param) if values else []
+
+    def _alternatives(self, asked: int | None, param: str) -> int | None:
+        if asked is None:
+            return None
+        count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
+        if count > self._max_logprobs:
+            raise InvalidRequestError(
+                f"{param} is {asked}, but max_logprobs allows at most {self._max_logprobs}", param
+            )
+        return count
+
+    def priority(self, priority: object) -> int:
+        if not isinstance(priority, numbers.Integral):
+            raise InvalidRequestError(
+                f"priority must be an integer, got {reprlib.repr(priority)}", "priority"
+            )
+        if priority and not self._has_priorities:
+            raise InvalidRequestError("priority needs scheduling_policy='priority'", "priority")
+        return int(priority)

@@ -1,0 +1,39 @@
+"""The text of one reply: its tokens, detokenized and cut at the first stop string."""
+
+import functools
+
+from tokenmill.frontend.generate.completeness import CompletenessCheck
+from tokenmill.frontend.text.detokenizer import Detokenizer
+from tokenmill.frontend.text.stop_strings import StopScanner
+from tokenmill.frontend.types.sampling_params import SamplingParams
+
+
+class ReplyText:
+    __slots__ = ("_check", "_detokenizer", "_scanner")
+
+    def __init__(
+        self, detokenizer: Detokenizer, params: SamplingParams, check: CompletenessCheck | None
+    ) -> None:
+        """With a `check`, a stop string counts only if it leaves a complete structure."""
+        self._detokenizer = detokenizer
+        self._check = check
+        self._scanner = StopScanner(
+            params.stop_strings,
+            keep_stop=params.include_stop_str_in_output,
+            may_cut=functools.partial(_may_cut, detokenizer, check),
+        )
+
+    @property
+    def held(self) -> str:
+        """Text that is not shown yet, as it may begin a stop string. Show it if the reply ends."""
+        return self._scanner.held
+
+    def push(self, token_id: int, *, may_stop: bool) -> tuple[str, str | None]:
+        """Return the text that is now safe to show, and the stop string that ended it, if any."""
+        if self._check is not None:
+            self._check.append(token_id, hidden=token_id in self._detokenizer.hidden)
+        return self._scanner.push(self._detokenizer.push(token_id), armed=may_stop)
+
+
+def _may_cut(detokenizer: Detokenizer, check: CompletenessCheck | None, end: str) -> bool:
+    return check is None or check.is_complete_without(len(end.encode() + detokenizer.pending))

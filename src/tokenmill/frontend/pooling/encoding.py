@@ -1,0 +1,115 @@
+"""From texts and pairs of texts to a pooling model's token ids, as sentence-transformers does."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.text.encoding import encode_enough
+from tokenmill.frontend.text.tokenizer import Tokenizer
+
+_TEXTS_PER_CALL = 128
+"""A refusal waits for the tokenizing of at most this many other texts."""
+_ALWAYS_COUNTED = 2**13
+
+
+class Piece(NamedTuple):
+    """One text's ids, without special tokens."""
+
+    ids: list[int]
+    is_whole: bool = True
+    """If not, the ids are only the first ones, and still too many for the model."""
+
+
+class Joined(NamedTuple):
+    ids: list[int]
+    second_text: int | None = None
+
+
+class _Frame(NamedTuple):
+    """The special tokens that a tokenizer puts around one text, or around and between two."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    type_change: int | None
+    """How many of `between` are still of the first text's type. None if all tokens are."""
+
+
+def _frame(tokenizer: Tokenizer, *, pair: bool) -> _Frame:
+    backend = tokenizer.backend_tokenizer
+    # Unlike text, a special token has an id in any vocabulary.
+    probe = next((token.content for token in backend.get_added_tokens_decoder().values()), "a")
+    encoding = backend.encode(probe, probe if pair else None)
+    ids, added = encoding.ids, encoding.special_tokens_mask
+    start, end = added.index(0), len(added) - added[::-1].index(0)
+    between = [at for at in range(start, end) if added[at]]
+    gap = between[0] if between else (start + end) // 2
+    type_change = encoding.type_ids.index(1) - gap if 1 in encoding.type_ids else None
+    return _Frame(ids[:start], [ids[at] for at in between], ids[end:], type_change)
+
+
+_NO_FRAME = _Frame([], [], [], None)
+
+
+class PoolingEncoder:
+    """Texts are tokenized alone and joined here, so a query is read once for all its documents."""
+
+    def __init__(self, tokenizer: Tokenizer, limit: int, *, lower_case: bool) -> None:
+        """`limit` is the most tokens of one input."""
+        self._tokenizer = tokenizer
+        self._limit = limit
+        self._lower_case = lower_case
+        self._single, self._pair = _frame(tokenizer, pair=False), _frame(tokenizer, pair=True)
+
+    def pieces(self, texts: Sequence[str]) -> Iterator[Piece]:
+        """Tokenizes in batches as it is read, and of a very long text only the start."""
+        longest = max(_ALWAYS_COUNTED, 8 * self._limit)
+        for start in range(0, len(texts), _TEXTS_PER_CALL):
+            batch = texts[start : start + _TEXTS_PER_CALL]
+            if self._lower_case:
+                batch = [text.lower() for text in batch]
+            short = self._tokenizer.encode_batch([t for t in batch if len(t) <= longest], False)
+            short.reverse()
+            for text in batch:
+                if len(text) <= longest:
+                    yield Piece(short.pop())
+                else:
+                    ids, size = encode_enough(self._tokenizer, text, False, self._limit, longest)
+                    yield Piece(ids, size == len(text))
+
+    def single(self, piece: Piece, truncate: int | None, *, special: bool) -> Joined:
+        frame = self._single if special else _NO_FRAME
+        room = self._room(frame, [piece], truncate)
+        return Joined(frame.before + piece.ids[:room] + frame.after)
+
+    def pair(self, first: Piece, second: Piece, truncate: int | None) -> Joined:
+        """The longer text is cut first, and then both alike."""
+        frame = self._pair
+        room = self._room(frame, [first, second], truncate)
+        lengths = len(first.ids), len(second.ids)
+        short = min(*lengths, room // 2)
+        kept = (room - short, short) if lengths[0] > lengths[1] else (short, room - short)
+        head = frame.before + first.ids[: kept[0]]
+        return Joined(
+            head + frame.between + second.ids[: kept[1]] + frame.after,
+            None if frame.type_change is None else len(head) + frame.type_change,
+        )
+
+    def _room(self, frame: _Frame, pieces: Sequence[Piece], truncate: int | None) -> int:
+        """For the texts' own tokens. Without `truncate`, they must fit."""
+        special = len(frame.before) + len(frame.between) + len(frame.after)
+        limit = self._limit if truncate in (None, -1) else min(truncate, self._limit)
+        length = special + sum([len(piece.ids) for piece in pieces])
+        if truncate is None and length > limit:
+            more = "" if all(piece.is_whole for piece in pieces) else "more than "
+            raise InvalidRequestError(
+                f"the model's maximum context length is {limit} tokens, but the input has "
+                f"{more}{length} tokens; shorten it, or set truncate_prompt_tokens to -1",
+                "prompt",
+            )
+        if length > limit and limit <= special:
+            raise InvalidRequestError(
+                f"truncate_prompt_tokens must leave room beside the {special} special tokens",
+                "truncate_prompt_tokens",
+            )
+        return limit - special

@@ -1,0 +1,244 @@
+"""Checks a call of `embed` or `score` against the model, and resolves it into engine sequences."""
+
+import numbers
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenmill.config.sections import EngineConfig, PoolingConfig
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.generate.preparation import RequestPreparer
+from tokenmill.frontend.pooling.encoding import Joined, Piece, PoolingEncoder
+from tokenmill.frontend.pooling.job import PooledText, Pooling
+from tokenmill.frontend.text.encoding import PromptEncoder
+from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.frontend.types.batches import as_batch, naming, per_prompt
+from tokenmill.frontend.types.pooling_params import PoolingParams
+from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
+from tokenmill.messages.adapter import Adapter
+from tokenmill.messages.request import EngineRequest
+
+
+@dataclass(frozen=True)
+class PoolingOptions:
+    """The keywords that `embed` and `score` share, as the caller gave them."""
+
+    pooling_params: object
+    truncate_prompt_tokens: int | None
+    tokenization_kwargs: Mapping[str, object] | None
+    lora_request: object
+    priority: int = 0
+    request_id: str | None = None
+
+
+class _Input(NamedTuple):
+    piece: Piece
+    special: bool
+    """Whether it needs the tokenizer's special tokens. Token ids and chats have their own."""
+    cache_salt: str
+
+
+class _Settings(NamedTuple):
+    params: PoolingParams
+    adapter: Adapter | None
+
+
+def score_pairs(first: object, second: object) -> tuple[list[object], list[object]]:
+    """Both sides as lists: one and any number, or the same number each."""
+    queries, documents = as_batch(first), as_batch(second)
+    if len(queries) not in (1, len(documents)):
+        raise InvalidRequestError(
+            f"scoring needs one query, or one for each of the {len(documents)} documents, "
+            f"got {len(queries)}"
+        )
+    return queries, documents
+
+
+class PoolingPreparer:
+    """Safe to use from several threads. It raises `InvalidRequestError`, and queues nothing."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        pooling: PoolingConfig,
+        tokenizer: Tokenizer,
+        requests: RequestPreparer,
+    ) -> None:
+        self._model = config.model
+        self._pooling = pooling
+        self._requests = requests
+        self._prompts = PromptEncoder(tokenizer, config.model)
+        limit = min(config.model.max_model_len, config.scheduler.max_request_len)
+        self._encoder = PoolingEncoder(tokenizer, limit, lower_case=pooling.lower_case)
+
+    def count(self, queries: Sequence[object], documents: Sequence[object]) -> int:
+        """The sequences that `score` will make."""
+        return len(documents) + (len(queries) if self._model.task == "embed" else 0)
+
+    def embed(self, prompts: Sequence[object], options: PoolingOptions) -> Pooling:
+        if self._model.task != "embed":
+            raise InvalidRequestError(
+                f"{self._model.name} is a cross-encoder: it scores pairs, and has no embeddings",
+                "model",
+            )
+        return Pooling(self._texts(prompts, self._settings(options, len(prompts)), options))
+
+    def score(
+        self, queries: Sequence[object], documents: Sequence[object], options: PoolingOptions
+    ) -> Pooling:
+        """The two are as `score_pairs` gives them."""
+        settings = self._settings(options, len(documents))
+        if not documents:
+            return Pooling([])
+        if self._model.task == "score":
+            return Pooling(self._pairs(queries, documents, settings, options))
+        if len(queries) == 1 and any(each != settings[0] for each in settings):
+            queries = [*queries] * len(documents)
+        parts = self._texts(queries, settings[: len(queries)], options, "query")
+        parts += self._texts(documents, settings, options, "document")
+        return Pooling(parts, [(i % len(queries), len(queries) + i) for i in range(len(documents))])
+
+    def _texts(
+        self,
+        prompts: Sequence[object],
+        settings: Sequence[_Settings],
+        options: PoolingOptions,
+        noun: str = "input",
+    ) -> list[PooledText]:
+        special = _tokenization(options).get("add_special_tokens") is not False
+        parts = []
+        for index, text in enumerate(self._inputs(prompts, self._pooling.prompt, noun)):
+            with naming(noun, index, len(prompts)):
+                keep = settings[index].params.truncate_prompt_tokens
+                joined = self._encoder.single(text.piece, keep, special=special and text.special)
+                parts.append(self._part(joined, text.cache_salt, settings[index], options))
+        return parts
+
+    def _pairs(
+        self,
+        queries: Sequence[object],
+        documents: Sequence[object],
+        settings: Sequence[_Settings],
+        options: PoolingOptions,
+    ) -> list[PooledText]:
+        if self._pooling.width != 1:
+            raise InvalidRequestError(
+                f"{self._model.name} has {self._pooling.width} labels, and a score needs one",
+                "model",
+            )
+        if _tokenization(options).get("add_special_tokens") is False:
+            raise InvalidRequestError("a pair needs its special tokens", "add_special_tokens")
+        firsts = self._inputs(queries, self._pooling.prompt, "query")
+        first, parts = next(firsts), []
+        for index, second in enumerate(self._inputs(documents, "", "document")):
+            with naming("document", index, len(documents)):
+                keep = settings[index].params.truncate_prompt_tokens
+                joined = self._encoder.pair(first.piece, second.piece, keep)
+                salt = first.cache_salt or second.cache_salt
+                parts.append(self._part(joined, salt, settings[index], options))
+            first = next(firsts, first)
+        return parts
+
+    def _inputs(self, prompts: Sequence[object], prefix: str, noun: str) -> Iterator[_Input]:
+        given: list[tuple[Piece | None, bool, str]] = []
+        texts = []
+        for index, prompt in enumerate(prompts):
+            with naming(noun, index, len(prompts)):
+                text, ids, salt = self._prompts.unpack(prompt)
+                if ids is None and text is not None:
+                    check_unicode(text, noun)
+                    is_plain = not isinstance(prompt, ChatPrompt)
+                    texts.append(prefix + text if is_plain else text)
+                    given.append((None, is_plain, salt))
+                else:
+                    piece = Piece(checked_token_ids(ids, self._model.vocab_size, noun))
+                    given.append((piece, False, salt))
+        pieces = self._encoder.pieces(texts)
+        return (_Input(piece or next(pieces), special, salt) for piece, special, salt in given)
+
+    def _part(
+        self, joined: Joined, salt: str, settings: _Settings, options: PoolingOptions
+    ) -> PooledText:
+        if not joined.ids:
+            raise InvalidRequestError("the input is empty", "prompt")
+        params, pooling = settings.params, self._pooling
+        sequence = EngineRequest(
+            self._requests.sequence_id(),
+            # A tokenizer can have more tokens than its model.
+            tuple(checked_token_ids(joined.ids, self._model.vocab_size, "prompt")),
+            max_tokens=0,
+            priority=self._requests.priority(options.priority),
+            cache_salt=salt,
+            adapter=settings.adapter,
+            second_text=joined.second_text if pooling.has_token_types else None,
+        )
+        usual = pooling.normalize if self._model.task == "embed" else pooling.sigmoid
+        asked = params.use_activation if params.normalize is None else params.normalize
+        return PooledText(
+            self._requests.request_id(options.request_id),
+            sequence,
+            params.dimensions,
+            usual if asked is None else asked,
+        )
+
+    def _settings(self, options: PoolingOptions, count: int) -> list[_Settings]:
+        keep = _truncation(options)
+        params = per_prompt(
+            options.pooling_params, count, "pooling_params", lambda it: self._params(it, keep)
+        )
+        adapters = per_prompt(
+            options.lora_request, count, "lora_request", self._requests.adapters.get
+        )
+        return list(map(_Settings, params, adapters))
+
+    def _params(self, given: object, keep: int | None) -> PoolingParams:
+        if not isinstance(given, PoolingParams | None):
+            raise InvalidRequestError(
+                f"pooling_params must be a PoolingParams, got {reprlib.repr(given)}",
+                "pooling_params",
+            )
+        params = given.clone() if given else PoolingParams()
+        if keep is not None:
+            params.truncate_prompt_tokens = keep
+        if self._model.task == "score":
+            for name in ("dimensions", "normalize"):
+                if getattr(params, name) is not None:
+                    raise InvalidRequestError(f"{name} does not apply to a cross-encoder", name)
+        if (params.dimensions or 0) > self._pooling.width:
+            raise InvalidRequestError(
+                f"dimensions is {params.dimensions}, but the model has {self._pooling.width}",
+                "dimensions",
+            )
+        return params.clone()
+
+
+_TOKENIZATION_KEYS = ("add_special_tokens", "truncation", "max_length", "truncate_prompt_tokens")
+
+
+def _tokenization(options: PoolingOptions) -> Mapping[str, object]:
+    given = options.tokenization_kwargs or {}
+    if not isinstance(given, Mapping) or not set(given) <= set(_TOKENIZATION_KEYS):
+        raise InvalidRequestError(
+            f"tokenization_kwargs takes only {', '.join(_TOKENIZATION_KEYS)}, "
+            f"got {reprlib.repr(given)}",
+            "tokenization_kwargs",
+        )
+    return given
+
+
+def _truncation(options: PoolingOptions) -> int | None:
+    """vLLM's releases spell it in three ways, besides the field of `PoolingParams`."""
+    given = _tokenization(options)
+    keep = given.get("truncate_prompt_tokens", options.truncate_prompt_tokens)
+    truncation = given.get("truncation", "max_length" in given)
+    if truncation not in (None, False, True, "longest_first"):
+        raise InvalidRequestError(f"truncation={truncation!r} is not supported", "truncation")
+    if truncation:
+        keep = given.get("max_length") or -1
+    if keep is None or isinstance(keep, numbers.Integral):
+        return None if keep is None else int(keep)
+    raise InvalidRequestError(
+        f"truncate_prompt_tokens must be an integer, got {reprlib.repr(keep)}",
+        "truncate_prompt_tokens",
+    )

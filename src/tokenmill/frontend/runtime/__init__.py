@@ -1,0 +1,1 @@
+"""Runs prepared requests on the engine: admission, stepping, aborts and observers."""

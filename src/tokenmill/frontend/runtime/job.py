@@ -1,0 +1,44 @@
+"""A request in progress, as those who run it see it. It generates, or it pools."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from tokenmill.frontend.types.outputs import FinishReason
+from tokenmill.grammar.constraint import TokenConstraint
+from tokenmill.messages.request import EngineOutput, EngineRequest
+
+
+class Part(Protocol):
+    """One of a job's sequences."""
+
+    @property
+    def sequence(self) -> EngineRequest: ...
+
+    @property
+    def constraint(self) -> TokenConstraint | None: ...
+
+    @property
+    def length(self) -> int:
+        """Of the reply so far, in tokens."""
+
+    @property
+    def finish_reason(self) -> FinishReason | None: ...
+
+
+class Job(Protocol):
+    """It belongs to one thread at a time, and no longer changes once it has finished."""
+
+    @property
+    def parts(self) -> Sequence[Part]: ...
+
+    @property
+    def finished(self) -> bool: ...
+
+    @property
+    def reportable(self) -> bool:
+        """Whether its reader wants to hear of progress."""
+
+    def update(self, index: int, output: EngineOutput) -> None:
+        """The part with this index must not have finished."""
+
+    def abort(self) -> None: ...

@@ -1,0 +1,138 @@
+"""From any form of prompt to token ids, at a cost that the context bounds rather than the input."""
+
+import functools
+import reprlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tokenmill.config.sections import ModelConfig
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
+
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+
+_ALWAYS_COUNTED = 2**17
+"""Text of up to this many characters is tokenized whole, so that a refusal has the exact count."""
+_CUT_MARGIN = 256
+"""Cutting a text changes the tokens near the cut; this many is far more than it changes."""
+
+
+class EncodedPrompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+    cache_salt: str
+    param: str
+    """The request field that errors about this prompt name."""
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, model: ModelConfig) -> None:
+        self._tokenizer = tokenizer
+        self._model = model
+
+    def encode(
+        self,
+        prompt: object,
+        *,
+        add_special_tokens: bool | None = None,
+        keep_last: int | None = None,
+    ) -> EncodedPrompt:
+        """Ids within the vocabulary. They may be too many for the context, but not by far.
+
+        By default special tokens are added to text, and not to a chat, whose template has them.
+        """
+        text, token_ids, salt = self.unpack(prompt)
+        is_chat = isinstance(prompt, ChatPrompt)
+        param = "messages" if is_chat else "prompt"
+        if token_ids is None and text is not None:
+            special = not is_chat if add_special_tokens is None else add_special_tokens
+            token_ids = self._tokenize(text, special, keep_last, param)
+        # A tokenizer can have more tokens than its model, so its ids are checked too.
+        ids = checked_token_ids(token_ids, self._model.vocab_size, param)
+        return EncodedPrompt(text, ids[-keep_last:] if keep_last else ids, salt, param)
+
+    def unpack(self, prompt: object) -> tuple[str | None, object, str]:
+        """Its text, its unchecked ids and its cache salt. One of the first two may be None."""
+        if isinstance(prompt, str):
+            return prompt, None, ""
+        if isinstance(prompt, list):
+            return None, prompt, ""
+        if isinstance(prompt, ChatPrompt):
+            salt = _optional_text(prompt.cache_salt, "cache_salt")
+            return self._tokenizer.render_chat(prompt), None, salt or ""
+        if isinstance(prompt, Mapping):
+            for key, value in prompt.items():
+                if key not in _KEYS and value is not None:
+                    raise InvalidRequestError(
+                        f"{key!r} is not a prompt key that tokenmill supports; "
+                        f"those are {', '.join(_KEYS)}",
+                        "prompt",
+                    )
+            text = _optional_text(prompt.get("prompt"), "prompt")
+            salt = _optional_text(prompt.get("cache_salt"), "cache_salt")
+            token_ids = prompt.get("prompt_token_ids")
+            if text is not None or token_ids is not None:
+                return text, token_ids, salt or ""
+        raise InvalidRequestError(
+            'a prompt is a string, a list of ids, {"prompt": text} or {"prompt_token_ids": ids}, '
+            f"got {reprlib.repr(prompt)}",
+            "prompt",
+        )
+
+    def _tokenize(self, text: str, special: bool, keep_last: int | None, param: str) -> list[int]:
+        limit = self._model.max_model_len
+        needed = min(keep_last or limit, limit)
+        size = max(_ALWAYS_COUNTED, 8 * needed)
+        if needed == keep_last:
+            return encode_enough(self._tokenizer, text, special, needed, size, from_end=True)[0]
+        if len(text) > size:
+            self._refuse_excess(text, limit, param)
+        return self._tokenizer.encode(text, special)
+
+    def _refuse_excess(self, text: str, limit: int, param: str) -> None:
+        """Count tokens piece by piece, until they are too many.
+
+        Text of few tokens, such as a run of spaces, has to be read far, but its pieces repeat.
+        """
+        count = functools.cache(lambda piece: len(self._tokenizer.encode(piece, False)))
+        total = 0
+        for start in range(0, len(text), _ALWAYS_COUNTED):
+            end = min(start + _ALWAYS_COUNTED, len(text))
+            total += max(count(text[start:end]) - _CUT_MARGIN, 0)
+            if total > limit:
+                raise InvalidRequestError(
+                    f"the model's maximum context length is {limit} tokens, but the prompt has "
+                    f"over {total} tokens in just {end} of its {len(text)} characters",
+                    param,
+                )
+
+
+def encode_enough(
+    tokenizer: Tokenizer,
+    text: str,
+    special: bool,
+    needed: int,
+    size: int,
+    *,
+    from_end: bool = False,
+) -> tuple[list[int], int]:
+    """The ids of all the text, or of a part with well over `needed`; and that part's length.
+
+    Parts start at `size` characters, and double until one settles the matter.
+    """
+    while size < len(text):
+        token_ids = tokenizer.encode(text[-size:] if from_end else text[:size], special)
+        if len(token_ids) > needed + _CUT_MARGIN:
+            return token_ids, size
+        size *= 2
+    return tokenizer.encode(text, special), len(text)
+
+
+def _optional_text(value: object, param: str) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise InvalidRequestError(f"{param} must be a string, got {reprlib.repr(value)}", param)
+    check_unicode(value, param)
+    return value

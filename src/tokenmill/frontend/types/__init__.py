@@ -1,0 +1,1 @@
+"""What callers pass in and get back, with the checks that need no model."""

@@ -1,0 +1,172 @@
+"""`SamplingParams`: what a request asks for, checked as far as is possible without a model."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from tokenmill.config.fields import mistyped_fields, simplify_fields, unknown_names
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.types.prompts import check_unicode
+from tokenmill.frontend.types.structured import StructuredOutputsParams
+
+MAX_CHOICES = 1024
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096
+
+_MOST_ITEMS = {
+    "stop": MAX_STOP_STRINGS,
+    "bad_words": 2**14,
+    # Above the size of any vocabulary.
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "logit_bias"), 2**19),
+}
+
+# Temperature and repetition penalty are bounded so that a logit scaled by them stays finite.
+_RANGES: Mapping[str, tuple[float, float | None]] = {
+    "n": (1, MAX_CHOICES),
+    "temperature": (0, 10**6),
+    "top_k": (-1, None),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 10**6),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "min_tokens": (0, None),
+    "max_tokens": (0, None),
+    "logprobs": (-1, None),
+    "prompt_logprobs": (-1, None),
+}
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of `AsyncLLM.generate` holds. Public."""
+
+    CUMULATIVE = 0
+    """The whole reply so far."""
+    DELTA = 1
+    """What is new since the previous output."""
+    FINAL_ONLY = 2
+    """The whole reply, once, at its end."""
+
+
+def check_truncation(count: int | None) -> None:
+    if count is not None and count < 1 and count != -1:
+        raise InvalidRequestError(
+            f"truncate_prompt_tokens must be positive, or -1, got {count}", "truncate_prompt_tokens"
+        )
+
+
+class RefusesUnknownKeywords:
+    """A base class, so that signatures and type checkers still see the subclass's `__init__`."""
+
+    __slots__ = ()
+
+    def __new__(cls, *_: object, **keywords: object) -> Self:
+        for name, complaint in unknown_names(cls, keywords):
+            raise InvalidRequestError(complaint, name)
+        return super().__new__(cls)
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingParams(RefusesUnknownKeywords):
+    """How to continue a prompt, under vLLM's names. Public.
+
+    Fields may be changed after construction. A request takes a checked copy when it is submitted.
+    """
+
+    n: int = 1
+    """How many replies to draw."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 or -1 keeps all tokens."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    """Added to the logits of these token ids, after clamping to [-100, 100]."""
+    seed: int | None = None
+    """Any integer, taken modulo 2**64."""
+
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    min_tokens: int = 0
+    """Nothing stops the reply within its first `min_tokens` tokens."""
+    max_tokens: int | None = 16
+    """An upper bound. None runs to the end of the context; 0 only reads the prompt."""
+    ignore_eos: bool = False
+
+    logprobs: int | None = None
+    """Score each drawn token, along with this many of the likeliest; -1 means all."""
+    prompt_logprobs: int | None = None
+    """The same for each token of the prompt."""
+
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+
+    truncate_prompt_tokens: int | None = None
+    """Keep only the prompt's last tokens; -1 keeps as many as leave room for the reply."""
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __post_init__(self) -> None:
+        for name, count in _MOST_ITEMS.items():  # First, since the other checks read every item.
+            items = getattr(self, name)
+            if isinstance(items, list | tuple | Mapping) and len(items) > count:
+                raise InvalidRequestError(
+                    f"{name} takes at most {count} items, got {len(items)}", name
+                )
+        simplify_fields(self)
+        for name, complaint in mistyped_fields(self):
+            raise InvalidRequestError(complaint, name)
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and (value < least or (most is not None and value > most)):
+                bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+                raise InvalidRequestError(f"{name} must be {bounds}, got {value}", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})",
+                "min_tokens",
+            )
+        check_truncation(self.truncate_prompt_tokens)
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
+        self._check_texts()
+
+        # Own every container, and make the lists that vLLM programs append to.
+        self.stop = list(self.stop_strings)
+        self.stop_token_ids = list(self.stop_token_ids or ())
+        self.bad_words = list(self.bad_words or ())
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = list(self.allowed_token_ids)
+        if self.logit_bias is not None:
+            self.logit_bias = dict(self.logit_bias)
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def clone(self) -> Self:
+        """An independent copy, checked anew."""
+        return dataclasses.replace(self)
+
+    def _check_texts(self) -> None:
+        stops = self.stop_strings
+        if stops and not self.detokenize:
+            raise InvalidRequestError("stop strings need detokenize=True", "stop")
+        for name, texts in (("stop", stops), ("bad_words", self.bad_words or ())):
+            for text in texts:
+                if not text:
+                    raise InvalidRequestError(f"{name} must not hold an empty string", name)
+                if len(text) > MAX_STOP_LENGTH:
+                    raise InvalidRequestError(
+                        f"{name} takes strings of at most {MAX_STOP_LENGTH} characters", name
+                    )
+                check_unicode(text, name)

@@ -1,0 +1,98 @@
+"""What the APIs share whose reply is a list of blocks: reasoning, text, or one call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
+from typing import Generic, TypeAlias, TypeVar
+
+from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Event
+from tokenmill.server.apis.chat.turn import ChatTurn, Progress
+from tokenmill.server.http.errors import ApiError, report_in_stream
+from tokenmill.server.http.transport import named_event
+
+_Reply = TypeVar("_Reply")
+
+WireEvent: TypeAlias = dict[str, object]
+"""It refers to the reply as it grows, so it must be encoded before the next is made."""
+
+
+class BlockWriter(ABC, Generic[_Reply]):
+    """The whole reply is what the events of its stream leave behind."""
+
+    def __init__(self, turn: ChatTurn, reply: _Reply) -> None:
+        self._turn = turn
+        self._reply = reply
+        self._previous: Event | None = None
+        self._pieces: list[str] = []
+
+    async def whole(self) -> _Reply:
+        async with aclosing(self._run()) as events:
+            async for _ in events:
+                pass
+        return self._reply
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(self._run()) as events:
+                async for event in events:
+                    yield self._encode(event)
+        except Exception as error:
+            for event in self._fail(report_in_stream(error)):
+                yield self._encode(event)
+
+    async def _run(self) -> AsyncGenerator[WireEvent, None]:
+        for event in self._begin():
+            yield event
+        async with aclosing(self._turn.progress()) as progress:
+            async for step in progress:
+                for event in self._write(step):
+                    yield event
+
+    def _write(self, step: Progress) -> Iterator[WireEvent]:
+        for piece in step.events:
+            if _starts_block(self._previous, piece):
+                yield from self._end_block(cut=False)
+                yield from self._open(piece)
+            if not isinstance(piece, CallStart):
+                self._pieces.append(piece.text)
+                yield self._add(piece.text)
+            self._previous = piece
+        if step.finish_reason is not None:
+            yield from self._end_block(cut=step.finish_reason == "length")
+            yield from self._finish(step)
+
+    def _end_block(self, *, cut: bool) -> Iterator[WireEvent]:
+        if self._previous is not None:
+            yield from self._close("".join(self._pieces), cut=cut)
+        self._pieces.clear()
+
+    def _encode(self, event: WireEvent) -> bytes:
+        return named_event(event)
+
+    def _begin(self) -> Iterable[WireEvent]:
+        """What is sent before the model has run."""
+        return ()
+
+    @abstractmethod
+    def _open(self, first: Event) -> Iterable[WireEvent]:
+        """Append an empty block of the kind that `first` belongs in."""
+
+    @abstractmethod
+    def _add(self, text: str) -> WireEvent:
+        """Announce a piece of the last block."""
+
+    @abstractmethod
+    def _close(self, text: str, *, cut: bool) -> Iterable[WireEvent]:
+        """Fill the last block with all its text. If `cut`, the model had not finished it."""
+
+    @abstractmethod
+    def _finish(self, last: Progress) -> Iterable[WireEvent]: ...
+
+    @abstractmethod
+    def _fail(self, error: ApiError) -> Iterable[WireEvent]: ...
+
+
+def _starts_block(previous: Event | None, event: Event) -> bool:
+    if isinstance(event, CallStart | Arguments):
+        return isinstance(event, CallStart)
+    return type(event) is not type(previous)

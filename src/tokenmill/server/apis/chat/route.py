@@ -1,0 +1,202 @@
+"""OpenAI's `/v1/chat/completions`."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from typing import assert_never
+
+from fastapi import APIRouter, Response
+
+from tokenmill.frontend.chat.parsers.events import (
+    Arguments,
+    CallStart,
+    Content,
+    Event,
+    Reasoning,
+    join_events,
+)
+from tokenmill.frontend.types.outputs import CompletionOutput
+from tokenmill.server.apis.chat.schema import (
+    ChatChoice,
+    ChatChunk,
+    ChatCompletion,
+    ChatLogprobs,
+    ChatRequest,
+    ChunkChoice,
+    MessageDelta,
+    PromptFields,
+    ReplyMessage,
+)
+from tokenmill.server.apis.chat.turn import ChatTurn, Progress
+from tokenmill.server.apis.common.logprobs import LogprobWriter
+from tokenmill.server.apis.common.served import Served, ServedModel
+from tokenmill.server.http.errors import report_in_stream
+from tokenmill.server.http.offload import write_tokens
+from tokenmill.server.http.transport import (
+    DONE,
+    EventStream,
+    JsonRoute,
+    described,
+    event,
+    json_response,
+)
+
+router = APIRouter(route_class=JsonRoute)
+
+
+@router.post(
+    "/v1/chat/completions", responses=described(ChatCompletion, events="chunks, then `[DONE]`.")
+)
+async def create_chat_completion(body: ChatRequest, served: Served) -> Response:
+    """Reply to a conversation, with text or tool calls."""
+    writer = ChatWriter(served, body, await ChatTurn.prepare(served, body))
+    return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
+
+
+class ChatWriter:
+    def __init__(self, served: ServedModel, body: ChatRequest, turn: ChatTurn) -> None:
+        self._body = body
+        self._turn = turn
+        self._tokenizer = served.llm.tokenizer
+        self._envelope = served.envelope("chatcmpl-", body, turn.request)
+
+    async def whole(self) -> ChatCompletion:
+        async with aclosing(self._turn.progress()) as progress:
+            wholes = [whole async for whole in progress]
+        scored = len(self._turn.prompt_logprobs)
+        scored += sum(len(whole.output.logprobs or ()) for whole in wholes)
+        return await write_tokens(scored, lambda: self._completion(wholes))
+
+    def _completion(self, wholes: list[Progress]) -> ChatCompletion:
+        return {
+            **self._envelope,
+            "object": "chat.completion",
+            "choices": [self._choice(whole) for whole in wholes],
+            "usage": self._turn.counts.usage(),
+            **self._prompt_fields(),
+        }
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        options = self._body.stream_options
+        continuous = options.include_usage and options.continuous_usage_stats
+        started: set[int] = set()
+        try:
+            async with aclosing(self._turn.progress()) as progress:
+                async for step in progress:
+                    data, index = b"", step.output.index
+                    if index not in started:
+                        opening = _chunk_choice(index, {"role": "assistant", "content": ""})
+                        chunk = self._chunk([opening], with_usage=continuous, first=not started)
+                        data = event(chunk)
+                        started.add(index)
+                    for choice in self._chunk_choices(step):
+                        data += event(self._chunk([choice], with_usage=continuous))
+                    if data:
+                        yield data
+            if options.include_usage:
+                yield event(self._chunk([], with_usage=True))
+        except Exception as error:
+            yield event(report_in_stream(error).for_openai())
+        yield DONE
+
+    def _choice(self, whole: Progress) -> ChatChoice:
+        reply = join_events(whole.events)
+        message: ReplyMessage = {"role": "assistant", "content": reply.content, "refusal": None}
+        if reply.reasoning and self._body.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["content"] = reply.content or None
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in reply.tool_calls
+            ]
+        choice: ChatChoice = {
+            "index": whole.output.index,
+            "message": message,
+            "logprobs": self._logprobs(whole.output),
+            "finish_reason": whole.finish_reason,
+            "stop_reason": whole.output.stop_reason,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = whole.output.token_ids
+        return choice
+
+    def _chunk(
+        self, choices: list[ChunkChoice], *, with_usage: bool, first: bool = False
+    ) -> ChatChunk:
+        chunk: ChatChunk = {
+            **self._envelope,
+            "object": "chat.completion.chunk",
+            "choices": choices,
+            **(self._prompt_fields() if first else PromptFields()),
+        }
+        if with_usage:
+            chunk["usage"] = self._turn.counts.usage()
+        return chunk
+
+    def _chunk_choices(self, step: Progress) -> Iterator[ChunkChoice]:
+        """One per event, as OpenAI sends them. The tokens' own data goes with the first."""
+        body, output = self._body, step.output
+        choices = [
+            _chunk_choice(output.index, _delta(each))
+            for each in step.events
+            if body.include_reasoning or not isinstance(each, Reasoning)
+        ]
+        if output.token_ids and (body.logprobs or body.return_token_ids):
+            choices = choices or [_chunk_choice(output.index, {})]
+            choices[0]["logprobs"] = self._logprobs(output)
+            if body.return_token_ids:
+                choices[0]["token_ids"] = output.token_ids
+        yield from choices
+        if step.finish_reason is not None:
+            last = _chunk_choice(output.index, {})
+            last["finish_reason"], last["stop_reason"] = step.finish_reason, output.stop_reason
+            yield last
+
+    def _logprobs(self, output: CompletionOutput) -> ChatLogprobs | None:
+        if output.logprobs is None:
+            return None
+        return self._writer(self._body.top_logprobs).for_chat(output.token_ids, output.logprobs)
+
+    def _prompt_fields(self) -> PromptFields:
+        fields: PromptFields = {}
+        token_ids = self._turn.request.prompt_token_ids
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = token_ids
+        if (count := self._body.prompt_logprobs) is not None:
+            scores = self._turn.prompt_logprobs
+            fields["prompt_logprobs"] = self._writer(count).for_prompt(token_ids, scores)
+        return fields
+
+    def _writer(self, count: int) -> LogprobWriter:
+        return LogprobWriter(self._tokenizer, count, self._body.return_tokens_as_token_ids)
+
+
+def _chunk_choice(index: int, delta: MessageDelta) -> ChunkChoice:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+
+def _delta(piece: Event) -> MessageDelta:
+    match piece:
+        case Content():
+            return {"content": piece.text}
+        case Reasoning():
+            return {"reasoning": piece.text, "reasoning_content": piece.text}
+        case CallStart():
+            return {
+                "tool_calls": [
+                    {
+                        "index": piece.index,
+                        "id": piece.id,
+                        "type": "function",
+                        "function": {"name": piece.name, "arguments": ""},
+                    }
+                ]
+            }
+        case Arguments():
+            return {"tool_calls": [{"index": piece.index, "function": {"arguments": piece.text}}]}
+        case _:
+            assert_never(piece)

@@ -1,0 +1,229 @@
+"""`/v1/chat/completions`."""
+
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, PromptLogprobs
+from tokenmill.server.apis.common.sampling import TokenCount
+from tokenmill.server.apis.common.wire import FreeObject, Wire, refusing
+
+
+class TextPart(Wire):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+    ignored = frozenset({"annotations", "cache_control", "citations", "logprobs", "parsed"})
+
+
+class RefusalPart(Wire):
+    type: Literal["refusal"]
+    refusal: str
+
+
+Content = str | list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]]
+
+
+def text_of(content: Content | list[TextPart]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text if isinstance(part, TextPart) else part.refusal for part in content)
+
+
+class CalledFunction(Wire):
+    name: str
+    arguments: str | FreeObject = "{}"
+
+    ignored = frozenset({"parsed_arguments"})
+
+
+class PastToolCall(Wire):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    ignored = frozenset({"index"})
+
+
+class ChatMessage(Wire):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastToolCall] | None = None
+    tool_call_id: str | None = None
+    refusal: str | None = None
+    """Stands in for empty content."""
+
+    refused = refusing(audio=(), function_call=())
+    ignored = frozenset({"annotations", "parsed"})
+
+    def as_json(self) -> FreeObject:
+        fields = super().as_json()
+        if refusal := fields.pop("refusal", None):
+            fields["content"] = fields.get("content") or refusal
+        return fields
+
+
+class Function(Wire):
+    name: str
+    description: str | None = None
+    parameters: FreeObject | None = None
+    """A JSON schema."""
+    strict: bool | None = None
+    """Enforce the schema under `tool_choice: auto` too."""
+
+
+class ChatTool(Wire):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedToolChoice(Wire):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Wire):
+    mode: Literal["auto", "required"]
+    tools: list[NamedToolChoice]
+
+
+class AllowedToolsChoice(Wire):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ConversationFields(Wire):
+    """What decides a chat's prompt."""
+
+    messages: list[ChatMessage]
+    tools: list[ChatTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice = "auto"
+    documents: list[FreeObject] | None = None
+    """For a chat template that takes documents."""
+    add_generation_prompt: bool | None = None
+    """True, unless `continue_final_message` is."""
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    """Add the tokenizer's special tokens to those that the template wrote."""
+    chat_template_kwargs: FreeObject | None = None
+    reasoning_effort: str | None = None
+    """Handed to the chat template; `none` also sets its `enable_thinking` to false."""
+
+    # A template is a program, and only the operator chooses what the server runs.
+    refused = refusing(chat_template=(), mm_processor_kwargs=({},))
+
+
+class ChatRequest(ChoiceFields, ConversationFields):
+    max_completion_tokens: TokenCount | None = None
+    """An upper bound. By default the reply may run to the end of the context."""
+    max_tokens: TokenCount | None = None
+    """The older name of `max_completion_tokens`."""
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=-1)
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    refused = refusing(
+        **ChoiceFields.refused,
+        **ConversationFields.refused,
+        audio=(),
+        echo=(False,),
+        function_call=("none",),
+        functions=([],),
+        modalities=(["text"],),
+        moderation=(),
+        store=(False,),
+        verbosity=("medium",),
+        web_search_options=(),
+    )
+    ignored = ChoiceFields.ignored | {"prediction"}
+
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+    refusal: None
+
+
+class FunctionCall(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class ReplyMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+    token_ids: NotRequired[list[int]]
+
+
+class PromptFields(TypedDict, total=False):
+    prompt_token_ids: list[int]
+    prompt_logprobs: PromptLogprobs
+
+
+class ChatCompletion(Envelope, PromptFields):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class ToolCallDelta(TypedDict):
+    index: int
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionCall
+
+
+class MessageDelta(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[ToolCallDelta]
+
+
+class ChunkChoice(TypedDict):
+    index: int
+    delta: MessageDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+    stop_reason: NotRequired[int | str | None]
+    token_ids: NotRequired[list[int]]
+
+
+class ChatChunk(Envelope, PromptFields):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChunkChoice]

@@ -1,0 +1,1 @@
+"""What several APIs share: request fields, logprobs, and the model that is served."""

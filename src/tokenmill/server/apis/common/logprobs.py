@@ -1,0 +1,93 @@
+"""The frontend's logprobs in the three shapes that go over the wire."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.frontend.types.outputs import PositionLogprobs
+from tokenmill.server.apis.chat.schema import ChatLogprobs, TokenLogprob, TopLogprob
+from tokenmill.server.apis.common.openai import PromptLogprobs
+from tokenmill.server.apis.completions.schema import CompletionLogprobs
+
+_LEAST = -9999.0
+"""OpenAI's stand-in for a probability of zero, which JSON cannot write as a logarithm."""
+
+
+@dataclass(frozen=True)
+class LogprobWriter:
+    tokenizer: Tokenizer
+    count: int
+    """How many of the likeliest tokens to list; -1 means all."""
+    as_ids: bool = False
+
+    def for_chat(
+        self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs]
+    ) -> ChatLogprobs:
+        def entry(token_id: int, position: PositionLogprobs) -> TopLogprob:
+            data = self.tokenizer.token_bytes(token_id)
+            return {
+                "token": f"token_id:{token_id}" if self.as_ids else data.decode(errors="replace"),
+                "logprob": max(position[token_id].logprob, _LEAST),
+                "bytes": list(data),
+            }
+
+        content: list[TokenLogprob] = [
+            {
+                **entry(token_id, position),
+                "top_logprobs": [entry(other, position) for other in self._likeliest(position)],
+            }
+            for token_id, position in zip(token_ids, positions, strict=True)
+        ]
+        return {"content": content, "refusal": None}
+
+    def for_completion(
+        self,
+        token_ids: Sequence[int],
+        positions: Sequence[PositionLogprobs | None],
+        offsets: list[int],
+    ) -> CompletionLogprobs:
+        def table(token_id: int, position: PositionLogprobs) -> dict[str, float]:
+            # Should two tokens read alike, the likelier one keeps the key.
+            scores: dict[str, float] = {}
+            for other in (*self._likeliest(position), token_id):
+                scores.setdefault(self._key(other), max(position[other].logprob, _LEAST))
+            return scores
+
+        pairs = list(zip(token_ids, positions, strict=True))
+        return {
+            "tokens": [self._key(token_id) for token_id in token_ids],
+            "token_logprobs": [max(at[id_].logprob, _LEAST) if at else None for id_, at in pairs],
+            "top_logprobs": [table(id_, at) if at else None for id_, at in pairs],
+            "text_offset": offsets,
+        }
+
+    def for_prompt(
+        self, token_ids: Sequence[int], positions: Iterable[PositionLogprobs | None]
+    ) -> PromptLogprobs:
+        return [
+            {
+                str(other): {
+                    "logprob": max(position[other].logprob, _LEAST),
+                    "rank": position[other].rank,
+                    "decoded_token": position[other].decoded_token,
+                }
+                for other in (token_id, *self._likeliest(position))
+            }
+            if position
+            else None
+            for token_id, position in zip(token_ids, positions, strict=True)
+        ]
+
+    def _likeliest(self, position: PositionLogprobs) -> list[int]:
+        ranked = sorted(position, key=lambda token_id: position[token_id].rank)
+        return ranked if self.count < 0 else ranked[: self.count]
+
+    def _key(self, token_id: int) -> str:
+        """Part of a character is spelt out, as OpenAI does, so that keys stay distinct."""
+        if self.as_ids:
+            return f"token_id:{token_id}"
+        data = self.tokenizer.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,121 @@
+"""What OpenAI's completions and chat completions share."""
+
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from tokenmill.frontend.types.structured import StructuredOutputsParams
+from tokenmill.server.apis.common.sampling import (
+    JsonObjectFormat,
+    JsonSchema,
+    SamplingFields,
+    TextFormat,
+)
+from tokenmill.server.apis.common.wire import FreeObject, Wire, refusing
+from tokenmill.server.http.errors import field_names
+
+ACCOUNT_FIELDS = frozenset(
+    {
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "user",
+    }
+)
+
+
+class JsonSchemaFormat(Wire):
+    type: Literal["json_schema"]
+    json_schema: JsonSchema
+
+    def params(self) -> StructuredOutputsParams:
+        return self.json_schema.params()
+
+
+ResponseFormat = Annotated[
+    TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")
+]
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    """End the stream with a chunk that has no choices and the totals."""
+    continuous_usage_stats: bool = False
+    """With `include_usage`, put the totals so far in every chunk."""
+
+    ignored = frozenset({"include_obfuscation"})
+
+
+class ChoiceFields(SamplingFields):
+    n: int | None = None
+    """How many replies to draw."""
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat | None = None
+    prompt_logprobs: int | None = None
+    """Score each token of the prompt, along with this many of the likeliest."""
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    """In logprobs, write each token as `token_id:123`."""
+    request_id: str | None = Field(None, max_length=256)
+    """Used in the reply's `id`."""
+
+    guided_json: str | FreeObject | None = None
+    """This and the next three are older spellings of `structured_outputs`."""
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    refused = refusing(
+        best_of=(1,),
+        use_beam_search=(False,),
+        length_penalty=(1,),
+        logits_processors=([],),
+        guided_whitespace_pattern=(),
+        structural_tag=(),
+        thinking_token_budget=(),
+        kv_transfer_params=({},),
+        vllm_xargs=({},),
+    )
+    ignored = ACCOUNT_FIELDS | {"guided_decoding_backend", "spaces_between_special_tokens"}
+
+    def _reply_forms(self) -> dict[str, StructuredOutputsParams | None]:
+        forms = super()._reply_forms()
+        forms["response_format"] = self.response_format.params() if self.response_format else None
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                with field_names(structured_outputs=f"guided_{kind}"):
+                    forms[f"guided_{kind}"] = StructuredOutputsParams(**{kind: value})
+        return forms
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+"""For each token of the prompt but the first, by token id: itself and the likeliest."""
+
+
+class Envelope(TypedDict):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: NotRequired[Usage]

@@ -1,0 +1,119 @@
+"""The model behind the routes, and what every API needs to know of a reply."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal
+
+from fastapi import Depends, Request
+
+from tokenmill.config.args import EngineArgs
+from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
+from tokenmill.frontend.async_llm import AsyncLLM
+from tokenmill.frontend.chat.plan import ReplyFormat, check_parser_names
+from tokenmill.frontend.generate.preparation import PreparedRequest
+from tokenmill.frontend.types.outputs import CompletionOutput
+from tokenmill.lora.request import LoRARequest
+from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, Usage
+from tokenmill.server.http.context import request_id
+from tokenmill.server.http.errors import ApiError
+from tokenmill.server.lora_modules import read_lora_modules
+from tokenmill.server.options import ServerOptions
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    llm: AsyncLLM
+    names: Sequence[str]
+    """Requests may use any of them; replies carry the first."""
+    reply_format: ReplyFormat
+    created: int = field(default_factory=lambda: int(time.time()))
+    adapters: dict[str, LoRARequest] = field(default_factory=dict)
+    """Further names for `model`."""
+
+    def check_name(self, requested: str | None) -> LoRARequest | None:
+        """The adapter that a request's `model` names, or None for the model itself."""
+        adapter = self.adapters.get(requested or "")
+        if requested and requested not in self.names and adapter is None:
+            message = (
+                f"The model {requested[:200]!r} does not exist; "
+                f"this server has {', '.join(map(repr, [*self.names, *self.adapters][:20]))}"
+            )
+            raise ApiError(404, message, "model", "model_not_found")
+        return adapter
+
+    def reply_name(self, requested: str | None) -> str:
+        """For a name that has passed `check_name`. Its adapter may have been unloaded since."""
+        return requested if requested and requested not in self.names else self.names[0]
+
+    async def load_adapter(self, adapter: LoRARequest) -> None:
+        """Read and check it, then give it its name. A refusal changes nothing."""
+        if adapter.name in self.names:
+            raise InvalidRequestError(f"{adapter.name!r} is a name of the base model", "lora_name")
+        await self.llm.add_lora(replace(adapter, load_inplace=True))
+        self.adapters[adapter.name] = adapter
+
+    def envelope(self, prefix: str, body: ChoiceFields, request: PreparedRequest) -> Envelope:
+        return {
+            "id": prefix + (body.request_id or request_id()),
+            "created": int(time.time()),
+            "model": self.reply_name(body.model),
+            "system_fingerprint": self.llm.fingerprint_of(request),
+        }
+
+
+def check_serving(args: EngineArgs, options: ServerOptions) -> None:
+    """Refuse what `serve_model` would, before the model has loaded."""
+    check_parser_names(options.tool_call_parser, options.reasoning_parser)
+    if (options.lora_modules or options.allow_runtime_lora_updating) and not args.enable_lora:
+        raise ConfigError("--lora-modules and --allow-runtime-lora-updating need --enable-lora")
+
+
+def serve_model(llm: AsyncLLM, options: ServerOptions) -> ServedModel:
+    """Reads the adapters, so call it outside of an event loop."""
+    reply_format = ReplyFormat(
+        llm.checkpoint,
+        tool_call_parser=options.tool_call_parser,
+        reasoning_parser=options.reasoning_parser,
+    )
+    served = ServedModel(llm, options.served_model_name or (llm.args.model,), reply_format)
+    for adapter in read_lora_modules(options.lora_modules):
+        asyncio.run(served.load_adapter(adapter))
+    return served
+
+
+async def _served(request: Request) -> ServedModel:
+    served: ServedModel = request.app.state.served
+    return served
+
+
+Served = Annotated[ServedModel, Depends(_served)]
+
+
+@dataclass(slots=True)
+class TokenCounts:
+    """Of one HTTP request, so far."""
+
+    prompt: int
+    cached: int = 0
+    generated: int = 0
+
+    def usage(self) -> Usage:
+        return {
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.generated,
+            "total_tokens": self.prompt + self.generated,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+        }
+
+
+def finish_reason(choice: CompletionOutput) -> Literal["stop", "length"] | None:
+    """The APIs have no reason for a reply that failed, so that is an error."""
+    match choice.finish_reason:
+        case "error":
+            raise InvalidRequestError(f"the reply could not go on: {choice.stop_reason}")
+        case "abort":
+            raise EngineStoppedError("the request was aborted")
+        case reason:
+            return reason

@@ -1,0 +1,244 @@
+"""OpenAI's `/v1/completions`."""
+
+import asyncio
+import functools
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from fastapi import APIRouter, Response
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.async_llm import AsyncLLM
+from tokenmill.frontend.generate.preparation import PreparedRequest
+from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.frontend.types.outputs import CompletionOutput, PositionLogprobs, RequestOutput
+from tokenmill.server.apis.common.logprobs import LogprobWriter
+from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts, finish_reason
+from tokenmill.server.apis.completions.schema import (
+    Completion,
+    CompletionChoice,
+    CompletionRequest,
+    as_prompts,
+)
+from tokenmill.server.http.errors import field_names, report_in_stream
+from tokenmill.server.http.offload import write_tokens
+from tokenmill.server.http.transport import (
+    DONE,
+    EventStream,
+    JsonRoute,
+    described,
+    event,
+    json_response,
+)
+
+MAX_CHOICES = 4096
+"""Prompts times `n`."""
+_DEFAULT_MAX_TOKENS = 16
+
+router = APIRouter(route_class=JsonRoute)
+
+
+@router.post("/v1/completions", responses=described(Completion, events="chunks, then `[DONE]`."))
+async def create_completion(body: CompletionRequest, served: Served) -> Response:
+    """Continue one prompt or several. Choice `i * n + j` is reply `j` to prompt `i`."""
+    job = await CompletionJob.prepare(served, body)
+    return EventStream(job.events()) if body.stream else json_response(await job.whole())
+
+
+class CompletionJob:
+    """A checked request. Nothing runs until `whole` or `events` is awaited."""
+
+    def __init__(
+        self, served: ServedModel, body: CompletionRequest, requests: Sequence[PreparedRequest]
+    ) -> None:
+        self._llm = served.llm
+        self._body = body
+        self._requests = requests
+        self._envelope = served.envelope("cmpl-", body, requests[0])
+        self._counts = TokenCounts(sum(len(request.prompt_token_ids) for request in requests))
+
+    @classmethod
+    async def prepare(cls, served: ServedModel, body: CompletionRequest) -> "CompletionJob":
+        adapter = served.check_name(body.model)
+        params = body.sampling_params(served.llm, body.max_tokens, _DEFAULT_MAX_TOKENS)
+        # The plan knows how the operator wants reasoning to be marked.
+        plan = served.reply_format.plan((), response_format=params.structured_outputs)
+        params.structured_outputs = plan.structured_outputs
+        if body.logprobs is not None:
+            params.logprobs = int(body.logprobs)
+            if body.echo and body.prompt_logprobs != -1:
+                params.prompt_logprobs = (
+                    -1 if params.logprobs == -1 else max(params.logprobs, body.prompt_logprobs or 0)
+                )
+        given = body.prompt
+        count = 1 if isinstance(given, str) or (given and isinstance(given[0], int)) else len(given)
+        if count * params.n > MAX_CHOICES:
+            raise InvalidRequestError(
+                f"{count} prompts times n={params.n} is more than {MAX_CHOICES} choices", "prompt"
+            )
+        prompts = as_prompts(given, body.cache_salt)
+        with (
+            field_names(structured_outputs=body.reply_form()[0] or "structured_outputs"),
+            served.llm.reserve(len(prompts) * params.n) as places,
+        ):
+            requests = [
+                await served.llm.prepare(
+                    prompt,
+                    params,
+                    lora_request=adapter,
+                    priority=body.priority,
+                    add_special_tokens=body.add_special_tokens,
+                    places=places,
+                )
+                for prompt in prompts
+            ]
+        return cls(served, body, requests)
+
+    async def whole(self) -> Completion:
+        async with aclosing(self._choices()) as stream:
+            choices = sorted([choice async for choice in stream], key=lambda c: c["index"])
+        return self._reply(choices, with_usage=True)
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        options = self._body.stream_options
+        continuous = options.include_usage and options.continuous_usage_stats
+        try:
+            async with aclosing(self._choices()) as choices:
+                async for choice in choices:
+                    has_tokens = choice["logprobs"] or "token_ids" in choice
+                    has_news = choice["text"] or choice["finish_reason"] or has_tokens
+                    if has_news or "prompt_logprobs" in choice:
+                        yield event(self._reply([choice], with_usage=continuous))
+            if options.include_usage:
+                yield event(self._reply([], with_usage=True))
+        except Exception as error:
+            yield event(report_in_stream(error).for_openai())
+        yield DONE
+
+    def _reply(self, choices: list[CompletionChoice], *, with_usage: bool) -> Completion:
+        reply: Completion = {**self._envelope, "object": "text_completion", "choices": choices}
+        if with_usage:
+            reply["usage"] = self._counts.usage()
+        return reply
+
+    async def _choices(self) -> AsyncGenerator[CompletionChoice, None]:
+        writers: dict[int, list[_ChoiceWriter]] = {}
+        async with aclosing(_interleaved(self._llm, self._requests)) as outputs:
+            async for number, output in outputs:
+                if number not in writers:
+                    n = self._requests[number].params.n
+                    self._counts.cached += output.num_cached_tokens
+                    writers[number] = [
+                        _ChoiceWriter(self._llm.tokenizer, self._body, output, number * n + index)
+                        for index in range(n)
+                    ]
+                for choice in output.outputs:
+                    self._counts.generated += len(choice.token_ids)
+                    write = functools.partial(writers[number][choice.index].write, choice)
+                    scored = len(choice.logprobs or ()) + len(output.prompt_logprobs or ())
+                    yield await write_tokens(scored, write)
+
+
+async def _interleaved(
+    llm: AsyncLLM, requests: Sequence[PreparedRequest]
+) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+    """The outputs of all requests as they come, each with the number of its request."""
+    if len(requests) == 1:
+        async with aclosing(llm.stream(requests[0])) as outputs:
+            async for output in outputs:
+                yield 0, output
+        return
+
+    # The queue is bounded, so for a slow reader outputs merge in the frontend and do not pile up.
+    queue: asyncio.Queue[tuple[int, RequestOutput] | Exception] = asyncio.Queue(len(requests))
+
+    async def forward(number: int) -> None:
+        try:
+            async with aclosing(llm.stream(requests[number])) as outputs:
+                async for output in outputs:
+                    await queue.put((number, output))
+        except Exception as error:
+            await queue.put(error)
+
+    tasks = [asyncio.create_task(forward(number)) for number in range(len(requests))]
+    try:
+        unfinished = len(requests)
+        while unfinished:
+            item = await queue.get()
+            if isinstance(item, Exception):
+                raise item
+            unfinished -= item[1].finished
+            yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+class _ChoiceWriter:
+    """Writes one choice, whole or in pieces. The first piece has all that concerns the prompt."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, body: CompletionRequest, first: RequestOutput, index: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._body = body
+        self._first = first
+        self._index = index
+        self._started = False
+        self._offset = 0
+        self._detokenizer = tokenizer.detokenizer(
+            first.prompt_token_ids, skip_special_tokens=body.skip_special_tokens is not False
+        )
+
+    def write(self, output: CompletionOutput) -> CompletionChoice:
+        body, first = self._body, self._first
+        choice: CompletionChoice = {
+            "index": self._index,
+            "text": output.text,
+            "logprobs": None,
+            "finish_reason": finish_reason(output),
+            "stop_reason": output.stop_reason,
+        }
+        echoes = body.echo and not self._started
+        offsets: list[int] = []
+        if echoes:
+            prompt, offsets = self._echo()
+            choice["text"] = prompt + output.text
+            self._offset = len(prompt)
+        if body.logprobs is not None:
+            for token_id in output.token_ids:
+                offsets.append(self._offset)
+                self._offset += len(self._detokenizer.push(token_id))
+            token_ids = output.token_ids
+            positions: Sequence[PositionLogprobs | None] = output.logprobs or []
+            if echoes:
+                token_ids = first.prompt_token_ids + token_ids
+                positions = [*(first.prompt_logprobs or ()), *positions]
+            writer = self._writer(int(body.logprobs))
+            choice["logprobs"] = writer.for_completion(token_ids, positions, offsets)
+        if body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+            if not self._started:
+                choice["prompt_token_ids"] = first.prompt_token_ids
+        if body.prompt_logprobs is not None and not self._started:
+            choice["prompt_logprobs"] = self._writer(body.prompt_logprobs).for_prompt(
+                first.prompt_token_ids, first.prompt_logprobs or ()
+            )
+        self._started = True
+        return choice
+
+    def _writer(self, count: int) -> LogprobWriter:
+        return LogprobWriter(self._tokenizer, count, self._body.return_tokens_as_token_ids)
+
+    def _echo(self) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts in it."""
+        detokenizer = self._tokenizer.detokenizer((), skip_special_tokens=False)
+        pieces = [detokenizer.push(token_id) for token_id in self._first.prompt_token_ids]
+        spelt, text = "".join(pieces), self._first.prompt
+        if text is None or self._body.truncate_prompt_tokens is not None:
+            text = spelt
+        added = max(spelt.rfind(text), 0)  # Such as a BOS token, which the text does not show.
+        starts = itertools.accumulate(map(len, pieces[:-1]), initial=0)
+        return text, [min(max(start - added, 0), len(text)) for start in starts]

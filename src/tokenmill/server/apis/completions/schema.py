@@ -1,0 +1,68 @@
+"""`/v1/completions`."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.types.prompts import TextPrompt, TokensPrompt
+from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, PromptLogprobs
+from tokenmill.server.apis.common.sampling import TokenCount
+from tokenmill.server.apis.common.wire import TokenId, refusing
+
+
+class CompletionRequest(ChoiceFields):
+    prompt: str | list[str] | list[TokenId] | list[list[TokenId]]
+    """Text or token ids, or a list of either."""
+    max_tokens: TokenCount | None = None
+    """An upper bound; 16 by default. 0 only reads the prompt."""
+    echo: bool = False
+    """Start the text, and the logprobs, with the prompt's."""
+    logprobs: int | bool | None = None
+    """Score each token, along with this many of the likeliest. `false` is 0 and `true` is 1."""
+    add_special_tokens: bool = True
+
+    refused = refusing(**ChoiceFields.refused, suffix=("",), prompt_embeds=())
+
+
+def as_prompts(
+    field: str | list[str] | list[int] | list[list[int]], cache_salt: str | None
+) -> list[TextPrompt | TokensPrompt]:
+    given = [field] if isinstance(field, str) else field
+    if not given:
+        raise InvalidRequestError("prompt must not be an empty list", "prompt")
+    salt = cache_salt or ""
+    if token_ids := [item for item in given if isinstance(item, int)]:
+        return [TokensPrompt(prompt_token_ids=token_ids, cache_salt=salt)]
+    return [
+        TextPrompt(prompt=item, cache_salt=salt)
+        if isinstance(item, str)
+        else TokensPrompt(prompt_token_ids=item, cache_salt=salt)
+        for item in given
+        if not isinstance(item, int)
+    ]
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Literal["stop", "length"] | None
+    stop_reason: int | str | None
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+
+
+class Completion(Envelope):
+    """A whole reply, or a chunk of a stream."""
+
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]

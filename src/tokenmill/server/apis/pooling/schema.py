@@ -1,0 +1,149 @@
+"""OpenAI's `/v1/embeddings`, and vLLM's `/v1/score` and `/v1/rerank`."""
+
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.server.apis.common.wire import TokenId, Wire, refusing
+
+Texts = str | Annotated[list[str], Field(min_length=1)]
+
+
+class PoolingFields(Wire):
+    model: str | None = None
+    truncate_prompt_tokens: int | None = None
+    """Keep only this many tokens from the start of each input; -1 keeps all that fit. Without it,
+    an input that is too long is refused."""
+    use_activation: bool | None = None
+    """Normalize an embedding, or map a cross-encoder's logit into (0, 1). By default the model's
+    files decide."""
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: str | None = Field(None, max_length=256)
+    """Used in the reply's `id`."""
+
+    refused = refusing(
+        truncation_side=("right",),
+        activation=(),
+        softmax=(),
+        instruction=("",),
+        chat_template_kwargs=({},),
+        mm_processor_kwargs=({},),
+        max_tokens_per_query=(0,),
+        max_tokens_per_doc=(0,),
+    )
+    ignored = frozenset({"user"})
+
+
+class EmbeddingRequest(PoolingFields):
+    input: str | list[str] | list[TokenId] | list[list[TokenId]]
+    """Text or token ids, or a list of either."""
+    encoding_format: Literal["float", "base64"] = "float"
+    """`base64` is of little-endian float32."""
+    dimensions: int | None = None
+    """Keep only the first numbers of each embedding, before it is normalized."""
+    normalize: bool | None = None
+    """The older name of `use_activation`."""
+    add_special_tokens: bool = True
+
+    refused = refusing(
+        **PoolingFields.refused,
+        messages=(),
+        embed_dtype=("float32",),
+        endianness=("native", "little"),
+    )
+
+
+class ScoreRequest(PoolingFields):
+    queries: Texts | None = None
+    """One text, or one for each document."""
+    documents: Texts | None = None
+    text_1: Texts | None = None
+    """This and `data_1` are other names of `queries`."""
+    data_1: Texts | None = None
+    text_2: Texts | None = None
+    """This, `data_2` and `items` are other names of `documents`."""
+    data_2: Texts | None = None
+    items: Texts | None = None
+
+    def sides(self) -> tuple[tuple[str, Texts], tuple[str, Texts]]:
+        """The queries and the documents, each with the name that the client used."""
+        return (
+            _the_one(queries=self.queries, text_1=self.text_1, data_1=self.data_1),
+            _the_one(
+                documents=self.documents, text_2=self.text_2, data_2=self.data_2, items=self.items
+            ),
+        )
+
+
+def _the_one(**spellings: Texts | None) -> tuple[str, Texts]:
+    given = [(name, texts) for name, texts in spellings.items() if texts is not None]
+    if len(given) != 1:
+        names = list(spellings)
+        raise InvalidRequestError(f"give exactly one of {', '.join(names)}", names[0])
+    return given[0]
+
+
+class Document(Wire):
+    text: str
+
+
+class RerankRequest(PoolingFields):
+    query: str
+    documents: str | Annotated[list[str | Document], Field(min_length=1)]
+    top_n: int = Field(0, ge=0)
+    """Return only the best documents; 0 returns all."""
+    return_documents: bool = True
+
+    refused = refusing(**PoolingFields.refused, rank_fields=(["text"],), max_chunks_per_doc=(1,))
+
+
+class PoolingUsage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class PoolingEnvelope(TypedDict):
+    id: str
+    created: int
+    model: str
+    usage: PoolingUsage
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(PoolingEnvelope):
+    object: Literal["list"]
+    data: list[Embedding]
+
+
+class Score(TypedDict):
+    object: Literal["score"]
+    index: int
+    score: float
+
+
+class Scores(PoolingEnvelope):
+    object: Literal["list"]
+    data: list[Score]
+
+
+class RankedText(TypedDict):
+    text: str
+
+
+class RankedDocument(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[RankedText]
+
+
+class Ranking(PoolingEnvelope):
+    results: list[RankedDocument]
+    """Best first."""

@@ -1,0 +1,78 @@
+"""vLLM's `/tokenize` and `/detokenize`."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.types.prompts import checked_token_ids
+from tokenmill.server.apis.chat.schema import ChatMessage, ConversationFields
+from tokenmill.server.apis.chat.turn import prompt_token_ids
+from tokenmill.server.apis.common.served import Served
+from tokenmill.server.apis.common.wire import TokenId, Wire
+from tokenmill.server.http.offload import write_tokens
+from tokenmill.server.http.transport import JsonRoute, described, json_response
+
+router = APIRouter(route_class=JsonRoute)
+
+
+class TokenizeRequest(ConversationFields):
+    model: str | None = None
+    prompt: str | None = None
+    """Text to tokenize, in place of `messages`. Special tokens are added to it by default."""
+    messages: list[ChatMessage] = Field(default_factory=list)
+    return_token_strs: bool = False
+
+
+class Tokens(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str | None] | None
+
+
+class DetokenizeRequest(Wire):
+    model: str | None = None
+    tokens: list[TokenId]
+
+
+class Text(TypedDict):
+    prompt: str
+
+
+@router.post("/tokenize", responses=described(Tokens))
+async def tokenize(body: TokenizeRequest, served: Served) -> Response:
+    """The token ids that a completion or a chat would run on."""
+    served.check_name(body.model)
+    llm = served.llm
+    if (body.prompt is not None) == bool(body.messages):
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+    if body.prompt is None:
+        tokens = await prompt_token_ids(served, body)
+    else:
+        special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
+        with llm.reserve(1):
+            tokens = await llm.tokenize(body.prompt, add_special_tokens=special)
+    spelt, spell = None, llm.tokenizer.backend_tokenizer.id_to_token
+    if body.return_token_strs:
+        spelt = await write_tokens(len(tokens), lambda: [spell(id_) for id_ in tokens])
+    limit = llm.model_config.max_model_len
+    return json_response(
+        Tokens(count=len(tokens), max_model_len=limit, tokens=tokens, token_strs=spelt)
+    )
+
+
+@router.post("/detokenize", responses=described(Text))
+async def detokenize(body: DetokenizeRequest, served: Served) -> Response:
+    """The text of token ids, special tokens included."""
+    served.check_name(body.model)
+    llm = served.llm
+
+    def decode() -> str:
+        vocab_size = max(llm.model_config.vocab_size, len(llm.tokenizer))
+        return llm.tokenizer.decode(checked_token_ids(body.tokens, vocab_size, "tokens"))
+
+    with llm.reserve(1):
+        return json_response(Text(prompt=await asyncio.to_thread(decode)))

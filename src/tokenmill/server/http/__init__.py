@@ -1,0 +1,1 @@
+"""HTTP itself, whatever the API: connections, bodies, event streams, errors and keys."""

@@ -1,0 +1,106 @@
+"""What happens around every route: an id, a line in the log, and the check of the API key."""
+
+import hashlib
+import logging
+import re
+import secrets
+import time
+from collections.abc import Awaitable, Iterator, Sequence
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenmill.server.apis.common.wire import new_id
+from tokenmill.server.http.context import RequestContext, current_request
+from tokenmill.server.http.errors import ApiError, error_response
+
+logger = logging.getLogger(__name__)
+
+_SANE_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
+_OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
+_OPEN_PREFIX = "/playground/"
+
+
+class RequestIds:
+    """Gives a request its id. It goes outermost, so that a 500 has one too."""
+
+    def __init__(self, app: ASGIApp, *, access_log: bool) -> None:
+        self._app = app
+        self._access_log = access_log
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, started, status = Headers(scope=scope), time.monotonic(), 0
+        offered = headers.get("x-request-id", "")
+        id_ = offered if _SANE_ID.fullmatch(offered) else new_id("")
+        trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+        # Each request has a task of its own, which takes the value with it.
+        current_request.set(RequestContext(id_, trace))
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, value = message["status"], id_.encode()
+                # OpenAI's clients read the first, and Anthropic's the second.
+                added = (b"x-request-id", value), (b"request-id", value)
+                message["headers"] = [*message.get("headers", ()), *added]
+            return send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            if self._access_log:
+                _log_access(scope, status, time.monotonic() - started)
+
+
+def _log_access(scope: Scope, status: int, seconds: float) -> None:
+    """Without the query, where some clients put their key."""
+    is_probe = status == 200 and scope["path"] in ("/health", "/metrics")
+    logger.log(
+        logging.DEBUG if is_probe else logging.INFO,
+        "%s %s %s %d %.3f s",
+        scope["client"][0] if scope["client"] else "-",
+        scope["method"],
+        scope["raw_path"][:200].decode("ascii", "backslashreplace"),
+        status,
+        seconds,
+    )
+
+
+class ApiKeyCheck:
+    """Refuses a request without one of the keys, before its body is read or its route known."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        self._digests = [_digest(key) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path: str = scope["path"]
+        is_open = path in _OPEN_PATHS or path.startswith(_OPEN_PREFIX)
+        if (is_open and scope["method"] in ("GET", "HEAD")) or self._has_key(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+            return
+        refusal = ApiError(
+            401,
+            "The API key is missing or wrong; send it as 'Authorization: Bearer KEY' or as "
+            "'x-api-key: KEY'",
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
+        await error_response(refusal, path)(scope, receive, send)
+
+    def _has_key(self, headers: Headers) -> bool:
+        # Digests have one length and all are compared, so the time taken tells nothing of a key.
+        offered = map(_digest, _offered_keys(headers))
+        return sum(secrets.compare_digest(a, b) for a in offered for b in self._digests) > 0
+
+
+def _offered_keys(headers: Headers) -> Iterator[str]:
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        yield credentials.strip()
+    if "x-api-key" in headers:
+        yield headers["x-api-key"]
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,139 @@
+"""Bytes in and out: strict JSON, server-sent events, and stopping when the client leaves."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from contextlib import aclosing
+from typing import TypeVar, get_type_hints
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.server.http.body import parse_json, read_body, validate
+from tokenmill.server.http.errors import OpenAIError
+from tokenmill.server.http.offload import body_bytes, walk_body
+from tokenmill.server.options import ServerOptions
+
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+
+DONE = b"data: [DONE]\n\n"
+"""Ends a stream of completions or chat completions."""
+
+_CLIENT_LEFT = 499
+"""The status that nginx logs for this. Nobody receives it."""
+
+
+class _JsonRequest(Request):
+    """A request that checks its body before FastAPI sees it, which then passes it on as it is."""
+
+    async def parse(self, schema: type[BaseModel]) -> None:
+        options: ServerOptions = self.app.state.options
+        data = await read_body(self, options.max_body_bytes)
+        body_bytes.set(len(data))
+
+        def check() -> BaseModel:
+            fields = parse_json(data)
+            if options.enable_log_requests:
+                logger.info("Body: %s", json.dumps(fields)[: options.max_log_len])
+            return validate(schema, fields)
+
+        self._parsed = await walk_body(check)
+
+    async def body(self) -> bytes:
+        """FastAPI asks for `json` only if this is not empty. The real bytes are not kept."""
+        return b"{}"
+
+    async def json(self) -> object:
+        return self._parsed
+
+
+class JsonRoute(APIRoute):
+    """A route with a JSON `body`, whose handler is cancelled if the client leaves."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[object, object, Response]]:
+        handler, schema = super().get_route_handler(), get_type_hints(self.endpoint)["body"]
+
+        async def handle(original: Request) -> Response:
+            request = _JsonRequest(original.scope, original.receive)
+            try:
+                await request.parse(schema)
+            except ClientDisconnect:
+                return Response(status_code=_CLIENT_LEFT)
+            response = await _while_connected(handler(request), request.receive)
+            return response or Response(status_code=_CLIENT_LEFT)
+
+        return handle
+
+
+def described(
+    reply: type | None, error: type = OpenAIError, *, events: str | None = None
+) -> dict[int | str, dict[str, object]]:
+    """A route's responses for the OpenAPI page. `events` says what its stream holds."""
+    success: dict[str, object] = {"model": reply}
+    if events is not None:
+        success["description"] = f"With `stream`, server-sent events: {events}"
+        success["content"] = {EventStream.media_type: {"schema": {"type": "string"}}}
+    return {
+        200: success,
+        "4XX": {"model": error, "description": "The request is refused"},
+        503: {"model": error, "description": "The queue is full, or the engine has stopped"},
+    }
+
+
+def json_response(body: Mapping[str, object]) -> Response:
+    return Response(to_json(body, inf_nan_mode="null"), media_type="application/json")
+
+
+def event(data: Mapping[str, object]) -> bytes:
+    return b"data: " + to_json(data, inf_nan_mode="null") + b"\n\n"
+
+
+def named_event(data: Mapping[str, object]) -> bytes:
+    """An event that repeats its `type` as its name."""
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
+class EventStream(Response):
+    """Sends encoded events as they come, and closes their generator however the reply ends."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        self._events = events
+        self.status_code = 200
+        self.background = None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await _while_connected(self._pump(send), receive)
+        await send({"type": "http.response.body"})
+
+    async def _pump(self, send: Send) -> None:
+        async with aclosing(self._events) as events:
+            async for data in events:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+async def _while_connected(work: Coroutine[object, object, _T], receive: Receive) -> _T | None:
+    """The result of `work`, or None if the client left first. The body must have been read."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(disconnect())
+    try:
+        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+        await asyncio.wait((working, watching))
+    return None if working.cancelled() else working.result()

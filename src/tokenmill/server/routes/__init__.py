@@ -1,1 +1,0 @@
-"""One module per API: from its request to the frontend, and from outputs to its reply."""

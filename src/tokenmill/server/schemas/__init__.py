@@ -1,5 +1,0 @@
-"""The wire formats.
-
-Requests are pydantic models. Replies are typed dictionaries: they describe the OpenAPI page just
-as well, and cost nothing to build for each token.
-"""

@@ -1,0 +1,1 @@
+"""Prometheus metrics, OpenTelemetry traces and the status line in the log."""

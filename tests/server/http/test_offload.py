@@ -1,0 +1,75 @@
+"""While a large request is worked on, another is answered from start to end."""
+
+import contextlib
+import threading
+
+import pytest
+
+from tests.support.server import wait_until
+from tokenmill.frontend.generate import generation
+from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.server.apis.anthropic import route as messages
+from tokenmill.server.apis.common.logprobs import LogprobWriter
+from tokenmill.server.apis.responses import route as responses
+from tokenmill.server.http import transport
+
+LARGE = [{"role": "user", "content": "-" * 2**14}]
+SHORT = [{"role": "user", "content": "Hello"}]
+LONG = {"max_tokens": 150, "ignore_eos": True}
+ECHO = {"prompt": [5] * 150, "echo": True, "logprobs": 1, "max_tokens": 0}
+
+
+@contextlib.contextmanager
+def held(monkeypatch, owner, name, when):
+    """Within the block, calls whose arguments satisfy `when` wait. Yields a list of them."""
+    calls, may_end, original = [], threading.Event(), getattr(owner, name)
+
+    def wait_first(*args):
+        if when(*args):
+            calls.append(args)
+            assert may_end.wait(30)
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, wait_first)
+    try:
+        yield calls
+    finally:
+        may_end.set()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "path", "body"),
+    [
+        (transport, "validate", "/v1/chat/completions", {"messages": LARGE, "max_tokens": 1}),
+        (messages, "_conversation", "/v1/messages", {"messages": LARGE, "max_tokens": 1}),
+        (messages, "_conversation", "/v1/messages/count_tokens", {"messages": LARGE}),
+        (responses, "_as_chat", "/v1/responses", {"input": LARGE, "max_output_tokens": 1}),
+        (generation, "_logprobs", "/v1/completions", {"prompt": "a", "logprobs": 1, **LONG}),
+        (LogprobWriter, "for_completion", "/v1/completions", ECHO),
+        (
+            LogprobWriter,
+            "for_chat",
+            "/v1/chat/completions",
+            {"messages": SHORT, "logprobs": True, **LONG},
+        ),
+    ],
+)
+def test_a_large_body_or_reply_pauses_no_stream(server, monkeypatch, owner, name, path, body):
+    with held(monkeypatch, owner, name, lambda *_: not calls) as calls:
+        large = server.send(path, **body)
+        wait_until(lambda: calls)
+        assert server.events("/v1/completions", prompt="a")[-1]["choices"][0]["finish_reason"]
+    with contextlib.closing(large):
+        assert large.getresponse().status == 200
+
+
+def test_long_texts_are_counted_one_at_a_time(server, monkeypatch):
+    monkeypatch.setattr("tokenmill.frontend.async_llm._LONG_TEXT", 10)
+    with held(monkeypatch, Tokenizer, "encode", lambda _, text, *rest: len(text) > 10) as calls:
+        connections = [server.send("/tokenize", prompt="a long text") for _ in range(40)]
+        wait_until(lambda: calls and server.llm.num_unfinished == 40)
+        assert server.post("/v1/completions", prompt="a", max_tokens=1)["choices"]
+        assert len(calls) == 1
+    for connection in connections:
+        with contextlib.closing(connection):
+            assert connection.getresponse().status == 200

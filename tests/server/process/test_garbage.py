@@ -1,0 +1,33 @@
+import gc
+import platform
+import sys
+
+import psutil
+import pytest
+
+from tokenmill.server.process.garbage import rare_full_collections, return_free_pages
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="its collector has other generations")
+def test_a_growing_queue_is_not_walked_again_and_again():
+    def full_collections(counted):
+        queue = []
+        with rare_full_collections(queue if counted else ()):
+            gc.collect()
+            before = gc.get_stats()[2]["collections"]
+            for _ in range(4000):
+                queue.append([[] for _ in range(300)])
+            return gc.get_stats()[2]["collections"] - before
+
+    thresholds = gc.get_threshold()
+    assert full_collections(counted=True) <= 2 < full_collections(counted=False)
+    assert (gc.get_threshold(), gc.get_freeze_count()) == (thresholds, 0)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc can trim")
+def test_holes_in_the_heap_go_back_to_the_system():
+    pieces = [b"x" * (2**16 + index % 2) for index in range(1024)]
+    del pieces[::2]
+    before = psutil.Process().memory_info().rss
+    return_free_pages()
+    assert before - psutil.Process().memory_info().rss > 16 * 2**20

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from tests.support.models import SMOL
 from tokenmill.checkpoints import open_checkpoint
-from tokenmill.frontend.types.structured import ConstraintBuilder
+from tokenmill.frontend.generate.constraints import ConstraintBuilder
 
 EOS = 2
 VOCAB_SIZE = 49_230

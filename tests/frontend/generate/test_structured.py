@@ -19,7 +19,7 @@ from tests.support.models import write_llama
 from tests.support.sentencepiece import sentencepiece_tokenizer
 from tokenmill import LLM, SamplingParams
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.types.structured import ConstraintBuilder
+from tokenmill.frontend.generate.constraints import ConstraintBuilder
 from tokenmill.frontend.types.structured import StructuredOutputsParams as Form
 
 

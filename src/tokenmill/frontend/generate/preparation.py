@@ -15,13 +15,13 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.generate.completeness import CompletenessCheck
+from tokenmill.frontend.generate.constraints import ConstraintBuilder
 from tokenmill.frontend.generate.reply_text import ReplyText
 from tokenmill.frontend.runtime.admission import Ticket
 from tokenmill.frontend.text.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.prompts import checked_token_ids
 from tokenmill.frontend.types.sampling_params import SamplingParams
-from tokenmill.frontend.types.structured import ConstraintBuilder
 from tokenmill.grammar.constraint import TokenConstraint
 from tokenmill.lora.request import LoRARequest
 from tokenmill.lora.store import AdapterStore

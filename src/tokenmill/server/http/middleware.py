@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Iterator, Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenmill.server.apis.common.wire import new_id
 from tokenmill.server.http.context import RequestContext, current_request
 from tokenmill.server.http.errors import ApiError, error_response
 
@@ -31,7 +30,7 @@ class RequestIds:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, started, status = Headers(scope=scope), time.monotonic(), 0
         offered = headers.get("x-request-id", "")
-        id_ = offered if _SANE_ID.fullmatch(offered) else new_id("")
+        id_ = offered if _SANE_ID.fullmatch(offered) else secrets.token_hex(16)
         trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
         # Each request has a task of its own, which takes the value with it.
         current_request.set(RequestContext(id_, trace))

@@ -14,7 +14,7 @@ FORMATS = {
     "int4": {"quantization": "int4"},
 }
 KV_FORMATS = "auto", "half", "int4"
-PROMPT = "Two whole blocks of this prompt are stored."
+PROMPT = "Two whole blocks of this prompt are kept."
 STORED_TOKENS = 32
 PARAMS = SamplingParams(max_tokens=12, seed=7, logprobs=0, ignore_eos=True)
 

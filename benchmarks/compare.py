@@ -20,9 +20,9 @@ from benchmarks.summary import Run, as_table, summarize
 from benchmarks.workloads import Data, WorkloadName, build
 from tokenmill.bench.report import Outputs
 from tokenmill.bench.workload import require_at_least
-from tokenmill.checkpoints import open_checkpoint
 from tokenmill.errors import ConfigError, TokenmillError
 from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.models.registry import open_supported
 
 Product: TypeAlias = Literal["tokenmill", "llama.cpp", "openvino"]
 
@@ -70,7 +70,7 @@ def compare(
     keywords, threads, peers = _json_object(options), threads or _cores(), peers.absolute()
     if set(engines) != {"tokenmill"}:
         _check_peers(peers, model, engines, widths)
-    tokenizer = Tokenizer(open_checkpoint(model).text)
+    tokenizer = Tokenizer(open_supported(model).text)
     batches = {name: build(name, data or Data(), tokenizer) for name in workloads}
 
     runs: list[Run] = []

@@ -13,11 +13,10 @@ from benchmarks.turns import seconds
 from tokenmill.backends.batch import NONE, ForwardBatch, Ints
 from tokenmill.backends.cpu.platform import CPU
 from tokenmill.backends.group import Alone
-from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import Quantization
 from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BLOCK_SIZE, BackendConfig, Shard, StepLimits
-from tokenmill.models.registry import describe_model
+from tokenmill.models.registry import describe_model, open_supported
 
 
 def main(
@@ -29,7 +28,7 @@ def main(
     rounds: int = 9,
 ) -> None:
     """Times forward passes with logits for every token. The lengths take turns."""
-    spec = describe_model(open_checkpoint(model, None, "auto"), "generate")
+    spec = describe_model(open_supported(model, None, "auto"), "generate")
     config = BackendConfig("auto", quantization, Machine().num_threads())
     backend = CPU.load(config, lambda ops: spec.build(ops, Shard()), Alone())
     groups, longest = len(spec.cache_rules.windows), max(lengths)

@@ -9,9 +9,9 @@ from benchmarks.engines import common_length
 from benchmarks.summary import Run, summarize
 from benchmarks.to_gguf import convert
 from benchmarks.workloads import Data, build
-from tokenmill.checkpoints import open_checkpoint
 from tokenmill.errors import ConfigError
 from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.models.registry import open_supported
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_the_workloads_have_their_documented_sizes(tiny_model, name, sizes) -> N
         text=folder / "wikitext2/test.txt",
         gsm8k=folder / "gsm8k/test.jsonl",
     )
-    batches = build(name, data, Tokenizer(open_checkpoint(tiny_model).text))
+    batches = build(name, data, Tokenizer(open_supported(tiny_model).text))
     assert [(len(b.prompts), sum(map(len, b.prompts)), b.counted_tokens) for b in batches] == sizes
 
 
@@ -83,7 +83,7 @@ def test_missing_peers_are_named_before_anything_runs(tmp_path) -> None:
 
 def test_a_converted_model_reads_back(tiny_model, tmp_path) -> None:
     convert(tiny_model, tmp_path / "model.gguf", "f16")
-    converted = open_checkpoint(str(tmp_path / "model.gguf")).tensors
-    for name, tensor in open_checkpoint(tiny_model).tensors.items():
+    converted = open_supported(str(tmp_path / "model.gguf")).tensors
+    for name, tensor in open_supported(tiny_model).tensors.items():
         expected = tensor.read_float32().astype(np.float16)
         np.testing.assert_array_equal(converted[name].read_float32().astype(np.float16), expected)

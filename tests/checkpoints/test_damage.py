@@ -15,6 +15,7 @@ from tests.support.models import llama_tensors
 from tests.support.small_models import CONFIG, gguf_tensors, write_gguf, write_json
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.errors import CheckpointError
+from tokenmill.models.registry import open_supported
 
 ONE_LAYER = CONFIG | {"num_hidden_layers": 1}
 
@@ -39,7 +40,8 @@ def victim(request, folder):
 
 def complaint(model):
     try:
-        for tensor in open_checkpoint(str(model)).tensors.values():
+        opener = open_checkpoint if Path(model).is_dir() else open_supported
+        for tensor in opener(str(model)).tensors.values():
             assert tensor.read_float32().shape == tensor.shape
     except CheckpointError as error:
         return str(error)

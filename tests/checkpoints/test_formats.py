@@ -24,6 +24,7 @@ from tokenmill.checkpoints import (
 from tokenmill.checkpoints.gguf import tensors as gguf_tensors
 from tokenmill.checkpoints.gguf.blocks import block_type
 from tokenmill.errors import CheckpointError
+from tokenmill.models.registry import open_supported
 
 Type = gguf.GGMLQuantizationType
 DESCRIBING_PARTS = ("g_idx", "qzeros", "zero_point")
@@ -134,7 +135,7 @@ def test_gguf(tmp_path, kind):
         "output_norm.weight": (blocks[0], kind),
         "blk.0.attn_q.weight": (blocks, kind),
     }
-    tensors = open_checkpoint(write_gguf(tmp_path / "m.gguf", CONVERTED | own)).tensors
+    tensors = open_supported(write_gguf(tmp_path / "m.gguf", CONVERTED | own)).tensors
     for name in ("lm_head", "model.norm", "model.layers.0.self_attn.q_proj"):
         with np.errstate(all="ignore"):
             assert_formats_are_foretold(tensors[f"{name}.weight"])
@@ -143,7 +144,7 @@ def test_gguf(tmp_path, kind):
 def test_gguf_norms_that_are_stored_plus_one(tmp_path):
     tensors = CONVERTED | {"output_norm.weight": np.ones(32, np.float16)}
     path = write_gguf(tmp_path / "m.gguf", tensors, architecture="gemma2")
-    assert_formats_are_foretold(open_checkpoint(path).tensors["model.norm.weight"])
+    assert_formats_are_foretold(open_supported(path).tensors["model.norm.weight"])
 
 
 def test_a_tensor_with_its_own_read_function_is_read_once(folder):

@@ -14,10 +14,10 @@ from safetensors.numpy import load_file
 
 from tests.support.families import network_logprobs, open_llm, our_logprobs, random_network
 from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
-from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
+from tokenmill.checkpoints import QuantizedMatrix
 from tokenmill.config.sections import Shard
 from tokenmill.errors import CheckpointError
-from tokenmill.models.registry import describe_model
+from tokenmill.models.registry import describe_model, open_supported
 
 PROMPT = "Hello, world! The quick brown fox jumps over the lazy dog."
 SIZES = {key: value for key, value in CONFIG.items() if key not in ("architectures", "model_type")}
@@ -133,7 +133,7 @@ def converted(folder, case):
 def test_a_converted_model_keeps_its_logprobs(tmp_path, case):
     network, tensors, write = converted(tmp_path, case)
     path, expected = write("m.gguf", tensors), network_logprobs(network)
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_supported(path)
     assert checkpoint.config["architectures"] == [type(network).__name__]
     assert abs(our_logprobs(path, backend="torch") - expected).mean() <= 1e-4
     assert abs(our_logprobs(path) - expected).mean() <= 0.01
@@ -156,7 +156,7 @@ def test_derived_weights_stay_quantized(tmp_path, case):
     path = write("packed.gguf", floats | packed)
     twin = write("twin.gguf", floats | {name: gguf.dequantize(*packed[name]) for name in names})
     for shard in (Shard(), Shard(rank=1, num_ranks=2)):
-        ours, theirs = (describe_model(open_checkpoint(m)).tensors(shard) for m in (path, twin))
+        ours, theirs = (describe_model(open_supported(m)).tensors(shard) for m in (path, twin))
         for tensor, floating in zip(ours, theirs, strict=True):
             assert isinstance(tensor.read(), QuantizedMatrix) == (len(tensor.shape) == 2)
             assert np.array_equal(tensor.read_float32(), floating.read_float32())
@@ -174,4 +174,4 @@ def test_a_file_that_asks_for_pooling_embeds(tmp_path):
     last = network.model(torch.tensor([ids])).last_hidden_state[0, -1].detach()
     np.testing.assert_allclose(output.outputs.embedding, last / last.norm(), atol=1e-3)
     with pytest.raises(CheckpointError, match="pooling_type is 4"):
-        open_checkpoint(write("rank.gguf", tensors, {"{}.pooling_type": 4}))
+        open_supported(write("rank.gguf", tensors, {"{}.pooling_type": 4}))

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from tests.support.small_models import AWKWARD_TEXTS, bpe_metadata, small_tokenizer, write_gguf
-from tokenmill.checkpoints import open_checkpoint
+from tokenmill.models.registry import open_supported
 
 
 def shuffled_texts():
@@ -20,7 +20,7 @@ TEXTS = [*AWKWARD_TEXTS, *shuffled_texts()]
 
 
 def open_with(tmp_path, metadata):
-    return open_checkpoint(write_gguf(tmp_path / "m.gguf", metadata=metadata))
+    return open_supported(write_gguf(tmp_path / "m.gguf", metadata=metadata))
 
 
 def test_smollm_gives_the_original_ids(tmp_path, tiny_model):
@@ -105,7 +105,7 @@ def test_phi3_drops_the_space_after_its_roles(tmp_path, architecture, name, afte
         "tokenizer.ggml.token_type": [2, 3, 3, 3, 1, 1, 1, 1],
     }
     path = write_gguf(tmp_path / "m.gguf", metadata=metadata, architecture=architecture)
-    tokenizer = open_checkpoint(path).text.tokenizer
+    tokenizer = open_supported(path).text.tokenizer
     ids = tokenizer.encode("<s>\n<|user|>\na", add_special_tokens=False).ids
     assert list(map(tokenizer.id_to_token, ids)) == ["<s>", "▁", "\n", "<|user|>", *after_role]
 

@@ -8,7 +8,7 @@ from tests.support.small_models import assert_same_weights, write_folder, write_
 from tokenmill import LLM
 from tokenmill.checkpoints import open_adapter, open_checkpoint
 from tokenmill.errors import CheckpointError
-from tokenmill.models.registry import describe_model
+from tokenmill.models.registry import describe_model, open_supported
 
 REPO = "owner/model"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -138,7 +138,7 @@ def test_a_quant_selects_its_files(hub, branch):
         "Q8_0": ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"],
     }.items():
         hub.downloads.clear()
-        assert len(open_checkpoint(f"{REPO}:{quant}").tensors) == 21
+        assert len(open_supported(f"{REPO}:{quant}").tensors) == 21
         assert hub.downloads == files
     for model in (REPO, f"{REPO}:Q5_0"):
         with pytest.raises(CheckpointError, match="m-BF16, m-IQ4_K_M, m-Q4_K_M"):

@@ -108,8 +108,8 @@ def test_a_bias_is_kept(folder, value):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("awq", {"quant_method": "hqq"}, "'hqq'.*supported: 'gptq', 'awq'"),
-        ("awq", {"version": "gemv"}, "version='gemv'"),
+        ("awq", {"quant_method": "hqq"}, "'hqq'.*needs 'gptq' or 'awq'.*Use the original model"),
+        ("awq", {"version": "gemv"}, "'version' in its quantization_config is 'gemv'"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "'marlin'"),
         ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("w4a16", {"transform_config": {"config_groups": {}}}, "transform_config"),

@@ -18,12 +18,13 @@ from tests.support.families import (
     save,
 )
 from tests.support.models import llama_tensors, write_llama
-from tests.support.small_models import CONFIG, write_folder, write_json
+from tests.support.small_models import CONFIG, write_folder, write_gguf, write_json
 from tokenmill import LLM
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.sections import Shard
 from tokenmill.errors import CheckpointError, ConfigError
-from tokenmill.models.registry import describe_model
+from tokenmill.models import registry
+from tokenmill.models.registry import describe_model, open_supported
 
 
 @pytest.mark.parametrize(
@@ -156,13 +157,11 @@ def test_an_untied_model_without_its_head_is_told_so(tmp_path):
 def install(tmp_path, monkeypatch):
     """Installs a package with one module and one entry point."""
 
-    def install(source, target):
+    def install(source, target, name="SeedOssForCausalLM"):
         info = tmp_path / "site/my_family-1.0.dist-info"
         info.mkdir(parents=True)
         (info / "METADATA").write_text("Name: my-family\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(
-            f"[tokenmill.models]\nSeedOssForCausalLM = {target}\n"
-        )
+        (info / "entry_points.txt").write_text(f"[tokenmill.models]\n{name} = {target}\n")
         (tmp_path / "site/my_family.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path / "site")
 
@@ -175,6 +174,32 @@ def test_the_family_in_the_manual_runs(tmp_path, install):
     install(re.search(r"```python\n(# my_family.*?)```", manual, re.DOTALL)[1], "my_family:SeedOss")
     network = random_network({"model_type": "seed_oss", **DECODER})
     assert abs(our_logprobs(save(network, tmp_path)) - network_logprobs(network)).mean() <= 0.01
+
+
+def test_the_gguf_family_in_the_manual_runs(tmp_path, install):
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    source = re.search(r"```python\n(# my_gguf_family.*?)```", manual, re.DOTALL)[1]
+    install(source, "my_family:Mill", "MillForCausalLM")
+    ours = write_gguf(tmp_path / "mill.gguf", architecture="mill")
+    assert open_supported(ours).config["architectures"] == ["MillForCausalLM"]
+    assert (our_logprobs(ours) == our_logprobs(write_gguf(tmp_path / "llama.gguf"))).all()
+    with pytest.raises(CheckpointError, match=r"'mamba' is not one of llama, qwen2, .*, mill$"):
+        open_supported(write_gguf(tmp_path / "mamba.gguf", architecture="mamba"))
+
+
+def test_a_subclass_does_not_claim_its_parents_gguf_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "FAMILIES", {"Mistral": registry.FAMILIES["MistralForCausalLM"]})
+    with pytest.raises(CheckpointError, match="architecture 'llama' is not one of"):
+        open_supported(write_gguf(tmp_path / "m.gguf"))
+
+
+def test_a_broken_plug_in_is_imported_only_for_an_unknown_gguf_file(tmp_path, install, caplog):
+    install("import not_installed", "my_family:SeedOss")
+    open_supported(write_gguf(tmp_path / "llama.gguf"))
+    assert not caplog.messages
+    with pytest.raises(CheckpointError, match="architecture 'mamba' is not one of"):
+        open_supported(write_gguf(tmp_path / "mamba.gguf", architecture="mamba"))
+    assert "my_family:SeedOss in tokenmill.models cannot be loaded" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tokenmill.backends.group import Alone
 from tokenmill.backends.platforms import find_platform
-from tokenmill.checkpoints import Checkpoint, open_checkpoint
+from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.compilation import read_compilation
 from tokenmill.config.machine import Machine
@@ -27,7 +27,7 @@ from tokenmill.engine.interface import Engine
 from tokenmill.errors import ConfigError
 from tokenmill.executor.inline import InlineWorkers
 from tokenmill.executor.interface import LoadedWorkers
-from tokenmill.models.registry import describe_model
+from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import ModelSpec
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker
 from tokenmill.worker.memory import is_on_cpu
@@ -93,7 +93,7 @@ def _check_speculation(args: EngineArgs, target: Checkpoint, spec: ModelSpec) ->
         raise ConfigError(f"speculative_config needs a model that generates; {target.name} pools")
     if not isinstance(speculation, DraftModelConfig):
         return
-    draft = open_checkpoint(speculation.model, speculation.revision, args.load_format)
+    draft = open_supported(speculation.model, speculation.revision, args.load_format)
     try:
         size = describe_model(draft, "generate").vocab_size
     except ConfigError as error:

@@ -12,7 +12,6 @@ from typing import NoReturn, TypeVar
 
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.platforms import find_platform
-from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.machine import Machine
 from tokenmill.errors import ConfigError, EngineStoppedError, TokenmillError
 from tokenmill.executor.links import (
@@ -39,7 +38,7 @@ from tokenmill.executor.protocol import (
     Store,
 )
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
-from tokenmill.models.registry import describe_model
+from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.version import __version__
 from tokenmill.worker.loading import LoadedWorker, load_worker
 from tokenmill.worker.worker import Worker
@@ -101,7 +100,7 @@ class _Service:
         self._settle(load)
         onward = self._join_pipeline(load)
         group, args = _join_group(load, host, store_listener), load.job.args
-        checkpoint = open_checkpoint(args.model, args.revision, args.load_format)
+        checkpoint = open_supported(args.model, args.revision, args.load_format)
         loaded = load_worker(load.job, group, checkpoint, describe_model(checkpoint, args.runner))
         self._front.send(Done())
 

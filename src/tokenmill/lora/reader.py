@@ -78,12 +78,12 @@ def _delta(
     rank = settings.rank(module)
     if not 0 < rank == down.shape[0] == up.shape[1]:
         raise CheckpointError(
-            f"Its r and rank_pattern give {module} the rank {rank}, but its lora_A is "
+            f"Its r and rank_pattern give {module} the rank {rank:g}, but its lora_A is "
             f"{down.shape} and its lora_B {up.shape}."
         )
     if rank > max_rank:
         raise CheckpointError(
-            f"Its {module} has the rank {rank}, but max_lora_rank is {max_rank}; raise that."
+            f"Its {module} has the rank {rank:g}, but max_lora_rank is {max_rank}; raise that."
         )
     with np.errstate(over="ignore", invalid="ignore"):
         scaled = up.read_float32() * np.float32(settings.scaling(module))

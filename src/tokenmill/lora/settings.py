@@ -3,10 +3,11 @@
 import math
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from tokenmill.config.json import Json, JsonObject
+from tokenmill.checkpoints.settings import Settings
+from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
 
 _HONOURED = {
@@ -22,7 +23,8 @@ _HARMLESS = {
     *("megatron_config", "megatron_core", "runtime_config", "qalora_group_size", "merge_weights"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
-_LACKING = {
+_OPTIONAL = ("use_rslora", "rank_pattern", "alpha_pattern")
+_UNSUPPORTED = {
     "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
@@ -61,30 +63,31 @@ class LoraSettings:
 
 def read_settings(config: JsonObject) -> LoraSettings:
     """Raises `CheckpointError`, with a message that names the key."""
-    _refuse_what_is_lacking(config)
-    stabilized, base = config.get("use_rslora") or False, config.get("base_model_name_or_path")
-    if not isinstance(stabilized, bool):
-        raise CheckpointError(f"use_rslora must be true or false, got {reprlib.repr(stabilized)}.")
+    _refuse_unsupported(config)
+    # PEFT only tests these for truth, so any empty value is "off".
+    off: JsonObject = {key: None for key in _OPTIONAL if not config.get(key)}
+    settings = Settings("", {"r": 8, "lora_alpha": 8, **config, **off}, "its adapter_config.json")
+    base = config.get("base_model_name_or_path")
     targets = config.get("target_modules")
     if config.get("exclude_modules") or config.get("layers_to_transform") not in (None, []):
         targets = None
     return LoraSettings(
         base if isinstance(base, str) else "",
         [str(target) for target in targets] if isinstance(targets, list) else [],
-        _number(config.get("r", 8), "r"),
-        _number(config.get("lora_alpha", 8), "lora_alpha"),
-        stabilized,
-        _pattern(config, "rank_pattern"),
-        _pattern(config, "alpha_pattern"),
+        settings.count("r", least=0),
+        settings.scalar("lora_alpha", float),
+        settings.flag("use_rslora"),
+        _pattern(settings, "rank_pattern"),
+        _pattern(settings, "alpha_pattern"),
     )
 
 
-def _refuse_what_is_lacking(config: JsonObject) -> None:
+def _refuse_unsupported(config: JsonObject) -> None:
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         raise CheckpointError(f"Its peft_type is {reprlib.repr(kind)}; only 'LORA' is supported.")
     for key, value in config.items():
         if value and key not in _HONOURED and key not in _HARMLESS:
-            feature = _LACKING.get(key, "an unknown key; remove it if it changes no result")
+            feature = _UNSUPPORTED.get(key, "an unknown key; remove it if it changes no result")
             raise CheckpointError(
                 f"It sets {key} ({feature}), which is not supported. PEFT's merge_and_unload can "
                 "make a model of the adapter, to be served as such."
@@ -97,21 +100,12 @@ def _refuse_what_is_lacking(config: JsonObject) -> None:
         )
 
 
-def _number(value: Json, key: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e30:
-        raise CheckpointError(f"{key} must be a number, got {reprlib.repr(value)}.")
-    return value
-
-
-def _pattern(config: JsonObject, key: str) -> _Pattern:
+def _pattern(settings: Settings, key: str) -> _Pattern:
     """A key of the pattern is a regular expression for the end of a module's name."""
-    values = config.get(key) or {}
-    if not isinstance(values, Mapping):
-        raise CheckpointError(f"{key} must be an object, got {reprlib.repr(values)}.")
+    pattern = replace(settings.section(key), prefix=f"{key}.")
     try:
         return [
-            (re.compile(rf"(.*\.)?({end})"), _number(value, f"{key}[{end!r}]"))
-            for end, value in values.items()
+            (re.compile(rf"(.*\.)?({end})"), pattern.scalar(end, float)) for end in pattern.values
         ]
     except (re.error, OverflowError, RecursionError) as error:
         raise CheckpointError(f"{key} has a key that is no regular expression: {error}.") from None

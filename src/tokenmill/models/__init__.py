@@ -13,6 +13,8 @@ from tokenmill.backends.specs import (
     RotarySpec,
 )
 from tokenmill.checkpoints import views
+from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.embedding import EmbeddingSpec
@@ -23,11 +25,11 @@ from tokenmill.models.families.bert import Bert
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.family import ACTIVATIONS, Family
 from tokenmill.models.rotary import Rotary, read_rotary
-from tokenmill.models.settings import Settings
 from tokenmill.models.weights import Weights, split
 
 __all__ = [
     "ACTIVATIONS",
+    "GGUF_BLOCK",
     "AttentionSpec",
     "Bert",
     "BlockSpec",
@@ -37,6 +39,8 @@ __all__ = [
     "EncoderSpec",
     "ExpertsSpec",
     "Family",
+    "GgufArchitecture",
+    "GgufSettings",
     "HeadSpec",
     "Llama",
     "MlpSpec",

@@ -2,7 +2,7 @@
 
 from tokenmill.backends.specs import Activation, ExpertsSpec, MlpSpec, Projection
 from tokenmill.checkpoints import views
-from tokenmill.models.settings import Settings
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.models.weights import Weights, split
 
 _STACKED = (

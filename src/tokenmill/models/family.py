@@ -7,11 +7,12 @@ from typing import ClassVar
 from tokenmill.backends.specs import Activation
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.encoder import EncoderSpec
 from tokenmill.models.endings import Dense, HeadSpec, PoolerSpec
-from tokenmill.models.settings import Settings
 from tokenmill.models.weights import Weights
 
 ACTIVATIONS: Mapping[str, Activation] = {
@@ -33,6 +34,8 @@ class Family(ABC):
 
     defaults: ClassVar[JsonObject] = {}
     """The values of the keys that a config leaves out."""
+    gguf: ClassVar[GgufArchitecture | None] = None
+    """How its GGUF files are read. It applies to the class that sets it, not to subclasses."""
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         self.config = config.with_defaults(self.defaults)

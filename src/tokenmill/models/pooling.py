@@ -6,13 +6,13 @@ from dataclasses import replace
 from tokenmill.backends.specs import Activation, Pooling
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.modules import Module, read_modules, read_settings
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.sections import PoolingConfig
 from tokenmill.errors import CheckpointError
 from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.encoder import EncoderSpec
 from tokenmill.models.endings import Dense, PoolerSpec
 from tokenmill.models.family import Family
-from tokenmill.models.settings import Settings
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 

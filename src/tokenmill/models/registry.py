@@ -1,10 +1,14 @@
 """Finds the family of a checkpoint, and chooses what it computes."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.modules import has_modules
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.args import LoadFormat, RunnerName
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError, ConfigError
@@ -12,10 +16,14 @@ from tokenmill.models import pooling
 from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.families import bert, gemma, gpt2, granite, llama, mistral, phi, qwen, smollm3
 from tokenmill.models.family import Family
-from tokenmill.models.settings import Settings
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint, EntryPoints
+
+logger = logging.getLogger(__name__)
 
 FAMILIES: Mapping[str, type[Family]] = {
     "LlamaForCausalLM": llama.Llama,
@@ -45,13 +53,18 @@ _EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
 _CLASS = re.compile(rf"(?:_?text)?({'|'.join((*_GENERATES, _SCORES, *_EMBEDS))})?$", re.IGNORECASE)
 
 
-def open_supported(model: str, revision: str | None, load_format: LoadFormat) -> Checkpoint:
-    """Like `open_checkpoint`, but refuses an unknown architecture before downloading weights."""
+def open_supported(
+    model: str, revision: str | None = None, load_format: LoadFormat = "auto"
+) -> Checkpoint:
+    """Opens a model of any family, in any format that `open_checkpoint` takes.
+
+    An unknown architecture in config.json is refused before the weights are downloaded.
+    """
 
     def check(config: JsonObject) -> None:
         _find_family(model, _architecture(Settings(model, config)))
 
-    return open_checkpoint(model, revision, load_format, check)
+    return open_checkpoint(model, revision, load_format, check, _find_gguf)
 
 
 def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> ModelSpec:
@@ -94,24 +107,52 @@ def _find_family(model: str, architecture: str) -> type[Family]:
     for name, family in FAMILIES.items():
         if _stem(name) == _stem(architecture):
             return family
-    from importlib.metadata import entry_points
-
-    added = entry_points(group=ENTRY_POINTS)
+    added = _entry_points()
     for point in added:
         if _stem(point.name) == _stem(architecture):
-            what = f"The entry point {point.name} = {point.value} in {ENTRY_POINTS}"
-            try:
-                loaded = point.load()
-            except Exception as error:  # Importing another package can raise anything.
-                raise CheckpointError(f"{what} cannot be loaded: {error!r}") from error
-            if isinstance(loaded, type) and issubclass(loaded, Family):
-                return loaded
-            raise CheckpointError(f"{what} is not a subclass of tokenmill.models.Family")
+            return _load(point)
     raise CheckpointError(
         f"{model}: the architecture {architecture!r} is not supported; tokenmill runs "
         f"{', '.join([*FAMILIES, *sorted(added.names)])}. A package can add a family through the "
         f"entry point group {ENTRY_POINTS}."
     )
+
+
+def _find_gguf(settings: GgufSettings) -> GgufArchitecture:
+    """Plug-ins are imported only if no built-in family reads the file."""
+    names = []
+    for families in (FAMILIES.values(), _plugin_families()):
+        declared = [kind.gguf for kind in families if "gguf" in vars(kind) and kind.gguf]
+        if matching := [gguf for gguf in declared if gguf.matches(settings)]:
+            return max(matching, key=lambda gguf: gguf.only_with is not None)
+        names += [gguf.name for gguf in declared]
+    known = ", ".join(dict.fromkeys(names))
+    raise settings.error(f"its architecture {settings.architecture!r} is not one of {known}")
+
+
+def _plugin_families() -> Iterator[type[Family]]:
+    for point in _entry_points():
+        try:
+            yield _load(point)
+        except CheckpointError as error:  # The file may be for another plug-in.
+            logger.warning("%s", error)
+
+
+def _entry_points() -> "EntryPoints":
+    from importlib.metadata import entry_points
+
+    return entry_points(group=ENTRY_POINTS)
+
+
+def _load(point: "EntryPoint") -> type[Family]:
+    what = f"The entry point {point.name} = {point.value} in {ENTRY_POINTS}"
+    try:
+        loaded = point.load()
+    except Exception as error:  # Importing another package can raise anything.
+        raise CheckpointError(f"{what} cannot be loaded: {error!r}") from error
+    if isinstance(loaded, type) and issubclass(loaded, Family):
+        return loaded
+    raise CheckpointError(f"{what} is not a subclass of tokenmill.models.Family")
 
 
 def _stem(name: str) -> str:

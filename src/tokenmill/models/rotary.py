@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.batch import Floats
 from tokenmill.backends.specs import RotarySpec
-from tokenmill.models.settings import Settings
+from tokenmill.checkpoints.settings import Settings
 
 _ORIGINAL = "original_max_position_embeddings"
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from tokenmill.backends.backend import Backend, Runner
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.platforms import find_platform
-from tokenmill.checkpoints import Checkpoint, open_checkpoint
+from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import Dtype, EngineArgs
 from tokenmill.config.compilation import CompilationMode, read_compilation
 from tokenmill.config.sections import AdapterLimits, BackendConfig, Shard, StepLimits
 from tokenmill.config.speculation import DraftModelConfig, NgramConfig, read_speculation
 from tokenmill.config.transfer import read_transfer
 from tokenmill.connectors.interface import WorkerConnector
-from tokenmill.models.registry import describe_model
+from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import ModelSpec
 from tokenmill.speculation.draft_model import DraftModelProposer
 from tokenmill.speculation.ngram import NgramProposer
@@ -148,7 +148,7 @@ def load_worker(
 
 def _load_draft(job: WorkerJob, config: DraftModelConfig) -> _Draft:
     """It is never split, and has no adapters."""
-    checkpoint = open_checkpoint(config.model, config.revision, job.args.load_format)
+    checkpoint = open_supported(config.model, config.revision, job.args.load_format)
     spec = describe_model(checkpoint, "generate")
     args = dataclasses.replace(job.args, quantization=config.quantization, enable_lora=False)
     whole = dataclasses.replace(job, args=args, shard=Shard(), num_sharers=1)

@@ -7,61 +7,22 @@ import math
 import mmap
 import os
 import struct
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from tokenmill.checkpoints.files import open_file, truncated
 from tokenmill.checkpoints.gguf.blocks import BlockType, block_type
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.errors import CheckpointError
 
 Value: TypeAlias = int | float | str | list[int] | list[float] | list[str]
-_T = TypeVar("_T", int, float, str, bool)
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _MOST_ITEMS = 1 << 24
 _LONGEST_STRING = 1 << 27
-
-
-@dataclass(frozen=True)
-class Metadata:
-    """Values by key. Every getter checks the type, and names the file if it is wrong."""
-
-    path: Path
-    values: Mapping[str, Value]
-
-    def get(self, key: str, kind: type[_T]) -> _T | None:
-        value = self.values.get(key)
-        if kind is float and type(value) is int:
-            value = float(value)
-        if value is None or (isinstance(value, kind) and _is_finite(value)):
-            return value
-        raise self.error(f"{key} should be one {kind.__name__}, not {str(value)[:40]}")
-
-    def require(self, key: str, kind: type[_T]) -> _T:
-        value = self.get(key, kind)
-        if value is None:
-            raise self.error(f"{key} is missing")
-        return value
-
-    def items(self, key: str, kind: type[_T]) -> list[_T]:
-        """An array, which is empty if the key is absent."""
-        values = self.values.get(key, [])
-        if isinstance(values, list):
-            items = [value for value in values if isinstance(value, kind)]
-            if len(items) == len(values):
-                return items
-        raise self.error(f"{key} should be an array of {kind.__name__}")
-
-    def error(self, reason: str) -> CheckpointError:
-        return CheckpointError(f"Cannot load {self.path}: {reason}.")
-
-
-def _is_finite(value: object) -> bool:
-    return not isinstance(value, float) or math.isfinite(value)
 
 
 @dataclass(frozen=True)
@@ -156,7 +117,7 @@ class _Cursor:
         return name, kind, shape, self.integer(8)
 
 
-def read_header(path: Path) -> tuple[Metadata, list[Entry]]:
+def read_header(path: Path) -> tuple[Settings, list[Entry]]:
     with open_file(path) as file:
         if os.pread(file.fileno(), 4, 0) != b"GGUF":
             raise CheckpointError(f"{path} is not a GGUF file.")
@@ -164,15 +125,16 @@ def read_header(path: Path) -> tuple[Metadata, list[Entry]]:
             return _parse(_Cursor(path, data))
 
 
-def _parse(cursor: _Cursor) -> tuple[Metadata, list[Entry]]:
+def _parse(cursor: _Cursor) -> tuple[Settings, list[Entry]]:
     path, version = cursor.path, cursor.integer(4)
     if version not in (2, 3):
         found = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
         raise CheckpointError(f"{path} is {found}; little-endian versions 2 and 3 are supported.")
     tensor_count, value_count = cursor.count(32), cursor.count(13)
-    metadata = Metadata(path, {cursor.string(): cursor.value() for _ in range(value_count)})
+    values = {cursor.string(): cursor.value() for _ in range(value_count)}
+    metadata = Settings(str(path), values, "its metadata")
     table = [cursor.tensor() for _ in range(tensor_count)]
-    alignment = metadata.get("general.alignment", int) or 32
+    alignment = metadata.optional("general.alignment", int) or 32
     if alignment < 0 or alignment & (alignment - 1):
         raise cursor.damaged(f"its alignment is {alignment}")
     end = cursor.position

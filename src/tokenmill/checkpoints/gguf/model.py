@@ -7,11 +7,12 @@ from pathlib import Path
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.digest import lazy_digest
 from tokenmill.checkpoints.files import fingerprint
+from tokenmill.checkpoints.gguf.architecture import GgufLookup, GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
-from tokenmill.checkpoints.gguf.families import Settings, find_family
-from tokenmill.checkpoints.gguf.header import Entry, Metadata, read_header
+from tokenmill.checkpoints.gguf.header import Entry, read_header
 from tokenmill.checkpoints.gguf.tensors import present
 from tokenmill.checkpoints.gguf.vocabulary import load_vocabulary
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Source
 from tokenmill.errors import CheckpointError
 
@@ -21,7 +22,7 @@ _FILE = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/-]*$", re.IGNORECASE)
 
 
-def open_gguf_in(source: Source, quant: str | None, name: str) -> Checkpoint:
+def open_gguf_in(source: Source, quant: str | None, name: str, lookup: GgufLookup) -> Checkpoint:
     """Opens the model whose file name ends in `quant`, or else the only one."""
     models = {
         match["stem"]: file
@@ -44,20 +45,20 @@ def open_gguf_in(source: Source, quant: str | None, name: str) -> Checkpoint:
     parts = _parts(models[found[0]])
     if missing := [part for part in parts if part not in source.files]:
         raise CheckpointError(f"{source.name} lacks {missing[0]}, one part of the model.")
-    return open_gguf(source.fetch(parts) / parts[0], name)
+    return open_gguf(source.fetch(parts) / parts[0], name, lookup)
 
 
-def open_gguf(path: Path, name: str) -> Checkpoint:
+def open_gguf(path: Path, name: str, lookup: GgufLookup) -> Checkpoint:
     """Opens a file. If it is any one part of a split model, the others are beside it."""
     paths = [path.absolute().with_name(part) for part in _parts(path.name)]
     metadata, entries = _read_parts(paths)
-    if metadata.get("general.type", str) not in (None, "model"):
+    if metadata.optional("general.type", str) not in (None, "model"):
         raise metadata.error(f"it is not a model but of type {metadata.values['general.type']!r}")
-    settings = Settings(metadata, metadata.require("general.architecture", str))
-    family = find_family(settings)
-    config = model_config(settings, family, entries)
+    settings = GgufSettings.of(metadata)
+    architecture = lookup(settings)
+    config = model_config(metadata, settings, architecture, entries)
     weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]
-    tensors = {t.name: t for entry in weights for t in present(entry, settings, family)}
+    tensors = {t.name: t for entry in weights for t in present(entry, settings, architecture)}
     text, eos_token_ids = load_vocabulary(metadata)
     if expanded := sorted({entry.type.name for entry in weights if entry.type.expands}):
         logger.warning(
@@ -86,11 +87,14 @@ def _parts(file: str) -> list[str]:
     return [f"{stem}-{part + 1:05}-of-{count}{suffix}" for part in range(int(count))]
 
 
-def _read_parts(paths: list[Path]) -> tuple[Metadata, dict[str, Entry]]:
+def _read_parts(paths: list[Path]) -> tuple[Settings, dict[str, Entry]]:
     headers = [read_header(path) for path in paths]
     entries: dict[str, Entry] = {}
     for index, (metadata, own) in enumerate(headers):
-        part, count = metadata.get("split.no", int) or 0, metadata.get("split.count", int) or 1
+        part, count = (
+            metadata.optional("split.no", int) or 0,
+            metadata.optional("split.count", int) or 1,
+        )
         if (part, count) != (index, len(paths)):
             raise metadata.error(
                 f"it is part {part + 1} of {count}, so its name must end in "
@@ -100,6 +104,6 @@ def _read_parts(paths: list[Path]) -> tuple[Metadata, dict[str, Entry]]:
             if entries.setdefault(entry.name, entry) is not entry:
                 raise metadata.error(f"it repeats the tensor {entry.name}")
     metadata = headers[0][0]
-    if (promised := metadata.get("split.tensors.count", int)) and promised != len(entries):
+    if (promised := metadata.optional("split.tensors.count", int)) and promised != len(entries):
         raise metadata.error(f"its parts hold {len(entries)} tensors instead of {promised}")
     return metadata, entries

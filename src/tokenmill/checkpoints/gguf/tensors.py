@@ -18,7 +18,7 @@ from tokenmill.checkpoints.checkpoint import (
     WeightFormat,
 )
 from tokenmill.checkpoints.files import check_numbers, read_range
-from tokenmill.checkpoints.gguf.families import Family, Settings
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.gguf.header import Entry
 from tokenmill.errors import CheckpointError
 
@@ -66,23 +66,25 @@ def _unpaired(tensor: StoredTensor, heads: int) -> StoredTensor:
     return replace(views.permuted_rows(tensor, order.ravel().tolist()), name=tensor.name)
 
 
-def present(entry: Entry, settings: Settings, family: Family) -> Iterator[StoredTensor]:
+def present(
+    entry: Entry, settings: GgufSettings, architecture: GgufArchitecture
+) -> Iterator[StoredTensor]:
     """Yields the tensor, or one for each expert in it."""
     match = _NAME.fullmatch(entry.name)
     layer, role, suffix = match.groups() if match else (None, "", "")
-    name = (family.block if layer else family.outer).get(role)
+    name = (architecture.block if layer else architecture.outer).get(role)
     if name is None:
         raise CheckpointError(
-            f"{entry.path} has a tensor {entry.name}, which {family.class_name} does not use."
+            f"{entry.path} has a tensor {entry.name}, which {architecture.class_name} does not use."
         )
-    name = f"{family.layers}.{layer}.{name}.{suffix}" if layer else f"{name}.{suffix}"
+    name = f"{architecture.layers}.{layer}.{name}.{suffix}" if layer else f"{name}.{suffix}"
     rank = 1 if suffix == "bias" or role.endswith("norm") else 3 if "{}" in name else 2
     heads = {"attn_q": settings.heads, "attn_k": settings.kv_heads}.get(role, 0)
-    paired_heads = heads if family.paired_rotary else 0
+    paired_heads = heads if architecture.paired_rotary else 0
     if (
         len(entry.shape) != rank
         or (paired_heads and entry.shape[0] % (2 * paired_heads))
-        or (rank == 3 and entry.shape[0] != settings.size("expert_count"))
+        or (rank == 3 and entry.shape[0] != settings.count("expert_count"))
     ):
         raise CheckpointError(f"{entry.path} has {entry.name} in a wrong shape, {entry.shape}.")
     if rank == 3:
@@ -90,7 +92,7 @@ def present(entry: Entry, settings: Settings, family: Family) -> Iterator[Stored
         for expert in range(entry.shape[0]):
             own = replace(first, offset=first.offset + expert * first.nbytes)
             yield _stored(name.format(expert), own)
-    elif family.shifted_norms and role.endswith("norm"):
+    elif architecture.shifted_norms and role.endswith("norm"):
         yield _minus_one(name, entry)
     elif paired_heads:
         yield _unpaired(_stored(name, entry), paired_heads)

@@ -10,7 +10,7 @@ from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
 from tokenmill.checkpoints.checkpoint import TextAssets
-from tokenmill.checkpoints.gguf.header import Metadata
+from tokenmill.checkpoints.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ _ENDINGS = frozenset(
 ) | {"<end_of_turn>", "<eos>"}
 
 
-def load_vocabulary(metadata: Metadata) -> tuple[TextAssets, frozenset[int]]:
+def load_vocabulary(metadata: Settings) -> tuple[TextAssets, frozenset[int]]:
     """Returns the text assets and the ids that end a reply."""
     tokens = metadata.items("tokenizer.ggml.tokens", str)
     kinds = metadata.items("tokenizer.ggml.token_type", int) or [_Kind.NORMAL] * len(tokens)
@@ -92,7 +92,7 @@ def load_vocabulary(metadata: Metadata) -> tuple[TextAssets, frozenset[int]]:
         size -= 1
     tokens = tokens[:size]
 
-    model = metadata.require("tokenizer.ggml.model", str)
+    model = metadata.text("tokenizer.ggml.model")
     defaults = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
     ids = defaults | _declared_ids(metadata, size)
     ids = {role: id for role, id in ids.items() if id < size}
@@ -124,16 +124,16 @@ def load_vocabulary(metadata: Metadata) -> tuple[TextAssets, frozenset[int]]:
     return TextAssets(tokenizer, special_tokens, _templates(metadata)), frozenset(endings)
 
 
-def _is_phi3(metadata: Metadata) -> bool:
+def _is_phi3(metadata: Settings) -> bool:
     """Its added tokens swallow the white space after them, which GGUF does not record."""
-    names = (metadata.get(f"general.{key}", str) or "" for key in ("architecture", "name"))
+    names = (metadata.optional(f"general.{key}", str) or "" for key in ("architecture", "name"))
     return any(re.search(r"\bphi[- _]?3", name, re.IGNORECASE) for name in names)
 
 
-def _declared_ids(metadata: Metadata, size: int) -> dict[str, int]:
+def _declared_ids(metadata: Settings, size: int) -> dict[str, int]:
     ids = {}
     for role in (*_NAMED_IDS.values(), "eot", "eom"):
-        id = metadata.get(f"tokenizer.ggml.{role}_token_id", int)
+        id = metadata.optional(f"tokenizer.ggml.{role}_token_id", int)
         if id is not None and 0 <= id < size:
             ids[role] = id
         elif id is not None and role == "eos":
@@ -142,7 +142,7 @@ def _declared_ids(metadata: Metadata, size: int) -> dict[str, int]:
 
 
 def _bpe(
-    metadata: Metadata, tokens: list[str], merges: list[tuple[str, str]], **options: bool | str
+    metadata: Settings, tokens: list[str], merges: list[tuple[str, str]], **options: bool | str
 ) -> Tokenizer:
     try:
         return Tokenizer(BPE(dict(zip(tokens, range(len(tokens)), strict=True)), merges, **options))
@@ -150,14 +150,14 @@ def _bpe(
         raise metadata.error(f"its vocabulary is damaged ({error})") from error
 
 
-def _byte_level(metadata: Metadata, tokens: list[str]) -> tuple[Tokenizer, bool]:
+def _byte_level(metadata: Settings, tokens: list[str]) -> tuple[Tokenizer, bool]:
     """Returns the tokenizer, and whether its kind adds BOS by default."""
-    name = metadata.get("tokenizer.ggml.pre", str) or "default"
+    name = metadata.optional("tokenizer.ggml.pre", str) or "default"
     if name == "default":
         logger.warning(
             "%s does not name its pre-tokenizer, so GPT-2's is used. If the model has another, "
             "its replies will be worse; convert it again with a current llama.cpp.",
-            metadata.path,
+            metadata.source,
         )
         name = "gpt-2"
     if name not in _SPLITTINGS:
@@ -177,7 +177,7 @@ def _byte_level(metadata: Metadata, tokens: list[str]) -> tuple[Tokenizer, bool]
 
 
 def _sentencepiece(
-    metadata: Metadata, tokens: list[str], kinds: list[int], unknown: int
+    metadata: Settings, tokens: list[str], kinds: list[int], unknown: int
 ) -> Tokenizer:
     """SentencePiece joins the neighbours that make the best-scored piece, leftmost first."""
     scores = metadata.items("tokenizer.ggml.scores", float)
@@ -197,7 +197,7 @@ def _sentencepiece(
     )
     encode: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
     decode = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False:
+    if metadata.optional("tokenizer.ggml.add_space_prefix", bool) is not False:
         encode.insert(0, normalizers.Prepend("▁"))
         decode.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer = normalizers.Sequence(encode)
@@ -206,11 +206,11 @@ def _sentencepiece(
 
 
 def _add_post_processor(
-    metadata: Metadata, tokenizer: Tokenizer, tokens: list[str], ids: dict[str, int], bos: bool
+    metadata: Settings, tokenizer: Tokenizer, tokens: list[str], ids: dict[str, int], bos: bool
 ) -> None:
-    declared = metadata.get("tokenizer.ggml.add_bos_token", bool)
+    declared = metadata.optional("tokenizer.ggml.add_bos_token", bool)
     bos = bos if declared is None else declared
-    eos = metadata.get("tokenizer.ggml.add_eos_token", bool)
+    eos = metadata.optional("tokenizer.ggml.add_eos_token", bool)
     before = ["bos"] if bos and "bos" in ids else []
     after = ["eos"] if eos and "eos" in ids else []
     if before or after:
@@ -224,7 +224,7 @@ def _add_post_processor(
         )
 
 
-def _templates(metadata: Metadata) -> dict[str, str]:
+def _templates(metadata: Settings) -> dict[str, str]:
     prefix = "tokenizer.chat_template"
     keys = [key for key in metadata.values if key == prefix or key.startswith(f"{prefix}.")]
-    return {key[len(prefix) + 1 :] or "default": metadata.require(key, str) for key in keys}
+    return {key[len(prefix) + 1 :] or "default": metadata.text(key) for key in keys}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
@@ -11,50 +10,24 @@ from tokenmill.checkpoints.quantized.compressed import byte_weight, packed_weigh
 from tokenmill.checkpoints.quantized.gptq_awq import awq_weight, gptq_weight
 from tokenmill.checkpoints.quantized.layer import Layer
 from tokenmill.checkpoints.safetensors import Entry
-from tokenmill.config.json import Json, JsonObject
+from tokenmill.checkpoints.settings import Settings
+from tokenmill.config.json import Json
 from tokenmill.errors import CheckpointError
 
 Presenter: TypeAlias = Callable[[Mapping[str, Entry]], dict[str, StoredTensor]]
 _Reader: TypeAlias = Callable[[Layer], StoredTensor]
 
 _BYTE_TYPES = ("I8", "F8_E4M3", "F8_E5M2")
+_WIDTHS = {"int": (8, 4, 2), "float": (8,)}
 _STACK = re.compile(r"(.*\.experts\.\w+_proj)(|_scale|_scale_inv|_zero_point)")
 _COMPRESSED_FORMATS = (
+    "dense",
     "pack-quantized",
     "int-quantized",
     "float-quantized",
     "naive-quantized",
     "mixed-precision",
-    "dense",
 )
-
-
-@dataclass(frozen=True)
-class _Section:
-    model: str
-    values: JsonObject
-
-    def choice(self, key: str, *supported: Json, default: Json = None) -> Json:
-        """The value, which must be among `supported`. An empty one reads as `default`."""
-        value = self.values.get(key) or default
-        value = value.lower() if isinstance(value, str) else value
-        if value not in supported:
-            raise CheckpointError(
-                f"{self.model} has {key}={value!r:.60} in its quantization_config; supported: "
-                f"{', '.join(map(repr, supported))}. Use the original model with "
-                "quantization='int8' or 'int4', or a GGUF file of it."
-            )
-        return value
-
-    def section(self, key: str) -> "_Section":
-        value = self.values.get(key)
-        return _Section(self.model, value if isinstance(value, dict) else {})
-
-    def spans(self, *keys: str) -> set[int]:
-        """The group and block sizes under these keys."""
-        values = [self.values.get(key) for key in keys]
-        sizes = [size for value in values for size in (value if type(value) is list else [value])]
-        return {size for size in sizes if isinstance(size, int) and 0 < size < 2**31}
 
 
 def quantized_presenter(model: str, quantization: Json) -> Presenter:
@@ -63,54 +36,74 @@ def quantized_presenter(model: str, quantization: Json) -> Presenter:
     Scales for activations and for the KV cache are not used: the engine computes those at its
     own precision.
     """
-    config = _Section(model, quantization if isinstance(quantization, dict) else {})
-    method = config.choice("quant_method", *_METHODS)
-    return partial(_present, _METHODS[str(method)](config))
+    values = _normalized(quantization)
+    config = Settings(model, values if isinstance(values, dict) else {}, "its quantization_config")
+    try:
+        return partial(_present, config.choice("quant_method", _METHODS)(config))
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{error}. Use the original model with quantization='int8' or 'int4', or a GGUF file "
+            "of it."
+        ) from None
 
 
-def _gptq(config: _Section) -> dict[str, _Reader]:
+def _normalized(value: Json) -> Json:
+    """Quantizers write names in either case, and "off" as false, null or an empty value."""
+    if isinstance(value, dict):
+        return {key: _normalized(item) for key, item in value.items() if item}
+    return value.lower() if isinstance(value, str) else value
+
+
+def _sizes(config: Settings, *keys: str) -> set[int]:
+    """The positive integers under these keys, alone or in lists. A group size of -1 is a row."""
+    values = [config.get(key) for key in keys]
+    sizes = [size for value in values for size in (value if type(value) is list else [value])]
+    return {size for size in sizes if isinstance(size, int) and 0 < size < 2**31}
+
+
+def _gptq(config: Settings) -> dict[str, _Reader]:
     key = "checkpoint_format" if "checkpoint_format" in config.values else "format"
-    layout = config.choice(key, "gptq", "gptq_v2", default="gptq")
-    config.choice("bits", 2, 3, 4, 8)
+    zero_bias = config.choice(key, {"gptq": 1, "gptq_v2": 0}, "gptq")
+    config.require("bits", 2, 3, 4, 8)
     for unsupported in ("is_marlin_format", "adapter"):
-        config.choice(unsupported, None)
-    spans = config.spans("group_size")
-    return {"qweight": partial(gptq_weight, spans=spans, zero_bias=int(layout == "gptq"))}
+        config.require(unsupported, None)
+    spans = _sizes(config, "group_size")
+    return {"qweight": partial(gptq_weight, spans=spans, zero_bias=zero_bias)}
 
 
-def _awq(config: _Section) -> dict[str, _Reader]:
+def _awq(config: Settings) -> dict[str, _Reader]:
     for key in ("version", "format"):
-        config.choice(key, "gemm", default="gemm")
-    config.choice("bits", 4, default=4)
-    return {"qweight": partial(awq_weight, spans=config.spans("group_size") or {128})}
+        config.require(key, "gemm")
+    config.require("bits", 4)
+    return {"qweight": partial(awq_weight, spans=_sizes(config, "group_size") or {128})}
 
 
-def _compressed_tensors(config: _Section) -> dict[str, _Reader]:
-    config.choice("format", *_COMPRESSED_FORMATS, default="dense")
-    config.section("sparsity_config").choice("format", "dense", default="dense")
-    config.choice("transform_config", None)
+def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
+    config.require("format", *_COMPRESSED_FORMATS)
+    config.section("sparsity_config").require("format", "dense")
+    config.require("transform_config", None)
     groups = config.section("config_groups")
     spans: set[int] = set()
     widths: set[int] = set()
-    for group in map(groups.section, groups.values):
-        group.choice("format", *_COMPRESSED_FORMATS, default="dense")
+    # A group may also be a list of modules under the name of a preset.
+    for group in [groups.section(name) for name in groups.values if type(groups.get(name)) is dict]:
+        group.require("format", *_COMPRESSED_FORMATS)
         weights = group.section("weights")
         if weights.values:
-            integers = weights.choice("type", "int", "float", default="int") == "int"
-            weights.choice("num_bits", *((2, 4, 8) if integers else (8,)), default=8)
-            widths |= weights.spans("num_bits") or {8}
-            spans |= weights.spans("group_size", "block_structure")
+            weights.require("num_bits", *weights.choice("type", _WIDTHS, "int"))
+            widths.add(weights.count("num_bits", 8))
+            spans |= _sizes(weights, "group_size", "block_structure")
     return {
         "weight_packed": partial(packed_weight, spans=spans, widths=widths),
         "weight": partial(byte_weight, spans=spans),
     }
 
 
-def _fp8(config: _Section) -> dict[str, _Reader]:
-    return {"weight": partial(byte_weight, spans=config.spans("weight_block_size") or {128})}
+def _fp8(config: Settings) -> dict[str, _Reader]:
+    return {"weight": partial(byte_weight, spans=_sizes(config, "weight_block_size") or {128})}
 
 
-_METHODS: Mapping[str, Callable[[_Section], dict[str, _Reader]]] = {
+_METHODS: Mapping[str, Callable[[Settings], dict[str, _Reader]]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,

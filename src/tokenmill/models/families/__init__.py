@@ -1,1 +1,1 @@
-"""One module per family: its config keys and tensor names, as a description of a stack."""
+"""One module per family: its config keys and tensor names, in Transformers and in GGUF."""

@@ -7,6 +7,8 @@ from typing import ClassVar
 from tokenmill.backends.specs import Activation, AttentionSpec, NormSpec, RotarySpec
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.decoder import DecoderSpec
@@ -14,8 +16,33 @@ from tokenmill.models.endings import HeadSpec
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.family import ACTIVATIONS
 from tokenmill.models.rotary import Rotary, read_rotary
-from tokenmill.models.settings import Settings
 from tokenmill.models.weights import Weights
+
+_GGUF_BLOCK = {
+    **GGUF_BLOCK,
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+
+
+def _gguf_config(settings: GgufSettings, period: int, layers_of_27b: int) -> JsonObject:
+    # GGUF omits the query scale, which differs from the head size in the 27B models alone.
+    by_width = settings.count("embedding_length") // settings.heads
+    is_27b = settings.layers == layers_of_27b
+    window = settings.optional_count("attention.sliding_window")
+    return {
+        "hidden_act": "gelu_pytorch_tanh",
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": by_width if is_27b else settings.head_dim,
+        "sliding_window": window,
+        "layer_types": [
+            "sliding_attention" if window and (layer + 1) % period else "full_attention"
+            for layer in range(settings.layers)
+        ],
+        "attn_logit_softcapping": settings.optional_number("attn_logit_softcapping"),
+        "final_logit_softcapping": settings.optional_number("final_logit_softcapping"),
+    }
 
 
 class Gemma2(Llama):
@@ -34,6 +61,14 @@ class Gemma2(Llama):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
+    gguf = GgufArchitecture(
+        "gemma2",
+        "gemma2",
+        "Gemma2ForCausalLM",
+        config=lambda settings, common: _gguf_config(settings, period=2, layers_of_27b=46),
+        block=_GGUF_BLOCK,
+        shifted_norms=True,
+    )
 
     def stack(self) -> DecoderSpec:
         self.config.require("use_bidirectional_attention", False)
@@ -71,6 +106,14 @@ class Gemma2(Llama):
         return replace(super().head(embedding), soft_cap=soft_cap)
 
 
+def _gguf_gemma3_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+    local_theta = settings.number("rope.freq_base_swa", 1e4)
+    local: JsonObject = {"rope_type": "default", "rope_theta": local_theta}
+    rope = {"full_attention": common["rope_parameters"], "sliding_attention": local}
+    period = settings.count("attention.sliding_window_pattern", 6)
+    return {**_gguf_config(settings, period, layers_of_27b=62), "rope_parameters": rope}
+
+
 class Gemma3(Gemma2):
     """A multimodal checkpoint gives its text model."""
 
@@ -82,6 +125,14 @@ class Gemma3(Gemma2):
         "final_logit_softcapping": None,
         "rope_theta": 1e6,
     }
+    gguf = GgufArchitecture(
+        "gemma3",
+        "gemma3_text",
+        "Gemma3ForCausalLM",
+        config=_gguf_gemma3_config,
+        block=_GGUF_BLOCK,
+        shifted_norms=True,
+    )
     has_head_norms = True
 
     def __init__(self, config: Settings, weights: Weights) -> None:

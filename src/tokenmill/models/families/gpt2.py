@@ -4,17 +4,45 @@ from typing import ClassVar
 
 from tokenmill.backends.specs import AttentionSpec, MlpSpec, NormSpec, Projection
 from tokenmill.checkpoints import views
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.embedding import EmbeddingSpec
 from tokenmill.models.family import ACTIVATIONS, Family
-from tokenmill.models.settings import Settings
 from tokenmill.models.weights import Weights, split
+
+
+def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+    eps = settings.number("attention.layer_norm_epsilon")
+    return {"n_inner": common["intermediate_size"], "layer_norm_epsilon": eps}
 
 
 class GPT2(Family):
     defaults: ClassVar[JsonObject] = {"vocab_size": 50_257, "tie_word_embeddings": True}
+    gguf = GgufArchitecture(
+        "gpt2",
+        "gpt2",
+        "GPT2LMHeadModel",
+        config=_gguf_config,
+        # The converter transposed the matrices, and they stay so: quantized groups lie along rows.
+        block={
+            "attn_norm": "ln_1",
+            "attn_qkv": "attn.c_attn",
+            "attn_output": "attn.c_proj",
+            "ffn_norm": "ln_2",
+            "ffn_up": "mlp.c_fc",
+            "ffn_down": "mlp.c_proj",
+        },
+        outer={
+            "token_embd": "transformer.wte",
+            "position_embd": "transformer.wpe",
+            "output_norm": "transformer.ln_f",
+            "output": "lm_head",
+        },
+        layers="transformer.h",
+    )
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -43,10 +71,10 @@ class GPT2(Family):
         if config.flag("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
         # Conv1D stores [inputs, outputs], but GGUF and quantizers turn it into a linear layer.
-        turned = layer.shape_of("attn.c_attn.weight") == (3 * width, width)
+        is_linear = layer.shape_of("attn.c_attn.weight") == (3 * width, width)
 
         def linear(module: str, outputs: int, inputs: int) -> Projection:
-            if turned:
+            if is_linear:
                 return layer.linear(module, outputs, inputs, bias=True)
             weight = views.transposed(layer.table(module, inputs, outputs))
             return layer.projection(module, weight, bias=True)

@@ -4,14 +4,30 @@ from dataclasses import replace
 
 from tokenmill.backends.specs import AttentionSpec, ExpertsSpec
 from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
+from tokenmill.config.json import JsonObject
 from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.endings import HeadSpec
 from tokenmill.models.experts import read_experts
 from tokenmill.models.families.llama import Llama
+from tokenmill.models.families.mistral import gguf_experts
 from tokenmill.models.weights import Weights
 
 
+def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+    return {
+        "embedding_multiplier": settings.number("embedding_scale", 1.0),
+        "residual_multiplier": settings.number("residual_scale", 1.0),
+        "attention_multiplier": settings.number("attention.scale", settings.head_dim**-0.5),
+        "logits_scaling": settings.number("logit_scale", 1.0),
+    }
+
+
 class Granite(Llama):
+    gguf = GgufArchitecture(
+        "granite", "granite", "GraniteForCausalLM", config=_gguf_config, paired_rotary=True
+    )
+
     def stack(self) -> DecoderSpec:
         stack, number = super().stack(), self.config.number
         embedding = replace(stack.embedding, scale=number("embedding_multiplier", 1.0))
@@ -27,7 +43,26 @@ class Granite(Llama):
         return replace(super().head(embedding), scale=1 / self.config.number("logits_scaling", 1.0))
 
 
+def _gguf_moe_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+    return {**_gguf_config(settings, common), **gguf_experts(settings, common)}
+
+
 class GraniteMoe(Granite):
+    gguf = GgufArchitecture(
+        "granitemoe",
+        "granitemoe",
+        "GraniteMoeForCausalLM",
+        config=_gguf_moe_config,
+        block={
+            **GGUF_BLOCK,
+            "ffn_gate_inp": "block_sparse_moe.router",
+            "ffn_gate_exps": "block_sparse_moe.experts.{}.gate_proj",
+            "ffn_up_exps": "block_sparse_moe.experts.{}.up_proj",
+            "ffn_down_exps": "block_sparse_moe.experts.{}.down_proj",
+        },
+        paired_rotary=True,
+    )
+
     def mlp(self, layer: Weights, index: int) -> ExpertsSpec:
         mixture = layer.under("block_sparse_moe")
         return read_experts(

@@ -13,13 +13,14 @@ from tokenmill.backends.specs import (
     Projection,
     RotarySpec,
 )
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.embedding import EmbeddingSpec
 from tokenmill.models.family import ACTIVATIONS, Family
 from tokenmill.models.rotary import Rotary, read_rotary
-from tokenmill.models.settings import Settings
 from tokenmill.models.weights import Weights
 
 
@@ -32,6 +33,7 @@ class Llama(Family):
         "num_attention_heads": 32,
         "max_position_embeddings": 2048,
     }
+    gguf = GgufArchitecture("llama", "llama", "LlamaForCausalLM", paired_rotary=True)
     has_head_norms = False
     """Whether each head's queries and keys are normalized."""
 

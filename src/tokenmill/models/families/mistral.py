@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from tokenmill.backends.specs import ExpertsSpec
+from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.experts import read_experts
 from tokenmill.models.families.llama import Llama
@@ -22,6 +23,13 @@ class Mistral(Llama):
         return self.sliding_window(index, by_default=True)
 
 
+def gguf_experts(settings: GgufSettings, common: JsonObject) -> JsonObject:
+    return {
+        "num_local_experts": settings.count("expert_count"),
+        "num_experts_per_tok": settings.count("expert_used_count"),
+    }
+
+
 class Mixtral(Mistral):
     defaults: ClassVar[JsonObject] = {
         **Mistral.defaults,
@@ -30,6 +38,21 @@ class Mixtral(Mistral):
         "rope_theta": 1e6,
         "num_experts_per_tok": 2,
     }
+    gguf = GgufArchitecture(
+        "llama",
+        "mixtral",
+        "MixtralForCausalLM",
+        config=gguf_experts,
+        block={
+            **GGUF_BLOCK,
+            "ffn_gate_inp": "block_sparse_moe.gate",
+            "ffn_gate_exps": "block_sparse_moe.experts.{}.w1",
+            "ffn_down_exps": "block_sparse_moe.experts.{}.w2",
+            "ffn_up_exps": "block_sparse_moe.experts.{}.w3",
+        },
+        paired_rotary=True,
+        only_with="expert_count",
+    )
 
     def mlp(self, layer: Weights, index: int) -> ExpertsSpec:
         config = self.config

@@ -5,11 +5,20 @@ from functools import cached_property
 from typing import ClassVar
 
 from tokenmill.backends.specs import MlpSpec, Projection
+from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.families.mistral import Mistral
 from tokenmill.models.rotary import Rotary, read_rotary, rope_section
 from tokenmill.models.weights import Weights, split
+
+
+def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+    original = settings.count(
+        "rope.scaling.original_context_length", settings.count("context_length")
+    )
+    window = settings.optional_count("attention.sliding_window")
+    return {"sliding_window": window, "original_max_position_embeddings": original}
 
 
 class Phi3(Mistral):
@@ -22,6 +31,13 @@ class Phi3(Mistral):
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }
+    gguf = GgufArchitecture(
+        "phi3",
+        "phi3",
+        "Phi3ForCausalLM",
+        config=_gguf_config,
+        block={**GGUF_BLOCK, "attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+    )
 
     def qkv(self, attention: Weights) -> Sequence[Projection]:
         widths = [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads)]

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from tokenmill.backends.specs import ExpertsSpec, MlpSpec
+from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.experts import read_experts
@@ -36,13 +37,25 @@ class _Qwen(Llama):
 
 
 class Qwen2(_Qwen):
+    gguf = GgufArchitecture("qwen2", "qwen2", "Qwen2ForCausalLM")
+
     def attention_biases(self) -> tuple[bool, bool]:
         return True, False
 
 
 class Qwen3(_Qwen):
     defaults: ClassVar[JsonObject] = {**_Qwen.defaults, "head_dim": 128}
+    gguf = GgufArchitecture("qwen3", "qwen3", "Qwen3ForCausalLM")
     has_head_norms = True
+
+
+def _gguf_moe_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+    return {
+        "num_experts": settings.count("expert_count"),
+        "num_experts_per_tok": settings.count("expert_used_count"),
+        "moe_intermediate_size": settings.count("expert_feed_forward_length"),
+        "norm_topk_prob": True,
+    }
 
 
 class Qwen3Moe(Qwen3):
@@ -54,6 +67,17 @@ class Qwen3Moe(Qwen3):
         "num_key_value_heads": 4,
         "num_experts_per_tok": 8,
     }
+    gguf = GgufArchitecture(
+        "qwen3moe",
+        "qwen3_moe",
+        "Qwen3MoeForCausalLM",
+        config=_gguf_moe_config,
+        block={
+            **GGUF_BLOCK,
+            "ffn_gate_inp": "mlp.gate",
+            **{f"ffn_{p}_exps": f"mlp.experts.{{}}.{p}_proj" for p in ("gate", "up", "down")},
+        },
+    )
 
     def window(self, index: int) -> int | None:
         return self.sliding_window(index, True) if self.config.flag("use_sliding_window") else None

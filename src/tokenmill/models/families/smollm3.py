@@ -3,8 +3,13 @@
 from typing import ClassVar
 
 from tokenmill.backends.specs import RotarySpec
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.families.llama import Llama
+
+
+def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+    return {"no_rope_layers": [int(layer % 4 != 3) for layer in range(settings.layers)]}
 
 
 class SmolLM3(Llama):
@@ -19,6 +24,9 @@ class SmolLM3(Llama):
         "tie_word_embeddings": True,
         "rope_theta": 2e6,
     }
+    gguf = GgufArchitecture(
+        "smollm3", "smollm3", "SmolLM3ForCausalLM", config=_gguf_config, paired_rotary=True
+    )
 
     def rotary(self, index: int) -> RotarySpec | None:
         if self.config.get("no_rope_layers") is None:

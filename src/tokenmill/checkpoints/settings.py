@@ -1,6 +1,6 @@
-"""Typed reading of a checkpoint's config."""
+"""Typed reading of a config: a model's or an adapter's JSON, or the metadata of a GGUF file."""
 
-import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -9,6 +9,14 @@ from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import CheckpointError
 
 V = TypeVar("V")
+_Scalar = TypeVar("_Scalar", int, float, str, bool)
+
+_NOUNS: Mapping[type, str] = {
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    bool: "true or false",
+}
 
 
 @dataclass(frozen=True)
@@ -16,8 +24,11 @@ class Settings:
     """A null reads as an absent key, and an absent key without a default is an error."""
 
     source: str
+    """What errors begin with, such as the model's name. It may be empty."""
     values: JsonObject
     file: str = "the config"
+    prefix: str = ""
+    """What errors put before a key."""
 
     def with_defaults(self, defaults: JsonObject) -> "Settings":
         """Fills absent keys. A null stays, as it does in Transformers, where it means "off"."""
@@ -29,6 +40,21 @@ class Settings:
     def get(self, key: str, default: Json = None) -> Json:
         value = self.values.get(key)
         return default if value is None else value
+
+    def scalar(self, key: str, kind: type[_Scalar], default: _Scalar | None = None) -> _Scalar:
+        """Any value of this type. An integer passes as a float, and a float must be finite."""
+        return self._checked(key, self.get(key, default), kind)
+
+    def optional(self, key: str, kind: type[_Scalar]) -> _Scalar | None:
+        return None if self.get(key) is None else self.scalar(key, kind)
+
+    def items(self, key: str, kind: type[_Scalar]) -> list[_Scalar]:
+        """A list, which is empty if the key is absent."""
+        values = self.get(key, [])
+        found = [v for v in values if isinstance(v, kind)] if isinstance(values, list) else None
+        if found is None or found != values:
+            raise self.refuse(key, f"a list in which each item is {_NOUNS[kind]}")
+        return found
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
@@ -54,19 +80,13 @@ class Settings:
         return [self._positive(key, value) for value in values]
 
     def integers(self, key: str, length: int | None = None) -> list[int]:
-        values = self.get(key, [])
-        found = [v for v in values if isinstance(v, int)] if isinstance(values, list) else None
-        if found is None or found != values or length not in (None, len(found)):
-            raise self.refuse(
-                key, f"a list of {length} integers" if length else "a list of integers"
-            )
+        found = self.items(key, int)
+        if length not in (None, len(found)):
+            raise self.refuse(key, f"a list of {length} integers")
         return found
 
     def text(self, key: str, default: str | None = None) -> str:
-        value = self.get(key, default)
-        if not isinstance(value, str):
-            raise self.refuse(key, "a string")
-        return value
+        return self.scalar(key, str, default)
 
     def choice(self, key: str, choices: Mapping[str, V], default: str | None = None) -> V:
         value = self.get(key, default)
@@ -75,10 +95,7 @@ class Settings:
         return choices[value]
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self.get(key, default)
-        if not isinstance(value, bool):
-            raise self.refuse(key, "true or false")
-        return value
+        return self.scalar(key, bool, default)
 
     def section(self, key: str) -> "Settings":
         value = self.get(key, {})
@@ -87,19 +104,30 @@ class Settings:
         return replace(self, values=value)
 
     def require(self, key: str, *supported: Json) -> None:
-        """Refuse any other value of a key that changes the arithmetic. The first is the default."""
+        """Refuses any other value of a key that changes results. The first is the default."""
         if self.get(key, supported[0]) not in supported:
             raise self.refuse(key, " or ".join(map(repr, supported)))
 
     def refuse(self, key: str, expected: str) -> CheckpointError:
         found = f"{self.values[key]!r:.80}" if key in self.values else "missing"
-        return CheckpointError(
-            f"{self.source}: {key!r} in {self.file} is {found}; tokenmill needs {expected}"
+        return self.error(
+            f"{self.prefix + key!r} in {self.file} is {found}; tokenmill needs {expected}"
         )
 
+    def error(self, reason: str) -> CheckpointError:
+        return CheckpointError(f"{self.source}: {reason}" if self.source else reason)
+
+    def _checked(self, key: str, value: Json, kind: type[_Scalar]) -> _Scalar:
+        if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+            raise self.refuse(key, "a finite number" if kind is float else _NOUNS[kind])
+        if kind is float and type(value) is int:
+            value = float(value)
+        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+            raise self.refuse(key, _NOUNS[kind])
+        return value
+
     def _positive(self, key: str, value: Json) -> float:
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            raise self.refuse(key, "a number")
-        if not 0 < value < math.inf:
+        number = self._checked(key, value, float)
+        if number <= 0:
             raise self.refuse(key, "a positive number")
-        return float(value)
+        return number

@@ -1,0 +1,95 @@
+"""How a family describes its GGUF files: what llama.cpp's converter did to it, in reverse."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Self, TypeAlias
+
+from tokenmill.checkpoints.settings import Settings
+from tokenmill.config.json import Json, JsonObject
+
+GGUF_BLOCK: Mapping[str, str] = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+"""Transformers' usual module for each of GGUF's standard names in a block."""
+
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+
+
+class GgufSettings(Settings):
+    """The metadata under an architecture's name, by keys without that name."""
+
+    @classmethod
+    def of(cls, metadata: Settings) -> Self:
+        prefix = metadata.text("general.architecture") + "."
+        keys = [key for key in metadata.values if key.startswith(prefix)]
+        values = {key.removeprefix(prefix): metadata.values[key] for key in keys}
+        return cls(metadata.source, values, metadata.file, prefix)
+
+    def get(self, key: str, default: Json = None) -> Json:
+        """GGUF has no null, and converters write a zero in its place."""
+        value = super().get(key, default)
+        return default if value == 0 and value is not False else value
+
+    @property
+    def architecture(self) -> str:
+        return self.prefix.removesuffix(".")
+
+    @property
+    def layers(self) -> int:
+        return self.count("block_count")
+
+    @property
+    def heads(self) -> int:
+        return self.count("attention.head_count")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.count("attention.head_count_kv", self.heads)
+
+    @property
+    def head_dim(self) -> int:
+        return self.count("attention.key_length", self.count("embedding_length") // self.heads)
+
+
+@dataclass(frozen=True)
+class GgufArchitecture:
+    """Translates a GGUF file to Transformers' config keys, tensor names and row order."""
+
+    name: str
+    """The file's `general.architecture`."""
+    model_type: str
+    class_name: str
+    """The Transformers class that generates."""
+    _: KW_ONLY
+    config: Callable[[GgufSettings, JsonObject], JsonObject] = lambda settings, common: {}
+    """Takes the config keys that all architectures get, and returns more keys or new values."""
+    block: Mapping[str, str] = field(default_factory=lambda: GGUF_BLOCK)
+    """The module of each tensor in a block. `{}` stands for an expert's number."""
+    outer: Mapping[str, str] = field(default_factory=lambda: _OUTER)
+    """The module of each tensor outside the blocks."""
+    layers: str = "model.layers"
+    """The module that lists the blocks."""
+    paired_rotary: bool = False
+    """The converter reordered query and key rows so that rotary pairs are neighbours."""
+    shifted_norms: bool = False
+    """The converter added 1 to the norm weights."""
+    only_with: str | None = None
+    """Where two families share `name`: the key that is set only in this one's files."""
+
+    def matches(self, settings: GgufSettings) -> bool:
+        has_key = self.only_with is None or settings.get(self.only_with) is not None
+        return has_key and settings.architecture == self.name
+
+
+GgufLookup: TypeAlias = Callable[[GgufSettings], GgufArchitecture]
+"""Finds the architecture of a file, or raises `CheckpointError`."""

@@ -124,6 +124,7 @@ def hub(tmp_path, monkeypatch):
         for name, value in {
             "HF_ENDPOINT": server.url,
             "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "XDG_CACHE_HOME": str(tmp_path / "own-cache"),
             "HF_TOKEN": "hf_nobody",
             "HF_HUB_OFFLINE": "0",
             "TRANSFORMERS_OFFLINE": "0",

@@ -157,12 +157,46 @@ def test_a_gated_repository_needs_its_token(hub, monkeypatch):
 def test_a_cache_from_another_tool_works_while_the_hub_is_down(hub, tmp_path):
     tensors = write_folder(hub.root / "main")
     open_checkpoint(REPO)
-    shutil.rmtree(tmp_path / "cache/models--owner--model/tokenmill")
+    shutil.rmtree(tmp_path / "own-cache")
     hub.shutdown()
     hub.server_close()
     assert_same_weights(open_checkpoint(REPO), tensors)
     with pytest.raises(CheckpointError, match=r"Cannot download owner/other.*network"):
         open_checkpoint("owner/other")
+
+
+def test_only_the_client_writes_to_its_cache(hub, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    write_folder(hub.root / "main")
+    open_checkpoint(REPO)
+    for name in list(hub.downloads):
+        hf_hub_download(REPO, name, cache_dir=tmp_path / "theirs", endpoint=hub.url)
+    ours, theirs = (
+        {path.relative_to(tmp_path / cache) for path in (tmp_path / cache).rglob("*")}
+        for cache in ("cache", "theirs")
+    )
+    assert ours == theirs
+
+
+def test_a_file_list_that_an_earlier_release_left_is_used_offline(hub, tmp_path, monkeypatch):
+    tensors = write_folder(hub.root / "main")
+    open_checkpoint(REPO)
+    shutil.rmtree(tmp_path / "own-cache")
+    listing = tmp_path / f"cache/models--owner--model/tokenmill/{hub.commit('main')}.json"
+    listing.parent.mkdir()
+    write_json(listing, {"files": hub.downloads})
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert_same_weights(open_checkpoint(REPO), tensors)
+    write_json(listing, {"files": [*hub.downloads, "generation_config.json"]})
+    with pytest.raises(CheckpointError, match=r"generation_config\.json .* not in the cache"):
+        open_checkpoint(REPO)
+
+
+def test_a_branch_that_moves_during_the_listing_opens_as_it_will_next_time(hub):
+    write_folder(hub.root / "main")
+    hub.commit = lambda branch: ("a" if len(hub.requests) < 2 else "b") * 40
+    assert [open_checkpoint(REPO).source.commit for _ in range(2)] == ["b" * 40] * 2
 
 
 def test_the_hub_client_reads_our_cache_and_refreshes_it(hub, tmp_path):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tokenmill.checkpoints.files import not_text
 from tokenmill.errors import TokenmillError
+from tokenmill.files import not_text
 
 _PADDING = " \t\n\u00a0\ufeff\x1a"
 """Byte order marks end up between records when files are concatenated."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenmill.checkpoints.files import decode_text, not_text
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import TokenmillError
+from tokenmill.files import decode_text, not_text
 
 # Byte order marks end up between records when files are concatenated.
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")

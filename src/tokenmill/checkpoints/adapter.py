@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import StoredTensor
-from tokenmill.checkpoints.files import read_object
 from tokenmill.checkpoints.locate import open_source
 from tokenmill.checkpoints.safetensors import read_entries
-from tokenmill.config.json import JsonObject
+from tokenmill.config.json import JsonObject, read_object
 from tokenmill.errors import CheckpointError
 
 _CONFIG = "adapter_config.json"

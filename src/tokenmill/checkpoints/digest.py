@@ -1,4 +1,4 @@
-"""Names a model by the contents of its files, so that every copy of it has the same name."""
+"""Two hashes of a model: a cheap one of its files' metadata, and one of their contents."""
 
 import hashlib
 import json
@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from tokenmill.checkpoints.files import open_file, read_text, remember
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
+from tokenmill.files import cache_folder, open_file, read_text, write_cache
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,18 @@ _SETTLED_NS = 2 * 10**9
 """File times are coarse: a file that changed more recently could change again unnoticed."""
 
 
+def fingerprint(paths: Iterable[Path], config: JsonObject) -> str:
+    """A digest of a config and of its weight files' paths, sizes and modification times."""
+    stats = [(str(path.resolve()), path.stat()) for path in paths]
+    facts = [(place, stat.st_size, stat.st_mtime_ns) for place, stat in stats]
+    return hashlib.sha256(json.dumps([facts, config], sort_keys=True).encode()).hexdigest()
+
+
 def lazy_digest(paths: Iterable[Path], config: JsonObject) -> Callable[[], str]:
-    """Call the result after reading the weights: it fails if the files have changed since now."""
+    """Returns a function that hashes the files' contents, which is the same for every copy.
+
+    Call it after reading the weights: it fails if the files have changed since this call.
+    """
     opened = {path: path.stat() for path in paths}
 
     def digest() -> str:
@@ -34,14 +44,14 @@ def lazy_digest(paths: Iterable[Path], config: JsonObject) -> Callable[[], str]:
 
 
 def _file_digest(path: Path, opened: os.stat_result) -> str:
-    """Remembered by the file's change time among other things, which no copying tool can set."""
+    """The result is cached under the file's metadata, with the ctime, which no tool can set."""
     with open_file(path) as file:
         facts = os.fstat(file.fileno())
         is_settled = time.time_ns() - facts.st_ctime_ns > _SETTLED_NS
-        note = _note(path, facts)
+        cached = _cache_file(path, facts)
         digest = ""
         with suppress(CheckpointError):
-            digest = read_text(note)
+            digest = read_text(cached)
         is_new = not re.fullmatch("[0-9a-f]{64}", digest)
         if is_new:
             if facts.st_size > 2**30:
@@ -50,7 +60,7 @@ def _file_digest(path: Path, opened: os.stat_result) -> str:
         if _version(os.fstat(file.fileno())) != _version(opened):
             raise CheckpointError(f"{path} changed while the model was loading.")
     if is_new and is_settled:
-        remember(note, digest)
+        write_cache(cached, digest)
     return digest
 
 
@@ -58,7 +68,6 @@ def _version(facts: os.stat_result) -> tuple[int, ...]:
     return facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns
 
 
-def _note(path: Path, facts: os.stat_result) -> Path:
+def _cache_file(path: Path, facts: os.stat_result) -> Path:
     stamp = json.dumps([str(path.resolve()), *_version(facts), facts.st_ctime_ns])
-    cache = Path(os.path.expandvars(os.environ.get("XDG_CACHE_HOME") or "~/.cache")).expanduser()
-    return cache / "tokenmill" / "digests" / hashlib.sha256(stamp.encode()).hexdigest()
+    return cache_folder("digests") / hashlib.sha256(stamp.encode()).hexdigest()

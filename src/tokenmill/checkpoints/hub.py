@@ -1,9 +1,9 @@
 """The Hugging Face Hub, through its shared cache.
 
-Importing `huggingface_hub`'s client takes longer than loading a small model, so this module
-reads the cache by its documented layout and imports the client only to download. A commit's file
-list is kept beside the snapshot: it tells a file that the repository lacks from one that an
-interrupted download left out.
+Importing `huggingface_hub`'s client takes longer than loading a small model, so this module reads
+that cache by its documented layout. Only the client writes to it, and is imported only then. A
+commit's file list is kept in tokenmill's own cache: it tells a file that the repository lacks from
+one that an interrupted download left out.
 """
 
 import json
@@ -15,9 +15,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenmill.checkpoints.files import read_object, read_text, remember
 from tokenmill.checkpoints.source import Source, is_inside, is_offline, open_folder
+from tokenmill.config.json import read_object
 from tokenmill.errors import CheckpointError
+from tokenmill.files import cache_folder, read_text, write_cache
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +71,11 @@ def _cached_commit(repo: str, revision: str) -> str | None:
 
 
 def _cached_listing(repo: str, commit: str) -> frozenset[str]:
-    for writer in ("tokenmill", "trees"):  # `hf download` writes the second.
+    # `hf download` writes its lists to `trees`, and tokenmill 0.1.0 wrote to `tokenmill`.
+    shared = [_storage(repo) / writer / f"{commit}.json" for writer in ("tokenmill", "trees")]
+    for path in (_listing_file(repo, commit), *shared):
         with suppress(CheckpointError):
-            files = read_object(_storage(repo) / writer / f"{commit}.json").get("files")
+            files = read_object(path).get("files")
             if isinstance(files, dict | list):
                 return frozenset(map(str, files))
     return frozenset()
@@ -82,16 +85,18 @@ def _ask_hub(repo: str, revision: str) -> Snapshot:
     with _explained(repo, revision):
         from huggingface_hub import HfApi
 
-        info = HfApi(_endpoint()).model_info(
-            repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS
-        )
+        api = HfApi(_endpoint())
+        info = api.model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
     commit = info.sha or ""
     if not _COMMIT.fullmatch(commit):
         raise CheckpointError(f"The hub named no commit for {repo}. Check HF_ENDPOINT.")
     files = sorted(file.rfilename for file in info.siblings or () if is_inside(file.rfilename))
-    remember(_storage(repo) / "tokenmill" / f"{commit}.json", json.dumps({"files": files}))
-    if revision != commit:
-        remember(_storage(repo) / "refs" / revision, commit)
+    write_cache(_listing_file(repo, commit), json.dumps({"files": files}))
+    # This makes the client record the branch's commit. It comes second, as it has no timeout.
+    with _explained(repo, revision):
+        recorded = api.resolve_revision(repo, revision=revision, cache_dir=_cache()).resolved
+    if recorded != commit:  # The branch has just moved, and workers will follow the record.
+        return _ask_hub(repo, recorded)
     return Snapshot(repo, commit, frozenset(files))
 
 
@@ -138,6 +143,10 @@ def _cache() -> Path:
     home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expandvars(cache)).expanduser().absolute()
+
+
+def _listing_file(repo: str, commit: str) -> Path:
+    return cache_folder("listings") / _storage(repo).name / f"{commit}.json"
 
 
 def _storage(repo: str) -> Path:

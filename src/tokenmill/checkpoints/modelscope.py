@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenmill.checkpoints.files import read_object, remember
 from tokenmill.checkpoints.source import is_inside, is_offline
+from tokenmill.config.json import read_object
 from tokenmill.errors import CheckpointError
+from tokenmill.files import write_cache
 
 if TYPE_CHECKING:
     from modelscope_hub import HubApi
@@ -61,7 +62,7 @@ def open_modelscope(repo: str, revision: str | None) -> Snapshot:
         for file in listed:
             if not file.is_dir and is_inside(file.path):
                 files[file.path] = file.size, file.sha256 or ""
-        remember(folder / _LISTING, json.dumps(files))
+        write_cache(folder / _LISTING, json.dumps(files))
     return Snapshot(repo, revision, folder, files)
 
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
-from tokenmill.checkpoints.files import parse_json, read_text
 from tokenmill.checkpoints.safetensors import read_entries
 from tokenmill.checkpoints.source import Source, read_optional
-from tokenmill.config.json import JsonObject
+from tokenmill.config.json import JsonObject, parse_json
 from tokenmill.errors import CheckpointError
+from tokenmill.files import read_text
 
 _LIST = "modules.json"
 _PACKAGE = "sentence_transformers."

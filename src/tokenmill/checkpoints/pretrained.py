@@ -5,8 +5,7 @@ from typing import TypeAlias
 
 from tokenmill.checkpoints import dummy
 from tokenmill.checkpoints.checkpoint import Checkpoint, TextAssets
-from tokenmill.checkpoints.digest import lazy_digest
-from tokenmill.checkpoints.files import fingerprint
+from tokenmill.checkpoints.digest import fingerprint, lazy_digest
 from tokenmill.checkpoints.quantized.methods import Presenter, quantized_presenter
 from tokenmill.checkpoints.safetensors import Entry, read_entries
 from tokenmill.checkpoints.source import Source, is_inside, read_optional

@@ -20,15 +20,10 @@ from tokenmill.checkpoints.checkpoint import (
     StoredTensor,
     float_format,
 )
-from tokenmill.checkpoints.files import (
-    check_numbers,
-    open_file,
-    parse_object,
-    read_range,
-    truncated,
-)
-from tokenmill.config.json import Json
+from tokenmill.checkpoints.weight_files import check_numbers, read_range, truncated
+from tokenmill.config.json import Json, parse_object
 from tokenmill.errors import CheckpointError
+from tokenmill.files import open_file
 
 _LARGEST_HEADER = 100_000_000
 _MOST_DIMENSIONS = 8

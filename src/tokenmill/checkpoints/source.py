@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from tokenmill.checkpoints.files import read_object
-from tokenmill.config.json import JsonObject
+from tokenmill.config.json import JsonObject, read_object
 from tokenmill.errors import CheckpointError
 
 

@@ -7,10 +7,10 @@ from tokenizers import AddedToken, Tokenizer
 from tokenizers.normalizers import BertNormalizer
 
 from tokenmill.checkpoints.checkpoint import TextAssets
-from tokenmill.checkpoints.files import read_object, read_text
 from tokenmill.checkpoints.source import Source
-from tokenmill.config.json import Json, JsonObject
+from tokenmill.config.json import Json, JsonObject, read_object
 from tokenmill.errors import CheckpointError
+from tokenmill.files import read_text
 
 _FILES = (
     "tokenizer.json",

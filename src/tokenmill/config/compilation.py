@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tokenmill.config.fields import check_section, read_section
 from tokenmill.errors import ConfigError
+from tokenmill.files import option_path
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +76,7 @@ class CompilationConfig:
 
     def __post_init__(self) -> None:
         check_section(self, "compilation_config")
+        option_path("compilation_config: cache_dir", self.cache_dir or "")
         _read_mode(self.mode)
         _read_graph_mode(self.cudagraph_mode)
         for name in ("compile_sizes", "compile_ranges_endpoints", CAPTURE_SIZES):

@@ -25,8 +25,10 @@ from tokenmill.connectors.entry import Key
 from tokenmill.connectors.interface import Connector
 from tokenmill.connectors.store import OPTION, StoreSettings
 from tokenmill.errors import ConfigError
+from tokenmill.files import atomic_write, option_path
 
 FOLDER = "tokenmill-kv"
+_TEMPORARY = "draft"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.kv")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _KEPT = 0.9
@@ -42,8 +44,9 @@ class DiskSettings(StoreSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("max_bytes")
-        if not self.path or "\0" in self.path:
+        if not self.path:
             raise ConfigError(f"{OPTION}: the disk connector needs path, a folder for its cache")
+        option_path(f"{OPTION}: path", self.path)
 
 
 def disk_connector(config: KVTransferConfig) -> Connector:
@@ -65,8 +68,8 @@ class DiskStore:
             self._folder = Path(settings.path).expanduser().absolute() / FOLDER
             if writes:
                 os.close(self._open_usage())
-        except (OSError, RuntimeError) as error:  # the latter for an unknown `~user`
-            if getattr(error, "errno", None) not in _DISK_FULL:
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
                 raise ConfigError(f"{OPTION}: cannot write to {settings.path}: {error}") from error
 
     @property
@@ -130,8 +133,7 @@ class DiskStore:
             os.close(usage)
 
     def _add(self, usage: int, path: Path, entry: bytes, used_at: int) -> None:
-        draft = self._folder / "draft"
-        draft.unlink(missing_ok=True)
+        (self._folder / _TEMPORARY).unlink(missing_ok=True)
         count = _read_count(usage) if self._has_counted else None
         if count is None:
             count, self._has_counted = self._evict(self._max_bytes), True
@@ -139,14 +141,10 @@ class DiskStore:
             count = self._evict(min(int(self._max_bytes * _KEPT), self._max_bytes - len(entry)))
         # Counted before it is written, so that a kill leaves the count too high and not too low.
         _write_count(usage, count + max(0, len(entry) - _size(path)))
-        try:
-            with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
-                file.write(entry)
-            os.utime(draft, ns=(used_at, used_at))
-            draft.replace(path)
-        except OSError:
-            draft.unlink(missing_ok=True)
-            raise
+        with atomic_write(path, _TEMPORARY, 0o600) as file:
+            file.write(entry)
+            file.flush()
+            os.utime(file.fileno(), ns=(used_at, used_at))
 
     def _evict(self, target: int) -> int:
         """Remove the least recently used entries until `target` bytes hold the rest, and count."""

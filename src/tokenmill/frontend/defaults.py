@@ -1,15 +1,14 @@
 """What the operator and the model's files decide for requests that do not say."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.checkpoints.checkpoint import TextAssets
-from tokenmill.checkpoints.files import read_object, read_text
 from tokenmill.config.args import EngineArgs
+from tokenmill.config.json import read_object
 from tokenmill.errors import ConfigError, InvalidRequestError
+from tokenmill.files import option_path, read_text
 from tokenmill.frontend.types.sampling_params import SamplingParams
 
 _FIELD_OF_KEY = {
@@ -68,8 +67,10 @@ def with_chat_template(text: TextAssets, option: str | None) -> TextAssets:
     try:
         source = text.chat_templates.get(option, option)
         if "{{" not in source and "{%" not in source:
-            source = read_text(_path(option))
+            source = read_text(option_path("chat_template", option))
         compile_template(source)
+    except ConfigError:
+        raise
     except ValueError as error:
         raise ConfigError(f"chat_template: {error}") from None
     templates = {**text.chat_templates, "default": source, "tool_use": source}
@@ -81,13 +82,8 @@ def _generation_config(option: str, model_file: Mapping[str, object]) -> Mapping
         return model_file
     if option == "vllm":
         return {}
-    path = _path(option)
+    path = option_path("generation_config", option)
     try:
         return read_object(path / "generation_config.json" if path.is_dir() else path)
     except (OSError, ValueError) as error:
         raise ConfigError(f"generation_config: {error}") from None
-
-
-def _path(option: str) -> Path:
-    # Unlike pathlib's, this does not raise on an unknown user.
-    return Path(os.path.expanduser(option))  # noqa: PTH111

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from tokenmill.checkpoints.files import open_file, truncated
 from tokenmill.checkpoints.gguf.blocks import BlockType, block_type
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.checkpoints.weight_files import truncated
 from tokenmill.errors import CheckpointError
+from tokenmill.files import open_file
 
 Value: TypeAlias = int | float | str | list[int] | list[float] | list[str]
 

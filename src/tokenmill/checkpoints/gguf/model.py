@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.checkpoints.digest import lazy_digest
-from tokenmill.checkpoints.files import fingerprint
+from tokenmill.checkpoints.digest import fingerprint, lazy_digest
 from tokenmill.checkpoints.gguf.architecture import GgufLookup, GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
 from tokenmill.checkpoints.gguf.header import Entry, read_header

@@ -17,9 +17,9 @@ from tokenmill.checkpoints.checkpoint import (
     StoredTensor,
     WeightFormat,
 )
-from tokenmill.checkpoints.files import check_numbers, read_range
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.gguf.header import Entry
+from tokenmill.checkpoints.weight_files import check_numbers, read_range
 from tokenmill.errors import CheckpointError
 
 _NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(\w+)\.(weight|bias)", re.ASCII)

@@ -2,13 +2,13 @@
 
 import logging
 import os
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
 from tokenmill.errors import ConfigError
+from tokenmill.files import atomic_write, cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +17,7 @@ _T = TypeVar("_T")
 
 class Store:
     def __init__(self, cache_dir: str | None) -> None:
-        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        self.folder = Path(cache_dir or Path(caches, "tokenmill", "compiled")).expanduser()
+        self.folder = Path(cache_dir).expanduser() if cache_dir else cache_folder("compiled")
         if cache_dir and self.folder.exists() and not self.folder.is_dir():
             raise ConfigError(f"compilation_config: cache_dir {cache_dir!r} is not a folder")
         self._has_warned = False
@@ -42,13 +41,13 @@ class Store:
         """A cache that cannot be written costs only time, so that is a warning."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                draft = Path(scratch, "entry")
-                with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
-                    archive.comment = key.encode()
-                    for file in files:
-                        archive.write(file, file.relative_to(root))
-                draft.replace(self._path(key))
+            with (
+                atomic_write(self._path(key)) as entry,
+                zipfile.ZipFile(entry, "w", zipfile.ZIP_DEFLATED) as archive,
+            ):
+                archive.comment = key.encode()
+                for file in files:
+                    archive.write(file, file.relative_to(root))
         except OSError as error:
             if not self._has_warned:
                 logger.warning("Compiled code cannot be kept in %s: %s", self.folder, error)

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
+        FunctionCall,
         Logprob,
         PoolingRequestOutput,
         RequestOutput,
         ScoringOutput,
         ScoringRequestOutput,
+        ToolCall,
     )
     from tokenmill.frontend.types.pooling_params import PoolingParams
     from tokenmill.frontend.types.prompts import ChatPrompt, PromptType, TextPrompt, TokensPrompt
@@ -42,6 +44,8 @@ else:
         "frontend.text.tokenizer": ("Tokenizer",),
         "frontend.types.outputs": (
             "CompletionOutput",
+            "FunctionCall",
+            "ToolCall",
             "Logprob",
             "RequestOutput",
             "EmbeddingOutput",
@@ -80,6 +84,7 @@ __all__ = [
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineArgs",
+    "FunctionCall",
     "KVTransferConfig",
     "LoRARequest",
     "Logprob",
@@ -97,5 +102,6 @@ __all__ = [
     "TextPrompt",
     "Tokenizer",
     "TokensPrompt",
+    "ToolCall",
     "__version__",
 ]

@@ -4,20 +4,24 @@ from tokenmill.frontend.types.outputs import (
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
+    FunctionCall,
     Logprob,
     PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
+    ToolCall,
 )
 
 __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "FunctionCall",
     "Logprob",
     "PoolingRequestOutput",
     "RequestOutput",
     "ScoringOutput",
     "ScoringRequestOutput",
+    "ToolCall",
 ]

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.support.server import running_server
+from tests.support.server import running_server, scripted
 from tokenmill.cli.main import main
 
 GREEDY = ["--temperature", "0", "--max-tokens", "6"]
@@ -46,6 +46,15 @@ def test_reasoning_stays_out_of_standard_output(server, capsys):
     out, err = capsys.readouterr()
     assert out == "Four.\n"
     assert err.startswith("Hm.")
+
+
+def test_a_local_model_keeps_reasoning_out_of_standard_output(server, tiny_model, capsys):
+    template = "{# <think> #}{{ messages[0].content }}"
+    with scripted(server.llm.tokenizer, "<think>Hm.</think>Four."):
+        main(["chat", tiny_model, "--chat-template", template, "-q", "2 + 2?"])
+    out, err = capsys.readouterr()
+    assert out == "Four.\n"
+    assert "Hm.[" in err
 
 
 def test_a_refusal_ends_a_script_but_not_a_dialogue(server, target, capsys, monkeypatch):

@@ -8,12 +8,14 @@ import json
 import socket
 import threading
 import time
+from unittest import mock
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill import AsyncLLM
 from tokenmill.engine.core import EngineCore
+from tokenmill.frontend.generate.constraints import ConstraintBuilder
 from tokenmill.grammar.constraint import mask_of
 from tokenmill.server.options import ServerOptions
 from tokenmill.server.process.listener import claim_port, open_port
@@ -86,6 +88,16 @@ class RunningServer:
             yield
         finally:
             del self.llm.prepare
+
+
+def scripted(tokenizer, text):
+    """Within the block, every model says `text` and stops, in place of following any grammar."""
+    token_ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+
+    def build(builder, *_):
+        return _Script(token_ids, builder._vocab_size)
+
+    return mock.patch.object(ConstraintBuilder, "build", build)
 
 
 class _Script:

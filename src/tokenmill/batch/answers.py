@@ -6,9 +6,9 @@ from typing import TypeAlias, TypeVar
 from pydantic import BaseModel
 
 from tokenmill.batch.requests import Call
+from tokenmill.server.apis.chat.job import ChatJob
 from tokenmill.server.apis.chat.route import ChatWriter
 from tokenmill.server.apis.chat.schema import ChatCompletion, ChatRequest
-from tokenmill.server.apis.chat.turn import ChatTurn
 from tokenmill.server.apis.common.served import ServedModel
 from tokenmill.server.apis.completions.route import CompletionJob
 from tokenmill.server.apis.completions.schema import Completion, CompletionRequest
@@ -42,7 +42,7 @@ def _route(schema: type[_Body], handler: Callable[[ServedModel, _Body], _Reply])
 
 
 async def _chat(served: ServedModel, body: ChatRequest) -> ChatCompletion:
-    return await ChatWriter(served, body, await ChatTurn.prepare(served, body)).whole()
+    return await ChatWriter(served, body, await ChatJob.prepare(served, body)).whole()
 
 
 async def _complete(served: ServedModel, body: CompletionRequest) -> Completion:

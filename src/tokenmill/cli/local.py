@@ -6,9 +6,6 @@ from contextlib import aclosing
 from tokenmill.cli.speaker import Question, Show
 from tokenmill.config.args import EngineArgs
 from tokenmill.frontend.async_llm import AsyncLLM
-from tokenmill.frontend.chat.parsers.events import Content, Reasoning
-from tokenmill.frontend.chat.parsers.reply import ReplyParser
-from tokenmill.frontend.chat.plan import ReplyFormat
 from tokenmill.frontend.types.prompts import ChatPrompt
 from tokenmill.frontend.types.sampling_params import RequestOutputKind
 
@@ -16,7 +13,6 @@ from tokenmill.frontend.types.sampling_params import RequestOutputKind
 class LocalModel:
     def __init__(self, args: EngineArgs) -> None:
         self._llm = AsyncLLM.from_engine_args(args)
-        self._plan = ReplyFormat(self._llm.checkpoint).plan(())
 
     def reply(self, question: Question, show: Show) -> int:
         prompt, max_tokens = question.prompt, question.max_tokens
@@ -27,22 +23,16 @@ class LocalModel:
             params.temperature = question.temperature
 
         async def stream() -> int:
-            if isinstance(prompt, str):
-                request, parser = await self._llm.prepare(prompt, params), ReplyParser()
-            else:
-                markers = self._plan.marker_token_ids
-                request = await self._llm.prepare(
-                    ChatPrompt(prompt), params, shown_token_ids=markers
-                )
-                parser = self._plan.parser(request.prompt_token_ids)
             count = 0
-            async with aclosing(self._llm.stream(request)) as outputs:
+            given = prompt if isinstance(prompt, str) else ChatPrompt(prompt)
+            async with aclosing(self._llm.generate(given, params)) as outputs:
                 async for output in outputs:
                     for choice in output.outputs:
                         count += len(choice.token_ids)
-                        for event in parser.feed(choice.text, last=choice.finished()):
-                            if isinstance(event, Content | Reasoning):
-                                show(event.text, isinstance(event, Reasoning))
+                        if choice.reasoning:
+                            show(choice.reasoning, True)
+                        if text := choice.text if choice.content is None else choice.content:
+                            show(text, False)
             return count
 
         return asyncio.run(stream())

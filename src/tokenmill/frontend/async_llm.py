@@ -32,7 +32,7 @@ from tokenmill.frontend.runtime.admission import Capacity, Places, Ticket
 from tokenmill.frontend.runtime.engine_thread import EngineThread
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Activity, Arrival
-from tokenmill.frontend.types.batches import as_batch
+from tokenmill.frontend.types.arguments import as_batch
 from tokenmill.frontend.types.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
@@ -127,8 +127,7 @@ class AsyncLLM(LoadedModel):
         Every `InvalidRequestError` and `OverloadedError` comes from here, before a server has
         sent its status line. The result keeps its place in the queue until it has been streamed
         or is dropped. `add_special_tokens` is by default true for text and false for a chat.
-        `shown_token_ids` are special tokens that stay in the text despite `skip_special_tokens`,
-        such as the markers that a parser looks for.
+        `shown_token_ids` are special tokens that stay in the text despite `skip_special_tokens`.
         """
         self._thread.check()
         self.check_generates()
@@ -280,7 +279,8 @@ class AsyncLLM(LoadedModel):
         """The ids that `prepare` would make of `prompt`, however many, off the event loop."""
         special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
         if not isinstance(prompt, str):
-            prompt = await asyncio.to_thread(self.tokenizer.render_chat, prompt)
+            turn = await asyncio.to_thread(self._preparer.turns.plan, prompt, None)
+            prompt = await asyncio.to_thread(self.tokenizer.render_chat, turn.prompt)
         threads = _long_texts if len(prompt) > _LONG_TEXT else None
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(threads, self.tokenizer.encode, prompt, special)

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self, TypeAlias, overload
+from typing import Literal, Self, TypeAlias, overload
 
 from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
@@ -13,7 +13,7 @@ from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.progress import progress_bar
 from tokenmill.frontend.runtime.router import Router
-from tokenmill.frontend.types.batches import as_batch, check_one_per_prompt, naming, per_prompt
+from tokenmill.frontend.types.arguments import as_batch, check_one_per_prompt, naming, per_prompt
 from tokenmill.frontend.types.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
@@ -37,7 +37,7 @@ class LLM(LoadedModel):
     @keywords_of(EngineArgs)
     def __init__(self, args: EngineArgs) -> None:
         self._router = Router(self._load(args))
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._needs_reset = False
         self._close_engine = weakref.finalize(self, self._router.engine.close)
         self._close_engine.atexit = False  # A daemon thread may still be in a step then.
@@ -113,8 +113,15 @@ class LLM(LoadedModel):
         documents: Sequence[Mapping[str, object]] | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
         priority: Sequence[int] | None = None,
+        tool_choice: Literal["none", "auto", "required"] | Mapping[str, object] | None = None,
+        parallel_tool_calls: bool | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or a list of them, through the chat template."""
+        """`generate` for one conversation or a list of them; see `ChatPrompt` for the options.
+
+        Each reply is also parsed into `content`, `reasoning` and `tool_calls`.
+        """
         prompts = [
             ChatPrompt(
                 conversation,
@@ -124,6 +131,10 @@ class LLM(LoadedModel):
                 continue_final_message=continue_final_message,
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                tool_call_parser=tool_call_parser,
+                reasoning_parser=reasoning_parser,
             )
             for conversation in _as_conversations(messages)
         ]
@@ -179,20 +190,20 @@ class LLM(LoadedModel):
 
     def stats(self) -> EngineStats:
         """Counts of cache blocks and preemptions."""
-        with self._turn:
+        with self._lock:
             self._recover()
             return self._router.engine.stats()
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix, as a benchmark does between runs."""
-        with self._turn:
+        with self._lock:
             self._check_open()
             self._router.reset()
         return True
 
     def close(self) -> None:
         """Free the weights, the cache and the threads. Dropping the object does the same."""
-        with self._turn:
+        with self._lock:
             self._close_engine()
 
     def __enter__(self) -> Self:
@@ -214,7 +225,7 @@ class LLM(LoadedModel):
         router, engine = self._router, self._router.engine
         pools = self.model_config.task != "generate"  # Then one job holds all the texts.
         total = sum(len(job.parts) for job in jobs) if pools else len(jobs)
-        with self._turn, progress_bar(total, enabled=show_progress) as advance:
+        with self._lock, progress_bar(total, enabled=show_progress) as advance:
             self._check_open()
             self._recover()
             self._needs_reset = True

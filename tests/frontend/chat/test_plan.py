@@ -6,10 +6,10 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from tests.support.constraints import accepts, builder, checkpoint, encode, random_reply
+from tests.support.replies import join_events
 from tokenmill import LLM, SamplingParams
-from tokenmill.errors import ConfigError, InvalidRequestError
+from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.history import reads_tools
-from tokenmill.frontend.chat.parsers.events import join_events
 from tokenmill.frontend.chat.parsers.formats import tool_format
 from tokenmill.frontend.chat.plan import NamedTool, ReplyFormat
 from tokenmill.frontend.types.structured import StructuredOutputsParams
@@ -180,13 +180,6 @@ def test_refusals(offered, choice, param, cause):
     with pytest.raises(InvalidRequestError, match=cause) as refusal:
         reply_format("hermes").plan([USER], offered, choice)
     assert refusal.value.param == param
-
-
-def test_an_unknown_parser_is_refused_with_the_known_ones():
-    with pytest.raises(ConfigError, match=r"tool_call_parser .*hermes.*'x'"):
-        ReplyFormat(checkpoint(), tool_call_parser="x")
-    with pytest.raises(ConfigError, match=r"reasoning_parser .*qwen3.*'x'"):
-        ReplyFormat(checkpoint(), reasoning_parser="x")
 
 
 def test_a_template_with_an_unknown_format_can_still_be_forced():

@@ -5,9 +5,10 @@ import reprlib
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from tokenmill.config.json import Json
 from tokenmill.errors import InvalidRequestError
 
-Record: TypeAlias = dict[str, object]
+Record: TypeAlias = dict[str, Json]
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_KEY_BY_PART_TYPE = {
@@ -18,7 +19,7 @@ _TEXT_KEY_BY_PART_TYPE = {
 }
 
 
-def plain(value: object, param: str) -> object:
+def plain(value: object, param: str) -> Json:
     """A copy made of JSON's types only, so that a template can call no method of the caller's."""
     if value is None or isinstance(value, str | int | float):
         return value
@@ -35,7 +36,10 @@ def plain(value: object, param: str) -> object:
 
 def records(value: object, param: str) -> list[Record]:
     """A plain copy of a list of objects."""
-    items = plain(value, param)
+    try:
+        items = plain(value, param)
+    except RecursionError:
+        raise InvalidRequestError(f"{param} is nested too deeply", param) from None
     if isinstance(items, list) and all(isinstance(item, dict) for item in items):
         return items
     raise InvalidRequestError(
@@ -58,7 +62,7 @@ def template_messages(messages: object, *, knows_developer: bool) -> list[Record
 
 
 def _message(given: Record, where: str) -> Record:
-    message = {key: value for key, value in given.items() if value is not None}
+    message: Record = {key: value for key, value in given.items() if value is not None}
     role = message.get("role")
     if not isinstance(role, str) or not role:
         raise _refusal(f"{where} needs a role")
@@ -104,7 +108,7 @@ def _part(part: object, where: str) -> str:
     return text
 
 
-def _tool_call(call: object, where: str) -> object:
+def _tool_call(call: Json, where: str) -> Json:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise _refusal(f"{where} must be an object with a function")

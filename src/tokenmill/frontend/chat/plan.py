@@ -1,7 +1,7 @@
 """From a chat request's tools and response format to its prompt, its grammar and its parser."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.json import JsonObject
-from tokenmill.errors import ConfigError, InvalidRequestError
+from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat import history
 from tokenmill.frontend.chat.parsers.formats import TOOL_FORMATS, tool_format
 from tokenmill.frontend.chat.parsers.reply import CallSyntax, ReplyParser
@@ -23,8 +23,6 @@ from tokenmill.frontend.types.reasoning import (
 from tokenmill.frontend.types.structured import StructuredOutputsParams, check_size, lark_expression
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import LarkWriter, one_of
-
-__all__ = ["NamedTool", "ReplyFormat", "ReplyPlan", "ToolChoice", "check_parser_names"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class ReplyPlan:
     structured_outputs: StructuredOutputsParams | None
     """For the sampling parameters, in place of the response format."""
     marker_token_ids: frozenset[int]
-    """Special tokens that the parser must see, so detokenizing may not skip them."""
+    """Special tokens that the parser must see."""
     _syntax: CallSyntax | None
     _reasoning: ReasoningFormat | None
     _tokenizer: Tokenizer
@@ -59,13 +57,14 @@ class ReplyPlan:
         return ReplyParser(self._syntax, self._reasoning, stage)
 
 
-def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+def unknown_parsers(tool_calls: str | None, reasoning: str | None) -> Iterator[tuple[str, str]]:
+    """Yield (option, complaint) for each of the two parsers' names that is not known."""
     for option, name, known in (
-        ("tool_call_parser", tool_call_parser, TOOL_FORMATS),
-        ("reasoning_parser", reasoning_parser, REASONING_FORMATS),
+        ("tool_call_parser", tool_calls, TOOL_FORMATS),
+        ("reasoning_parser", reasoning, REASONING_FORMATS),
     ):
-        if name and name not in known:
-            raise ConfigError(f"{option} must be one of {', '.join(known)}, got {name!r}")
+        if name not in (None, "", *known):
+            yield option, f"{option} must be one of {', '.join(known)}, got {name!r}"
 
 
 class ReplyFormat:
@@ -75,11 +74,14 @@ class ReplyFormat:
         self,
         checkpoint: Checkpoint,
         *,
+        chat_template: str | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        check_parser_names(tool_call_parser, reasoning_parser)
+        """The parsers' names must be known. `chat_template` is as in a `ChatPrompt`."""
         templates = checkpoint.text.chat_templates
+        if chat_template:
+            templates = {"default": templates.get(chat_template, chat_template)}
         default = templates.get("default", "")
         self._template = templates.get("tool_use", default)
         self._tokenizer = checkpoint.text.tokenizer
@@ -117,7 +119,7 @@ class ReplyFormat:
             structured = replace(structured, reasoning_parser=name)
         return ReplyPlan(
             self._messages(messages, tools if offered else None),
-            tools if tools and self._reads_tools else None,
+            tools if tools and self.reads_tools else None,
             structured,
             frozenset(self._special_tokens[m] for m in markers if m in self._special_tokens),
             syntax,
@@ -133,10 +135,11 @@ class ReplyFormat:
             complaint = f"names {choice.name!r}, which is not among the tools"
         elif choice == "required" and not tools:
             complaint = "'required' needs tools"
-        elif choice == "auto" and tools and self._reads_tools and self._known_format is None:
+        elif choice == "auto" and tools and self.reads_tools and self._known_format is None:
             complaint = (
                 "'auto' needs the model's tool call format, and that of its chat template is "
-                "unknown: use 'required' or a named function, or serve with --tool-call-parser"
+                "unknown: use 'required' or a named function, or set tool_call_parser "
+                "(--tool-call-parser)"
             )
         else:
             return {} if choice == "none" else tools
@@ -183,19 +186,19 @@ class ReplyFormat:
     ) -> Sequence[JsonObject]:
         if not tools and not any(m.get("tool_calls") or m.get("role") == "tool" for m in messages):
             return messages
-        if self._reads_tools and "tool_calls" in self._template:
+        if self.reads_tools and "tool_calls" in self._template:
             if self._format.one_call_per_turn:
                 messages = history.with_calls_as_text(messages, self._format, at_least=2)
             messages = history.with_readable_arguments(messages)
             return history.with_accepted_ids(messages, self._format)
         messages = history.with_calls_as_text(messages, self._format)
-        if self._reads_tools:
+        if self.reads_tools:
             return messages
         messages = history.with_results_as_text(messages)
         return history.with_description(messages, tools, self._format) if tools else messages
 
     @functools.cached_property
-    def _reads_tools(self) -> bool:
+    def reads_tools(self) -> bool:
         return history.reads_tools(self._template)
 
     @functools.cached_property
@@ -212,5 +215,5 @@ def _expression(response_format: StructuredOutputsParams) -> str:
     try:
         return lark_expression(response_format)
     except ConstraintError as error:
-        message = f"response_format cannot be enforced: {error}"
-        raise InvalidRequestError(message, "response_format") from error
+        message = f"structured_outputs cannot be enforced: {error}"
+        raise InvalidRequestError(message, "structured_outputs") from error

@@ -24,6 +24,8 @@ _END_MARK = "TOKENMILL_END_OF_FINAL_MESSAGE "
 
 def render_chat(source: str, chat: ChatPrompt, special_tokens: Mapping[str, str]) -> str:
     """The prompt text for `chat`, with every special token that the model expects, BOS included."""
+    for name in chat.reply_options():
+        raise InvalidRequestError(f"{name} applies only to generating a reply", name)
     try:
         variables = _variables(source, chat)
     except RecursionError:

@@ -24,7 +24,7 @@ class Choice:
 
     def __init__(self, index: int, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         self.index = index
-        self.sequence, self.constraint, self._text = request.choices[index]
+        self.sequence, self.constraint, self._text, self._reader = request.choices[index]
         self.finish_reason: FinishReason | None = None
         self.moved = False
         """Whether anything has happened since the last `take`."""
@@ -55,6 +55,8 @@ class Choice:
                     continue
             if self._text is None:
                 continue
+            if self._reader is not None:
+                self._reader.note(token_id, self._text.length)
             text, stop = self._text.push(token_id, may_stop=self.length > self.sequence.min_tokens)
             self._pieces.append(text)
             if stop is not None:
@@ -89,7 +91,7 @@ class Choice:
             self._pieces, self._token_ids, self._logprobs = [], [], []
         else:
             self._pieces, token_ids, logprobs = [text], token_ids.copy(), logprobs.copy()
-        return CompletionOutput(
+        output = CompletionOutput(
             self.index,
             text,
             token_ids,
@@ -98,6 +100,9 @@ class Choice:
             self.finish_reason,
             self._stop_reason,
         )
+        if self._reader is not None:
+            self._reader.read(output, delta=delta)
+        return output
 
 
 class Generation:

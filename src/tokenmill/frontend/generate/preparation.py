@@ -14,13 +14,16 @@ from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.chat.reader import ReplyReader
+from tokenmill.frontend.chat.turn import ChatTurn, TurnPlanner
 from tokenmill.frontend.generate.completeness import CompletenessCheck
 from tokenmill.frontend.generate.constraints import ConstraintBuilder
 from tokenmill.frontend.generate.reply_text import ReplyText
 from tokenmill.frontend.runtime.admission import Ticket
 from tokenmill.frontend.text.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
-from tokenmill.frontend.types.prompts import checked_token_ids
+from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.prompts import ChatPrompt, checked_token_ids
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.grammar.constraint import TokenConstraint
 from tokenmill.lora.request import LoRARequest
@@ -49,6 +52,8 @@ class PreparedChoice(NamedTuple):
     constraint: TokenConstraint | None
     text: ReplyText | None
     """None if `detokenize` is off."""
+    reader: ReplyReader | None = None
+    """For a chat that has text."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +91,7 @@ class RequestPreparer:
             id_ for id_ in checkpoint.eos_token_ids if 0 <= id_ < self._vocab_size
         )
         self._tokenizer = tokenizer
+        self.turns = TurnPlanner(checkpoint)
         self._encoder = PromptEncoder(tokenizer, config.model)
         self._constraints = ConstraintBuilder(checkpoint, self._vocab_size)
         self._seeds = (
@@ -126,6 +132,12 @@ class RequestPreparer:
         lora: ChosenAdapter = _BASE_MODEL,
     ) -> PreparedRequest:
         """`params` is a snapshot. Raises `InvalidRequestError`, and queues nothing."""
+        turn, grammar_field = None, "structured_outputs" if params.structured_outputs else "tools"
+        if isinstance(prompt, ChatPrompt):
+            turn = self.turns.plan(prompt, params.structured_outputs)
+            prompt, shown_token_ids = turn.prompt, turn.shown_token_ids.union(shown_token_ids)
+            if turn.structured_outputs is not params.structured_outputs:
+                params = dataclasses.replace(params, structured_outputs=turn.structured_outputs)
         encoded = self._encoder.encode(
             prompt, add_special_tokens=add_special_tokens, keep_last=self._tokens_to_keep(params)
         )
@@ -146,7 +158,8 @@ class RequestPreparer:
             adapter=lora.adapter,
         )
         sequences = [first, *(self._sibling(first, index) for index in range(1, params.n))]
-        choices = [self._choice(sequence, params, shown_token_ids) for sequence in sequences]
+        with field_names(structured_outputs=grammar_field):
+            choices = [self._choice(each, params, shown_token_ids, turn) for each in sequences]
         return PreparedRequest(
             self.request_id(request_id),
             encoded.text,
@@ -158,7 +171,11 @@ class RequestPreparer:
         )
 
     def _choice(
-        self, sequence: EngineRequest, params: SamplingParams, shown: Collection[int]
+        self,
+        sequence: EngineRequest,
+        params: SamplingParams,
+        shown: Collection[int],
+        turn: ChatTurn | None,
     ) -> PreparedChoice:
         structure, prompt = params.structured_outputs, sequence.prompt
         allowed = self._ids(params.allowed_token_ids, "allowed_token_ids") or None
@@ -178,7 +195,13 @@ class RequestPreparer:
             skip_special_tokens=params.skip_special_tokens,
             shown=shown,
         )
-        return PreparedChoice(sequence, constraint, ReplyText(detokenizer, params, check))
+        reader = None
+        if turn is not None:
+            hidden = turn.plan.marker_token_ids & detokenizer.hidden
+            reader = ReplyReader(
+                turn.plan, prompt, {i: self._tokenizer.token_text(i) for i in hidden}
+            )
+        return PreparedChoice(sequence, constraint, ReplyText(detokenizer, params, check), reader)
 
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:

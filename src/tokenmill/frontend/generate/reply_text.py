@@ -9,7 +9,7 @@ from tokenmill.frontend.types.sampling_params import SamplingParams
 
 
 class ReplyText:
-    __slots__ = ("_check", "_detokenizer", "_scanner")
+    __slots__ = ("_check", "_detokenizer", "_scanner", "length")
 
     def __init__(
         self, detokenizer: Detokenizer, params: SamplingParams, check: CompletenessCheck | None
@@ -17,6 +17,8 @@ class ReplyText:
         """With a `check`, a stop string counts only if it leaves a complete structure."""
         self._detokenizer = detokenizer
         self._check = check
+        self.length = 0
+        """Characters so far, including any that are held back or cut off."""
         self._scanner = StopScanner(
             params.stop_strings,
             keep_stop=params.include_stop_str_in_output,
@@ -32,7 +34,9 @@ class ReplyText:
         """Return the text that is now safe to show, and the stop string that ended it, if any."""
         if self._check is not None:
             self._check.append(token_id, hidden=token_id in self._detokenizer.hidden)
-        return self._scanner.push(self._detokenizer.push(token_id), armed=may_stop)
+        piece = self._detokenizer.push(token_id)
+        self.length += len(piece)
+        return self._scanner.push(piece, armed=may_stop)
 
 
 def _may_cut(detokenizer: Detokenizer, check: CompletenessCheck | None, end: str) -> bool:

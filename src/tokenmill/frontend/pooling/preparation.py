@@ -13,7 +13,7 @@ from tokenmill.frontend.pooling.encoding import Joined, Piece, PoolingEncoder
 from tokenmill.frontend.pooling.job import PooledText, Pooling
 from tokenmill.frontend.text.encoding import PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
-from tokenmill.frontend.types.batches import as_batch, naming, per_prompt
+from tokenmill.frontend.types.arguments import as_batch, naming, per_prompt
 from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
 from tokenmill.messages.adapter import Adapter

@@ -1,6 +1,6 @@
 """What a request returns, in vLLM's shapes. All of it is public."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -29,8 +29,24 @@ PositionLogprobs: TypeAlias = dict[int, Logprob]
 
 
 @dataclass(slots=True)
+class FunctionCall:
+    name: str
+    arguments: str
+    """JSON text. It may be incomplete, or break the tool's schema if that was not enforced."""
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """In the shape of OpenAI's."""
+
+    id: str
+    type: Literal["function"] = field(default="function", kw_only=True)
+    function: FunctionCall
+
+
+@dataclass(slots=True)
 class CompletionOutput:
-    """One choice. In a delta, `text`, `token_ids` and `logprobs` hold only what is new."""
+    """One choice. In a delta, the texts, `token_ids` and `logprobs` hold only what is new."""
 
     index: int
     text: str
@@ -42,8 +58,21 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The member of `stop` or `stop_token_ids` that ended the reply, or an error's cause."""
 
+    # These are parsed from a chat's reply, and ids of calls are random, so `==` leaves them out.
+    content: str | None = field(default=None, compare=False)
+    """The reply without its reasoning and calls. None if it has only calls, or is not a chat's."""
+    reasoning: str | None = field(default=None, compare=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, compare=False)
+    """Empty until the choice has finished."""
+
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    def to_message(self) -> dict[str, object]:
+        """A whole reply as the assistant's message, to append to the conversation."""
+        content = self.text if self.content is None and not self.tool_calls else self.content
+        parts = {"reasoning": self.reasoning, "tool_calls": list(map(asdict, self.tool_calls))}
+        return {"role": "assistant", "content": content, **{k: v for k, v in parts.items() if v}}
 
 
 @dataclass(slots=True)

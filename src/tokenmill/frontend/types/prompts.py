@@ -4,7 +4,7 @@ import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NotRequired, TypeAlias, TypedDict
+from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -43,6 +43,19 @@ class ChatPrompt:
     """Jinja source, or the name of one of the model's templates."""
     chat_template_kwargs: Mapping[str, object] | None = None
     cache_salt: str | None = None
+    tool_choice: Literal["none", "auto", "required"] | Mapping[str, object] | None = None
+    """In OpenAI's forms. With this or any of the next three, the chat runs as on the server, where
+    tools always reach the prompt and calls can be enforced. Without, the reply is only parsed."""
+    parallel_tool_calls: bool | None = None
+    tool_call_parser: str | None = None
+    """The format of calls, named as for the server. By default the chat template tells."""
+    reasoning_parser: str | None = None
+    """The same for reasoning."""
+
+    def reply_options(self) -> list[str]:
+        """Which of those four are set."""
+        names = ("tool_choice", "parallel_tool_calls", "tool_call_parser", "reasoning_parser")
+        return [name for name in names if getattr(self, name) is not None]
 
 
 PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt | ChatPrompt

@@ -4,10 +4,11 @@ from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
+from tokenmill.frontend.types.arguments import field_names
 from tokenmill.lora.request import LoRARequest
 from tokenmill.server.apis.common.served import Served
 from tokenmill.server.apis.common.wire import Wire
-from tokenmill.server.http.errors import ApiError, field_names
+from tokenmill.server.http.errors import ApiError
 from tokenmill.server.http.transport import JsonRoute, described
 
 router = APIRouter(route_class=JsonRoute, default_response_class=PlainTextResponse)

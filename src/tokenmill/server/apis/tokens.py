@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.types.prompts import checked_token_ids
+from tokenmill.server.apis.chat.job import prompt_token_ids
 from tokenmill.server.apis.chat.schema import ChatMessage, ConversationFields
-from tokenmill.server.apis.chat.turn import prompt_token_ids
 from tokenmill.server.apis.common.served import Served
 from tokenmill.server.apis.common.wire import TokenId, Wire
 from tokenmill.server.http.offload import write_tokens

@@ -1,9 +1,7 @@
 """Every failure as a status and a body, in the shape of the API that was called."""
 
 import logging
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -82,19 +80,6 @@ def as_api_error(error: Exception) -> ApiError:
         case EngineStoppedError():
             return ApiError(503, str(error))
     return ApiError(500, "The server failed on this request; its log has the cause")
-
-
-@contextmanager
-def field_names(**wire_names: str) -> Iterator[None]:
-    """Make refusals name a field as the API does, given its name in the frontend."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        if error.param is None or error.param not in wire_names:
-            raise
-        name = wire_names[error.param]
-        message = re.sub(rf"^{error.param}(?=[ :])", name, str(error))
-        raise InvalidRequestError(message, name) from error
 
 
 def report_in_stream(error: Exception) -> ApiError:

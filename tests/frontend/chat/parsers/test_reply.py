@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.constraints import checkpoint, encode
+from tests.support.replies import join_events
 from tokenmill.frontend.chat.parsers import scanner
-from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content, join_events
+from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content
 from tokenmill.frontend.chat.parsers.formats import tool_format
 from tokenmill.frontend.chat.plan import NamedTool, ReplyFormat
 

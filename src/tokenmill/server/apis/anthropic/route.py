@@ -9,6 +9,7 @@ from pydantic_core import from_json
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.parsers.events import CallStart, Event, Reasoning
 from tokenmill.frontend.chat.parsers.tools import unreadable_arguments
+from tokenmill.frontend.types.arguments import field_names
 from tokenmill.server.apis.anthropic.schema import (
     Block,
     CountTokensRequest,
@@ -24,11 +25,11 @@ from tokenmill.server.apis.anthropic.schema import (
     ToolUseBlock,
 )
 from tokenmill.server.apis.chat.blocks import BlockWriter, WireEvent
+from tokenmill.server.apis.chat.job import ChatJob, Progress, prompt_token_ids
 from tokenmill.server.apis.chat.schema import ChatRequest, ConversationFields, TextPart, text_of
-from tokenmill.server.apis.chat.turn import ChatTurn, Progress, prompt_token_ids
 from tokenmill.server.apis.common.served import Served, TokenCounts
 from tokenmill.server.apis.common.wire import FreeObject, new_id
-from tokenmill.server.http.errors import AnthropicError, ApiError, field_names
+from tokenmill.server.http.errors import AnthropicError, ApiError
 from tokenmill.server.http.offload import walk_body
 from tokenmill.server.http.transport import EventStream, JsonRoute, described, json_response
 
@@ -50,7 +51,7 @@ async def create_message(body: MessagesRequest, served: Served) -> Response:
     """Reply to a conversation in Anthropic's format."""
     chat = await walk_body(lambda: _as_chat(body))
     with field_names(stop="stop_sequences", response_format="output_config.format"):
-        writer = MessageWriter(await ChatTurn.prepare(served, chat))
+        writer = MessageWriter(await ChatJob.prepare(served, chat))
     return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
 
 
@@ -150,24 +151,24 @@ def _chat_messages(role: str, blocks: list[Block]) -> Iterator[FreeObject]:
 
 
 class MessageWriter(BlockWriter[Message]):
-    def __init__(self, turn: ChatTurn) -> None:
+    def __init__(self, job: ChatJob) -> None:
         message: Message = {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": turn.model,
+            "model": job.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": _usage(turn.counts),
+            "usage": _usage(job.counts),
         }
-        super().__init__(turn, message)
+        super().__init__(job, message)
         self._blocks = message["content"]
         self._started = False
 
     def _write(self, step: Progress) -> Iterator[WireEvent]:
         if not self._started:  # Only now is it known what the cache supplied.
-            self._started, self._reply["usage"] = True, _usage(self._turn.counts)
+            self._started, self._reply["usage"] = True, _usage(self._job.counts)
             yield {"type": "message_start", "message": self._reply}
         yield from super()._write(step)
 
@@ -207,7 +208,7 @@ class MessageWriter(BlockWriter[Message]):
             reason = "tool_use"
         elif isinstance(stop, str):
             reason, self._reply["stop_sequence"] = "stop_sequence", stop
-        self._reply["stop_reason"], self._reply["usage"] = reason, _usage(self._turn.counts)
+        self._reply["stop_reason"], self._reply["usage"] = reason, _usage(self._job.counts)
         delta = {"stop_reason": reason, "stop_sequence": self._reply["stop_sequence"]}
         yield {"type": "message_delta", "delta": delta, "usage": self._reply["usage"]}
         yield {"type": "message_stop"}

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Generic, TypeAlias, TypeVar
 
 from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Event
-from tokenmill.server.apis.chat.turn import ChatTurn, Progress
+from tokenmill.server.apis.chat.job import ChatJob, Progress
 from tokenmill.server.http.errors import ApiError, report_in_stream
 from tokenmill.server.http.transport import named_event
 
@@ -19,8 +19,8 @@ WireEvent: TypeAlias = dict[str, object]
 class BlockWriter(ABC, Generic[_Reply]):
     """The whole reply is what the events of its stream leave behind."""
 
-    def __init__(self, turn: ChatTurn, reply: _Reply) -> None:
-        self._turn = turn
+    def __init__(self, job: ChatJob, reply: _Reply) -> None:
+        self._job = job
         self._reply = reply
         self._previous: Event | None = None
         self._pieces: list[str] = []
@@ -43,7 +43,7 @@ class BlockWriter(ABC, Generic[_Reply]):
     async def _run(self) -> AsyncGenerator[WireEvent, None]:
         for event in self._begin():
             yield event
-        async with aclosing(self._turn.progress()) as progress:
+        async with aclosing(self._job.progress()) as progress:
             async for step in progress:
                 for event in self._write(step):
                     yield event

@@ -6,15 +6,9 @@ from typing import assert_never
 
 from fastapi import APIRouter, Response
 
-from tokenmill.frontend.chat.parsers.events import (
-    Arguments,
-    CallStart,
-    Content,
-    Event,
-    Reasoning,
-    join_events,
-)
+from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content, Event, Reasoning
 from tokenmill.frontend.types.outputs import CompletionOutput
+from tokenmill.server.apis.chat.job import ChatJob, Progress
 from tokenmill.server.apis.chat.schema import (
     ChatChoice,
     ChatChunk,
@@ -26,7 +20,6 @@ from tokenmill.server.apis.chat.schema import (
     PromptFields,
     ReplyMessage,
 )
-from tokenmill.server.apis.chat.turn import ChatTurn, Progress
 from tokenmill.server.apis.common.logprobs import LogprobWriter
 from tokenmill.server.apis.common.served import Served, ServedModel
 from tokenmill.server.http.errors import report_in_stream
@@ -48,21 +41,21 @@ router = APIRouter(route_class=JsonRoute)
 )
 async def create_chat_completion(body: ChatRequest, served: Served) -> Response:
     """Reply to a conversation, with text or tool calls."""
-    writer = ChatWriter(served, body, await ChatTurn.prepare(served, body))
+    writer = ChatWriter(served, body, await ChatJob.prepare(served, body))
     return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
 
 
 class ChatWriter:
-    def __init__(self, served: ServedModel, body: ChatRequest, turn: ChatTurn) -> None:
+    def __init__(self, served: ServedModel, body: ChatRequest, job: ChatJob) -> None:
         self._body = body
-        self._turn = turn
+        self._job = job
         self._tokenizer = served.llm.tokenizer
-        self._envelope = served.envelope("chatcmpl-", body, turn.request)
+        self._envelope = served.envelope("chatcmpl-", body, job.request)
 
     async def whole(self) -> ChatCompletion:
-        async with aclosing(self._turn.progress()) as progress:
+        async with aclosing(self._job.progress()) as progress:
             wholes = [whole async for whole in progress]
-        scored = len(self._turn.prompt_logprobs)
+        scored = len(self._job.prompt_logprobs)
         scored += sum(len(whole.output.logprobs or ()) for whole in wholes)
         return await write_tokens(scored, lambda: self._completion(wholes))
 
@@ -71,7 +64,7 @@ class ChatWriter:
             **self._envelope,
             "object": "chat.completion",
             "choices": [self._choice(whole) for whole in wholes],
-            "usage": self._turn.counts.usage(),
+            "usage": self._job.counts.usage(),
             **self._prompt_fields(),
         }
 
@@ -80,7 +73,7 @@ class ChatWriter:
         continuous = options.include_usage and options.continuous_usage_stats
         started: set[int] = set()
         try:
-            async with aclosing(self._turn.progress()) as progress:
+            async with aclosing(self._job.progress()) as progress:
                 async for step in progress:
                     data, index = b"", step.output.index
                     if index not in started:
@@ -99,17 +92,16 @@ class ChatWriter:
         yield DONE
 
     def _choice(self, whole: Progress) -> ChatChoice:
-        reply = join_events(whole.events)
+        reply = whole.output
         message: ReplyMessage = {"role": "assistant", "content": reply.content, "refusal": None}
         if reply.reasoning and self._body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
-            message["content"] = reply.content or None
             message["tool_calls"] = [
                 {
                     "id": call.id,
                     "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
+                    "function": {"name": call.function.name, "arguments": call.function.arguments},
                 }
                 for call in reply.tool_calls
             ]
@@ -134,7 +126,7 @@ class ChatWriter:
             **(self._prompt_fields() if first else PromptFields()),
         }
         if with_usage:
-            chunk["usage"] = self._turn.counts.usage()
+            chunk["usage"] = self._job.counts.usage()
         return chunk
 
     def _chunk_choices(self, step: Progress) -> Iterator[ChunkChoice]:
@@ -163,11 +155,11 @@ class ChatWriter:
 
     def _prompt_fields(self) -> PromptFields:
         fields: PromptFields = {}
-        token_ids = self._turn.request.prompt_token_ids
+        token_ids = self._job.request.prompt_token_ids
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = token_ids
         if (count := self._body.prompt_logprobs) is not None:
-            scores = self._turn.prompt_logprobs
+            scores = self._job.prompt_logprobs
             fields["prompt_logprobs"] = self._writer(count).for_prompt(token_ids, scores)
         return fields
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from tokenmill.frontend.types.arguments import field_names
 from tokenmill.frontend.types.structured import StructuredOutputsParams
 from tokenmill.server.apis.common.sampling import (
     JsonObjectFormat,
@@ -13,7 +14,6 @@ from tokenmill.server.apis.common.sampling import (
     TextFormat,
 )
 from tokenmill.server.apis.common.wire import FreeObject, Wire, refusing
-from tokenmill.server.http.errors import field_names
 
 ACCOUNT_FIELDS = frozenset(
     {
@@ -82,8 +82,8 @@ class ChoiceFields(SamplingFields):
     )
     ignored = ACCOUNT_FIELDS | {"guided_decoding_backend", "spaces_between_special_tokens"}
 
-    def _reply_forms(self) -> dict[str, StructuredOutputsParams | None]:
-        forms = super()._reply_forms()
+    def _structures(self) -> dict[str, StructuredOutputsParams | None]:
+        forms = super()._structures()
         forms["response_format"] = self.response_format.params() if self.response_format else None
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:

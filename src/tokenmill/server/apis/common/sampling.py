@@ -121,7 +121,7 @@ class SamplingFields(Wire):
             **self.model_dump(include=_SAME_NAMES, exclude_none=True),
             max_tokens=max_tokens,
             seed=self.seed,
-            structured_outputs=self.reply_form()[1],
+            structured_outputs=self._structure()[1],
             output_kind=RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY,
         )
 
@@ -129,14 +129,18 @@ class SamplingFields(Wire):
         """To carry them over into a request of another API."""
         return {name: getattr(self, name) for name in SamplingFields.model_fields}
 
-    def reply_form(self) -> tuple[str | None, StructuredOutputsParams | None]:
+    def structured_field(self) -> str:
+        """The field that errors about structured output should name."""
+        return self._structure()[0]
+
+    def _structure(self) -> tuple[str, StructuredOutputsParams | None]:
         """The field that constrains the reply, if one does, and what it asks for."""
-        forms = [(name, form) for name, form in self._reply_forms().items() if form is not None]
+        forms = [(name, form) for name, form in self._structures().items() if form is not None]
         if len(forms) > 1:
             first, second = forms[0][0], forms[1][0]
             raise InvalidRequestError(f"{first} and {second} cannot be used together", second)
-        return forms[0] if forms else (None, None)
+        return forms[0] if forms else ("structured_outputs", None)
 
-    def _reply_forms(self) -> dict[str, StructuredOutputsParams | None]:
+    def _structures(self) -> dict[str, StructuredOutputsParams | None]:
         given = self.structured_outputs
         return {"structured_outputs": given.params() if given else None}

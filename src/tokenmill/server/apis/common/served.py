@@ -11,7 +11,7 @@ from fastapi import Depends, Request
 from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
-from tokenmill.frontend.chat.plan import ReplyFormat, check_parser_names
+from tokenmill.frontend.chat.plan import unknown_parsers
 from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.types.outputs import CompletionOutput
 from tokenmill.lora.request import LoRARequest
@@ -27,7 +27,7 @@ class ServedModel:
     llm: AsyncLLM
     names: Sequence[str]
     """Requests may use any of them; replies carry the first."""
-    reply_format: ReplyFormat
+    options: ServerOptions
     created: int = field(default_factory=lambda: int(time.time()))
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
     """Further names for `model`."""
@@ -65,19 +65,15 @@ class ServedModel:
 
 def check_serving(args: EngineArgs, options: ServerOptions) -> None:
     """Refuse what `serve_model` would, before the model has loaded."""
-    check_parser_names(options.tool_call_parser, options.reasoning_parser)
+    for _, complaint in unknown_parsers(options.tool_call_parser, options.reasoning_parser):
+        raise ConfigError(complaint)
     if (options.lora_modules or options.allow_runtime_lora_updating) and not args.enable_lora:
         raise ConfigError("--lora-modules and --allow-runtime-lora-updating need --enable-lora")
 
 
 def serve_model(llm: AsyncLLM, options: ServerOptions) -> ServedModel:
     """Reads the adapters, so call it outside of an event loop."""
-    reply_format = ReplyFormat(
-        llm.checkpoint,
-        tool_call_parser=options.tool_call_parser,
-        reasoning_parser=options.reasoning_parser,
-    )
-    served = ServedModel(llm, options.served_model_name or (llm.args.model,), reply_format)
+    served = ServedModel(llm, options.served_model_name or (llm.args.model,), options)
     for adapter in read_lora_modules(options.lora_modules):
         asyncio.run(served.load_adapter(adapter))
     return served

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
 from fastapi import APIRouter, Response
 
@@ -12,6 +13,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.text.tokenizer import Tokenizer
+from tokenmill.frontend.types.arguments import field_names
 from tokenmill.frontend.types.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from tokenmill.server.apis.common.logprobs import LogprobWriter
 from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts, finish_reason
@@ -21,7 +23,7 @@ from tokenmill.server.apis.completions.schema import (
     CompletionRequest,
     as_prompts,
 )
-from tokenmill.server.http.errors import field_names, report_in_stream
+from tokenmill.server.http.errors import report_in_stream
 from tokenmill.server.http.offload import write_tokens
 from tokenmill.server.http.transport import (
     DONE,
@@ -62,9 +64,8 @@ class CompletionJob:
     async def prepare(cls, served: ServedModel, body: CompletionRequest) -> "CompletionJob":
         adapter = served.check_name(body.model)
         params = body.sampling_params(served.llm, body.max_tokens, _DEFAULT_MAX_TOKENS)
-        # The plan knows how the operator wants reasoning to be marked.
-        plan = served.reply_format.plan((), response_format=params.structured_outputs)
-        params.structured_outputs = plan.structured_outputs
+        if params.structured_outputs and (name := served.options.reasoning_parser):
+            params.structured_outputs = replace(params.structured_outputs, reasoning_parser=name)
         if body.logprobs is not None:
             params.logprobs = int(body.logprobs)
             if body.echo and body.prompt_logprobs != -1:
@@ -79,7 +80,7 @@ class CompletionJob:
             )
         prompts = as_prompts(given, body.cache_salt)
         with (
-            field_names(structured_outputs=body.reply_form()[0] or "structured_outputs"),
+            field_names(structured_outputs=body.structured_field()),
             served.llm.reserve(len(prompts) * params.n) as places,
         ):
             requests = [

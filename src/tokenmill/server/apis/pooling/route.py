@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
 
+from tokenmill.frontend.types.arguments import field_names
 from tokenmill.frontend.types.outputs import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
@@ -29,7 +30,6 @@ from tokenmill.server.apis.pooling.schema import (
     Texts,
 )
 from tokenmill.server.http.context import request_id
-from tokenmill.server.http.errors import field_names
 from tokenmill.server.http.transport import JsonRoute, described, json_response
 
 router = APIRouter(route_class=JsonRoute)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from fastapi import APIRouter, Response
 
 from tokenmill.frontend.chat.parsers.events import CallStart, Event, Reasoning
+from tokenmill.frontend.types.arguments import field_names
 from tokenmill.server.apis.chat.blocks import BlockWriter, WireEvent
+from tokenmill.server.apis.chat.job import ChatJob, Progress
 from tokenmill.server.apis.chat.schema import ChatRequest, Function, text_of
-from tokenmill.server.apis.chat.turn import ChatTurn, Progress
 from tokenmill.server.apis.common.served import Served
 from tokenmill.server.apis.common.wire import FreeObject, new_id
 from tokenmill.server.apis.responses.schema import (
@@ -27,7 +28,7 @@ from tokenmill.server.apis.responses.schema import (
     ResponsesRequest,
     ResponseUsage,
 )
-from tokenmill.server.http.errors import ApiError, field_names
+from tokenmill.server.http.errors import ApiError
 from tokenmill.server.http.offload import walk_body
 from tokenmill.server.http.transport import EventStream, JsonRoute, described, json_response
 
@@ -43,8 +44,8 @@ async def create_response(body: ResponsesRequest, served: Served) -> Response:
     with field_names(
         messages="input", max_tokens="max_output_tokens", response_format="text.format"
     ):
-        turn = await ChatTurn.prepare(served, await walk_body(lambda: _as_chat(body)))
-    writer = ResponseWriter(body, turn)
+        job = await ChatJob.prepare(served, await walk_body(lambda: _as_chat(body)))
+    writer = ResponseWriter(body, job)
     return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
 
 
@@ -120,13 +121,13 @@ def _messages(items: list[InputItem]) -> Iterator[FreeObject]:
 
 
 class ResponseWriter(BlockWriter[ResponseObject]):
-    def __init__(self, body: ResponsesRequest, turn: ChatTurn) -> None:
+    def __init__(self, body: ResponsesRequest, job: ChatJob) -> None:
         choice = body.tool_choice
         response: ResponseObject = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": turn.model,
+            "model": job.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -135,12 +136,12 @@ class ResponseWriter(BlockWriter[ResponseObject]):
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata,
             "parallel_tool_calls": body.parallel_tool_calls,
-            "temperature": turn.request.params.temperature,
-            "top_p": turn.request.params.top_p,
+            "temperature": job.request.params.temperature,
+            "top_p": job.request.params.top_p,
             "tool_choice": choice if isinstance(choice, str) else choice.as_json(),
             "tools": [tool.model_dump() for tool in body.tools],
         }
-        super().__init__(turn, response)
+        super().__init__(job, response)
         self._items = response["output"]
         self._token_ids: list[int] = []
         self._numbers = itertools.count()
@@ -230,7 +231,7 @@ class ResponseWriter(BlockWriter[ResponseObject]):
         return {"type": f"response.{kind}", **where, **fields}
 
     def _usage(self) -> ResponseUsage:
-        counts, reasoning = self._turn.counts, self._turn.count_reasoning(self._token_ids)
+        counts, reasoning = self._job.counts, self._job.count_reasoning(self._token_ids)
         return {
             "input_tokens": counts.prompt,
             "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},

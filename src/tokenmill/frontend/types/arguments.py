@@ -1,6 +1,7 @@
-"""Arguments that are one value, or one for each prompt of a call."""
+"""A call's arguments: one value or one for each prompt, and how errors name them."""
 
 import numbers
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
@@ -43,3 +44,16 @@ def naming(noun: str, index: int, count: int) -> Iterator[None]:
         message = str(error) if count == 1 else f"{noun} {index}: {error}"
         param = noun if error.param == "prompt" else error.param
         raise InvalidRequestError(message, param) from error.__cause__
+
+
+@contextmanager
+def field_names(**names: str) -> Iterator[None]:
+    """Rename fields in errors: each keyword is a field, and its value the name to report."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        message = re.sub(rf"^{error.param}(?=[ :])", name, str(error))
+        raise InvalidRequestError(message, name) from error

@@ -1,0 +1,128 @@
+"""One turn of a chat: from a `ChatPrompt` to its prompt, its grammar and its reply's parser.
+
+Every chat takes this path, whether it comes from `LLM`, `AsyncLLM`, a route or a batch file.
+"""
+
+import functools
+import logging
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.config.json import Json, JsonObject
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.chat.conversation import plain, records
+from tokenmill.frontend.chat.plan import (
+    NamedTool,
+    ReplyFormat,
+    ReplyPlan,
+    ToolChoice,
+    unknown_parsers,
+)
+from tokenmill.frontend.types.prompts import ChatPrompt
+from tokenmill.frontend.types.structured import StructuredOutputsParams, check_size
+
+logger = logging.getLogger(__name__)
+
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
+
+
+@dataclass(frozen=True)
+class ChatTurn:
+    prompt: ChatPrompt
+    """Ready for the chat template."""
+    structured_outputs: StructuredOutputsParams | None
+    """Replaces the request's own, and may also enforce tool calls."""
+    shown_token_ids: frozenset[int]
+    """Special tokens that the reply's text keeps."""
+    plan: ReplyPlan
+
+
+class TurnPlanner:
+    """Plans the chat turns of one model. Safe to use from several threads."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._format = functools.lru_cache(16)(functools.partial(ReplyFormat, checkpoint))
+        self._warn_once = functools.lru_cache(16)(logger.warning)
+
+    def plan(self, chat: ChatPrompt, structured: StructuredOutputsParams | None) -> ChatTurn:
+        """Raises `InvalidRequestError`, but only for a chat with `reply_options`."""
+        for name, complaint in unknown_parsers(chat.tool_call_parser, chat.reasoning_parser):
+            raise InvalidRequestError(complaint, name)
+        reply_format = self._format(
+            chat_template=chat.chat_template,
+            tool_call_parser=chat.tool_call_parser,
+            reasoning_parser=chat.reasoning_parser or (structured and structured.reasoning_parser),
+        )
+        if not chat.reply_options():
+            return ChatTurn(chat, structured, frozenset(), self._parse_only(reply_format, chat))
+        if not isinstance(chat.parallel_tool_calls, bool | None):
+            message = "parallel_tool_calls must be true or false"
+            raise InvalidRequestError(message, "parallel_tool_calls")
+        tools, choice = _choose(_tools(chat, _FUNCTION_KEYS), chat.tool_choice)
+        messages = records(chat.messages, "messages")
+        parallel = chat.parallel_tool_calls is not False
+        plan = reply_format.plan(messages, tools, choice, parallel, structured)
+        prompt = replace(
+            chat,
+            messages=plan.messages,
+            tools=plan.tools,
+            tool_choice=None,
+            parallel_tool_calls=None,
+            tool_call_parser=None,
+            reasoning_parser=None,
+        )
+        return ChatTurn(prompt, plan.structured_outputs, plan.marker_token_ids, plan)
+
+    def _parse_only(self, reply_format: ReplyFormat, chat: ChatPrompt) -> ReplyPlan:
+        """Tools may then have any form that the template takes, so none is refused."""
+        if chat.tools and not reply_format.reads_tools:
+            self._warn_once("The chat template ignores tools; pass tool_choice='auto' to show them")
+        try:
+            return reply_format.plan((), _tools(chat, ("name", "parameters")))
+        except InvalidRequestError as error:
+            self._warn_once("Tool calls will not be parsed: %s", str(error))
+            return reply_format.plan(())
+
+
+def _tools(chat: ChatPrompt, keys: Sequence[str]) -> list[JsonObject]:
+    """With only these keys of each function, in this order, since templates print them."""
+    check_size(chat.tools, "tools")
+    tools: list[JsonObject] = []
+    for tool in records(chat.tools or (), "tools"):
+        if isinstance(function := tool.get("function"), Mapping):
+            function = {key: function[key] for key in keys if function.get(key) is not None}
+        tools.append({"type": tool.get("type") or "function", "function": function})
+    return tools
+
+
+def _choose(tools: list[JsonObject], tool_choice: object) -> tuple[list[JsonObject], ToolChoice]:
+    """Reads OpenAI's forms of `tool_choice`. `allowed_tools` narrows the list of tools."""
+    match choice := plain(tool_choice, "tool_choice"):
+        case None | "auto":
+            return tools, "auto"
+        case "none":
+            return tools, "none"
+        case "required":
+            return tools, "required"
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
+            names = set(map(_name, allowed))
+            if unknown := names.difference(map(_name, tools)):
+                raise InvalidRequestError(
+                    f"tool_choice names {min(unknown)!r}, which is not among the tools",
+                    "tool_choice",
+                )
+            return _choose([tool for tool in tools if _name(tool) in names], mode)
+        case {"function": {"name": str(name)}}:
+            return tools, NamedTool(name)
+    raise InvalidRequestError(
+        "tool_choice must be 'none', 'auto', 'required' or "
+        f"{{'type': 'function', 'function': {{'name': ...}}}}, got {reprlib.repr(choice)}",
+        "tool_choice",
+    )
+
+
+def _name(tool: Json) -> str:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    return str(function.get("name")) if isinstance(function, Mapping) else ""

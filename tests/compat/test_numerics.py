@@ -1,3 +1,9 @@
+"""The release's output bits, and the KV entries that it stored.
+
+Beside the kernels, the bits depend on the C library's `sinf`, `cosf` and `logf`. They were recorded
+with glibc on x86-64.
+"""
+
 import shutil
 
 import pytest
@@ -10,6 +16,10 @@ REPLIES = read_sections((RELEASE / "replies.txt").read_text())
 CHANGED_BITS = (
     "The output's bits differ from the release's. A deliberate change of bits must also change "
     "the numerics' revision, so that stored KV entries are computed again and not loaded."
+)
+MISSED = (
+    "The release's entries have other keys now, so every user's stored cache would be lost. That "
+    "is right only for a new version number, or a new revision of the numerics."
 )
 
 
@@ -30,5 +40,5 @@ def test_kv_entries_that_the_release_stored_are_hits(llama, weight_format, tmp_p
     monkeypatch.setenv("TOKENMILL_CPU_ISA", "portable")
     folder = shutil.copytree(RELEASE / "kv" / weight_format, tmp_path / "kv")
     num_cached, tokens = reply(llama, weight_format, folder)
-    assert num_cached == STORED_TOKENS
+    assert num_cached == STORED_TOKENS, MISSED
     assert tokens == REPLIES[f"portable {weight_format}"], CHANGED_BITS

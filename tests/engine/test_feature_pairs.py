@@ -194,7 +194,8 @@ def traffic(request, tmp_path_factory):
         adapters = [
             LoRARequest(f"a{n}", n, write_adapter(folder / str(n), modules, seed=n)) for n in (1, 2)
         ]
-        chosen = [[None, *adapters][index % 3] for index in range(len(mixed))] + [None] * len(long)
+        chosen = [[None, *adapters][index % 3] for index in range(len(mixed))]
+        chosen += [None, None, adapters[0], adapters[0]]  # The last in line are preempted.
         pairs = zip(mixed + long, chosen, strict=True)
         alone = [bits(llm, [each], lora_request=adapter)[0] for each, adapter in pairs]
         for index in (1, 2):

@@ -154,6 +154,7 @@ def test_the_command_line_wins_over_the_file(parse, tmp_path):
         ("port: 0\nswap-space: 4", "line 2: swap-space is not an option"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("seed: [1, 2]", "takes one value"),
+        (r'ssl-certfile: "a\0b"', "line 1: ssl-certfile has a NUL byte"),
         ("seed: many", "line 1: seed must be a whole number"),
         ("enable-prefix-caching: maybe", "true or false"),
         ("dtype: int3", "int3"),

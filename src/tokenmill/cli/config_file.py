@@ -90,6 +90,8 @@ def _switch(where: str, node: yaml.Node) -> bool:
 def _text(where: str, node: yaml.Node) -> str:
     """What would be typed after the flag: a scalar as written, anything else as JSON."""
     if isinstance(node, yaml.ScalarNode):
+        if "\0" in node.value:  # No command line can hold one, so no flag expects it.
+            raise ConfigError(f"{where} has a NUL byte")
         return str(node.value)
     try:
         return json.dumps(yaml.safe_load(yaml.serialize(node)))

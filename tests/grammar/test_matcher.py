@@ -34,7 +34,7 @@ def vocabulary():
     [("ab", ["ab"]), ("b a", ["b", "▁a"]), (" a", ["▁a"]), ("</s>", ["<", "/", "s", ">"])],
 )
 def test_spelling_adds_no_space_and_no_control_token(vocabulary, text, pieces):
-    assert [PIECES[i] for i in vocabulary.spell(text.encode())] == pieces
+    assert [PIECES[i] for i in vocabulary.tokenize(text.encode())] == pieces
 
 
 def test_every_end_token_ends_and_only_where_the_text_is_complete(vocabulary):

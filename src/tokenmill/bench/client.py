@@ -27,7 +27,7 @@ class Reply:
     """Times are in seconds after the request was sent."""
 
     chunk_times: list[float]
-    """Of the chunks that carried text. For a reply with none, of its end."""
+    """When each chunk with text arrived. For a reply without text, when it ended."""
     duration: float
     usage: JsonObject
     """Empty if the server sent none."""

@@ -44,14 +44,17 @@ class Report:
     title: str
     figures: Sequence[Figure]
     distributions: Sequence[Distribution] = ()
-    """None is empty."""
+    """Each has at least one value."""
     details: JsonObject = field(default_factory=dict)
     """For the JSON file alone."""
 
     def to_json(self) -> dict[str, Json]:
         result: dict[str, Json] = {figure.key: figure.value for figure in self.figures}
-        for spread in self.distributions:
-            result |= {f"{name}_{spread.key}": value for name, value in spread.summary().items()}
+        for distribution in self.distributions:
+            result |= {
+                f"{name}_{distribution.key}": value
+                for name, value in distribution.summary().items()
+            }
         return {**result, **self.details}
 
 
@@ -73,7 +76,7 @@ def throughput_figures(
 
 @dataclass(frozen=True, kw_only=True)
 class Outputs:
-    """Where a report goes, besides the terminal. Checked before the run, so that none is wasted."""
+    """Where a report goes, besides the terminal. The paths are checked before the run starts."""
 
     output_json: Path | None = None
     """Also write the results to this JSON file."""
@@ -95,7 +98,7 @@ class Outputs:
     def write(self, report: Report, settings: Mapping[str, object]) -> None:
         try:
             _print_tables(report)
-        finally:  # A reader that closes the pipe does not cost the files.
+        finally:  # Write the files even if the output pipe was closed.
             if self.output_json:
                 plain = {name: _as_json(value) for name, value in settings.items()}
                 document = {**report.to_json(), "settings": plain}
@@ -131,8 +134,10 @@ def _print_tables(report: Report) -> None:
     if report.distributions:
         names = report.distributions[0].summary()
         table = Table("", *(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
-        for spread in report.distributions:
-            table.add_row(spread.label, *(f"{value:,.2f}" for value in spread.summary().values()))
+        for distribution in report.distributions:
+            table.add_row(
+                distribution.label, *(f"{value:,.2f}" for value in distribution.summary().values())
+            )
         console.print(table)
 
 
@@ -142,10 +147,10 @@ def _draw(report: Report, path: Path) -> None:
     count = len(report.distributions)
     canvas = Canvas(figsize=(max(3.6 * count, 6), 3.6), layout="constrained")
     canvas.suptitle(report.title, parse_math=False)
-    for index, spread in enumerate(report.distributions, 1):
+    for index, distribution in enumerate(report.distributions, 1):
         axes = canvas.add_subplot(1, count, index)
-        axes.ecdf(spread.values)
-        axes.set_xlabel(spread.label)
+        axes.ecdf(distribution.values)
+        axes.set_xlabel(distribution.label)
         axes.grid(alpha=0.3)
         if index == 1:
             axes.set_ylabel("Share at or below")

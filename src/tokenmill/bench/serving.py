@@ -111,7 +111,7 @@ class Run(NamedTuple):
 
 
 def run_load(client: Client, model: str | None, workload: Workload, load: Load, seed: int) -> Run:
-    """Send the workload, after one small request that shows the server accepts its like."""
+    """Send the workload, after one small request to check that the server accepts it."""
     rng = random.Random(seed)
     samples = workload.samples(rng)
     name, context = _find_model(client, model)
@@ -152,7 +152,7 @@ def _send_all(
     outcomes: dict[int, Reply | ServerError] = {}
     slots = threading.Semaphore(concurrency)
 
-    def attend(index: int) -> None:
+    def run_request(index: int) -> None:
         try:
             outcomes[index] = send(index)
         except ServerError as error:
@@ -168,7 +168,7 @@ def _send_all(
             time.sleep(max(start + due - time.perf_counter(), 0))
             slots.acquire()
             # A daemon, so that Ctrl-C does not wait for the reply.
-            threading.Thread(target=attend, args=(index,), daemon=True).start()
+            threading.Thread(target=run_request, args=(index,), daemon=True).start()
         for _ in range(concurrency):
             slots.acquire()
     return [outcomes[index] for index in range(len(start_times))]

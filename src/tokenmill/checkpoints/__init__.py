@@ -1,4 +1,4 @@
-"""Hubs and file formats, to backend-neutral weights."""
+"""Finds and downloads models and adapters, and reads their files as backend-neutral tensors."""
 
 from tokenmill.checkpoints.adapter import AdapterFiles, open_adapter
 from tokenmill.checkpoints.checkpoint import (

@@ -158,7 +158,7 @@ class Checkpoint:
     identity: str
     """A digest that changes when the weights may have; cheap, as it does not read them."""
     digest: Callable[[], str]
-    """Of the files' contents, so equal on every machine. The first call ever reads them all."""
+    """Hashes the files' contents, so it is equal on every machine. It is cached on disk."""
     source: Source | None = None
     """The files beside the config, if the format has any."""
     invent: Callable[[str, tuple[int, ...]], StoredTensor] | None = None

@@ -1,4 +1,4 @@
-"""From what a user typed as the model to a source and a format."""
+"""Resolves a model's name or path to its source, and opens it with the reader for its format."""
 
 import os
 import re

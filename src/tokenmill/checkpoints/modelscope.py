@@ -1,4 +1,4 @@
-"""ModelScope, through its client's cache. As with the other hub, a cached model needs no client."""
+"""Downloads from ModelScope into its client's cache. A cached model opens without the client."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _LISTING = ".tokenmill.json"
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A revision as it was first listed. Its checksums keep a branch that has moved from mixing."""
+    """A revision as first listed. If its branch moves, checksums refuse the newer files."""
 
     name: str
     revision: str

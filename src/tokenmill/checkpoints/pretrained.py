@@ -6,7 +6,7 @@ from typing import TypeAlias
 from tokenmill.checkpoints import dummy
 from tokenmill.checkpoints.checkpoint import Checkpoint, TextAssets
 from tokenmill.checkpoints.digest import fingerprint, lazy_digest
-from tokenmill.checkpoints.quantized.methods import Presenter, quantized_presenter
+from tokenmill.checkpoints.quantized.methods import TensorBuilder, quantized_builder
 from tokenmill.checkpoints.safetensors import Entry, read_entries
 from tokenmill.checkpoints.source import Source, is_inside, read_optional
 from tokenmill.checkpoints.text import load_text_assets
@@ -28,7 +28,7 @@ def open_pretrained(source: Source, name: str, check: ConfigCheck | None) -> Che
     config = read_optional(source, "config.json")
     if check:
         check(config)
-    present = _presenter(source, config)
+    build_tensors = _tensor_builder(source, config)
     generation_config = read_optional(source, "generation_config.json")
     shards = _weight_files(source)
     text = load_text_assets(source, config)
@@ -50,7 +50,7 @@ def open_pretrained(source: Source, name: str, check: ConfigCheck | None) -> Che
         generation_config=generation_config,
         eos_token_ids=eos_token_ids,
         text=text,
-        tensors=present(entries),
+        tensors=build_tensors(entries),
         identity=fingerprint((folder / shard for shard in shards), config),
         digest=lazy_digest((folder / file for file in (*shards, *layout)), config),
         source=source,
@@ -82,14 +82,14 @@ def open_dummy(source: Source, name: str) -> Checkpoint:
     )
 
 
-def _presenter(source: Source, config: JsonObject) -> Presenter:
+def _tensor_builder(source: Source, config: JsonObject) -> TensorBuilder:
     """Returns what turns the entries of the weight files into tensors."""
     quantization = config.get("quantization_config") or config.get("compression_config")
     # The first GPTQ checkpoints kept their settings in a file of their own.
     if not quantization and "quantize_config.json" in source.files:
         quantization = {"quant_method": "gptq", **read_optional(source, "quantize_config.json")}
     if quantization:
-        return quantized_presenter(source.name, quantization)
+        return quantized_builder(source.name, quantization)
     return lambda entries: {name: entry.stored() for name, entry in entries.items()}
 
 

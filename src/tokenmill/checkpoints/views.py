@@ -1,4 +1,4 @@
-"""Tensors derived from stored ones. A view reads nothing until it is read, and has its own name."""
+"""Tensors derived from stored ones. Making a view reads nothing, and it has its own name."""
 
 import hashlib
 import math

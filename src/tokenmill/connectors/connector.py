@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tokenmill.config.transfer import KVTransferConfig
 from tokenmill.connectors.entry import HEADER_BYTES
 from tokenmill.connectors.interface import Blocks, SchedulerConnector, WorkerConnector
-from tokenmill.connectors.mover import Mover
 from tokenmill.connectors.store import OPTION, Store, StoreSettings
+from tokenmill.connectors.store_worker import StoreWorker
 from tokenmill.errors import ConfigError
 
 
@@ -38,4 +38,4 @@ class StoreConnector:
                 f"but one block takes {block_bytes}"
             )
         store = self.open_store(HEADER_BYTES + block_bytes)
-        return Mover(store, self.settings, blocks, block_bytes, namespace)
+        return StoreWorker(store, self.settings, blocks, block_bytes, namespace)

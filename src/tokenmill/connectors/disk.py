@@ -31,8 +31,8 @@ FOLDER = "tokenmill-kv"
 _TEMPORARY = "draft"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.kv")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-_KEPT = 0.9
-"""The share that an eviction leaves, so that the folder is not listed for every entry."""
+_LOW_WATERMARK = 0.9
+"""Eviction frees down to this share of the limit, so that not every write lists the folder."""
 _COUNT_WIDTH = 20
 
 
@@ -77,7 +77,7 @@ class DiskStore:
         return str(self._folder)
 
     def get(self, keys: Sequence[Key]) -> Iterator[bytes]:
-        for key, used_at in zip(keys, _falling_times(), strict=False):
+        for key, used_at in zip(keys, _descending_times(), strict=False):
             try:
                 file = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
             except FileNotFoundError:
@@ -94,16 +94,18 @@ class DiskStore:
 
     def put(self, entries: Iterable[tuple[Key, bytes]]) -> None:
         for position, ((key, entry), used_at) in enumerate(
-            zip(entries, _falling_times(), strict=False)
+            zip(entries, _descending_times(), strict=False)
         ):
             if (position + 1) * len(entry) > self._max_bytes:
-                return  # the rest would only evict what it follows
+                return  # Later blocks would only evict the earlier ones that they need.
             with self._locked() as usage:
                 try:
                     self._add(usage, self._path(key), entry, used_at)
                 except OSError as error:
-                    if error.errno in _DISK_FULL:  # or old entries would stay for ever
-                        _write_count(usage, self._evict(int(self._evict(self._max_bytes) * _KEPT)))
+                    if error.errno in _DISK_FULL:  # Evict, or no new entry would ever fit.
+                        _write_count(
+                            usage, self._evict(int(self._evict(self._max_bytes) * _LOW_WATERMARK))
+                        )
                     raise
 
     def check(self) -> None:
@@ -138,7 +140,9 @@ class DiskStore:
         if count is None:
             count, self._has_counted = self._evict(self._max_bytes), True
         if count - _size(path) + len(entry) > self._max_bytes:
-            count = self._evict(min(int(self._max_bytes * _KEPT), self._max_bytes - len(entry)))
+            count = self._evict(
+                min(int(self._max_bytes * _LOW_WATERMARK), self._max_bytes - len(entry))
+            )
         # Counted before it is written, so that a kill leaves the count too high and not too low.
         _write_count(usage, count + max(0, len(entry) - _size(path)))
         with atomic_write(path, _TEMPORARY, 0o600) as file:
@@ -164,8 +168,8 @@ class DiskStore:
         return count
 
 
-def _falling_times() -> range:
-    """Times of use for a sequence's blocks, which make its tail the first to be evicted."""
+def _descending_times() -> range:
+    """Last-used times for a sequence's blocks, such that its last block is evicted first."""
     return range(time.time_ns(), 0, -1)
 
 

@@ -14,8 +14,8 @@ Key = NewType("Key", bytes)
 
 MAGIC = b"TMILLKV\n"
 VERSION = 1
-_PREFACE = struct.Struct("<8sII32s")  # magic, version, payload length, key
-HEADER_BYTES = _PREFACE.size + sha256().digest_size
+_HEADER_FIELDS = struct.Struct("<8sII32s")  # magic, version, payload length, key
+HEADER_BYTES = _HEADER_FIELDS.size + sha256().digest_size
 
 
 def entry_key(namespace: bytes, block_hash: BlockHash) -> Key:
@@ -23,12 +23,12 @@ def entry_key(namespace: bytes, block_hash: BlockHash) -> Key:
     return Key(sha256(lead + namespace + block_hash).digest())
 
 
-def seal(key: Key, payload: memoryview) -> bytes:
+def encode_entry(key: Key, payload: memoryview) -> bytes:
     return _header(key, payload) + payload
 
 
-def unseal(key: Key, entry: bytes, payload_bytes: int) -> memoryview | None:
-    """The payload, or None unless `entry` is exactly what `seal` makes of it for this key."""
+def decode_entry(key: Key, entry: bytes, payload_bytes: int) -> memoryview | None:
+    """The payload, or None unless `entry` is exactly what `encode_entry` gives for this key."""
     payload = memoryview(entry)[HEADER_BYTES:]
     if len(payload) == payload_bytes and entry[:HEADER_BYTES] == _header(key, payload):
         return payload
@@ -36,7 +36,7 @@ def unseal(key: Key, entry: bytes, payload_bytes: int) -> memoryview | None:
 
 
 def _header(key: Key, payload: memoryview) -> bytes:
-    preface = _PREFACE.pack(MAGIC, VERSION, payload.nbytes, key)
-    checksum = sha256(preface)
+    fields = _HEADER_FIELDS.pack(MAGIC, VERSION, payload.nbytes, key)
+    checksum = sha256(fields)
     checksum.update(payload)
-    return preface + checksum.digest()
+    return fields + checksum.digest()

@@ -63,7 +63,7 @@ class Connector(Protocol):
     def scheduler_side(self) -> SchedulerConnector: ...
 
     def worker_side(self, blocks: Blocks, block_bytes: int, namespace: bytes) -> WorkerConnector:
-        """`namespace` covers the weights, the arithmetic and this worker's shard. With a block's
+        """`namespace` covers the weights, the numerics and this worker's shard. With a block's
         hash, it names everything that decides the block's bytes."""
 
 

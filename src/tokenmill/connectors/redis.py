@@ -38,7 +38,7 @@ class RedisSettings(StoreSettings):
         if not 0 <= self.ttl < 2**31:
             raise ConfigError(f"{OPTION}: ttl must be from 0 to {2**31 - 1}, got {self.ttl}")
         if not _is_url(self.url):
-            raise ConfigError(_BAD_URL)  # which quotes none of it
+            raise ConfigError(_BAD_URL)  # The URL may hold a password, so it is not quoted.
         parts = urlsplit(self.url)
         for name in parse_qs(parts.query):
             if name not in _URL_OPTIONS and not (parts.scheme == "rediss" and name[:4] == "ssl_"):
@@ -81,7 +81,7 @@ class RedisStore:
         self._ttl = settings.ttl or None
         self._batch = max(1, _BATCH_BYTES // entry_bytes)
         try:
-            # Connections of an explicit pool do not retry, which is the lane's business.
+            # Connections of an explicit pool do not retry; `TransferQueue` does.
             self._pool = redis.ConnectionPool.from_url(
                 settings.url,
                 protocol=2,
@@ -91,12 +91,12 @@ class RedisStore:
             )
             self._pool.connection_class(**self._pool.connection_kwargs)  # checks, without I/O
         except (TypeError, ValueError, redis.RedisError) as error:
-            raise ConfigError(f"{OPTION}: url: {self._censor(error)}") from None
+            raise ConfigError(f"{OPTION}: url: {self._redact(error)}") from None
         self._client = redis.Redis(connection_pool=self._pool)
 
     def get(self, keys: Sequence[Key]) -> Iterator[bytes]:
         for start in range(0, len(keys), self._batch):
-            with self._censored():
+            with self._redacted():
                 values = self._client.mget(
                     [_name(key) for key in keys[start : start + self._batch]]
                 )
@@ -108,7 +108,7 @@ class RedisStore:
     def put(self, entries: Iterable[tuple[Key, bytes]]) -> None:
         remaining = iter(entries)
         while batch := list(islice(remaining, self._batch)):
-            with self._censored(), self._client.pipeline(transaction=False) as pipeline:
+            with self._redacted(), self._client.pipeline(transaction=False) as pipeline:
                 for key, entry in batch:
                     pipeline.set(_name(key), entry, ex=self._ttl)
                 # The client's own error would quote the entry.
@@ -117,21 +117,21 @@ class RedisStore:
                         raise reply
 
     def check(self) -> None:
-        with self._censored():
+        with self._redacted():
             self._client.mget([PREFIX])  # needs no other permission, as PING would
 
     def close(self) -> None:
         self._pool.disconnect()
 
     @contextmanager
-    def _censored(self) -> Iterator[None]:
+    def _redacted(self) -> Iterator[None]:
         """A server may quote the command that it refuses, even AUTH."""
         try:
             yield
         except Exception as error:
-            raise OSError(self._censor(error)) from None
+            raise OSError(self._redact(error)) from None
 
-    def _censor(self, error: Exception) -> str:
+    def _redact(self, error: Exception) -> str:
         message = str(error)
         for password in filter(None, self._passwords):
             message = message.replace(password, "***")

@@ -1,4 +1,4 @@
-"""What a place for entries must do, and the settings that all such places share. Public."""
+"""The key-value store behind a connector, and the settings that all stores share. Public."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

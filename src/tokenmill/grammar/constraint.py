@@ -22,10 +22,10 @@ class TokenConstraint(Protocol):
         """
 
     def advance(self, token_id: int) -> None:
-        """Append a token that the mask allowed. After a `ConstraintError`, it is of no more use."""
+        """Append a token that the mask allowed. A `ConstraintError` ends the constraint."""
 
     def fork(self) -> "TokenConstraint":
-        """One that goes its own way from here, such as along drafts, and leaves this one as is."""
+        """An independent copy in the same state, for instance to advance over draft tokens."""
 
 
 def mask_of(token_ids: Collection[int], vocab_size: int) -> TokenMask:

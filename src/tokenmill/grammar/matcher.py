@@ -21,7 +21,7 @@ _BASE_STACK = 8 * 2**20
 _STACK_PER_LEVEL = 16 * 2**10
 """Three times what a level was seen to take. Only the pages that are touched cost memory."""
 _STACK_SIZE_LOCK = threading.Lock()
-_SPELLED_AHEAD = 256
+_FORCED_BYTES_TOKENIZED = 256
 
 
 def regex_expression(pattern: str) -> str:
@@ -82,7 +82,7 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ConstraintError(_complaint(self._matcher))
+            raise ConstraintError(_error_message(self._matcher))
 
 
 class _Tokens:
@@ -100,12 +100,14 @@ class _Tokens:
         self._vocabulary = vocabulary
 
     def __call__(self, data: bytes) -> list[int]:
-        """Gets all the text that the grammar dictates, at each step; a mask needs its start."""
-        return self._vocabulary.spell(data[:_SPELLED_AHEAD].decode(errors="ignore").encode())
+        """llguidance passes all the forced text at each step, but a mask needs only its start."""
+        return self._vocabulary.tokenize(
+            data[:_FORCED_BYTES_TOKENIZED].decode(errors="ignore").encode()
+        )
 
 
 class GrammarCompiler:
-    """Compiles Lark grammars for one vocabulary, without the GIL, and keeps the latest."""
+    """Compiles Lark grammars for one vocabulary, without the GIL, and caches recent ones."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocab_size = len(vocabulary.tokens)
@@ -120,7 +122,7 @@ class GrammarCompiler:
     ) -> GrammarConstraint:
         """A constraint at the grammar's start. Raises `ConstraintError` if it does not compile.
 
-        With `canonical`, text that the grammar dictates must come as the tokenizer would split it,
+        With `canonical`, text that the grammar forces must come as the tokenizer would split it,
         which is how the model learned it. Without, any split is allowed.
         """
         ends = mask_of(end_token_ids, self._vocab_size)
@@ -152,11 +154,11 @@ class GrammarCompiler:
         )
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise ConstraintError(_complaint(matcher))
+            raise ConstraintError(_error_message(matcher))
         return matcher
 
 
-def _complaint(matcher: LLMatcher) -> str:
+def _error_message(matcher: LLMatcher) -> str:
     """llguidance's message, without positions and excerpts, which refer to our own wrapping."""
     message = matcher.get_error().removesuffix("<non-verbose/>").strip()
     if message.startswith("NoExtension"):

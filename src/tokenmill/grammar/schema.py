@@ -47,7 +47,7 @@ def _as_dict(value: object) -> object:
 
 
 def closed(schema: JsonObject) -> JsonObject:
-    """Forbid keys beyond `properties`, unless the schema speaks of such keys or needs them."""
+    """Forbid keys beyond `properties`, unless the schema allows or requires such keys."""
     properties, required = schema.get("properties"), schema.get("required", [])
     if (
         isinstance(properties, Mapping)

@@ -16,7 +16,7 @@ class Vocabulary:
         self.control_ids = frozenset(i for i in control_ids if i < len(tokens))
         self._tokenizer = tokenizer
 
-    def spell(self, data: bytes) -> list[int]:
+    def tokenize(self, data: bytes) -> list[int]:
         """Text tokens with exactly these bytes; where possible, those that the tokenizer picks."""
         # SentencePiece puts a space before a text, but not after a line break.
         for lead in ("", "\n"):

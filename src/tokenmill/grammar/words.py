@@ -30,19 +30,19 @@ class BadWords:
     """Forbids the token that would complete one of the sequences within the reply."""
 
     def __init__(self, words: Iterable[Sequence[int]], vocab_size: int) -> None:
-        endings: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-        for *beginning, last in words:
-            endings[tuple(beginning)].add(last)
-        always = mask_of(endings.pop((), set()), vocab_size)
-        self._usual = mask_of(range(vocab_size), vocab_size) & ~always
-        self._endings = dict(endings)
-        self._lengths = sorted({len(beginning) for beginning in endings})
+        banned_after: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        for *prefix, last in words:
+            banned_after[tuple(prefix)].add(last)
+        always = mask_of(banned_after.pop((), set()), vocab_size)
+        self._base_mask = mask_of(range(vocab_size), vocab_size) & ~always
+        self._banned_after = dict(banned_after)
+        self._lengths = sorted({len(prefix) for prefix in banned_after})
         self._recent: tuple[int, ...] = ()
 
     def mask(self) -> TokenMask:
-        mask = self._usual.copy()
+        mask = self._base_mask.copy()
         for length in self._lengths:
-            for token_id in self._endings.get(self._recent[-length:], ()):
+            for token_id in self._banned_after.get(self._recent[-length:], ()):
                 mask[token_id // 32] &= ~np.uint32(1 << token_id % 32)
         if not mask.any():
             raise ConstraintError("bad_words forbids every token")

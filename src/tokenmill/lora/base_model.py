@@ -1,6 +1,6 @@
 """Tells from two hub names whether an adapter was trained on the model that is served.
 
-Names are all there is to go by when the shapes fit. A path says nothing, so it always passes.
+Names are all there is to go by when the shapes fit. A local path is never refused.
 """
 
 import logging

@@ -11,7 +11,7 @@ from tokenmill.checkpoints.checkpoint import QuantizedMatrix, StoredTensor
 from tokenmill.errors import CheckpointError
 
 TokenTables: TypeAlias = Callable[[], Mapping[Literal["embedding", "head"], StoredTensor]]
-"""Finds the served model's own. Most adapters never need them."""
+"""Returns the served model's embedding and head. It is lazy, as most adapters need neither."""
 
 _COPY = re.compile(
     r"(.*\.)?((?P<head>lm_head)|embed_tokens|wte|word_embeddings)(\.base_layer)?\.weight"
@@ -58,7 +58,7 @@ def _agree(copy: StoredTensor, own: StoredTensor) -> bool:
         floats = data.astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             error = np.linalg.norm(theirs.read_float32() - floats, axis=1)
-        # A float16 holds what is all but zero less exactly.
+        # The absolute term allows for float16 subnormals.
         if not (error <= rounding * np.linalg.norm(floats, axis=1) + 1e-5).all():
             return False
     return True

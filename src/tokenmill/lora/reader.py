@@ -19,7 +19,7 @@ _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[
 # These depend on the class that held the model in training, such as `BertModel` or one with a head.
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta)\.)*")
 # Parts of a checkpoint that a text never passes through. Adapters often cover them all the same.
-_IDLE = ("vision_tower.", "multi_modal_projector.", "pooler.")
+_UNUSED_MODULES = ("vision_tower.", "multi_modal_projector.", "pooler.")
 
 
 def read_adapter(
@@ -33,7 +33,7 @@ def read_adapter(
     for module, factors in _factors_by_module(files.tensors).items():
         bare = _WRAPPERS.sub("", module)
         name = ours.get(bare)
-        if name is None and bare.startswith(_IDLE):
+        if name is None and bare.startswith(_UNUSED_MODULES):
             continue
         if name is None or name in deltas:
             raise _unknown_module(module, settings, model)

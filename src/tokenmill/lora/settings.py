@@ -46,7 +46,7 @@ class LoraSettings:
     base_model: str
     """Empty if the file does not say."""
     everywhere: Sequence[str]
-    """Ends of module names that are adapted in every layer, as far as the file makes plain."""
+    """Suffixes of the modules adapted in every layer. Empty if the file selects in another way."""
     _rank: float
     _alpha: float
     _rank_stabilized: bool

@@ -1,4 +1,4 @@
-"""Keeps the adapters that were read last, for as long as their files stay the same."""
+"""An LRU cache of adapters, which reads one again when its files change."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ from tokenmill.lora.reader import read_adapter
 from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.adapter import Adapter
 
-_KEPT_PER_SLOT = 4
+_CACHED_PER_SLOT = 4
 _CLOCK_TICK_NS = 20_000_000
 """File times advance in ticks. Two writes within one could leave the same stamp."""
 
@@ -28,7 +28,7 @@ class _FileStamp(NamedTuple):
     changed_ns: int
 
 
-class _Kept(NamedTuple):
+class _Cached(NamedTuple):
     paths: tuple[Path, ...]
     stamp: tuple[_FileStamp, ...] | None
     adapter: Adapter
@@ -42,11 +42,11 @@ class AdapterStore:
         self._model = model
         self._limits = limits
         self._lock = threading.Lock()
-        self._recent: OrderedDict[Path, _Kept] = OrderedDict()
-        # So that a burst of requests reads an adapter once, and holds up no other adapter.
-        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore]
-        self._turns = weakref.WeakValueDictionary()
-        # So that a queue holds one copy of each adapter, also of those that were evicted.
+        self._lru: OrderedDict[Path, _Cached] = OrderedDict()
+        # One lock per path: concurrent requests read an adapter once, and block no other adapter.
+        self._path_locks: weakref.WeakValueDictionary[str, threading.Semaphore]
+        self._path_locks = weakref.WeakValueDictionary()
+        # By digest, so that waiting requests share one copy of an adapter, even after eviction.
         self._in_use: weakref.WeakValueDictionary[bytes, Adapter] = weakref.WeakValueDictionary()
 
     def get(self, request: object) -> Adapter | None:
@@ -63,37 +63,37 @@ class AdapterStore:
                 "adapters need enable_lora=True (--enable-lora)", "lora_request"
             )
         with self._lock:
-            turn = self._turns.setdefault(request.lora_path, threading.Semaphore())
+            path_lock = self._path_locks.setdefault(request.lora_path, threading.Semaphore())
         try:
-            with turn:
-                return self._current(request.lora_path, anew=request.load_inplace)
+            with path_lock:
+                return self._current(request.lora_path, reload=request.load_inplace)
         except CheckpointError as error:
             raise InvalidRequestError(
                 f"the adapter {request.lora_name!r} cannot be used. {error}", "lora_request"
             ) from error
 
-    def _current(self, place: str, *, anew: bool) -> Adapter:
+    def _current(self, place: str, *, reload: bool) -> Adapter:
         key = Path(place).absolute()  # The working directory may change.
-        kept = None if anew else self._recent.get(key)
+        cached = None if reload else self._lru.get(key)
         # Files that are gone have no stamp, and what was read of them stays in use.
-        if kept is None or _stamp(kept.paths) not in (kept.stamp, None):
-            kept = self._read(place)
+        if cached is None or _stamp(cached.paths) not in (cached.stamp, None):
+            cached = self._read(place)
         with self._lock:
-            self._recent[key] = kept
-            self._recent.move_to_end(key)
-            if len(self._recent) > _KEPT_PER_SLOT * self._limits.num_slots:
-                self._recent.popitem(last=False)
-        return kept.adapter
+            self._lru[key] = cached
+            self._lru.move_to_end(key)
+            if len(self._lru) > _CACHED_PER_SLOT * self._limits.num_slots:
+                self._lru.popitem(last=False)
+        return cached.adapter
 
-    def _read(self, place: str) -> _Kept:
+    def _read(self, place: str) -> _Cached:
         settled = time.time_ns() - _CLOCK_TICK_NS
         files = open_adapter(place)
         adapter = read_adapter(files, self._model, self._limits.max_rank, self._tables)
         stamp = _stamp(files.paths)
         if stamp is not None and any(file.changed_ns > settled for file in stamp):
-            stamp = None  # It may be the stamp of a write that this reading missed.
+            stamp = None  # A write in the same tick may have been missed, so read again next time.
         with self._lock:
-            return _Kept(files.paths, stamp, self._in_use.setdefault(adapter.digest, adapter))
+            return _Cached(files.paths, stamp, self._in_use.setdefault(adapter.digest, adapter))
 
 
 def _stamp(paths: Iterable[Path]) -> tuple[_FileStamp, ...] | None:

@@ -1,1 +1,1 @@
-"""GGUF, the format of llama.cpp, presented in the spelling of Transformers."""
+"""GGUF, the format of llama.cpp, translated to Transformers' config keys and tensor names."""

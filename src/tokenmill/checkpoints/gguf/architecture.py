@@ -79,7 +79,7 @@ class GgufArchitecture:
     """The module of each tensor outside the blocks."""
     layers: str = "model.layers"
     """The module that lists the blocks."""
-    paired_rotary: bool = False
+    interleaved_rotary: bool = False
     """The converter reordered query and key rows so that rotary pairs are neighbours."""
     shifted_norms: bool = False
     """The converter added 1 to the norm weights."""

@@ -1,4 +1,5 @@
-"""GGML's block types, unpacked to `QuantizedMatrix` with no rounding.
+"""GGML's block types, unpacked with no rounding: the common integer ones to `QuantizedMatrix`,
+and the rest to floats.
 
 numpy is slow on the short runs of bytes inside a block. So each field is first gathered into an
 array of its own, one whole run per element, and the bit work is done on those long arrays.

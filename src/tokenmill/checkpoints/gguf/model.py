@@ -9,7 +9,7 @@ from tokenmill.checkpoints.digest import fingerprint, lazy_digest
 from tokenmill.checkpoints.gguf.architecture import GgufLookup, GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
 from tokenmill.checkpoints.gguf.header import Entry, read_header
-from tokenmill.checkpoints.gguf.tensors import present
+from tokenmill.checkpoints.gguf.tensors import translate
 from tokenmill.checkpoints.gguf.vocabulary import load_vocabulary
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Source
@@ -57,7 +57,7 @@ def open_gguf(path: Path, name: str, lookup: GgufLookup) -> Checkpoint:
     architecture = lookup(settings)
     config = model_config(metadata, settings, architecture, entries)
     weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]
-    tensors = {t.name: t for entry in weights for t in present(entry, settings, architecture)}
+    tensors = {t.name: t for entry in weights for t in translate(entry, settings, architecture)}
     text, eos_token_ids = load_vocabulary(metadata)
     if expanded := sorted({entry.type.name for entry in weights if entry.type.expands}):
         logger.warning(

@@ -60,13 +60,13 @@ def _minus_one(name: str, entry: Entry) -> StoredTensor:
     return StoredTensor(name, entry.shape, entry.nbytes, reader)
 
 
-def _unpaired(tensor: StoredTensor, heads: int) -> StoredTensor:
+def _deinterleaved(tensor: StoredTensor, heads: int) -> StoredTensor:
     """Moves each head's even rows in front of its odd ones."""
     order = np.arange(tensor.shape[0]).reshape(heads, -1, 2).swapaxes(1, 2)
     return replace(views.permuted_rows(tensor, order.ravel().tolist()), name=tensor.name)
 
 
-def present(
+def translate(
     entry: Entry, settings: GgufSettings, architecture: GgufArchitecture
 ) -> Iterator[StoredTensor]:
     """Yields the tensor, or one for each expert in it."""
@@ -80,10 +80,10 @@ def present(
     name = f"{architecture.layers}.{layer}.{name}.{suffix}" if layer else f"{name}.{suffix}"
     rank = 1 if suffix == "bias" or role.endswith("norm") else 3 if "{}" in name else 2
     heads = {"attn_q": settings.heads, "attn_k": settings.kv_heads}.get(role, 0)
-    paired_heads = heads if architecture.paired_rotary else 0
+    interleaved_heads = heads if architecture.interleaved_rotary else 0
     if (
         len(entry.shape) != rank
-        or (paired_heads and entry.shape[0] % (2 * paired_heads))
+        or (interleaved_heads and entry.shape[0] % (2 * interleaved_heads))
         or (rank == 3 and entry.shape[0] != settings.count("expert_count"))
     ):
         raise CheckpointError(f"{entry.path} has {entry.name} in a wrong shape, {entry.shape}.")
@@ -94,7 +94,7 @@ def present(
             yield _stored(name.format(expert), own)
     elif architecture.shifted_norms and role.endswith("norm"):
         yield _minus_one(name, entry)
-    elif paired_heads:
-        yield _unpaired(_stored(name, entry), paired_heads)
+    elif interleaved_heads:
+        yield _deinterleaved(_stored(name, entry), interleaved_heads)
     else:
         yield _stored(name, entry)

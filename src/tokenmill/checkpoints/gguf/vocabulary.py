@@ -15,7 +15,7 @@ from tokenmill.checkpoints.settings import Settings
 logger = logging.getLogger(__name__)
 
 
-class _Kind(IntEnum):
+class _TokenType(IntEnum):
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -24,11 +24,11 @@ class _Kind(IntEnum):
 
 
 @dataclass(frozen=True)
-class _Splitting:
-    """How byte-level BPE cuts text before it merges. GGUF stores only a name for this."""
+class _PreTokenizer:
+    """How byte-level BPE splits text before it merges. GGUF stores only a name for this."""
 
     patterns: tuple[str, ...]
-    whole_words: bool = False
+    ignore_merges: bool = False
     """A piece that is in the vocabulary is used as it is."""
     nfc: bool = False
     bos: bool = False
@@ -51,18 +51,18 @@ def _cased(digits: str, suffix: str = "") -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 phi-2 granite-docling": _Splitting((_GPT2,)),
-        "mpt olmo": _Splitting((_GPT2,), nfc=True),
-        "smollm starcoder refact": _Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": _Splitting((_gpt4(r"\p{N}{1,3}"),), True, bos=True),
-        "smaug-bpe": _Splitting((_gpt4(r"\p{N}{1,3}"),), True),
-        "dbrx": _Splitting((_gpt4(r"\p{N}{1,3}"),)),
-        "qwen2 deepseek-r1-qwen": _Splitting((_gpt4(r"\p{N}"),), nfc=True),
-        "tekken pixtral": _Splitting((_cased(r"\p{N}"),), True, bos=True),
-        "gpt-4o": _Splitting((_cased(r"\p{N}{1,3}", f"{_CONTRACTION}?"),), True),
+_PRE_TOKENIZERS = {
+    name: pre_tokenizer
+    for names, pre_tokenizer in {
+        "gpt-2 phi-2 granite-docling": _PreTokenizer((_GPT2,)),
+        "mpt olmo": _PreTokenizer((_GPT2,), nfc=True),
+        "smollm starcoder refact": _PreTokenizer((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3": _PreTokenizer((_gpt4(r"\p{N}{1,3}"),), True, bos=True),
+        "smaug-bpe": _PreTokenizer((_gpt4(r"\p{N}{1,3}"),), True),
+        "dbrx": _PreTokenizer((_gpt4(r"\p{N}{1,3}"),)),
+        "qwen2 deepseek-r1-qwen": _PreTokenizer((_gpt4(r"\p{N}"),), nfc=True),
+        "tekken pixtral": _PreTokenizer((_cased(r"\p{N}"),), True, bos=True),
+        "gpt-4o": _PreTokenizer((_cased(r"\p{N}{1,3}", f"{_CONTRACTION}?"),), True),
     }.items()
     for name in names.split()
 }
@@ -75,7 +75,7 @@ _NAMED_IDS = {
 }
 
 # GGUF keeps one of a model's EOS ids, so llama.cpp recognizes the others by their text.
-_ENDINGS = frozenset(
+_EOS_TOKENS = frozenset(
     ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"]
 ) | {"<end_of_turn>", "<eos>"}
 
@@ -83,12 +83,12 @@ _ENDINGS = frozenset(
 def load_vocabulary(metadata: Settings) -> tuple[TextAssets, frozenset[int]]:
     """Returns the text assets and the ids that end a reply."""
     tokens = metadata.items("tokenizer.ggml.tokens", str)
-    kinds = metadata.items("tokenizer.ggml.token_type", int) or [_Kind.NORMAL] * len(tokens)
+    kinds = metadata.items("tokenizer.ggml.token_type", int) or [_TokenType.NORMAL] * len(tokens)
     if not tokens or len(kinds) != len(tokens):
         raise metadata.error(f"its vocabulary has {len(tokens)} tokens and {len(kinds)} types")
     # The converter pads the vocabulary to the embedding table with tokens that have no text.
     size = len(tokens)
-    while size > 1 and kinds[size - 1] == _Kind.UNUSED:
+    while size > 1 and kinds[size - 1] == _TokenType.UNUSED:
         size -= 1
     tokens = tokens[:size]
 
@@ -103,14 +103,14 @@ def load_vocabulary(metadata: Settings) -> tuple[TextAssets, frozenset[int]]:
     else:
         raise metadata.error(f"its tokenizer is {model!r}; 'gpt2' and 'llama' are supported")
 
-    whole = {_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED}
+    whole = {_TokenType.UNKNOWN, _TokenType.CONTROL, _TokenType.USER_DEFINED}
     added = [id for id in range(size) if kinds[id] in whole]
     strips = model == "llama" and _is_phi3(metadata)
     tokenizer.add_tokens(
         [
             AddedToken(
                 tokens[id],
-                special=kinds[id] != _Kind.USER_DEFINED,
+                special=kinds[id] != _TokenType.USER_DEFINED,
                 normalized=False,
                 rstrip=strips and tokens[id] not in ("<unk>", "<s>", "<|endoftext|>"),
             )
@@ -119,9 +119,9 @@ def load_vocabulary(metadata: Settings) -> tuple[TextAssets, frozenset[int]]:
     )
     _add_post_processor(metadata, tokenizer, tokens, ids, bos)
     special_tokens = {name: tokens[ids[role]] for name, role in _NAMED_IDS.items() if role in ids}
-    endings = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
-    endings.update(id for id in added if tokens[id] in _ENDINGS)
-    return TextAssets(tokenizer, special_tokens, _templates(metadata)), frozenset(endings)
+    eos_ids = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
+    eos_ids.update(id for id in added if tokens[id] in _EOS_TOKENS)
+    return TextAssets(tokenizer, special_tokens, _templates(metadata)), frozenset(eos_ids)
 
 
 def _is_phi3(metadata: Settings) -> bool:
@@ -160,20 +160,24 @@ def _byte_level(metadata: Settings, tokens: list[str]) -> tuple[Tokenizer, bool]
             metadata.source,
         )
         name = "gpt-2"
-    if name not in _SPLITTINGS:
-        raise metadata.error(f"its pre-tokenizer {name!r} is not one of {', '.join(_SPLITTINGS)}")
-    splitting = _SPLITTINGS[name]
+    if name not in _PRE_TOKENIZERS:
+        raise metadata.error(
+            f"its pre-tokenizer {name!r} is not one of {', '.join(_PRE_TOKENIZERS)}"
+        )
+    pre_tokenizer = _PRE_TOKENIZERS[name]
     merges = [merge.partition(" ")[::2] for merge in metadata.items("tokenizer.ggml.merges", str)]
     if not merges:
         raise metadata.error("tokenizer.ggml.merges is missing")
-    tokenizer = _bpe(metadata, tokens, merges, ignore_merges=splitting.whole_words)
-    if splitting.nfc:
+    tokenizer = _bpe(metadata, tokens, merges, ignore_merges=pre_tokenizer.ignore_merges)
+    if pre_tokenizer.nfc:
         tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    splits = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns
+    ]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, splitting.bos
+    return tokenizer, pre_tokenizer.bos
 
 
 def _sentencepiece(
@@ -183,7 +187,9 @@ def _sentencepiece(
     scores = metadata.items("tokenizer.ggml.scores", float)
     if len(scores) != len(kinds):
         raise metadata.error(f"its vocabulary has {len(kinds)} tokens and {len(scores)} scores")
-    pieces = {token: scores[id] for id, token in enumerate(tokens) if kinds[id] == _Kind.NORMAL}
+    pieces = {
+        token: scores[id] for id, token in enumerate(tokens) if kinds[id] == _TokenType.NORMAL
+    }
     # Runs of spaces share one score. A longer left side first makes them grow from the left.
     ranked = sorted(
         (-score, -cut, piece)

@@ -13,7 +13,7 @@ from tokenmill.checkpoints.quantized.layer import GroupedIntegers, Layer, unpack
 class _Grid:
     """A layer's scales: one, or one for each row, group or block."""
 
-    def __init__(self, layer: Layer, rows: int, columns: int, spans: Collection[int]) -> None:
+    def __init__(self, layer: Layer, rows: int, columns: int, group_sizes: Collection[int]) -> None:
         self._layer = layer
         # Despite its name, `weight_scale_inv` multiplies as well.
         inverse = "weight_scale_inv" in layer.parts
@@ -21,24 +21,27 @@ class _Grid:
         if len(self._scales.shape) > 2:
             raise layer.error(f"cannot have scales of shape {self._scales.shape}")
         self.shape = (*self._scales.shape, 1, 1)[:2]
-        self._bands = np.arange(rows) // layer.span(rows, self.shape[0], spans)
-        self._columns, self._span = columns, layer.span(columns, self.shape[1], spans)
+        self._row_blocks = np.arange(rows) // layer.group_size(rows, self.shape[0], group_sizes)
+        self._columns, self._group_size = (
+            columns,
+            layer.group_size(columns, self.shape[1], group_sizes),
+        )
 
     def by_row(self, values: NDArray[np.generic]) -> NDArray[np.float32]:
-        return values.reshape(self.shape)[self._bands].astype(np.float32)
+        return values.reshape(self.shape)[self._row_blocks].astype(np.float32)
 
     def scales(self, part: slice) -> NDArray[np.float32]:
         return self.by_row(self._layer.floats(self._scales))[part]
 
     def groups(self) -> NDArray[np.int64]:
-        return self._layer.groups("weight_g_idx", self._columns, self.shape[1], self._span)
+        return self._layer.groups("weight_g_idx", self._columns, self.shape[1], self._group_size)
 
     def weight(self, bits: int, codes: Callable[[slice], NDArray[np.uint8]]) -> StoredTensor:
         """`codes` reads the unsigned codes of some rows."""
         matrix = GroupedIntegers(
             bits, codes, self.scales, lambda part: self.zeros(bits)[part], self.groups
         )
-        return self._layer.weight(len(self._bands), self._columns, matrix.read, matrix.format)
+        return self._layer.weight(len(self._row_blocks), self._columns, matrix.read, matrix.format)
 
     def zeros(self, bits: int) -> NDArray[np.float32]:
         """Zero points on the scale of unsigned codes."""
@@ -53,24 +56,26 @@ class _Grid:
         return self.by_row(unpack(entry.read().T, bits)[:, : self.shape[0]].T)
 
 
-def packed_weight(layer: Layer, spans: Collection[int], widths: Collection[int]) -> StoredTensor:
+def packed_weight(
+    layer: Layer, group_sizes: Collection[int], widths: Collection[int]
+) -> StoredTensor:
     """`weight_packed` holds unsigned codes, and `weight_shape` how many are real."""
     rows, columns = map(int, layer.part("weight_shape", 2).read().astype(np.int64))
     packed = layer.part("weight_packed", rows, None, dtype="I32")
     fitting = [bits for bits in widths if -(-columns * bits // 32) == packed.shape[1]]
     if len(fitting) != 1:
         raise layer.error(f"has {packed.shape[1]} words for {columns} columns")
-    bits, grid = fitting[0], _Grid(layer, rows, columns, spans)
+    bits, grid = fitting[0], _Grid(layer, rows, columns, group_sizes)
     return grid.weight(bits, lambda part: unpack(packed.read()[part], bits)[:, :columns])
 
 
-def byte_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
+def byte_weight(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
     """`weight` holds signed bytes or 8-bit floats."""
     if len(layer.part("weight").shape) == 3:
-        return _byte_stack(layer, spans)
+        return _byte_stack(layer, group_sizes)
     weight = layer.part("weight", None, None)
     rows, columns = weight.shape
-    grid = _Grid(layer, rows, columns, spans)
+    grid = _Grid(layer, rows, columns, group_sizes)
 
     def read_floats(part: slice) -> FloatArray:
         data = weight.read()[part]
@@ -84,7 +89,7 @@ def byte_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
     return layer.weight(rows, columns, read_floats, lambda part: "float32", least_bits=16)
 
 
-def _byte_stack(layer: Layer, spans: Collection[int]) -> StoredTensor:
+def _byte_stack(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
     """Experts in one tensor. The first axis of every part counts them."""
     weight = layer.part("weight")
     count, height, _ = weight.shape
@@ -92,7 +97,7 @@ def _byte_stack(layer: Layer, spans: Collection[int]) -> StoredTensor:
     if any(entry.shape[:1] != (count,) for entry in parts.values()):
         raise layer.error(f"must have scales for each of its {count} experts")
     experts = [
-        byte_weight(Layer(layer.name, {role: e.item(i) for role, e in parts.items()}), spans)
+        byte_weight(Layer(layer.name, {role: e.item(i) for role, e in parts.items()}), group_sizes)
         for i in range(count)
     ]
 

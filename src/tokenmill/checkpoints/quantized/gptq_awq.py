@@ -12,8 +12,8 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where each of eight neighbouring rows is in a word."""
 
 
-def gptq_weight(layer: Layer, spans: Collection[int], zero_bias: int) -> StoredTensor:
-    """`qweight` is [columns, rows], packed along the columns. Zeros are `zero_bias` too low."""
+def gptq_weight(layer: Layer, group_sizes: Collection[int], zero_bias: int) -> StoredTensor:
+    """`qweight` is [columns, rows], packed along the columns. Stored zeros lack `zero_bias`."""
     scales = layer.part("scales", None, None)
     count, rows = scales.shape
     zeros = layer.part("qzeros", count, None, dtype="I32")
@@ -23,7 +23,9 @@ def gptq_weight(layer: Layer, spans: Collection[int], zero_bias: int) -> StoredT
     if spare or bits not in (2, 3, 4, 8) or packed.shape[0] * 32 % bits:
         raise layer.error("is not packed in 2, 3, 4 or 8 bits")
     columns = packed.shape[0] * 32 // bits
-    span = columns if "g_idx" in layer.parts else layer.span(columns, count, spans)
+    group_size = (
+        columns if "g_idx" in layer.parts else layer.group_size(columns, count, group_sizes)
+    )
 
     def zero_points(part: slice) -> NDArray[np.float32]:
         points = (unpack(zeros.read(), bits).astype(np.int32) + zero_bias) % (1 << bits)
@@ -34,12 +36,12 @@ def gptq_weight(layer: Layer, spans: Collection[int], zero_bias: int) -> StoredT
         codes=lambda part: unpack(packed.read().T[part], bits),
         scales=lambda part: layer.floats(scales).T[part],
         zeros=zero_points,
-        groups=lambda: layer.groups("g_idx", columns, count, span),
+        groups=lambda: layer.groups("g_idx", columns, count, group_size),
     )
     return layer.weight(rows, columns, matrix.read, matrix.format)
 
 
-def awq_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
+def awq_weight(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
     """`qweight` is [columns, rows], packed along the rows."""
     scales = layer.part("scales", None, None)
     count, rows = scales.shape
@@ -48,7 +50,7 @@ def awq_weight(layer: Layer, spans: Collection[int]) -> StoredTensor:
     zeros = layer.part("qzeros", count, rows // 8, dtype="I32")
     packed = layer.part("qweight", None, rows // 8, dtype="I32")
     columns = packed.shape[0]
-    groups = np.arange(columns) // layer.span(columns, count, spans)
+    groups = np.arange(columns) // layer.group_size(columns, count, group_sizes)
 
     def codes(part: slice) -> NDArray[np.uint8]:
         words = packed.read()[:, part.start // 8 : -(-part.stop // 8)]

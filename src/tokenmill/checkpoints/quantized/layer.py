@@ -41,12 +41,11 @@ class Layer:
             raise self.error(f"cannot have {role} of type {entry.dtype} and shape {entry.shape}")
         return entry
 
-    def span(self, size: int, count: int, declared: Collection[int]) -> int:
-        """How many of `size` rows or columns each of `count` scales covers, the last aside."""
-        spans = sorted({size, 1, *declared}, key=lambda span: (size % span > 0, span))
-        for span in spans:
-            if -(-size // span) == count:
-                return span
+    def group_size(self, size: int, count: int, declared: Collection[int]) -> int:
+        """How many of `size` rows or columns each of `count` scales covers, except the last."""
+        for group_size in sorted({size, 1, *declared}, key=lambda n: (size % n > 0, n)):
+            if -(-size // group_size) == count:
+                return group_size
         raise self.error(f"has {count} scales for {size} weights, against its quantization_config")
 
     def weight(
@@ -79,13 +78,13 @@ class Layer:
             raise self.error("has an invalid scale")
         return values
 
-    def groups(self, role: str, columns: int, count: int, span: int) -> NDArray[np.int64]:
-        """Each column's group: those in the part `role` if there is one, else runs of `span`."""
+    def groups(self, role: str, columns: int, count: int, size: int) -> NDArray[np.int64]:
+        """Each column's group: those in the part `role` if there is one, else runs of `size`."""
         if role not in self.parts:
-            return np.arange(columns) // span
+            return np.arange(columns) // size
         groups = self.part(role, columns).read().astype(np.int64)
         if (groups == -1).all():  # How compressed-tensors writes "in order".
-            return np.arange(columns) // span
+            return np.arange(columns) // size
         if groups.min() < 0 or groups.max() >= count:
             raise self.error(f"has a {role} outside its {count} groups")
         return groups

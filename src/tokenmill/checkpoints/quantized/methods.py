@@ -14,7 +14,7 @@ from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import Json
 from tokenmill.errors import CheckpointError
 
-Presenter: TypeAlias = Callable[[Mapping[str, Entry]], dict[str, StoredTensor]]
+TensorBuilder: TypeAlias = Callable[[Mapping[str, Entry]], dict[str, StoredTensor]]
 _Reader: TypeAlias = Callable[[Layer], StoredTensor]
 
 _BYTE_TYPES = ("I8", "F8_E4M3", "F8_E5M2")
@@ -30,7 +30,7 @@ _COMPRESSED_FORMATS = (
 )
 
 
-def quantized_presenter(model: str, quantization: Json) -> Presenter:
+def quantized_builder(model: str, quantization: Json) -> TensorBuilder:
     """Each quantized module becomes one `<module>.weight`.
 
     Scales for activations and for the KV cache are not used: the engine computes those at its
@@ -39,7 +39,7 @@ def quantized_presenter(model: str, quantization: Json) -> Presenter:
     values = _normalized(quantization)
     config = Settings(model, values if isinstance(values, dict) else {}, "its quantization_config")
     try:
-        return partial(_present, config.choice("quant_method", _METHODS)(config))
+        return partial(_build_tensors, config.choice("quant_method", _METHODS)(config))
     except CheckpointError as error:
         raise CheckpointError(
             f"{error}. Use the original model with quantization='int8' or 'int4', or a GGUF file "
@@ -67,15 +67,15 @@ def _gptq(config: Settings) -> dict[str, _Reader]:
     config.require("bits", 2, 3, 4, 8)
     for unsupported in ("is_marlin_format", "adapter"):
         config.require(unsupported, None)
-    spans = _sizes(config, "group_size")
-    return {"qweight": partial(gptq_weight, spans=spans, zero_bias=zero_bias)}
+    group_sizes = _sizes(config, "group_size")
+    return {"qweight": partial(gptq_weight, group_sizes=group_sizes, zero_bias=zero_bias)}
 
 
 def _awq(config: Settings) -> dict[str, _Reader]:
     for key in ("version", "format"):
         config.require(key, "gemm")
     config.require("bits", 4)
-    return {"qweight": partial(awq_weight, spans=_sizes(config, "group_size") or {128})}
+    return {"qweight": partial(awq_weight, group_sizes=_sizes(config, "group_size") or {128})}
 
 
 def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
@@ -83,7 +83,7 @@ def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
     config.section("sparsity_config").require("format", "dense")
     config.require("transform_config", None)
     groups = config.section("config_groups")
-    spans: set[int] = set()
+    group_sizes: set[int] = set()
     widths: set[int] = set()
     # A group may also be a list of modules under the name of a preset.
     for group in [groups.section(name) for name in groups.values if type(groups.get(name)) is dict]:
@@ -92,15 +92,17 @@ def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
         if weights.values:
             weights.require("num_bits", *weights.choice("type", _WIDTHS, "int"))
             widths.add(weights.count("num_bits", 8))
-            spans |= _sizes(weights, "group_size", "block_structure")
+            group_sizes |= _sizes(weights, "group_size", "block_structure")
     return {
-        "weight_packed": partial(packed_weight, spans=spans, widths=widths),
-        "weight": partial(byte_weight, spans=spans),
+        "weight_packed": partial(packed_weight, group_sizes=group_sizes, widths=widths),
+        "weight": partial(byte_weight, group_sizes=group_sizes),
     }
 
 
 def _fp8(config: Settings) -> dict[str, _Reader]:
-    return {"weight": partial(byte_weight, spans=_sizes(config, "weight_block_size") or {128})}
+    return {
+        "weight": partial(byte_weight, group_sizes=_sizes(config, "weight_block_size") or {128})
+    }
 
 
 _METHODS: Mapping[str, Callable[[Settings], dict[str, _Reader]]] = {
@@ -112,7 +114,7 @@ _METHODS: Mapping[str, Callable[[Settings], dict[str, _Reader]]] = {
 }
 
 
-def _present(
+def _build_tensors(
     readers: Mapping[str, _Reader], entries: Mapping[str, Entry]
 ) -> dict[str, StoredTensor]:
     """`readers` are keyed by the part that holds a module's codes."""

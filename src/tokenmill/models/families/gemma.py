@@ -1,4 +1,4 @@
-"""Gemma 2 and 3: norms of `1 + weight` on both sides of each half, and mostly local attention."""
+"""Gemma 2 and 3: norms of `1 + weight` around attention and the MLP, and sliding windows."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -115,7 +115,7 @@ def _gguf_gemma3_config(settings: GgufSettings, common: JsonObject) -> JsonObjec
 
 
 class Gemma3(Gemma2):
-    """A multimodal checkpoint gives its text model."""
+    """Of a multimodal checkpoint, only the text model is loaded."""
 
     defaults: ClassVar[JsonObject] = {
         **Gemma2.defaults,

@@ -25,7 +25,7 @@ def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
 
 class Granite(Llama):
     gguf = GgufArchitecture(
-        "granite", "granite", "GraniteForCausalLM", config=_gguf_config, paired_rotary=True
+        "granite", "granite", "GraniteForCausalLM", config=_gguf_config, interleaved_rotary=True
     )
 
     def stack(self) -> DecoderSpec:
@@ -60,7 +60,7 @@ class GraniteMoe(Granite):
             "ffn_up_exps": "block_sparse_moe.experts.{}.up_proj",
             "ffn_down_exps": "block_sparse_moe.experts.{}.down_proj",
         },
-        paired_rotary=True,
+        interleaved_rotary=True,
     )
 
     def mlp(self, layer: Weights, index: int) -> ExpertsSpec:

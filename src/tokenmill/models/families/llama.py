@@ -33,7 +33,7 @@ class Llama(Family):
         "num_attention_heads": 32,
         "max_position_embeddings": 2048,
     }
-    gguf = GgufArchitecture("llama", "llama", "LlamaForCausalLM", paired_rotary=True)
+    gguf = GgufArchitecture("llama", "llama", "LlamaForCausalLM", interleaved_rotary=True)
     has_head_norms = False
     """Whether each head's queries and keys are normalized."""
 

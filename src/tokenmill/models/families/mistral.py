@@ -50,7 +50,7 @@ class Mixtral(Mistral):
             "ffn_down_exps": "block_sparse_moe.experts.{}.w2",
             "ffn_up_exps": "block_sparse_moe.experts.{}.w3",
         },
-        paired_rotary=True,
+        interleaved_rotary=True,
         only_with="expert_count",
     )
 

@@ -25,7 +25,7 @@ class SmolLM3(Llama):
         "rope_theta": 2e6,
     }
     gguf = GgufArchitecture(
-        "smollm3", "smollm3", "SmolLM3ForCausalLM", config=_gguf_config, paired_rotary=True
+        "smollm3", "smollm3", "SmolLM3ForCausalLM", config=_gguf_config, interleaved_rotary=True
     )
 
     def rotary(self, index: int) -> RotarySpec | None:

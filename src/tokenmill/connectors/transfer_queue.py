@@ -12,21 +12,21 @@ from tokenmill.messages.transfer import Transfer
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_MIN_BACKOFF, _MAX_BACKOFF = 0.1, 10.0
 
 
 @dataclass(eq=False)
 class Job:
     transfer: Transfer
     work: Callable[["Job"], None]
-    """Runs on the lane's thread."""
+    """Runs on the queue's thread."""
     num_moved: int = 0
-    over: bool = False
+    is_done: bool = False
     """Once set, nothing more is moved, counted or reported for it."""
 
 
-class Lane:
-    """No transfer waits for a store that is known to fail: the thread alone tries it again.
+class TransferQueue:
+    """While the store is down, transfers fail at once, and the thread probes it with back-off.
 
     The thread is a daemon, since a call on a dead network file system may never return. Every
     method but the constructor needs the lock of `changed`.
@@ -38,17 +38,17 @@ class Lane:
         store: Store,
         timeout: float,
         changed: threading.Condition,
-        on_end: Callable[[Job], None],
+        on_done: Callable[[Job], None],
     ) -> None:
         self._activity, self._store, self._timeout = activity, store, timeout
-        self._changed, self._on_end = changed, on_end
+        self._changed, self._on_done = changed, on_done
         self.jobs: deque[Job] = deque()
-        """Those that have not ended. The first is under way."""
+        """The unfinished jobs. The first is running."""
         self.is_up = True
         self._deadline: float | None = None
-        """For the store's next progress. None while the thread waits for something else."""
-        self._pause = 0.0
-        """Before the next check. 0 until a failure, and again after a transfer without one."""
+        """When the store times out. None while the thread is not waiting for the store."""
+        self._backoff = 0.0
+        """Seconds between probes of a failed store. A successful transfer resets it to 0."""
         self._closed = False
         threading.Thread(target=self._serve, name=f"tokenmill-{activity}", daemon=True).start()
 
@@ -59,12 +59,12 @@ class Lane:
     def advance(self, job: Job, ready: Callable[[], bool] = lambda: True) -> bool:
         """For `Job.work`: note progress, wait until `ready`, and say whether to go on."""
         self._deadline = None
-        self._changed.wait_for(lambda: job.over or ready())
+        self._changed.wait_for(lambda: job.is_done or ready())
         self._deadline = time.monotonic() + self._timeout
-        return not job.over
+        return not job.is_done
 
-    def watch(self) -> float:
-        """Give up on a store that hangs. Returns the seconds after which to watch again."""
+    def check_timeout(self) -> float:
+        """Fails the jobs if the store hangs. Returns the seconds until the next check is due."""
         if self._deadline is None or not self.is_up:
             return self._timeout
         left = self._deadline - time.monotonic()
@@ -83,19 +83,19 @@ class Lane:
 
     def _end_first(self) -> None:
         job = self.jobs.popleft()
-        job.over = True
-        self._on_end(job)
+        job.is_done = True
+        self._on_done(job)
         self._changed.notify_all()
 
     def _fail(self, cause: str) -> None:
-        if not self._pause and not self._closed:
+        if not self._backoff and not self._closed:
             logger.warning(
                 "KV connector: %s failed (%s: %s). Prompts are computed until it works again",
                 self._activity,
                 self._store.name,
                 cause,
             )
-        self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+        self._backoff = min(max(2 * self._backoff, _MIN_BACKOFF), _MAX_BACKOFF)
         self.is_up = False
         self.end_all()
 
@@ -106,7 +106,7 @@ class Lane:
                     self._run_next()
                 else:
                     self._recover()
-            except Exception as error:  # whatever a store raises means computing instead
+            except Exception as error:  # Whatever a store raises, the blocks are recomputed.
                 with self._changed:
                     self._deadline = None
                     self._fail(str(error) or type(error).__name__)
@@ -121,16 +121,16 @@ class Lane:
         job.work(job)
         with self._changed:
             self._deadline = None
-            if job.over:
+            if job.is_done:
                 return
             self._end_first()
-            if self._pause:
-                self._pause = 0
+            if self._backoff:
+                self._backoff = 0
                 logger.info("KV connector: %s works again (%s)", self._activity, self._store.name)
 
     def _recover(self) -> None:
         with self._changed:
-            if self._changed.wait_for(lambda: self._closed, self._pause):
+            if self._changed.wait_for(lambda: self._closed, self._backoff):
                 return
         self._store.check()
         with self._changed:

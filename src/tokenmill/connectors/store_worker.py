@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.connectors.entry import Key, entry_key, seal, unseal
+from tokenmill.connectors.entry import Key, decode_entry, encode_entry, entry_key
 from tokenmill.connectors.interface import CLOSING_SECONDS, Blocks
-from tokenmill.connectors.lane import Job, Lane
 from tokenmill.connectors.store import Store, StoreSettings
+from tokenmill.connectors.transfer_queue import Job, TransferQueue
 from tokenmill.messages.transfer import BlockId, KVConnectorOutput, Transfer, TransferId
 
 logger = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 _WARNING_INTERVAL = 60.0
 
 
-class Mover:
-    """Only the worker's own calls touch its cache. Checksums and I/O run on the lanes' threads."""
+class StoreWorker:
+    """Only the worker's own calls touch its cache. Checksums and I/O run on the queues' threads."""
 
     def __init__(
         self,
@@ -36,17 +36,19 @@ class Mover:
         self._capacity = settings.buffer_bytes // block_bytes
         self._warned_at: dict[str, float] = {}
         self._changed = threading.Condition()
-        # Its lock guards the lanes and the following.
-        self._owed: set[Job] = set()
-        """Started since the last reset, and not ended."""
+        # Its lock guards the queues and the following.
+        self._pending: set[Job] = set()
+        """Jobs that started after the last reset and have not ended. Only these are reported."""
         self._ended: list[Job] = []
         self._arrived: list[tuple[BlockId, memoryview]] = []
         self._num_loaded = 0
         """Blocks that have arrived and are not in the cache yet."""
         self._copies: dict[Job, NDArray[np.uint8]] = {}
         """The leading blocks of each save that has not ended."""
-        self._loads = Lane("loading", store, settings.timeout, self._changed, self._note_end)
-        self._saves = Lane("saving", store, settings.timeout, self._changed, self._note_end)
+        self._loads = TransferQueue(
+            "loading", store, settings.timeout, self._changed, self._on_done
+        )
+        self._saves = TransferQueue("saving", store, settings.timeout, self._changed, self._on_done)
 
     def start(self, transfers: Sequence[Transfer]) -> None:
         for transfer in transfers:
@@ -56,13 +58,17 @@ class Mover:
                 self._submit(self._saves, Job(transfer, self._save), self._copy(transfer))
 
     def poll(self, timeout: float) -> KVConnectorOutput:
-        if not self._owed and not self._ended:
+        if not self._pending and not self._ended:
             time.sleep(timeout)
             return KVConnectorOutput()
         deadline = time.monotonic() + timeout
         while True:
             with self._changed:
-                pause = min(self._loads.watch(), self._saves.watch(), deadline - time.monotonic())
+                pause = min(
+                    self._loads.check_timeout(),
+                    self._saves.check_timeout(),
+                    deadline - time.monotonic(),
+                )
                 self._changed.wait_for(lambda: self._arrived or self._ended, pause)
                 arrived, self._arrived = self._arrived, []
                 ended, self._ended = self._ended, []
@@ -71,9 +77,9 @@ class Mover:
                 return _report(ended)
 
     def reset(self) -> None:
-        """Saves go on unreported: their copies are still what their keys name."""
+        """Cancels the loads. Saves finish unreported, as they work on copies of their blocks."""
         with self._changed:
-            self._owed.clear()
+            self._pending.clear()
             self._loads.end_all()
             self._ended.clear()
             self._arrived.clear()
@@ -85,26 +91,28 @@ class Mover:
             self.reset()
             self._loads.close()
             while self._saves.jobs and (left := deadline - time.monotonic()) > 0:
-                pause = min(self._saves.watch(), left)
+                pause = min(self._saves.check_timeout(), left)
                 self._changed.wait_for(lambda: not self._saves.jobs, pause)
             self._saves.close()
         self._store.close()
 
-    def _submit(self, lane: Lane, job: Job, copy: NDArray[np.uint8] | None = None) -> None:
+    def _submit(
+        self, queue: TransferQueue, job: Job, copy: NDArray[np.uint8] | None = None
+    ) -> None:
         with self._changed:
-            self._owed.add(job)
-            if not lane.is_up or (lane is self._saves and copy is None):
-                self._note_end(job)
+            self._pending.add(job)
+            if not queue.is_up or (queue is self._saves and copy is None):
+                self._on_done(job)
                 return
             if copy is not None:
                 self._copies[job] = copy
-            lane.submit(job)
+            queue.submit(job)
 
-    def _note_end(self, job: Job) -> None:
+    def _on_done(self, job: Job) -> None:
         self._copies.pop(job, None)
-        if job in self._owed:
+        if job in self._pending:
             self._ended.append(job)  # first, as `poll` looks at both without the lock
-            self._owed.remove(job)
+            self._pending.remove(job)
 
     def _copy(self, save: Transfer) -> NDArray[np.uint8] | None:
         """As many leading blocks as the buffer has room for. A slow store never stalls a step."""
@@ -132,7 +140,7 @@ class Mover:
         for block, key, entry in zip(
             job.transfer.blocks, keys, self._store.get(keys), strict=False
         ):
-            payload = unseal(key, entry, self._block_bytes)
+            payload = decode_entry(key, entry, self._block_bytes)
             if payload is None:
                 # The block is computed instead, and saving it replaces the entry.
                 self._warn("an entry is damaged or foreign, and is ignored")
@@ -156,11 +164,11 @@ class Mover:
                     if not self._saves.advance(job):
                         return
                 key = self._key(block_hash)
-                yield key, seal(key, row.data)
+                yield key, encode_entry(key, row.data)
 
         self._store.put(entries())
         with self._changed:
-            if not job.over:
+            if not job.is_done:
                 job.num_moved = len(copy)
 
     def _warn(self, message: str) -> None:

@@ -50,11 +50,8 @@ class Report:
 
     def to_json(self) -> dict[str, Json]:
         result: dict[str, Json] = {figure.key: figure.value for figure in self.figures}
-        for distribution in self.distributions:
-            result |= {
-                f"{name}_{distribution.key}": value
-                for name, value in distribution.summary().items()
-            }
+        for dist in self.distributions:
+            result |= {f"{name}_{dist.key}": value for name, value in dist.summary().items()}
         return {**result, **self.details}
 
 
@@ -134,10 +131,8 @@ def _print_tables(report: Report) -> None:
     if report.distributions:
         names = report.distributions[0].summary()
         table = Table("", *(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
-        for distribution in report.distributions:
-            table.add_row(
-                distribution.label, *(f"{value:,.2f}" for value in distribution.summary().values())
-            )
+        for dist in report.distributions:
+            table.add_row(dist.label, *(f"{value:,.2f}" for value in dist.summary().values()))
         console.print(table)
 
 
@@ -147,10 +142,10 @@ def _draw(report: Report, path: Path) -> None:
     count = len(report.distributions)
     canvas = Canvas(figsize=(max(3.6 * count, 6), 3.6), layout="constrained")
     canvas.suptitle(report.title, parse_math=False)
-    for index, distribution in enumerate(report.distributions, 1):
+    for index, dist in enumerate(report.distributions, 1):
         axes = canvas.add_subplot(1, count, index)
-        axes.ecdf(distribution.values)
-        axes.set_xlabel(distribution.label)
+        axes.ecdf(dist.values)
+        axes.set_xlabel(dist.label)
         axes.grid(alpha=0.3)
         if index == 1:
             axes.set_ylabel("Share at or below")

@@ -103,9 +103,8 @@ class DiskStore:
                     self._add(usage, self._path(key), entry, used_at)
                 except OSError as error:
                     if error.errno in _DISK_FULL:  # Evict, or no new entry would ever fit.
-                        _write_count(
-                            usage, self._evict(int(self._evict(self._max_bytes) * _LOW_WATERMARK))
-                        )
+                        used = self._evict(self._max_bytes)
+                        _write_count(usage, self._evict(int(used * _LOW_WATERMARK)))
                     raise
 
     def check(self) -> None:
@@ -140,9 +139,8 @@ class DiskStore:
         if count is None:
             count, self._has_counted = self._evict(self._max_bytes), True
         if count - _size(path) + len(entry) > self._max_bytes:
-            count = self._evict(
-                min(int(self._max_bytes * _LOW_WATERMARK), self._max_bytes - len(entry))
-            )
+            low = int(self._max_bytes * _LOW_WATERMARK)
+            count = self._evict(min(low, self._max_bytes - len(entry)))
         # Counted before it is written, so that a kill leaves the count too high and not too low.
         _write_count(usage, count + max(0, len(entry) - _size(path)))
         with atomic_write(path, _TEMPORARY, 0o600) as file:

@@ -45,10 +45,8 @@ class StoreWorker:
         """Blocks that have arrived and are not in the cache yet."""
         self._copies: dict[Job, NDArray[np.uint8]] = {}
         """The leading blocks of each save that has not ended."""
-        self._loads = TransferQueue(
-            "loading", store, settings.timeout, self._changed, self._on_done
-        )
-        self._saves = TransferQueue("saving", store, settings.timeout, self._changed, self._on_done)
+        self._loads = TransferQueue("loading", store, settings.timeout, self._changed, self._finish)
+        self._saves = TransferQueue("saving", store, settings.timeout, self._changed, self._finish)
 
     def start(self, transfers: Sequence[Transfer]) -> None:
         for transfer in transfers:
@@ -64,11 +62,8 @@ class StoreWorker:
         deadline = time.monotonic() + timeout
         while True:
             with self._changed:
-                pause = min(
-                    self._loads.check_timeout(),
-                    self._saves.check_timeout(),
-                    deadline - time.monotonic(),
-                )
+                next_check = min(self._loads.check_timeout(), self._saves.check_timeout())
+                pause = min(next_check, deadline - time.monotonic())
                 self._changed.wait_for(lambda: self._arrived or self._ended, pause)
                 arrived, self._arrived = self._arrived, []
                 ended, self._ended = self._ended, []
@@ -102,13 +97,13 @@ class StoreWorker:
         with self._changed:
             self._pending.add(job)
             if not queue.is_up or (queue is self._saves and copy is None):
-                self._on_done(job)
+                self._finish(job)
                 return
             if copy is not None:
                 self._copies[job] = copy
             queue.submit(job)
 
-    def _on_done(self, job: Job) -> None:
+    def _finish(self, job: Job) -> None:
         self._copies.pop(job, None)
         if job in self._pending:
             self._ended.append(job)  # first, as `poll` looks at both without the lock

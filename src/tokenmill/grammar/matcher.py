@@ -21,7 +21,7 @@ _BASE_STACK = 8 * 2**20
 _STACK_PER_LEVEL = 16 * 2**10
 """Three times what a level was seen to take. Only the pages that are touched cost memory."""
 _STACK_SIZE_LOCK = threading.Lock()
-_FORCED_BYTES_TOKENIZED = 256
+_FORCED_BYTES = 256
 
 
 def regex_expression(pattern: str) -> str:
@@ -101,9 +101,8 @@ class _Tokens:
 
     def __call__(self, data: bytes) -> list[int]:
         """llguidance passes all the forced text at each step, but a mask needs only its start."""
-        return self._vocabulary.tokenize(
-            data[:_FORCED_BYTES_TOKENIZED].decode(errors="ignore").encode()
-        )
+        start = data[:_FORCED_BYTES].decode(errors="ignore")
+        return self._vocabulary.tokenize(start.encode())
 
 
 class GrammarCompiler:

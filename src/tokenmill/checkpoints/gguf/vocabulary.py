@@ -161,23 +161,20 @@ def _byte_level(metadata: Settings, tokens: list[str]) -> tuple[Tokenizer, bool]
         )
         name = "gpt-2"
     if name not in _PRE_TOKENIZERS:
-        raise metadata.error(
-            f"its pre-tokenizer {name!r} is not one of {', '.join(_PRE_TOKENIZERS)}"
-        )
-    pre_tokenizer = _PRE_TOKENIZERS[name]
+        known = ", ".join(_PRE_TOKENIZERS)
+        raise metadata.error(f"its pre-tokenizer {name!r} is not one of {known}")
+    preset = _PRE_TOKENIZERS[name]
     merges = [merge.partition(" ")[::2] for merge in metadata.items("tokenizer.ggml.merges", str)]
     if not merges:
         raise metadata.error("tokenizer.ggml.merges is missing")
-    tokenizer = _bpe(metadata, tokens, merges, ignore_merges=pre_tokenizer.ignore_merges)
-    if pre_tokenizer.nfc:
+    tokenizer = _bpe(metadata, tokens, merges, ignore_merges=preset.ignore_merges)
+    if preset.nfc:
         tokenizer.normalizer = normalizers.NFC()
-    splits = [
-        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns
-    ]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in preset.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, pre_tokenizer.bos
+    return tokenizer, preset.bos
 
 
 def _sentencepiece(

@@ -22,10 +22,8 @@ class _Grid:
             raise layer.error(f"cannot have scales of shape {self._scales.shape}")
         self.shape = (*self._scales.shape, 1, 1)[:2]
         self._row_blocks = np.arange(rows) // layer.group_size(rows, self.shape[0], group_sizes)
-        self._columns, self._group_size = (
-            columns,
-            layer.group_size(columns, self.shape[1], group_sizes),
-        )
+        self._columns = columns
+        self._group_size = layer.group_size(columns, self.shape[1], group_sizes)
 
     def by_row(self, values: NDArray[np.generic]) -> NDArray[np.float32]:
         return values.reshape(self.shape)[self._row_blocks].astype(np.float32)

@@ -23,9 +23,7 @@ def gptq_weight(layer: Layer, group_sizes: Collection[int], zero_bias: int) -> S
     if spare or bits not in (2, 3, 4, 8) or packed.shape[0] * 32 % bits:
         raise layer.error("is not packed in 2, 3, 4 or 8 bits")
     columns = packed.shape[0] * 32 // bits
-    group_size = (
-        columns if "g_idx" in layer.parts else layer.group_size(columns, count, group_sizes)
-    )
+    size = columns if "g_idx" in layer.parts else layer.group_size(columns, count, group_sizes)
 
     def zero_points(part: slice) -> NDArray[np.float32]:
         points = (unpack(zeros.read(), bits).astype(np.int32) + zero_bias) % (1 << bits)
@@ -36,7 +34,7 @@ def gptq_weight(layer: Layer, group_sizes: Collection[int], zero_bias: int) -> S
         codes=lambda part: unpack(packed.read().T[part], bits),
         scales=lambda part: layer.floats(scales).T[part],
         zeros=zero_points,
-        groups=lambda: layer.groups("g_idx", columns, count, group_size),
+        groups=lambda: layer.groups("g_idx", columns, count, size),
     )
     return layer.weight(rows, columns, matrix.read, matrix.format)
 

@@ -100,9 +100,8 @@ def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
 
 
 def _fp8(config: Settings) -> dict[str, _Reader]:
-    return {
-        "weight": partial(byte_weight, group_sizes=_sizes(config, "weight_block_size") or {128})
-    }
+    block_sizes = _sizes(config, "weight_block_size") or {128}
+    return {"weight": partial(byte_weight, group_sizes=block_sizes)}
 
 
 _METHODS: Mapping[str, Callable[[Settings], dict[str, _Reader]]] = {

@@ -1,4 +1,4 @@
-"""Which route's logic answers which `url`."""
+"""Answers a line of a batch with the handler of the route that its `url` names."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeAlias, TypeVar
@@ -42,11 +42,11 @@ def _route(schema: type[_Body], handler: Callable[[ServedModel, _Body], _Reply])
 
 
 async def _chat(served: ServedModel, body: ChatRequest) -> ChatCompletion:
-    return await ChatWriter(served, body, await ChatJob.prepare(served, body)).whole()
+    return await ChatWriter(served, body, await ChatJob.prepare(served, body)).response()
 
 
 async def _complete(served: ServedModel, body: CompletionRequest) -> Completion:
-    return await (await CompletionJob.prepare(served, body)).whole()
+    return await (await CompletionJob.prepare(served, body)).response()
 
 
 _ROUTES: Mapping[str, _Route] = {

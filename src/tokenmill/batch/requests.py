@@ -20,7 +20,7 @@ class Call:
 @dataclass(frozen=True, slots=True)
 class BatchRequest:
     digest: str
-    """Of the model, the line's text and its place among the requests. It ties a record to them."""
+    """A hash of the model, the line's text and its position, which ties a record to its line."""
     line: int
     size: int
     custom_id: str | int | None

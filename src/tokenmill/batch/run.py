@@ -1,4 +1,4 @@
-"""One run of a batch file. Whatever can be checked is, before the model loads."""
+"""One run of a batch file. Options and paths are checked before the model loads."""
 
 import asyncio
 import itertools

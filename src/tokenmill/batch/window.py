@@ -16,9 +16,9 @@ from tokenmill.server.http.errors import ApiError, as_api_error
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = 2**25
-"""Of the lines under way, and of the records that wait for an earlier one."""
+"""The limit on the lines in progress and the records that wait for an earlier one."""
 _TASK_BYTES = 1024
-_SECONDS_BETWEEN_TRIES = 0.01
+_RETRY_SECONDS = 0.01
 
 
 class Window:
@@ -30,7 +30,7 @@ class Window:
         self._tasks: deque[asyncio.Task[Record]] = deque()
         self._ended = asyncio.Event()
         self._num_bytes = 0
-        self._num_turned_away = 0
+        self._num_retrying = 0
 
     async def run(self, requests: Iterable[BatchRequest], is_ready: Callable[[], bool]) -> None:
         """If the engine stops, that is raised and not recorded, so the next run tries again.
@@ -47,7 +47,7 @@ class Window:
                 await asyncio.sleep(0)  # It takes its places in the queue, or is turned away.
                 self._write_ready()
                 while self._tasks and not is_ready():
-                    await asyncio.wait([self._tasks[0]], timeout=_SECONDS_BETWEEN_TRIES)
+                    await asyncio.wait([self._tasks[0]], timeout=_RETRY_SECONDS)
                     self._write_ready()
             while self._tasks:
                 await self._await_end()
@@ -58,7 +58,7 @@ class Window:
 
     def _is_full(self) -> bool:
         return (
-            self._num_turned_away > 0
+            self._num_retrying > 0
             or self._num_bytes >= MAX_BYTES
             or self._served.llm.num_unfinished >= self._max_sequences
         )
@@ -95,6 +95,6 @@ class Window:
                 if error.status >= 500:
                     logger.exception("Line %d failed", request.line)
                 return error
-            self._num_turned_away += 1
-            await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
-            self._num_turned_away -= 1
+            self._num_retrying += 1
+            await asyncio.sleep(_RETRY_SECONDS)
+            self._num_retrying -= 1

@@ -63,7 +63,7 @@ def as_flags(options: type, groups: Mapping[str, str], rank: int) -> type:
         flag = Parameter(
             group=group_of.get(name, headings[0]),
             alias=_SHORT_FORMS.get(name),
-            json_list=name != "api_key",  # There, `[]` would leave the server open.
+            json_list=name != "api_key",  # For `--api-key`, `[]` would mean no key.
             metavar="JSON" if is_object else None,
             show_default=False if getattr(options, name, None) in (False, ()) else None,
         )

@@ -10,9 +10,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from tokenmill.cli.client import Client, ClientRequest
 from tokenmill.cli.config_file import ConfigFlag
 from tokenmill.cli.flags import OptionalEngineFlags
-from tokenmill.cli.speaker import Question, Speaker
 from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError, InvalidRequestError
 
@@ -57,11 +57,11 @@ def chat(
     """
     session = session or Session()
     history = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    with _speaker(engine, session) as speaker:
+    with _client(engine, session) as client:
         for line in _lines(session):
             message = {"role": "user", "content": line}
-            question = Question([*history, message], session.max_tokens, session.temperature)
-            answer = _exchange(speaker, question, session)
+            request = ClientRequest([*history, message], session.max_tokens, session.temperature)
+            answer = _print_reply(client, request, session)
             if answer is not None:
                 history += [message, {"role": "assistant", "content": answer}]
 
@@ -72,13 +72,13 @@ def complete(
     """Continue text with a model, or with a running server."""
     session = session or Session()
     max_tokens = _COMPLETION_TOKENS if session.max_tokens is None else session.max_tokens
-    with _speaker(engine, session) as speaker:
+    with _client(engine, session) as client:
         for line in _lines(session):
-            _exchange(speaker, Question(line, max_tokens, session.temperature), session)
+            _print_reply(client, ClientRequest(line, max_tokens, session.temperature), session)
 
 
 @contextlib.contextmanager
-def _speaker(engine: EngineArgs | None, session: Session) -> Iterator[Speaker]:
+def _client(engine: EngineArgs | None, session: Session) -> Iterator[Client]:
     if engine is None:
         from tokenmill.cli.remote import RemoteModel
 
@@ -92,7 +92,7 @@ def _speaker(engine: EngineArgs | None, session: Session) -> Iterator[Speaker]:
             yield model
 
 
-def _is_dialogue(session: Session) -> bool:
+def _is_interactive(session: Session) -> bool:
     return session.quick is None and sys.stdin.isatty()
 
 
@@ -100,22 +100,22 @@ def _lines(session: Session) -> Iterator[str]:
     if session.quick is not None:
         yield session.quick
         return
-    if _is_dialogue(session):
+    if _is_interactive(session):
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - importing it gives `input` line editing and history
     try:
         while True:
-            line = input("> " if _is_dialogue(session) else "")
+            line = input("> " if _is_interactive(session) else "")
             if (line := line.removeprefix("\ufeff").removesuffix("\r")).strip():
                 yield line
     except EOFError:
-        if _is_dialogue(session):
+        if _is_interactive(session):
             print()
     except UnicodeDecodeError:
         raise ConfigError(f"standard input is not {sys.stdin.encoding} text") from None
 
 
-def _exchange(speaker: Speaker, question: Question, session: Session) -> str | None:
+def _print_reply(client: Client, request: ClientRequest, session: Session) -> str | None:
     """Print one reply as it comes, and return it. A dialogue outlives a refusal and a Ctrl-C."""
     pieces: list[str] = []
     times = [time.perf_counter()]
@@ -129,9 +129,9 @@ def _exchange(speaker: Speaker, question: Question, session: Session) -> str | N
         stream.flush()
 
     try:
-        count = speaker.reply(question, show)
+        count = client.reply(request, show)
     except (KeyboardInterrupt, InvalidRequestError) as error:
-        if not _is_dialogue(session):
+        if not _is_interactive(session):
             raise
         print(f"\n[{str(error) or 'stopped'}]", file=sys.stderr)
         return "".join(pieces) or None

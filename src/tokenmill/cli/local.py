@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import aclosing
 
-from tokenmill.cli.speaker import Question, Show
+from tokenmill.cli.client import ClientRequest, OnText
 from tokenmill.config.args import EngineArgs
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.types.prompts import ChatPrompt
@@ -14,13 +14,13 @@ class LocalModel:
     def __init__(self, args: EngineArgs) -> None:
         self._llm = AsyncLLM.from_engine_args(args)
 
-    def reply(self, question: Question, show: Show) -> int:
-        prompt, max_tokens = question.prompt, question.max_tokens
+    def reply(self, request: ClientRequest, show: OnText) -> int:
+        prompt, max_tokens = request.prompt, request.max_tokens
         params = self._llm.get_default_sampling_params()
         params.output_kind = RequestOutputKind.DELTA
         params.max_tokens = self._llm.default_max_tokens if max_tokens is None else max_tokens
-        if question.temperature is not None:
-            params.temperature = question.temperature
+        if request.temperature is not None:
+            params.temperature = request.temperature
 
         async def stream() -> int:
             count = 0

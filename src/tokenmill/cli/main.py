@@ -43,7 +43,7 @@ def _build_app() -> App:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run one command. A failure that is the user's to mend is one line, and a non-zero exit."""
+    """Run one command. An error of the user's is printed as one line, with a non-zero exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model may write characters that the locale's encoding lacks.
         sys.stdout.reconfigure(errors="replace")

@@ -11,7 +11,7 @@ import urllib.parse
 import urllib.request
 from collections.abc import Iterator, Mapping
 
-from tokenmill.cli.speaker import Question, Show
+from tokenmill.cli.client import ClientRequest, OnText
 from tokenmill.errors import ConfigError, InvalidRequestError, TokenmillError
 
 _LIST_TIMEOUT_SECONDS = 10
@@ -30,13 +30,13 @@ class RemoteModel:
         self._api_key = api_key
         self._name = name or self._first_model()
 
-    def reply(self, question: Question, show: Show) -> int | None:
-        is_text = isinstance(question.prompt, str)
+    def reply(self, request: ClientRequest, show: OnText) -> int | None:
+        is_text = isinstance(request.prompt, str)
         body = {
             "model": self._name,
-            "prompt" if is_text else "messages": question.prompt,
-            "max_tokens": question.max_tokens,
-            "temperature": question.temperature,
+            "prompt" if is_text else "messages": request.prompt,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
             "stream": True,
             "stream_options": {"include_usage": True},
         }

@@ -21,7 +21,7 @@ _SERVER_GROUPS = {
     "max_log_len enable_request_id_headers otlp_traces_endpoint",
 }
 _KEY_VARIABLES = "TOKENMILL_API_KEY", "VLLM_API_KEY"
-"""With the second, a deployment that was written for vLLM does not come up open."""
+"""vLLM's variable is read too, so that a deployment written for vLLM keeps its API key."""
 
 if TYPE_CHECKING:
     _Server = ServerOptions

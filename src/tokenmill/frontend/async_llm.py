@@ -25,7 +25,7 @@ from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestErro
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.loaded import LoadedModel
-from tokenmill.frontend.pooling.job import Pooling
+from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.runtime.aborts import AbortIndex
 from tokenmill.frontend.runtime.admission import Capacity, Places, Ticket
@@ -46,14 +46,14 @@ from tokenmill.messages.request import EngineStats
 
 _STEP_TIMEOUT_VARIABLE = "TOKENMILL_STEP_TIMEOUT_S"
 _DEFAULT_STEP_TIMEOUT = "300"
-_SECONDS_BETWEEN_LOOKS = 0.02
+_IDLE_POLL_SECONDS = 0.02
 _MANY_SCORES = 128
-"""Turning more than these into logprobs would hold up the event loop."""
+"""Building the logprobs of more tokens than this would block the event loop."""
 
 _LONG_TEXT = 2**20
 _long_texts = ThreadPoolExecutor(1, "tokenmill-tokenize")
-"""No context bounds `tokenize`. Several long texts at once would take gigabytes, and all of the
-threads that requests are prepared in."""
+"""`tokenize` accepts text of any length, so long texts go through one thread. Several at once would
+take gigabytes, and occupy all of the threads that prepare requests."""
 
 AsyncEngineArgs = EngineArgs
 """vLLM's name for the same options."""
@@ -173,7 +173,7 @@ class AsyncLLM(LoadedModel):
                 yield output
             is_large = generation.num_unread_scores > _MANY_SCORES
             last = await asyncio.to_thread(generation.take) if is_large else generation.take()
-        yield last  # Its place is free by now, for the request that this reply prompts.
+        yield last  # After its place in the queue is freed, so that a follow-up request fits.
 
     @contextmanager
     def _running(self, job: Job, arrival: Arrival, *, aborted: bool) -> Iterator[None]:
@@ -255,8 +255,8 @@ class AsyncLLM(LoadedModel):
         yield output
 
     async def _pool(
-        self, count: int, request_id: str | None, prepare: Callable[[], Pooling]
-    ) -> Pooling:
+        self, count: int, request_id: str | None, prepare: Callable[[], PoolingJob]
+    ) -> PoolingJob:
         arrived_at, aborted = time.monotonic(), threading.Event()
         with self.reserve(count):
             with self._aborts.watching(request_id, aborted.set):
@@ -291,8 +291,8 @@ class AsyncLLM(LoadedModel):
             self._aborts.abort(id_)
 
     def observe(self, observer: Callable[[Activity], None]) -> None:
-        """Report on later requests to `observer`, after each step and before any reader hears of
-        it. It runs in the engine's thread, so it must be quick."""
+        """Report on later requests to `observer`, after each step and before any stream gets its
+        outputs. It runs in the engine's thread, so it must be quick."""
         self._thread.observers.append(observer)
 
     @property
@@ -303,7 +303,7 @@ class AsyncLLM(LoadedModel):
     async def wait_until_idle(self) -> None:
         """Return when no request is unfinished, or the engine has stopped."""
         while self._capacity.held and not self._thread.stopped:
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            await asyncio.sleep(_IDLE_POLL_SECONDS)
 
     def stats(self) -> EngineStats:
         """The queue and the cache as of the latest step. Never blocks."""

@@ -1,4 +1,4 @@
-"""What the operator and the model's files decide for requests that do not say."""
+"""Default sampling settings and chat template, from the engine's options and the model's files."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -13,7 +13,12 @@ from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.progress import progress_bar
 from tokenmill.frontend.runtime.router import Router
-from tokenmill.frontend.types.arguments import as_batch, check_one_per_prompt, naming, per_prompt
+from tokenmill.frontend.types.arguments import (
+    as_batch,
+    check_one_per_prompt,
+    indexed_errors,
+    per_prompt,
+)
 from tokenmill.frontend.types.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
@@ -42,7 +47,7 @@ class LLM(LoadedModel):
         self._close_engine = weakref.finalize(self, self._router.engine.close)
         self._close_engine.atexit = False  # A daemon thread may still be in a step then.
 
-    # Against one union, mypy would take any list for a list of token ids.
+    # With a single union in place of these overloads, mypy would read any list as token ids.
     @overload
     def generate(
         self,
@@ -91,7 +96,7 @@ class LLM(LoadedModel):
         generations = []
         for index, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
             seed = preparer.seed_for(params)
-            with naming("prompt", index, count):
+            with indexed_errors("prompt", index, count):
                 request = preparer.prepare(
                     prompt, params, seed, priority=priorities[index], lora=loras[index]
                 )
@@ -239,7 +244,7 @@ class LLM(LoadedModel):
             self._needs_reset = False
 
     def _recover(self) -> None:
-        """An interrupt can land anywhere, even in a handler, so the next call does the cleaning."""
+        """Ctrl-C can interrupt any line, even of a handler, so the next call resets the engine."""
         if self._needs_reset and self._close_engine.alive:
             self._router.reset()
             self._needs_reset = False

@@ -19,7 +19,7 @@ from tokenmill.version import __version__
 
 
 class LoadedModel:
-    """Everything but the running of the engine, which is what its two subclasses differ in."""
+    """The base of `LLM` and `AsyncLLM`, which differ only in how they run the engine."""
 
     def _load(self, args: EngineArgs) -> Engine:
         """Set every attribute, and hand over the engine, which the caller must close."""

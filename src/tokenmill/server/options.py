@@ -1,4 +1,4 @@
-"""The server's own flags. Importing them must stay cheap, since `--help` does."""
+"""The server's own flags. Importing them must stay cheap, since `--help` imports them."""
 
 import re
 from dataclasses import dataclass, field

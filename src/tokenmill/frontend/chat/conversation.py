@@ -68,7 +68,7 @@ def _message(given: Record, where: str) -> Record:
         raise _refusal(f"{where} needs a role")
     if "content" not in message and role in ("system", "developer", "user"):
         raise _refusal(f"{where} needs content")
-    message["content"] = _text(message.get("content", ""), f"{where}.content")
+    message["content"] = content_text(message.get("content", ""), f"{where}.content")
 
     # Templates test for the key, so an empty list must leave no trace.
     if calls := message.pop("tool_calls", None):
@@ -85,7 +85,7 @@ def _message(given: Record, where: str) -> Record:
     return message
 
 
-def _text(content: object, where: str) -> str:
+def content_text(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):

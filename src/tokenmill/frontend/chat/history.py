@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.chat.conversation import content_text
 from tokenmill.frontend.chat.parsers.scanner import dump_json, strict_json
 from tokenmill.frontend.chat.parsers.tools import ToolFormat, unreadable_arguments
 
@@ -130,13 +131,4 @@ def _read_call(call: Json) -> tuple[str, Json]:
 
 
 def _text(message: JsonObject) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in content if isinstance(content, list | tuple) else [content]:
-        text = part.get("text") if isinstance(part, Mapping) else part
-        if not isinstance(text, str):
-            raise InvalidRequestError("a message's content can only be text", "messages")
-        texts.append(text)
-    return "\n".join(texts)
+    return content_text(message.get("content") or "", "a message's content")

@@ -1,4 +1,4 @@
-"""From a chat request's tools and response format to its prompt, its grammar and its parser."""
+"""How a model's tool call and reasoning formats shape a chat's messages, grammar and parser."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence

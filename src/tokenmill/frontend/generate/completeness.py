@@ -5,7 +5,7 @@ from tokenmill.grammar.constraint import ConstraintError, TokenConstraint
 
 
 class CompletenessCheck:
-    """Replays a reply through its own copy of the grammar, as far as each question needs."""
+    """Replays a reply through its own copy of the grammar, only as far as each check needs."""
 
     def __init__(self, grammar: TokenConstraint, token_bytes: TokenBytes, end_token: int) -> None:
         self._start = grammar

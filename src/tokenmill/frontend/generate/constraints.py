@@ -46,18 +46,18 @@ class ConstraintBuilder:
         """A fresh constraint for one sequence, or None if the request asks for none.
 
         `stop_token_ids` are the tokens that end the sequence. The prompt tells whether the reply
-        starts inside reasoning. Raises `InvalidRequestError` unless there is a first token.
+        starts inside reasoning. Raises `InvalidRequestError` if no first token is allowed.
         """
         parts: list[tuple[str, TokenConstraint]] = []
         if allowed_token_ids is not None:
             parts.append(("allowed_token_ids", self._allowed(allowed_token_ids)))
         if bad_words:
-            parts.append(("bad_words", BadWords(self._spellings(bad_words), self._vocab_size)))
+            parts.append(("bad_words", BadWords(self._tokenizations(bad_words), self._vocab_size)))
         try:
             if structured_outputs is not None:
                 ends = self._eos_token_ids.union(stop_token_ids)
                 grammar = self._grammar(structured_outputs, prompt_token_ids)
-                # If text tokens are ruled out, the grammar must accept other spellings.
+                # If some tokens are forbidden, the grammar must accept other tokenizations.
                 canonical = not parts and ends == self._eos_token_ids
                 compiled = self._get_compiler().constraint(grammar, ends, canonical=canonical)
                 parts.append((_PARAM, compiled))
@@ -78,7 +78,7 @@ class ConstraintBuilder:
             )
         return AllowedTokens(token_ids, self._vocab_size)
 
-    def _spellings(self, words: Sequence[str]) -> Iterator[list[int]]:
+    def _tokenizations(self, words: Sequence[str]) -> Iterator[list[int]]:
         """Each word's tokens, as it starts a text and as it follows a space."""
         for word in words:
             if not word.strip() or not is_unicode(word):

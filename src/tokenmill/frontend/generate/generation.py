@@ -26,12 +26,12 @@ class Choice:
         self.index = index
         self.sequence, self.constraint, self._text, self._reader = request.choices[index]
         self.finish_reason: FinishReason | None = None
-        self.moved = False
+        self.has_update = False
         """Whether anything has happened since the last `take`."""
         self._params = params = request.params
         self._tokenizer = tokenizer if params.detokenize else None
         self._eos_token_ids = request.eos_token_ids
-        # A stop token is no part of a grammar's text.
+        # Showing a stop token would make structured output invalid.
         self._shows_stop_token = params.include_stop_str_in_output and not params.structured_outputs
         self._stop_reason: int | str | None = None
         self.length = 0
@@ -44,7 +44,7 @@ class Choice:
     def update(self, output: EngineOutput) -> None:
         """Tokens are taken one by one, so those behind a stop string are dropped however many
         arrive together."""
-        self.moved = True
+        self.has_update = True
         before = self.length
         for token_id in output.token_ids:
             self.length += 1
@@ -73,15 +73,15 @@ class Choice:
             self.finish(output.finish_reason)
 
     def finish(self, reason: FinishReason) -> None:
-        """The first reason stands."""
+        """A choice that has finished keeps its first reason."""
         if self.finish_reason is None:
             self.finish_reason = reason
-            self.moved = True
+            self.has_update = True
             if self._text is not None:
                 self._pieces.append(self._text.held)
 
     def take(self, *, delta: bool) -> CompletionOutput:
-        self.moved = False
+        self.has_update = False
         scored = self._params.logprobs is not None
         if scored:
             self._logprobs += [_logprobs(score, self._tokenizer) for score in self.new_scores]
@@ -125,8 +125,8 @@ class Generation:
 
     @property
     def reportable(self) -> bool:
-        """Whether a reader wants to hear of progress. The first output has the prompt's figures,
-        so it waits for choice 0, which supplies them."""
+        """Whether the caller should get an output now. The first one has the prompt's logprobs and
+        cached token count, so it waits for choice 0, which supplies them."""
         return not self._unfinished or (
             self._prompt_is_read and self._kind is not RequestOutputKind.FINAL_ONLY
         )
@@ -164,7 +164,7 @@ class Generation:
             self.request.prompt,
             self.request.prompt_token_ids,
             self._prompt_logprobs,
-            [choice.take(delta=delta) for choice in self.parts if choice.moved or not delta],
+            [choice.take(delta=delta) for choice in self.parts if choice.has_update or not delta],
             self.finished,
             self._num_cached_tokens,
             self.request.lora_request,

@@ -22,7 +22,7 @@ from tokenmill.frontend.generate.reply_text import ReplyText
 from tokenmill.frontend.runtime.admission import Ticket
 from tokenmill.frontend.text.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
-from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.frontend.types.prompts import ChatPrompt, checked_token_ids
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.grammar.constraint import TokenConstraint
@@ -35,8 +35,8 @@ from tokenmill.models.registry import describe_model
 _SEEDS = 2**64
 _MAX_BIAS = 100.0
 # Below these, sampling is greedy in all but name, and float32 would underflow.
-_LEAST_TEMPERATURE = 1e-5
-_LEAST_TOP_P = 1e-9
+_MIN_TEMPERATURE = 1e-5
+_MIN_TOP_P = 1e-9
 
 
 class ChosenAdapter(NamedTuple):
@@ -131,7 +131,7 @@ class RequestPreparer:
         shown_token_ids: Collection[int] = (),
         lora: ChosenAdapter = _BASE_MODEL,
     ) -> PreparedRequest:
-        """`params` is a snapshot. Raises `InvalidRequestError`, and queues nothing."""
+        """`params` must be a private copy. Raises `InvalidRequestError`, and queues nothing."""
         turn, grammar_field = None, "structured_outputs" if params.structured_outputs else "tools"
         if isinstance(prompt, ChatPrompt):
             turn = self.turns.plan(prompt, params.structured_outputs)
@@ -141,7 +141,7 @@ class RequestPreparer:
         encoded = self._encoder.encode(
             prompt, add_special_tokens=add_special_tokens, keep_last=self._tokens_to_keep(params)
         )
-        max_tokens = self._reply_length(encoded, params)
+        max_tokens = self._max_tokens(encoded, params)
         stop_token_ids = frozenset(self._ids(params.stop_token_ids, "stop_token_ids"))
         eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
         first = EngineRequest(
@@ -151,14 +151,14 @@ class RequestPreparer:
             sampling=self._sampling(params, seed),
             stop_token_ids=stop_token_ids | eos_token_ids,
             min_tokens=min(params.min_tokens, max_tokens),
-            logprobs=self._alternatives(params.logprobs, "logprobs"),
-            prompt_logprobs=self._alternatives(params.prompt_logprobs, "prompt_logprobs"),
+            logprobs=self._num_logprobs(params.logprobs, "logprobs"),
+            prompt_logprobs=self._num_logprobs(params.prompt_logprobs, "prompt_logprobs"),
             priority=self.priority(priority),
             cache_salt=encoded.cache_salt,
             adapter=lora.adapter,
         )
-        sequences = [first, *(self._sibling(first, index) for index in range(1, params.n))]
-        with field_names(structured_outputs=grammar_field):
+        sequences = [first, *(self._child_request(first, index) for index in range(1, params.n))]
+        with renamed_fields(structured_outputs=grammar_field):
             choices = [self._choice(each, params, shown_token_ids, turn) for each in sequences]
         return PreparedRequest(
             self.request_id(request_id),
@@ -186,12 +186,12 @@ class RequestPreparer:
             return PreparedChoice(sequence, constraint, None)
         check = None
         if structure is not None and params.stop:
-            # A model with no end token has no other way to say "complete"; the last id stands in.
+            # The check asks if the grammar allows EOS. Without an EOS token, use the last id.
             end = min(self._eos_token_ids, default=self._vocab_size - 1)
             if grammar := self._constraints.build(structure, None, None, [end], prompt):
                 check = CompletenessCheck(grammar, self._tokenizer.bytes_by_id, end)
         detokenizer = self._tokenizer.detokenizer(
-            prompt if structure is None else None,  # A grammar speaks of the reply's exact bytes.
+            prompt if structure is None else None,  # A grammar covers even a leading space.
             skip_special_tokens=params.skip_special_tokens,
             shown=shown,
         )
@@ -212,7 +212,7 @@ class RequestPreparer:
             return min(self._max_model_len, self._max_request_len - 1)
         return limit - (reply if reply is not None and reply < limit else 1)
 
-    def _reply_length(self, prompt: EncodedPrompt, params: SamplingParams) -> int:
+    def _max_tokens(self, prompt: EncodedPrompt, params: SamplingParams) -> int:
         """`max_tokens`, capped by the end of the context."""
         length, asked = len(prompt.token_ids), params.max_tokens
         if not length:
@@ -238,7 +238,7 @@ class RequestPreparer:
     def _sampling(self, params: SamplingParams, seed: int) -> Sampling:
         bias = params.logit_bias or {}
         amounts = (max(-_MAX_BIAS, min(float(amount), _MAX_BIAS)) for amount in bias.values())
-        greedy = params.temperature < _LEAST_TEMPERATURE or params.top_p < _LEAST_TOP_P
+        greedy = params.temperature < _MIN_TEMPERATURE or params.top_p < _MIN_TOP_P
         return Sampling(
             seed=seed,
             temperature=0.0 if greedy else float(params.temperature),
@@ -251,8 +251,8 @@ class RequestPreparer:
             logit_bias=tuple(zip(self._ids(list(bias), "logit_bias"), amounts, strict=True)),
         )
 
-    def _sibling(self, first: EngineRequest, index: int) -> EngineRequest:
-        """A further choice. Its seed is a hash, so that seeds 7 and 8 share no choice."""
+    def _child_request(self, first: EngineRequest, index: int) -> EngineRequest:
+        """Another of the `n` choices. Its seed is hashed, so seeds 7 and 8 share no choice."""
         digest = hashlib.blake2b(f"{first.sampling.seed}/{index}".encode(), digest_size=8).digest()
         return dataclasses.replace(
             first,
@@ -264,7 +264,7 @@ class RequestPreparer:
     def _ids(self, values: Sequence[int] | None, param: str) -> list[int]:
         return checked_token_ids(values, self._vocab_size, param) if values else []
 
-    def _alternatives(self, asked: int | None, param: str) -> int | None:
+    def _num_logprobs(self, asked: int | None, param: str) -> int | None:
         if asked is None:
             return None
         count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)

@@ -9,10 +9,10 @@ from tokenmill.frontend.text.tokenizer import Tokenizer
 
 _TEXTS_PER_CALL = 128
 """A refusal waits for the tokenizing of at most this many other texts."""
-_ALWAYS_COUNTED = 2**13
+_MAX_CHARS_AT_ONCE = 2**13
 
 
-class Piece(NamedTuple):
+class TokenizedText(NamedTuple):
     """One text's ids, without special tokens."""
 
     ids: list[int]
@@ -20,12 +20,12 @@ class Piece(NamedTuple):
     """If not, the ids are only the first ones, and still too many for the model."""
 
 
-class Joined(NamedTuple):
+class ModelInput(NamedTuple):
     ids: list[int]
     second_text: int | None = None
 
 
-class _Frame(NamedTuple):
+class _SpecialTokens(NamedTuple):
     """The special tokens that a tokenizer puts around one text, or around and between two."""
 
     before: list[int]
@@ -35,7 +35,7 @@ class _Frame(NamedTuple):
     """How many of `between` are still of the first text's type. None if all tokens are."""
 
 
-def _frame(tokenizer: Tokenizer, *, pair: bool) -> _Frame:
+def _special_tokens(tokenizer: Tokenizer, *, pair: bool) -> _SpecialTokens:
     backend = tokenizer.backend_tokenizer
     # Unlike text, a special token has an id in any vocabulary.
     probe = next((token.content for token in backend.get_added_tokens_decoder().values()), "a")
@@ -45,10 +45,10 @@ def _frame(tokenizer: Tokenizer, *, pair: bool) -> _Frame:
     between = [at for at in range(start, end) if added[at]]
     gap = between[0] if between else (start + end) // 2
     type_change = encoding.type_ids.index(1) - gap if 1 in encoding.type_ids else None
-    return _Frame(ids[:start], [ids[at] for at in between], ids[end:], type_change)
+    return _SpecialTokens(ids[:start], [ids[at] for at in between], ids[end:], type_change)
 
 
-_NO_FRAME = _Frame([], [], [], None)
+_NO_SPECIAL_TOKENS = _SpecialTokens([], [], [], None)
 
 
 class PoolingEncoder:
@@ -59,11 +59,14 @@ class PoolingEncoder:
         self._tokenizer = tokenizer
         self._limit = limit
         self._lower_case = lower_case
-        self._single, self._pair = _frame(tokenizer, pair=False), _frame(tokenizer, pair=True)
+        self._single, self._pair = (
+            _special_tokens(tokenizer, pair=False),
+            _special_tokens(tokenizer, pair=True),
+        )
 
-    def pieces(self, texts: Sequence[str]) -> Iterator[Piece]:
+    def pieces(self, texts: Sequence[str]) -> Iterator[TokenizedText]:
         """Tokenizes in batches as it is read, and of a very long text only the start."""
-        longest = max(_ALWAYS_COUNTED, 8 * self._limit)
+        longest = max(_MAX_CHARS_AT_ONCE, 8 * self._limit)
         for start in range(0, len(texts), _TEXTS_PER_CALL):
             batch = texts[start : start + _TEXTS_PER_CALL]
             if self._lower_case:
@@ -72,32 +75,34 @@ class PoolingEncoder:
             short.reverse()
             for text in batch:
                 if len(text) <= longest:
-                    yield Piece(short.pop())
+                    yield TokenizedText(short.pop())
                 else:
                     ids, size = encode_enough(self._tokenizer, text, False, self._limit, longest)
-                    yield Piece(ids, size == len(text))
+                    yield TokenizedText(ids, size == len(text))
 
-    def single(self, piece: Piece, truncate: int | None, *, special: bool) -> Joined:
-        frame = self._single if special else _NO_FRAME
-        room = self._room(frame, [piece], truncate)
-        return Joined(frame.before + piece.ids[:room] + frame.after)
+    def single(self, piece: TokenizedText, truncate: int | None, *, special: bool) -> ModelInput:
+        layout = self._single if special else _NO_SPECIAL_TOKENS
+        room = self._room(layout, [piece], truncate)
+        return ModelInput(layout.before + piece.ids[:room] + layout.after)
 
-    def pair(self, first: Piece, second: Piece, truncate: int | None) -> Joined:
+    def pair(self, first: TokenizedText, second: TokenizedText, truncate: int | None) -> ModelInput:
         """The longer text is cut first, and then both alike."""
-        frame = self._pair
-        room = self._room(frame, [first, second], truncate)
+        layout = self._pair
+        room = self._room(layout, [first, second], truncate)
         lengths = len(first.ids), len(second.ids)
         short = min(*lengths, room // 2)
         kept = (room - short, short) if lengths[0] > lengths[1] else (short, room - short)
-        head = frame.before + first.ids[: kept[0]]
-        return Joined(
-            head + frame.between + second.ids[: kept[1]] + frame.after,
-            None if frame.type_change is None else len(head) + frame.type_change,
+        head = layout.before + first.ids[: kept[0]]
+        return ModelInput(
+            head + layout.between + second.ids[: kept[1]] + layout.after,
+            None if layout.type_change is None else len(head) + layout.type_change,
         )
 
-    def _room(self, frame: _Frame, pieces: Sequence[Piece], truncate: int | None) -> int:
+    def _room(
+        self, layout: _SpecialTokens, pieces: Sequence[TokenizedText], truncate: int | None
+    ) -> int:
         """For the texts' own tokens. Without `truncate`, they must fit."""
-        special = len(frame.before) + len(frame.between) + len(frame.after)
+        special = len(layout.before) + len(layout.between) + len(layout.after)
         limit = self._limit if truncate in (None, -1) else min(truncate, self._limit)
         length = special + sum([len(piece.ids) for piece in pieces])
         if truncate is None and length > limit:

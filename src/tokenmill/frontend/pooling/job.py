@@ -17,7 +17,7 @@ from tokenmill.frontend.types.outputs import (
 )
 from tokenmill.messages.request import EngineOutput, EngineRequest
 
-_LEAST_NORM = 1e-12
+_MIN_NORM = 1e-12
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +27,7 @@ class PooledText:
     request_id: str
     sequence: EngineRequest
     dimensions: int | None
-    activates: bool
+    use_activation: bool
     """Whether an embedding is normalized, or a score goes through the sigmoid."""
     output: EngineOutput | None = None
     finish_reason: FinishReason | None = None
@@ -45,8 +45,8 @@ class PooledText:
         return self.output.pooled[: self.dimensions]
 
 
-class Pooling:
-    """The `Job` of one call, with a part for each text. Its reader hears only of its end."""
+class PoolingJob:
+    """The `Job` of one call, with a part for each text. It has one output, at its end."""
 
     def __init__(self, parts: Sequence[PooledText], pairs: Sequence[tuple[int, int]] = ()) -> None:
         """`pairs` index the parts whose embeddings are compared, if that is how to score."""
@@ -77,7 +77,11 @@ class Pooling:
     def embeddings(self) -> list[EmbeddingRequestOutput]:
         outputs = []
         for part in self.parts:
-            vector = _unit(part.vector()).astype(np.float32) if part.activates else part.vector()
+            vector = (
+                _normalized(part.vector()).astype(np.float32)
+                if part.use_activation
+                else part.vector()
+            )
             embedding, ids = EmbeddingOutput(vector.tolist()), list(part.sequence.prompt)
             outputs.append(
                 EmbeddingRequestOutput(part.request_id, embedding, ids, part.num_cached_tokens)
@@ -90,14 +94,14 @@ class Pooling:
         return [_logit(part) for part in self.parts]
 
 
-def _unit(vector: NDArray[np.float32]) -> NDArray[np.float64]:
+def _normalized(vector: NDArray[np.float32]) -> NDArray[np.float64]:
     # Not BLAS, whose order of sums can depend on an array's address.
     wide = vector.astype(np.float64)
-    return wide / max(math.sqrt((wide * wide).sum()), _LEAST_NORM)
+    return wide / max(math.sqrt((wide * wide).sum()), _MIN_NORM)
 
 
 def _cosine(first: PooledText, second: PooledText) -> ScoringRequestOutput:
-    score = float(np.float32((_unit(first.vector()) * _unit(second.vector())).sum()))
+    score = float(np.float32((_normalized(first.vector()) * _normalized(second.vector())).sum()))
     return ScoringRequestOutput(
         second.request_id,
         ScoringOutput(score),
@@ -108,7 +112,7 @@ def _cosine(first: PooledText, second: PooledText) -> ScoringRequestOutput:
 
 def _logit(part: PooledText) -> ScoringRequestOutput:
     score = float(part.vector()[0])
-    if part.activates:
+    if part.use_activation:
         score = math.exp(min(score, 0)) / (1 + math.exp(-abs(score)))  # Neither can overflow.
     return ScoringRequestOutput(
         part.request_id, ScoringOutput(score), list(part.sequence.prompt), part.num_cached_tokens

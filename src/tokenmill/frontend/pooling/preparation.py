@@ -9,11 +9,11 @@ from typing import NamedTuple
 from tokenmill.config.sections import EngineConfig, PoolingConfig
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.generate.preparation import RequestPreparer
-from tokenmill.frontend.pooling.encoding import Joined, Piece, PoolingEncoder
-from tokenmill.frontend.pooling.job import PooledText, Pooling
+from tokenmill.frontend.pooling.encoding import ModelInput, PoolingEncoder, TokenizedText
+from tokenmill.frontend.pooling.job import PooledText, PoolingJob
 from tokenmill.frontend.text.encoding import PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
-from tokenmill.frontend.types.arguments import as_batch, naming, per_prompt
+from tokenmill.frontend.types.arguments import as_batch, indexed_errors, per_prompt
 from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
 from tokenmill.messages.adapter import Adapter
@@ -33,7 +33,7 @@ class PoolingOptions:
 
 
 class _Input(NamedTuple):
-    piece: Piece
+    piece: TokenizedText
     special: bool
     """Whether it needs the tokenizer's special tokens. Token ids and chats have their own."""
     cache_salt: str
@@ -76,28 +76,30 @@ class PoolingPreparer:
         """The sequences that `score` will make."""
         return len(documents) + (len(queries) if self._model.task == "embed" else 0)
 
-    def embed(self, prompts: Sequence[object], options: PoolingOptions) -> Pooling:
+    def embed(self, prompts: Sequence[object], options: PoolingOptions) -> PoolingJob:
         if self._model.task != "embed":
             raise InvalidRequestError(
                 f"{self._model.name} is a cross-encoder: it scores pairs, and has no embeddings",
                 "model",
             )
-        return Pooling(self._texts(prompts, self._settings(options, len(prompts)), options))
+        return PoolingJob(self._texts(prompts, self._settings(options, len(prompts)), options))
 
     def score(
         self, queries: Sequence[object], documents: Sequence[object], options: PoolingOptions
-    ) -> Pooling:
+    ) -> PoolingJob:
         """The two are as `score_pairs` gives them."""
         settings = self._settings(options, len(documents))
         if not documents:
-            return Pooling([])
+            return PoolingJob([])
         if self._model.task == "score":
-            return Pooling(self._pairs(queries, documents, settings, options))
+            return PoolingJob(self._pairs(queries, documents, settings, options))
         if len(queries) == 1 and any(each != settings[0] for each in settings):
             queries = [*queries] * len(documents)
         parts = self._texts(queries, settings[: len(queries)], options, "query")
         parts += self._texts(documents, settings, options, "document")
-        return Pooling(parts, [(i % len(queries), len(queries) + i) for i in range(len(documents))])
+        return PoolingJob(
+            parts, [(i % len(queries), len(queries) + i) for i in range(len(documents))]
+        )
 
     def _texts(
         self,
@@ -109,7 +111,7 @@ class PoolingPreparer:
         special = _tokenization(options).get("add_special_tokens") is not False
         parts = []
         for index, text in enumerate(self._inputs(prompts, self._pooling.prompt, noun)):
-            with naming(noun, index, len(prompts)):
+            with indexed_errors(noun, index, len(prompts)):
                 keep = settings[index].params.truncate_prompt_tokens
                 joined = self._encoder.single(text.piece, keep, special=special and text.special)
                 parts.append(self._part(joined, text.cache_salt, settings[index], options))
@@ -132,7 +134,7 @@ class PoolingPreparer:
         firsts = self._inputs(queries, self._pooling.prompt, "query")
         first, parts = next(firsts), []
         for index, second in enumerate(self._inputs(documents, "", "document")):
-            with naming("document", index, len(documents)):
+            with indexed_errors("document", index, len(documents)):
                 keep = settings[index].params.truncate_prompt_tokens
                 joined = self._encoder.pair(first.piece, second.piece, keep)
                 salt = first.cache_salt or second.cache_salt
@@ -141,10 +143,10 @@ class PoolingPreparer:
         return parts
 
     def _inputs(self, prompts: Sequence[object], prefix: str, noun: str) -> Iterator[_Input]:
-        given: list[tuple[Piece | None, bool, str]] = []
+        given: list[tuple[TokenizedText | None, bool, str]] = []
         texts = []
         for index, prompt in enumerate(prompts):
-            with naming(noun, index, len(prompts)):
+            with indexed_errors(noun, index, len(prompts)):
                 text, ids, salt = self._prompts.unpack(prompt)
                 if ids is None and text is not None:
                     check_unicode(text, noun)
@@ -152,13 +154,13 @@ class PoolingPreparer:
                     texts.append(prefix + text if is_plain else text)
                     given.append((None, is_plain, salt))
                 else:
-                    piece = Piece(checked_token_ids(ids, self._model.vocab_size, noun))
+                    piece = TokenizedText(checked_token_ids(ids, self._model.vocab_size, noun))
                     given.append((piece, False, salt))
         pieces = self._encoder.pieces(texts)
         return (_Input(piece or next(pieces), special, salt) for piece, special, salt in given)
 
     def _part(
-        self, joined: Joined, salt: str, settings: _Settings, options: PoolingOptions
+        self, joined: ModelInput, salt: str, settings: _Settings, options: PoolingOptions
     ) -> PooledText:
         if not joined.ids:
             raise InvalidRequestError("the input is empty", "prompt")

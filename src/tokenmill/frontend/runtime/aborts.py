@@ -1,4 +1,4 @@
-"""Finds the unfinished requests that have an id, which need not be unique."""
+"""Aborts unfinished requests by their id, which several may share."""
 
 import threading
 from collections.abc import Callable, Iterator

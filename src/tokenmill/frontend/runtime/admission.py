@@ -16,7 +16,7 @@ class Capacity:
         self._limit = limit
         self._lock = threading.RLock()  # The garbage collector may give places back at any point.
 
-    def take(self, count: int) -> None:
+    def acquire(self, count: int) -> None:
         if count > self._limit:
             raise InvalidRequestError(
                 f"this request has {count} sequences (its inputs times n), but "
@@ -30,7 +30,7 @@ class Capacity:
                 )
             self.held += count
 
-    def give_back(self, count: int) -> None:
+    def release(self, count: int) -> None:
         with self._lock:
             self.held -= count
 
@@ -44,7 +44,7 @@ class Places:
         self._capacity = capacity
         self._count = 0
         self._shares: list[Places] = []
-        capacity.take(count)
+        capacity.acquire(count)
         self._count = count
 
     def share(self, count: int) -> "Places":
@@ -58,7 +58,7 @@ class Places:
 
     def release(self) -> None:
         count, self._count = self._count, 0
-        self._capacity.give_back(count)
+        self._capacity.release(count)
 
     __del__ = release
 

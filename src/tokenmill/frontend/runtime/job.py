@@ -1,4 +1,4 @@
-"""A request in progress, as those who run it see it. It generates, or it pools."""
+"""The interface through which the router runs a request, whether it generates or pools."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -36,7 +36,7 @@ class Job(Protocol):
 
     @property
     def reportable(self) -> bool:
-        """Whether its reader wants to hear of progress."""
+        """Whether its caller should get an output now."""
 
     def update(self, index: int, output: EngineOutput) -> None:
         """The part with this index must not have finished."""

@@ -1,4 +1,4 @@
-"""What metrics, logs and traces learn of requests. Times are those of `time.monotonic`."""
+"""Per-request statistics for metrics, logs and traces. Times are from `time.monotonic`."""
 
 import contextvars
 import logging
@@ -117,5 +117,5 @@ class Tracker:
         for observer in self.observers:
             try:
                 observer(activity)
-            except Exception:  # A fault in watching must not stop the replies.
+            except Exception:  # A faulty observer must not stop the replies.
                 _log.exception("An observer failed")

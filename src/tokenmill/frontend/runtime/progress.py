@@ -1,4 +1,4 @@
-"""The progress bar of an offline call."""
+"""The progress bar of an offline call or a batch file."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ _SECONDS_BETWEEN_DRAWS = 0.25
 
 @contextlib.contextmanager
 def progress_bar(total: int, *, enabled: bool) -> Iterator[Callable[[int, int], None]]:
-    """Yield `advance(requests finished, tokens drawn)`, which is cheap enough for every step.
+    """Yield `advance(requests finished, tokens generated)`, which is cheap enough for every step.
 
     The bar goes to standard error, and only if that is a terminal or a notebook.
     """

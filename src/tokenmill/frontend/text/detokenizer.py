@@ -45,7 +45,7 @@ class TokenBytes(dict[int, bytes]):
         """SentencePiece puts a space before the text when it encodes, and removes it again."""
 
     def __missing__(self, token_id: int) -> bytes:
-        self[token_id] = data = self._spell(token_id)
+        self[token_id] = data = self._decode(token_id)
         return data
 
     def token_of_byte(self, byte: int) -> int | None:
@@ -53,7 +53,7 @@ class TokenBytes(dict[int, bytes]):
         name = _CHARACTER_OF_BYTE[byte] if self._byte_level else f"<0x{byte:02X}>"
         return self._tokenizer.token_to_id(name)
 
-    def _spell(self, token_id: int) -> bytes:
+    def _decode(self, token_id: int) -> bytes:
         token = self._tokenizer.id_to_token(token_id)
         if token is None:
             return b""

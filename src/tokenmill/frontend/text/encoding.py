@@ -12,10 +12,10 @@ from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
-_ALWAYS_COUNTED = 2**17
-"""Text of up to this many characters is tokenized whole, so that a refusal has the exact count."""
+_MAX_CHARS_AT_ONCE = 2**17
+"""Text of up to this many characters is tokenized whole, so that an error has the exact count."""
 _CUT_MARGIN = 256
-"""Cutting a text changes the tokens near the cut; this many is far more than it changes."""
+"""A generous bound on how many tokens change near the point where a text is cut."""
 
 
 class EncodedPrompt(NamedTuple):
@@ -83,7 +83,7 @@ class PromptEncoder:
     def _tokenize(self, text: str, special: bool, keep_last: int | None, param: str) -> list[int]:
         limit = self._model.max_model_len
         needed = min(keep_last or limit, limit)
-        size = max(_ALWAYS_COUNTED, 8 * needed)
+        size = max(_MAX_CHARS_AT_ONCE, 8 * needed)
         if needed == keep_last:
             return encode_enough(self._tokenizer, text, special, needed, size, from_end=True)[0]
         if len(text) > size:
@@ -97,8 +97,8 @@ class PromptEncoder:
         """
         count = functools.cache(lambda piece: len(self._tokenizer.encode(piece, False)))
         total = 0
-        for start in range(0, len(text), _ALWAYS_COUNTED):
-            end = min(start + _ALWAYS_COUNTED, len(text))
+        for start in range(0, len(text), _MAX_CHARS_AT_ONCE):
+            end = min(start + _MAX_CHARS_AT_ONCE, len(text))
             total += max(count(text[start:end]) - _CUT_MARGIN, 0)
             if total > limit:
                 raise InvalidRequestError(
@@ -119,7 +119,7 @@ def encode_enough(
 ) -> tuple[list[int], int]:
     """The ids of all the text, or of a part with well over `needed`; and that part's length.
 
-    Parts start at `size` characters, and double until one settles the matter.
+    Parts start at `size` characters, and double until one has enough tokens.
     """
     while size < len(text):
         token_ids = tokenizer.encode(text[-size:] if from_end else text[:size], special)

@@ -36,8 +36,8 @@ def per_prompt(given: object, count: int, param: str, resolve: Callable[[object]
 
 
 @contextmanager
-def naming(noun: str, index: int, count: int) -> Iterator[None]:
-    """Make a refusal say which of several it is about, and call a prompt by this noun."""
+def indexed_errors(noun: str, index: int, count: int) -> Iterator[None]:
+    """Prefix errors with the index of their item in a batch, and rename `prompt` to `noun`."""
     try:
         yield
     except InvalidRequestError as error:
@@ -47,7 +47,7 @@ def naming(noun: str, index: int, count: int) -> Iterator[None]:
 
 
 @contextmanager
-def field_names(**names: str) -> Iterator[None]:
+def renamed_fields(**names: str) -> Iterator[None]:
     """Rename fields in errors: each keyword is a field, and its value the name to report."""
     try:
         yield

@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(slots=True)
 class Logprob:
-    """A token's standing in the model's own distribution, before any sampling setting."""
+    """A token's logprob and rank in the model's own distribution, before any sampling setting."""
 
     logprob: float
     rank: int
@@ -84,7 +84,7 @@ class RequestOutput:
     prompt_logprobs: list[PositionLogprobs | None] | None
     """One per prompt token, and None for the first. Of deltas, only the first has them."""
     outputs: list[CompletionOutput]
-    """In order of index. A delta has only the choices that moved."""
+    """In order of index. A delta has only the choices that changed."""
     finished: bool
     num_cached_tokens: int = 0
     """Prompt tokens that the prefix cache supplied."""

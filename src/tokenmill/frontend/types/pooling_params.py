@@ -11,7 +11,7 @@ from tokenmill.frontend.types.sampling_params import RefusesUnknownKeywords, che
 
 @dataclass(kw_only=True, slots=True)
 class PoolingParams(RefusesUnknownKeywords):
-    """Under vLLM's names. None leaves a matter to the model's own files. Public."""
+    """Under vLLM's names. For None, the model's own files decide. Public."""
 
     dimensions: int | None = None
     """Keep only an embedding's first numbers, before it is normalized."""

@@ -15,7 +15,7 @@ MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 
-_MOST_ITEMS = {
+_MAX_ITEMS = {
     "stop": MAX_STOP_STRINGS,
     "bad_words": 2**14,
     # Above the size of any vocabulary.
@@ -76,7 +76,7 @@ class SamplingParams(RefusesUnknownKeywords):
     """
 
     n: int = 1
-    """How many replies to draw."""
+    """How many replies to generate."""
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int = 0
@@ -100,7 +100,7 @@ class SamplingParams(RefusesUnknownKeywords):
     ignore_eos: bool = False
 
     logprobs: int | None = None
-    """Score each drawn token, along with this many of the likeliest; -1 means all."""
+    """Return each generated token's logprob, and those of this many top tokens; -1 means all."""
     prompt_logprobs: int | None = None
     """The same for each token of the prompt."""
 
@@ -116,7 +116,7 @@ class SamplingParams(RefusesUnknownKeywords):
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
-        for name, count in _MOST_ITEMS.items():  # First, since the other checks read every item.
+        for name, count in _MAX_ITEMS.items():  # First, since the other checks read every item.
             items = getattr(self, name)
             if isinstance(items, list | tuple | Mapping) and len(items) > count:
                 raise InvalidRequestError(

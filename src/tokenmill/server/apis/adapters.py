@@ -4,17 +4,17 @@ from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.lora.request import LoRARequest
 from tokenmill.server.apis.common.served import Served
-from tokenmill.server.apis.common.wire import Wire
+from tokenmill.server.apis.common.wire import RequestModel
 from tokenmill.server.http.errors import ApiError
-from tokenmill.server.http.transport import JsonRoute, described
+from tokenmill.server.http.transport import JsonRoute, documented
 
 router = APIRouter(route_class=JsonRoute, default_response_class=PlainTextResponse)
 
 
-class UnloadAdapterRequest(Wire):
+class UnloadAdapterRequest(RequestModel):
     lora_name: str = Field(min_length=1, max_length=256)
 
     ignored = frozenset({"lora_int_id", "load_inplace"})
@@ -25,15 +25,15 @@ class LoadAdapterRequest(UnloadAdapterRequest):
     """A folder on the server's machine, or a hub name."""
 
 
-@router.post("/v1/load_lora_adapter", responses=described(None))
+@router.post("/v1/load_lora_adapter", responses=documented(None))
 async def load_lora_adapter(body: LoadAdapterRequest, served: Served) -> Response:
     """Serve an adapter under a name, in place of any that had it. Running requests keep theirs."""
-    with field_names(lora_request="lora_path"):
+    with renamed_fields(lora_request="lora_path"):
         await served.load_adapter(LoRARequest(body.lora_name, 1, body.lora_path))
     return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} is loaded.")
 
 
-@router.post("/v1/unload_lora_adapter", responses=described(None))
+@router.post("/v1/unload_lora_adapter", responses=documented(None))
 async def unload_lora_adapter(body: UnloadAdapterRequest, served: Served) -> Response:
     """Stop serving an adapter. Running requests finish with it."""
     if served.adapters.pop(body.lora_name, None) is None:

@@ -8,7 +8,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from typing_extensions import TypedDict
 
 from tokenmill.server.apis.common.served import Served, ServedModel
-from tokenmill.server.http.transport import described, json_response
+from tokenmill.server.http.transport import documented, json_response
 from tokenmill.server.telemetry.metrics import Metrics
 from tokenmill.version import __version__
 
@@ -35,14 +35,14 @@ class Version(TypedDict):
     version: str
 
 
-@router.get("/v1/models", responses=described(ModelList))
+@router.get("/v1/models", responses=documented(ModelList))
 async def list_models(served: Served) -> Response:
     """Every name that requests may give as `model`."""
     cards = [_card(served, name) for name in (*served.names, *served.adapters)]
     return json_response(ModelList(object="list", data=cards))
 
 
-@router.get("/v1/models/{model:path}", responses=described(ModelCard))
+@router.get("/v1/models/{model:path}", responses=documented(ModelCard))
 async def retrieve_model(model: str, served: Served) -> Response:
     """One of those names."""
     if not model:
@@ -52,7 +52,7 @@ async def retrieve_model(model: str, served: Served) -> Response:
 
 
 @router.head("/health", include_in_schema=False)
-@router.get("/health", response_class=Response, responses=described(None))
+@router.get("/health", response_class=Response, responses=documented(None))
 async def health(served: Served) -> Response:
     """200, with no body, unless the engine has failed or is stuck in a step."""
     await served.llm.check_health()
@@ -65,7 +65,7 @@ async def metrics(request: Request) -> Response:
     return PlainTextResponse(request.app.state.metrics.text(), media_type=Metrics.media_type)
 
 
-@router.get("/version", responses=described(Version))
+@router.get("/version", responses=documented(Version))
 async def version() -> Response:
     """The release of tokenmill."""
     return json_response(Version(version=__version__))

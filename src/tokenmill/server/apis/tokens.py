@@ -11,9 +11,9 @@ from tokenmill.frontend.types.prompts import checked_token_ids
 from tokenmill.server.apis.chat.job import prompt_token_ids
 from tokenmill.server.apis.chat.schema import ChatMessage, ConversationFields
 from tokenmill.server.apis.common.served import Served
-from tokenmill.server.apis.common.wire import TokenId, Wire
-from tokenmill.server.http.offload import write_tokens
-from tokenmill.server.http.transport import JsonRoute, described, json_response
+from tokenmill.server.apis.common.wire import RequestModel, TokenId
+from tokenmill.server.http.offload import offload_if_many_tokens
+from tokenmill.server.http.transport import JsonRoute, documented, json_response
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -33,7 +33,7 @@ class Tokens(TypedDict):
     token_strs: list[str | None] | None
 
 
-class DetokenizeRequest(Wire):
+class DetokenizeRequest(RequestModel):
     model: str | None = None
     tokens: list[TokenId]
 
@@ -42,7 +42,7 @@ class Text(TypedDict):
     prompt: str
 
 
-@router.post("/tokenize", responses=described(Tokens))
+@router.post("/tokenize", responses=documented(Tokens))
 async def tokenize(body: TokenizeRequest, served: Served) -> Response:
     """The token ids that a completion or a chat would run on."""
     served.check_name(body.model)
@@ -55,16 +55,18 @@ async def tokenize(body: TokenizeRequest, served: Served) -> Response:
         special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
         with llm.reserve(1):
             tokens = await llm.tokenize(body.prompt, add_special_tokens=special)
-    spelt, spell = None, llm.tokenizer.backend_tokenizer.id_to_token
+    strings, to_string = None, llm.tokenizer.backend_tokenizer.id_to_token
     if body.return_token_strs:
-        spelt = await write_tokens(len(tokens), lambda: [spell(id_) for id_ in tokens])
+        strings = await offload_if_many_tokens(
+            len(tokens), lambda: [to_string(id_) for id_ in tokens]
+        )
     limit = llm.model_config.max_model_len
     return json_response(
-        Tokens(count=len(tokens), max_model_len=limit, tokens=tokens, token_strs=spelt)
+        Tokens(count=len(tokens), max_model_len=limit, tokens=tokens, token_strs=strings)
     )
 
 
-@router.post("/detokenize", responses=described(Text))
+@router.post("/detokenize", responses=documented(Text))
 async def detokenize(body: DetokenizeRequest, served: Served) -> Response:
     """The text of token ids, special tokens included."""
     served.check_name(body.model)

@@ -6,14 +6,14 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from tokenmill.server.http.errors import ApiError, error_response
 
 MAX_HEAD_BYTES = 2**16
-"""Of a request line and its headers, which the parser would gather without end."""
+"""The limit on a request line and its headers, which the parser would buffer without bound."""
 
 
 class HttpConnection(HttpToolsProtocol):
     _gathered = 0
     """The bytes since the parser last handed anything on."""
     _plain_head = b""
-    """Of a request that has just offered an upgrade, without the offer."""
+    """The head of a request that has just offered an upgrade, without the offer."""
 
     def data_received(self, data: bytes) -> None:
         super().data_received(b"")  # Stops the timer of an idle connection.

@@ -107,7 +107,7 @@ def error_response(error: ApiError, path: str) -> JSONResponse:
 
 
 def from_validation(error: ValidationError, body: object) -> ApiError:
-    """Name one field. A union complains once per member, and the deepest got furthest."""
+    """Name one field. A union gives an error for each member; the deepest path fits best."""
     located = [(_path(problem, body), problem) for problem in error.errors()]
     depth = max(len(path) for path, _ in located)
     path = next(path for path, _ in located if len(path) == depth)

@@ -1,4 +1,4 @@
-"""Work that grows with a request or its reply. Done on the event loop, it pauses every stream."""
+"""Moves the work on a large request or reply off the event loop, where it would pause streams."""
 
 import asyncio
 import contextvars
@@ -12,17 +12,17 @@ _MANY_BYTES = 2**14
 _MANY_TOKENS = 128
 
 body_bytes = contextvars.ContextVar("body_bytes", default=0)
-"""Of the current request."""
+"""The size of the current request's body."""
 
 _thread = ThreadPoolExecutor(1, "tokenmill-offload")
-"""The work is Python, so a second thread would only take more turns from the streams."""
+"""The work holds the GIL, so a second thread would only take more time from the streams."""
 
 
-async def walk_body(work: Callable[[], _T]) -> _T:
+async def offload_if_large_body(work: Callable[[], _T]) -> _T:
     return await _offload(work) if body_bytes.get() > _MANY_BYTES else work()
 
 
-async def write_tokens(count: int, work: Callable[[], _T]) -> _T:
+async def offload_if_many_tokens(count: int, work: Callable[[], _T]) -> _T:
     """`count` is the number of tokens that `work` describes one by one, as with logprobs."""
     return await _offload(work) if count > _MANY_TOKENS else work()
 

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.http.body import parse_json, read_body, validate
 from tokenmill.server.http.errors import OpenAIError
-from tokenmill.server.http.offload import body_bytes, walk_body
+from tokenmill.server.http.offload import body_bytes, offload_if_large_body
 from tokenmill.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class _JsonRequest(Request):
                 logger.info("Body: %s", json.dumps(fields)[: options.max_log_len])
             return validate(schema, fields)
 
-        self._parsed = await walk_body(check)
+        self._parsed = await offload_if_large_body(check)
 
     async def body(self) -> bytes:
         """FastAPI asks for `json` only if this is not empty. The real bytes are not kept."""
@@ -72,7 +72,7 @@ class JsonRoute(APIRoute):
         return handle
 
 
-def described(
+def documented(
     reply: type | None, error: type = OpenAIError, *, events: str | None = None
 ) -> dict[int | str, dict[str, object]]:
     """A route's responses for the OpenAPI page. `events` says what its stream holds."""

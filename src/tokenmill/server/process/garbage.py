@@ -14,8 +14,8 @@ _REQUESTS_PER_ROUND = 16
 def rare_full_collections(requests: Sized) -> Iterator[None]:
     """A full collection walks every waiting request, pauses all streams, and frees nothing.
 
-    Leave out what exists by now, and let one be due only when the new objects outnumber those of
-    `requests`. So garbage stays in proportion to the load.
+    So freeze the objects that exist now, and run one only when new objects outnumber those of
+    `requests`. Garbage then stays in proportion to the load.
     """
     young, middle, old = gc.get_threshold()
 

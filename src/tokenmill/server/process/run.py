@@ -66,7 +66,7 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """`StopSignals` has them, from before the model loads until it is freed."""
+        """`StopSignals` handles signals, from before the model loads until it is freed."""
         yield
 
     async def on_tick(self, counter: int) -> bool:
@@ -95,7 +95,7 @@ class HttpServer(uvicorn.Server):
         await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
 
     async def _replies_sent(self) -> None:
-        """Closed connections would be no sign of it: over TLS, an idle client keeps its own."""
+        """Waiting for connections to close would not work: idle TLS clients keep theirs open."""
         state = self.server_state
         while state.tasks or any(c.transport.get_write_buffer_size() for c in state.connections):
             await asyncio.sleep(0.05)
@@ -104,7 +104,7 @@ class HttpServer(uvicorn.Server):
 def run_server(
     args: EngineArgs, options: ServerOptions, listener: socket.socket, signals: StopSignals
 ) -> None:
-    """`listener` comes from `claim_port`. Whatever can be checked is, before the model loads."""
+    """`listener` comes from `claim_port`. Options are checked before the model loads."""
     check_serving(args, options)
     tls = tls_context(options)
     if not (is_loopback(listener) or options.api_key or options.ssl_cert_reqs == ssl.CERT_REQUIRED):

@@ -22,7 +22,7 @@ class StopSignals:
 
     def drain_with(self, drain: Callable[[], None]) -> None:
         self._drain = drain
-        if self.received is not None:  # Its exception was raised where Python ignores them.
+        if self.received is not None:  # `SystemExit` was raised where Python ignores it.
             drain()
 
     def __enter__(self) -> Self:

@@ -136,7 +136,7 @@ class ReplyParser:
 
 
 def _merged(events: list[Event]) -> list[Event]:
-    """Neighbours of one kind as one event. A `CallStart` always parts two calls' arguments."""
+    """Neighbours of one kind as one event. A `CallStart` always separates two calls' arguments."""
     merged: list[Event] = []
     for _, group in itertools.groupby(events, type):
         run = list(group)

@@ -134,7 +134,7 @@ class Calls:
         return self._tools[name]
 
     def start(self, tool: Tool, scanner: Scanner) -> None:
-        """The point of no return: what was read so far is part of a call."""
+        """Commit to a call: what was read so far can no longer become content."""
         scanner.release()
         self._emit(CallStart(self.count, self._new_id(), tool.name))
         self.count += 1

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.parsers.events import CallStart, Event, Reasoning
 from tokenmill.frontend.chat.parsers.tools import unreadable_arguments
-from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.server.apis.anthropic.schema import (
     Block,
     CountTokensRequest,
@@ -25,13 +25,13 @@ from tokenmill.server.apis.anthropic.schema import (
     ToolUseBlock,
 )
 from tokenmill.server.apis.chat.blocks import BlockWriter, WireEvent
-from tokenmill.server.apis.chat.job import ChatJob, Progress, prompt_token_ids
+from tokenmill.server.apis.chat.job import ChatJob, ChoiceUpdate, prompt_token_ids
 from tokenmill.server.apis.chat.schema import ChatRequest, ConversationFields, TextPart, text_of
 from tokenmill.server.apis.common.served import Served, TokenCounts
 from tokenmill.server.apis.common.wire import FreeObject, new_id
 from tokenmill.server.http.errors import AnthropicError, ApiError
-from tokenmill.server.http.offload import walk_body
-from tokenmill.server.http.transport import EventStream, JsonRoute, described, json_response
+from tokenmill.server.http.offload import offload_if_large_body
+from tokenmill.server.http.transport import EventStream, JsonRoute, documented, json_response
 
 _TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
 _DELTAS = {
@@ -45,21 +45,23 @@ router = APIRouter(route_class=JsonRoute)
 
 @router.post(
     "/v1/messages",
-    responses=described(Message, AnthropicError, events="from `message_start` to `message_stop`."),
+    responses=documented(Message, AnthropicError, events="from `message_start` to `message_stop`."),
 )
 async def create_message(body: MessagesRequest, served: Served) -> Response:
     """Reply to a conversation in Anthropic's format."""
-    chat = await walk_body(lambda: _as_chat(body))
-    with field_names(stop="stop_sequences", response_format="output_config.format"):
+    chat = await offload_if_large_body(lambda: _as_chat(body))
+    with renamed_fields(stop="stop_sequences", response_format="output_config.format"):
         writer = MessageWriter(await ChatJob.prepare(served, chat))
-    return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
+    return EventStream(writer.events()) if body.stream else json_response(await writer.response())
 
 
-@router.post("/v1/messages/count_tokens", responses=described(InputTokens, AnthropicError))
+@router.post("/v1/messages/count_tokens", responses=documented(InputTokens, AnthropicError))
 async def count_tokens(body: CountTokensRequest, served: Served) -> Response:
     """The length of the prompt that `/v1/messages` would run."""
     served.check_name(body.model)
-    fields = await walk_body(lambda: ConversationFields.model_validate(_conversation(body)))
+    fields = await offload_if_large_body(
+        lambda: ConversationFields.model_validate(_conversation(body))
+    )
     return json_response(InputTokens(input_tokens=len(await prompt_token_ids(served, fields))))
 
 
@@ -166,11 +168,11 @@ class MessageWriter(BlockWriter[Message]):
         self._blocks = message["content"]
         self._started = False
 
-    def _write(self, step: Progress) -> Iterator[WireEvent]:
+    def _write(self, update: ChoiceUpdate) -> Iterator[WireEvent]:
         if not self._started:  # Only now is it known what the cache supplied.
             self._started, self._reply["usage"] = True, _usage(self._job.counts)
             yield {"type": "message_start", "message": self._reply}
-        yield from super()._write(step)
+        yield from super()._write(update)
 
     def _open(self, first: Event) -> Iterator[WireEvent]:
         block: OutputBlock
@@ -199,7 +201,7 @@ class MessageWriter(BlockWriter[Message]):
             block["input"] = _tool_input(text)
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
 
-    def _finish(self, last: Progress) -> Iterator[WireEvent]:
+    def _finish(self, last: ChoiceUpdate) -> Iterator[WireEvent]:
         stop = last.output.stop_reason
         reason: StopReason = "end_turn"
         if last.finish_reason == "length":

@@ -1,4 +1,4 @@
-"""Anthropic's `/v1/messages`."""
+"""The request and reply types of Anthropic's `/v1/messages`."""
 
 from typing import Annotated, Literal
 
@@ -7,12 +7,12 @@ from typing_extensions import TypedDict
 
 from tokenmill.server.apis.chat.schema import TextPart
 from tokenmill.server.apis.common.sampling import InlineJsonSchemaFormat, SamplingFields, TokenCount
-from tokenmill.server.apis.common.wire import FreeObject, Wire, refusing
+from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
 
 _Text = str | list[Annotated[TextPart, Field(discriminator="type")]]
 
 
-class _Block(Wire):
+class _Block(RequestModel):
     ignored = frozenset({"cache_control", "caller", "signature"})
 
 
@@ -50,12 +50,12 @@ Block = Annotated[
 ]
 
 
-class InputMessage(Wire):
+class InputMessage(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
 
-class CustomTool(Wire):
+class CustomTool(RequestModel):
     """Only the client's own tools: the server runs none."""
 
     type: Literal["custom"] = "custom"
@@ -67,18 +67,18 @@ class CustomTool(Wire):
     ignored = frozenset({"cache_control", "eager_input_streaming"})
 
 
-class ToolMode(Wire):
+class ToolMode(RequestModel):
     type: Literal["auto", "any", "none"]
     disable_parallel_tool_use: bool = False
 
 
-class OneTool(Wire):
+class OneTool(RequestModel):
     type: Literal["tool"]
     name: str
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Wire):
+class Thinking(RequestModel):
     """Sets the chat template's `enable_thinking`. Only `max_tokens` bounds the reasoning."""
 
     type: Literal["enabled", "adaptive", "disabled"]
@@ -86,12 +86,12 @@ class Thinking(Wire):
     ignored = frozenset({"budget_tokens", "display"})
 
 
-class OutputConfig(Wire):
+class OutputConfig(RequestModel):
     format: InlineJsonSchemaFormat | None = None
     effort: str | None = None
 
 
-class CountTokensRequest(Wire):
+class CountTokensRequest(RequestModel):
     model: str | None = None
     messages: list[InputMessage]
     """A last message of the assistant is continued."""

@@ -1,4 +1,4 @@
-"""What the APIs share whose reply is a list of blocks: reasoning, text, or one call."""
+"""The base of the writers for responses and Anthropic's messages, whose replies are block lists."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Generic, TypeAlias, TypeVar
 
 from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Event
-from tokenmill.server.apis.chat.job import ChatJob, Progress
+from tokenmill.server.apis.chat.job import ChatJob, ChoiceUpdate
 from tokenmill.server.http.errors import ApiError, report_in_stream
 from tokenmill.server.http.transport import named_event
 
@@ -17,7 +17,7 @@ WireEvent: TypeAlias = dict[str, object]
 
 
 class BlockWriter(ABC, Generic[_Reply]):
-    """The whole reply is what the events of its stream leave behind."""
+    """A block is reasoning, text or one call. Streaming builds the reply, so one path does both."""
 
     def __init__(self, job: ChatJob, reply: _Reply) -> None:
         self._job = job
@@ -25,7 +25,7 @@ class BlockWriter(ABC, Generic[_Reply]):
         self._previous: Event | None = None
         self._pieces: list[str] = []
 
-    async def whole(self) -> _Reply:
+    async def response(self) -> _Reply:
         async with aclosing(self._run()) as events:
             async for _ in events:
                 pass
@@ -43,13 +43,13 @@ class BlockWriter(ABC, Generic[_Reply]):
     async def _run(self) -> AsyncGenerator[WireEvent, None]:
         for event in self._begin():
             yield event
-        async with aclosing(self._job.progress()) as progress:
-            async for step in progress:
-                for event in self._write(step):
+        async with aclosing(self._job.updates()) as updates:
+            async for update in updates:
+                for event in self._write(update):
                     yield event
 
-    def _write(self, step: Progress) -> Iterator[WireEvent]:
-        for piece in step.events:
+    def _write(self, update: ChoiceUpdate) -> Iterator[WireEvent]:
+        for piece in update.events:
             if _starts_block(self._previous, piece):
                 yield from self._end_block(cut=False)
                 yield from self._open(piece)
@@ -57,9 +57,9 @@ class BlockWriter(ABC, Generic[_Reply]):
                 self._pieces.append(piece.text)
                 yield self._add(piece.text)
             self._previous = piece
-        if step.finish_reason is not None:
-            yield from self._end_block(cut=step.finish_reason == "length")
-            yield from self._finish(step)
+        if update.finish_reason is not None:
+            yield from self._end_block(cut=update.finish_reason == "length")
+            yield from self._finish(update)
 
     def _end_block(self, *, cut: bool) -> Iterator[WireEvent]:
         if self._previous is not None:
@@ -86,7 +86,7 @@ class BlockWriter(ABC, Generic[_Reply]):
         """Fill the last block with all its text. If `cut`, the model had not finished it."""
 
     @abstractmethod
-    def _finish(self, last: Progress) -> Iterable[WireEvent]: ...
+    def _finish(self, last: ChoiceUpdate) -> Iterable[WireEvent]: ...
 
     @abstractmethod
     def _fail(self, error: ApiError) -> Iterable[WireEvent]: ...

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.parsers.events import Event
 from tokenmill.frontend.generate.preparation import PreparedRequest
-from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.frontend.types.outputs import CompletionOutput, PositionLogprobs
 from tokenmill.frontend.types.prompts import ChatPrompt
 from tokenmill.server.apis.chat.schema import ChatRequest, ConversationFields, FinishReason
 from tokenmill.server.apis.common.served import ServedModel, TokenCounts, finish_reason
-from tokenmill.server.http.offload import walk_body
+from tokenmill.server.http.offload import offload_if_large_body
 
 
 @dataclass(slots=True)
-class Progress:
+class ChoiceUpdate:
     """What one choice has added. Without `stream`, each choice has one, with its whole reply."""
 
     output: CompletionOutput
@@ -25,14 +25,14 @@ class Progress:
 
 
 class ChatJob:
-    """A checked request. Nothing runs until `progress` is iterated."""
+    """A checked request. Nothing runs until `updates` is iterated."""
 
     def __init__(self, served: ServedModel, request: PreparedRequest) -> None:
         self.request = request
         self.model = request.lora_request.name if request.lora_request else served.names[0]
         self.counts = TokenCounts(len(request.prompt_token_ids))
         self.prompt_logprobs: Sequence[PositionLogprobs | None] = ()
-        """Known, like the cached tokens, from the first progress on."""
+        """Known, like the cached tokens, from the first update on."""
         self._llm = served.llm
         self._readers = [choice.reader for choice in request.choices if choice.reader]
 
@@ -45,10 +45,10 @@ class ChatJob:
         params = body.sampling_params(served.llm, body.max_tokens if limit is None else limit)
         params.logprobs = body.top_logprobs if body.logprobs else None
         with (
-            field_names(logprobs="top_logprobs", structured_outputs=body.structured_field()),
+            renamed_fields(logprobs="top_logprobs", structured_outputs=body.structured_field()),
             served.llm.reserve(params.n) as places,
         ):
-            chat = await walk_body(lambda: _chat_prompt(served, body))
+            chat = await offload_if_large_body(lambda: _chat_prompt(served, body))
             request = await served.llm.prepare(
                 replace(
                     chat, parallel_tool_calls=body.parallel_tool_calls, cache_salt=body.cache_salt
@@ -61,7 +61,7 @@ class ChatJob:
             )
         return cls(served, request)
 
-    async def progress(self) -> AsyncGenerator[Progress, None]:
+    async def updates(self) -> AsyncGenerator[ChoiceUpdate, None]:
         async with aclosing(self._llm.stream(self.request)) as outputs:
             async for output in outputs:
                 self.counts.cached = output.num_cached_tokens
@@ -69,7 +69,7 @@ class ChatJob:
                 for choice in output.outputs:
                     self.counts.generated += len(choice.token_ids)
                     reader, reason = self._readers[choice.index], finish_reason(choice)
-                    yield Progress(
+                    yield ChoiceUpdate(
                         choice, reader.events, reason and reader.parser.finish_reason(reason)
                     )
 
@@ -82,7 +82,7 @@ class ChatJob:
 async def prompt_token_ids(served: ServedModel, body: ConversationFields) -> list[int]:
     """The ids that a chat request with these fields would run on, however many they are."""
     with served.llm.reserve(1):
-        chat = await walk_body(lambda: _chat_prompt(served, body))
+        chat = await offload_if_large_body(lambda: _chat_prompt(served, body))
         return await served.llm.tokenize(chat, add_special_tokens=body.add_special_tokens)
 
 

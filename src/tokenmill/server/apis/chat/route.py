@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 
 from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content, Event, Reasoning
 from tokenmill.frontend.types.outputs import CompletionOutput
-from tokenmill.server.apis.chat.job import ChatJob, Progress
+from tokenmill.server.apis.chat.job import ChatJob, ChoiceUpdate
 from tokenmill.server.apis.chat.schema import (
     ChatChoice,
     ChatChunk,
@@ -23,12 +23,12 @@ from tokenmill.server.apis.chat.schema import (
 from tokenmill.server.apis.common.logprobs import LogprobWriter
 from tokenmill.server.apis.common.served import Served, ServedModel
 from tokenmill.server.http.errors import report_in_stream
-from tokenmill.server.http.offload import write_tokens
+from tokenmill.server.http.offload import offload_if_many_tokens
 from tokenmill.server.http.transport import (
     DONE,
     EventStream,
     JsonRoute,
-    described,
+    documented,
     event,
     json_response,
 )
@@ -37,12 +37,13 @@ router = APIRouter(route_class=JsonRoute)
 
 
 @router.post(
-    "/v1/chat/completions", responses=described(ChatCompletion, events="chunks, then `[DONE]`.")
+    "/v1/chat/completions",
+    responses=documented(ChatCompletion, events="chunks, then `[DONE]`."),
 )
 async def create_chat_completion(body: ChatRequest, served: Served) -> Response:
     """Reply to a conversation, with text or tool calls."""
     writer = ChatWriter(served, body, await ChatJob.prepare(served, body))
-    return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
+    return EventStream(writer.events()) if body.stream else json_response(await writer.response())
 
 
 class ChatWriter:
@@ -52,18 +53,18 @@ class ChatWriter:
         self._tokenizer = served.llm.tokenizer
         self._envelope = served.envelope("chatcmpl-", body, job.request)
 
-    async def whole(self) -> ChatCompletion:
-        async with aclosing(self._job.progress()) as progress:
-            wholes = [whole async for whole in progress]
+    async def response(self) -> ChatCompletion:
+        async with aclosing(self._job.updates()) as updates:
+            finals = [final async for final in updates]
         scored = len(self._job.prompt_logprobs)
-        scored += sum(len(whole.output.logprobs or ()) for whole in wholes)
-        return await write_tokens(scored, lambda: self._completion(wholes))
+        scored += sum(len(final.output.logprobs or ()) for final in finals)
+        return await offload_if_many_tokens(scored, lambda: self._completion(finals))
 
-    def _completion(self, wholes: list[Progress]) -> ChatCompletion:
+    def _completion(self, finals: list[ChoiceUpdate]) -> ChatCompletion:
         return {
             **self._envelope,
             "object": "chat.completion",
-            "choices": [self._choice(whole) for whole in wholes],
+            "choices": [self._choice(final) for final in finals],
             "usage": self._job.counts.usage(),
             **self._prompt_fields(),
         }
@@ -73,15 +74,15 @@ class ChatWriter:
         continuous = options.include_usage and options.continuous_usage_stats
         started: set[int] = set()
         try:
-            async with aclosing(self._job.progress()) as progress:
-                async for step in progress:
-                    data, index = b"", step.output.index
+            async with aclosing(self._job.updates()) as updates:
+                async for update in updates:
+                    data, index = b"", update.output.index
                     if index not in started:
                         opening = _chunk_choice(index, {"role": "assistant", "content": ""})
                         chunk = self._chunk([opening], with_usage=continuous, first=not started)
                         data = event(chunk)
                         started.add(index)
-                    for choice in self._chunk_choices(step):
+                    for choice in self._chunk_choices(update):
                         data += event(self._chunk([choice], with_usage=continuous))
                     if data:
                         yield data
@@ -91,8 +92,8 @@ class ChatWriter:
             yield event(report_in_stream(error).for_openai())
         yield DONE
 
-    def _choice(self, whole: Progress) -> ChatChoice:
-        reply = whole.output
+    def _choice(self, final: ChoiceUpdate) -> ChatChoice:
+        reply = final.output
         message: ReplyMessage = {"role": "assistant", "content": reply.content, "refusal": None}
         if reply.reasoning and self._body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = reply.reasoning
@@ -106,14 +107,14 @@ class ChatWriter:
                 for call in reply.tool_calls
             ]
         choice: ChatChoice = {
-            "index": whole.output.index,
+            "index": final.output.index,
             "message": message,
-            "logprobs": self._logprobs(whole.output),
-            "finish_reason": whole.finish_reason,
-            "stop_reason": whole.output.stop_reason,
+            "logprobs": self._logprobs(final.output),
+            "finish_reason": final.finish_reason,
+            "stop_reason": final.output.stop_reason,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = whole.output.token_ids
+            choice["token_ids"] = final.output.token_ids
         return choice
 
     def _chunk(
@@ -129,12 +130,12 @@ class ChatWriter:
             chunk["usage"] = self._job.counts.usage()
         return chunk
 
-    def _chunk_choices(self, step: Progress) -> Iterator[ChunkChoice]:
+    def _chunk_choices(self, update: ChoiceUpdate) -> Iterator[ChunkChoice]:
         """One per event, as OpenAI sends them. The tokens' own data goes with the first."""
-        body, output = self._body, step.output
+        body, output = self._body, update.output
         choices = [
             _chunk_choice(output.index, _delta(each))
-            for each in step.events
+            for each in update.events
             if body.include_reasoning or not isinstance(each, Reasoning)
         ]
         if output.token_ids and (body.logprobs or body.return_token_ids):
@@ -143,9 +144,9 @@ class ChatWriter:
             if body.return_token_ids:
                 choices[0]["token_ids"] = output.token_ids
         yield from choices
-        if step.finish_reason is not None:
+        if update.finish_reason is not None:
             last = _chunk_choice(output.index, {})
-            last["finish_reason"], last["stop_reason"] = step.finish_reason, output.stop_reason
+            last["finish_reason"], last["stop_reason"] = update.finish_reason, output.stop_reason
             yield last
 
     def _logprobs(self, output: CompletionOutput) -> ChatLogprobs | None:

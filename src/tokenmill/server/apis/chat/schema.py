@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`."""
+"""The request and reply types of `/v1/chat/completions`."""
 
 from typing import Annotated, Literal, NotRequired
 
@@ -7,17 +7,17 @@ from typing_extensions import TypedDict
 
 from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, PromptLogprobs
 from tokenmill.server.apis.common.sampling import TokenCount
-from tokenmill.server.apis.common.wire import FreeObject, Wire, refusing
+from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
 
 
-class TextPart(Wire):
+class TextPart(RequestModel):
     type: Literal["text", "input_text", "output_text"]
     text: str
 
     ignored = frozenset({"annotations", "cache_control", "citations", "logprobs", "parsed"})
 
 
-class RefusalPart(Wire):
+class RefusalPart(RequestModel):
     type: Literal["refusal"]
     refusal: str
 
@@ -31,14 +31,14 @@ def text_of(content: Content | list[TextPart]) -> str:
     return "\n".join(part.text if isinstance(part, TextPart) else part.refusal for part in content)
 
 
-class CalledFunction(Wire):
+class CalledFunction(RequestModel):
     name: str
     arguments: str | FreeObject = "{}"
 
     ignored = frozenset({"parsed_arguments"})
 
 
-class PastToolCall(Wire):
+class PastToolCall(RequestModel):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -46,7 +46,7 @@ class PastToolCall(Wire):
     ignored = frozenset({"index"})
 
 
-class ChatMessage(Wire):
+class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
@@ -67,7 +67,7 @@ class ChatMessage(Wire):
         return fields
 
 
-class Function(Wire):
+class Function(RequestModel):
     name: str
     description: str | None = None
     parameters: FreeObject | None = None
@@ -76,27 +76,27 @@ class Function(Wire):
     """Enforce the schema under `tool_choice: auto` too."""
 
 
-class ChatTool(Wire):
+class ChatTool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
 
 
-class NamedToolChoice(Wire):
+class NamedToolChoice(RequestModel):
     type: Literal["function"] = "function"
     function: Function
 
 
-class AllowedTools(Wire):
+class AllowedTools(RequestModel):
     mode: Literal["auto", "required"]
     tools: list[NamedToolChoice]
 
 
-class AllowedToolsChoice(Wire):
+class AllowedToolsChoice(RequestModel):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
-class ConversationFields(Wire):
+class ConversationFields(RequestModel):
     """What decides a chat's prompt."""
 
     messages: list[ChatMessage]

@@ -9,7 +9,7 @@ from tokenmill.server.apis.chat.schema import ChatLogprobs, TokenLogprob, TopLog
 from tokenmill.server.apis.common.openai import PromptLogprobs
 from tokenmill.server.apis.completions.schema import CompletionLogprobs
 
-_LEAST = -9999.0
+_MIN_LOGPROB = -9999.0
 """OpenAI's stand-in for a probability of zero, which JSON cannot write as a logarithm."""
 
 
@@ -27,14 +27,14 @@ class LogprobWriter:
             data = self.tokenizer.token_bytes(token_id)
             return {
                 "token": f"token_id:{token_id}" if self.as_ids else data.decode(errors="replace"),
-                "logprob": max(position[token_id].logprob, _LEAST),
+                "logprob": max(position[token_id].logprob, _MIN_LOGPROB),
                 "bytes": list(data),
             }
 
         content: list[TokenLogprob] = [
             {
                 **entry(token_id, position),
-                "top_logprobs": [entry(other, position) for other in self._likeliest(position)],
+                "top_logprobs": [entry(other, position) for other in self._top_tokens(position)],
             }
             for token_id, position in zip(token_ids, positions, strict=True)
         ]
@@ -47,16 +47,18 @@ class LogprobWriter:
         offsets: list[int],
     ) -> CompletionLogprobs:
         def table(token_id: int, position: PositionLogprobs) -> dict[str, float]:
-            # Should two tokens read alike, the likelier one keeps the key.
+            # If two tokens have the same text, the likelier one keeps the key.
             scores: dict[str, float] = {}
-            for other in (*self._likeliest(position), token_id):
-                scores.setdefault(self._key(other), max(position[other].logprob, _LEAST))
+            for other in (*self._top_tokens(position), token_id):
+                scores.setdefault(self._key(other), max(position[other].logprob, _MIN_LOGPROB))
             return scores
 
         pairs = list(zip(token_ids, positions, strict=True))
         return {
             "tokens": [self._key(token_id) for token_id in token_ids],
-            "token_logprobs": [max(at[id_].logprob, _LEAST) if at else None for id_, at in pairs],
+            "token_logprobs": [
+                max(at[id_].logprob, _MIN_LOGPROB) if at else None for id_, at in pairs
+            ],
             "top_logprobs": [table(id_, at) if at else None for id_, at in pairs],
             "text_offset": offsets,
         }
@@ -67,18 +69,18 @@ class LogprobWriter:
         return [
             {
                 str(other): {
-                    "logprob": max(position[other].logprob, _LEAST),
+                    "logprob": max(position[other].logprob, _MIN_LOGPROB),
                     "rank": position[other].rank,
                     "decoded_token": position[other].decoded_token,
                 }
-                for other in (token_id, *self._likeliest(position))
+                for other in (token_id, *self._top_tokens(position))
             }
             if position
             else None
             for token_id, position in zip(token_ids, positions, strict=True)
         ]
 
-    def _likeliest(self, position: PositionLogprobs) -> list[int]:
+    def _top_tokens(self, position: PositionLogprobs) -> list[int]:
         ranked = sorted(position, key=lambda token_id: position[token_id].rank)
         return ranked if self.count < 0 else ranked[: self.count]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.frontend.types.structured import StructuredOutputsParams
 from tokenmill.server.apis.common.sampling import (
     JsonObjectFormat,
@@ -13,7 +13,7 @@ from tokenmill.server.apis.common.sampling import (
     SamplingFields,
     TextFormat,
 )
-from tokenmill.server.apis.common.wire import FreeObject, Wire, refusing
+from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
 
 ACCOUNT_FIELDS = frozenset(
     {
@@ -28,7 +28,7 @@ ACCOUNT_FIELDS = frozenset(
 )
 
 
-class JsonSchemaFormat(Wire):
+class JsonSchemaFormat(RequestModel):
     type: Literal["json_schema"]
     json_schema: JsonSchema
 
@@ -41,7 +41,7 @@ ResponseFormat = Annotated[
 ]
 
 
-class StreamOptions(Wire):
+class StreamOptions(RequestModel):
     include_usage: bool = False
     """End the stream with a chunk that has no choices and the totals."""
     continuous_usage_stats: bool = False
@@ -52,7 +52,7 @@ class StreamOptions(Wire):
 
 class ChoiceFields(SamplingFields):
     n: int | None = None
-    """How many replies to draw."""
+    """How many replies to generate."""
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
     prompt_logprobs: int | None = None
@@ -87,7 +87,7 @@ class ChoiceFields(SamplingFields):
         forms["response_format"] = self.response_format.params() if self.response_format else None
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:
-                with field_names(structured_outputs=f"guided_{kind}"):
+                with renamed_fields(structured_outputs=f"guided_{kind}"):
                     forms[f"guided_{kind}"] = StructuredOutputsParams(**{kind: value})
         return forms
 

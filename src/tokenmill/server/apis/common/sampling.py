@@ -9,7 +9,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.types.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.frontend.types.structured import StructuredOutputsParams
-from tokenmill.server.apis.common.wire import FreeObject, TokenId, Wire, refusing
+from tokenmill.server.apis.common.wire import FreeObject, RequestModel, TokenId, refusing
 
 _SAME_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "logprobs",
@@ -21,7 +21,7 @@ _SAME_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {
 TokenCount = Annotated[int, Field(ge=0)]
 
 
-class StructuredOutputs(Wire):
+class StructuredOutputs(RequestModel):
     """The form that the reply must have: one of the first five fields."""
 
     json_: str | FreeObject | None = Field(None, alias="json")
@@ -42,14 +42,14 @@ class StructuredOutputs(Wire):
         return StructuredOutputsParams(**self.model_dump(by_alias=True))
 
 
-class TextFormat(Wire):
+class TextFormat(RequestModel):
     type: Literal["text"]
 
     def params(self) -> None:
         return None
 
 
-class JsonObjectFormat(Wire):
+class JsonObjectFormat(RequestModel):
     type: Literal["json_object"]
 
     refused = refusing(schema=())  # llama.cpp takes one here.
@@ -58,7 +58,7 @@ class JsonObjectFormat(Wire):
         return StructuredOutputsParams(json_object=True)
 
 
-class JsonSchema(Wire):
+class JsonSchema(RequestModel):
     """The schema is always enforced, so `strict` changes nothing."""
 
     schema_: FreeObject = Field(alias="schema")
@@ -73,7 +73,7 @@ class InlineJsonSchemaFormat(JsonSchema):
     type: Literal["json_schema"]
 
 
-class SamplingFields(Wire):
+class SamplingFields(RequestModel):
     model: str | None = None
     """By default, the model that is served."""
     stream: bool = False

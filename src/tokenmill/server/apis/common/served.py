@@ -1,4 +1,4 @@
-"""The model behind the routes, and what every API needs to know of a reply."""
+"""The model behind the routes, with its names and adapters; usage counts and finish reasons."""
 
 import asyncio
 import time
@@ -105,7 +105,7 @@ class TokenCounts:
 
 
 def finish_reason(choice: CompletionOutput) -> Literal["stop", "length"] | None:
-    """The APIs have no reason for a reply that failed, so that is an error."""
+    """The APIs have no finish reason for a failed or aborted reply, so those raise."""
     match choice.finish_reason:
         case "error":
             raise InvalidRequestError(f"the reply could not go on: {choice.stop_reason}")

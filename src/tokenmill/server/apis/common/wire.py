@@ -43,7 +43,7 @@ def _allow_null(schema: JsonDict) -> None:
 
 
 def _stop_at_first_fault(node: object) -> None:
-    """Else a list of a million bad items costs a million errors, of which a reply names one."""
+    """Otherwise pydantic builds an error for each bad item of a list, and we report only one."""
     if isinstance(node, dict):
         if node.get("type") in ("list", "dict"):
             node["fail_fast"] = True
@@ -58,7 +58,7 @@ def refusing(**harmless: tuple[Json, ...]) -> Mapping[str, tuple[Json, ...]]:
     return harmless
 
 
-class Wire(BaseModel):
+class RequestModel(BaseModel):
     """An object in a request. Null means absent, and an unknown field is logged once."""
 
     model_config = ConfigDict(
@@ -100,7 +100,7 @@ class Wire(BaseModel):
 
 
 @functools.cache
-def _known_fields(schema: type[Wire]) -> frozenset[str]:
+def _known_fields(schema: type[RequestModel]) -> frozenset[str]:
     fields = schema.model_fields
     return schema.ignored.union(fields, filter(None, (field.alias for field in fields.values())))
 

@@ -13,7 +13,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.text.tokenizer import Tokenizer
-from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.frontend.types.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from tokenmill.server.apis.common.logprobs import LogprobWriter
 from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts, finish_reason
@@ -24,12 +24,12 @@ from tokenmill.server.apis.completions.schema import (
     as_prompts,
 )
 from tokenmill.server.http.errors import report_in_stream
-from tokenmill.server.http.offload import write_tokens
+from tokenmill.server.http.offload import offload_if_many_tokens
 from tokenmill.server.http.transport import (
     DONE,
     EventStream,
     JsonRoute,
-    described,
+    documented,
     event,
     json_response,
 )
@@ -41,15 +41,15 @@ _DEFAULT_MAX_TOKENS = 16
 router = APIRouter(route_class=JsonRoute)
 
 
-@router.post("/v1/completions", responses=described(Completion, events="chunks, then `[DONE]`."))
+@router.post("/v1/completions", responses=documented(Completion, events="chunks, then `[DONE]`."))
 async def create_completion(body: CompletionRequest, served: Served) -> Response:
     """Continue one prompt or several. Choice `i * n + j` is reply `j` to prompt `i`."""
     job = await CompletionJob.prepare(served, body)
-    return EventStream(job.events()) if body.stream else json_response(await job.whole())
+    return EventStream(job.events()) if body.stream else json_response(await job.response())
 
 
 class CompletionJob:
-    """A checked request. Nothing runs until `whole` or `events` is awaited."""
+    """A checked request. Nothing runs until `response` or `events` is awaited."""
 
     def __init__(
         self, served: ServedModel, body: CompletionRequest, requests: Sequence[PreparedRequest]
@@ -80,7 +80,7 @@ class CompletionJob:
             )
         prompts = as_prompts(given, body.cache_salt)
         with (
-            field_names(structured_outputs=body.structured_field()),
+            renamed_fields(structured_outputs=body.structured_field()),
             served.llm.reserve(len(prompts) * params.n) as places,
         ):
             requests = [
@@ -96,7 +96,7 @@ class CompletionJob:
             ]
         return cls(served, body, requests)
 
-    async def whole(self) -> Completion:
+    async def response(self) -> Completion:
         async with aclosing(self._choices()) as stream:
             choices = sorted([choice async for choice in stream], key=lambda c: c["index"])
         return self._reply(choices, with_usage=True)
@@ -108,8 +108,8 @@ class CompletionJob:
             async with aclosing(self._choices()) as choices:
                 async for choice in choices:
                     has_tokens = choice["logprobs"] or "token_ids" in choice
-                    has_news = choice["text"] or choice["finish_reason"] or has_tokens
-                    if has_news or "prompt_logprobs" in choice:
+                    has_update = choice["text"] or choice["finish_reason"] or has_tokens
+                    if has_update or "prompt_logprobs" in choice:
                         yield event(self._reply([choice], with_usage=continuous))
             if options.include_usage:
                 yield event(self._reply([], with_usage=True))
@@ -138,7 +138,7 @@ class CompletionJob:
                     self._counts.generated += len(choice.token_ids)
                     write = functools.partial(writers[number][choice.index].write, choice)
                     scored = len(choice.logprobs or ()) + len(output.prompt_logprobs or ())
-                    yield await write_tokens(scored, write)
+                    yield await offload_if_many_tokens(scored, write)
 
 
 async def _interleaved(
@@ -237,9 +237,9 @@ class _ChoiceWriter:
         """The prompt's text, and where each of its tokens starts in it."""
         detokenizer = self._tokenizer.detokenizer((), skip_special_tokens=False)
         pieces = [detokenizer.push(token_id) for token_id in self._first.prompt_token_ids]
-        spelt, text = "".join(pieces), self._first.prompt
+        decoded, text = "".join(pieces), self._first.prompt
         if text is None or self._body.truncate_prompt_tokens is not None:
-            text = spelt
-        added = max(spelt.rfind(text), 0)  # Such as a BOS token, which the text does not show.
+            text = decoded
+        added = max(decoded.rfind(text), 0)  # Such as a BOS token, which the text does not show.
         starts = itertools.accumulate(map(len, pieces[:-1]), initial=0)
         return text, [min(max(start - added, 0), len(text)) for start in starts]

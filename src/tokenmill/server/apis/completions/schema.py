@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""The request and reply types of `/v1/completions`."""
 
 from typing import Literal, NotRequired
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
 
-from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.frontend.types.outputs import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
@@ -30,19 +30,19 @@ from tokenmill.server.apis.pooling.schema import (
     Texts,
 )
 from tokenmill.server.http.context import request_id
-from tokenmill.server.http.transport import JsonRoute, described, json_response
+from tokenmill.server.http.transport import JsonRoute, documented, json_response
 
 router = APIRouter(route_class=JsonRoute)
 
 
-@router.post("/v1/embeddings", responses=described(Embeddings))
+@router.post("/v1/embeddings", responses=documented(Embeddings))
 async def create_embeddings(body: EmbeddingRequest, served: Served) -> Response:
     """One vector for each input."""
     return json_response(await embeddings(served, body))
 
 
 @router.post("/score", include_in_schema=False)
-@router.post("/v1/score", responses=described(Scores))
+@router.post("/v1/score", responses=documented(Scores))
 async def create_scores(body: ScoreRequest, served: Served) -> Response:
     """A cross-encoder's score of each pair, or the cosine of its embeddings. Also at `/score`."""
     return json_response(await scores(served, body))
@@ -50,7 +50,7 @@ async def create_scores(body: ScoreRequest, served: Served) -> Response:
 
 @router.post("/rerank", include_in_schema=False)
 @router.post("/v2/rerank", include_in_schema=False)
-@router.post("/v1/rerank", responses=described(Ranking))
+@router.post("/v1/rerank", responses=documented(Ranking))
 async def rerank(body: RerankRequest, served: Served) -> Response:
     """Documents in order of their score. Also at `/rerank` and `/v2/rerank`."""
     return json_response(await ranking(served, body))
@@ -58,7 +58,7 @@ async def rerank(body: RerankRequest, served: Served) -> Response:
 
 async def embeddings(served: ServedModel, body: EmbeddingRequest) -> Embeddings:
     adapter, name = served.check_name(body.model), body.request_id or request_id()
-    with field_names(prompt="input"):
+    with renamed_fields(prompt="input"):
         outputs = await served.llm.embed(
             as_prompts(body.input, body.cache_salt),
             pooling_params=PoolingParams(
@@ -81,7 +81,7 @@ async def embeddings(served: ServedModel, body: EmbeddingRequest) -> Embeddings:
 
 async def scores(served: ServedModel, body: ScoreRequest) -> Scores:
     (first, queries), (second, documents) = body.sides()
-    with field_names(query=first, document=second):
+    with renamed_fields(query=first, document=second):
         outputs = await _score(served, body, queries, documents)
     data = [
         Score(object="score", index=index, score=output.outputs.score)
@@ -93,7 +93,7 @@ async def scores(served: ServedModel, body: ScoreRequest) -> Scores:
 async def ranking(served: ServedModel, body: RerankRequest) -> Ranking:
     given = [body.documents] if isinstance(body.documents, str) else body.documents
     texts = [each if isinstance(each, str) else each.text for each in given]
-    with field_names(document="documents"):
+    with renamed_fields(document="documents"):
         outputs = await _score(served, body, body.query, texts)
     results = [
         RankedDocument(index=index, relevance_score=output.outputs.score)

@@ -1,4 +1,4 @@
-"""OpenAI's `/v1/embeddings`, and vLLM's `/v1/score` and `/v1/rerank`."""
+"""The types of OpenAI's `/v1/embeddings`, and of vLLM's `/v1/score` and `/v1/rerank`."""
 
 from typing import Annotated, Literal, NotRequired
 
@@ -6,12 +6,12 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.server.apis.common.wire import TokenId, Wire, refusing
+from tokenmill.server.apis.common.wire import RequestModel, TokenId, refusing
 
 Texts = str | Annotated[list[str], Field(min_length=1)]
 
 
-class PoolingFields(Wire):
+class PoolingFields(RequestModel):
     model: str | None = None
     truncate_prompt_tokens: int | None = None
     """Keep only this many tokens from the start of each input; -1 keeps all that fit. Without it,
@@ -86,7 +86,7 @@ def _the_one(**spellings: Texts | None) -> tuple[str, Texts]:
     return given[0]
 
 
-class Document(Wire):
+class Document(RequestModel):
     text: str
 
 

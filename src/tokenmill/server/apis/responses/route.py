@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from fastapi import APIRouter, Response
 
 from tokenmill.frontend.chat.parsers.events import CallStart, Event, Reasoning
-from tokenmill.frontend.types.arguments import field_names
+from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.server.apis.chat.blocks import BlockWriter, WireEvent
-from tokenmill.server.apis.chat.job import ChatJob, Progress
+from tokenmill.server.apis.chat.job import ChatJob, ChoiceUpdate
 from tokenmill.server.apis.chat.schema import ChatRequest, Function, text_of
 from tokenmill.server.apis.common.served import Served
 from tokenmill.server.apis.common.wire import FreeObject, new_id
@@ -29,24 +29,24 @@ from tokenmill.server.apis.responses.schema import (
     ResponseUsage,
 )
 from tokenmill.server.http.errors import ApiError
-from tokenmill.server.http.offload import walk_body
-from tokenmill.server.http.transport import EventStream, JsonRoute, described, json_response
+from tokenmill.server.http.offload import offload_if_large_body
+from tokenmill.server.http.transport import EventStream, JsonRoute, documented, json_response
 
 router = APIRouter(route_class=JsonRoute)
 
 
 @router.post(
     "/v1/responses",
-    responses=described(ResponseObject, events="from `response.created` to `response.completed`."),
+    responses=documented(ResponseObject, events="from `response.created` to `response.completed`."),
 )
 async def create_response(body: ResponsesRequest, served: Served) -> Response:
     """Reply to a conversation, with text or function calls. Nothing is stored."""
-    with field_names(
+    with renamed_fields(
         messages="input", max_tokens="max_output_tokens", response_format="text.format"
     ):
-        job = await ChatJob.prepare(served, await walk_body(lambda: _as_chat(body)))
+        job = await ChatJob.prepare(served, await offload_if_large_body(lambda: _as_chat(body)))
     writer = ResponseWriter(body, job)
-    return EventStream(writer.events()) if body.stream else json_response(await writer.whole())
+    return EventStream(writer.events()) if body.stream else json_response(await writer.response())
 
 
 def _as_chat(body: ResponsesRequest) -> ChatRequest:
@@ -153,11 +153,11 @@ class ResponseWriter(BlockWriter[ResponseObject]):
         yield {"type": "response.created", "response": self._reply}
         yield {"type": "response.in_progress", "response": self._reply}
 
-    def _write(self, step: Progress) -> Iterator[WireEvent]:
-        self._token_ids += step.output.token_ids
-        return super()._write(step)
+    def _write(self, update: ChoiceUpdate) -> Iterator[WireEvent]:
+        self._token_ids += update.output.token_ids
+        return super()._write(update)
 
-    def _finish(self, last: Progress) -> Iterator[WireEvent]:
+    def _finish(self, last: ChoiceUpdate) -> Iterator[WireEvent]:
         response = self._reply
         response["status"], response["usage"] = "completed", self._usage()
         if last.finish_reason == "length":

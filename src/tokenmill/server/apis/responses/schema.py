@@ -1,4 +1,4 @@
-"""`/v1/responses`."""
+"""The request and reply types of `/v1/responses`."""
 
 from typing import Annotated, Literal, NotRequired
 
@@ -14,10 +14,10 @@ from tokenmill.server.apis.common.sampling import (
     TextFormat,
     TokenCount,
 )
-from tokenmill.server.apis.common.wire import FreeObject, Wire, refusing
+from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
 
 
-class _Item(Wire):
+class _Item(RequestModel):
     ignored = frozenset({"id", "parsed_arguments", "phase", "status"})
 
 
@@ -40,7 +40,7 @@ class CallOutputItem(_Item):
     output: Content
 
 
-class ReasoningPart(Wire):
+class ReasoningPart(RequestModel):
     type: Literal["reasoning_text", "summary_text"]
     text: str
 
@@ -67,7 +67,7 @@ InputItem = Annotated[
 ]
 
 
-class _IsFunction(Wire):
+class _IsFunction(RequestModel):
     type: Literal["function"]
 
 
@@ -75,13 +75,13 @@ class FunctionTool(Function, _IsFunction):
     """Only functions: the server runs no tool of its own."""
 
 
-class AllowedFunctions(Wire):
+class AllowedFunctions(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: list[FunctionTool]
 
 
-class TextOptions(Wire):
+class TextOptions(RequestModel):
     format: Annotated[
         TextFormat | JsonObjectFormat | InlineJsonSchemaFormat, Field(discriminator="type")
     ] = TextFormat(type="text")
@@ -89,7 +89,7 @@ class TextOptions(Wire):
     refused = refusing(verbosity=("medium",))
 
 
-class ReasoningOptions(Wire):
+class ReasoningOptions(RequestModel):
     """The reasoning comes back in full, and never as a summary."""
 
     effort: str | None = None

@@ -1,21 +1,21 @@
-"""What `chat` and `complete` ask of a model, wherever it runs."""
+"""The interface through which `chat` and `complete` use a model, local or remote."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-Show: TypeAlias = Callable[[str, bool], None]
+OnText: TypeAlias = Callable[[str, bool], None]
 """Takes a piece of text, and whether it is reasoning."""
 
 
 @dataclass(frozen=True)
-class Question:
+class ClientRequest:
     prompt: str | Sequence[Mapping[str, str]]
     """Text to continue, or the messages of a chat."""
     max_tokens: int | None
     temperature: float | None
 
 
-class Speaker(Protocol):
-    def reply(self, question: Question, show: Show) -> int | None:
+class Client(Protocol):
+    def reply(self, request: ClientRequest, show: OnText) -> int | None:
         """Call `show` as text comes; return how many tokens it took, if that is known."""

@@ -9,7 +9,6 @@ import ast
 import importlib
 import inspect
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -130,15 +129,10 @@ def write_sections(name, sections):
 
 
 def write_replies(model):
-    sections = []
-    for instruction_set in ("portable", "avx2"):
-        os.environ["TOKENMILL_CPU_ISA"] = instruction_set
-        for name in stored.FORMATS:
-            sections.append((f"{instruction_set} {name}", stored.reply(model, name)[1]))
-    write_sections("replies.txt", sections)
-    os.environ["TOKENMILL_CPU_ISA"] = "portable"
-    for name in stored.KV_FORMATS:
-        stored.reply(model, name, RELEASE / "kv" / name, "kv_producer")
+    jobs = [("avx2", name) for name in stored.FORMATS]
+    jobs += [("portable", name, RELEASE / "kv" / name, "kv_producer") for name in stored.KV_FORMATS]
+    answers = zip(jobs, stored.replies(model, jobs), strict=True)
+    write_sections("replies.txt", [(" ".join(job[:2]), tokens) for job, (_, tokens) in answers])
 
 
 def write_batch(folder):
@@ -156,7 +150,6 @@ def main():
     write_sections("names.txt", public_names())
     write_sections("flags.txt", flags("tokenmill"))
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["XDG_CACHE_HOME"] = scratch
         model = write_checkpoint(Path(scratch, "model"))
         with commands.serving(model, scratch) as client:
             metrics = commands.read_metrics(client)

@@ -1,9 +1,14 @@
 """The requests behind the stored outputs, which the generator and the tests both run."""
 
 import json
+import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 from tokenmill import LLM, SamplingParams
+from tokenmill.errors import ConfigError
 
 RELEASE = Path(__file__).parent / "release"
 SMALL_ENGINE = {"device": "cpu", "num_threads": 1, "kv_cache_memory_bytes": 2**20}
@@ -19,8 +24,24 @@ STORED_TOKENS = 32
 PARAMS = SamplingParams(max_tokens=12, seed=7, logprobs=0, ignore_eos=True)
 
 
-def reply(model, weight_format, kv_folder=None, kv_role="kv_consumer"):
-    """How many of the prompt's tokens were cached, and each new token with its logprob in hex."""
+def replies(model, jobs):
+    """A reply for each job, which is the other arguments of `_reply`, from one new process.
+
+    The release scales int4 weights with NumPy's `power`, whose AVX-512 version rounds differently.
+    Only a new process can turn that off. The names are those of new and of old NumPy versions.
+    """
+    argv = [sys.executable, "-P", __file__, model, json.dumps(jobs, default=str)]
+    with tempfile.TemporaryDirectory() as cache:
+        env = {"NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512F AVX512_SKX", "XDG_CACHE_HOME": cache}
+        return json.loads(subprocess.check_output(argv, env=os.environ | env, timeout=120))
+
+
+def _reply(model, instruction_set, weight_format, kv_folder=None, kv_role="kv_consumer"):
+    """How many of the prompt's tokens were cached, and each new token with its logprob in hex.
+
+    None if this CPU lacks the instruction set.
+    """
+    os.environ["TOKENMILL_CPU_ISA"] = instruction_set
     options = SMALL_ENGINE | FORMATS[weight_format]
     if kv_folder is not None:
         options["kv_transfer_config"] = {
@@ -28,7 +49,13 @@ def reply(model, weight_format, kv_folder=None, kv_role="kv_consumer"):
             "kv_role": kv_role,
             "kv_connector_extra_config": {"path": str(kv_folder)},
         }
-    with LLM(model, **options) as llm:
+    try:
+        llm = LLM(model, **options)
+    except ConfigError as error:
+        if "TOKENMILL_CPU_ISA" in str(error):
+            return None
+        raise
+    with llm:
         [output] = llm.generate(PROMPT, PARAMS, use_tqdm=False)
     [choice] = output.outputs
     scored = zip(choice.token_ids, choice.logprobs, strict=True)
@@ -49,3 +76,7 @@ def batch_input():
         for n, (url, body) in enumerate(bodies, 1)
     ]
     return "".join(f"{json.dumps(request)}\n" for request in requests)
+
+
+if __name__ == "__main__":
+    print(json.dumps([_reply(sys.argv[1], *job) for job in json.loads(sys.argv[2])]))

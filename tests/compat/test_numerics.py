@@ -1,7 +1,7 @@
 """The release's output bits, and the KV entries that it stored.
 
-Beside the kernels, the bits depend on the C library's `sinf`, `cosf` and `logf`. They were recorded
-with glibc on x86-64.
+Beside the kernels, the bits depend on the C library's `sinf`, `cosf`, `logf` and `powf`. They were
+recorded with glibc on x86-64.
 """
 
 import shutil
@@ -9,8 +9,7 @@ import shutil
 import pytest
 
 from tests.compat.names import read_sections
-from tests.compat.stored import FORMATS, KV_FORMATS, RELEASE, STORED_TOKENS, reply
-from tokenmill.errors import ConfigError
+from tests.compat.stored import FORMATS, KV_FORMATS, RELEASE, STORED_TOKENS, replies
 
 REPLIES = read_sections((RELEASE / "replies.txt").read_text())
 CHANGED_BITS = (
@@ -23,22 +22,25 @@ MISSED = (
 )
 
 
-@pytest.mark.parametrize("weight_format", FORMATS)
-def test_the_avx2_kernels_give_the_released_bits(llama, weight_format, monkeypatch):
-    monkeypatch.setenv("TOKENMILL_CPU_ISA", "avx2")
-    try:
-        _, tokens = reply(llama, weight_format)
-    except ConfigError as error:
-        if "TOKENMILL_CPU_ISA" not in str(error):
-            raise
+@pytest.fixture(scope="module")
+def now(llama, tmp_path_factory):
+    """The replies of this source, under the same headings."""
+    kv = shutil.copytree(RELEASE / "kv", tmp_path_factory.mktemp("stored") / "kv")
+    jobs = [("avx2", name) for name in FORMATS]
+    jobs += [("portable", name, kv / name) for name in KV_FORMATS]
+    return {" ".join(job[:2]): reply for job, reply in zip(jobs, replies(llama, jobs), strict=True)}
+
+
+@pytest.mark.parametrize("name", [f"avx2 {name}" for name in FORMATS])
+def test_the_avx2_kernels_give_the_released_bits(now, name):
+    if now[name] is None:
         pytest.skip("this CPU has no AVX2")
-    assert tokens == REPLIES[f"avx2 {weight_format}"], CHANGED_BITS
+    _, tokens = now[name]
+    assert tokens == REPLIES[name], CHANGED_BITS
 
 
-@pytest.mark.parametrize("weight_format", KV_FORMATS)
-def test_kv_entries_that_the_release_stored_are_hits(llama, weight_format, tmp_path, monkeypatch):
-    monkeypatch.setenv("TOKENMILL_CPU_ISA", "portable")
-    folder = shutil.copytree(RELEASE / "kv" / weight_format, tmp_path / "kv")
-    num_cached, tokens = reply(llama, weight_format, folder)
+@pytest.mark.parametrize("name", [f"portable {name}" for name in KV_FORMATS])
+def test_kv_entries_that_the_release_stored_are_hits(now, name):
+    num_cached, tokens = now[name]
     assert num_cached == STORED_TOKENS, MISSED
-    assert tokens == REPLIES[f"portable {weight_format}"], CHANGED_BITS
+    assert tokens == REPLIES[name], CHANGED_BITS

@@ -20,6 +20,15 @@ target_include_directories(pool PUBLIC csrc)
 target_compile_options(pool PUBLIC ${flags})
 target_link_libraries(pool PUBLIC Threads::Threads)
 
+# all_kernels.h and all_ops.h include every header of their folder, so a new one is listed nowhere.
+foreach(folder kernels ops)
+  file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/csrc csrc/${folder}/*.h)
+  list(TRANSFORM headers REPLACE ".+" "#include \"\\0\"\n")
+  string(JOIN "" includes ${headers})
+  file(CONFIGURE OUTPUT generated/all_${folder}.h CONTENT "${includes}")
+endforeach()
+include_directories(${PROJECT_BINARY_DIR}/generated)
+
 add_library(kernels STATIC)
 target_link_libraries(kernels PUBLIC pool)
 
@@ -61,4 +70,15 @@ else()
   nanobind_add_module(_native NOMINSIZE NOSTRIP csrc/module.cpp csrc/tape.cpp)
   target_link_libraries(_native PRIVATE kernels)
   install(TARGETS _native LIBRARY DESTINATION tokenmill/backends/cpu)
+  if(SKBUILD)
+    # The type stub comes from the bindings. An editable install puts it where mypy looks.
+    set(stub ${PROJECT_BINARY_DIR}/_native.pyi)
+    nanobind_add_stub(stub MODULE _native OUTPUT ${stub} PYTHON_PATH $<TARGET_FILE_DIR:_native>
+      DEPENDS _native)
+    set(package tokenmill/backends/cpu)
+    if(SKBUILD_STATE STREQUAL "editable")
+      set(package ${PROJECT_SOURCE_DIR}/src/${package})
+    endif()
+    install(FILES ${stub} DESTINATION ${package})
+  endif()
 endif()

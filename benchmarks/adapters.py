@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from benchmarks.turns import seconds, take_turns
 from benchmarks.workloads import Data, build
 from tokenmill import LLM, LoRARequest, SamplingParams, TokensPrompt
-from tokenmill.config.args import Quantization
+from tokenmill.config.choices import Quantization
 
 
 def main(

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.turns import seconds, take_turns
 from tokenmill import LLM, SamplingParams, TokensPrompt
-from tokenmill.config.args import Quantization
+from tokenmill.config.choices import Quantization
 from tokenmill.config.machine import Machine
 
 

@@ -12,7 +12,7 @@ import cyclopts
 
 from benchmarks.workloads import Data, build
 from tokenmill import LLM, SamplingParams, TokensPrompt
-from tokenmill.config.args import LoadFormat, Quantization
+from tokenmill.config.choices import LoadFormat, Quantization
 
 Layout = Literal["one", "threads", "stages", "ranks", "replicas"]
 

@@ -13,7 +13,7 @@ from benchmarks.turns import seconds
 from tokenmill.backends.batch import NONE, ForwardBatch, Ints
 from tokenmill.backends.cpu.platform import CPU
 from tokenmill.backends.group import Alone
-from tokenmill.config.args import Quantization
+from tokenmill.config.choices import Quantization
 from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BLOCK_SIZE, BackendConfig, Shard, StepLimits
 from tokenmill.models.registry import describe_model, open_supported
@@ -45,7 +45,7 @@ def main(
             ),
             positions=context + rows,
             token_types=np.zeros(length, np.int32),
-            token_slots=no_slots,
+            lora_slots=no_slots,
             span_offsets=np.array([0, length], np.int32),
             span_tables=np.zeros(1, np.int32),
             block_tables=tables.astype(np.int32),

@@ -17,7 +17,7 @@ import cyclopts
 from tokenmill import LLM, SamplingParams
 from tokenmill.bench.datasets import read_samples
 from tokenmill.bench.gsm8k import read_problems
-from tokenmill.config.args import Quantization
+from tokenmill.config.choices import Quantization
 
 CaseName: TypeAlias = Literal["edit", "gsm8k", "mt-bench", "unpredictable", "crowd"]
 

@@ -12,7 +12,7 @@ from benchmarks.job import Batch
 from benchmarks.serving import serving
 from benchmarks.workloads import Data, build
 from tokenmill import LLM, SamplingParams
-from tokenmill.config.args import Quantization
+from tokenmill.config.choices import Quantization
 
 TEMPERATURE, TOP_P = 0.8, 0.95
 

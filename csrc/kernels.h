@@ -81,16 +81,15 @@ struct Rows {
   size_t stride;
 };
 
-// See `ForwardBatch` in backends/batch.py. Kernels get the block tables of one group.
+// Where a step's tokens are in one group's cache. See `ForwardBatch` in backends/batch.py.
 struct Batch {
-  int tokens, spans, logit_count, table_groups, table_rows, table_width;
-  const int32_t *token_ids, *positions, *token_types, *token_slots;
-  const int32_t *span_offsets, *span_tables, *block_tables, *logit_rows, *logit_slots;
+  int tokens, spans, table_width;
+  const int32_t *positions, *span_offsets, *span_tables, *block_tables;
 };
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kTanh };
 
-// What happens to the sums of a product, in this order. A gated matrix activates only its gate,
+// What happens to the sums of a matmul, in this order. A gated matrix activates only its gate,
 // and takes no scale or cap.
 struct Finish {
   const float* bias = nullptr;  // [outputs], or if gated [2, outputs].
@@ -118,7 +117,7 @@ struct Adapters {
   const int32_t* row_slots;
 };
 
-// See `ExpertsSpec` in backends/specs.py.
+// See `ExpertsSpec` in backends/ops.py.
 struct Experts {
   const Matrix *gate_up, *down;
   int count, top_k;
@@ -152,34 +151,37 @@ struct Attention {
   Norm query_norm = {}, key_norm = {};  // Without a gain for none.
 };
 
-// See `Draws` and `Drawn` in backends/batch.py.
-struct Draws {
+// See `SamplingBatch` and `SamplerOutput` in backends/batch.py.
+struct SamplingBatch {
   const int32_t *targets, *num_top, *top_ks, *edit_offsets, *edit_tokens, *mask_rows;
   const uint64_t* noise_keys;
   const float *temperatures, *min_ps, *top_ps, *edit_values;
   const uint32_t* masks;
 };
 
-struct Drawn {
+struct SamplerOutput {
   int32_t *token_ids, *ranks, *top_ids;
   float *logprobs, *top_logprobs;
   int top_width;
 };
 
+// Every kernel, as X(result, name, parameters...). Each is defined by a header in kernels/.
+#define TOKENMILL_KERNELS(X)                                                              \
+  X(size_t, packed_bytes, const Matrix&)                                                  \
+  X(void, add_input_shares, Pool&, const FloatSource&, Rows shares)                       \
+  X(bool, pack_floats, Pool&, const Matrix&, const FloatSource&, Placement)               \
+  X(void, pack_codes, Pool&, const Matrix&, const CodeSource&, Placement)                 \
+  X(void, embed, Pool&, const Matrix&, const int32_t* ids, float scale, Rows out)         \
+  X(void, matmul, Pool&, const Matrix&, const Finish&, const Adapters&, Rows x, Rows out) \
+  X(void, experts, Pool&, const Experts&, Rows router_logits, Rows x, Rows out)           \
+  X(void, add_norm, Pool&, const Norm&, Rows x, const Addition&, Rows out)                \
+  X(void, attend, Pool&, const Attention&, const Batch&, Rows qkv, Rows angles, Rows out) \
+  X(void, sample, Pool&, Rows logits, const SamplingBatch&, const SamplerOutput&)
+
 struct Kernels {
   const char* name;
-  size_t (*packed_bytes)(const Matrix&);
-  void (*add_input_shares)(Pool&, const FloatSource&, Rows shares);
-  // False if a weight is not finite, or is too large for the format.
-  bool (*pack_floats)(Pool&, const Matrix&, const FloatSource&, Placement);
-  void (*pack_codes)(Pool&, const Matrix&, const CodeSource&, Placement);
-  void (*embed)(Pool&, const Matrix&, const int32_t* ids, float scale, Rows out);
-  void (*matmul)(Pool&, const Matrix&, const Finish&, const Adapters&, Rows x, Rows out);
-  void (*experts)(Pool&, const Experts&, Rows router_logits, Rows x, Rows out);
-  // Without `sum.data` it only norms, and without `out.data` it only adds.
-  void (*add_norm)(Pool&, const Norm&, Rows x, const Addition&, Rows out);
-  void (*attend)(Pool&, const Attention&, const Batch&, Rows qkv, Rows angles, Rows out);
-  void (*sample)(Pool&, Rows logits, const Draws&, const Drawn&);
+#define TOKENMILL_MEMBER(result, kernel, ...) result (*kernel)(__VA_ARGS__);
+  TOKENMILL_KERNELS(TOKENMILL_MEMBER)
 };
 
 // The tables that this CPU can run, fastest first, ending in null.

@@ -1,68 +1,62 @@
 // A recorded forward pass. Recording and replaying check every size and index that a kernel will
 // use, and throw std::invalid_argument, so no input can make a kernel leave its memory.
+//
+// The tape knows no op. Each header in ops/ checks its arguments and records an instruction, which
+// captures them by value and so keeps their memory alive.
 #pragma once
 
 #include <array>
 #include <functional>
-#include <optional>
-#include <vector>
 
+#include "arrays.h"
 #include "kernels.h"
 
 namespace tokenmill {
 
-void require(bool condition, const char* complaint);
+// What a row stands for. See `Axis` in backends/batch.py.
+enum class Axis { kToken, kSpan, kLogitRow, kPatch };
 
-// Memory for one intermediate value. It has a row per token, or else per row of logits.
+// A step's rows along each axis.
+using Counts = std::array<int, 4>;
+
+// Memory for one intermediate value.
 struct Buffer {
-  float* data;
-  int capacity, width;
-  size_t stride;
-  bool per_token;
+  bool is_like(const Buffer& other) const { return width == other.width && axis == other.axis; }
+
+  Array<float, 2> memory;
+  int width;
+  Axis axis;
 };
 
-// The lengths of the arrays that `Batch` and `Draws` only point to.
-struct Extents {
-  size_t edits, masks, mask_words;
+// One of the batch's arrays, with an integer for each row of its axis.
+struct Input {
+  std::string name;
+  Axis axis;
 };
 
-// An array of the batch that an embedding can look up.
-enum class Ids { kTokens, kPositions, kTypes };
+// What an instruction is replayed with.
+struct Step {
+  int count(Axis axis) const { return counts[size_t(axis)]; }
 
-enum class Pooling { kFirst, kLast, kMean, kMax };
+  Rows rows(const Buffer& buffer) const {
+    return {buffer.memory.data(), count(buffer.axis), buffer.width, buffer.memory.shape(1)};
+  }
 
-struct NormLayer {
-  bool fits(int width) const;
-  Norm view() const;
+  // For a group that `Tape::use_cache` was told of.
+  Batch batch(int group) const {
+    Batch one = spans;
+    one.block_tables += size_t(group) * table_rows * spans.table_width;
+    return one;
+  }
 
-  std::vector<float> gain, bias;  // Either may be empty.
-  float eps;
-  bool centered;
-};
-
-// The sizes of the arrays that `DeltaSlots` only points to.
-struct SizedSlots : DeltaSlots {
-  int inputs, slots, max_rank;
-};
-
-struct LinearLayer {
-  Matrix matrix;
-  std::vector<float> bias;  // Or empty.
-  Finish finish;
-  std::vector<SizedSlots> deltas;
-};
-
-struct AttentionLayer {
-  Attention attention;
-  NormLayer query_norm, key_norm;
-  int group;
-};
-
-struct ExpertsLayer {
-  std::vector<Matrix> gate_up, down;
-  int top_k;
-  bool renormalize;
-  Activation activation;
+  Pool& pool;
+  const Kernels& kernels;
+  Counts counts;
+  std::vector<const int32_t*> inputs = {};  // By the index that `Tape::use_input` returned.
+  // The rest is set only after `Tape::use_spans`.
+  Batch spans = {};
+  const int32_t* logit_rows = nullptr;
+  int table_groups = 0, table_rows = 0;
 };
 
 class Tape {
@@ -71,35 +65,45 @@ class Tape {
 
   bool runs(const Kernels& kernels) const { return &kernels == &kernels_; }
 
-  void embed(const Matrix& table, Ids ids, float scale, Buffer out);
-  // `frequencies` is one row of `out.width / 2`, or one for each token type.
-  void rotary(std::vector<float> frequencies, float magnitude, Buffer out);
-  void add(float scale, Buffer x, Buffer residual, Buffer sum);
-  void norm(NormLayer layer, Buffer x, Buffer out);
-  void add_norm(NormLayer layer, float scale, Buffer x, Buffer residual, Buffer out, Buffer sum);
-  void matmul(LinearLayer layer, Buffer x, Buffer out, int first_column);
-  void experts(ExpertsLayer layer, Buffer router_logits, Buffer x, Buffer out);
-  void attend(AttentionLayer layer, Buffer qkv, std::optional<Buffer> angles, Buffer out);
-  void pool(Pooling pooling, Buffer x, Buffer out);
-  // A break between kernels, in which `visit` gets the number of rows that `x` has.
-  void pause(Buffer x, std::function<void(int)> visit);
+  // Every step must bring this input, with `least <= value < end`. Returns its place in `inputs`.
+  int use_input(const Input& input, int least, int end);
+  // Every step must bring well-formed spans, block tables and logit rows.
+  void use_spans() { uses_spans_ = true; }
+  // The same, and a table in this group for each span, whose blocks are below `blocks`.
+  void use_cache(int group, int blocks);
+  void record(std::initializer_list<Buffer> buffers, std::function<void(const Step&)> instruction);
 
-  void forward(const Batch& batch);
-  void sample(Buffer logits, const Batch& batch, const Draws& draws, const Extents& extents,
-              const Drawn& drawn);
+  // The step points into `batch`. Only this needs the GIL.
+  Step read(Fields& batch, Counts counts) const;
+  void forward(const Step& step) const;
 
  private:
-  void note(std::initializer_list<Buffer> buffers);
-  void check(const Batch& batch) const;
+  struct BoundedInput : Input {
+    int least, end;
+  };
+
+  void check_spans(const Step& step) const;
 
   Pool& pool_;
   const Kernels& kernels_;
-  std::vector<std::function<void(const Batch&)>> instructions_;
-  // The tightest bounds that any instruction puts on a batch.
-  int max_tokens_ = INT32_MAX, max_logit_rows_ = INT32_MAX;
-  int blocks_ = INT32_MAX, slots_ = INT32_MAX, table_groups_ = 0;
-  std::array<int, 3> id_limits_ = {INT32_MAX, INT32_MAX, 2};  // By `Ids`.
-  bool has_adapters_ = false;  // Whether any token of the running batch has one.
+  std::vector<std::function<void(const Step&)>> instructions_;
+  // The tightest bounds that any instruction puts on a step.
+  std::vector<BoundedInput> inputs_;
+  Counts capacity_ = {INT32_MAX, INT32_MAX, INT32_MAX, INT32_MAX};
+  bool uses_spans_ = false;
+  int blocks_ = INT32_MAX, table_groups_ = 0;
+};
+
+// A header in ops/ defines one of these, which adds its ops to the Python class `Tape`.
+struct Binding {
+  using Bind = void (*)(nb::module_& module, nb::class_<Tape>& tape);
+
+  explicit Binding(Bind bind) { all().push_back(bind); }
+
+  static std::vector<Bind>& all() {
+    static std::vector<Bind> bindings;
+    return bindings;
+  }
 };
 
 }  // namespace tokenmill

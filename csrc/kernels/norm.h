@@ -29,6 +29,7 @@ INLINE void normalize(const Norm& layer, const float* source, int width, float* 
   }
 }
 
+// Without `sum.data` it only normalizes, and without `out.data` it only adds.
 inline void add_norm(Pool& pool, const Norm& layer, Rows x, const Addition& addition, Rows out) {
   constexpr int kRowsPerChunk = 8;
   const int width = x.width;

@@ -96,7 +96,7 @@ inline int race(Row weights, float floor, uint64_t key) {
 inline float just_below(float x) { return x > 0 ? __builtin_nextafterf(x, 0) : 0; }
 
 // Overwrites `row`.
-inline int draw(Row row, const Draws& draws, int index, Candidate* heap) {
+inline int draw(Row row, const SamplingBatch& draws, int index, Candidate* heap) {
   for (int edit = draws.edit_offsets[index]; edit < draws.edit_offsets[index + 1]; ++edit) {
     float& x = row.values[draws.edit_tokens[edit]];
     const float penalty = draws.edit_values[2 * edit], shift = draws.edit_values[2 * edit + 1];
@@ -132,7 +132,7 @@ inline int draw(Row row, const Draws& draws, int index, Candidate* heap) {
   }
 }
 
-inline void score(Row row, int index, int num_top, const Drawn& drawn, Candidate* heap) {
+inline void score(Row row, int index, int num_top, const SamplerOutput& drawn, Candidate* heap) {
   const int token = drawn.token_ids[index];
   const float largest = row.largest(), own = row.values[token];
   F32 total = {};
@@ -153,7 +153,8 @@ inline void score(Row row, int index, int num_top, const Drawn& drawn, Candidate
   }
 }
 
-inline void sample(Pool& pool, Rows logits, const Draws& draws, const Drawn& drawn) {
+inline void sample(Pool& pool, Rows logits, const SamplingBatch& draws,
+                   const SamplerOutput& drawn) {
   const size_t padded = round_up(logits.width, kRowAlignment);
   const size_t per_thread = padded * (sizeof(float) + sizeof(Candidate));
   std::byte* scratch = pool.scratch(per_thread * pool.threads());

@@ -20,7 +20,7 @@ from tests.support.ops import (
     weights,
 )
 from tokenmill.backends.batch import NONE
-from tokenmill.backends.specs import (
+from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
     CacheSpec,

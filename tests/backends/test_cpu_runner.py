@@ -19,7 +19,7 @@ from tests.support.ops import (
     tokens,
     weights,
 )
-from tokenmill.backends.specs import AttentionSpec
+from tokenmill.backends.ops import AttentionSpec
 from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.sections import AdapterLimits
 from tokenmill.errors import ConfigError, EngineStoppedError
@@ -35,12 +35,14 @@ def small_model():
     attend, _, caches = attention(AttentionSpec(1, 1, 2, scale=1.0), 1, group=1)
 
     def build(ops):
-        words, places = (ops.embedding(stored(weights(rows, 6))) for rows in (10, 600))
+        words, places, types = (ops.embedding(stored(weights(rows, 6))) for rows in (10, 600, 2))
+        head = ops.head(projection(weights(3, 2), module="head"))
         mix, layer = ops.linear(projection(weights(6, 6), module="mix")), attend(ops)
 
         def forward(batch, hidden):
             x = ops.add(words(batch.token_ids), places(batch.positions))
-            return layer(batch, mix(x, batch.token_slots))
+            x = layer(batch, mix(ops.add(x, types(batch.token_types)), batch.lora_slots))
+            return head(ops.gather_rows(x, batch.logit_rows), batch.logit_slots)
 
         return forward
 
@@ -50,13 +52,13 @@ def small_model():
 @pytest.mark.parametrize(
     ("field", "values", "complaint"),
     [
-        ("token_ids", [0, 10], "token id"),
-        ("token_ids", [-1, 0], "token id"),
+        ("token_ids", [0, 10], "token_ids"),
+        ("token_ids", [-1, 0], "token_ids"),
         ("positions", [0, 2], "gap"),
         ("positions", [599, 600], "position"),
         ("positions", [639, 640], "position"),
+        ("lora_slots", [2, 2], "slot"),
         ("token_types", [0, 2], "type"),
-        ("token_slots", [2, 2], "slot"),
         ("logit_slots", [-2], "slot"),
         ("span_offsets", [0, 3], "cover"),
         ("span_tables", [4], "table"),
@@ -78,7 +80,7 @@ def test_a_missing_group_of_tables_is_refused():
 
 @pytest.mark.parametrize("hidden", [None, normal(1, 5), normal(3, 4)])
 def test_hidden_states_of_the_wrong_shape_are_refused(hidden):
-    with pytest.raises(ValueError, match=r"hidden states of shape \(3, 5\)"):
+    with pytest.raises(ValueError, match=r"lacks hidden_states|hidden_states must .* \(3, 5\)"):
         NATIVE.start(doubling, 5).forward(tokens(3), hidden)
 
 
@@ -129,10 +131,11 @@ def test_closing_frees_the_memory_without_a_collection():
     try:
         runner = small_model()
         recording = runner._recording
-        held = [weakref.ref(x) for x in (recording.caches[0], recording.output, *recording.slots)]
-        del recording
+        ((_, output),) = recording.programs["text"].outputs
+        held = [weakref.ref(x) for x in (recording.caches[0], output.memory, *recording.slots)]
+        del recording, output
         runner.close()
-        assert [ref() for ref in held] == [None] * 3
+        assert [ref() for ref in held] == [None] * 4
     finally:
         gc.enable()
     with pytest.raises(EngineStoppedError):

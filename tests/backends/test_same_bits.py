@@ -20,7 +20,7 @@ from tests.support.ops import (
     weights,
 )
 from tokenmill.backends.batch import NONE
-from tokenmill.backends.specs import AttentionSpec, NormSpec
+from tokenmill.backends.ops import AttentionSpec, NormSpec
 from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits
 
 pytestmark = pytest.mark.usefixtures("instruction_set")

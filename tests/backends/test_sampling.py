@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.ops import Subject, make_batch
-from tokenmill.backends.batch import NONE, Draws
+from tokenmill.backends.batch import NONE, SamplingBatch
 from tokenmill.backends.noise import noise_key
 from tokenmill.backends.torch.sampler import sample
 
@@ -16,7 +16,7 @@ def make_draws(rows, *, seed=0, edits=(), masks=None, **settings):
     def column(name, default, dtype):
         return np.broadcast_to(settings.get(name, default), rows).astype(dtype)
 
-    return Draws(
+    return SamplingBatch(
         targets=column("target", NONE, np.int32),
         num_top=column("num_top", NONE, np.int32),
         noise_keys=np.array([noise_key(seed, row) for row in range(rows)], np.uint64),

@@ -83,7 +83,7 @@ def test_pooling_files_are_fetched_and_cached(hub, branch, monkeypatch):
     write_json(branch / "1_Pooling/config.json", {"pooling_mode": "max"})
     for offline in "01":
         monkeypatch.setenv("HF_HUB_OFFLINE", offline)
-        assert describe_model(open_checkpoint(REPO)).ending.pooling == "max"
+        assert describe_model(open_checkpoint(REPO)).head.pooling == "max"
 
 
 def test_an_adapter_comes_from_either_hub(hub, branch):

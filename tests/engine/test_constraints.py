@@ -11,6 +11,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.engine.constraints import Constraints
 from tokenmill.engine.startup import start_engine
 from tokenmill.grammar.constraint import ConstraintError, mask_of
+from tokenmill.messages.control import Reset
 from tokenmill.messages.request import EngineOutput, EngineRequest
 from tokenmill.messages.step import Span, StepPlan
 
@@ -73,7 +74,7 @@ def test_a_dead_end_frees_its_blocks_and_spares_the_others(engine):
     assert engine.stats().num_free_blocks == engine.stats().num_blocks
 
 
-@pytest.mark.parametrize("end", [run, lambda e: e.abort([0]), lambda e: e.reset()])
+@pytest.mark.parametrize("end", [run, lambda e: e.abort([0]), lambda e: e.control(Reset())])
 def test_a_constraint_is_dropped_with_its_sequence(engine, end):
     constraint = Counting()
     alive = weakref.ref(constraint)

@@ -13,6 +13,7 @@ from tokenmill.engine.affinity import Affinity
 from tokenmill.engine.replicas import Replicas
 from tokenmill.errors import EngineStoppedError
 from tokenmill.messages.adapter import Adapter
+from tokenmill.messages.control import Reset
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats
 
 CONFIG = SchedulerConfig(StepLimits(32, 512, 256), 1000, True, "fcfs")
@@ -94,7 +95,7 @@ class Counting:
         if self.failure:
             raise self.failure
 
-    def reset(self):
+    def control(self, message):
         self.left = {}
 
     def close(self):
@@ -142,7 +143,7 @@ def test_nothing_more_is_heard_of_dropped_requests(pair, how):
     for each in dropped:
         replicas.add(each)
     wait_until(replicas.step)
-    replicas.abort(each.id for each in dropped) if how == "abort" else replicas.reset()
+    replicas.abort(each.id for each in dropped) if how == "abort" else replicas.control(Reset())
     assert not replicas.has_work
     for _ in engines:
         replicas.add(request(max_tokens=1))

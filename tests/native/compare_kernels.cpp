@@ -212,16 +212,16 @@ Floats sample(const Kernels& kernels, Pool& pool) {
   const std::vector<uint32_t> mask(kVocabulary / 32 + 1, 0x5A3C96E1);
   Ints tokens(kRows), ranks(kRows), top_ids(kRows * kTop);
   Floats results(kRows + kRows * kTop);
-  const Draws draws = {.targets = none.data(),
-                       .num_top = num_top.data(),
-                       .top_ks = top_ks.data(),
-                       .edit_offsets = no_edits.data(),
-                       .mask_rows = mask_rows.data(),
-                       .noise_keys = keys.data(),
-                       .temperatures = temperatures.data(),
-                       .min_ps = min_ps.data(),
-                       .top_ps = top_ps.data(),
-                       .masks = mask.data()};
+  const SamplingBatch draws = {.targets = none.data(),
+                               .num_top = num_top.data(),
+                               .top_ks = top_ks.data(),
+                               .edit_offsets = no_edits.data(),
+                               .mask_rows = mask_rows.data(),
+                               .noise_keys = keys.data(),
+                               .temperatures = temperatures.data(),
+                               .min_ps = min_ps.data(),
+                               .top_ps = top_ps.data(),
+                               .masks = mask.data()};
   kernels.sample(pool, logits.rows, draws,
                  {tokens.data(), ranks.data(), top_ids.data(), &results[0], &results[kRows], kTop});
   for (const Ints& ids : {tokens, ranks, top_ids}) {

@@ -58,7 +58,7 @@ def allocate_exactly():
         return np.frombuffer(block, np.uint8)
 
     # The modules that import `reserve` by name have not been imported yet.
-    assert "tokenmill.backends.cpu.program" not in sys.modules
+    assert "tokenmill.backends.cpu.trace" not in sys.modules
     memory.reserve = reserve
     memory.Arena.allocate = lambda self, size: reserve(size)
 
@@ -71,10 +71,10 @@ def fence_buffers(native):
         function(ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes))
 
     @contextlib.contextmanager
-    def fenced(batch):
+    def fenced(counts):
         fenced_buffers = list(buffers)
         for buffer in fenced_buffers:
-            rows = len(batch.token_ids if buffer.per_token else batch.logit_rows)
+            rows = counts[buffer.native_axis.value]
             mark(process["__asan_poison_memory_region"], buffer.memory)
             for row in buffer.memory[:rows, : buffer.padded_width]:
                 mark(process["__asan_unpoison_memory_region"], row)
@@ -85,19 +85,19 @@ def fence_buffers(native):
                 mark(process["__asan_unpoison_memory_region"], buffer.memory)
 
     class Buffer(native.Buffer):
-        def __init__(self, memory, width, per_token):
-            super().__init__(memory, width, per_token)
-            self.memory, self.per_token = memory, per_token
+        def __init__(self, memory, width, axis):
+            super().__init__(memory, width, axis)
+            self.memory, self.native_axis = memory, axis
             self.padded_width = width + -width % native.ROW_ALIGNMENT
             buffers.add(self)
 
     class Tape(native.Tape):
-        def forward(self, batch):
-            with fenced(batch):
-                super().forward(batch)
+        def forward(self, batch, counts):
+            with fenced(counts):
+                super().forward(batch, counts)
 
-        def run(self, batch, *arguments):
-            with fenced(batch):
-                super().run(batch, *arguments)
+        def forward_and_sample(self, batch, counts, *arguments):
+            with fenced(counts):
+                super().forward_and_sample(batch, counts, *arguments)
 
     native.Buffer, native.Tape = Buffer, Tape

@@ -130,6 +130,9 @@ def run_traffic(seed: int) -> Counter[str]:
             seen["hits"] += output.num_cached_tokens > 0
             if output.finish_reason:
                 live.remove(output.request_id)
+        if not in_flight and rng.random() < 0.01:
+            seen["resets"] += scheduler.stats().num_running > 0
+            scheduler.reset_prefix_cache(recompute_running=rng.random() < 0.5)
     else:
         pytest.fail("the requests never end")
 
@@ -153,5 +156,5 @@ def test_every_request_ends_as_it_would_alone(count: int) -> None:
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert len(seen) == 7
+    assert len(seen) == 8
     assert min(seen.values()) > 100

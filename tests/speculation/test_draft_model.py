@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.support.fake_worker import VOCAB_SIZE, FakeRunner, Oracle
+from tokenmill.backends.batch import USES_LONG_ROPE
 from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
 from tokenmill.messages.request import EngineRequest, Sampling
 from tokenmill.speculation.draft_model import DraftModelProposer
@@ -20,7 +21,7 @@ def test_every_guess_is_what_the_model_would_draw_after_those_before(seed):
     limits = StepLimits(4, rng.choice([4, 9, 64]), 4, 60, len(windows))
     num_blocks = rng.choice([3, 6, 16]) * len(windows)
     config = SchedulerConfig(limits, num_blocks, False, "fcfs", rules=CacheRules(windows))
-    worker = Worker(FakeRunner(config), RequestTable(len(windows), 4, 4))
+    worker = Worker(FakeRunner(config), RequestTable(len(windows), 4, 4), [USES_LONG_ROPE])
     proposer = DraftModelProposer(worker, limits, num_blocks, long_after=30)
     contexts, num_guesses = {}, 0
     for _ in range(150):

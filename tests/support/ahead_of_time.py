@@ -16,13 +16,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tokenmill.backends.specs import AttentionSpec
+from tokenmill.backends.ops import AttentionSpec
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.ops import TritonKernels
-from tokenmill.backends.torch.cuda.padding import FixedInputs, Shape
-from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_draws, sample
+from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
+from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.kernels import Attention, Experts, Norm
 from tokenmill.backends.torch.weights import Matrix, quantize
 from tokenmill.config.sections import BLOCK_SIZE, StepLimits
@@ -42,7 +42,7 @@ def norm(width, centered=False):
 
 
 def batch_of(shape):
-    return FixedInputs([shape], LIMITS, 0, empty(0)).view(shape)[0]
+    return FixedInputs([], [shape], LIMITS, empty(0)).view(shape)
 
 
 def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed=False, **settings):
@@ -50,7 +50,7 @@ def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed
     kernels.attention(
         empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype),
         None if pairs == 0 else torch.empty(tokens, 2 * pairs if pairs else dim),
-        batch_of(Shape.mixed(tokens, LIMITS)),
+        batch_of(mixed_shape(tokens, LIMITS)),
         empty(2, 1, BLOCK_SIZE, kv_heads, dim, dtype=dtype),
         Attention(spec, 0, *[norm(dim) if normed else None] * 2),
     )
@@ -79,7 +79,7 @@ def adapt(rank, dtype=BF16):
 
 
 def draw(vocabulary, dtype=BF16):
-    draws = demanding_draws(1)
+    draws = demanding_batch(1)
     arrays = (a if a.dtype == "f4" else a.view("i4") for a in arrays_to_upload(draws))
     results = sample(empty(1, vocabulary, dtype=dtype), draws, list(map(torch.from_numpy, arrays)))
     resolve_ids(empty(1, dtype=torch.int32), results)

@@ -11,8 +11,9 @@ from tests.support.families import ENCODER_CONFIGS, random_network, save, write_
 from tests.support.ops import make_batch, normal
 from tokenmill.backends.batch import NONE
 from tokenmill.backends.group import Alone
+from tokenmill.backends.programs import TEXT, programs_of
 from tokenmill.backends.torch.backend import Device, TorchBackend, TorchRunner
-from tokenmill.backends.torch.compilation.model import CompiledModel
+from tokenmill.backends.torch.compilation.model import CompiledProgram
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.compilation import CompilationConfig, plan_compilation
@@ -64,8 +65,8 @@ class Pair:
             )
             self._groups, self._width = loaded.ops.num_groups, loaded.model.input_width
             loaded.ops.allocate_caches(loaded.model.caches, self._groups * 12)
-            model = CompiledModel(loaded.model, plan, loaded.ops, pool)
-            self.runners.append(TorchRunner(model.forward, loaded.ops, contextlib.nullcontext))
+            text = CompiledProgram(programs_of(loaded.model)[TEXT], plan, loaded.ops, pool)
+            self.runners.append(TorchRunner({TEXT: text}, loaded.ops, contextlib.nullcontext))
         self._adapted = "adapters" in options
 
     def check(self):

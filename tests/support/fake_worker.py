@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tokenmill.backends.batch import NONE, Drawn
+from tokenmill.backends.batch import NONE, USES_LONG_ROPE, SamplerOutput
 from tokenmill.backends.noise import noise_key
 from tokenmill.config.sections import SchedulerConfig
 from tokenmill.messages.request import EngineRequest, TokenScore
@@ -42,8 +42,8 @@ class Oracle:
 
     def _state(self, tokens: Sequence[int]) -> bytes:
         adapter = self._request.adapter
-        is_long = max(len(tokens), len(self._request.prompt)) > self._long_after
-        return (adapter.digest if adapter else b"-") + bytes([is_long, *tokens])
+        uses_long_rope = max(len(tokens), len(self._request.prompt)) > self._long_after
+        return (adapter.digest if adapter else b"-") + bytes([uses_long_rope, *tokens])
 
 
 class FakeRunner:
@@ -58,7 +58,7 @@ class FakeRunner:
 
     def run(self, batch, draws, hidden=None):
         states = self._compute(batch)
-        self._drawn = drawn = Drawn.blank(draws)
+        self._drawn = drawn = SamplerOutput.blank(draws)
         for row, index in enumerate(batch.logit_rows):
             target = draws.targets[row]
             drawn.token_ids[row] = (
@@ -90,7 +90,7 @@ class FakeRunner:
             assert first < stop
             tables = batch.block_tables[:, row].tolist()
             start, end = int(batch.positions[first]), int(batch.positions[stop - 1]) + 1
-            head = self._adapters[batch.token_slots[first]] + bytes([batch.token_types[first]])
+            head = self._adapters[batch.lora_slots[first]] + bytes([batch.token_types[first]])
             state = self._slot(tables[0], start - 1)[1] if start else head
             assert state[:2] == head
             for position, token in enumerate(batch.token_ids[first:stop].tolist(), start):
@@ -119,7 +119,7 @@ class FakeWorker(Worker):
         self.runner = FakeRunner(config)
         table = RequestTable(len(config.rules.windows), config.limits.max_num_seqs, 64)
         connector = store and store.attach(self.runner)
-        super().__init__(self.runner, table, connector=connector, **options)
+        super().__init__(self.runner, table, [USES_LONG_ROPE], connector=connector, **options)
         self.held = set()
 
     def begin(self, plan: StepPlan, incoming=None):

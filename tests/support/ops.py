@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.backends.batch import NONE, ForwardBatch
 from tokenmill.backends.cpu.platform import CPU
 from tokenmill.backends.group import Alone
-from tokenmill.backends.specs import Origin, Projection
+from tokenmill.backends.ops import Origin, Projection
 from tokenmill.checkpoints.checkpoint import QuantizedMatrix, StoredTensor
 from tokenmill.config.sections import BLOCK_SIZE, BackendConfig, StepLimits
 from tokenmill.messages.adapter import Adapter, Delta
@@ -82,17 +82,17 @@ def make_batch(*spans, token_ids=None, token_types=None, slots=None, logit_rows=
     positions = [p for _, start, end in spans for p in range(start, end)]
     lengths = [end - start for _, start, end in spans]
     tables = np.random.default_rng(0).permutation(NUM_BLOCKS).reshape(4, -1)
-    token_slots = np.repeat([NONE] * len(spans) if slots is None else slots, lengths)
+    lora_slots = np.repeat([NONE] * len(spans) if slots is None else slots, lengths)
     arrays = {
         "token_ids": [0] * len(positions) if token_ids is None else token_ids,
         "positions": positions,
         "token_types": [0] * len(positions) if token_types is None else token_types,
-        "token_slots": token_slots,
+        "lora_slots": lora_slots,
         "span_offsets": [0, *itertools.accumulate(lengths)],
         "span_tables": [table for table, _, _ in spans],
         "block_tables": [tables, np.roll(tables, 2, axis=0)],
         "logit_rows": logit_rows,
-        "logit_slots": token_slots[list(logit_rows)],
+        "logit_slots": lora_slots[list(logit_rows)],
     }
     return ForwardBatch(**{name: np.array(array, np.int32) for name, array in arrays.items()})
 
@@ -106,7 +106,7 @@ def linear(make_layer):
 
     def build(ops):
         layer = make_layer(ops)
-        return lambda batch, x: layer(x, batch.token_slots)
+        return lambda batch, x: layer(x, batch.lora_slots)
 
     return build
 

@@ -1,12 +1,13 @@
 """What start-up and the worker need from a backend. Public, for packages that add a device."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.batch import Drawn, Draws, Floats, ForwardBatch, Ints
+from tokenmill.backends.batch import Floats, ForwardBatch, Ints, SamplerOutput, SamplingBatch
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
 from tokenmill.config.sections import BackendConfig, StepLimits
@@ -14,11 +15,14 @@ from tokenmill.messages.adapter import Adapter
 
 
 class Runner(Protocol):
-    """A model with its cache and buffers. One thread calls it, and calls take effect in order."""
+    """A model with its cache and buffers. One thread calls it, and calls take effect in order.
+
+    To run more than the text program, derive from `programs.ProgramRunner`.
+    """
 
     def run(
-        self, batch: ForwardBatch[Ints], draws: Draws, hidden: Floats | None = None
-    ) -> Callable[[], Drawn]:
+        self, batch: ForwardBatch[Ints], draws: SamplingBatch, hidden: Floats | None = None
+    ) -> Callable[[], SamplerOutput]:
         """Start a forward pass and sampling. The result waits for them to end.
 
         The arrays may change once this returns. At most two runs are unread at a time.
@@ -56,7 +60,7 @@ class Backend(Protocol):
 
     @property
     def overlaps(self) -> bool:
-        """Whether `Runner.run` returns while the device works, and takes ids of pending draws."""
+        """Whether `Runner.run` returns while the device works, and takes ids that are pending."""
 
     def spare_memory(self, limits: StepLimits) -> int:
         """The most bytes that caches could take, after the buffers of the largest step."""
@@ -64,10 +68,26 @@ class Backend(Protocol):
     def start(self, limits: StepLimits, num_blocks: int) -> Runner: ...
 
 
+@dataclass(frozen=True)
+class DevicePolicy:
+    """The defaults that suit a kind of device."""
+
+    is_host: bool
+    """Whether it is the host's own cores and memory, which workers and other programs share."""
+    max_num_batched_tokens: int
+    auto_weight_bytes: int = 2
+    """The size of a weight under `dtype="auto"`."""
+
+
+HOST = DevicePolicy(is_host=True, max_num_batched_tokens=512)
+ACCELERATOR = DevicePolicy(is_host=False, max_num_batched_tokens=4096)
+
+
 class Platform(Protocol):
     """A kind of device. The entry points in the group `tokenmill.platforms` are instances.
 
-    Getting one must be cheap, and work without its device or its packages.
+    Getting one must be cheap, and work without its device or its packages. It may have an attribute
+    `policy`, a `DevicePolicy`. The default is `ACCELERATOR`, or `HOST` without `visible_devices`.
     """
 
     @property
@@ -90,3 +110,14 @@ class Platform(Protocol):
 
     def load(self, config: BackendConfig, build: ModelBuilder, group: Group) -> Backend:
         """Read the weights. An option in `config` that cannot be honoured is a `ConfigError`."""
+
+
+@runtime_checkable
+class _HasPolicy(Protocol):
+    policy: DevicePolicy
+
+
+def policy_of(platform: Platform) -> DevicePolicy:
+    if isinstance(platform, _HasPolicy) and isinstance(platform.policy, DevicePolicy):
+        return platform.policy
+    return HOST if platform.visible_devices is None else ACCELERATOR

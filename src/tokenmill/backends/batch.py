@@ -1,32 +1,74 @@
-"""One step's inputs and outputs, as flat arrays."""
+"""One step's inputs and outputs, as flat arrays. Public, for packages that add a device."""
 
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tokenmill.config.sections import StepLimits
 
 T_co = TypeVar("T_co", covariant=True)
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
+Array: TypeAlias = NDArray[np.int32 | np.float32]
 
 NONE = -1
 """Stands for a missing value in an integer array."""
 
+Axis = Literal["token", "span", "logit_row", "patch"]
+"""What the rows of an array stand for. A patch is a piece of an image or a recording."""
+_AXES: tuple[Axis, ...] = ("token", "span", "logit_row", "patch")
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
+class Input:
+    """Declares an array of a batch. Backends derive their buffers and their padding from it."""
+
+    name: str
+    axis: Axis
+    width: int = 0
+    """A row is this many floats or, if 0, one 32-bit integer."""
+    padding: int = 0
+    """The integer of a row that only fills a batch up to a fixed shape."""
+
+
+ROW_INPUTS = (
+    Input("token_ids", "token"),
+    Input("positions", "token"),
+    Input("token_types", "token"),
+    Input("lora_slots", "token", padding=NONE),
+    Input("span_tables", "span"),
+    Input("logit_rows", "logit_row"),
+    Input("logit_slots", "logit_row", padding=NONE),
+)
+"""The fields of `ForwardBatch`, except for the span offsets and the block tables."""
+
+USES_LONG_ROPE = Input("uses_long_rope", "token")
+"""1 in a sequence that is long enough for LongRoPE's long factors, else 0."""
+
+HIDDEN_STATES = "hidden_states"
+"""Names what one pipeline stage passes to the next, and a pooling model's vectors."""
+
+
+@dataclass(frozen=True, init=False)
 class ForwardBatch(Generic[T_co]):
-    """The tokens of all spans, one span after another. Every array holds 32-bit integers."""
+    """A step's inputs by name. The tokens of all spans lie one span after another.
+
+    Every batch has the fields below, which hold 32-bit integers. It also has the arrays that its
+    program declares in `Program.inputs`.
+    """
 
     token_ids: T_co
-    """[tokens]. For a backend that overlaps steps, `~row` stands for the token of that row of the
-    previous `Drawn`, which may not have been read yet."""
+    """[tokens]. For a backend that overlaps steps, `~row` stands for the token in that row of the
+    previous `SamplerOutput`, which may not have been read yet."""
     positions: T_co
     """[tokens], consecutive within a span."""
     token_types: T_co
-    """[tokens], 0 or 1: the text of a pair that a token is in, or its row of rotary frequencies."""
-    token_slots: T_co
+    """[tokens], 0 or 1: which text of a pair a token is in."""
+    lora_slots: T_co
     """[tokens], each token's adapter slot, or NONE. Equal within a span."""
     span_offsets: T_co
     """[spans + 1]. Span `i` is the tokens from `span_offsets[i]` to `span_offsets[i + 1]`."""
@@ -39,16 +81,56 @@ class ForwardBatch(Generic[T_co]):
     logit_slots: T_co
     """[rows], the adapter slots of those tokens."""
 
+    def __init__(self, *arrays: T_co, **named: T_co) -> None:
+        if "token_slots" in named:
+            named["lora_slots"] = named.pop("token_slots")
+        self.__dict__.update(zip(_FIELDS, arrays, strict=False), **named)
 
-class Draws(NamedTuple):
+    @property
+    def arrays(self) -> Mapping[str, T_co]:
+        return self.__dict__
+
+    @property
+    def token_slots(self) -> T_co:
+        """Another name for `lora_slots`."""
+        return self.lora_slots
+
+
+_FIELDS = tuple(field.name for field in fields(ForwardBatch))
+
+
+class Shape(NamedTuple):
+    """The number of rows along each axis."""
+
+    tokens: int
+    spans: int
+    rows: int
+    patches: int = 0
+
+    @classmethod
+    def of(cls, batch: ForwardBatch[Array], inputs: Sequence[Input] = ()) -> "Shape":
+        patches = [len(batch.arrays[given.name]) for given in inputs if given.axis == "patch"]
+        counts = len(batch.token_ids), len(batch.span_tables), len(batch.logit_rows)
+        return cls(*counts, max(patches, default=0))
+
+    @classmethod
+    def largest(cls, limits: StepLimits) -> "Shape":
+        tokens, rows = limits.max_num_batched_tokens, limits.max_logit_rows
+        return cls(tokens, limits.max_num_seqs, rows, limits.max_num_patches)
+
+    def along(self, axis: Axis) -> int:
+        return self[_AXES.index(axis)]
+
+
+class SamplingBatch(NamedTuple):
     """What to do with each row of logits. Arrays are [rows] unless noted.
 
-    A row is scored as the model gave it. To draw from it, apply its edits in order, then its
+    A row is scored as the model gave it. To sample from it, apply its edits in order, then its
     mask, its temperature, `min_p`, `top_k` and `top_p`, and take the Gumbel maximum of the rest.
     """
 
     targets: Ints
-    """The token to score, or NONE to draw one."""
+    """The token to score, or NONE to sample one."""
     num_top: Ints
     """How many of the likeliest tokens to report, or NONE for no score at all."""
     noise_keys: NDArray[np.uint64]
@@ -70,8 +152,8 @@ class Draws(NamedTuple):
     """[masks, ceil(vocabulary / 32)], a set bit for each allowed token."""
 
 
-class Drawn(NamedTuple):
-    """The answer to `Draws`. Scores hold a value only as far as `num_top` asked for one."""
+class SamplerOutput(NamedTuple):
+    """One row for each of a `SamplingBatch`. Logprobs are set only as far as `num_top` asks."""
 
     token_ids: Ints
     logprobs: Floats
@@ -81,7 +163,7 @@ class Drawn(NamedTuple):
     top_logprobs: Floats
 
     @classmethod
-    def blank(cls, draws: Draws) -> "Drawn":
+    def blank(cls, draws: SamplingBatch) -> "SamplerOutput":
         rows = len(draws.targets)
         top = (rows, int(draws.num_top.max(initial=0)))
         return cls(
@@ -91,3 +173,15 @@ class Drawn(NamedTuple):
             np.zeros(top, np.int32),
             np.zeros(top, np.float32),
         )
+
+
+class Outputs(NamedTuple):
+    """What one run of a program gave, in host memory."""
+
+    tensors: Mapping[str, Floats]
+    """By the names of `Program.outputs`. If the first output was sampled, it is left out."""
+    sampled: SamplerOutput | None = None
+
+
+Draws = SamplingBatch
+Drawn = SamplerOutput

@@ -1,31 +1,147 @@
-"""The coarse, already fused operations that a model is written against.
+"""The coarse, already fused operations that a model is written against. Public, for plug-ins.
 
-`Ops` makes layers out of stored weights. A layer maps tensors of the backend's type `T`, each
-[rows, width], and a model does nothing with a tensor but pass it to the next layer.
+`Ops` makes layers out of specs, whose weights are still on disk. A layer maps tensors of the
+backend's type `T`, each [rows, width], and a model does nothing with a tensor but pass it to the
+next layer.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
 
-from tokenmill.backends.batch import ForwardBatch
-from tokenmill.backends.specs import (
-    Activation,
-    AttentionSpec,
-    CachePlace,
-    CacheSpec,
-    ExpertsSpec,
-    NormSpec,
-    Pooling,
-    Projection,
-    RotarySpec,
-)
+from tokenmill.backends.batch import Axis, Floats, ForwardBatch, Input
+from tokenmill.backends.weights import Role
 from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.messages.adapter import Adapter, Delta
 
 T = TypeVar("T")
 
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
+"""`gelu` is the exact form, and `gelu_tanh` its approximation."""
+
+Pooling = Literal["first", "last", "mean", "max"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The part of a Transformers module's [outputs, inputs] matrix that a projection holds."""
+
+    module: str
+    rows: range
+    columns: range
+    row_order: tuple[int, ...] | None = None
+    """The module's row for each output, if the outputs are not simply `rows`."""
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`x @ weight.T + bias`."""
+
+    weight: StoredTensor
+    """[outputs, inputs]. Its name differs from that of any other weight."""
+    bias: StoredTensor | None = None
+    origin: Origin | None = None
+    """None if no adapter can change it."""
+    role: Role = "plain"
+
+    def delta_in(self, adapter: Adapter) -> Delta | None:
+        """This projection's share of an adapter."""
+        if self.origin is None or self.origin.module not in adapter.deltas:
+            return None
+        down, up = adapter.deltas[self.origin.module]
+        rows, columns, order = self.origin.rows, self.origin.columns, self.origin.row_order
+        up = up[rows.start : rows.stop] if order is None else up[list(order)]
+        return Delta(down[:, columns.start : columns.stop], up)
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """`x / sqrt(mean(x**2) + eps) * weight + bias`, with the mean in float32."""
+
+    weight: StoredTensor
+    eps: float
+    bias: StoredTensor | None = None
+    centered: bool = False
+    """Subtract the mean first, as LayerNorm does."""
+
+
+@dataclass(frozen=True, eq=False)
+class RotarySpec:
+    frequencies: Floats
+    """[1 or 2, pairs], radians per position. Of two rows, `USES_LONG_ROPE` picks one."""
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None
+    """Position `p` sees only positions above `p - window`. Blocks that no query of a span sees
+    may have been given to others: their table entries are in range, their contents arbitrary."""
+    soft_cap: float | None = None
+    """A scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`."""
+    causal: bool = True
+    """If not, a span is a whole sequence, and each position sees all of it."""
+    query_norm: NormSpec | None = None
+    """RMS normalization of each head, before the rotation. Set both norms or neither."""
+    key_norm: NormSpec | None = None
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """One pool of blocks. Layers share one if their block tables differ, or nothing is kept.
+
+    A layer other than attention uses it as room for `width` numbers for each token.
+    """
+
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.num_kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class CachePlace:
+    """Where a layer keeps what it caches."""
+
+    cache: int
+    """Indexes `Model.caches`."""
+    group: int = 0
+    """Indexes the first axis of `ForwardBatch.block_tables`."""
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """`down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`."""
+
+    gate: Projection | None
+    up: Projection
+    down: Projection
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """Each token's `top_k` experts, weighted by the softmax of the router and summed.
+
+    Ties go to the lower index. Experts are gated, alike in shape, and have no biases.
+    """
+
+    router: StoredTensor
+    """[experts, inputs]. It is never quantized."""
+    experts: Sequence[MlpSpec]
+    top_k: int
+    renormalize: bool
+    """Whether the chosen weights are scaled to sum to one."""
+
 
 class Ops(Protocol[T]):
-    """Linear layers take `(x, slots)`, where `slots` is the batch's `token_slots` or `logit_slots`
+    """Linear layers take `(x, slots)`, where `slots` is the batch's `lora_slots` or `logit_slots`
     as the rows of `x` require. Each row gets the delta of its slot's adapter, before activation.
     """
 
@@ -82,8 +198,26 @@ class Ops(Protocol[T]):
         """The sum over the backend's group. `x` is not read again. Alone, a rank returns `x`."""
 
 
+class Program(Protocol[T]):
+    """One forward pass of a model, such as its text stack or its vision tower."""
+
+    @property
+    def inputs(self) -> Sequence[Input]:
+        """What its batch has besides the fields of `ForwardBatch`."""
+
+    @property
+    def outputs(self) -> Mapping[str, Axis]:
+        """The first is the one that can be sampled from."""
+
+    def forward(self, batch: ForwardBatch[T]) -> Mapping[str, T]:
+        """The outputs, in their order."""
+
+
 class Model(Protocol[T]):
-    """A whole model, or one rank's share of one pipeline stage."""
+    """A whole model, or one rank's share of one pipeline stage, as one forward pass.
+
+    `programs.programs_of` gives all of its programs, with their named inputs and outputs.
+    """
 
     @property
     def caches(self) -> Sequence[CacheSpec]: ...

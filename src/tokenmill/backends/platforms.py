@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from tokenmill.backends.backend import Platform
-from tokenmill.config.args import BackendName
+from tokenmill.config.choices import BackendName
 from tokenmill.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -16,10 +16,15 @@ _NVIDIA_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
 """One exists where a process can reach NVIDIA's driver: on Linux, and under WSL."""
 
 
-def find_platform(device: str, backend: BackendName) -> Platform:
+def choose_device(device: str, backend: BackendName) -> str:
     """Only `auto` looks for hardware, so a host without a GPU can start workers that have one."""
-    if device == "auto":
-        device = "cuda" if backend != "cpu" and _has_usable_gpu() else "cpu"
+    if device != "auto":
+        return device
+    return "cuda" if backend != "cpu" and _has_usable_gpu() else "cpu"
+
+
+def find_platform(device: str, backend: BackendName) -> Platform:
+    device = choose_device(device, backend)
     if device == "cpu" and backend == "torch":
         from tokenmill.backends.torch.platform import TORCH_CPU
 

@@ -10,7 +10,7 @@ from tokenmill.checkpoints.hub import open_repository
 from tokenmill.checkpoints.modelscope import open_modelscope
 from tokenmill.checkpoints.pretrained import ConfigCheck, open_dummy, open_pretrained
 from tokenmill.checkpoints.source import Source, is_inside, is_switched_on, open_folder
-from tokenmill.config.args import LoadFormat
+from tokenmill.config.choices import LoadFormat
 from tokenmill.errors import CheckpointError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)

@@ -4,20 +4,21 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Concatenate, Literal, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
+from tokenmill.config.choices import (
+    BackendName,
+    Dtype,
+    ExecutorName,
+    LoadFormat,
+    Quantization,
+    RunnerName,
+    SchedulingPolicy,
+)
 from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.fields import mistyped_fields, simplify_fields, unknown_names
 from tokenmill.config.transfer import KVTransferConfig
 from tokenmill.errors import ConfigError
-
-Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
-Quantization = Literal["int8", "int4"]
-BackendName = Literal["auto", "cpu", "torch"]
-LoadFormat = Literal["auto", "dummy"]
-RunnerName = Literal["auto", "generate", "pooling"]
-ExecutorName = Literal["mp", "ray"]
-SchedulingPolicy = Literal["fcfs", "priority"]
 
 _RANGES = {
     "num_threads": (1, 1024),
@@ -123,7 +124,8 @@ class EngineArgs:
     """Use batch-invariant kernels on a GPU. The native CPU kernels always are."""
 
     async_scheduling: bool | None = None
-    """Plan the next step while this one runs. By default, on devices where the two overlap."""
+    """Plan the next step while this one runs. By default, on devices where the two overlap. It
+    has no effect with speculation or a pipeline."""
 
     speculative_config: Mapping[str, object] | None = None
     """Such as `{"method": "ngram", "num_speculative_tokens": 5}`."""

@@ -1,13 +1,24 @@
-"""Settings as start-up resolved them. A component receives only its own section."""
+"""Settings as start-up resolved them. Below `engine/`, these stand in for `EngineArgs`."""
 
 import bisect
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tokenmill.config.args import Dtype, EngineArgs, Quantization, SchedulingPolicy
+from tokenmill.config.choices import (
+    BackendName,
+    Dtype,
+    ExecutorName,
+    LoadFormat,
+    Quantization,
+    RunnerName,
+    SchedulingPolicy,
+)
 from tokenmill.config.compilation import CompilationConfig
+from tokenmill.config.numerics import Numerics
+from tokenmill.config.speculation import DraftModelConfig, NgramConfig
+from tokenmill.config.transfer import KVTransferConfig
 
 BLOCK_SIZE = 16
 """Tokens per KV cache block."""
@@ -47,14 +58,14 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class CacheRules:
-    """What the scheduler must know of a model's attention."""
+    """What the scheduler must know of a model's caches."""
 
     windows: tuple[int | None, ...] = (None,)
     """A request has a block table for each group of layers; this is each group's window."""
     whole_prompts: bool = False
     """A prompt must be one span, and its blocks are of no use afterwards."""
     long_after: int | None = None
-    """In a sequence of more tokens than this, every token is of type 1."""
+    """Longer sequences use LongRoPE's long factors."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +89,6 @@ class AdapterLimits:
     """0 without `enable_lora`."""
     max_rank: int = 0
 
-    @classmethod
-    def of(cls, args: EngineArgs) -> "AdapterLimits":
-        return cls(args.max_loras, args.max_lora_rank) if args.enable_lora else cls()
-
 
 @dataclass(frozen=True)
 class BackendConfig:
@@ -97,6 +104,47 @@ class BackendConfig:
 
 
 @dataclass(frozen=True)
+class ModelSource:
+    """How a worker in another process opens the model."""
+
+    model: str
+    revision: str | None
+    load_format: LoadFormat
+    runner: RunnerName
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    source: ModelSource
+    device: str
+    """Never `auto`, so that another host does not choose anew."""
+    backend_name: BackendName
+    backend: BackendConfig
+    kv_cache_bytes: int | None
+    speculation: NgramConfig | DraftModelConfig | None
+    transfer: KVTransferConfig | None
+
+    def placed(self, num_threads: int, device_index: int = 0) -> "WorkerConfig":
+        """With one worker's share of its host."""
+        backend = replace(self.backend, num_threads=num_threads, device_index=device_index)
+        return replace(self, backend=backend)
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    num_ranks: int
+    num_stages: int
+    num_replicas: int
+    executor: ExecutorName | None
+    num_threads: int | None
+    """Of each worker. None shares out each host's cores."""
+
+    @property
+    def workers_per_replica(self) -> int:
+        return self.num_ranks * self.num_stages
+
+
+@dataclass(frozen=True)
 class StepLimits:
     """Bounds on one step. The scheduler keeps to them, and buffers are sized by them."""
 
@@ -107,6 +155,7 @@ class StepLimits:
     max_model_len: int = 2048
     num_groups: int = 1
     """Block tables are [`num_groups`, `max_num_seqs`, at most `table_width`]."""
+    max_num_patches: int = 0
 
     @property
     def table_width(self) -> int:
@@ -129,7 +178,7 @@ class SchedulerConfig:
     """As many plans are in flight, with the requests spread over them."""
     num_workers: int = 1
     runs_ahead: bool = False
-    """Whether a request may be in a plan while the one before is still drawing its token."""
+    """Whether a request may be in a plan while the plan before is still sampling its token."""
 
     @property
     def caches_prefixes(self) -> bool:
@@ -160,5 +209,8 @@ class EngineConfig:
     model: ModelConfig
     scheduler: SchedulerConfig
     adapters: AdapterLimits
-    arithmetic: str
-    """Names the kernels and number formats. With the weights, it decides every bit of output."""
+    numerics: Numerics
+
+    @property
+    def arithmetic(self) -> str:
+        return str(self.numerics)

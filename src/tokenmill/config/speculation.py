@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenmill.config.args import Quantization
+from tokenmill.config.choices import Quantization
 from tokenmill.config.fields import check_section, read_section
 from tokenmill.errors import ConfigError
 

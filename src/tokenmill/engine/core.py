@@ -1,13 +1,15 @@
-"""The step loop: schedule, execute, commit."""
+"""One step: schedule, execute, commit."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
+from typing import assert_never
 
 from tokenmill.config.sections import EngineConfig
 from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.constraints import Constraints
 from tokenmill.executor.interface import Executor
 from tokenmill.grammar.constraint import TokenConstraint
+from tokenmill.messages.control import Control, Reset, ResetPrefixCache
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 from tokenmill.messages.step import StepPlan
 from tokenmill.scheduler.scheduler import Scheduler
@@ -26,10 +28,12 @@ class EngineCore:
         self._scheduler = Scheduler(config.scheduler, connector, self._totals)
         self._constraints = Constraints()
         self._in_flight: deque[StepPlan] = deque()
+        self._drained: deque[list[EngineOutput]] = deque()
+        """The outputs of each plan that `control` has committed, until `step` returns them."""
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work
+        return bool(self._drained) or self._scheduler.has_work
 
     @property
     def busy_since(self) -> None:
@@ -50,20 +54,34 @@ class EngineCore:
 
     def step(self) -> list[EngineOutput]:
         """Fill the queue of plans, and commit the oldest."""
+        if self._drained:
+            return self._drained.popleft()
         while (plan := self._scheduler.schedule()) is not None:
             self._in_flight.append(plan)
             self._executor.submit(self._constraints.restrict(plan))
-        outputs = self._scheduler.commit(self._in_flight.popleft(), self._executor.receive())
-        return self._constraints.advance(outputs, abort=self._scheduler.abort)
+        return self._commit()
 
     def check(self) -> None:
         self._executor.check()
 
-    def reset(self) -> None:
-        self._scheduler = Scheduler(self.config.scheduler, self._connector, self._totals)
-        self._constraints = Constraints()
-        self._in_flight.clear()
-        self._executor.reset()
+    def control(self, message: Control) -> None:
+        while self._in_flight and not isinstance(message, Reset):
+            self._drained.append(self._commit())
+        match message:
+            case Reset():
+                self._scheduler = Scheduler(self.config.scheduler, self._connector, self._totals)
+                self._constraints = Constraints()
+                self._in_flight.clear()
+                self._drained.clear()
+            case ResetPrefixCache(recompute_running):
+                self._scheduler.reset_prefix_cache(recompute_running)
+            case _:
+                assert_never(message)
+        self._executor.control(message)
 
     def close(self) -> None:
         self._executor.close()
+
+    def _commit(self) -> list[EngineOutput]:
+        outputs = self._scheduler.commit(self._in_flight.popleft(), self._executor.receive())
+        return self._constraints.advance(outputs, abort=self._scheduler.abort)

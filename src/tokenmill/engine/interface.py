@@ -5,6 +5,7 @@ from typing import Protocol
 
 from tokenmill.config.sections import EngineConfig
 from tokenmill.grammar.constraint import TokenConstraint
+from tokenmill.messages.control import Control
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 
 
@@ -30,12 +31,13 @@ class Engine(Protocol):
         """Drop requests and free their blocks. Ids that have already ended are ignored."""
 
     def step(self) -> list[EngineOutput]:
-        """Advance the batch; there may be no news. If this raises, call `reset` first."""
+        """Advance the batch; there may be no news. If this raises, send `Reset` first."""
 
     def check(self) -> None:
         """Raise `EngineStoppedError` if workers have died. Call it now and then while idle."""
 
-    def reset(self) -> None:
-        """Drop every request and the prefix cache, from any state, even an interrupted step."""
+    def control(self, message: Control) -> None:
+        """Return once it has taken effect everywhere. Plans in flight end first, and later calls
+        of `step` give their outputs."""
 
     def close(self) -> None: ...

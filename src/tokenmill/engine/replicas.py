@@ -1,25 +1,26 @@
-"""Several engines that look like one. Each is stepped by a thread of its own."""
+"""Several engines that look like one: a router over an `EngineLoop` for each."""
 
 import contextlib
 import dataclasses
 import logging
 import queue
-import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from concurrent import futures
+from typing import NamedTuple, TypeAlias
 
 from tokenmill.engine.affinity import Affinity
 from tokenmill.engine.interface import Engine
+from tokenmill.engine.loop import EngineLoop
 from tokenmill.errors import EngineStoppedError
 from tokenmill.grammar.constraint import TokenConstraint
+from tokenmill.messages.control import Control, Reset, ResetPrefixCache
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 
 logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 0.005
 """`step` waits no longer for news, or a busy replica would keep requests from an idle one."""
-_CHECK_SECONDS = 0.5
 _CLOSE_SECONDS = 60.0
 """More than workers get to end their last plans and saves."""
 
@@ -32,71 +33,48 @@ class _Entry:
     """Set by a replica's thread. Until then the request can go elsewhere; afterwards it may be
     what killed the replica, and must not go on to the next."""
 
+    def add_to(self, engine: Engine) -> None:
+        engine.check()
+        self.is_accepted = True
+        engine.add(self.request, self.constraint)
+
 
 class _Death(NamedTuple):
     replica: int
     cause: str
 
 
-_Order: TypeAlias = _Entry | list[RequestId] | Literal["reset", "close"]
 _News: TypeAlias = tuple[int, list[EngineOutput]] | _Death
 
 
 class _Replica:
-    """The engine belongs to the thread, and others reach it through the inbox."""
+    """Listens to one engine's loop, and passes its news on."""
 
     def __init__(self, index: int, engine: Engine, news: queue.SimpleQueue[_News]) -> None:
-        self.inbox: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self.stats = engine.stats()
         self.cause_of_death: str | None = None
-        self.busy_since: float | None = None
-        self._index, self._engine, self._news = index, engine, news
-        self.thread = threading.Thread(target=self._run, name="tokenmill-replica", daemon=True)
-        self.thread.start()
+        self._index, self._news = index, news
+        self.loop = EngineLoop(engine, self, "tokenmill-replica")
 
-    def _run(self) -> None:
-        try:
-            while self._obey_inbox():
-                self.busy_since = time.monotonic()
-                outputs = self._engine.step()
-                self.busy_since = None
-                self.stats = self._engine.stats()
-                if outputs:
-                    self._news.put((self._index, outputs))
-        except BaseException as error:
-            self.busy_since = None
-            is_expected = isinstance(error, EngineStoppedError)
-            cause = f"replica {self._index} failed: {error if is_expected else repr(error)}"
-            logger.error("Out of service: %s", cause, exc_info=not is_expected)
-            self.stats = dataclasses.replace(
-                self.stats, num_running=0, num_waiting=0, num_free_blocks=0, num_blocks=0
-            )
-            self.cause_of_death = cause
-            self._news.put(_Death(self._index, cause))
-        finally:
-            self._engine.close()
+    def abort(self, request_ids: Sequence[RequestId]) -> None:
+        self.loop.call(lambda engine: engine.abort(request_ids))
 
-    def _obey_inbox(self) -> bool:
-        """Carry out orders, asleep between them, until a step is due. False means stop."""
-        while not (self.inbox.empty() and self._engine.has_work):
-            try:
-                order = self.inbox.get(timeout=_CHECK_SECONDS)
-            except queue.Empty:
-                self._engine.check()
-                continue
-            match order:
-                case _Entry(request, constraint):
-                    self._engine.check()
-                    order.is_accepted = True
-                    self._engine.add(request, constraint)
-                case list():
-                    self._engine.abort(order)
-                case "reset":
-                    self._engine.reset()
-                case "close":
-                    return False
-            self.stats = self._engine.stats()
-        return True
+    def on_outputs(self, engine: Engine, outputs: list[EngineOutput]) -> None:
+        self.stats = engine.stats()
+        if outputs:
+            self._news.put((self._index, outputs))
+
+    def on_stop(self, error: BaseException | None) -> None:
+        if error is None:
+            return
+        is_expected = isinstance(error, EngineStoppedError)
+        cause = f"replica {self._index} failed: {error if is_expected else repr(error)}"
+        logger.error("Out of service: %s", cause, exc_info=None if is_expected else error)
+        self.stats = dataclasses.replace(
+            self.stats, num_running=0, num_waiting=0, num_free_blocks=0, num_blocks=0
+        )
+        self.cause_of_death = cause
+        self._news.put(_Death(self._index, cause))
 
 
 class Replicas:
@@ -116,7 +94,10 @@ class Replicas:
 
     @property
     def busy_since(self) -> float | None:
-        return min(filter(None, [replica.busy_since for replica in self._replicas]), default=None)
+        return min(
+            filter(None, [r.loop.busy_since for r in self._replicas if not r.cause_of_death]),
+            default=None,
+        )
 
     def stats(self) -> EngineStats:
         rows = [replica.stats for replica in self._replicas]
@@ -132,13 +113,13 @@ class Replicas:
             self.check()
         index = self._affinity.choose(request, loads)
         entry = self._unfinished[index][request.id] = _Entry(request, constraint)
-        self._replicas[index].inbox.put(entry)
+        self._replicas[index].loop.call(entry.add_to)
 
     def abort(self, request_ids: Iterable[RequestId]) -> None:
         ids = list(request_ids)
         for replica, unfinished in zip(self._replicas, self._unfinished, strict=True):
             if its_own := [id_ for id_ in ids if unfinished.pop(id_, None)]:
-                replica.inbox.put(its_own)
+                replica.abort(its_own)
 
     def step(self) -> list[EngineOutput]:
         """What one step of one replica gave, so a request has at most one output."""
@@ -148,7 +129,7 @@ class Replicas:
             self.check()
             return []
         if isinstance(news, _Death):
-            return self._bury(news)
+            return self._reroute(news)
         index, outputs = news
         unfinished = self._unfinished[index]
         wanted = [output for output in outputs if output.request_id in unfinished]
@@ -164,24 +145,30 @@ class Replicas:
         if all(causes):
             raise EngineStoppedError(f"no replica is left: {'; '.join(filter(None, causes))}")
 
-    def reset(self) -> None:
-        # Ids are never used twice, so `step` drops whatever is still on its way.
-        self._unfinished = [{} for _ in self._replicas]
-        self._affinity = Affinity(self.config.scheduler, len(self._replicas))
-        for replica in self._replicas:
-            replica.inbox.put("reset")
+    def control(self, message: Control) -> None:
+        if isinstance(message, Reset):
+            # Ids are never used twice, so `step` drops whatever is still on its way.
+            self._unfinished = [{} for _ in self._replicas]
+        if isinstance(message, Reset | ResetPrefixCache):
+            self._affinity = Affinity(self.config.scheduler, len(self._replicas))
+        # A replica that fails meanwhile is out of service, which `step` then reports.
+        futures.wait([replica.loop.control(message) for replica in self._replicas])
+        self.check()
 
     def close(self) -> None:
         self._is_closed = True
         for replica in self._replicas:
-            replica.inbox.put("close")
+            replica.loop.stop()
         deadline = time.monotonic() + _CLOSE_SECONDS
         for replica in self._replicas:
             with contextlib.suppress(RuntimeError):  # The collector may call from that thread.
-                replica.thread.join(deadline - time.monotonic())
+                replica.loop.thread.join(deadline - time.monotonic())
 
-    def _bury(self, death: _Death) -> list[EngineOutput]:
-        """All that the replica said came before this, and nothing was sent to it afterwards."""
+    def _reroute(self, death: _Death) -> list[EngineOutput]:
+        """Fails the requests that a dead replica had accepted, and sends the rest elsewhere.
+
+        All its outputs came before this news, and it got no request after it died.
+        """
         self.check()
         orphans, self._unfinished[death.replica] = self._unfinished[death.replica], {}
         outputs = []

@@ -1,61 +1,57 @@
 """From options and a checkpoint to a running engine."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Sequence
 
 from tokenmill.backends.group import Alone
-from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
-from tokenmill.config.compilation import read_compilation
 from tokenmill.config.machine import Machine
+from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import (
     BLOCK_SIZE,
-    AdapterLimits,
     EngineConfig,
     ModelConfig,
+    ParallelConfig,
     SchedulerConfig,
     Shard,
-    StepLimits,
+    WorkerConfig,
 )
-from tokenmill.config.speculation import DraftModelConfig, read_speculation
-from tokenmill.config.transfer import read_transfer
+from tokenmill.config.speculation import DraftModelConfig
 from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.interface import Engine
+from tokenmill.engine.options import Options, resolve_options
 from tokenmill.errors import ConfigError
 from tokenmill.executor.inline import InlineWorkers
 from tokenmill.executor.interface import LoadedWorkers
 from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import ModelSpec
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker
-from tokenmill.worker.memory import is_on_cpu
 
 logger = logging.getLogger(__name__)
 
-_MIN_LOGIT_ROWS = 256
-"""Lets a prompt be scored in large chunks even when few sequences may run."""
-
 
 def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
-    """Every option is checked before a weight is read, so that a mistake is quick to show."""
+    """Options are checked before the weights load, except against a device and its memory."""
     spec = describe_model(checkpoint, args.runner)
-    spec.check_split(args.pipeline_parallel_size, args.tensor_parallel_size)
-    read_compilation(args.compilation_config)
-    _check_speculation(args, checkpoint, spec)
-    limits = _step_limits(args, checkpoint, spec)
-    connectors = [_connect(args, spec) for _ in range(args.data_parallel_size)]
+    options = resolve_options(args, checkpoint.name, spec)
+    _check_draft_model(options.worker, checkpoint, spec)
+    connectors = [_connect(options.worker) for _ in range(options.parallel.num_replicas)]
 
-    replicas = _launch(args, checkpoint, spec)
+    replicas = _launch(options.worker, options.parallel, checkpoint, spec)
     with contextlib.ExitStack() as on_failure:
         for workers in replicas:
             on_failure.callback(workers.close)
-        reports = [report for workers in replicas for report in workers.measure(limits)]
-        config = _resolve(args, checkpoint, spec, limits, reports)
+        by_replica = [workers.measure(options.limits) for workers in replicas]
+        reports = [report for its_reports in by_replica for report in its_reports]
+        config = _engine_config(options, checkpoint.name, spec, reports)
         engines = []
-        for workers, connector in zip(replicas, connectors, strict=True):
-            executor = workers.start(limits, config.scheduler.num_blocks)
+        for workers, connector, its_reports in zip(replicas, connectors, by_replica, strict=True):
+            numerics = _numerics(options, its_reports)
+            executor = workers.start(options.limits, config.scheduler.num_blocks, numerics)
             on_failure.callback(executor.close)
             engines.append(EngineCore(config, executor, connector))
         on_failure.pop_all()
@@ -67,33 +63,10 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     return Replicas(engines)
 
 
-def _step_limits(args: EngineArgs, checkpoint: Checkpoint, spec: ModelSpec) -> StepLimits:
-    asked = args.max_model_len
-    max_model_len = spec.context_length if asked is None or asked == -1 else asked
-    if max_model_len > spec.context_length:
-        raise ConfigError(
-            f"max_model_len is {max_model_len}, but {checkpoint.name} "
-            f"holds at most {spec.context_length} tokens"
-        )
-    tokens = args.max_num_batched_tokens or (512 if is_on_cpu(args) else 4096)
-    if spec.cache_rules.whole_prompts:
-        tokens = max(tokens, max_model_len)
-    return StepLimits(
-        max_num_seqs=args.max_num_seqs,
-        max_num_batched_tokens=tokens,
-        max_logit_rows=min(max(args.max_num_seqs, _MIN_LOGIT_ROWS), tokens),
-        max_model_len=max_model_len,
-        num_groups=len(spec.cache_rules.windows),
-    )
-
-
-def _check_speculation(args: EngineArgs, target: Checkpoint, spec: ModelSpec) -> None:
-    speculation = read_speculation(args.speculative_config)
-    if speculation and spec.task != "generate":
-        raise ConfigError(f"speculative_config needs a model that generates; {target.name} pools")
-    if not isinstance(speculation, DraftModelConfig):
+def _check_draft_model(config: WorkerConfig, target: Checkpoint, spec: ModelSpec) -> None:
+    if not isinstance(speculation := config.speculation, DraftModelConfig):
         return
-    draft = open_supported(speculation.model, speculation.revision, args.load_format)
+    draft = open_supported(speculation.model, speculation.revision, config.source.load_format)
     try:
         size = describe_model(draft, "generate").vocab_size
     except ConfigError as error:
@@ -110,62 +83,50 @@ def _check_speculation(args: EngineArgs, target: Checkpoint, spec: ModelSpec) ->
         )
 
 
-def _connect(args: EngineArgs, spec: ModelSpec) -> SchedulerConnector | None:
-    if args.kv_transfer_config is None:
+def _connect(config: WorkerConfig) -> SchedulerConnector | None:
+    if config.transfer is None:
         return None
     from tokenmill.connectors.registry import make_connector
 
-    if not args.enable_prefix_caching:
-        raise ConfigError("kv_transfer_config needs enable_prefix_caching, which it loads into")
-    if spec.cache_rules.whole_prompts:
-        raise ConfigError("kv_transfer_config has nothing to move: this model reuses no KV cache")
-    return make_connector(read_transfer(args.kv_transfer_config)).scheduler_side()
+    return make_connector(config.transfer).scheduler_side()
 
 
-def _launch(args: EngineArgs, checkpoint: Checkpoint, spec: ModelSpec) -> Sequence[LoadedWorkers]:
-    sizes = args.data_parallel_size, args.pipeline_parallel_size, args.tensor_parallel_size
-    if max(sizes) == 1 and args.distributed_executor_backend is None:
-        job = WorkerJob(args, Shard(), args.num_threads or Machine().num_threads())
+def _launch(
+    config: WorkerConfig, parallel: ParallelConfig, checkpoint: Checkpoint, spec: ModelSpec
+) -> Sequence[LoadedWorkers]:
+    if parallel.workers_per_replica * parallel.num_replicas == 1 and parallel.executor is None:
+        job = WorkerJob(config.placed(parallel.num_threads or Machine().num_threads()), Shard())
         return [InlineWorkers(load_worker(job, Alone(), checkpoint, spec))]
     from tokenmill.executor.launch import launch_workers
 
-    return launch_workers(args, find_platform(args.device, args.backend))
+    return launch_workers(config, parallel)
 
 
-def _resolve(
-    args: EngineArgs,
-    checkpoint: Checkpoint,
-    spec: ModelSpec,
-    limits: StepLimits,
-    reports: Sequence[WorkerReport],
+def _numerics(options: Options, reports: Sequence[WorkerReport]) -> Numerics:
+    return dataclasses.replace(options.numerics, kernels=tuple(r.kernels for r in reports))
+
+
+def _engine_config(
+    options: Options, name: str, spec: ModelSpec, reports: Sequence[WorkerReport]
 ) -> EngineConfig:
-    adapters = AdapterLimits.of(args)
-    wants_overlap = reports[0].overlaps if args.async_scheduling is None else args.async_scheduling
+    adapters, asked = options.worker.backend.adapters, options.async_scheduling
     scheduler = SchedulerConfig(
-        limits,
+        options.limits,
         min(report.max_blocks for report in reports),
-        args.enable_prefix_caching,
-        args.scheduling_policy,
+        options.enable_prefix_caching,
+        options.policy,
         rules=spec.cache_rules,
         pools=spec.task != "generate",
         num_adapter_slots=adapters.num_slots,
-        num_stages=args.pipeline_parallel_size,
-        num_workers=args.pipeline_parallel_size * args.tensor_parallel_size,
-        # A pipeline has several plans in flight anyway, and drafts come with a step's result.
-        runs_ahead=wants_overlap
-        and args.pipeline_parallel_size == 1
-        and not args.speculative_config,
+        num_stages=options.parallel.num_stages,
+        num_workers=options.parallel.workers_per_replica,
+        runs_ahead=reports[0].overlaps if asked is None else asked,
     )
-    length = limits.max_model_len
-    if args.max_model_len == -1:
+    length = options.limits.max_model_len
+    if options.fits_model_len:
         length = min(length, scheduler.max_request_len)
-    model = ModelConfig(
-        checkpoint.name, spec.vocab_size, length, spec.task, spec.pooling, spec.linear_modules
-    )
-    arithmetic = "; ".join(dict.fromkeys(report.arithmetic for report in reports))
-    if args.tensor_parallel_size > 1:
-        arithmetic += f"; summed over {args.tensor_parallel_size} ranks"
-    return EngineConfig(model, scheduler, adapters, arithmetic)
+    model = ModelConfig(name, spec.vocab_size, length, spec.task, spec.pooling, spec.linear_modules)
+    return EngineConfig(model, scheduler, adapters, _numerics(options, reports))
 
 
 def _announce(config: EngineConfig, reports: Sequence[WorkerReport]) -> None:
@@ -173,7 +134,7 @@ def _announce(config: EngineConfig, reports: Sequence[WorkerReport]) -> None:
     logger.info(
         "Loaded %s: %s, %s%d threads, a KV cache of %s tokens (%.2f GiB)",
         model.name,
-        config.arithmetic,
+        config.numerics,
         f"{len(reports)} workers of " if len(reports) > 1 else "",
         reports[0].num_threads,
         f"{scheduler.num_blocks // scheduler.limits.num_groups * BLOCK_SIZE:,}",

@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import StepLimits
+from tokenmill.messages.control import Control
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
 from tokenmill.worker.loading import LoadedWorker, WorkerReport
 from tokenmill.worker.worker import Worker
@@ -25,9 +27,9 @@ class InlineExecutor:
     def check(self) -> None:
         """This worker lives as long as its caller."""
 
-    def reset(self) -> None:
+    def control(self, message: Control) -> None:
         self._in_flight.clear()
-        self._worker.reset()
+        self._worker.control(message)
 
     def close(self) -> None:
         self._in_flight.clear()
@@ -41,8 +43,8 @@ class InlineWorkers:
     def measure(self, limits: StepLimits) -> Sequence[WorkerReport]:
         return [self._worker.measure(limits)]
 
-    def start(self, limits: StepLimits, num_blocks: int) -> InlineExecutor:
-        return InlineExecutor(self._worker.start(limits, num_blocks))
+    def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> InlineExecutor:
+        return InlineExecutor(self._worker.start(limits, num_blocks, numerics))
 
     def close(self) -> None:
         """The weights go with this object."""

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import StepLimits
+from tokenmill.messages.control import Control
 from tokenmill.messages.step import StepPlan, StepResult
 from tokenmill.worker.loading import WorkerReport
 
@@ -20,8 +22,11 @@ class Executor(Protocol):
     def check(self) -> None:
         """Look for dead workers, without waiting."""
 
-    def reset(self) -> None:
-        """Forget every request and the plans in flight, even after an interrupted call."""
+    def control(self, message: Control) -> None:
+        """Return when every worker has obeyed. The results of any plans in flight are dropped.
+
+        It works even after an interrupted call.
+        """
 
     def close(self) -> None:
         """Free the weights, the cache, the threads and the processes. It never raises."""
@@ -33,7 +38,7 @@ class LoadedWorkers(Protocol):
     def measure(self, limits: StepLimits) -> Sequence[WorkerReport]:
         """One for each worker, by stage and then rank. Call it once all replicas have loaded."""
 
-    def start(self, limits: StepLimits, num_blocks: int) -> Executor: ...
+    def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Executor: ...
 
     def close(self) -> None:
         """For a start-up that fails."""

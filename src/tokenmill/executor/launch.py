@@ -1,7 +1,6 @@
 """Starts the processes of all replicas, and has each load its share of the model."""
 
 import contextlib
-import dataclasses
 import logging
 import pickle
 import secrets
@@ -9,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenmill.backends.backend import Platform
-from tokenmill.config.args import EngineArgs
-from tokenmill.config.sections import Shard
+from tokenmill.backends.backend import Platform, policy_of
+from tokenmill.backends.platforms import find_platform
+from tokenmill.config.sections import ParallelConfig, Shard, WorkerConfig
 from tokenmill.errors import ConfigError, EngineStoppedError
 from tokenmill.executor import mp, ray_cluster
 from tokenmill.executor.interface import LoadedWorkers
@@ -26,32 +25,33 @@ from tokenmill.worker.loading import WorkerJob
 logger = logging.getLogger(__name__)
 
 
-class _Recruit(NamedTuple):
+class _Spawned(NamedTuple):
     process: Process
     link: Link
     hello: Hello
 
 
-def launch_workers(args: EngineArgs, platform: Platform) -> Sequence[LoadedWorkers]:
+def launch_workers(config: WorkerConfig, parallel: ParallelConfig) -> Sequence[LoadedWorkers]:
     """One for each replica, once all have loaded. If this raises, no process is left."""
-    if args.tensor_parallel_size > 1:
+    if parallel.num_ranks > 1:
         require_torch()
-    _check_sendable(args)
-    if args.device == "auto" and platform.visible_devices is None:
-        args = dataclasses.replace(args, device="cpu")  # Another host must not choose anew.
-    num_ranks, has_connector = args.tensor_parallel_size, args.kv_transfer_config is not None
-    size = num_ranks * args.pipeline_parallel_size
+    _check_sendable(
+        compilation_config=config.backend.compilation, kv_transfer_config=config.transfer
+    )
+    platform, size = find_platform(config.device, config.backend_name), parallel.workers_per_replica
+    variable = None if policy_of(platform).is_host else platform.visible_devices
     with contextlib.ExitStack() as on_failure:
         with contextlib.ExitStack() as until_owned:
-            recruits = _recruit(args, platform, size * args.data_parallel_size, until_owned)
-            offers = [(recruit.process.offer, recruit.hello) for recruit in recruits]
-            shares = share_out(offers, args.num_threads, platform.visible_devices)
-            parts = [slice(at, at + size) for at in range(0, len(recruits), size)]
-            crews = [
-                list(_order_loading(args, replica, recruits[part], shares[part]))
+            spawned = _spawn(parallel, platform, until_owned)
+            offers = [(each.process.offer, each.hello) for each in spawned]
+            shares = share_out(offers, parallel.num_threads, variable)
+            parts = [slice(at, at + size) for at in range(0, len(spawned), size)]
+            members = [
+                list(_order_loading(config, parallel, replica, spawned[part], shares[part]))
                 for replica, part in enumerate(parts)
             ]
-            replicas = [RemoteWorkers(crew, num_ranks, has_connector) for crew in crews]
+            has_connector = config.transfer is not None
+            replicas = [RemoteWorkers(each, parallel.num_ranks, has_connector) for each in members]
             for workers in replicas:
                 on_failure.callback(workers.close)
             until_owned.pop_all()
@@ -61,81 +61,90 @@ def launch_workers(args: EngineArgs, platform: Platform) -> Sequence[LoadedWorke
     return replicas
 
 
-def _check_sendable(args: EngineArgs) -> None:
-    for field in dataclasses.fields(args):
+def _check_sendable(**options: object) -> None:
+    for name, value in options.items():
         try:
-            encode_order(getattr(args, field.name))
+            encode_order(value)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ConfigError(
-                f"{field.name} cannot be sent to a worker process ({error}); "
+                f"{name} cannot be sent to a worker process ({error}); "
                 "its functions and classes must come from a module that can be imported"
             ) from error
 
 
-def _recruit(
-    args: EngineArgs, platform: Platform, count: int, cleanup: contextlib.ExitStack
-) -> list[_Recruit]:
+def _spawn(
+    parallel: ParallelConfig, platform: Platform, cleanup: contextlib.ExitStack
+) -> list[_Spawned]:
+    count = parallel.workers_per_replica * parallel.num_replicas
     key = secrets.token_bytes(32)
-    if args.distributed_executor_backend == "ray":
-        starting = ray_cluster.start_processes(count, platform, key, args.num_threads)
+    if parallel.executor == "ray":
+        starting = ray_cluster.start_processes(count, platform, key, parallel.num_threads)
     else:
         starting = mp.start_processes(count, platform, key)
     processes = []
     for process in starting:
         cleanup.callback(process.stop)
         processes.append(process)
-    recruits = [_greet(process, key, cleanup) for process in processes]
-    hosts = [recruit.hello.host_id for recruit in recruits]
-    return [recruits[index] for index in order_by_host(hosts, args.tensor_parallel_size)]
+    spawned = [_greet(process, key, cleanup) for process in processes]
+    hosts = [each.hello.host_id for each in spawned]
+    return [spawned[index] for index in order_by_host(hosts, parallel.num_ranks)]
 
 
-def _greet(process: Process, key: bytes, cleanup: contextlib.ExitStack) -> _Recruit:
+def _greet(process: Process, key: bytes, cleanup: contextlib.ExitStack) -> _Spawned:
     host, port = process.offer.address
     try:
         link = connect(process.offer.address, key)
     except OSError as error:
-        message = f"cannot reach the worker at {host}, port {port} ({error}): it {process.fate()}"
+        message = (
+            f"cannot reach the worker at {host}, port {port} ({error}): it {process.exit_reason()}"
+        )
         raise EngineStoppedError(message) from error
     cleanup.callback(link.close)
     if not isinstance(hello := link.receive(), Hello):
-        raise EngineStoppedError(f"a worker on {host} {process.fate()}")
+        raise EngineStoppedError(f"a worker on {host} {process.exit_reason()}")
     if hello.version != __version__:
         raise ConfigError(
             f"{hello.host_name} has tokenmill {hello.version}, but this host has {__version__}"
         )
-    return _Recruit(process, link, hello)
+    return _Spawned(process, link, hello)
 
 
 def _order_loading(
-    args: EngineArgs, replica: int, crew: Sequence[_Recruit], shares: Sequence[Share]
+    config: WorkerConfig,
+    parallel: ParallelConfig,
+    replica: int,
+    workers: Sequence[_Spawned],
+    shares: Sequence[Share],
 ) -> Iterator[Member]:
-    num_ranks, store = args.tensor_parallel_size, None
-    for index, ((process, link, hello), share) in enumerate(zip(crew, shares, strict=True)):
-        shard = Shard(index // num_ranks, args.pipeline_parallel_size, index % num_ranks, num_ranks)
-        name = _name(args, replica, shard, hello)
+    num_ranks, store = parallel.num_ranks, None
+    for index, ((process, link, hello), share) in enumerate(zip(workers, shares, strict=True)):
+        shard = Shard(index // num_ranks, parallel.num_stages, index % num_ranks, num_ranks)
+        name = _name(parallel, replica, shard, hello)
         if num_ranks > 1 and shard.rank == 0:
-            store = _open_store(name, crew[index : index + num_ranks])
+            store = _open_store(name, workers[index : index + num_ranks])
         cores = f" on cores {','.join(map(str, share.cores))}" if share.cores else ""
         logger.info("Starting %s, with %d threads%s", name, share.num_threads, cores)
-        job = WorkerJob(args, shard, share.num_threads, share.device_index, share.num_sharers)
-        onward = None if shard.is_last_stage else crew[index + num_ranks].process.offer.address
+        job = WorkerJob(
+            config.placed(share.num_threads, share.device_index), shard, share.num_sharers
+        )
+        onward = None if shard.is_last_stage else workers[index + num_ranks].process.offer.address
         level = logging.getLogger("tokenmill").getEffectiveLevel()
         load = Load(job, share.cores, share.environment, _directory(), level, store, onward)
         link.send_encoded(encode_order(load))
         yield Member(name, process, link)
 
 
-def _open_store(name: str, ranks: Sequence[_Recruit]) -> Store:
+def _open_store(name: str, ranks: Sequence[_Spawned]) -> Store:
     process, link, _ = ranks[0]
     link.send(OpenStore(is_local=len({rank.hello.host_id for rank in ranks}) == 1))
     if not isinstance(store := link.receive(), Store):
-        raise EngineStoppedError(f"{name} {process.fate()}")
+        raise EngineStoppedError(f"{name} {process.exit_reason()}")
     return store
 
 
-def _name(args: EngineArgs, replica: int, shard: Shard, hello: Hello) -> str:
+def _name(parallel: ParallelConfig, replica: int, shard: Shard, hello: Hello) -> str:
     axes = [
-        ("replica", replica, args.data_parallel_size),
+        ("replica", replica, parallel.num_replicas),
         ("stage", shard.stage, shard.num_stages),
         ("rank", shard.rank, shard.num_ranks),
     ]

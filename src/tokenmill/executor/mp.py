@@ -37,7 +37,7 @@ class _Child:
             self.offer = Offer(Address.of(listener), device)
             self._child = start_child(__name__, listener, {_KEY_VARIABLE: key.hex()})
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         return describe_exit(self._child)
 
     def stop(self) -> None:

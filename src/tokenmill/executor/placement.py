@@ -28,7 +28,7 @@ class Process(Protocol):
     @property
     def offer(self) -> Offer: ...
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         """Why its link was lost, such as "was killed by SIGKILL"."""
 
     def stop(self) -> None:

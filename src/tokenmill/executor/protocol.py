@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import StepLimits
 from tokenmill.errors import TokenmillError
 from tokenmill.executor.links import Address
+from tokenmill.messages.control import Control
 from tokenmill.worker.loading import WorkerJob
 
 
@@ -64,14 +66,19 @@ class Start:
 
     limits: StepLimits
     num_blocks: int
-    crew: tuple[str, ...]
-    """The arithmetic of each of the replica's workers. Their hosts may differ."""
+    numerics: Numerics
 
 
 @dataclass(frozen=True)
-class Reset:
-    """Echoed after the results of all earlier plans."""
+class Command:
+    """Answered by `Obeyed`, after the results of all earlier plans."""
 
+    serial: int
+    message: Control
+
+
+@dataclass(frozen=True)
+class Obeyed:
     serial: int
 
 

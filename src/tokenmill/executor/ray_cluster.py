@@ -149,7 +149,7 @@ class _Actor:
     offer: Offer
     driver: _Driver
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         return "has died, or its node has; Ray's logs on that node may say why"
 
     def stop(self) -> None:

@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
+from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import StepLimits
 from tokenmill.connectors.interface import CLOSING_SECONDS
 from tokenmill.errors import EngineStoppedError, TokenmillError
 from tokenmill.executor.links import Link, Lost, Unreadable, encode_order
 from tokenmill.executor.placement import Process
-from tokenmill.executor.protocol import Close, Done, Failed, Logged, Measure, Reset, Start
+from tokenmill.executor.protocol import Close, Command, Done, Failed, Logged, Measure, Obeyed, Start
+from tokenmill.messages.control import Control
 from tokenmill.messages.step import StepPlan, StepResult
 from tokenmill.messages.transfer import merge_outputs
 from tokenmill.worker.loading import WorkerReport
@@ -50,8 +52,7 @@ class RemoteWorkers:
         self._members, self._last_stage = members, members[-num_ranks:]
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._failure: TokenmillError | None = None
-        self._arithmetic: tuple[str, ...] = ()
-        self._num_resets = 0
+        self._num_commands = 0
         self._is_started = self._is_closing = False
         self._owner = os.getpid()
         self._ending = threading.RLock()
@@ -64,12 +65,10 @@ class RemoteWorkers:
 
     def measure(self, limits: StepLimits) -> Sequence[WorkerReport]:
         self._tell(Measure(limits))
-        reports = self._gather(self._members, WorkerReport)
-        self._arithmetic = tuple(report.arithmetic for report in reports)
-        return reports
+        return self._gather(self._members, WorkerReport)
 
-    def start(self, limits: StepLimits, num_blocks: int) -> Self:
-        self._tell(Start(limits, num_blocks, self._arithmetic))
+    def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Self:
+        self._tell(Start(limits, num_blocks, numerics))
         self._gather(self._members, Done)
         self._is_started = True
         return self
@@ -87,11 +86,11 @@ class RemoteWorkers:
         if self._failure is not None:
             raise self._failure.with_traceback(None)
 
-    def reset(self) -> None:
-        self._num_resets += 1
-        self._tell(mark := Reset(self._num_resets))
+    def control(self, message: Control) -> None:
+        self._num_commands += 1
+        self._tell(Command(self._num_commands, message))
         for member in self._members:
-            while self._next_reply(member) != mark:
+            while self._next_reply(member) != Obeyed(self._num_commands):
                 pass
 
     def close(self) -> None:
@@ -139,7 +138,7 @@ class RemoteWorkers:
             case Lost():
                 member.gone.set()
                 if self._failure is None and not self._is_closing:
-                    self._end(EngineStoppedError(f"{member.name} {member.process.fate()}"))
+                    self._end(EngineStoppedError(f"{member.name} {member.process.exit_reason()}"))
             case _:
                 member.replies.put(message)
 

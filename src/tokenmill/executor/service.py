@@ -26,14 +26,15 @@ from tokenmill.executor.links import (
 )
 from tokenmill.executor.protocol import (
     Close,
+    Command,
     Done,
     Failed,
     Hello,
     Load,
     Logged,
     Measure,
+    Obeyed,
     OpenStore,
-    Reset,
     Start,
     Store,
 )
@@ -99,9 +100,9 @@ class _Service:
         load = _expect(order, Load)
         self._settle(load)
         onward = self._join_pipeline(load)
-        group, args = _join_group(load, host, store_listener), load.job.args
-        checkpoint = open_supported(args.model, args.revision, args.load_format)
-        loaded = load_worker(load.job, group, checkpoint, describe_model(checkpoint, args.runner))
+        group, source = _join_group(load, host, store_listener), load.job.config.source
+        checkpoint = open_supported(source.model, source.revision, source.load_format)
+        loaded = load_worker(load.job, group, checkpoint, describe_model(checkpoint, source.runner))
         self._front.send(Done())
 
         worker, overlaps = self._start(loaded)
@@ -147,7 +148,7 @@ class _Service:
             overlaps = report.overlaps
             self._front.send(report)
         start = _expect(order, Start)
-        worker = loaded.start(start.limits, start.num_blocks, start.crew)
+        worker = loaded.start(start.limits, start.num_blocks, start.numerics)
         self._front.send(Done())
         return worker, overlaps
 
@@ -172,9 +173,9 @@ class _Service:
             if running is not None and not overlaps:
                 pass_on(running)
                 running = None
-            if isinstance(order, Reset):
-                worker.reset()
-                self._front.send(order)
+            if isinstance(order, Command):
+                worker.control(order.message)
+                self._front.send(Obeyed(order.serial))
             elif isinstance(order, Close):
                 return
 
@@ -198,7 +199,7 @@ def _join_group(load: Load, host: str, listener: socket.socket | None) -> Group:
     require_torch()
     from tokenmill.backends.torch.collectives import join_group
 
-    platform = find_platform(load.job.args.device, load.job.args.backend)
+    platform = find_platform(load.job.config.device, load.job.config.backend_name)
     platform.count_devices()  # Imports the package that registers the device's collectives.
     own_host = LOOPBACK if load.store.is_local else host
     return join_group(load.job.shard, platform.collectives, own_host, load.store.place, listener)

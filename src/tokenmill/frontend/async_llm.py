@@ -29,7 +29,7 @@ from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.runtime.aborts import AbortIndex
 from tokenmill.frontend.runtime.admission import Capacity, Places, Ticket
-from tokenmill.frontend.runtime.engine_thread import EngineThread
+from tokenmill.frontend.runtime.background import BackgroundEngine
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Activity, Arrival
 from tokenmill.frontend.types.arguments import as_batch
@@ -42,6 +42,7 @@ from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.frontend.types.prompts import ChatPrompt, PromptType
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.lora.request import LoRARequest
+from tokenmill.messages.control import ResetPrefixCache
 from tokenmill.messages.request import EngineStats
 
 _STEP_TIMEOUT_VARIABLE = "TOKENMILL_STEP_TIMEOUT_S"
@@ -77,10 +78,10 @@ class AsyncLLM(LoadedModel):
 
     def _start(self, args: EngineArgs) -> None:
         step_timeout = _step_timeout()
-        self._thread = EngineThread(self._load(args), step_timeout)
+        self._engine = BackgroundEngine(self._load(args), step_timeout)
         self._capacity = Capacity(args.max_num_queued_reqs)
         self._aborts = AbortIndex()
-        weakref.finalize(self, self._thread.stop)
+        weakref.finalize(self, self._engine.stop)
 
     async def generate(
         self,
@@ -107,7 +108,7 @@ class AsyncLLM(LoadedModel):
         Use it in a `with` block, and pass it to each call. Raises `OverloadedError` if the queue
         is too full now, and `InvalidRequestError` if it could never hold so many.
         """
-        self._thread.check()
+        self._engine.check()
         return Places(self._capacity, count)
 
     async def prepare(
@@ -129,7 +130,7 @@ class AsyncLLM(LoadedModel):
         or is dropped. `add_special_tokens` is by default true for text and false for a chat.
         `shown_token_ids` are special tokens that stay in the text despite `skip_special_tokens`.
         """
-        self._thread.check()
+        self._engine.check()
         self.check_generates()
         arrived_at = time.monotonic()
         params = self._snapshot(sampling_params)
@@ -169,7 +170,7 @@ class AsyncLLM(LoadedModel):
         ticket.is_used = True
         generation = Generation(request, self.tokenizer)
         with ticket.places, self._running(generation, ticket.arrival, aborted=aborted):
-            while output := await self._thread.next_output(generation, generation.take):
+            while output := await self._engine.next_output(generation, generation.take):
                 yield output
             is_large = generation.num_unread_scores > _MANY_SCORES
             last = await asyncio.to_thread(generation.take) if is_large else generation.take()
@@ -177,12 +178,12 @@ class AsyncLLM(LoadedModel):
 
     @contextmanager
     def _running(self, job: Job, arrival: Arrival, *, aborted: bool) -> Iterator[None]:
-        self._thread.submit(job, arrival, aborted=aborted)
+        self._engine.submit(job, arrival, aborted=aborted)
         try:
-            with self._aborts.watching(arrival.request_id, lambda: self._thread.abort(job)):
+            with self._aborts.watching(arrival.request_id, lambda: self._engine.abort(job)):
                 yield
         finally:
-            self._thread.release(job)
+            self._engine.release(job)
 
     async def embed(
         self,
@@ -264,7 +265,7 @@ class AsyncLLM(LoadedModel):
             name = job.parts[0].request_id if job.parts else ""
             arrival = Arrival(name, None, contextvars.copy_context(), arrived_at)
             with self._running(job, arrival, aborted=aborted.is_set()):
-                while await self._thread.next_output(job, lambda: True):
+                while await self._engine.next_output(job, lambda: True):
                     pass
         return job
 
@@ -290,10 +291,19 @@ class AsyncLLM(LoadedModel):
         for id_ in [request_id] if isinstance(request_id, str) else request_id:
             self._aborts.abort(id_)
 
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forget every cached prefix, on every replica. A KV connector keeps its entries.
+
+        Running requests go on, and no later request reuses their blocks. With
+        `reset_running_requests` they are computed again too, which changes no reply.
+        """
+        await self._engine.control(ResetPrefixCache(reset_running_requests))
+        return True
+
     def observe(self, observer: Callable[[Activity], None]) -> None:
         """Report on later requests to `observer`, after each step and before any stream gets its
         outputs. It runs in the engine's thread, so it must be quick."""
-        self._thread.observers.append(observer)
+        self._engine.observers.append(observer)
 
     @property
     def num_unfinished(self) -> int:
@@ -302,26 +312,26 @@ class AsyncLLM(LoadedModel):
 
     async def wait_until_idle(self) -> None:
         """Return when no request is unfinished, or the engine has stopped."""
-        while self._capacity.held and not self._thread.stopped:
+        while self._capacity.held and not self._engine.stopped:
             await asyncio.sleep(_IDLE_POLL_SECONDS)
 
     def stats(self) -> EngineStats:
         """The queue and the cache as of the latest step. Never blocks."""
-        return self._thread.stats
+        return self._engine.stats
 
     @property
     def is_running(self) -> bool:
-        return not self._thread.stopped
+        return not self._engine.stopped
 
     @property
     def errored(self) -> bool:
         """Whether the step loop has failed. It does not recover."""
-        return self._thread.failure is not None
+        return self._engine.failure is not None
 
     async def check_health(self) -> None:
         """Raise `EngineStoppedError` if the engine has failed, is stuck or was shut down."""
-        self._thread.check()
-        if self._thread.stuck:
+        self._engine.check()
+        if self._engine.stuck:
             raise EngineStoppedError(
                 f"the engine is stuck: one step has taken over {self.step_timeout:g} seconds; "
                 f"if steps are that slow here, raise {_STEP_TIMEOUT_VARIABLE}"
@@ -330,16 +340,16 @@ class AsyncLLM(LoadedModel):
     @property
     def step_timeout(self) -> float:
         """The seconds after which a step counts as stuck, until it ends."""
-        return self._thread.step_timeout
+        return self._engine.step_timeout
 
     @step_timeout.setter
     def step_timeout(self, seconds: float) -> None:
-        self._thread.step_timeout = seconds
+        self._engine.step_timeout = seconds
 
     def shutdown(self) -> None:
         """Fail all pending requests and free the model. Blocks for at most one step, and not for a
         stuck one."""
-        self._thread.stop()
+        self._engine.stop()
 
     close = shutdown
 

@@ -28,6 +28,7 @@ from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.frontend.types.prompts import ChatMessage, ChatPrompt, PromptType
 from tokenmill.frontend.types.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.lora.request import LoRARequest
+from tokenmill.messages.control import Control, ResetPrefixCache
 from tokenmill.messages.request import EngineStats
 
 LoRARequests: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
@@ -199,11 +200,9 @@ class LLM(LoadedModel):
             self._recover()
             return self._router.engine.stats()
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix, as a benchmark does between runs."""
-        with self._lock:
-            self._check_open()
-            self._router.reset()
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """As `AsyncLLM.reset_prefix_cache`, though no request is ever running here."""
+        self._control(ResetPrefixCache(reset_running_requests))
         return True
 
     def close(self) -> None:
@@ -241,6 +240,14 @@ class LLM(LoadedModel):
                 finished = router.deliver(outputs)
                 tokens = sum([len(output.token_ids) for output in outputs])
                 advance(len(outputs if pools else finished), tokens)
+            self._needs_reset = False
+
+    def _control(self, message: Control) -> None:
+        with self._lock:
+            self._check_open()
+            self._recover()
+            self._needs_reset = True
+            self._router.engine.control(message)
             self._needs_reset = False
 
     def _recover(self) -> None:

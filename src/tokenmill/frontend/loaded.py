@@ -40,7 +40,7 @@ class LoadedModel:
         """`max_new_tokens` of the operator or the generation config, if either sets it."""
         model = checkpoint.identity, sorted(checkpoint.eos_token_ids)
         settings = sorted(text.chat_templates.items()), defaults
-        parts = repr((__version__, model, settings, engine.config.arithmetic))
+        parts = repr((__version__, model, settings, str(engine.config.numerics)))
         self.fingerprint = "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:12]
         """Changes whenever the same request may give other bits."""
         self._default_params = defaults.params

@@ -23,7 +23,7 @@ class Admission(NamedTuple):
     output: tuple[int, ...]
     """Tokens that it drew before a preemption."""
     slot: int | None = None
-    is_long: bool = False
+    uses_long_rope: bool = False
     """See `CacheRules.long_after`."""
 
 
@@ -100,6 +100,3 @@ class IntermediateTensors:
     tensors: Mapping[str, NDArray[np.float32]]
     kv_connector_output: KVConnectorOutput | None = None
     """Of this stage and those before it."""
-
-    def __getitem__(self, name: str) -> NDArray[np.float32]:
-        return self.tensors[name]

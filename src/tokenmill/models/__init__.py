@@ -4,53 +4,83 @@ The names here are public, for packages that add a family through the entry poin
 `tokenmill.models`.
 """
 
-from tokenmill.backends.specs import (
+from tokenmill.backends.ops import (
     AttentionSpec,
+    CachePlace,
+    CacheSpec,
     ExpertsSpec,
     MlpSpec,
     NormSpec,
+    Ops,
     Projection,
     RotarySpec,
 )
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.models.blocks import BlockSpec
-from tokenmill.models.decoder import DecoderSpec
+from tokenmill.models.blocks import (
+    Block,
+    BlockBuilder,
+    BlockSpec,
+    SequentialBlock,
+    Stream,
+    feed_forward,
+)
 from tokenmill.models.embedding import EmbeddingSpec
-from tokenmill.models.encoder import EncoderSpec
-from tokenmill.models.endings import Dense, HeadSpec, PoolerSpec
-from tokenmill.models.experts import read_experts
 from tokenmill.models.families.bert import Bert
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.feedforward.experts import Experts, read_experts
+from tokenmill.models.feedforward.mlp import Mlp
+from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
+from tokenmill.models.mixers.attention import Attention
+from tokenmill.models.parts import FeedForward, Mixer, MixerLayers, PagedCache, Rotaries, Step
 from tokenmill.models.rotary import Rotary, read_rotary
-from tokenmill.models.weights import Weights, split
+from tokenmill.models.stack import DecoderSpec, EncoderSpec
+from tokenmill.models.weights import Weights, permute_outputs, split
 
 __all__ = [
     "ACTIVATIONS",
     "GGUF_BLOCK",
+    "Attention",
     "AttentionSpec",
     "Bert",
+    "Block",
+    "BlockBuilder",
     "BlockSpec",
+    "CachePlace",
+    "CacheSpec",
     "DecoderSpec",
     "Dense",
     "EmbeddingSpec",
     "EncoderSpec",
+    "Experts",
     "ExpertsSpec",
     "Family",
+    "FeedForward",
     "GgufArchitecture",
     "GgufSettings",
     "HeadSpec",
     "Llama",
+    "Mixer",
+    "MixerLayers",
+    "Mlp",
     "MlpSpec",
     "NormSpec",
+    "Ops",
+    "PagedCache",
     "PoolerSpec",
     "Projection",
+    "Rotaries",
     "Rotary",
     "RotarySpec",
+    "SequentialBlock",
     "Settings",
+    "Step",
+    "Stream",
     "Weights",
+    "feed_forward",
+    "permute_outputs",
     "read_experts",
     "read_rotary",
     "split",

@@ -1,25 +1,169 @@
-"""The two halves of a transformer block, which the decoder and the encoder share."""
+"""Blocks, which join their parts to the residual stream. A family may bring a kind of its own."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from functools import cached_property
+from typing import Generic, NamedTuple, Protocol, Self, TypeAlias
 
 from tokenmill.backends.batch import ForwardBatch
-from tokenmill.backends.ops import Ops, T
-from tokenmill.backends.specs import (
+from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
     ExpertsSpec,
     MlpSpec,
     NormSpec,
+    Ops,
     Projection,
     RotarySpec,
+    T,
 )
+from tokenmill.config.sections import Shard
+from tokenmill.models.feedforward.experts import Experts
+from tokenmill.models.feedforward.mlp import Mlp
+from tokenmill.models.mixers.attention import Attention
+from tokenmill.models.parts import FeedForward, Mixer, Part, Rotaries, Step
+
+
+class Stream(NamedTuple, Generic[T]):
+    """The hidden states between two blocks."""
+
+    residual: T
+    update: T | None = None
+    """Yet to be added to the residual, so that the next block can fuse that with its norm."""
+
+
+Layer: TypeAlias = Callable[[Stream[T], Step[T]], Stream[T]]
+
+
+class Mix(Protocol[T]):
+    def __call__(self, x: T, step: Step[T], /, *carried: T) -> list[T]: ...
+
+
+@dataclass(frozen=True)
+class BlockBuilder(Generic[T]):
+    """What one block builds its layers with."""
+
+    ops: Ops[T]
+    residual_scale: float
+    rotaries: Rotaries[T]
+    places: Iterator[Sequence[CachePlace]]
+    """For each of the block's mixers, in the order of its fields."""
+    is_first: bool
+    """Whether the block begins its stage, and so gets a stream without an update."""
+    select: Callable[[T, ForwardBatch[T]], T] | None = None
+    """Picks the logit rows, if no other row matters after this block's mixer."""
+
+    def input_norm(self, spec: NormSpec) -> Callable[[Stream[T]], tuple[T, T]]:
+        """From the block's input to (its norm, the residual with the update added)."""
+        if self.is_first:
+            norm = self.ops.norm(spec)
+            return lambda stream: (norm(stream.residual), stream.residual)
+        add_norm = self.ops.add_norm(spec, self.residual_scale)
+
+        def layer(stream: Stream[T]) -> tuple[T, T]:
+            assert stream.update is not None
+            return add_norm(stream.update, stream.residual)
+
+        return layer
+
+    def mixer(self, mixer: Mixer) -> Mix[T]:
+        """Gives this rank's term of the output, and then the same rows of each `carried` tensor."""
+        mix, project = mixer.build(self.ops, next(self.places), self.rotaries)
+
+        def layer(x: T, step: Step[T], /, *carried: T) -> list[T]:
+            tensors = [mix(x, step), *carried]
+            if self.select is not None:
+                tensors = [self.select(tensor, step.batch) for tensor in tensors]
+            return [project(tensors[0], self.lora_slots(step)), *tensors[1:]]
+
+        return layer
+
+    def lora_slots(self, step: Step[T]) -> T:
+        """Those of the rows that the mixer leaves."""
+        return step.batch.lora_slots if self.select is None else step.batch.logit_slots
+
+    def sum_ranks(self, norm: NormSpec | None = None) -> Callable[[T], T]:
+        """Sums the ranks' terms of an output, and applies any norm to that."""
+        all_reduce = self.ops.all_reduce
+        if norm is None:
+            return all_reduce
+        layer = self.ops.norm(norm)
+        return lambda x: layer(all_reduce(x))
+
+
+@dataclass(frozen=True)
+class Block(ABC):
+    """A subclass is a frozen dataclass too. Its fields that are parts get sharded and cached."""
+
+    @abstractmethod
+    def build(self, builder: BlockBuilder[T]) -> Layer[T]: ...
+
+    @cached_property
+    def parts(self) -> Mapping[str, Part]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Part)}
+
+    @cached_property
+    def mixers(self) -> Sequence[Mixer]:
+        return [part for part in self.parts.values() if isinstance(part, Mixer)]
+
+    def shard(self, shard: Shard) -> Self:
+        if shard.num_ranks == 1:
+            return self
+        return dataclasses.replace(self, **{n: part.shard(shard) for n, part in self.parts.items()})
+
+
+@dataclass(frozen=True)
+class SequentialBlock(Block):
+    """The block of most decoders: a mixer and then a feed-forward layer, each after a norm."""
+
+    mixer_norm: NormSpec
+    mixer: Mixer
+    mlp_norm: NormSpec
+    mlp: FeedForward
+    mixer_output_norm: NormSpec | None = None
+    """Applied before the mixer's output joins the residual."""
+    mlp_output_norm: NormSpec | None = None
+
+    def build(self, builder: BlockBuilder[T]) -> Layer[T]:
+        mixer_norm, mixer = builder.input_norm(self.mixer_norm), builder.mixer(self.mixer)
+        finish_mixer = builder.sum_ranks(self.mixer_output_norm)
+        mlp_norm = builder.ops.add_norm(self.mlp_norm, builder.residual_scale)
+        mlp, finish_mlp = self.mlp.build(builder.ops), builder.sum_ranks(self.mlp_output_norm)
+
+        def layer(stream: Stream[T], step: Step[T]) -> Stream[T]:
+            x, residual = mixer_norm(stream)
+            x, residual = mixer(x, step, residual)
+            x, residual = mlp_norm(finish_mixer(x), residual)
+            return Stream(residual, finish_mlp(mlp(x, builder.lora_slots(step))))
+
+        return layer
+
+
+@dataclass(frozen=True)
+class PostNormBlock(SequentialBlock):
+    """The block of BERT: each half's norm applies to its sum with the residual."""
+
+    def build(self, builder: BlockBuilder[T]) -> Layer[T]:
+        mixer, finish_mixer = builder.mixer(self.mixer), builder.sum_ranks(self.mixer_output_norm)
+        mlp, finish_mlp = self.mlp.build(builder.ops), builder.sum_ranks(self.mlp_output_norm)
+        mixer_norm, mlp_norm = map(builder.ops.add_norm, (self.mixer_norm, self.mlp_norm))
+
+        def layer(stream: Stream[T], step: Step[T]) -> Stream[T]:
+            update, x = mixer(stream.residual, step, stream.residual)
+            x, _ = mixer_norm(finish_mixer(update), x)
+            x, _ = mlp_norm(finish_mlp(mlp(x, builder.lora_slots(step))), x)
+            return Stream(x)
+
+        return layer
 
 
 @dataclass(frozen=True)
 class BlockSpec:
-    """A decoder applies each half's norm to its input, an encoder to its sum with the residual."""
+    """Attention and an MLP or experts: short for a `SequentialBlock`, or in an encoder for a
+    `PostNormBlock`."""
 
     attention_norm: NormSpec
     qkv: Sequence[Projection]
@@ -34,38 +178,16 @@ class BlockSpec:
     """Applied before the half's output joins the residual."""
     mlp_output_norm: NormSpec | None = None
 
-
-class Attention(Generic[T]):
-    def __init__(self, ops: Ops[T], block: BlockSpec, place: CachePlace) -> None:
-        self._qkv = ops.linear(*block.qkv)
-        self._attention = ops.attention(block.attention, place)
-        self._output = ops.linear(block.output)
-        self._finish = _finisher(ops, block.attention_output_norm)
-
-    def attend(self, x: T, angles: T | None, batch: ForwardBatch[T]) -> T:
-        """The only part of a block in which tokens see each other."""
-        return self._attention(self._qkv(x, batch.token_slots), angles, batch)
-
-    def project(self, heads: T, slots: T) -> T:
-        return self._finish(self._output(heads, slots))
+    def as_block(self, kind: type[SequentialBlock] = SequentialBlock) -> SequentialBlock:
+        return kind(
+            self.attention_norm,
+            Attention(self.qkv, self.attention, self.output, self.rotary),
+            self.mlp_norm,
+            feed_forward(self.mlp),
+            self.attention_output_norm,
+            self.mlp_output_norm,
+        )
 
 
-def feed_forward(ops: Ops[T], block: BlockSpec) -> Callable[[T, T], T]:
-    """(x, adapter slots) to the second half's output."""
-    mlp, finish = block.mlp, _finisher(ops, block.mlp_output_norm)
-    if isinstance(mlp, ExpertsSpec):
-        experts = ops.experts(mlp)
-        return lambda x, slots: finish(experts(x))
-    if mlp.gate is None:
-        up = ops.linear(mlp.up, activation=mlp.activation)
-    else:
-        up = ops.gated_linear(mlp.gate, mlp.up, mlp.activation)
-    down = ops.linear(mlp.down)
-    return lambda x, slots: finish(down(up(x, slots), slots))
-
-
-def _finisher(ops: Ops[T], spec: NormSpec | None) -> Callable[[T], T]:
-    if spec is None:
-        return ops.all_reduce
-    norm = ops.norm(spec)
-    return lambda x: norm(ops.all_reduce(x))
+def feed_forward(spec: MlpSpec | ExpertsSpec) -> FeedForward:
+    return Experts(spec) if isinstance(spec, ExpertsSpec) else Mlp(spec)

@@ -1,13 +1,20 @@
-"""Lays layers with different windows out over one pool of blocks.
+"""Lays out the caches that a model's mixers declare over one pool of blocks.
 
-Layers of one window are sorted into groups, each with its own block table. The j-th layers of all
-groups share cache j, so a block is the same size whichever group takes it.
+A mixer takes one place for its keys and values, or as many as hold the bytes of its rows. Places
+with one window are sorted into groups, each with its own block table. The j-th places of all groups
+share cache j, so a block is the same size whichever group takes it.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from tokenmill.backends.specs import CachePlace
+from tokenmill.backends.ops import CachePlace, CacheSpec
+from tokenmill.models.parts import PagedCache
+
+Needs = Sequence[PagedCache | None]
+"""What each mixer of a model declares."""
 
 _MOST_GROUPS = 8
 """Smaller groups would waste less, but the scheduler keeps a table for each."""
@@ -15,10 +22,64 @@ _SLACK = 1.1
 """The memory, over the least possible, that fewer groups may cost."""
 
 
+@dataclass(frozen=True)
+class CacheLayout:
+    """The same for every shard, since they all follow one scheduler's block tables."""
+
+    windows: tuple[int | None, ...]
+    """Of each group."""
+    places: Sequence[Sequence[CachePlace]]
+    """Of each mixer."""
+
+    @classmethod
+    def of(cls, needs: Needs, context_length: int, *, is_scratch: bool) -> "CacheLayout":
+        """`is_scratch`: no later step reads the cache, so each layer overwrites the one before."""
+        counts = [_count_places(need, needs) for need in needs]
+        windows = [
+            need.window for need, n in zip(needs, counts, strict=True) for _ in range(n) if need
+        ]
+        groups: tuple[int | None, ...] = (None,)
+        places = [CachePlace(0)] * len(windows)
+        if windows and not is_scratch:
+            groups, places = lay_out(windows, context_length)
+        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        return cls(groups, [places[start:stop] for start, stop in bounds])
+
+    def for_shard(
+        self, needs: Needs, mixers: range
+    ) -> tuple[list[CacheSpec], list[list[CachePlace]]]:
+        """The caches of the stage that holds `mixers`, and their places in those.
+
+        `needs` are one rank's, for the whole model.
+        """
+        numbers: dict[tuple[int, CacheSpec], int] = {}
+        places: list[list[CachePlace]] = []
+        for index in mixers:
+            places.append([])
+            for place in self.places[index]:
+                key = place.cache, _spec(needs[index], needs)
+                places[-1].append(CachePlace(numbers.setdefault(key, len(numbers)), place.group))
+        return [spec for _, spec in numbers], places
+
+
+def _spec(need: PagedCache | None, needs: Needs) -> CacheSpec:
+    """Rows go into caches that are shaped like the first attention layer's, so that all share."""
+    layouts = [each.layout for each in (need, *needs) if each]
+    specs = (layout for layout in layouts if isinstance(layout, CacheSpec))
+    widest = max((layout for layout in layouts if isinstance(layout, int)), default=0)
+    return next(specs, CacheSpec(1, -(-widest // 2)))
+
+
+def _count_places(need: PagedCache | None, needs: Needs) -> int:
+    if need is None:
+        return 0
+    return 1 if isinstance(need.layout, CacheSpec) else -(-need.layout // _spec(need, needs).width)
+
+
 def lay_out(
     windows: Sequence[int | None], context_length: int
 ) -> tuple[tuple[int | None, ...], list[CachePlace]]:
-    """From each layer's window to each group's window, and each layer's place."""
+    """From each place's window to each group's window, and the places."""
     kept = [window if window and window < context_length else None for window in windows]
     counts = Counter(sorted(kept, key=lambda window: -(window or context_length)))
 

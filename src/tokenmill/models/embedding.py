@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from tokenmill.backends.batch import ForwardBatch
-from tokenmill.backends.ops import Ops, T
-from tokenmill.backends.specs import NormSpec
+from tokenmill.backends.ops import NormSpec, Ops, T
 from tokenmill.checkpoints.checkpoint import StoredTensor
 
 

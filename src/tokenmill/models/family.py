@@ -4,15 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
-from tokenmill.backends.specs import Activation
+from tokenmill.backends.ops import Activation
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
-from tokenmill.models.decoder import DecoderSpec
-from tokenmill.models.encoder import EncoderSpec
-from tokenmill.models.endings import Dense, HeadSpec, PoolerSpec
+from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
+from tokenmill.models.stack import DecoderSpec, EncoderSpec
 from tokenmill.models.weights import Weights
 
 ACTIVATIONS: Mapping[str, Activation] = {
@@ -30,7 +29,10 @@ ACTIVATIONS: Mapping[str, Activation] = {
 
 
 class Family(ABC):
-    """Reads a config and names tensors. It loads no weight, and raises `CheckpointError`."""
+    """Reads a config and names tensors. It raises `CheckpointError`.
+
+    It reads a weight only to check it, as a stored head is compared with a tied embedding.
+    """
 
     defaults: ClassVar[JsonObject] = {}
     """The values of the keys that a config leaves out."""
@@ -45,7 +47,7 @@ class Family(ABC):
     def stack(self) -> DecoderSpec | EncoderSpec: ...
 
     def head(self, embedding: StoredTensor) -> HeadSpec:
-        """The ending of a decoder that generates."""
+        """The output head of a decoder that generates."""
         weight, tied = embedding, self.config.flag("tie_word_embeddings")
         if not tied or "lm_head" in self.weights:
             stored = self.weights.table("lm_head", *embedding.shape)
@@ -54,7 +56,7 @@ class Family(ABC):
         return HeadSpec(self.weights.projection("lm_head", weight))
 
     def classifier(self, width: int, num_labels: int) -> PoolerSpec:
-        """The ending of a `ForSequenceClassification` model."""
+        """The output head of a `ForSequenceClassification` model."""
         return PoolerSpec("last", [Dense(self.weights.linear("score", num_labels, width))])
 
     def token_table(self, body: Weights, module: str, width: int) -> StoredTensor:

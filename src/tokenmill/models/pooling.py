@@ -3,16 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tokenmill.backends.specs import Activation, Pooling
+from tokenmill.backends.ops import Activation, Pooling
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.modules import Module, read_modules, read_settings
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.sections import PoolingConfig
 from tokenmill.errors import CheckpointError
-from tokenmill.models.decoder import DecoderSpec
-from tokenmill.models.encoder import EncoderSpec
-from tokenmill.models.endings import Dense, PoolerSpec
 from tokenmill.models.family import Family
+from tokenmill.models.heads import Dense, PoolerSpec
+from tokenmill.models.stack import DecoderSpec, EncoderSpec
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
@@ -43,8 +42,8 @@ def embedder(checkpoint: Checkpoint, stack: DecoderSpec | EncoderSpec) -> Transf
     modules, width = read_modules(checkpoint), stack.embedding.tokens.shape[1]
     if not modules:
         decodes = isinstance(stack, DecoderSpec)
-        ending = PoolerSpec("last" if decodes else "mean")
-        return _model(checkpoint, stack, ending, PoolingConfig(width, normalize=decodes))
+        head = PoolerSpec("last" if decodes else "mean")
+        return _model(checkpoint, stack, head, PoolingConfig(width, normalize=decodes))
     pool = modules.pop(0) if modules[0].kind == "Pooling" else None
     denses, normalizes = _take(modules, "Dense"), _take(modules, "Normalize")
     _refuse_rest(checkpoint, modules)
@@ -58,10 +57,10 @@ def embedder(checkpoint: Checkpoint, stack: DecoderSpec | EncoderSpec) -> Transf
         layers.append(_dense(checkpoint, module, width))
         width = layers[-1].projection.weight.shape[0]
     settings = _config(checkpoint, pool)
-    ending = PoolerSpec(_mode(settings), layers)
-    if _prompt(checkpoint) and ending.pooling != "last":
+    head = PoolerSpec(_mode(settings), layers)
+    if _prompt(checkpoint) and head.pooling != "last":
         settings.require("include_prompt", True)
-    return _model(checkpoint, stack, ending, PoolingConfig(width, normalize=bool(normalizes)))
+    return _model(checkpoint, stack, head, PoolingConfig(width, normalize=bool(normalizes)))
 
 
 def scorer(checkpoint: Checkpoint, family: Family, stack: DecoderSpec | EncoderSpec) -> Transformer:
@@ -78,15 +77,15 @@ def scorer(checkpoint: Checkpoint, family: Family, stack: DecoderSpec | EncoderS
     ):
         if settings.get(key):
             sigmoid = settings.choice(key, {_SIGMOID: True, _IDENTITY: False})
-    ending = family.classifier(stack.embedding.tokens.shape[1], labels)
-    model = _model(checkpoint, stack, ending, PoolingConfig(labels, sigmoid=sigmoid))
+    head = family.classifier(stack.embedding.tokens.shape[1], labels)
+    model = _model(checkpoint, stack, head, PoolingConfig(labels, sigmoid=sigmoid))
     return replace(model, task="score")
 
 
 def _model(
     checkpoint: Checkpoint,
     stack: DecoderSpec | EncoderSpec,
-    ending: PoolerSpec,
+    head: PoolerSpec,
     pooling: PoolingConfig,
 ) -> Transformer:
     """Adds what the files say of the text that goes in."""
@@ -110,7 +109,7 @@ def _model(
         has_token_types=types is not None and types.shape[0] > 1,
     )
     length = min(stack.context_length, length or stack.context_length)
-    return Transformer(checkpoint.name, stack, ending, length, "embed", pooling)
+    return Transformer(checkpoint.name, stack, head, length, "embed", pooling)
 
 
 def _take(modules: list[Module], kind: str) -> list[Module]:

@@ -9,14 +9,14 @@ from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.modules import has_modules
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.config.args import LoadFormat, RunnerName
+from tokenmill.config.choices import LoadFormat, RunnerName
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import pooling
-from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.families import bert, gemma, gpt2, granite, llama, mistral, phi, qwen, smollm3
 from tokenmill.models.family import Family
 from tokenmill.models.spec import ModelSpec
+from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
@@ -68,7 +68,7 @@ def open_supported(
 
 
 def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> ModelSpec:
-    """Checks the config and the tensors' shapes, and loads no weight."""
+    """Checks the config and the tensors' shapes, and keeps no weight in memory."""
     config = Settings(checkpoint.name, checkpoint.config)
     architecture = _architecture(config)
     kind = _find_family(checkpoint.name, architecture)

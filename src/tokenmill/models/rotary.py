@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.batch import Floats
-from tokenmill.backends.specs import RotarySpec
+from tokenmill.backends.ops import RotarySpec
 from tokenmill.checkpoints.settings import Settings
 
 _ORIGINAL = "original_max_position_embeddings"

@@ -1,8 +1,9 @@
 """What start-up needs from a model family."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, Protocol
 
+from tokenmill.backends.batch import Input
 from tokenmill.backends.ops import Model, Ops, T
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
@@ -33,6 +34,10 @@ class ModelSpec(Protocol):
     @property
     def cache_rules(self) -> CacheRules:
         """The same for every shard."""
+
+    @property
+    def inputs(self) -> Sequence[Input]:
+        """What a worker must put into each batch, besides the fields of `ForwardBatch`."""
 
     def check_split(self, num_stages: int, num_ranks: int) -> None:
         """Raise `ConfigError`, with the sizes that work, if the model does not divide so."""

@@ -1,63 +1,68 @@
-"""One worker's share of a model, and what both stacks do with it."""
+"""The text program of one worker's share of a model."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from tokenmill.backends.batch import ForwardBatch
-from tokenmill.backends.ops import Ops, T
-from tokenmill.backends.specs import CachePlace, CacheSpec, NormSpec
-from tokenmill.models.blocks import Attention, BlockSpec, feed_forward
+from tokenmill.backends.batch import HIDDEN_STATES, Axis, ForwardBatch, Input
+from tokenmill.backends.ops import CachePlace, CacheSpec, NormSpec, Ops, T
+from tokenmill.models.blocks import Block, BlockBuilder, Stream
 from tokenmill.models.embedding import Embedding, EmbeddingSpec
-from tokenmill.models.endings import Ending, HeadSpec, PoolerSpec
+from tokenmill.models.heads import HeadSpec, OutputHead, PoolerSpec
+from tokenmill.models.parts import Rotaries
 
 
 @dataclass(frozen=True)
 class StageSpec:
-    width: int
+    inputs: Sequence[Input]
     embedding: EmbeddingSpec | None
-    """Only in the first stage."""
-    blocks: Sequence[BlockSpec]
-    places: Sequence[CachePlace]
+    """Only in the first stage. The others have the input `HIDDEN_STATES`."""
+    blocks: Sequence[Block]
+    residual_scale: float
+    places: Sequence[Sequence[CachePlace]]
+    """For each mixer of each block."""
     caches: Sequence[CacheSpec]
     final_norm: NormSpec | None
-    ending: HeadSpec | PoolerSpec | None
+    head: HeadSpec | PoolerSpec | None
     """Only in the last stage, like the final norm."""
 
 
 class Stage(Generic[T]):
-    """The layers of a stage but its norms, whose places tell a decoder from an encoder."""
-
     def __init__(self, ops: Ops[T], spec: StageSpec) -> None:
-        self.caches = spec.caches
-        self.input_width = 0 if spec.embedding else spec.width
+        self._add, self._residual_scale = ops.add, spec.residual_scale
         # The largest tensors load first, while little else is in memory.
-        self._ending = Ending(ops, spec.ending) if spec.ending else None
+        self._head = head = OutputHead(ops, spec.head) if spec.head else None
         self._embedding = Embedding(ops, spec.embedding) if spec.embedding else None
-        rotaries = list(dict.fromkeys(block.rotary for block in spec.blocks))
-        self._rotaries = [ops.rotary(rotary) if rotary else None for rotary in rotaries]
-        self._rotary_of = [rotaries.index(block.rotary) for block in spec.blocks]
-        self._attentions = [
-            Attention(ops, block, place)
-            for block, place in zip(spec.blocks, spec.places, strict=True)
-        ]
-        self._mlps = [feed_forward(ops, block) for block in spec.blocks]
+        self._rotaries = Rotaries(ops)
+        builder = BlockBuilder(ops, spec.residual_scale, self._rotaries, iter(spec.places), True)
+        # Only the logit rows matter after the last mixer, if the head reads no others.
+        select = head.pool if head and head.selects and len(spec.blocks[-1].mixers) == 1 else None
+        self._layers = []
+        for index, block in enumerate(spec.blocks, 1):
+            if index == len(spec.blocks):
+                builder = dataclasses.replace(builder, select=select)
+            self._layers.append(block.build(builder))
+            builder = dataclasses.replace(builder, is_first=False)
+        self._has_selected = select is not None
+        self._final_norm = builder.input_norm(spec.final_norm) if spec.final_norm else None
 
-    def _start(self, batch: ForwardBatch[T], hidden: T | None) -> tuple[T, list[T | None]]:
-        """The first block's input, and each block's rotary angles."""
-        angles = [None if rotary is None else rotary(batch) for rotary in self._rotaries]
-        x = hidden if self._embedding is None else self._embedding.look_up(batch)
-        assert x is not None
-        return x, [angles[index] for index in self._rotary_of]
+        self._output = "logits" if isinstance(spec.head, HeadSpec) else HIDDEN_STATES
+        self.inputs = spec.inputs
+        self.outputs: Mapping[str, Axis] = {self._output: "logit_row" if head else "token"}
 
-    def _attend(
-        self, index: int, x: T, residual: T, angles: T | None, batch: ForwardBatch[T]
-    ) -> tuple[T, T, T]:
-        """A block's first half: its output, with the residual and adapter slots of those rows."""
-        attention, ending, slots = self._attentions[index], self._ending, batch.token_slots
-        heads = attention.attend(x, angles, batch)
-        # After the last attention, only the rows that the ending reads matter.
-        if index == len(self._attentions) - 1 and ending is not None and ending.selects:
-            heads, residual = ending.pool(heads, batch), ending.pool(residual, batch)
-            slots = batch.logit_slots
-        return attention.project(heads, slots), residual, slots
+    def forward(self, batch: ForwardBatch[T]) -> Mapping[str, T]:
+        step, embedding = self._rotaries.begin(batch), self._embedding
+        x = batch.arrays[HIDDEN_STATES] if embedding is None else embedding.look_up(batch)
+        stream = Stream(x)
+        for layer in self._layers:
+            stream = layer(stream, step)
+        if self._final_norm is not None:
+            x, _ = self._final_norm(stream)
+        elif stream.update is not None:
+            x = self._add(stream.update, stream.residual, self._residual_scale)
+        else:
+            x = stream.residual
+        if self._head is not None:
+            x = self._head.finish(x if self._has_selected else self._head.pool(x, batch), batch)
+        return {self._output: x}

@@ -1,26 +1,28 @@
-"""A stack with its ending, as start-up sees it."""
+"""A stack with its output head, as start-up sees it, and its division into stages and ranks."""
 
-import dataclasses
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import Literal
 
-from tokenmill.backends.ops import Model, Ops, T
-from tokenmill.backends.specs import CachePlace, CacheSpec, ExpertsSpec, Projection
+from tokenmill.backends.batch import HIDDEN_STATES, Input
+from tokenmill.backends.ops import Model, Ops, Projection, T
+from tokenmill.backends.programs import TEXT, Programs
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
-from tokenmill.models import caches, sharding
-from tokenmill.models.decoder import Decoder, DecoderSpec
-from tokenmill.models.encoder import Encoder, EncoderSpec
-from tokenmill.models.endings import HeadSpec, PoolerSpec
-from tokenmill.models.stage import StageSpec
-
-Part = TypeVar("Part")
+from tokenmill.errors import ConfigError
+from tokenmill.models.blocks import Block, PostNormBlock, SequentialBlock
+from tokenmill.models.caches import CacheLayout
+from tokenmill.models.heads import HeadSpec, PoolerSpec
+from tokenmill.models.parts import Mixer
+from tokenmill.models.stack import DecoderSpec, EncoderSpec
+from tokenmill.models.stage import Stage, StageSpec
+from tokenmill.models.weights import count_weights, find_all
 
 _HEAD_SHARE = 0.5
 """A head runs on every generated token but on few of a prompt's, so it counts half."""
+_MOST_RANKS = 256
+"""An error names the sizes that work up to this one."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Transformer:
 
     name: str
     stack: DecoderSpec | EncoderSpec
-    ending: HeadSpec | PoolerSpec
+    head: HeadSpec | PoolerSpec
     context_length: int
     task: Task = "generate"
     pooling: PoolingConfig | None = None
@@ -40,87 +42,92 @@ class Transformer:
 
     @property
     def linear_modules(self) -> Mapping[str, tuple[int, int]]:
-        parts = _find(Projection, (self.stack.blocks, self.ending))
+        parts = find_all(Projection, (self._blocks, self.head))
         # The last part of a fused module ends where the module does.
         return {o.module: (o.rows.stop, o.columns.stop) for part in parts if (o := part.origin)}
 
     @property
     def token_tables(self) -> Mapping[Literal["embedding", "head"], StoredTensor]:
-        if isinstance(self.ending, HeadSpec):
-            return {"embedding": self.stack.embedding.tokens, "head": self.ending.projection.weight}
+        if isinstance(self.head, HeadSpec):
+            return {"embedding": self.stack.embedding.tokens, "head": self.head.projection.weight}
         return {"embedding": self.stack.embedding.tokens}
 
     @property
     def cache_rules(self) -> CacheRules:
         long_after = self.stack.long_after if isinstance(self.stack, DecoderSpec) else None
-        return CacheRules(self._layout[0], self._whole_prompts, long_after)
-
-    def check_split(self, num_stages: int, num_ranks: int) -> None:
-        sharding.check_split(self.name, self.stack.blocks, num_stages, num_ranks)
-
-    def tensors(self, shard: Shard) -> Iterable[StoredTensor]:
-        return {tensor.name: tensor for tensor in _find(StoredTensor, self._stage(shard))}.values()
-
-    def build(self, ops: Ops[T], shard: Shard) -> Model[T]:
-        if isinstance(self.stack, EncoderSpec):
-            return Encoder(ops, self._stage(shard))
-        return Decoder(ops, self._stage(shard), self.stack.residual_scale)
+        return CacheRules(self._layout.windows, self._whole_prompts, long_after)
 
     @property
-    def _whole_prompts(self) -> bool:
-        reads_last = isinstance(self.ending, HeadSpec) or self.ending.pooling == "last"
-        return not (reads_last and all(block.attention.causal for block in self.stack.blocks))
+    def inputs(self) -> Sequence[Input]:
+        return list(dict.fromkeys(given for m in _mixers(self._blocks) for given in m.inputs))
+
+    def check_split(self, num_stages: int, num_ranks: int) -> None:
+        if num_stages > (layers := len(self._blocks)):
+            raise ConfigError(
+                f"pipeline_parallel_size is {num_stages}, but {self.name} has {layers} layers; "
+                f"the sizes that work are 1 to {layers}"
+            )
+        parts = [part for block in self._blocks for part in block.parts.values()]
+
+        def obstacle(size: int) -> str | None:
+            return next(filter(None, (part.indivisible(size) for part in parts)), None)
+
+        if what := obstacle(num_ranks):
+            sizes = (str(size) for size in range(1, _MOST_RANKS + 1) if not obstacle(size))
+            raise ConfigError(
+                f"tensor_parallel_size is {num_ranks}, which does not divide {what} of "
+                f"{self.name}; the sizes that work are {', '.join(sizes)}"
+            )
+
+    def tensors(self, shard: Shard) -> Iterable[StoredTensor]:
+        return {t.name: t for t in find_all(StoredTensor, self._stage(shard))}.values()
+
+    def build(self, ops: Ops[T], shard: Shard) -> Model[T]:
+        stage = self._stage(shard)
+        return Programs(stage.caches, {TEXT: Stage(ops, stage)})
 
     @cached_property
-    def _layout(self) -> tuple[tuple[int | None, ...], list[CachePlace]]:
-        windows = [block.attention.window for block in self.stack.blocks]
-        if self._whole_prompts:  # No later step reads the cache, so each layer overwrites it.
-            return (None,), [CachePlace(0) for _ in windows]
-        return caches.lay_out(windows, self.context_length)
+    def _blocks(self) -> Sequence[Block]:
+        kind = PostNormBlock if isinstance(self.stack, EncoderSpec) else SequentialBlock
+        return [b if isinstance(b, Block) else b.as_block(kind) for b in self.stack.blocks]
+
+    @cached_property
+    def _whole_prompts(self) -> bool:
+        reads_last = isinstance(self.head, HeadSpec) or self.head.pooling == "last"
+        caches = [mixer.cache for mixer in _mixers(self._blocks)]
+        return not (reads_last and all(cache.reusable for cache in caches if cache))
+
+    @cached_property
+    def _layout(self) -> CacheLayout:
+        needs = [mixer.cache for mixer in _mixers(self._blocks)]
+        return CacheLayout.of(needs, self.context_length, is_scratch=self._whole_prompts)
 
     def _stage(self, shard: Shard) -> StageSpec:
-        stack, last = self.stack, shard.is_last_stage
-        layers = sharding.stage_layers(len(stack.blocks), self._ending_cost(shard), shard)
-        blocks = [sharding.rank_block(stack.blocks[index], shard) for index in layers]
-        numbers: dict[tuple[int, CacheSpec], int] = {}
-        places = []
-        for index, block in zip(layers, blocks, strict=True):
-            place, attention = self._layout[1][index], block.attention
-            key = place.cache, CacheSpec(attention.num_kv_heads, attention.head_dim)
-            places.append(CachePlace(numbers.setdefault(key, len(numbers)), place.group))
+        stack, blocks = self.stack, [block.shard(shard) for block in self._blocks]
+        start, stop = (self._first_layer(shard, stage) for stage in (shard.stage, shard.stage + 1))
+        mixers = range(len(_mixers(blocks[:start])), len(_mixers(blocks[:stop])))
+        caches, places = self._layout.for_shard([m.cache for m in _mixers(blocks)], mixers)
+        hidden = Input(HIDDEN_STATES, "token", stack.embedding.tokens.shape[1])
+        decoder = stack if isinstance(stack, DecoderSpec) else None
         return StageSpec(
-            width=stack.embedding.tokens.shape[1],
+            inputs=[*self.inputs, hidden] if shard.stage else self.inputs,
             embedding=None if shard.stage else stack.embedding,
-            blocks=blocks,
+            blocks=blocks[start:stop],
+            residual_scale=decoder.residual_scale if decoder else 1.0,
             places=places,
-            caches=[spec for _, spec in numbers],
-            final_norm=stack.final_norm if last and isinstance(stack, DecoderSpec) else None,
-            ending=self.ending if last else None,
+            caches=caches,
+            final_norm=decoder.final_norm if decoder and shard.is_last_stage else None,
+            head=self.head if shard.is_last_stage else None,
         )
 
-    def _ending_cost(self, shard: Shard) -> float:
-        """The work of the ending, which every rank does whole, in units of a rank's block."""
-        block = self.stack.blocks[0]
-        mlp = (
-            block.mlp.experts[: block.mlp.top_k]
-            if isinstance(block.mlp, ExpertsSpec)
-            else block.mlp
-        )
-        per_block = _count_weights((block.qkv, block.output, mlp)) / shard.num_ranks
-        return _HEAD_SHARE * _count_weights(self.ending) / per_block
+    def _first_layer(self, shard: Shard, stage: int) -> int:
+        """Stages take equal work, and a layer at least. Every rank computes the whole head."""
+        layers, parts = len(self._blocks), self._blocks[0].parts.values()
+        per_layer = sum(part.num_active_weights for part in parts) / shard.num_ranks
+        head_layers = _HEAD_SHARE * count_weights(self.head) / per_layer
+        even = round(stage * (layers + head_layers) / shard.num_stages)
+        return min(even, layers - (shard.num_stages - stage))
 
 
-def _count_weights(spec: object) -> int:
-    return sum(math.prod(tensor.shape) for tensor in _find(StoredTensor, spec))
-
-
-def _find(kind: type[Part], spec: object) -> Iterator[Part]:
-    """Every `kind` within nested specs."""
-    if isinstance(spec, kind):
-        yield spec
-    elif dataclasses.is_dataclass(spec):
-        for field in dataclasses.fields(spec):
-            yield from _find(kind, getattr(spec, field.name))
-    elif isinstance(spec, Sequence) and not isinstance(spec, str | range):
-        for part in spec:
-            yield from _find(kind, part)
+def _mixers(blocks: Sequence[Block]) -> list[Mixer]:
+    return [mixer for block in blocks for mixer in block.mixers]

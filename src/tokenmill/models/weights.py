@@ -1,11 +1,17 @@
-"""Looks tensors up by name and checks their shapes."""
+"""Looks tensors up by name and checks their shapes, and derives projections from others."""
 
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from tokenmill.backends.specs import NormSpec, Origin, Projection
+from tokenmill.backends.ops import NormSpec, Origin, Projection
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
 from tokenmill.errors import CheckpointError
+
+_Kind = TypeVar("_Kind")
 
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
@@ -104,24 +110,56 @@ class Weights:
 def output_part(projection: Projection, span: range) -> Projection:
     """Some of a projection's outputs."""
     weight, bias, origin = projection.weight, projection.bias, projection.origin
-    return Projection(
-        views.rows(weight, span),
-        bias and views.rows(bias, span),
-        origin and replace(origin, rows=origin.rows[span.start : span.stop]),
-    )
+    if origin is not None:
+        order = origin.row_order and origin.row_order[span.start : span.stop]
+        origin = replace(origin, rows=origin.rows[span.start : span.stop], row_order=order)
+    bias = bias and views.rows(bias, span)
+    return replace(projection, weight=views.rows(weight, span), bias=bias, origin=origin)
 
 
 def input_part(projection: Projection, span: range) -> Projection:
     """One term of a projection's sum over its inputs. The first term has the bias."""
     weight, bias, origin = projection.weight, projection.bias, projection.origin
-    return Projection(
-        views.columns(weight, span),
-        None if span.start else bias,
-        origin and replace(origin, columns=origin.columns[span.start : span.stop]),
+    return replace(
+        projection,
+        weight=views.columns(weight, span),
+        bias=None if span.start else bias,
+        origin=origin and replace(origin, columns=origin.columns[span.start : span.stop]),
     )
+
+
+def permute_outputs(projection: Projection, order: Sequence[int]) -> Projection:
+    """Output `i` of the result is output `order[i]`, for adapters too."""
+    weight, bias, origin = projection.weight, projection.bias, projection.origin
+    if origin is not None:
+        rows = origin.row_order or origin.rows
+        origin = replace(origin, row_order=tuple(rows[index] for index in order))
+    bias = bias and views.permuted_rows(bias, order)
+    return replace(projection, weight=views.permuted_rows(weight, order), bias=bias, origin=origin)
+
+
+def sensitive(projection: Projection) -> Projection:
+    """Marks a projection that should keep more bits than others when it is quantized."""
+    return replace(projection, role="sensitive")
 
 
 def split(fused: Projection, *widths: int) -> list[Projection]:
     """The projections that one module holds side by side."""
     starts = [sum(widths[:index]) for index in range(len(widths))]
     return [output_part(fused, range(at, at + n)) for at, n in zip(starts, widths, strict=True)]
+
+
+def find_all(kind: type[_Kind], spec: object) -> Iterator[_Kind]:
+    """Every `kind` within nested specs."""
+    if isinstance(spec, kind):
+        yield spec
+    elif dataclasses.is_dataclass(spec) and not isinstance(spec, Origin):
+        for field in dataclasses.fields(spec):
+            yield from find_all(kind, getattr(spec, field.name))
+    elif isinstance(spec, Sequence) and not isinstance(spec, str | range):
+        for part in spec:
+            yield from find_all(kind, part)
+
+
+def count_weights(spec: object) -> int:
+    return sum(math.prod(tensor.shape) for tensor in find_all(StoredTensor, spec))

@@ -1,1 +1,1 @@
-"""Who computes which positions in each step, and in which cache blocks. Integers only."""
+"""Who computes which positions in each step, and in which cache blocks."""

@@ -8,9 +8,9 @@ from hashlib import blake2b
 from tokenmill.messages.transfer import BlockHash, BlockId
 
 
-def root_hash(salt: str, adapter: bytes = b"", is_long: bool = False) -> BlockHash:
+def root_hash(salt: str, adapter: bytes = b"", uses_long_rope: bool = False) -> BlockHash:
     """The parent of a sequence's first block. `person` keeps a salt from posing as a block."""
-    data = bytes([is_long, len(adapter)]) + adapter + salt.encode(errors="surrogatepass")
+    data = bytes([uses_long_rope, len(adapter)]) + adapter + salt.encode(errors="surrogatepass")
     return BlockHash(blake2b(data, digest_size=32, person=b"salt").digest())
 
 
@@ -45,7 +45,7 @@ class BlockPool:
         self._block_of: dict[BlockHash, BlockId] = {}
         self._hash_of: dict[BlockId, BlockHash] = {}
         # The latest computed block after each prefix, with its tokens; and the inverse.
-        self._sequel_of: dict[BlockHash, tuple[BlockId, Sequence[int]]] = {}
+        self._child_of: dict[BlockHash, tuple[BlockId, Sequence[int]]] = {}
         self._parent_of: dict[BlockId, BlockHash] = {}
 
     @property
@@ -65,11 +65,13 @@ class BlockPool:
             found.append(block)
         return found
 
-    def find_sequel(self, parent: BlockHash, tokens: Sequence[int]) -> tuple[BlockId, int] | None:
+    def find_partial_hit(
+        self, parent: BlockHash, tokens: Sequence[int]
+    ) -> tuple[BlockId, int] | None:
         """A computed block after `parent`, and how many of `tokens` it begins with, if any."""
-        if parent not in self._sequel_of:
+        if parent not in self._child_of:
             return None
-        block, held = self._sequel_of[parent]
+        block, held = self._child_of[parent]
         count = 0
         while count < min(len(held), len(tokens)) and held[count] == tokens[count]:
             count += 1
@@ -105,12 +107,12 @@ class BlockPool:
         self._hash_of[block] = block_hash
 
     def mark_computed(self, block: BlockId, parent: BlockHash, tokens: Sequence[int]) -> None:
-        """Offer a published block to `find_sequel`, once the step that fills it has run."""
+        """Offer a published block to `find_partial_hit`, once the step that fills it has run."""
         if block not in self._hash_of:
             return
-        if parent in self._sequel_of:
-            del self._parent_of[self._sequel_of[parent][0]]
-        self._sequel_of[parent] = block, tokens
+        if parent in self._child_of:
+            del self._parent_of[self._child_of[parent][0]]
+        self._child_of[parent] = block, tokens
         self._parent_of[block] = parent
 
     def release(self, table: Sequence[BlockId]) -> None:
@@ -124,7 +126,19 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
+    def forget_all(self) -> None:
+        """Make no block findable. Those that are held stay with their holders."""
+        self._blank += self._evictable
+        for index in (
+            self._evictable,
+            self._block_of,
+            self._hash_of,
+            self._child_of,
+            self._parent_of,
+        ):
+            index.clear()
+
     def _forget(self, block: BlockId) -> None:
         del self._block_of[self._hash_of.pop(block)]
         if block in self._parent_of:
-            del self._sequel_of[self._parent_of.pop(block)]
+            del self._child_of[self._parent_of.pop(block)]

@@ -70,11 +70,11 @@ class PagedCache:
         # Where the common prefix ends within a block, that is copied since it cannot be shared.
         parent = state.parent_hash(count, size)
         tokens = state.tokens[run.cursor : min(run.cursor + size, self.reusable(state))]
-        found = (self.pool.find_sequel(in_group(parent, g), tokens) for g in range(len(hits)))
-        sequels = [sequel for sequel in found if sequel]
-        if len(sequels) == len(hits):
-            self._copies += map(BlockCopy, (source for source, _ in sequels), targets)
-            run.cursor += min(length for _, length in sequels)
+        found = (self.pool.find_partial_hit(in_group(parent, g), tokens) for g in range(len(hits)))
+        partial_hits = [hit for hit in found if hit]
+        if len(partial_hits) == len(hits):
+            self._copies += map(BlockCopy, (source for source, _ in partial_hits), targets)
+            run.cursor += min(length for _, length in partial_hits)
         return run
 
     def slide(self, run: Run) -> None:
@@ -102,7 +102,7 @@ class PagedCache:
         """Offer the blocks that are full of verified tokens once the latest span has run."""
         size, first = self._size, run.num_published
         run.num_published = stop = min(run.cursor, len(state.tokens)) // size
-        if not self._caches_prefixes:
+        if not (self._caches_prefixes and run.publishes):
             return []
         published = []
         parent = state.parent_hash(first, size)

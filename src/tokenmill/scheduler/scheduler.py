@@ -4,10 +4,10 @@ A prompt is a long span, or several; a decode is a span of one, and one more for
 prefix cache hit moves the cursor on; a preemption gives the blocks back and sends the request to
 wait again.
 
-Running requests come first, in order of rank, and each gets at least one position in every step.
-When blocks run out, the last in rank is preempted. Waiting requests are admitted, also by rank,
-into what is left. An urgent one goes to the front of the line but displaces nobody: as in vLLM,
-work is thrown away only when memory forces it.
+Running requests come first, in the order of the queue. Each gets at least one position in every
+step, unless it must wait for a plan in flight. When blocks run out, the last is preempted. Waiting
+requests are admitted, in the same order, into what is left. An urgent one goes to the front of the
+queue but displaces nobody: as in vLLM, work is thrown away only when memory forces it.
 """
 
 import bisect
@@ -24,7 +24,7 @@ from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats,
 from tokenmill.messages.step import Admission, Span, StepPlan, StepResult
 from tokenmill.scheduler.cache import PagedCache, held_blocks
 from tokenmill.scheduler.slots import AdapterSlots
-from tokenmill.scheduler.state import Rank, RequestState, Run
+from tokenmill.scheduler.state import QueueKey, RequestState, Run
 from tokenmill.scheduler.transfers import Transfers
 from tokenmill.scheduler.waiting import WaitingQueue
 
@@ -73,7 +73,7 @@ class Scheduler:
         self._states: dict[RequestId, RequestState] = {}
         self._waiting = WaitingQueue()
         self._running: list[RequestState] = []
-        """By rank."""
+        """By queue key."""
         self._runs: dict[RequestId, Run] = {}
         self._in_flight: deque[list[Run]] = deque()
         self._releases: list[RequestId] = []
@@ -116,11 +116,11 @@ class Scheduler:
             raise InvalidRequestError("adapters need enable_lora=True", "lora_request")
         state = RequestState(
             request,
-            Rank(request.priority if config.policy == "priority" else 0, next(self._arrivals)),
+            QueueKey(request.priority if config.policy == "priority" else 0, next(self._arrivals)),
             # Cuts only the last token of a prompt with no reply, whose logits nobody reads.
             tokens=list(prompt if config.pools else prompt[: longest - 1]),
             is_steered=is_constrained or request.sampling.penalizes,
-            is_long=len(prompt) > self._long_after,
+            uses_long_rope=len(prompt) > self._long_after,
         )
         self._states[request.id] = state
         self._waiting.push(state)
@@ -134,6 +134,14 @@ class Scheduler:
             self._waiting.remove(state)
         elif self._transfers:
             self._transfers.forget(request_id)
+
+    def reset_prefix_cache(self, recompute_running: bool) -> None:
+        """No plan may be in flight."""
+        while recompute_running and self._running:
+            self._preempt(self._running[-1])
+        for run in self._runs.values():
+            run.publishes = False
+        self._cache.pool.forget_all()
 
     def schedule(self) -> StepPlan | None:
         """The next plan. None if a plan in flight must be committed first."""
@@ -191,9 +199,9 @@ class Scheduler:
                 self._release(state)
                 if self._transfers and self._transfers.holds_back(output):
                     continue
-            elif len(state.tokens) > self._long_after and not state.is_long:
+            elif len(state.tokens) > self._long_after and not state.uses_long_rope:
                 self._release(state)
-                state.become_long()
+                state.switch_to_long_rope()
                 self._waiting.push(state)
             outputs.append(output)
         if result.kv_connector_output and self._transfers:
@@ -261,7 +269,7 @@ class Scheduler:
             len(run.drafts),
             min(step.tokens, step.logit_rows) - spare - min(len(self._waiting), seats) - 1,
             len(request.prompt) + request.max_tokens - length - 1,
-            len(run.drafts) if state.is_long else self._long_after - length,
+            len(run.drafts) if state.uses_long_rope else self._long_after - length,
         )
         if length + count > run.room:
             lacking = self._cache.count_lacking(state, run, length + count)
@@ -292,7 +300,7 @@ class Scheduler:
             return True
 
         run = self._runs[request.id] = cache.start(state, hits)
-        bisect.insort(self._running, state, key=_rank)
+        bisect.insort(self._running, state, key=_queue_key)
         if state.scheduled_at is None:
             state.scheduled_at, state.num_cached_tokens = time.monotonic(), run.cursor
             if config.enable_prefix_caching:
@@ -301,7 +309,7 @@ class Scheduler:
         if slot is not None:
             request = dataclasses.replace(request, adapter=None)
         reply = tuple(state.tokens[len(request.prompt) :])
-        step.admissions.append(Admission(request, reply, slot, state.is_long))
+        step.admissions.append(Admission(request, reply, slot, state.uses_long_rope))
         self._grant(state, run, step, spare=0)
         return True
 
@@ -310,20 +318,23 @@ class Scheduler:
         self._cache.slide(run)
         while self._cache.count_lacking(state, run, end) > self._cache.pool.num_free:
             victim = self._running[-1]
-            self._release(victim)
-            self._waiting.push(victim)
-            self._totals["preemptions"] += 1
+            self._preempt(victim)
             if victim is state:
                 return False
         return True
 
+    def _preempt(self, state: RequestState) -> None:
+        self._release(state)
+        self._waiting.push(state)
+        self._totals["preemptions"] += 1
+
     def _release(self, state: RequestState) -> None:
         """Take a running request out of the batch. What it has in flight will be ignored."""
-        del self._running[bisect.bisect_left(self._running, state.rank, key=_rank)]
+        del self._running[bisect.bisect_left(self._running, state.queue_key, key=_queue_key)]
         self._cache.release(self._runs.pop(state.request.id).tables)
         self._slots.release(state.request.adapter)
         self._releases.append(state.request.id)
 
 
-def _rank(state: RequestState) -> Rank:
-    return state.rank
+def _queue_key(state: RequestState) -> QueueKey:
+    return state.queue_key

@@ -10,7 +10,7 @@ from tokenmill.messages.transfer import BlockHash, BlockId
 from tokenmill.scheduler.blocks import child_hash, root_hash
 
 
-class Rank(NamedTuple):
+class QueueKey(NamedTuple):
     """A request's place in line, lowest first. No two are equal."""
 
     priority: int
@@ -46,17 +46,19 @@ class Run:
     num_awaited: int = 0
     """Spans in flight that sample."""
     drafts: tuple[int, ...] = ()
+    publishes: bool = True
+    """False once the prefix cache has been reset, since its later blocks build on older ones."""
 
 
 @dataclass(slots=True, eq=False)
 class RequestState:
     request: EngineRequest
-    rank: Rank
+    queue_key: QueueKey
     tokens: list[int]
     """The prompt, then the reply so far."""
     is_steered: bool = False
-    """Whether a draw cannot be planned until the token before it is known."""
-    is_long: bool = False
+    """Whether sampling needs the previous token on the host, for a penalty or a grammar."""
+    uses_long_rope: bool = False
     was_looked_up: bool = False
     """Whether the connector has been asked for its prompt."""
     num_cached_tokens: int = 0
@@ -72,9 +74,9 @@ class RequestState:
             return range(0)
         return range(len(self._prompt_scores), len(request.prompt) - 1)
 
-    def become_long(self) -> None:
+    def switch_to_long_rope(self) -> None:
         """Every position now has other keys, so none of its blocks can be reused."""
-        self.is_long = True
+        self.uses_long_rope = True
         self._hashes.clear()
 
     def block_hashes(self, first: int, stop: int, block_size: int) -> Iterator[BlockHash]:
@@ -92,7 +94,9 @@ class RequestState:
         if index:
             return next(self.block_hashes(index - 1, index, block_size))
         adapter = self.request.adapter
-        return root_hash(self.request.cache_salt, adapter.digest if adapter else b"", self.is_long)
+        return root_hash(
+            self.request.cache_salt, adapter.digest if adapter else b"", self.uses_long_rope
+        )
 
     def record(self, span: Span, result: SpanResult) -> EngineOutput | None:
         """Take in the result of a span. None if it yields nothing yet."""

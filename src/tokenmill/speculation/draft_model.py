@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tokenmill.config.sections import BLOCK_SIZE, StepLimits
+from tokenmill.messages.control import Control, Reset
 from tokenmill.messages.request import EngineRequest, RequestId, Sampling
 from tokenmill.messages.step import Admission, Span, StepPlan, StepResult
 from tokenmill.messages.transfer import BlockId
@@ -29,7 +30,7 @@ _KEPT_UP = 2
 class DraftWorker(Protocol):
     def execute(self, plan: StepPlan) -> StepResult: ...
 
-    def reset(self) -> None: ...
+    def control(self, message: Control) -> None: ...
 
     def close(self) -> None: ...
 
@@ -38,7 +39,7 @@ class DraftWorker(Protocol):
 class _Sequence:
     num_sent: int
     """How many verified tokens the worker knows of."""
-    is_long: bool
+    uses_long_rope: bool
     num_verified: int = 0
     """How many of them are in the cache."""
     guessed: list[int] = field(default_factory=list)
@@ -104,7 +105,7 @@ class DraftModelProposer:
         self._released.clear()
         self._free_blocks.clear()
         self._num_touched = 0
-        self._worker.reset()
+        self._worker.control(Reset())
 
     def close(self) -> None:
         self._worker.close()
@@ -126,18 +127,20 @@ class DraftModelProposer:
         request, tokens = context.request, context.tokens
         drafts = [guess.token for guess in context.guesses]
         length = len(tokens) + len(drafts)
-        is_long = len(tokens) > self._long_after
+        uses_long_rope = len(tokens) > self._long_after
         sequence = self._sequences.get(request.id)
-        if sequence is None or sequence.is_long != is_long:
+        if sequence is None or sequence.uses_long_rope != uses_long_rope:
             self.release(request.id)
-            sequence = _Sequence(len(tokens), is_long)
+            sequence = _Sequence(len(tokens), uses_long_rope)
         new_blocks = self._grow(sequence, length)
         if new_blocks is None:
             return None
         if request.id not in self._sequences:
             self._sequences[request.id] = sequence
             own = dataclasses.replace(request, logprobs=0, prompt_logprobs=None)
-            admissions.append(Admission(own, tuple(tokens[len(request.prompt) :]), None, is_long))
+            admissions.append(
+                Admission(own, tuple(tokens[len(request.prompt) :]), None, uses_long_rope)
+            )
 
         start = sequence.num_verified
         wanted = tokens[start : start + len(sequence.guessed)] + drafts

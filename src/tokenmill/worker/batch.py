@@ -1,11 +1,11 @@
 """Flattens a step's spans into the arrays that a backend takes."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from tokenmill.backends.batch import NONE, Draws, ForwardBatch, Ints
+from tokenmill.backends.batch import NONE, USES_LONG_ROPE, ForwardBatch, Input, Ints, SamplingBatch
 from tokenmill.backends.noise import noise_key
 from tokenmill.messages.step import Span, TokenMask
 from tokenmill.worker.edits import LogitEdits
@@ -13,19 +13,25 @@ from tokenmill.worker.table import Entry
 
 _NO_MASKS = np.zeros((0, 0), np.uint32)
 _COLDEST = 1e-30
-"""A temperature below this would not survive as a float32, and draws the same as this one."""
+"""A temperature below this would not survive as a float32, and samples as this one does."""
+
+_INPUTS: Mapping[Input, Callable[[Entry, Span], Iterable[int]]] = {
+    USES_LONG_ROPE: lambda entry, span: [entry.uses_long_rope] * (span.end - span.start),
+}
+"""For each input that a model may declare, a span's share of it."""
 
 
 class BatchBuilder:
-    """Rows of logits come in the order of the spans, a span's scored rows before its drawn ones."""
+    """Logit rows come in the order of the spans, a span's scored rows before its sampled ones."""
 
-    def __init__(self, pending_token: Callable[[int], int]) -> None:
-        """`pending_token` gives the id that stands for what a row of the previous run drew."""
+    def __init__(self, inputs: Sequence[Input], pending_token: Callable[[int], int]) -> None:
+        """`pending_token` gives the id that stands for what a row of the previous run sampled."""
         self._pending_token = pending_token
+        self._declared: dict[Input, list[int]] = {given: [] for given in inputs}
         self._token_ids: list[int] = []
         self._positions: list[int] = []
         self._token_types: list[int] = []
-        self._token_slots: list[int] = []
+        self._lora_slots: list[int] = []
         self._span_offsets = [0]
         self._span_tables: list[int] = []
         self._ints: list[tuple[int, int, int, int, int]] = []
@@ -39,26 +45,28 @@ class BatchBuilder:
         self._masks: list[TokenMask] = []
 
     def add(self, entry: Entry, span: Span, masks: Sequence[TokenMask] | None) -> range:
-        """Append a span, and return its rows that draw."""
+        """Append a span, and return its rows that sample."""
         start, end, tokens = span.start, span.end, entry.tokens
         index_of_position = len(self._token_ids) - start
         self._token_ids += tokens[start:end]
         if span.drafts:
             self._token_ids += span.drafts[max(0, start - len(tokens)) :]
         elif end > len(tokens):
-            self._token_ids.append(self._pending_token(entry.drawn_row))
+            self._token_ids.append(self._pending_token(entry.sampler_row))
         self._positions += range(start, end)
         if (second_text := entry.request.second_text) is None:
-            self._token_types += [entry.is_long] * (end - start)
+            self._token_types += [0] * (end - start)
         else:
             self._token_types += (position >= second_text for position in range(start, end))
-        self._token_slots += [entry.slot] * (end - start)
+        self._lora_slots += [entry.slot] * (end - start)
+        for given, values in self._declared.items():
+            values += _INPUTS[given](entry, span)
         self._span_offsets.append(len(self._token_ids))
         self._span_tables.append(entry.row)
         for position in span.scored:
             self._score(index_of_position + position, entry, tokens[position + 1])
 
-        entry.drawn_row = first_row = len(self._ints)
+        entry.sampler_row = first_row = len(self._ints)
         if span.samples:
             first = max(start, end - 1 - len(span.drafts))
             for count, position in enumerate(range(first, first + len(masks) if masks else end)):
@@ -66,25 +74,26 @@ class BatchBuilder:
                 if span.drafts and edits.penalizes:
                     edits = edits.after(span.drafts[: position + 1 - len(tokens)])
                 mask = masks[count] if masks else None
-                self._draw(index_of_position + position, entry, position + 1, edits, mask)
+                self._sample(index_of_position + position, entry, position + 1, edits, mask)
         return range(first_row, len(self._ints))
 
-    def build(self, block_tables: Ints) -> tuple[ForwardBatch[Ints], Draws]:
+    def build(self, block_tables: Ints) -> tuple[ForwardBatch[Ints], SamplingBatch]:
         ints = np.array(self._ints, np.int32).reshape(-1, 5).T.copy()
         floats = np.array(self._floats, np.float32).reshape(-1, 3).T.copy()
-        slots = np.array(self._token_slots, np.int32)
+        slots = np.array(self._lora_slots, np.int32)
         batch = ForwardBatch(
             token_ids=np.array(self._token_ids, np.int32),
             positions=np.array(self._positions, np.int32),
             token_types=np.array(self._token_types, np.int32),
-            token_slots=slots,
+            lora_slots=slots,
             span_offsets=np.array(self._span_offsets, np.int32),
             span_tables=np.array(self._span_tables, np.int32),
             block_tables=block_tables,
             logit_rows=ints[0],
             logit_slots=slots[ints[0]],
+            **{given.name: np.array(rows, np.int32) for given, rows in self._declared.items()},
         )
-        draws = Draws(
+        sampling = SamplingBatch(
             targets=ints[1],
             num_top=ints[2],
             top_ks=ints[3],
@@ -98,7 +107,7 @@ class BatchBuilder:
             edit_values=np.array(self._edit_values, np.float32).reshape(-1, 2),
             masks=np.stack(self._masks) if self._masks else _NO_MASKS,
         )
-        return batch, draws
+        return batch, sampling
 
     def _score(self, index: int, entry: Entry, target: int) -> None:
         self._ints.append((index, target, entry.request.prompt_logprobs or 0, 0, NONE))
@@ -106,7 +115,7 @@ class BatchBuilder:
         self._noise_keys.append(0)
         self._edit_offsets.append(len(self._edit_tokens))
 
-    def _draw(
+    def _sample(
         self, index: int, entry: Entry, position: int, edits: LogitEdits, mask: TokenMask | None
     ) -> None:
         sampling, logprobs = entry.request.sampling, entry.request.logprobs

@@ -47,7 +47,7 @@ class LogitEdits:
         return other
 
     def append_to(self, tokens: "array[int]", values: "array[float]", position: int) -> None:
-        """Add the edits for drawing the token at `position`, in the form of `Draws`."""
+        """Add the edits for drawing the token at `position`, in the form of `SamplingBatch`."""
         tokens.extend(self._tokens)
         values.extend(self._values)
         if position - len(self._request.prompt) < self._request.min_tokens:

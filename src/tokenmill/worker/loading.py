@@ -1,40 +1,39 @@
 """Loads one worker's share of a model, and then gives it a cache."""
 
 import dataclasses
-import hashlib
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.backends.backend import Backend, Runner
+from tokenmill.backends.backend import Backend, Runner, policy_of
+from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
+from tokenmill.backends.ops import Model, Ops, T
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import Checkpoint
-from tokenmill.config.args import Dtype, EngineArgs
-from tokenmill.config.compilation import CompilationMode, read_compilation
-from tokenmill.config.sections import AdapterLimits, BackendConfig, Shard, StepLimits
-from tokenmill.config.speculation import DraftModelConfig, NgramConfig, read_speculation
-from tokenmill.config.transfer import read_transfer
+from tokenmill.config.numerics import Numerics
+from tokenmill.config.sections import AdapterLimits, Shard, StepLimits, WorkerConfig
+from tokenmill.config.speculation import DraftModelConfig, NgramConfig
 from tokenmill.connectors.interface import WorkerConnector
+from tokenmill.errors import ConfigError
 from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import ModelSpec
 from tokenmill.speculation.draft_model import DraftModelProposer
 from tokenmill.speculation.ngram import NgramProposer
 from tokenmill.speculation.speculator import Speculator
-from tokenmill.version import __version__
 from tokenmill.worker.memory import check_weights_fit, count_blocks
 from tokenmill.worker.table import RequestTable
 from tokenmill.worker.worker import Worker, Yield
 
-_DTYPE_ALIASES: dict[Dtype, Dtype] = {"half": "float16", "float": "float32"}
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class WorkerJob:
     """Everything that a process needs to become a worker."""
 
-    args: EngineArgs
+    config: WorkerConfig
     shard: Shard
-    num_threads: int
-    device_index: int = 0
     num_sharers: int = 1
     """The workers that take their caches from the same memory, this one included."""
 
@@ -42,7 +41,8 @@ class WorkerJob:
 @dataclass(frozen=True)
 class WorkerReport:
     num_threads: int
-    arithmetic: str
+    kernels: str
+    """Its `Backend.arithmetic`."""
     overlaps: bool
     block_bytes: int
     max_blocks: int
@@ -68,7 +68,7 @@ class _Draft:
     def start(self, target: StepLimits, target_blocks: int) -> Speculator:
         limits = self.limits(target)
         num_blocks = max(1, int(target_blocks * self.blocks_per_target_block(target)))
-        worker = Worker(self.backend.start(limits, num_blocks), _table(limits))
+        worker = Worker(self.backend.start(limits, num_blocks), _table(limits), self.spec.inputs)
         proposer = DraftModelProposer(worker, limits, num_blocks, self.spec.cache_rules.long_after)
         return Speculator(proposer, self.max_drafts)
 
@@ -78,22 +78,29 @@ class LoadedWorker:
     job: WorkerJob
     checkpoint: Checkpoint
     backend: Backend
+    inputs: Sequence[Input]
     yields: Yield
     drafts: _Draft | NgramConfig | None
 
     def measure(self, limits: StepLimits) -> WorkerReport:
-        job, backend, drafts = self.job, self.backend, self.drafts
+        config, backend, drafts = self.job.config, self.backend, self.drafts
         block_bytes, spare = backend.block_bytes, backend.spare_memory(limits)
         if isinstance(drafts, _Draft):
             block_bytes += int(drafts.backend.block_bytes * drafts.blocks_per_target_block(limits))
             spare = min(spare, drafts.backend.spare_memory(drafts.limits(limits)))
-        max_blocks = count_blocks(job.args, limits, block_bytes, spare // job.num_sharers)
+        policy = policy_of(find_platform(config.device, config.backend_name))
+        spare //= self.job.num_sharers
+        max_blocks = count_blocks(config.kv_cache_bytes, policy, limits, block_bytes, spare)
         return WorkerReport(
-            job.num_threads, backend.arithmetic, backend.overlaps, block_bytes, max_blocks
+            config.backend.num_threads,
+            backend.arithmetic,
+            backend.overlaps,
+            block_bytes,
+            max_blocks,
         )
 
-    def start(self, limits: StepLimits, num_blocks: int, crew: tuple[str, ...] = ()) -> Worker:
-        """`crew` has the arithmetic of the replica's workers, whose outputs this one takes in."""
+    def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Worker:
+        """`numerics` are the whole replica's, since this worker takes in the others' outputs."""
         runner = self.backend.start(limits, num_blocks)
         speculator = None
         if isinstance(self.drafts, _Draft):
@@ -103,74 +110,73 @@ class LoadedWorker:
         return Worker(
             runner,
             _table(limits),
+            self.inputs,
             self.yields,
             overlaps=self.backend.overlaps,
             speculator=speculator,
-            connector=self._connect(runner, crew),
+            connector=self._connect(runner, numerics),
         )
 
-    def _connect(self, runner: Runner, crew: tuple[str, ...]) -> WorkerConnector | None:
-        args, backend = self.job.args, self.backend
-        if args.kv_transfer_config is None:
+    def _connect(self, runner: Runner, numerics: Numerics) -> WorkerConnector | None:
+        transfer, shard, size = self.job.config.transfer, self.job.shard, self.backend.block_bytes
+        if transfer is None:
             return None
         from tokenmill.connectors.registry import make_connector
 
-        compiled = read_compilation(args.compilation_config).chosen_mode(CompilationMode.NONE)
-        deciders = (
-            __version__,
-            self.checkpoint.digest(),
-            (args.load_format, args.dtype, args.quantization, args.deterministic),
-            backend.block_bytes,
-            0 if args.enforce_eager else int(compiled),
-            (self.job.shard, crew or (backend.arithmetic,)),
-        )
-        namespace = hashlib.sha256(repr(deciders).encode()).digest()
-        connector = make_connector(read_transfer(args.kv_transfer_config))
-        return connector.worker_side(runner, backend.block_bytes, namespace)
+        namespace = numerics.cache_key(self.checkpoint.digest(), shard.stage, shard.rank, size)
+        return make_connector(transfer).worker_side(runner, size, namespace)
 
 
 def load_worker(
     job: WorkerJob, group: Group, checkpoint: Checkpoint, spec: ModelSpec
 ) -> LoadedWorker:
-    args, shard = job.args, job.shard
-    backend = _load(job, checkpoint.name, spec, group)
+    config, shard = job.config, job.shard
+    backend = _load(config, shard, checkpoint.name, spec, group)
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
-    speculation = read_speculation(args.speculative_config)
-    if not shard.is_last_stage or shard.rank:
-        speculation = None
+    speculation = config.speculation if shard.is_last_stage and not shard.rank else None
     drafts = (
-        _load_draft(job, speculation) if isinstance(speculation, DraftModelConfig) else speculation
+        _load_draft(config, speculation)
+        if isinstance(speculation, DraftModelConfig)
+        else speculation
     )
     return LoadedWorker(
-        job, checkpoint, backend, yields if shard.is_last_stage else "hidden", drafts
+        job, checkpoint, backend, spec.inputs, yields if shard.is_last_stage else "hidden", drafts
     )
 
 
-def _load_draft(job: WorkerJob, config: DraftModelConfig) -> _Draft:
+def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
     """It is never split, and has no adapters."""
-    checkpoint = open_supported(config.model, config.revision, job.args.load_format)
+    checkpoint = open_supported(draft.model, draft.revision, target.source.load_format)
     spec = describe_model(checkpoint, "generate")
-    args = dataclasses.replace(job.args, quantization=config.quantization, enable_lora=False)
-    whole = dataclasses.replace(job, args=args, shard=Shard(), num_sharers=1)
-    return _Draft(_load(whole, checkpoint.name, spec, Alone()), spec, config.max_drafts)
-
-
-def _load(job: WorkerJob, name: str, spec: ModelSpec, group: Group) -> Backend:
-    args = job.args
-    config = BackendConfig(
-        dtype=_DTYPE_ALIASES.get(args.dtype, args.dtype),
-        quantization=args.quantization,
-        num_threads=job.num_threads,
-        device_index=job.device_index,
-        adapters=AdapterLimits.of(args),
-        compilation=read_compilation(args.compilation_config),
-        enforce_eager=args.enforce_eager,
-        deterministic=args.deterministic,
-        memory_utilization=args.gpu_memory_utilization,
+    own = dataclasses.replace(
+        target.backend, quantization=draft.quantization, adapters=AdapterLimits()
     )
-    platform = find_platform(args.device, args.backend)
-    check_weights_fit(name, spec.tensors(job.shard), args, platform.free_memory(config))
-    return platform.load(config, lambda ops: spec.build(ops, job.shard), group)
+    config = dataclasses.replace(target, backend=own)
+    return _Draft(_load(config, Shard(), checkpoint.name, spec, Alone()), spec, draft.max_drafts)
+
+
+def _load(config: WorkerConfig, shard: Shard, name: str, spec: ModelSpec, group: Group) -> Backend:
+    platform, settings = find_platform(config.device, config.backend_name), config.backend
+    tensors = list(spec.tensors(shard))
+    check_weights_fit(name, tensors, settings, policy_of(platform), platform.free_memory(settings))
+    if settings.quantization and not all(isinstance(tensor.format, str) for tensor in tensors):
+        logger.warning(
+            "quantization=%r has no effect on the weights that this checkpoint has already "
+            "quantized; to apply it, load the 16-bit model",
+            settings.quantization,
+        )
+
+    def build(ops: Ops[T], /) -> Model[T]:
+        try:
+            return spec.build(ops, shard)
+        except AttributeError as error:
+            if error.obj is not ops:
+                raise
+            raise ConfigError(
+                f"{name} needs the op {error.name}, which device={config.device!r} lacks"
+            ) from None
+
+    return platform.load(settings, build, group)
 
 
 def _table(limits: StepLimits) -> RequestTable:

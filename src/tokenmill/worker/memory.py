@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from tokenmill.backends.platforms import find_platform
+from tokenmill.backends.backend import DevicePolicy
 from tokenmill.checkpoints import StoredTensor
-from tokenmill.config.args import EngineArgs, Quantization
-from tokenmill.config.sections import StepLimits
+from tokenmill.config.choices import Quantization
+from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import ConfigError
 
 _BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65}
@@ -14,21 +14,21 @@ _BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65}
 
 
 def check_weights_fit(
-    name: str, tensors: Iterable[StoredTensor], args: EngineArgs, free: int
+    name: str,
+    tensors: Iterable[StoredTensor],
+    config: BackendConfig,
+    policy: DevicePolicy,
+    free: int,
 ) -> None:
     sizes = [(math.prod(tensor.shape), tensor.nbytes) for tensor in tensors]
-    # PyTorch on a CPU is the reference, and so takes "auto" for float32.
-    is_reference = args.backend == "torch" and is_on_cpu(args)
-    plain = (
-        4 if args.dtype in ("float32", "float") or (is_reference and args.dtype == "auto") else 2
-    )
+    plain = {"auto": policy.auto_weight_bytes, "float32": 4}.get(config.dtype, 2)
 
     def need(quantization: Quantization | None) -> float:
         width = _BYTES_PER_WEIGHT[quantization] if quantization else plain
         # What the checkpoint has compressed stays as it is.
         return sum(stored if stored < 2 * count else count * width for count, stored in sizes)
 
-    needed = need(args.quantization)
+    needed = need(config.quantization)
     if needed <= free:
         return
     ways = [
@@ -43,8 +43,11 @@ def check_weights_fit(
     )
 
 
-def count_blocks(args: EngineArgs, limits: StepLimits, block_bytes: int, spare: int) -> int:
-    asked = args.kv_cache_memory_bytes
+def count_blocks(
+    asked: int | None, policy: DevicePolicy, limits: StepLimits, block_bytes: int, spare: int
+) -> int:
+    """`asked` is `kv_cache_memory_bytes`."""
+    block_bytes = max(block_bytes, 1)  # A stage may hold no mixer that caches.
     if asked is not None:
         if asked < block_bytes * limits.num_groups:
             raise ConfigError(
@@ -57,7 +60,7 @@ def count_blocks(args: EngineArgs, limits: StepLimits, block_bytes: int, spare: 
             )
         return asked // block_bytes
     count, advice = spare // block_bytes, "a higher gpu_memory_utilization, or "
-    if is_on_cpu(args):
+    if policy.is_host:
         # The host's memory has other users. Room beyond what the running requests can fill still
         # serves the prefix cache.
         enough = limits.max_num_seqs * limits.num_groups * limits.table_width
@@ -65,10 +68,6 @@ def count_blocks(args: EngineArgs, limits: StepLimits, block_bytes: int, spare: 
     if count < limits.num_groups:
         raise ConfigError(f"no memory is left for the KV cache; try {advice}quantization='int8'")
     return count
-
-
-def is_on_cpu(args: EngineArgs) -> bool:
-    return find_platform(args.device, args.backend).visible_devices is None
 
 
 def _in_words(size: float) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenmill.backends.batch import Drawn, Floats
+from tokenmill.backends.batch import Floats, SamplerOutput
 from tokenmill.messages.request import EngineRequest, TokenScore
 from tokenmill.messages.step import Span, SpanResult
 
@@ -19,20 +19,20 @@ class Placed(NamedTuple):
     """Those that draw. The rows that score come just before."""
 
 
-def read_drawn(placed: Sequence[Placed], drawn: Drawn) -> list[SpanResult]:
-    token_ids = drawn.token_ids.tolist()
+def read_sampled(placed: Sequence[Placed], sampled: SamplerOutput) -> list[SpanResult]:
+    token_ids = sampled.token_ids.tolist()
     results = []
     for request, span, rows in placed:
         prompt_scores: tuple[TokenScore, ...] = ()
         if span.scored:
             scored = range(rows.start - len(span.scored), rows.start)
-            prompt_scores = _scores(drawn, scored, request.prompt_logprobs or 0)
+            prompt_scores = _scores(sampled, scored, request.prompt_logprobs or 0)
         # A draw counts if every draw before it is the draft that it was computed from.
         for count, draft in enumerate(span.drafts[: len(rows) - 1], 1):
             if token_ids[rows.start + count - 1] != draft:
                 rows = rows[:count]
                 break
-        scores = () if request.logprobs is None else _scores(drawn, rows, request.logprobs)
+        scores = () if request.logprobs is None else _scores(sampled, rows, request.logprobs)
         results.append(SpanResult(tuple(token_ids[rows.start : rows.stop]), scores, prompt_scores))
     return results
 
@@ -44,15 +44,15 @@ def read_pooled(placed: Sequence[Placed], vectors: Floats) -> list[SpanResult]:
     ]
 
 
-def _scores(drawn: Drawn, rows: range, num_top: int) -> tuple[TokenScore, ...]:
-    return tuple(_score(drawn, row, num_top) for row in rows)
+def _scores(sampled: SamplerOutput, rows: range, num_top: int) -> tuple[TokenScore, ...]:
+    return tuple(_score(sampled, row, num_top) for row in rows)
 
 
-def _score(drawn: Drawn, row: int, num_top: int) -> TokenScore:
-    ids, logprobs = drawn.top_ids[row, :num_top], drawn.top_logprobs[row, :num_top]
+def _score(sampled: SamplerOutput, row: int, num_top: int) -> TokenScore:
+    ids, logprobs = sampled.top_ids[row, :num_top], sampled.top_logprobs[row, :num_top]
     return TokenScore(
-        token_id=int(drawn.token_ids[row]),
-        logprob=float(drawn.logprobs[row]),
-        rank=int(drawn.ranks[row]),
+        token_id=int(sampled.token_ids[row]),
+        logprob=float(sampled.logprobs[row]),
+        rank=int(sampled.ranks[row]),
         top=tuple(zip(ids.tolist(), logprobs.tolist(), strict=True)),
     )

@@ -19,10 +19,10 @@ class Entry:
     """The prompt, then the reply so far."""
     edits: LogitEdits
     slot: int
-    is_long: bool
+    uses_long_rope: bool
     num_blocks: list[int]
     """In each group's table."""
-    drawn_row: int = NONE
+    sampler_row: int = NONE
     """Its row of logits in the latest run."""
 
     def extend(self, tokens: tuple[int, ...]) -> None:
@@ -39,14 +39,14 @@ class RequestTable:
         self._free_rows = list(reversed(range(max_requests)))
 
     def admit(self, admission: Admission) -> None:
-        request, output, slot, is_long = admission
+        request, output, slot, uses_long_rope = admission
         entry = self._entries[request.id] = Entry(
             request,
             self._free_rows.pop(),
             list(request.prompt),
             LogitEdits(request),
             NONE if slot is None else slot,
-            is_long,
+            uses_long_rope,
             [0] * len(self.block_tables),
         )
         entry.extend(output)

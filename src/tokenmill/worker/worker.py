@@ -1,23 +1,31 @@
 """One step: apply the plan, run the batch, read the results."""
 
 import time
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Literal, assert_never
 
 from tokenmill.backends.backend import Runner
-from tokenmill.backends.batch import Drawn, Draws, ForwardBatch, Ints
+from tokenmill.backends.batch import (
+    HIDDEN_STATES,
+    Array,
+    ForwardBatch,
+    Input,
+    Outputs,
+    SamplingBatch,
+)
+from tokenmill.backends.programs import TEXT, launcher, sampled
 from tokenmill.connectors.interface import WorkerConnector
+from tokenmill.messages.control import Control, Reset, ResetPrefixCache
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
 from tokenmill.messages.transfer import KVConnectorOutput, merge_outputs
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import BatchBuilder
-from tokenmill.worker.results import Placed, read_drawn, read_pooled
+from tokenmill.worker.results import Placed, read_pooled, read_sampled
 from tokenmill.worker.table import RequestTable
 
 Yield = Literal["tokens", "vectors", "hidden"]
 """What a worker's share of the model ends in."""
 
-_HIDDEN = "hidden_states"
 _IDLE_WAIT = 0.005
 """Seconds that a step without spans waits for a transfer."""
 
@@ -27,6 +35,7 @@ class Worker:
         self,
         runner: Runner,
         table: RequestTable,
+        inputs: Sequence[Input] = (),
         yields: Yield = "tokens",
         *,
         overlaps: bool = False,
@@ -34,12 +43,14 @@ class Worker:
         connector: WorkerConnector | None = None,
     ) -> None:
         self._runner = runner
+        self._launch_program = launcher(runner)
         self._table = table
+        self._inputs = inputs
         self._yields = yields
         self._overlaps = overlaps
         self._speculator = speculator
         self._connector = connector
-        self._latest_run: Callable[[], Drawn] | None = None
+        self._latest_run: Callable[[], Outputs] | None = None
 
     def begin(
         self, plan: StepPlan, incoming: IntermediateTensors | None = None
@@ -60,11 +71,18 @@ class Worker:
         assert isinstance(result, StepResult)
         return result
 
-    def reset(self) -> None:
-        self._table.clear()
-        for collaborator in (self._speculator, self._connector):
-            if collaborator:
-                collaborator.reset()
+    def control(self, message: Control) -> None:
+        """No step is unread, unless the message is `Reset`."""
+        match message:
+            case Reset():
+                self._table.clear()
+                for collaborator in (self._speculator, self._connector):
+                    if collaborator:
+                        collaborator.reset()
+            case ResetPrefixCache():
+                pass  # Only the scheduler knows which blocks are cached.
+            case _:
+                assert_never(message)
 
     def close(self) -> None:
         self._latest_run = None
@@ -93,25 +111,27 @@ class Worker:
             return lambda report: StepResult((), report)
 
         started = time.perf_counter()
-        placed, batch, draws = self._build(plan)
-        hidden = incoming[_HIDDEN] if incoming else None
+        placed, batch, sampling = self._build(plan)
+        if incoming:  # The outputs of the stage before are this one's inputs of the same names.
+            batch = ForwardBatch(**batch.arrays, **incoming.tensors)
         if self._yields != "tokens":
-            rows = self._runner.forward(batch, hidden)
+            tensors = self._launch_program(TEXT, batch)().tensors
             if self._yields == "hidden":
-                return lambda report: IntermediateTensors({_HIDDEN: rows}, report)
-            return lambda report: StepResult(tuple(read_pooled(placed, rows)), report)
-        self._latest_run = run = self._runner.run(batch, draws, hidden)
+                return lambda report: IntermediateTensors(tensors, report)
+            pooled = tuple(read_pooled(placed, tensors[HIDDEN_STATES]))
+            return lambda report: StepResult(pooled, report)
+        self._latest_run = run = self._launch_program(TEXT, batch, sampling)
 
         def outcome(report: KVConnectorOutput | None) -> StepResult:
-            results = read_drawn(placed, run())
+            results = read_sampled(placed, sampled(run()))
             if self._speculator:
                 results = self._speculator.add_drafts(plan, results, time.perf_counter() - started)
             return StepResult(tuple(results), report)
 
         return outcome
 
-    def _build(self, plan: StepPlan) -> tuple[list[Placed], ForwardBatch[Ints], Draws]:
-        builder, masks = BatchBuilder(self._pending_token), plan.masks or {}
+    def _build(self, plan: StepPlan) -> tuple[list[Placed], ForwardBatch[Array], SamplingBatch]:
+        builder, masks = BatchBuilder(self._inputs, self._pending_token), plan.masks or {}
         placed = []
         for span in plan.spans:
             entry = self._table.update(span)
@@ -121,4 +141,4 @@ class Worker:
 
     def _pending_token(self, row: int) -> int:
         assert self._latest_run is not None
-        return ~row if self._overlaps else int(self._latest_run().token_ids[row])
+        return ~row if self._overlaps else int(sampled(self._latest_run()).token_ids[row])

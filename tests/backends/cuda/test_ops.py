@@ -22,7 +22,7 @@ from tests.support.ops import (
     weights,
 )
 from tokenmill.backends.batch import NONE
-from tokenmill.backends.specs import AttentionSpec
+from tokenmill.backends.ops import AttentionSpec
 from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits
 
 pytestmark = pytest.mark.usefixtures("no_warm_up")

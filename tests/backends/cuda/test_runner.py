@@ -14,7 +14,7 @@ from tests.support.fake_gpu import NoHostReads
 from tests.support.ops import NUM_BLOCKS, error, make_batch
 from tokenmill.backends.group import Alone
 from tokenmill.backends.torch.cuda.platform import CUDA
-from tokenmill.backends.torch.cuda.runner import CudaRunner, Program
+from tokenmill.backends.torch.cuda.runner import CapturedProgram, CudaRunner
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.sections import BackendConfig, Shard, StepLimits
@@ -192,7 +192,9 @@ def test_closing_frees_what_a_compiled_model_holds_in_cycles(spec):
         return hidden
 
     forward.itself, watched = forward, weakref.ref(forward)
-    runner = CudaRunner(CUDA.open(0), Program(load(spec).ops, forward, None, False))
+    runner = CudaRunner(
+        CUDA.open(0), load(spec).ops, {"text": CapturedProgram(forward, None, None)}
+    )
     del forward
     runner.close()
     assert watched() is None

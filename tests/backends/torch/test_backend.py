@@ -8,7 +8,7 @@ import pytest
 from tests.backends.op_suites import attention
 from tests.support.ops import NUM_BLOCKS, Subject, make_batch, normal, tokens
 from tokenmill import LLM
-from tokenmill.backends.specs import AttentionSpec
+from tokenmill.backends.ops import AttentionSpec
 from tokenmill.errors import ConfigError, EngineStoppedError
 
 SLIDING = attention(AttentionSpec(4, 2, 16, 0.25, window=20), 8)

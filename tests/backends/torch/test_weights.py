@@ -32,7 +32,7 @@ def shuffled(matrix, seed):
 )
 def test_a_checkpoints_codes_keep_their_grid_and_stay_integers(bits, group, offsets):
     data = shuffled(quantized(bits, group, offsets), 0)
-    matrix = loader("int4").matrix(stored(data))
+    matrix = loader("int4").side_by_side([stored(data)])[0]
     assert error(dense(matrix), data.dequantize()) < 1e-6
     assert matrix.values.nbytes == data.codes.size // (2 if bits <= 4 else 1)
 
@@ -40,7 +40,7 @@ def test_a_checkpoints_codes_keep_their_grid_and_stay_integers(bits, group, offs
 @pytest.mark.parametrize(("name", "bits", "bound"), [("int8", 8.25, 0.007), ("int4", 5, 0.09)])
 def test_quantizing_costs_what_the_step_size_predicts(name, bits, bound):
     data = normal(40, 256) * np.geomspace(1e-12, 1e6, 40, dtype="f4")[:, None]
-    matrix = loader(name).matrix(stored(data))
+    matrix = loader(name).side_by_side([stored(data)])[0]
     assert bits_per_weight(matrix, data.size) == bits
     assert max(map(error, dense(matrix), data)) < 1.2 * bound
     assert loader(name).table(stored(data)).values.dtype == torch.int8
@@ -50,7 +50,7 @@ def test_quantizing_costs_what_the_step_size_predicts(name, bits, bound):
 @pytest.mark.parametrize("columns", [1, 7, 54, 72])
 def test_odd_widths_and_constant_rows(name, columns):
     data = np.stack([normal(columns), np.zeros(columns, "f4"), np.full(columns, -2, "f4")])
-    rounded = dense(loader(name).matrix(stored(data)))
+    rounded = dense(loader(name).side_by_side([stored(data)])[0])
     np.testing.assert_allclose(rounded[0], data[0], atol=0.2)
     np.testing.assert_allclose(rounded[1:], data[1:], atol=0.01)
 
@@ -58,7 +58,7 @@ def test_odd_widths_and_constant_rows(name, columns):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_weight_that_cannot_be_rounded_is_refused(value):
     with pytest.raises(CheckpointError, match="NaN or infinite"):
-        loader("int8").matrix(stored(np.full((2, 64), value, np.float32)))
+        loader("int8").side_by_side([stored(np.full((2, 64), value, np.float32))])[0]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.backends.batch import Floats
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.memory import padded, reserve
-from tokenmill.backends.specs import Projection
+from tokenmill.backends.ops import Projection
 from tokenmill.config.sections import AdapterLimits
 from tokenmill.messages.adapter import Adapter
 

@@ -1,15 +1,19 @@
-"""Chooses the kernels, and turns a recorded model into a runner."""
+"""Chooses the kernels, and records each of a model's programs on a tape."""
 
+import math
 import os
+from collections import Counter
 
+from tokenmill.backends.batch import ROW_INPUTS, ForwardBatch, Shape
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.cache import block_bytes, reserve_cache
 from tokenmill.backends.cpu.packing import Packer
-from tokenmill.backends.cpu.program import Value
-from tokenmill.backends.cpu.recorder import BATCH, Recorder
-from tokenmill.backends.cpu.runner import CpuRunner, Recording
+from tokenmill.backends.cpu.recorder import Recorder
+from tokenmill.backends.cpu.runner import CpuRunner, Recording, TapedProgram
+from tokenmill.backends.cpu.trace import Value
 from tokenmill.backends.group import Group
-from tokenmill.backends.ops import ModelBuilder
+from tokenmill.backends.ops import ModelBuilder, Program
+from tokenmill.backends.programs import programs_of
 from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import ConfigError
@@ -37,10 +41,16 @@ class CpuBackend:
         self._packer = Packer(self._device, config, self._instruction_set)
         self._ops = Recorder(self._packer, config.adapters, group)
         self._model = build(self._ops)
+        self.weights = self._packer.weights
+        self.weights.fill()
 
     @property
     def arithmetic(self) -> str:
-        encodings = dict.fromkeys(str(e) for e, _ in self._packer.weights_by_encoding.most_common())
+        counts = Counter[str]()
+        for weight in self.weights:
+            if weight.role != "exact":
+                counts[weight.encoding] += sum(math.prod(source.shape) for source in weight.sources)
+        encodings = (encoding for encoding, _ in counts.most_common())
         size = self._packer.arena.used / 2**20
         return (
             f"{self._instruction_set} kernels, {' and '.join(encodings)} weights ({size:,.0f} MiB)"
@@ -56,12 +66,22 @@ class CpuBackend:
     def start(self, limits: StepLimits, num_blocks: int) -> CpuRunner:
         model, ops = self._model, self._ops
         ops.caches += [reserve_cache(spec, num_blocks) for spec in model.caches]
-        hidden = Value(model.input_width) if model.input_width else None
-        ops.program.record([], [hidden] if hidden else [])
-        output = model.forward(BATCH, hidden)
-        ops.program.record([output], [])  # so that no later value takes its memory
-        tape = _native.Tape(self._device)
-        at = ops.program.emit(tape, limits)
-        return CpuRunner(
-            Recording(tape, at[hidden] if hidden else None, at[output], ops.caches, ops.slots)
+        largest = Shape.largest(limits)
+        taped = {name: self._tape(p, largest) for name, p in programs_of(model).items()}
+        return CpuRunner(Recording(taped, ops.caches, ops.slots))
+
+    def _tape(self, program: Program[Value], largest: Shape) -> TapedProgram:
+        trace, tape = self._ops.trace, _native.Tape(self._device)
+        inputs = {i.name: Value(i.width, i.axis, i.name) for i in (*ROW_INPUTS, *program.inputs)}
+        floats = {name: value for name, value in inputs.items() if value.width}
+        trace.record([], list(floats.values()))
+        layout = Value(0, "span")  # No op takes these two as operands; the tape reads them itself.
+        outputs = program.forward(ForwardBatch(span_offsets=layout, block_tables=layout, **inputs))
+        trace.record(list(outputs.values()), [])  # so that no later value takes their memory
+        at = trace.emit(tape, largest)
+        return TapedProgram(
+            tape,
+            program.inputs,
+            {name: at[value] for name, value in floats.items()},
+            [(name, at[value]) for name, value in outputs.items()],
         )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.memory import padded, reserve
-from tokenmill.backends.specs import CacheSpec
+from tokenmill.backends.ops import CacheSpec
 from tokenmill.config.sections import BLOCK_SIZE
 
 assert _native.BLOCK_SIZE == BLOCK_SIZE

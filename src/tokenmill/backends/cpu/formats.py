@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 from tokenmill.backends.cpu._native import Format
-from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix
+from tokenmill.backends.weights import Role
+from tokenmill.checkpoints.checkpoint import QuantizedFormat, WeightFormat
 from tokenmill.config.sections import BackendConfig
 
 FLOAT_FORMATS = {"float32": Format.FLOAT32, "float16": Format.FLOAT16, "bfloat16": Format.BFLOAT16}
@@ -28,17 +28,14 @@ WORDS = Encoding(Format.INT16, 256)
 """As precise as float16, at twice the multiplications per instruction on x86."""
 
 
-Role = Literal["plain", "sensitive", "table"]
-"""Rounding hurts most in the value, output and down projections, which are `sensitive`. They are
-at most half of any block, so int4 stays within 5 bits. Embeddings and the head keep 8 bits.
-"""
-
-
 def choose_encoding(
-    role: Role, weights: FloatArray | QuantizedMatrix, config: BackendConfig, instruction_set: str
+    role: Role, stored: WeightFormat, config: BackendConfig, instruction_set: str
 ) -> Encoding:
-    if isinstance(weights, QuantizedMatrix):
-        return _same_grid(weights)
+    """Sensitive weights are at most half of any block, so `int4` averages less than 5 bits."""
+    if role == "exact":
+        return Encoding(FLOAT_FORMATS[stored] if isinstance(stored, str) else Format.FLOAT32)
+    if isinstance(stored, QuantizedFormat):
+        return _same_grid(stored)
     if config.quantization == "int4" and role != "table":
         return Encoding(Format.INT5 if role == "sensitive" else Format.INT4, 32, balanced=True)
     if config.quantization and instruction_set == "avx2":
@@ -49,13 +46,12 @@ def choose_encoding(
         return Encoding(FLOAT_FORMATS[config.dtype])
     if instruction_set in ("avx2", "avx512"):
         return WORDS
-    return Encoding(Format.BFLOAT16 if weights.dtype.name == "bfloat16" else Format.FLOAT16)
+    return Encoding(Format.BFLOAT16 if stored == "bfloat16" else Format.FLOAT16)
 
 
-def _same_grid(weights: QuantizedMatrix) -> Encoding:
+def _same_grid(stored: QuantizedFormat) -> Encoding:
     """The smallest encoding that holds every code. Longer groups repeat their scale."""
-    has_offsets = weights.offsets is not None
     for bits, group, code_format in _CODE_FORMATS:
-        if weights.bits <= bits and weights.group_size % group == 0:
-            return Encoding(code_format, group, has_offsets)
-    return Encoding(Format.INT8, math.gcd(weights.group_size, 128), has_offsets)
+        if stored.bits <= bits and stored.group_size % group == 0:
+            return Encoding(code_format, group, stored.has_offsets)
+    return Encoding(Format.INT8, math.gcd(stored.group_size, 128), stored.has_offsets)

@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from tokenmill.backends.backend import Backend
+from tokenmill.backends.backend import HOST, Backend
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
 from tokenmill.config.compilation import CompilationConfig
@@ -15,6 +15,7 @@ class CpuPlatform:
     collectives = "gloo"
     visible_devices = None
     ray_resource = "CPU"
+    policy = HOST
 
     def count_devices(self) -> int:
         return 1

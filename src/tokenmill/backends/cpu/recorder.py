@@ -1,18 +1,18 @@
-"""`Ops` that pack weights when a layer is made, and record instructions when it is called."""
+"""`Ops` that reserve weights when a layer is made, and record instructions when it is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.backends.batch import ForwardBatch
+from tokenmill.backends.batch import USES_LONG_ROPE, Floats, ForwardBatch
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import ProjectionSlots
 from tokenmill.backends.cpu.cache import Cache
-from tokenmill.backends.cpu.linear import Linear, Product, native_activation
 from tokenmill.backends.cpu.packing import Packer
-from tokenmill.backends.cpu.program import Buffer, Buffers, Program, Value
+from tokenmill.backends.cpu.trace import Buffer, Buffers, Trace, Value
 from tokenmill.backends.group import Group
-from tokenmill.backends.specs import (
+from tokenmill.backends.ops import (
     Activation,
     AttentionSpec,
     CachePlace,
@@ -25,14 +25,14 @@ from tokenmill.backends.specs import (
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import AdapterLimits
 
-BATCH = ForwardBatch(*(Value(width=0) for _ in range(9)))
-"""What a model is recorded with. The tape hands the real arrays to the kernels that read them."""
+Batch = ForwardBatch[Value]
+Linear = Callable[[Value, Value | None], Value]
 
-_IDS = {
-    BATCH.token_ids: _native.Ids.TOKENS,
-    BATCH.positions: _native.Ids.POSITIONS,
-    BATCH.token_types: _native.Ids.TYPES,
-}
+
+class _Matmul(NamedTuple):
+    matrix: _native.Matrix
+    bias: Floats | None = None
+    deltas: Sequence[_native.DeltaSlots] = ()
 
 
 class Recorder:
@@ -40,41 +40,41 @@ class Recorder:
         self._packer = packer
         self._adapters = adapters
         self._group = group
-        self.program = Program()
+        self.trace = Trace()
         self.slots: list[ProjectionSlots] = []
         self.caches: list[Cache] = []
-        """One for each of `Model.caches`, added before the program is emitted."""
+        """One for each of `Model.caches`, added before any layer is called."""
 
     def embedding(self, table: StoredTensor, scale: float = 1.0) -> Callable[[Value], Value]:
         matrix = self._packer.table(table)
 
         def layer(ids: Value) -> Value:
-            out = Value(matrix.inputs)
-            self.program.record(
-                [], [out], lambda tape, at: tape.embed(matrix, _IDS[ids], scale, at[out])
+            out = ids.like(matrix.inputs)
+            self.trace.record(
+                [], [out], lambda tape, at: tape.embed(matrix, ids.as_input(), scale, at[out])
             )
             return out
 
         return layer
 
-    def rotary(self, spec: RotarySpec) -> Callable[[ForwardBatch[Value]], Value]:
-        frequencies = spec.frequencies.ravel()
+    def rotary(self, spec: RotarySpec) -> Callable[[Batch], Value]:
+        frequencies = np.ascontiguousarray(spec.frequencies, np.float32)
 
-        def layer(batch: ForwardBatch[Value]) -> Value:
-            out = Value(2 * spec.frequencies.shape[1])
-            self.program.record(
-                [], [out], lambda tape, at: tape.rotary(frequencies, spec.magnitude, at[out])
-            )
+        def layer(batch: Batch) -> Value:
+            out, positions = batch.positions.like(2 * frequencies.shape[1]), batch.positions
+            choices = batch.arrays[USES_LONG_ROPE.name].as_input() if len(frequencies) > 1 else None
+            settings = frequencies, spec.magnitude, positions.as_input(), choices
+            self.trace.record([], [out], lambda tape, at: tape.rotary(*settings, at[out]))
             return out
 
         return layer
 
     def norm(self, spec: NormSpec) -> Callable[[Value], Value]:
-        norm = _read_norm(spec)
+        norm = self._norm(spec)
 
         def layer(x: Value) -> Value:
-            out = Value(x.width, x.per_token)
-            self.program.record([x], [out], lambda tape, at: tape.norm(norm, at[x], at[out]))
+            out = x.like()
+            self.trace.record([x], [out], lambda tape, at: tape.norm(norm, at[x], at[out]))
             return out
 
         return layer
@@ -82,55 +82,49 @@ class Recorder:
     def add_norm(
         self, spec: NormSpec, scale: float = 1.0
     ) -> Callable[[Value, Value], tuple[Value, Value]]:
-        norm = _read_norm(spec)
+        norm = self._norm(spec)
 
         def layer(x: Value, residual: Value) -> tuple[Value, Value]:
-            out, total = Value(x.width, x.per_token), Value(x.width, x.per_token)
-            self.program.record(
-                [x, residual],
-                [out, total],
-                lambda tape, at: tape.add_norm(
-                    norm, scale, at[x], at[residual], at[out], at[total]
-                ),
-            )
+            out, total = x.like(), x.like()
+
+            def emit(tape: _native.Tape, at: Buffers) -> None:
+                tape.add_norm(norm, scale, at[x], at[residual], at[out], at[total])
+
+            self.trace.record([x, residual], [out, total], emit)
             return out, total
 
         return layer
 
     def linear(self, *parts: Projection, activation: Activation | None = None) -> Linear:
-        # The last part is a block's values, or else the output of its attention or feed-forward.
-        matrices = self._packer.side_by_side(
-            [part.weight for part in parts], last_is_sensitive=activation is None
-        )
-        products = [self._product(matrix, *parts[held]) for matrix, held in matrices]
-        return Linear(self.program, products, activation)
+        matrices = self._packer.side_by_side(parts)
+        return self._linear([self._matmul(m, *parts[held]) for m, held in matrices], activation)
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
-        matrix = self._packer.gated(gate.weight, up.weight)
-        return Linear(self.program, [self._product(matrix, gate, up, gated=True)], activation)
+        matmul = self._matmul(self._packer.gated(gate, up), gate, up, gated=True)
+        return self._linear([matmul], activation)
 
     def head(
         self, projection: Projection, scale: float = 1.0, soft_cap: float | None = None
     ) -> Linear:
-        product = self._product(self._packer.table(projection.weight), projection)
-        return Linear(self.program, [product], None, scale, soft_cap)
+        matmul = self._matmul(self._packer.table(projection.weight), projection)
+        return self._linear([matmul], None, scale, soft_cap)
 
     def experts(self, spec: ExpertsSpec) -> Callable[[Value], Value]:
-        router = self._product(self._packer.exact(spec.router), Projection(spec.router))
+        router = self._linear([_Matmul(self._packer.matrix(spec.router, "exact"))])
         gate_up, down = [], []
         for expert in spec.experts:
             assert expert.gate is not None
-            gate_up.append(self._packer.gated(expert.gate.weight, expert.up.weight))
-            down.append(self._packer.sensitive(expert.down.weight))
-        settings = spec.top_k, spec.renormalize, native_activation(spec.experts[0].activation)
+            gate_up.append(self._packer.gated(expert.gate, expert.up))
+            down.append(self._packer.matrix(expert.down.weight, expert.down.role))
+        activation = _activation(spec.experts[0].activation)
+        settings = gate_up, down, spec.top_k, spec.renormalize, activation
 
         def layer(x: Value) -> Value:
-            logits = Linear(self.program, [router])(x, BATCH.token_slots)
-            out = Value(x.width, x.per_token)
-            self.program.record(
+            logits, out = router(x, None), x.like()
+            self.trace.record(
                 [logits, x],
                 [out],
-                lambda tape, at: tape.experts(gate_up, down, at[logits], at[x], at[out], *settings),
+                lambda tape, at: tape.experts(*settings, at[logits], at[x], at[out]),
             )
             return out
 
@@ -138,70 +132,108 @@ class Recorder:
 
     def attention(
         self, spec: AttentionSpec, place: CachePlace
-    ) -> Callable[[Value, Value | None, ForwardBatch[Value]], Value]:
-        caches = self.caches
-        query_norm = _read_norm(spec.query_norm) if spec.query_norm else None
-        key_norm = _read_norm(spec.key_norm) if spec.key_norm else None
+    ) -> Callable[[Value, Value | None, Batch], Value]:
+        query_norm = self._norm(spec.query_norm) if spec.query_norm else None
+        key_norm = self._norm(spec.key_norm) if spec.key_norm else None
 
-        def layer(qkv: Value, angles: Value | None, batch: ForwardBatch[Value]) -> Value:
-            out = Value(spec.num_heads * spec.head_dim)
+        def layer(qkv: Value, angles: Value | None, batch: Batch) -> Value:
+            out = qkv.like(spec.num_heads * spec.head_dim)
 
             def emit(tape: _native.Tape, at: Buffers) -> None:
                 tape.attend(
-                    caches[place.cache],
-                    at[qkv],
-                    at[angles] if angles else None,
-                    at[out],
+                    self.caches[place.cache],
+                    place.group,
                     heads=spec.num_heads,
                     kv_heads=spec.num_kv_heads,
                     head_dim=spec.head_dim,
                     scale=spec.scale,
-                    group=place.group,
                     window=min(spec.window or 0, 2**31 - 1),
                     soft_cap=spec.soft_cap or 0.0,
                     causal=spec.causal,
                     query_norm=query_norm,
                     key_norm=key_norm,
+                    qkv=at[qkv],
+                    angles=at[angles] if angles else None,
+                    out=at[out],
                 )
 
-            self.program.record([qkv, angles] if angles else [qkv], [out], emit)
+            self.trace.record([qkv, angles] if angles else [qkv], [out], emit)
             return out
 
         return layer
 
     def add(self, x: Value, residual: Value, scale: float = 1.0) -> Value:
-        out = Value(x.width, x.per_token)
-        self.program.record(
+        out = x.like()
+        self.trace.record(
             [x, residual], [out], lambda tape, at: tape.add(scale, at[x], at[residual], at[out])
         )
         return out
 
     def gather_rows(self, x: Value, rows: Value) -> Value:
-        return self.pool(x, "last", BATCH)
+        return self._pool(x, _native.Pooling.LAST)
 
-    def pool(self, x: Value, pooling: Pooling, batch: ForwardBatch[Value]) -> Value:
-        out, kind = Value(x.width, per_token=False), _native.Pooling[pooling.upper()]
-        self.program.record([x], [out], lambda tape, at: tape.pool(kind, at[x], at[out]))
-        return out
+    def pool(self, x: Value, pooling: Pooling, batch: Batch) -> Value:
+        return self._pool(x, _native.Pooling[pooling.upper()])
 
     def all_reduce(self, x: Value) -> Value:
         group = self._group
         if group.size > 1:
-            self.program.record([x], [], lambda tape, at: tape.pause(at[x], _summing(group, at[x])))
+            self.trace.record([x], [], lambda tape, at: tape.callback(at[x], _sum(group, at[x])))
         return x
 
-    def _product(self, matrix: _native.Matrix, *parts: Projection, gated: bool = False) -> Product:
-        product = Product(matrix, parts, self._adapters, gated=gated)
-        self.slots += product.slots
-        return product
+    def _pool(self, x: Value, pooling: _native.Pooling) -> Value:
+        out = Value(x.width, "logit_row")
+        self.trace.record([x], [out], lambda tape, at: tape.pool(pooling, at[x], at[out]))
+        return out
+
+    def _norm(self, spec: NormSpec) -> _native.Norm:
+        bias = self._packer.floats(spec.bias) if spec.bias else None
+        return _native.Norm(self._packer.floats(spec.weight), bias, spec.eps, spec.centered)
+
+    def _matmul(self, matrix: _native.Matrix, *parts: Projection, gated: bool = False) -> _Matmul:
+        """`matrix` holds the parts one after another or, if `gated`, in pairs of outputs."""
+        bias = np.zeros(sum(part.weight.shape[0] for part in parts), np.float32)
+        start, deltas = 0, []
+        for part in parts:
+            if part.bias:
+                self._packer.floats(part.bias, bias[start : start + part.weight.shape[0]])
+            if self._adapters.num_slots and part.origin:
+                place = (0, start > 0) if gated else (start, False)
+                self.slots.append(ProjectionSlots(part, self._adapters, *place))
+                deltas.append(self.slots[-1].native)
+            start += part.weight.shape[0]
+        return _Matmul(matrix, bias if any(part.bias for part in parts) else None, deltas)
+
+    def _linear(
+        self,
+        matmuls: Sequence[_Matmul],
+        activation: Activation | None = None,
+        scale: float = 1.0,
+        soft_cap: float | None = None,
+    ) -> Linear:
+        finish = _activation(activation), scale, soft_cap or 0.0
+
+        def layer(x: Value, lora_slots: Value | None) -> Value:
+            out = x.like(sum(matmul.matrix.outputs for matmul in matmuls))
+            slots = lora_slots.as_input() if lora_slots else None
+
+            def emit(tape: _native.Tape, at: Buffers) -> None:
+                column = 0
+                for matrix, bias, deltas in matmuls:
+                    tape.matmul(matrix, deltas, slots, at[x], at[out], column, bias, *finish)
+                    column += matrix.outputs
+
+            self.trace.record([x], [out], emit)
+            return out
+
+        return layer
 
 
-def _read_norm(spec: NormSpec) -> _native.Norm:
-    bias = spec.bias.read_float32() if spec.bias else None
-    return _native.Norm(spec.weight.read_float32(), bias, spec.eps, spec.centered)
+def _activation(name: Activation | None) -> _native.Activation:
+    return _native.Activation[(name or "none").upper()]
 
 
-def _summing(group: Group, buffer: Buffer) -> Callable[[int], None]:
+def _sum(group: Group, buffer: Buffer) -> Callable[[int], None]:
     def all_reduce(count: int) -> None:
         if count:
             rows = buffer.rows(count)

@@ -1,47 +1,64 @@
-"""Replays a recorded model."""
+"""Replays a model's programs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.batch import Drawn, Draws, Floats, ForwardBatch, Ints
+from tokenmill.backends.batch import (
+    Array,
+    ForwardBatch,
+    Input,
+    Outputs,
+    SamplerOutput,
+    SamplingBatch,
+)
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import ProjectionSlots
 from tokenmill.backends.cpu.cache import Cache, read_blocks, write_blocks
-from tokenmill.backends.cpu.program import Buffer
+from tokenmill.backends.cpu.trace import Buffer
+from tokenmill.backends.programs import ProgramRunner, check_inputs
 from tokenmill.errors import EngineStoppedError
 from tokenmill.messages.adapter import Adapter
 
 
 @dataclass(frozen=True)
-class Recording:
+class TapedProgram:
     tape: _native.Tape
     """Keeps the weights, the buffers and the threads alive."""
-    hidden: Buffer | None
-    output: Buffer
+    inputs: Sequence[Input]
+    float_inputs: Mapping[str, Buffer]
+    outputs: Sequence[tuple[str, Buffer]]
+
+
+@dataclass(frozen=True)
+class Recording:
+    programs: Mapping[str, TapedProgram]
     caches: Sequence[Cache]
     slots: Sequence[ProjectionSlots]
 
 
-class CpuRunner:
+class CpuRunner(ProgramRunner):
     def __init__(self, recording: Recording) -> None:
         self._recording: Recording | None = recording
 
-    def run(
-        self, batch: ForwardBatch[Ints], draws: Draws, hidden: Floats | None = None
-    ) -> Callable[[], Drawn]:
-        recording = self._fed(batch, hidden)
-        drawn = Drawn.blank(draws)
-        recording.tape.run(batch, recording.output, draws, drawn)
-        return lambda: drawn
-
-    def forward(self, batch: ForwardBatch[Ints], hidden: Floats | None = None) -> Floats:
-        recording = self._fed(batch, hidden)
-        recording.tape.forward(batch)
-        output = recording.output
-        return output.rows(len(batch.token_ids if output.per_token else batch.logit_rows)).copy()
+    def launch(
+        self, program: str, batch: ForwardBatch[Array], sampling: SamplingBatch | None = None
+    ) -> Callable[[], Outputs]:
+        taped = self._open().programs[program]
+        batch, shape = check_inputs(batch, taped.inputs)
+        for name, buffer in taped.float_inputs.items():
+            buffer.rows(shape.along(buffer.axis))[:] = batch.arrays[name]
+        wanted, sampled = taped.outputs, None
+        if sampling is None:
+            taped.tape.forward(batch, shape)
+        else:
+            wanted, sampled = wanted[1:], SamplerOutput.blank(sampling)
+            taped.tape.forward_and_sample(batch, shape, taped.outputs[0][1], sampling, sampled)
+        tensors = {name: buffer.rows(shape.along(buffer.axis)).copy() for name, buffer in wanted}
+        outputs = Outputs(tensors, sampled)
+        return lambda: outputs
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         for slots in self._open().slots:
@@ -64,12 +81,3 @@ class CpuRunner:
         if self._recording is None:
             raise EngineStoppedError("the engine is closed")
         return self._recording
-
-    def _fed(self, batch: ForwardBatch[Ints], hidden: Floats | None) -> Recording:
-        recording = self._open()
-        if recording.hidden is not None:
-            rows = recording.hidden.rows(len(batch.token_ids))
-            if hidden is None or hidden.shape != rows.shape:
-                raise ValueError(f"this stage needs hidden states of shape {rows.shape}")
-            rows[:] = hidden
-        return recording

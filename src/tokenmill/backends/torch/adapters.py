@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenmill.backends.specs import Projection
+from tokenmill.backends.ops import Projection
 from tokenmill.config.sections import AdapterLimits
 from tokenmill.messages.adapter import Adapter
 

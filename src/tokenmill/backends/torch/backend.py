@@ -1,20 +1,21 @@
-"""Runs a model's `forward` on any PyTorch device, and waits for each step."""
+"""Runs a model on any PyTorch device, and waits for each step. Public, for device plug-ins."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.batch import Drawn, Draws, Floats, ForwardBatch, Ints
+from tokenmill.backends.batch import Array, ForwardBatch, Outputs, SamplingBatch
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import Model, ModelBuilder
+from tokenmill.backends.programs import ProgramRunner, check_inputs, programs_of
 from tokenmill.backends.torch.cache import block_bytes
-from tokenmill.backends.torch.compilation.model import CompiledModel, Forward
+from tokenmill.backends.torch.compilation.model import CompiledProgram
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.sampler import sample
@@ -76,6 +77,7 @@ class TorchBackend:
         )
         with self._working():
             self.model: Model[Tensor] = build(self.ops)
+        self.weights = self.ops.weights.table
 
     @property
     def arithmetic(self) -> str:
@@ -91,8 +93,10 @@ class TorchBackend:
     def spare_memory(self, limits: StepLimits) -> int:
         """Less an estimate, since PyTorch allocates as it goes."""
         weights = self.ops.weights
-        vocabulary = max((len(table.values) for table in weights.tables.values()), default=0)
-        activations = 8 * limits.max_num_batched_tokens * weights.widest
+        vocabulary = max((len(table.values) for table in weights.token_tables.values()), default=0)
+        activations = (
+            8 * max(limits.max_num_batched_tokens, limits.max_num_patches) * weights.widest
+        )
         logits = 2 * limits.max_logit_rows * vocabulary
         return max(0, self._device.free_memory() - 4 * (activations + logits))
 
@@ -107,26 +111,29 @@ class TorchBackend:
         )
         self.ops.allocate_caches(self.model.caches, num_blocks)
         with self._working():
-            model = CompiledModel(self.model, plan, self.ops)
-        return TorchRunner(model.forward, self.ops, self._working)
+            programs = programs_of(self.model).items()
+            compiled = {name: CompiledProgram(each, plan, self.ops) for name, each in programs}
+        return TorchRunner(compiled, self.ops, self._working)
 
 
-class TorchRunner:
-    def __init__(self, forward: Forward, ops: TorchOps, working: _Scope) -> None:
-        self._loaded: tuple[Forward, TorchOps] | None = forward, ops
+class TorchRunner(ProgramRunner):
+    def __init__(
+        self, programs: Mapping[str, CompiledProgram], ops: TorchOps, working: _Scope
+    ) -> None:
+        self._loaded: tuple[Mapping[str, CompiledProgram], TorchOps] | None = programs, ops
         self._working = working
 
-    def run(
-        self, batch: ForwardBatch[Ints], draws: Draws, hidden: Floats | None = None
-    ) -> Callable[[], Drawn]:
-        with self._working():
-            drawn = sample(self._forward(batch, hidden), draws)
-        return lambda: drawn
-
-    def forward(self, batch: ForwardBatch[Ints], hidden: Floats | None = None) -> Floats:
-        with self._working():
-            output: Floats = self._forward(batch, hidden).numpy().copy()
-        return output
+    def launch(
+        self, program: str, batch: ForwardBatch[Array], sampling: SamplingBatch | None = None
+    ) -> Callable[[], Outputs]:
+        programs, ops = self._open()
+        batch, _ = check_inputs(batch, programs[program].inputs)
+        with self._working(), torch.inference_mode():
+            results = programs[program].forward(as_tensors(batch, ops.device, ops.dtype))
+            on_host = [(name, tensor.cpu().float()) for name, tensor in results.items()]
+            sampled = None if sampling is None else sample(on_host.pop(0)[1], sampling)
+            outputs = Outputs({name: tensor.numpy().copy() for name, tensor in on_host}, sampled)
+        return lambda: outputs
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         self._open()[1].load_adapter(slot, adapter)
@@ -145,24 +152,23 @@ class TorchRunner:
             self._loaded[1].cache.pools.clear()
         self._loaded = None
 
-    def _forward(self, batch: ForwardBatch[Ints], hidden: Floats | None) -> Tensor:
-        """On the host, in float32."""
-        forward, ops = self._open()
-        with torch.inference_mode():
-            given = None if hidden is None else torch.tensor(hidden).to(ops.device, ops.dtype)
-            return forward(as_tensors(batch, ops.device), given).cpu().float()
-
-    def _open(self) -> tuple[Forward, TorchOps]:
+    def _open(self) -> tuple[Mapping[str, CompiledProgram], TorchOps]:
         if self._loaded is None:
             raise EngineStoppedError("the engine is closed")
         return self._loaded
 
 
 def as_tensors(
-    batch: ForwardBatch[Ints], device: torch.device | str = "cpu"
+    batch: ForwardBatch[Array],
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
 ) -> ForwardBatch[Tensor]:
-    arrays = (getattr(batch, field.name) for field in fields(batch))
-    return ForwardBatch(*(torch.from_numpy(array).to(device).contiguous() for array in arrays))
+    def convert(array: Array) -> Tensor:
+        if array.dtype.kind == "f":  # Copied, since a layer may overwrite its input.
+            return torch.tensor(array).to(device, dtype)
+        return torch.from_numpy(array).to(device).contiguous()
+
+    return ForwardBatch(**{name: convert(array) for name, array in batch.arrays.items()})
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.specs import CacheSpec
+from tokenmill.backends.ops import CacheSpec
 from tokenmill.config.sections import BLOCK_SIZE
 
 

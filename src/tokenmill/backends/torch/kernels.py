@@ -1,4 +1,7 @@
-"""The arithmetic of every layer, in plain PyTorch. A device overrides what it does faster."""
+"""The arithmetic of every layer, in plain PyTorch. A device overrides what it does faster.
+
+Public, for device plug-ins.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.backends.batch import ForwardBatch
-from tokenmill.backends.specs import Activation, AttentionSpec
+from tokenmill.backends.ops import Activation, AttentionSpec
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.attention import paged_attention, rotate
 from tokenmill.backends.torch.opaque import opaque

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tokenmill.backends.batch import ForwardBatch
+from tokenmill.backends.batch import USES_LONG_ROPE, ForwardBatch
 from tokenmill.backends.group import Alone, Group
-from tokenmill.backends.specs import (
+from tokenmill.backends.ops import (
     Activation,
     AttentionSpec,
     CachePlace,
@@ -26,7 +26,7 @@ from tokenmill.backends.torch.kernels import ACTIVATIONS, Attention, Experts, Ke
 from tokenmill.backends.torch.rows import gather_rows, pool
 from tokenmill.backends.torch.weights import Matrix, Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
-from tokenmill.config.args import Quantization
+from tokenmill.config.choices import Quantization
 from tokenmill.config.sections import AdapterLimits
 from tokenmill.messages.adapter import Adapter
 
@@ -49,7 +49,7 @@ class TorchOps:
         self.weights = Weights(dtype, self.device, quantization)
         self.cache = PagedCache(self.device)
         self.num_groups = 1
-        """How many block tables the attention layers index."""
+        """How many block tables the layers index."""
         self._adapters = AdapterSlots(adapters or AdapterLimits(), dtype, self.device)
         self._kernels = kernels or Kernels()
         group = group or Alone()
@@ -65,7 +65,7 @@ class TorchOps:
         self._adapters.load(slot, adapter)
 
     def embedding(self, table: StoredTensor, scale: float = 1.0) -> Callable[[Tensor], Tensor]:
-        matrix, dtype = self.weights.table(table), self.dtype
+        matrix, dtype = self.weights.token_table(table), self.dtype
 
         def layer(ids: Tensor) -> Tensor:
             x = matrix.rows(ids).dense(dtype)
@@ -78,8 +78,10 @@ class TorchOps:
         magnitude = float(spec.magnitude)
 
         def layer(batch: ForwardBatch[Tensor]) -> Tensor:
-            per_position = frequencies if len(frequencies) == 1 else frequencies[batch.token_types]
-            angles = batch.positions[:, None].float() * per_position
+            rates = frequencies
+            if len(frequencies) > 1:
+                rates = frequencies[batch.arrays[USES_LONG_ROPE.name]]
+            angles = batch.positions[:, None].float() * rates
             return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
         return layer
@@ -108,7 +110,7 @@ class TorchOps:
     def head(
         self, projection: Projection, scale: float = 1.0, soft_cap: float | None = None
     ) -> Linear:
-        layer = self._linear([projection], [self.weights.table(projection.weight)])
+        layer = self._linear([projection], [self.weights.token_table(projection.weight)])
         if scale == 1 and soft_cap is None:
             return layer
         return lambda x, slots: cap(layer(x, slots).float() * scale, soft_cap)
@@ -161,7 +163,7 @@ class TorchOps:
         """`matrices` is one for all parts, or one for each."""
         kernels = self._kernels
         shares = [parts] if len(matrices) == 1 else [[part] for part in parts]
-        products = list(zip(matrices, map(self._bias, shares), strict=True))
+        matmuls = list(zip(matrices, map(self._bias, shares), strict=True))
         starts = itertools.accumulate((part.weight.shape[0] for part in parts), initial=0)
         deltas = [
             (start, reserved)
@@ -170,7 +172,7 @@ class TorchOps:
         ]
 
         def layer(x: Tensor, slots: Tensor) -> Tensor:
-            outputs = [kernels.product(x, matrix, bias) for matrix, bias in products]
+            outputs = [kernels.product(x, matrix, bias) for matrix, bias in matmuls]
             y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
             return kernels.add_deltas(y, x, slots, deltas) if deltas else y
 
@@ -179,11 +181,9 @@ class TorchOps:
     def _bias(self, parts: Sequence[Projection]) -> Tensor | None:
         if all(part.bias is None for part in parts):
             return None
-        return torch.cat(
-            [
-                torch.zeros(part.weight.shape[0], dtype=self.dtype, device=self.device)
-                if part.bias is None
-                else self.weights.floats(part.bias)
-                for part in parts
-            ]
-        )
+        widths = [part.weight.shape[0] for part in parts]
+        bias = torch.zeros(sum(widths), dtype=self.dtype, device=self.device)
+        for part, share in zip(parts, torch.split(bias, widths), strict=True):
+            if part.bias is not None:
+                self.weights.floats(part.bias, memory=share)
+        return bias

@@ -1,8 +1,9 @@
 """The reference backend on a CPU. Importing this module does not import PyTorch."""
 
+import dataclasses
 import importlib.util
 
-from tokenmill.backends.backend import Backend
+from tokenmill.backends.backend import HOST, Backend
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
 from tokenmill.config.machine import Machine
@@ -14,6 +15,7 @@ class TorchCpuPlatform:
     collectives = "gloo"
     visible_devices = None
     ray_resource = "CPU"
+    policy = dataclasses.replace(HOST, auto_weight_bytes=4)  # The reference computes in float32.
 
     def count_devices(self) -> int:
         _require_torch()

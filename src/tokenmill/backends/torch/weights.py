@@ -1,7 +1,7 @@
 """Stored tensors as device tensors. Integer weights stay compressed."""
 
 import dataclasses
-import logging
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenmill.backends.weights import Role, Weight, WeightTable
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
-from tokenmill.config.args import Quantization
+from tokenmill.config.choices import Quantization
 from tokenmill.errors import CheckpointError
-
-logger = logging.getLogger(__name__)
 
 _GROUP_SIZES = {8: 64, 4: 32}
 
@@ -60,55 +59,84 @@ class Matrix(NamedTuple):
         return stored if self.column_order is None else stored[:, self.column_order.argsort()]
 
 
-@dataclass
 class Weights:
-    """Reads tensors onto one device."""
+    """Lays out the weight table on one device. Each weight is read as it is added."""
 
-    dtype: torch.dtype
-    device: torch.device
-    quantization: Quantization | None = None
-    widest: int = 0
-    """The longest side of any matrix but a table: a bound on the width of activations."""
-    tables: dict[str, Matrix] = dataclasses.field(default_factory=dict)
-    integer_widths: set[int] = dataclasses.field(default_factory=set)
-    _has_warned: bool = False
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, quantization: Quantization | None = None
+    ) -> None:
+        self._reader = _Reader(dtype, device, quantization)
+        self.table: WeightTable[Tensor] = WeightTable()
+        self.token_tables: dict[str, Matrix] = {}
+        self.widest = 0
+        """The longest side of any matrix but a token table: a bound on activations' width."""
+        self.integer_widths = self._reader.integer_widths
 
-    def floats(self, tensor: StoredTensor, dtype: torch.dtype | None = None) -> Tensor:
+    def floats(
+        self, tensor: StoredTensor, dtype: torch.dtype | None = None, memory: Tensor | None = None
+    ) -> Tensor:
         """Never quantized: a bias, a norm's weight or a router."""
-        return torch.from_numpy(tensor.read_float32()).to(self.device, dtype or self.dtype)
+        if memory is None:
+            reader = self._reader
+            memory = torch.empty(tensor.shape, dtype=dtype or reader.dtype, device=reader.device)
 
-    def table(self, tensor: StoredTensor) -> Matrix:
+        def fill(sources: Sequence[StoredTensor]) -> None:
+            memory.copy_(torch.from_numpy(sources[0].read_float32()))
+
+        fill([tensor])
+        self.table.add(Weight([tensor], "exact", _encoding(Matrix(memory)), [memory], fill))
+        return memory
+
+    def token_table(self, tensor: StoredTensor) -> Matrix:
         """An embedding or a head, which keeps at least 8 bits. One name is loaded once."""
-        if tensor.name not in self.tables:
-            self.tables[tensor.name] = self._read(tensor, 8)
-        return self.tables[tensor.name]
-
-    def matrix(self, tensor: StoredTensor) -> Matrix:
-        self.widest = max(self.widest, *tensor.shape)
-        return self._read(tensor, 4 if self.quantization == "int4" else 8)
+        if tensor.name not in self.token_tables:
+            self.token_tables[tensor.name] = self._add([tensor], "table", list)[0]
+        return self.token_tables[tensor.name]
 
     def side_by_side(self, tensors: Sequence[StoredTensor]) -> list[Matrix]:
         """One matrix with the rows of all, if their formats allow it; else one each."""
-        parts = [self.matrix(tensor) for tensor in tensors]
-        first = parts[0].column_order
-        if len(parts) == 1 or not _alike(parts):
-            return parts
-        orders = (part.column_order for part in parts if part.column_order is not None)
-        if first is not None and not all(torch.equal(order, first) for order in orders):
-            return parts
-        return [_combine(parts, torch.cat)._replace(column_order=first)]
+        return self._add(tensors, "plain", _side_by_side)
 
     def stack(self, tensors: Sequence[StoredTensor]) -> Matrix:
         """Matrices of one shape along a new first axis; as floats if their formats differ."""
-        parts = [self.matrix(tensor) for tensor in tensors]
-        if not _alike(parts):
-            parts = [Matrix(part.dense(self.dtype)) for part in parts]
-        return _combine(parts, torch.stack)
+        return self._add(tensors, "plain", functools.partial(_stack, self._reader.dtype))[0]
 
-    def _read(self, tensor: StoredTensor, bits: int) -> Matrix:
+    def _add(
+        self,
+        tensors: Sequence[StoredTensor],
+        role: Role,
+        join: Callable[[list[Matrix]], list[Matrix]],
+    ) -> list[Matrix]:
+        reader = self._reader
+        if role != "table":
+            self.widest = max(self.widest, *(side for tensor in tensors for side in tensor.shape))
+        matrices = join([reader.read(tensor, role) for tensor in tensors])
+
+        def fill(sources: Sequence[StoredTensor]) -> None:
+            fresh = _tensors(join([reader.read(source, role) for source in sources]))
+            pairs = list(zip(_tensors(matrices), fresh, strict=True))
+            if any(new.dtype.itemsize > old.dtype.itemsize for old, new in pairs):
+                raise CheckpointError(
+                    f"the scales of {sources[0].name!r} need more bits than those they replace"
+                )
+            for old, new in pairs:
+                old.copy_(new)
+
+        encoding = " and ".join(dict.fromkeys(map(_encoding, matrices)))
+        self.table.add(Weight(tensors, role, encoding, _tensors(matrices), fill))
+        return matrices
+
+
+@dataclass(frozen=True)
+class _Reader:
+    dtype: torch.dtype
+    device: torch.device
+    quantization: Quantization | None
+    integer_widths: set[int] = dataclasses.field(default_factory=set)
+
+    def read(self, tensor: StoredTensor, role: Role) -> Matrix:
         data = tensor.read()
         if isinstance(data, QuantizedMatrix):
-            self._warn_of_kept_grid()
             matrix = _keep_grid(data, self.device)
         elif self.quantization:
             floats = _as_tensor(data).to(self.device)
@@ -116,20 +144,11 @@ class Weights:
                 raise CheckpointError(
                     f"the tensor {tensor.name!r} has a weight that is NaN or infinite"
                 )
-            matrix = quantize(floats, bits)
+            matrix = quantize(floats, 4 if self.quantization == "int4" and role != "table" else 8)
         else:
             return Matrix(_as_tensor(data).to(self.device, self.dtype))
         self.integer_widths.add(4 if matrix.values.dtype == torch.uint8 else 8)
         return matrix
-
-    def _warn_of_kept_grid(self) -> None:
-        if self.quantization and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "quantization=%r has no effect on the weights that this checkpoint has already "
-                "quantized; to apply it, load the 16-bit model",
-                self.quantization,
-            )
 
 
 def quantize(weights: Tensor, bits: int) -> Matrix:
@@ -181,6 +200,31 @@ def _as_tensor(data: FloatArray) -> Tensor:
     if data.dtype.name == "bfloat16":
         return torch.from_numpy(data.view(np.int16).copy()).view(torch.bfloat16)
     return torch.from_numpy(data.copy())
+
+
+def _encoding(matrix: Matrix) -> str:
+    dtype = matrix.values.dtype
+    return "int4" if dtype == torch.uint8 else str(dtype).removeprefix("torch.")
+
+
+def _tensors(matrices: Sequence[Matrix]) -> list[Tensor]:
+    return [field for matrix in matrices for field in matrix if field is not None]
+
+
+def _side_by_side(parts: list[Matrix]) -> list[Matrix]:
+    first = parts[0].column_order
+    if len(parts) == 1 or not _alike(parts):
+        return parts
+    orders = (part.column_order for part in parts if part.column_order is not None)
+    if first is not None and not all(torch.equal(order, first) for order in orders):
+        return parts
+    return [_combine(parts, torch.cat)._replace(column_order=first)]
+
+
+def _stack(dtype: torch.dtype, parts: list[Matrix]) -> list[Matrix]:
+    if not _alike(parts):
+        parts = [Matrix(part.dense(dtype)) for part in parts]
+    return [_combine(parts, torch.stack)]
 
 
 def _alike(parts: Sequence[Matrix]) -> bool:

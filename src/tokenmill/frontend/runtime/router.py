@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from tokenmill.engine.interface import Engine
 from tokenmill.frontend.runtime.job import Job, Part
 from tokenmill.frontend.runtime.observation import Tracker
+from tokenmill.messages.control import Reset
 from tokenmill.messages.request import EngineOutput, RequestId
 
 
@@ -52,4 +53,4 @@ class Router:
     def reset(self) -> None:
         """Drop every request, from any state."""
         self._unfinished.clear()
-        self.engine.reset()
+        self.engine.control(Reset())

@@ -2,15 +2,15 @@
 
 from typing import ClassVar
 
-from tokenmill.backends.specs import AttentionSpec, MlpSpec, NormSpec
+from tokenmill.backends.ops import AttentionSpec, MlpSpec, NormSpec
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.embedding import EmbeddingSpec
-from tokenmill.models.encoder import EncoderSpec
-from tokenmill.models.endings import Dense, PoolerSpec
 from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.heads import Dense, PoolerSpec
+from tokenmill.models.stack import EncoderSpec
 from tokenmill.models.weights import Weights
 
 

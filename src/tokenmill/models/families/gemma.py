@@ -4,18 +4,18 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from tokenmill.backends.specs import Activation, AttentionSpec, NormSpec, RotarySpec
+from tokenmill.backends.ops import Activation, AttentionSpec, NormSpec, RotarySpec
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
-from tokenmill.models.decoder import DecoderSpec
-from tokenmill.models.endings import HeadSpec
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.family import ACTIVATIONS
+from tokenmill.models.heads import HeadSpec
 from tokenmill.models.rotary import Rotary, read_rotary
+from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
 
 _GGUF_BLOCK = {

@@ -2,15 +2,15 @@
 
 from typing import ClassVar
 
-from tokenmill.backends.specs import AttentionSpec, MlpSpec, NormSpec, Projection
+from tokenmill.backends.ops import AttentionSpec, MlpSpec, NormSpec, Projection
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
-from tokenmill.models.decoder import DecoderSpec
 from tokenmill.models.embedding import EmbeddingSpec
 from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights, split
 
 

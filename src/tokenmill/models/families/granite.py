@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from tokenmill.backends.specs import AttentionSpec, ExpertsSpec
+from tokenmill.backends.ops import AttentionSpec, ExpertsSpec
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
-from tokenmill.models.decoder import DecoderSpec
-from tokenmill.models.endings import HeadSpec
-from tokenmill.models.experts import read_experts
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.families.mistral import gguf_experts
+from tokenmill.models.feedforward.experts import read_experts
+from tokenmill.models.heads import HeadSpec
+from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar
 
-from tokenmill.backends.specs import (
+from tokenmill.backends.ops import (
     Activation,
     AttentionSpec,
     ExpertsSpec,
@@ -16,11 +16,12 @@ from tokenmill.backends.specs import (
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
-from tokenmill.models.blocks import BlockSpec
-from tokenmill.models.decoder import DecoderSpec
+from tokenmill.models.blocks import Block, BlockSpec
 from tokenmill.models.embedding import EmbeddingSpec
 from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.mixers.attention import Attention
 from tokenmill.models.rotary import Rotary, read_rotary
+from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
 
 
@@ -53,7 +54,9 @@ class Llama(Family):
         embedding = EmbeddingSpec(self.token_table(body, "embed_tokens", self.width))
         return DecoderSpec(
             embedding=embedding,
-            blocks=[self.block(body.under(f"layers.{i}"), i) for i in range(self.num_layers)],
+            blocks=[
+                self.decoder_layer(body.under(f"layers.{i}"), i) for i in range(self.num_layers)
+            ],
             final_norm=self.norm(body, "norm", self.width),
             context_length=self.rope.context_length,
             long_after=self.rope.long_after,
@@ -61,6 +64,15 @@ class Llama(Family):
 
     def body(self) -> Weights:
         return self.weights.body("model")
+
+    def decoder_layer(self, layer: Weights, index: int) -> BlockSpec | Block:
+        """Override this for a block that is not attention followed by an MLP."""
+        return self.block(layer, index)
+
+    def self_attention(self, attention: Weights, index: int) -> Attention:
+        """The attention of `block`, as a part for another kind of block."""
+        spec = self.attention(attention, index)
+        return Attention(self.qkv(attention), spec, self.output(attention), self.rotary(index))
 
     def block(self, layer: Weights, index: int) -> BlockSpec:
         attention = layer.under("self_attn")

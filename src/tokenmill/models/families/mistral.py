@@ -2,11 +2,11 @@
 
 from typing import ClassVar
 
-from tokenmill.backends.specs import ExpertsSpec
+from tokenmill.backends.ops import ExpertsSpec
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
-from tokenmill.models.experts import read_experts
 from tokenmill.models.families.llama import Llama
+from tokenmill.models.feedforward.experts import read_experts
 from tokenmill.models.weights import Weights
 
 

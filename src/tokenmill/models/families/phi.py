@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar
 
-from tokenmill.backends.specs import MlpSpec, Projection
+from tokenmill.backends.ops import MlpSpec, Projection
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.families.llama import Llama

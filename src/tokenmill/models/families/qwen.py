@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from tokenmill.backends.specs import ExpertsSpec, MlpSpec
+from tokenmill.backends.ops import ExpertsSpec, MlpSpec
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
-from tokenmill.models.decoder import DecoderSpec
-from tokenmill.models.experts import read_experts
 from tokenmill.models.families.llama import Llama
+from tokenmill.models.feedforward.experts import read_experts
+from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
 
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from tokenmill.backends.specs import RotarySpec
+from tokenmill.backends.ops import RotarySpec
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.families.llama import Llama

@@ -5,7 +5,7 @@ import torch_npu
 from torch import Tensor
 
 from tokenmill.backends.batch import ForwardBatch
-from tokenmill.backends.specs import Activation
+from tokenmill.backends.ops import Activation
 from tokenmill.backends.torch.attention import contexts
 from tokenmill.backends.torch.kernels import Attention, Kernels, Norm
 

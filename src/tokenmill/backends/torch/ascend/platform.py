@@ -1,6 +1,6 @@
 """The entry point `npu`. Importing this module imports neither PyTorch nor `torch_npu`."""
 
-from tokenmill.backends.backend import Backend
+from tokenmill.backends.backend import ACCELERATOR, Backend
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
 from tokenmill.config.compilation import CompilationMode
@@ -12,6 +12,7 @@ class AscendPlatform:
     collectives = "hccl"
     visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
     ray_resource = "NPU"
+    policy = ACCELERATOR
 
     def count_devices(self) -> int:
         try:

@@ -1,24 +1,27 @@
 """Loads a model onto a GPU, measures what a step needs, and prepares its graphs."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 import triton
 from torch import Tensor
 
+from tokenmill.backends.batch import Input, Shape
 from tokenmill.backends.group import Group
-from tokenmill.backends.ops import Model, ModelBuilder
+from tokenmill.backends.ops import Model, ModelBuilder, Program
+from tokenmill.backends.programs import programs_of
 from tokenmill.backends.torch.backend import DTYPES
 from tokenmill.backends.torch.cache import block_bytes
-from tokenmill.backends.torch.compilation.model import CompiledModel, Forward
+from tokenmill.backends.torch.compilation.model import CompiledProgram, Forward
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.graphs import StepGraphs, shapes_to_capture
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
 from tokenmill.backends.torch.cuda.ops import CudaOps
-from tokenmill.backends.torch.cuda.padding import FixedInputs, Shape
-from tokenmill.backends.torch.cuda.runner import CudaRunner, Program
-from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_draws, sample
+from tokenmill.backends.torch.cuda.padding import FixedInputs, Packing, mixed_shape
+from tokenmill.backends.torch.cuda.runner import CapturedProgram, CudaRunner
+from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.cuda.staging import Staging
 from tokenmill.config.compilation import CompilationPlan, plan_compilation
 from tokenmill.config.sections import BackendConfig, StepLimits
@@ -40,6 +43,7 @@ class CudaBackend:
             self._free_before = gpu.memory().free
             self.ops = CudaOps(DTYPES.get(config.dtype, torch.bfloat16), gpu.place, config, group)
             self.model: Model[Tensor] = build(self.ops)
+        self.weights = self.ops.weights.table
 
     @property
     def arithmetic(self) -> str:
@@ -55,34 +59,46 @@ class CudaBackend:
     def spare_memory(self, limits: StepLimits) -> int:
         """What a step allocates depends on its shape alone, so padding shows the peak."""
         plan, gpu = self._plan(limits), self._gpu
-        largest = [Shape.mixed(limits.max_num_batched_tokens, limits)]
-        captured = shapes_to_capture(plan, limits)
+        programs = programs_of(self.model).values()
+
+        def peak(program: Program[Tensor], shape: Shape) -> int:
+            inputs = program.inputs
+            return gpu.peak(
+                functools.partial(self._rehearse, program.forward, inputs, [shape], limits)
+            )
+
         with self._working("trying the largest step"), torch.inference_mode():
             self.ops.allocate_caches(self.model.caches, 1)
-            needed = gpu.peak(lambda: self._rehearse(self.model.forward, largest, limits))
-            if plan.capture_sizes:  # graphs have a pool of their own
-                largest = [Shape.mixed(plan.capture_sizes[-1], limits)]
-                needed += gpu.peak(lambda: self._rehearse(self.model.forward, largest, limits))
+            needed = max(peak(program, _largest_shape(limits)) for program in programs)
+            for program in programs if plan.capture_sizes else ():  # graphs have pools of their own
+                needed += peak(program, mixed_shape(plan.capture_sizes[-1], limits))
             free, total = gpu.memory()
-        needed += _GRAPH_BYTES * (len(captured) + plan.piecewise * len(plan.capture_sizes))
+        graphs = len(shapes_to_capture(plan, limits)) + plan.piecewise * len(plan.capture_sizes)
+        needed += _GRAPH_BYTES * graphs * len(programs)
         allowed = int(self._config.memory_utilization * total) - (self._free_before - free)
         return max(min(allowed, free) - needed - _SLACK_BYTES, 0)
 
     def start(self, limits: StepLimits, num_blocks: int) -> CudaRunner:
         plan = self._plan(limits)
-        captured = shapes_to_capture(plan, limits)
         with self._working("allocating the KV cache"):
             self.ops.allocate_caches(self.model.caches, num_blocks)
         with self._working("warming up"), torch.inference_mode():
-            pool = self._gpu.graph_pool() if plan.capture_sizes else None
-            model = CompiledModel(self.model, plan, self.ops, graphs=pool)
-            graphs = None
-            if pool is not None and captured:
-                graphs = StepGraphs(model.compiled, pool, captured, self._inputs(captured, limits))
-            self._rehearse(model.compiled, _other_shapes(captured, limits), limits)
-            probe = Shape(2, 1, 1)
-            gives_tokens = len(self.model.forward(*self._inputs([probe], limits).view(probe))) == 2
-            return CudaRunner(self._gpu, Program(self.ops, model.forward, graphs, gives_tokens))
+            programs = programs_of(self.model).items()
+            captured = {name: self._capture(program, plan, limits) for name, program in programs}
+            return CudaRunner(self._gpu, self.ops, captured)
+
+    def _capture(
+        self, program: Program[Tensor], plan: CompilationPlan, limits: StepLimits
+    ) -> CapturedProgram:
+        shapes = [] if "patch" in program.outputs.values() else shapes_to_capture(plan, limits)
+        pool = self._gpu.graph_pool() if plan.capture_sizes else None
+        compiled, graphs = CompiledProgram(program, plan, self.ops, graphs=pool), None
+        if pool is not None and shapes:
+            graphs = StepGraphs(
+                compiled, pool, shapes, self._inputs(program.inputs, shapes, limits)
+            )
+        self._rehearse(compiled.compiled, program.inputs, _other_shapes(shapes, limits), limits)
+        return CapturedProgram(compiled, Packing(program.inputs), graphs)
 
     def _plan(self, limits: StepLimits) -> CompilationPlan:
         return plan_compilation(
@@ -94,18 +110,22 @@ class CudaBackend:
             default_mode=0,
         )
 
-    def _inputs(self, shapes: Sequence[Shape], limits: StepLimits) -> FixedInputs:
+    def _inputs(
+        self, inputs: Sequence[Input], shapes: Sequence[Shape], limits: StepLimits
+    ) -> FixedInputs:
         like = torch.empty(0, dtype=self.ops.dtype, device=self._gpu.place)
-        return FixedInputs(shapes, limits, self.model.input_width, like)
+        return FixedInputs(inputs, shapes, limits, like)
 
-    def _rehearse(self, forward: Forward, shapes: Sequence[Shape], limits: StepLimits) -> None:
+    def _rehearse(
+        self, forward: Forward, inputs: Sequence[Input], shapes: Sequence[Shape], limits: StepLimits
+    ) -> None:
         """Run steps of padding and sample from the last, which makes Triton compile for them."""
-        inputs = self._inputs(shapes, limits)
+        fixed = self._inputs(inputs, shapes, limits)
         for shape in shapes:
-            batch, hidden = inputs.view(shape)
-            output = forward(batch, hidden)[: shape.rows]
-        draws = demanding_draws(len(output))
-        results = sample(output, draws, Staging(self._gpu).upload(arrays_to_upload(draws)))
+            batch = fixed.view(shape)
+            output = next(iter(forward(batch).values()))[: shape.rows]
+        sampling = demanding_batch(len(output))
+        results = sample(output, sampling, Staging(self._gpu).upload(arrays_to_upload(sampling)))
         resolve_ids(batch.token_ids, results)
 
     @contextlib.contextmanager
@@ -121,9 +141,14 @@ class CudaBackend:
             ) from error
 
 
+def _largest_shape(limits: StepLimits) -> Shape:
+    shape = mixed_shape(limits.max_num_batched_tokens, limits)
+    return shape._replace(patches=limits.max_num_patches)
+
+
 def _other_shapes(captured: Sequence[Shape], limits: StepLimits) -> list[Shape]:
     """Steps of the sizes that graphs do not reach, a factor of two apart, and the largest last."""
     most = limits.max_num_batched_tokens
     sizes = [1 << power for power in range(most.bit_length()) if 1 << power < most]
-    shapes = [Shape.mixed(size, limits) for size in sizes]  # the first of these decodes
-    return [*(shape for shape in shapes if shape not in captured), Shape.mixed(most, limits)]
+    shapes = [mixed_shape(size, limits) for size in sizes]  # the first of these decodes
+    return [*(shape for shape in shapes if shape not in captured), _largest_shape(limits)]

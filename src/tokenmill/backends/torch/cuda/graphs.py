@@ -1,13 +1,14 @@
 """CUDA graphs of whole forward passes, one for each padded shape."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
+from tokenmill.backends.batch import Shape
 from tokenmill.backends.torch.compilation.graphs import GraphPool
-from tokenmill.backends.torch.compilation.model import Forward
-from tokenmill.backends.torch.cuda.padding import FixedInputs, Shape
+from tokenmill.backends.torch.compilation.model import CompiledProgram, Forward
+from tokenmill.backends.torch.cuda.padding import FixedInputs, decoding_shape, mixed_shape
 from tokenmill.config.compilation import CompilationPlan
 from tokenmill.config.sections import StepLimits
 
@@ -17,47 +18,55 @@ def shapes_to_capture(plan: CompilationPlan, limits: StepLimits) -> list[Shape]:
     sizes, shapes = plan.capture_sizes, []
     if plan.full_decode:
         enough = bisect.bisect_left(sizes, limits.max_num_seqs) + 1
-        shapes += [Shape.decoding(size, limits) for size in sizes[:enough]]
+        shapes += [decoding_shape(size, limits) for size in sizes[:enough]]
     if plan.full_mixed:
-        shapes += [Shape.mixed(size, limits) for size in sizes if size > 1]
+        shapes += [mixed_shape(size, limits) for size in sizes if size > 1]
     return sorted(shapes)
 
 
 class StepGraphs:
-    """They share their inputs, their output and the memory in between."""
+    """They share their inputs, their outputs and the memory in between."""
 
     def __init__(
-        self, forward: Forward, pool: GraphPool, shapes: Sequence[Shape], inputs: FixedInputs
+        self,
+        program: CompiledProgram,
+        pool: GraphPool,
+        shapes: Sequence[Shape],
+        inputs: FixedInputs,
     ) -> None:
         self._inputs = inputs
         self._decoding = [shape for shape in shapes if shape.spans == shape.tokens]
         self._mixed = [shape for shape in shapes if shape.spans != shape.tokens]
         self._replays: dict[Shape, Callable[[], None]] = {}
-        # The largest goes first, so that the others fit into the memory that it leaves. Its output
-        # has the most rows too, whether these are tokens or logit rows.
-        self._output = forward(*inputs.view(shapes[-1])).clone()
+        most = Shape(*map(max, zip(*shapes, strict=True)))
+        self._outputs = {
+            name: output.new_zeros(most.along(program.outputs[name]), output.shape[1])
+            for name, output in program.compiled(inputs.view(shapes[-1])).items()
+        }
+        # The largest goes first, so that the others fit into the memory that it leaves.
         for shape in reversed(shapes):
-            self._replays[shape] = self._capture(forward, pool, shape)
+            self._replays[shape] = self._capture(program.compiled, pool, shape)
 
     def fit(self, step: Shape) -> Shape | None:
-        """The smallest captured shape that holds a step."""
+        """The smallest captured shape that holds a step. None holds patches."""
+        if step.patches:
+            return None
         shapes = self._decoding if step.spans == step.tokens else self._mixed
         index = bisect.bisect_left(shapes, (step.tokens,))
         return shapes[index] if index < len(shapes) else None
 
-    def replay(self, shape: Shape, fields: Tensor, tables: Tensor, hidden: Tensor | None) -> Tensor:
-        """The leading rows of the result are the step's, until the next replay."""
-        self._inputs.fill(fields, tables, hidden)
+    def replay(self, shape: Shape, tensors: Sequence[Tensor]) -> Mapping[str, Tensor]:
+        """The leading rows of each output are the step's, until the next replay."""
+        self._inputs.fill(tensors)
         self._replays[shape]()
-        return self._output
+        return self._outputs
 
     def _capture(self, forward: Forward, pool: GraphPool, shape: Shape) -> Callable[[], None]:
-        batch, hidden = self._inputs.view(shape)
-        output = self._output
+        batch, outputs = self._inputs.view(shape), self._outputs
 
         def step() -> None:
-            result = forward(batch, hidden)
-            output[: result.shape[0]].copy_(result)
+            for name, result in forward(batch).items():
+                outputs[name][: result.shape[0]].copy_(result)
 
         step()  # Triton and cuBLAS may load kernels, which they must not do in a capture
         return pool.capture(step)[0]

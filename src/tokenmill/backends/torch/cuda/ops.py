@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tokenmill.backends.batch import ForwardBatch
 from tokenmill.backends.group import Group
-from tokenmill.backends.specs import Activation, Pooling
+from tokenmill.backends.ops import Activation, Pooling
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.activation import gated
 from tokenmill.backends.torch.cuda.kernels.adapters import add_delta

@@ -1,96 +1,82 @@
 """A batch as the device takes it: of a fixed shape, and with only the block tables in use."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.batch import NONE, ForwardBatch, Ints
+from tokenmill.backends.batch import ROW_INPUTS, Array, ForwardBatch, Input, Ints, Shape
 from tokenmill.config.sections import BLOCK_SIZE, StepLimits
 
-_FIELDS = 8
-"""Those of `ForwardBatch`, less the tables."""
+
+def decoding_shape(tokens: int, limits: StepLimits) -> Shape:
+    """Holds any step of up to this many spans of one token."""
+    return Shape(tokens, tokens, min(tokens, limits.max_logit_rows))
 
 
-class Shape(NamedTuple):
-    tokens: int
-    spans: int
-    """Equal to `tokens` only if no span has several, as the attention kernel requires."""
-    rows: int
+def mixed_shape(tokens: int, limits: StepLimits) -> Shape:
+    """Holds any other step of up to this many tokens.
 
-    @classmethod
-    def of(cls, batch: ForwardBatch[Ints]) -> "Shape":
-        return cls(len(batch.token_ids), len(batch.span_tables), len(batch.logit_rows))
-
-    @classmethod
-    def decoding(cls, tokens: int, limits: StepLimits) -> "Shape":
-        """Holds any step of up to this many spans of one token."""
-        return cls(tokens, tokens, min(tokens, limits.max_logit_rows))
-
-    @classmethod
-    def mixed(cls, tokens: int, limits: StepLimits) -> "Shape":
-        """Holds any other step of up to this many tokens."""
-        spans = max(min(tokens - 1, limits.max_num_seqs), 1)
-        return cls(tokens, spans, min(tokens, limits.max_logit_rows))
+    It has fewer spans than tokens, which is how the attention kernel tells the two kinds apart.
+    """
+    spans = max(min(tokens - 1, limits.max_num_seqs), 1)
+    return Shape(tokens, spans, min(tokens, limits.max_logit_rows))
 
 
-def blank_fields(shape: Shape) -> Ints:
-    """All padding: tokens in no span, which reach neither the cache nor an adapter."""
-    fields = np.zeros((_FIELDS, shape.tokens // 4 * 4 + 4), np.int32)  # rows align to 16 bytes
-    fields[3] = fields[7] = NONE
-    return fields
+class Packing:
+    """Turns a program's batch into a few arrays, and those back into a batch on the device.
 
+    The first array has a row for each integer input, token ids first, and a last row for the span
+    offsets. The second has a block table for each span. The float inputs follow.
+    """
 
-def pad(batch: ForwardBatch[Ints], shape: Shape) -> tuple[Ints, Ints]:
-    """The fields, a row each, and a block table for each span."""
-    fields = blank_fields(shape)
-    tokens, spans, rows = Shape.of(batch)
-    fields[:4, :tokens] = batch.token_ids, batch.positions, batch.token_types, batch.token_slots
-    fields[4, :spans] = batch.span_offsets[:-1]
-    fields[4, spans:] = tokens
-    fields[5, :spans] = np.arange(spans)
-    fields[6:, :rows] = batch.logit_rows, batch.logit_slots
-    columns = int(batch.positions.max()) // BLOCK_SIZE + 1
-    return fields, batch.block_tables[:, batch.span_tables, :columns]
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._ints = [given for given in (*ROW_INPUTS, *inputs) if not given.width]
+        self.floats = [given for given in inputs if given.width]
 
+    def blank_ints(self, shape: Shape) -> Ints:
+        """All padding: tokens in no span, which reach neither the cache nor an adapter."""
+        paddings = np.array([*(given.padding for given in self._ints), 0], np.int32)
+        return paddings[:, None].repeat(max(shape) // 4 * 4 + 4, axis=1)  # rows align to 16 bytes
 
-def view_batch(fields: Tensor, tables: Tensor, shape: Shape) -> ForwardBatch[Tensor]:
-    tokens, spans, rows = shape
-    ids, positions, types, slots = fields[:4, :tokens].unbind()
-    return ForwardBatch(
-        token_ids=ids,
-        positions=positions,
-        token_types=types,
-        token_slots=slots,
-        span_offsets=fields[4, : spans + 1],
-        span_tables=fields[5, :spans],
-        block_tables=tables,
-        logit_rows=fields[6, :rows],
-        logit_slots=fields[7, :rows],
-    )
+    def pack(self, batch: ForwardBatch[Array], shape: Shape) -> list[Array]:
+        ints, spans = self.blank_ints(shape), len(batch.span_tables)
+        arrays = {**batch.arrays, "span_tables": np.arange(spans, dtype=np.int32)}
+        for row, given in zip(ints, self._ints, strict=False):
+            row[: len(arrays[given.name])] = arrays[given.name]
+        ints[-1, :spans] = batch.span_offsets[:-1]
+        ints[-1, spans:] = len(batch.token_ids)
+        columns = int(batch.positions.max(initial=0)) // BLOCK_SIZE + 1
+        tables = batch.block_tables[:, np.asarray(batch.span_tables, np.int32), :columns]
+        return [ints, tables, *(arrays[given.name] for given in self.floats)]
+
+    def view(self, tensors: Sequence[Tensor], shape: Shape) -> ForwardBatch[Tensor]:
+        ints, tables, *floats = tensors
+        *rows, offsets = ints.unbind()
+        pairs = zip((*self._ints, *self.floats), (*rows, *floats), strict=True)
+        arrays = {given.name: tensor[: shape.along(given.axis)] for given, tensor in pairs}
+        return ForwardBatch(span_offsets=offsets[: shape.spans + 1], block_tables=tables, **arrays)
 
 
 class FixedInputs:
-    """A model's inputs at addresses that never change. They start as padding."""
+    """A program's inputs at addresses that never change. They start as padding."""
 
     def __init__(
-        self, shapes: Sequence[Shape], limits: StepLimits, width: int, like: Tensor
+        self, inputs: Sequence[Input], shapes: Sequence[Shape], limits: StepLimits, like: Tensor
     ) -> None:
-        """`width` is that of the hidden input, or 0, and `like` has its type and device."""
-        largest = max(shapes)
-        columns = limits.table_width
-        self._fields = torch.from_numpy(blank_fields(largest)).to(like.device)
-        self._tables = self._fields.new_zeros(limits.num_groups, limits.max_num_seqs, columns)
-        self._hidden = like.new_zeros(largest.tokens, width) if width else None
+        """`like` has the type and the device of the float inputs."""
+        self._packing = packing = Packing(inputs)
+        most = Shape(*map(max, zip(*shapes, strict=True)))
+        ints = torch.from_numpy(packing.blank_ints(most)).to(like.device)
+        tables = ints.new_zeros(limits.num_groups, limits.max_num_seqs, limits.table_width)
+        floats = [like.new_zeros(most.along(given.axis), given.width) for given in packing.floats]
+        self._tensors = [ints, tables, *floats]
 
-    def view(self, shape: Shape) -> tuple[ForwardBatch[Tensor], Tensor | None]:
-        hidden = None if self._hidden is None else self._hidden[: shape.tokens]
-        return view_batch(self._fields, self._tables, shape), hidden
+    def view(self, shape: Shape) -> ForwardBatch[Tensor]:
+        return self._packing.view(self._tensors, shape)
 
-    def fill(self, fields: Tensor, tables: Tensor, hidden: Tensor | None) -> None:
-        self._fields[:, : fields.shape[1]].copy_(fields)
-        self._tables[:, : tables.shape[1], : tables.shape[2]].copy_(tables)
-        if self._hidden is not None and hidden is not None:
-            self._hidden[: hidden.shape[0]].copy_(hidden)
+    def fill(self, tensors: Sequence[Tensor]) -> None:
+        """`tensors` are what `Packing.pack` made."""
+        for fixed, tensor in zip(self._tensors, tensors, strict=True):
+            fixed[tuple(map(slice, tensor.shape))].copy_(tensor)

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from tokenmill.backends.backend import Backend
+from tokenmill.backends.backend import ACCELERATOR, Backend
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
 from tokenmill.config.sections import BackendConfig
@@ -17,6 +17,7 @@ class CudaPlatform:
     collectives = "nccl"
     visible_devices = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
+    policy = ACCELERATOR
 
     def count_devices(self) -> int:
         for package in ("torch", "triton"):

@@ -7,30 +7,31 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.batch import Drawn, Draws, Ints
+from tokenmill.backends.batch import Ints, SamplerOutput, SamplingBatch
 from tokenmill.backends.torch.cuda.kernels.draws import draw, score
 from tokenmill.backends.torch.cuda.kernels.logits import copy_masked, edit, find_floors
 
 
-def arrays_to_upload(draws: Draws) -> list[NDArray[np.generic]]:
-    """The fields of `draws`, then a floor for each row that cuts nothing."""
-    temperatures = np.where(draws.top_ks == 1, np.float32(0), draws.temperatures)
+def arrays_to_upload(sampling: SamplingBatch) -> list[NDArray[np.generic]]:
+    """The fields of `sampling`, then a floor for each row that cuts nothing."""
+    temperatures = np.where(sampling.top_ks == 1, np.float32(0), sampling.temperatures)
     floors = np.full(len(temperatures), -np.inf, np.float32)
-    return [*draws._replace(temperatures=temperatures), floors]
+    return [*sampling._replace(temperatures=temperatures), floors]
 
 
-def sample(logits: Tensor, draws: Draws, uploaded: Sequence[Tensor]) -> Tensor:
-    """Start the kernels that some row needs. `as_drawn` reads the result."""
+def sample(logits: Tensor, sampling: SamplingBatch, uploaded: Sequence[Tensor]) -> Tensor:
+    """Start the kernels that some row needs. `as_sampler_output` reads the result."""
     targets, num_top, noise_keys, temperatures, min_ps, top_ks, top_ps = uploaded[:7]
     edit_offsets, edit_tokens, edit_values, mask_rows, masks, floors = uploaded[7:]
-    most_top = int(draws.num_top.max(initial=-1))
+    most_top = int(sampling.num_top.max(initial=-1))
     results = logits.new_zeros(len(logits), 3 + 2 * max(most_top, 0), dtype=torch.int32)
     work = logits.new_empty(logits.shape, dtype=torch.float32)
     copy_masked(work, logits, mask_rows, masks)
-    if len(draws.edit_tokens):
+    if len(sampling.edit_tokens):
         edit(work, edit_offsets, edit_tokens, edit_values)
     if (
-        (draws.temperatures > 0) & ((draws.min_ps > 0) | (draws.top_ks > 1) | (draws.top_ps < 1))
+        (sampling.temperatures > 0)
+        & ((sampling.min_ps > 0) | (sampling.top_ks > 1) | (sampling.top_ps < 1))
     ).any():
         find_floors(floors, work, temperatures, min_ps, top_ks, top_ps)
     draw(results, work, targets, noise_keys, temperatures, floors)
@@ -39,19 +40,21 @@ def sample(logits: Tensor, draws: Draws, uploaded: Sequence[Tensor]) -> Tensor:
     return results
 
 
-def as_drawn(results: Ints) -> Drawn:
+def as_sampler_output(results: Ints) -> SamplerOutput:
     floats = results.view(np.float32)
-    return Drawn(results[:, 0], floats[:, 1], results[:, 2], results[:, 3::2], floats[:, 4::2])
+    return SamplerOutput(
+        results[:, 0], floats[:, 1], results[:, 2], results[:, 3::2], floats[:, 4::2]
+    )
 
 
-def demanding_draws(rows: int) -> Draws:
-    """Draws that launch every kernel."""
+def demanding_batch(rows: int) -> SamplingBatch:
+    """A batch that launches every kernel."""
 
     def ints(value: int) -> Ints:
         return np.full(rows, value, np.int32)
 
     halves = np.full(rows, 0.5, np.float32)
-    return Draws(
+    return SamplingBatch(
         targets=ints(-1),
         num_top=ints(1),
         noise_keys=np.zeros(rows, np.uint64),

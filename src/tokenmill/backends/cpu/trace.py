@@ -1,4 +1,4 @@
-"""A recorded forward pass, and the plan of buffers that turns it into a native tape."""
+"""A traced forward pass, and the plan of buffers that turns it into a native tape."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -6,27 +6,34 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenmill.backends.batch import Floats
+from tokenmill.backends.batch import Axis, Floats, Shape
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.memory import reserve
-from tokenmill.config.sections import StepLimits
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Stands for a tensor while a model is recorded."""
+    """Stands for a tensor while a program is traced."""
 
     width: int
-    per_token: bool = True
-    """False once only the rows with logits are left."""
+    axis: Axis
+    name: str = ""
+    """In the batch, if it is one of the program's inputs."""
+
+    def like(self, width: int | None = None) -> "Value":
+        return Value(self.width if width is None else width, self.axis)
+
+    def as_input(self) -> _native.Input:
+        """For one of the batch's integer arrays, which the tape reads by name in each step."""
+        return _native.Input(self.name, _native.Axis[self.axis.upper()])
 
 
 class Buffer(_native.Buffer):
     def __init__(self, memory: Floats, value: Value) -> None:
-        super().__init__(memory, value.width, value.per_token)
+        super().__init__(memory, value.width, _native.Axis[value.axis.upper()])
         self.memory = memory
         self.width = value.width
-        self.per_token = value.per_token
+        self.axis = value.axis
 
     def rows(self, count: int) -> Floats:
         return self.memory[:count, : self.width]
@@ -44,39 +51,42 @@ class Instruction:
 
 
 @dataclass
-class Program:
+class Trace:
     instructions: list[Instruction] = field(default_factory=list)
 
     def record(
         self, inputs: Sequence[Value], outputs: Sequence[Value], emit: Emit = lambda tape, at: None
     ) -> None:
+        """`inputs` are the floats that it reads. Integers come from the batch, and need no room."""
         self.instructions.append(Instruction(inputs, outputs, emit))
 
-    def emit(self, tape: _native.Tape, limits: StepLimits) -> Buffers:
-        buffers = {value: Buffer(memory, value) for value, memory in self._plan(limits).items()}
-        for instruction in self.instructions:
+    def emit(self, tape: _native.Tape, largest: Shape) -> Buffers:
+        """Move the instructions to `tape`, which leaves the trace empty for the next program."""
+        buffers = {value: Buffer(memory, value) for value, memory in self._plan(largest).items()}
+        instructions, self.instructions = self.instructions, []
+        for instruction in instructions:
             instruction.emit(tape, buffers)
         return buffers
 
-    def _plan(self, limits: StepLimits) -> dict[Value, Floats]:
+    def _plan(self, largest: Shape) -> dict[Value, Floats]:
         """Give each value memory, which a later value of its shape reuses after its last reader."""
         last_reader = {
             value: instruction for instruction in self.instructions for value in instruction.inputs
         }
         memory: dict[Value, Floats] = {}
-        free: defaultdict[tuple[int, bool], list[Floats]] = defaultdict(list)
+        free: defaultdict[tuple[int, Axis], list[Floats]] = defaultdict(list)
         for instruction in self.instructions:
             for value in instruction.outputs:
-                spare = free[value.width, value.per_token]
-                memory[value] = spare.pop() if spare else _allocate(value, limits)
+                spare = free[value.width, value.axis]
+                memory[value] = spare.pop() if spare else _allocate(value, largest)
             for value in dict.fromkeys(instruction.inputs):
                 if last_reader[value] is instruction:
-                    free[value.width, value.per_token].append(memory[value])
+                    free[value.width, value.axis].append(memory[value])
         return memory
 
 
-def _allocate(value: Value, limits: StepLimits) -> Floats:
-    rows = limits.max_num_batched_tokens if value.per_token else limits.max_logit_rows
+def _allocate(value: Value, largest: Shape) -> Floats:
+    rows = largest.along(value.axis)
     # An odd number of cache lines keeps a column of rows from falling into one cache set.
     stride = (-(-value.width // _native.ROW_ALIGNMENT) | 1) * _native.ROW_ALIGNMENT
     return reserve(4 * rows * stride).view(np.float32).reshape(rows, stride)

@@ -1,25 +1,23 @@
-"""Steps the engine in a thread of its own, and wakes the event loops that wait for it."""
+"""Runs jobs on an `EngineLoop`, and wakes the event loops that wait for them."""
 
 import asyncio
 import logging
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 from tokenmill.engine.interface import Engine
+from tokenmill.engine.loop import EngineLoop
 from tokenmill.errors import EngineStoppedError
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Arrival
 from tokenmill.frontend.runtime.router import Router
+from tokenmill.messages.control import Control
+from tokenmill.messages.request import EngineOutput
 
 _log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_CHECKS = 1.0
-
-_Command: TypeAlias = tuple[Job, Arrival | None, bool]
-"""A job, its arrival if it is new, and whether to abort it."""
 _Output = TypeVar("_Output")
 
 
@@ -35,29 +33,22 @@ class _Reader:
         """A wake-up is on its way or unanswered, so no other is sent."""
 
 
-class EngineThread:
-    """The engine and the router belong to the thread. Others reach them through the inbox."""
+class BackgroundEngine:
+    """The router belongs to the loop's thread, like the engine."""
 
     def __init__(self, engine: Engine, step_timeout: float) -> None:
-        router = Router(engine)
-        self._engine = engine
-        self.observers = router.tracker.observers
+        self._router = Router(engine)
+        self.observers = self._router.tracker.observers
         self.step_timeout = step_timeout
         self.stats = engine.stats()
         """As of the latest step."""
         self.failure: BaseException | None = None
         self._stopped = False
-        self._busy_since: float | None = None
-        """When the thread began its current step or command; None while it sleeps."""
-        self._inbox: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
         # The lock guards every job and reader, and is never held over a step. It is
         # reentrant because the garbage collector may close an abandoned stream at any point.
         self._lock = threading.RLock()
         self._readers: dict[Job, _Reader] = {}
-        self._thread = threading.Thread(
-            target=self._run, args=(router,), name="tokenmill-engine", daemon=True
-        )
-        self._thread.start()
+        self._loop = EngineLoop(engine, self, "tokenmill-engine")
 
     @property
     def stopped(self) -> bool:
@@ -65,7 +56,7 @@ class EngineThread:
 
     @property
     def stuck(self) -> bool:
-        since = min(filter(None, [self._busy_since, self._engine.busy_since]), default=None)
+        since = self._loop.busy_since
         return since is not None and time.monotonic() - since > self.step_timeout
 
     def check(self) -> None:
@@ -79,7 +70,7 @@ class EngineThread:
         with self._lock:
             self.check()
             self._readers[job] = _Reader()
-            self._inbox.put((job, arrival, aborted))
+            self._loop.call(lambda _: self._change(job, arrival, aborted))
 
     async def next_output(self, job: Job, take: Callable[[], _Output]) -> _Output | None:
         """Wait for news of `job`, and call `take` while the job stands still.
@@ -98,7 +89,7 @@ class EngineThread:
 
     def abort(self, job: Job) -> None:
         if not job.finished:
-            self._inbox.put((job, None, True))
+            self._loop.call(lambda _: self._change(job, None, True))
 
     def release(self, job: Job) -> None:
         """The reader has left; stop the job if it still runs."""
@@ -106,73 +97,55 @@ class EngineThread:
             del self._readers[job]
         self.abort(job)
 
+    async def control(self, message: Control) -> None:
+        self.check()
+        try:
+            await asyncio.wrap_future(self._loop.control(message))
+        except EngineStoppedError:
+            self.check()  # It names the cause.
+            raise
+
     def stop(self) -> None:
         """Return once the engine's memory is free, or its step counts as stuck."""
         self._stopped = True
-        self._inbox.put(None)
-        if threading.current_thread() is self._thread:
+        self._loop.stop()
+        if threading.current_thread() is self._loop.thread:
             return
-        while self._thread.is_alive() and not self.stuck:
-            self._thread.join(0.1)
+        while self._loop.thread.is_alive() and not self.stuck:
+            self._loop.thread.join(0.1)
         self._wake_all()
 
-    def _run(self, router: Router) -> None:
-        try:
-            while self._obey_inbox(router):
-                self._busy_since = time.monotonic()
-                self._step(router)
-        except BaseException as error:
-            self.failure = error
-            _log.exception("The engine failed")
-        finally:
-            self._stopped = True
-            router.tracker.end_all()
-            router.tracker.report()
-            self._wake_all()
-            router.engine.close()
-
-    def _obey_inbox(self, router: Router) -> bool:
-        """Carry out commands, asleep between them, until a step is due. False means stop."""
-        while not (self._inbox.empty() and router.engine.has_work):
-            if not self._obey(router):
-                return False
-        return True
-
-    def _obey(self, router: Router) -> bool:
-        self._busy_since = None
-        try:
-            command = self._inbox.get(timeout=_SECONDS_BETWEEN_CHECKS)
-        except queue.Empty:
-            self._busy_since = time.monotonic()
-            router.engine.check()
-            self.stats = router.engine.stats()  # Replicas abort, and die, between steps.
-            return True
-        self._busy_since = time.monotonic()
-        if command is None:
-            return False
-        job, arrival, aborted = command
+    def on_outputs(self, engine: Engine, outputs: list[EngineOutput]) -> None:
         with self._lock:
-            if arrival is not None:
-                router.tracker.arrive(job, arrival)
-                router.add(job)
-            if aborted:
-                router.abort(job)
-            self._publish(router)
-        if job.finished:
-            self._wake([job])
-        return True
-
-    def _step(self, router: Router) -> None:
-        outputs = router.engine.step()
-        with self._lock:
-            news = router.deliver(outputs)
-            self._publish(router)
+            news = self._router.deliver(outputs)
+            self._publish()
         self._wake(news)
 
-    def _publish(self, router: Router) -> None:
+    def on_stop(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.failure = error
+            _log.error("The engine failed", exc_info=error)
+        self._stopped = True
+        self._router.tracker.end_all()
+        self._router.tracker.report()
+        self._wake_all()
+
+    def _change(self, job: Job, arrival: Arrival | None, aborted: bool) -> None:
+        """Start the job if it comes with its arrival, and abort it if told to."""
+        with self._lock:
+            if arrival is not None:
+                self._router.tracker.arrive(job, arrival)
+                self._router.add(job)
+            if aborted:
+                self._router.abort(job)
+            self._publish()
+        if job.finished:
+            self._wake([job])
+
+    def _publish(self) -> None:
         """Call it under the lock, so that no reader sees an end that the figures lack."""
-        self.stats = router.engine.stats()
-        router.tracker.report()
+        self.stats = self._router.engine.stats()
+        self._router.tracker.report()
 
     def _wake_all(self) -> None:
         with self._lock:

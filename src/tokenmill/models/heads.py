@@ -1,12 +1,12 @@
-"""What follows the last block: logits, or one vector for a sequence."""
+"""The output heads, which follow the last block: logits, or one vector for a sequence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
 from tokenmill.backends.batch import ForwardBatch
-from tokenmill.backends.ops import Ops, T
-from tokenmill.backends.specs import Activation, Pooling, Projection
+from tokenmill.backends.ops import Activation, Ops, Pooling, Projection, T
+from tokenmill.models.weights import sensitive
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class PoolerSpec:
     layers: Sequence[Dense] = ()
 
 
-class Ending(Generic[T]):
+class OutputHead(Generic[T]):
     def __init__(self, ops: Ops[T], spec: HeadSpec | PoolerSpec) -> None:
         self._ops = ops
         self._pooling: Pooling = "last" if isinstance(spec, HeadSpec) else spec.pooling
@@ -37,7 +37,13 @@ class Ending(Generic[T]):
         if isinstance(spec, HeadSpec):
             self._layers = [ops.head(spec.projection, spec.scale, spec.soft_cap)]
         else:
-            self._layers = [ops.linear(d.projection, activation=d.activation) for d in spec.layers]
+            self._layers = [
+                ops.linear(
+                    d.projection if d.activation else sensitive(d.projection),
+                    activation=d.activation,
+                )
+                for d in spec.layers
+            ]
 
     def pool(self, x: T, batch: ForwardBatch[T]) -> T:
         """From a row per token to the logit rows."""
@@ -46,9 +52,7 @@ class Ending(Generic[T]):
         return self._ops.pool(x, self._pooling, batch)
 
     def finish(self, x: T, batch: ForwardBatch[T]) -> T:
-        """`x` is pooled already if the ending `selects`."""
-        if not self.selects:
-            x = self.pool(x, batch)
+        """From the pooled rows to the output."""
         for layer in self._layers:
             x = layer(x, batch.logit_slots)
         return x

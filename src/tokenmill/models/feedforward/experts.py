@@ -1,14 +1,42 @@
-"""The ways in which checkpoints lay out a mixture of experts."""
+"""A mixture of experts, and the ways in which checkpoints lay one out."""
 
-from tokenmill.backends.specs import Activation, ExpertsSpec, MlpSpec, Projection
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tokenmill.backends.ops import Activation, ExpertsSpec, MlpSpec, Ops, Projection, T
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.models.weights import Weights, split
+from tokenmill.config.sections import Shard
+from tokenmill.models.feedforward.mlp import Mlp
+from tokenmill.models.weights import Weights, count_weights, sensitive, split
 
 _STACKED = (
     ("experts.gate_up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
 )
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Every rank holds a share of every expert."""
+
+    spec: ExpertsSpec
+
+    @property
+    def num_active_weights(self) -> int:
+        return count_weights(self.spec.experts[: self.spec.top_k])
+
+    def indivisible(self, num_ranks: int) -> str | None:
+        return Mlp(self.spec.experts[0]).indivisible(num_ranks)
+
+    def shard(self, shard: Shard) -> "Experts":
+        experts = [Mlp(expert).shard(shard).spec for expert in self.spec.experts]
+        return Experts(replace(self.spec, experts=experts))
+
+    def build(self, ops: Ops[T]) -> Callable[[T, T], T]:
+        experts = [replace(expert, down=sensitive(expert.down)) for expert in self.spec.experts]
+        layer = ops.experts(replace(self.spec, experts=experts))
+        return lambda x, slots: layer(x)
 
 
 def read_experts(

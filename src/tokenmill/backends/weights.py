@@ -1,0 +1,72 @@
+"""The weight table: where each weight comes from, how it is held, and how to fill it in place."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, Literal, TypeVar
+
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.errors import CheckpointError
+
+Memory = TypeVar("Memory")
+
+Role = Literal["plain", "sensitive", "table", "exact"]
+"""How much rounding a weight can take. It hurts most in the value, output and down projections,
+which are `sensitive`. A `table` is an embedding or an output head. Norms, biases and routers are
+`exact`, and are never quantized."""
+
+
+@dataclass
+class Weight(Generic[Memory]):
+    """Some stored tensors that a backend holds as one, such as queries, keys and values."""
+
+    sources: Sequence[StoredTensor]
+    role: Role
+    encoding: str
+    """Such as "int4"."""
+    memory: Sequence[Memory]
+    """It never moves, since tapes and CUDA graphs hold its addresses."""
+    fill: Callable[[Sequence[StoredTensor]], None]
+    """Overwrites the memory with tensors of the sources' shapes and formats."""
+
+
+class WeightTable(Generic[Memory]):
+    """Every weight of one backend, which all of its programs share."""
+
+    def __init__(self) -> None:
+        self._weights: list[Weight[Memory]] = []
+
+    def __iter__(self) -> Iterator[Weight[Memory]]:
+        return iter(self._weights)
+
+    def add(self, weight: Weight[Memory]) -> None:
+        self._weights.append(weight)
+
+    def fill(self, tensors: Mapping[str, StoredTensor] | None = None) -> None:
+        """Read every weight from its sources, or replace the sources that `tensors` names.
+
+        Names, shapes and formats are checked before anything is written. No step may be running.
+        """
+        sources = {source.name: source for weight in self for source in weight.sources}
+        for name, tensor in (tensors or {}).items():
+            _check_replacement(name, sources.get(name), tensor)
+        for weight in self:
+            if tensors is None:
+                weight.fill(weight.sources)
+            elif any(source.name in tensors for source in weight.sources):
+                # Under their old names, so that they can be replaced again.
+                weight.sources = [_renamed(tensors, source) for source in weight.sources]
+                weight.fill(weight.sources)
+
+
+def _renamed(tensors: Mapping[str, StoredTensor], source: StoredTensor) -> StoredTensor:
+    return replace(tensors[source.name], name=source.name) if source.name in tensors else source
+
+
+def _check_replacement(name: str, old: StoredTensor | None, new: StoredTensor) -> None:
+    if old is None:
+        raise CheckpointError(f"the model has no tensor {name!r}")
+    if new.shape != old.shape:
+        raise CheckpointError(f"the tensor {name!r} needs the shape {old.shape}, not {new.shape}")
+    are_floats = isinstance(old.format, str) and isinstance(new.format, str)
+    if not are_floats and new.format != old.format:
+        raise CheckpointError(f"the tensor {name!r} is not quantized as the one that it replaces")

@@ -1,0 +1,11 @@
+"""The values that options with a fixed set of choices can take."""
+
+from typing import Literal
+
+Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+Quantization = Literal["int8", "int4"]
+BackendName = Literal["auto", "cpu", "torch"]
+LoadFormat = Literal["auto", "dummy"]
+RunnerName = Literal["auto", "generate", "pooling"]
+ExecutorName = Literal["mp", "ray"]
+SchedulingPolicy = Literal["fcfs", "priority"]

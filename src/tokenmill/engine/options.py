@@ -1,0 +1,162 @@
+"""Resolves `EngineArgs`, once, into the sections that the engine and its workers get.
+
+An option that cannot be honoured is an error or, if no result depends on it, a warning by name.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenmill.backends.backend import DevicePolicy, policy_of
+from tokenmill.backends.platforms import choose_device, find_platform
+from tokenmill.config.args import EngineArgs
+from tokenmill.config.choices import Dtype, SchedulingPolicy
+from tokenmill.config.compilation import CompilationMode, read_compilation
+from tokenmill.config.numerics import Numerics
+from tokenmill.config.sections import (
+    AdapterLimits,
+    BackendConfig,
+    ModelSource,
+    ParallelConfig,
+    StepLimits,
+    WorkerConfig,
+)
+from tokenmill.config.speculation import read_speculation
+from tokenmill.config.transfer import read_transfer
+from tokenmill.errors import ConfigError
+from tokenmill.models.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_DTYPE_ALIASES: dict[Dtype, Dtype] = {"half": "float16", "float": "float32"}
+_MIN_LOGIT_ROWS = 256
+"""Lets a prompt be scored in large chunks even when few sequences may run."""
+
+
+@dataclass(frozen=True)
+class Options:
+    worker: WorkerConfig
+    parallel: ParallelConfig
+    limits: StepLimits
+    numerics: Numerics
+    enable_prefix_caching: bool
+    policy: SchedulingPolicy
+    async_scheduling: bool | None
+    """None leaves it to the backend."""
+    fits_model_len: bool
+    """Whether `max_model_len` shrinks to what the KV cache holds."""
+
+
+def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
+    """For the model `name`. It reads no weight."""
+    spec.check_split(args.pipeline_parallel_size, args.tensor_parallel_size)
+    worker = _worker_config(args)
+    if worker.speculation and spec.task != "generate":
+        raise ConfigError(f"speculative_config needs a model that generates; {name} pools")
+    if worker.transfer and not args.enable_prefix_caching:
+        raise ConfigError("kv_transfer_config needs enable_prefix_caching, which it loads into")
+    if worker.transfer and spec.cache_rules.whole_prompts:
+        raise ConfigError("kv_transfer_config has nothing to move: this model reuses no KV cache")
+    policy = policy_of(find_platform(worker.device, worker.backend_name))
+    limits = _step_limits(args, name, spec, policy)
+    for option, cause in _without_effect(args, policy, limits):
+        logger.warning("%s=%r has no effect: %s", option, getattr(args, option), cause)
+    mode = worker.backend.compilation.chosen_mode(CompilationMode.NONE)
+    return Options(
+        worker,
+        ParallelConfig(
+            args.tensor_parallel_size,
+            args.pipeline_parallel_size,
+            args.data_parallel_size,
+            args.distributed_executor_backend,
+            args.num_threads,
+        ),
+        limits,
+        Numerics(
+            args.load_format,
+            args.dtype,
+            args.quantization,
+            args.deterministic,
+            0 if args.enforce_eager else int(mode),
+            args.tensor_parallel_size,
+        ),
+        args.enable_prefix_caching,
+        args.scheduling_policy,
+        async_scheduling=False if _why_no_async(args) else args.async_scheduling,
+        fits_model_len=args.max_model_len == -1,
+    )
+
+
+def _worker_config(args: EngineArgs) -> WorkerConfig:
+    adapters = AdapterLimits(args.max_loras, args.max_lora_rank)
+    backend = BackendConfig(
+        dtype=_DTYPE_ALIASES.get(args.dtype, args.dtype),
+        quantization=args.quantization,
+        num_threads=1,
+        adapters=adapters if args.enable_lora else AdapterLimits(),
+        compilation=read_compilation(args.compilation_config),
+        enforce_eager=args.enforce_eager,
+        deterministic=args.deterministic,
+        memory_utilization=args.gpu_memory_utilization,
+    )
+    transfer = args.kv_transfer_config
+    return WorkerConfig(
+        ModelSource(args.model, args.revision, args.load_format, args.runner),
+        choose_device(args.device, args.backend),
+        args.backend,
+        backend,
+        args.kv_cache_memory_bytes,
+        read_speculation(args.speculative_config),
+        None if transfer is None else read_transfer(transfer),
+    )
+
+
+def _step_limits(args: EngineArgs, name: str, spec: ModelSpec, policy: DevicePolicy) -> StepLimits:
+    asked = args.max_model_len
+    max_model_len = spec.context_length if asked is None or asked == -1 else asked
+    if max_model_len > spec.context_length:
+        raise ConfigError(
+            f"max_model_len is {max_model_len}, but {name} "
+            f"holds at most {spec.context_length} tokens"
+        )
+    tokens = args.max_num_batched_tokens or policy.max_num_batched_tokens
+    if spec.cache_rules.whole_prompts:
+        tokens = max(tokens, max_model_len)
+    return StepLimits(
+        max_num_seqs=args.max_num_seqs,
+        max_num_batched_tokens=tokens,
+        max_logit_rows=min(max(args.max_num_seqs, _MIN_LOGIT_ROWS), tokens),
+        max_model_len=max_model_len,
+        num_groups=len(spec.cache_rules.windows),
+    )
+
+
+def _why_no_async(args: EngineArgs) -> str | None:
+    if args.speculative_config is not None:
+        return "under speculative_config, a step's drafts come from the step before"
+    if args.pipeline_parallel_size > 1:
+        return "under pipeline_parallel_size, each stage has a plan in flight instead"
+    return None
+
+
+def _without_effect(
+    args: EngineArgs, policy: DevicePolicy, limits: StepLimits
+) -> Iterator[tuple[str, str]]:
+    """(option, cause) for each option that was changed from its default in vain."""
+    changed = {f.name for f in dataclasses.fields(args) if getattr(args, f.name) != f.default}
+    tokens = limits.max_num_batched_tokens
+    if args.async_scheduling and (cause := _why_no_async(args)):
+        yield "async_scheduling", cause
+    if "gpu_memory_utilization" in changed and policy.is_host:
+        yield "gpu_memory_utilization", "the model runs on the CPU; see kv_cache_memory_bytes"
+    for option in ("max_loras", "max_lora_rank"):
+        if option in changed and not args.enable_lora:
+            yield option, "enable_lora is off"
+    if args.max_num_batched_tokens not in (None, tokens):
+        yield "max_num_batched_tokens", f"this model takes prompts whole, of up to {tokens} tokens"
+    if "max_num_seqs" in changed and args.max_num_seqs > tokens:
+        yield "max_num_seqs", f"max_num_batched_tokens lets at most {tokens} sequences run"
+    is_native = policy.is_host and args.device in ("auto", "cpu") and args.backend != "torch"
+    if "dtype" in changed and args.quantization and is_native:
+        yield "dtype", "quantization decides how the native CPU kernels hold the weights"

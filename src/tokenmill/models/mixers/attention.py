@@ -1,0 +1,76 @@
+"""Attention with grouped queries, over a paged cache of keys and values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tokenmill.backends.batch import USES_LONG_ROPE, Input
+from tokenmill.backends.ops import (
+    AttentionSpec,
+    CachePlace,
+    CacheSpec,
+    Ops,
+    Projection,
+    RotarySpec,
+    T,
+)
+from tokenmill.config.sections import Shard
+from tokenmill.models.parts import MixerLayers, PagedCache, Rotaries, Step
+from tokenmill.models.weights import count_weights, input_part, output_part, sensitive
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Sequence[Projection]
+    """Queries, keys and values."""
+    spec: AttentionSpec
+    output: Projection
+    rotary: RotarySpec | None = None
+    """Layers that hold the same object share its angles."""
+
+    @property
+    def cache(self) -> PagedCache:
+        spec = self.spec
+        return PagedCache(CacheSpec(spec.num_kv_heads, spec.head_dim), spec.window, spec.causal)
+
+    @property
+    def inputs(self) -> Sequence[Input]:
+        return [USES_LONG_ROPE] if self.rotary and len(self.rotary.frequencies) > 1 else []
+
+    @property
+    def num_active_weights(self) -> int:
+        return count_weights((self.qkv, self.output))
+
+    def indivisible(self, num_ranks: int) -> str | None:
+        heads, kv_heads = self.spec.num_heads, self.spec.num_kv_heads
+        if heads % num_ranks == 0 and (kv_heads % num_ranks == 0 or num_ranks % kv_heads == 0):
+            return None
+        return f"the {heads} heads and {kv_heads} KV heads"
+
+    def shard(self, shard: Shard) -> "Attention":
+        size = self.spec.head_dim
+
+        def dimensions(heads: int) -> range:
+            """With fewer heads than ranks, neighbouring ranks hold the same one."""
+            first, count = shard.rank * heads // shard.num_ranks, max(heads // shard.num_ranks, 1)
+            return range(first * size, (first + count) * size)
+
+        queries, keys = dimensions(self.spec.num_heads), dimensions(self.spec.num_kv_heads)
+        return replace(
+            self,
+            qkv=[output_part(*part) for part in zip(self.qkv, (queries, keys, keys), strict=True)],
+            spec=replace(self.spec, num_heads=len(queries) // size, num_kv_heads=len(keys) // size),
+            output=input_part(self.output, queries),
+        )
+
+    def build(
+        self, ops: Ops[T], places: Sequence[CachePlace], rotaries: Rotaries[T]
+    ) -> MixerLayers[T]:
+        qkv = ops.linear(*self.qkv[:-1], sensitive(self.qkv[-1]))
+        attend = ops.attention(self.spec, places[0])
+        rotary = rotaries.add(self.rotary) if self.rotary else None
+
+        def mix(x: T, step: Step[T]) -> T:
+            angles = None if rotary is None else step.angles[rotary]
+            return attend(qkv(x, step.batch.lora_slots), angles, step.batch)
+
+        return MixerLayers(mix, ops.linear(sensitive(self.output)))

@@ -1,0 +1,64 @@
+"""No option is dropped silently."""
+
+import logging
+
+import pytest
+
+from tests.support.families import ENCODER_CONFIGS, random_network, save
+from tokenmill import LLM, EngineArgs
+from tokenmill.engine.options import resolve_options
+from tokenmill.models.registry import describe_model, open_supported
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+
+
+def resolve(model, caplog, **options):
+    """The resolved options, and the warnings."""
+    with caplog.at_level(logging.WARNING, "tokenmill"):
+        args, spec = EngineArgs(model, **options), describe_model(open_supported(model))
+        return resolve_options(args, model, spec), caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("dropped", "others", "cause"),
+    [
+        ({"async_scheduling": True}, {"speculative_config": NGRAM}, "speculative_config"),
+        ({"async_scheduling": True}, {"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
+        ({"gpu_memory_utilization": 0.5}, {"device": "cpu"}, "kv_cache_memory_bytes"),
+        ({"max_loras": 2}, {}, "enable_lora"),
+        ({"max_lora_rank": 64}, {}, "enable_lora"),
+        ({"max_num_seqs": 64}, {"max_num_batched_tokens": 32}, "at most 32"),
+        ({"dtype": "float32"}, {"quantization": "int8", "device": "cpu"}, "quantization"),
+    ],
+)
+def test_an_option_without_effect_is_named_with_the_cause(
+    tiny_model, caplog, dropped, others, cause
+):
+    assert resolve(tiny_model, caplog, **others)[1] == []
+    ((name, value),) = dropped.items()
+    _, (warning,) = resolve(tiny_model, caplog, **dropped, **others)
+    assert warning.startswith(f"{name}={value!r} has no effect")
+    assert cause in warning
+
+
+def test_an_option_that_is_honoured_gets_no_warning(tiny_model, caplog):
+    options = {"async_scheduling": True, "enable_lora": True, "max_loras": 2, "max_num_seqs": 8}
+    options |= {"backend": "torch", "device": "cpu", "dtype": "half", "quantization": "int8"}
+    resolved, warnings = resolve(tiny_model, caplog, **options)
+    assert (resolved.async_scheduling, resolved.worker.backend.dtype) == (True, "float16")
+    assert warnings == []
+
+
+def test_an_encoder_names_the_token_budget_that_it_raises(tmp_path, caplog):
+    from transformers import AutoModel
+
+    model = save(random_network(ENCODER_CONFIGS["bert"], AutoModel), tmp_path)
+    resolved, (warning,) = resolve(model, caplog, max_num_batched_tokens=64)
+    assert resolved.limits.max_num_batched_tokens == 512
+    assert warning.startswith("max_num_batched_tokens=64 has no effect")
+
+
+def test_async_scheduling_is_off_under_speculation(tiny_model, caplog):
+    with LLM(tiny_model, async_scheduling=True, speculative_config=NGRAM) as llm:
+        assert not llm.config.scheduler.runs_ahead
+    assert sum("async_scheduling=True" in message for message in caplog.messages) == 1

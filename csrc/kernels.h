@@ -151,6 +151,15 @@ struct Attention {
   Norm query_norm = {}, key_norm = {};  // Without a gain for none.
 };
 
+// Some channels of a `ShortConvSpec` (backends/ops.py). It keeps its inputs in an attention cache's
+// memory, as float16 [page][block][token][page_width], with the channels running across the pages.
+struct ShortConv {
+  int first_channel, channels, taps;
+  const float *weight, *bias;  // [taps][all channels], and [all channels] or null.
+  Half* cache;
+  int blocks, page_width;  // The latter is a multiple of kRowAlignment.
+};
+
 // See `SamplingBatch` and `SamplerOutput` in backends/batch.py.
 struct SamplingBatch {
   const int32_t *targets, *num_top, *top_ks, *edit_offsets, *edit_tokens, *mask_rows;
@@ -176,6 +185,7 @@ struct SamplerOutput {
   X(void, experts, Pool&, const Experts&, Rows router_logits, Rows x, Rows out)           \
   X(void, add_norm, Pool&, const Norm&, Rows x, const Addition&, Rows out)                \
   X(void, attend, Pool&, const Attention&, const Batch&, Rows qkv, Rows angles, Rows out) \
+  X(void, short_conv, Pool&, const ShortConv&, const Batch&, Rows gated, Rows out)        \
   X(void, sample, Pool&, Rows logits, const SamplingBatch&, const SamplerOutput&)
 
 struct Kernels {

@@ -28,6 +28,7 @@ from tokenmill.backends.ops import (
     MlpSpec,
     NormSpec,
     RotarySpec,
+    ShortConvSpec,
 )
 from tokenmill.config.sections import AdapterLimits
 
@@ -314,3 +315,58 @@ class AttentionSuite:
             qkv = normal(len(batch.positions), piece[1], seed=step)
             actual, expected = (runner.forward(batch, qkv) for runner in runners)
             assert error(actual, expected) < subject.attention_bound
+
+
+def short_conv(channels, taps, cache, has_bias=False):
+    """The arguments of `Subject.start` for one convolution, and its spec."""
+    bias = stored(weights(channels, seed=2)) if has_bias else None
+    spec = ShortConvSpec(stored(weights(channels, taps)), bias)
+    places = [CachePlace(index, index % 2) for index in range(-(-channels // cache.width))]
+
+    def build(ops):
+        layer = ops.short_conv(spec, places)
+        return lambda batch, gated: layer(gated, batch)
+
+    return (build, 3 * channels, [cache] * len(places)), spec
+
+
+class ShortConvSuite:
+    @pytest.mark.parametrize(
+        ("channels", "taps", "cache", "has_bias"),
+        [
+            (64, 3, CacheSpec(2, 16), False),
+            (301, 4, CacheSpec(3, 20), True),
+            (5, 1, CacheSpec(1, 3), False),
+            (40, 19, CacheSpec(4, 32), True),
+        ],
+    )
+    def test_short_conv_is_the_formula_in_any_chunks(
+        self, subject, channels, taps, cache, has_bias
+    ):
+        piece, spec = short_conv(channels, taps, cache, has_bias)
+        gated = normal(36, 3 * channels).astype(np.float16).astype(np.float32)
+        in_gates, out_gates, values = np.split(gated, 3, axis=1)
+        inputs = np.pad(in_gates * values, ((taps - 1, 0), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(inputs, taps, axis=0)
+        sums = (windows * spec.weight.read_float32()).sum(axis=2)
+        expected = (sums + (spec.bias.read_float32() if has_bias else 0)) * out_gates
+
+        runner = subject.start(*piece)
+        whole = runner.forward(tokens(36), gated)
+        # The formula does not round the cached inputs, which costs 2.1e-4 in float16.
+        assert error(whole, expected) < 2.1e-4 + 1.5 * subject.attention_bound
+        reference = subject.reference(*piece).forward(tokens(36), gated)
+        assert error(whole, reference) < subject.attention_bound
+        for start, end in [(0, 1), (1, 2), (2, 16), (16, 17), (17, 36)]:
+            batch = make_batch((2, 0, 2), (1, start, end))
+            chunk = runner.forward(batch, np.concatenate([gated[7:9], gated[start:end]]))
+            assert chunk[2:].tobytes() == whole[start:end].tobytes()
+
+    def test_a_span_goes_on_from_a_block_that_its_own_step_fills(self, subject):
+        piece, _ = short_conv(64, 3, CacheSpec(2, 16))
+        gated = normal(40, 192)
+        whole = subject.start(*piece).forward(tokens(40), gated)
+        batch = make_batch((1, 32, 40), (0, 0, 32))
+        batch.block_tables[:, 1, :2] = batch.block_tables[:, 0, :2]
+        shared = subject.start(*piece).forward(batch, np.roll(gated, 8, axis=0))
+        assert shared[:8].tobytes() == whole[32:].tobytes()

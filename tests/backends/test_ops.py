@@ -35,7 +35,7 @@ class TestProducts(op_suites.ProductSuite):
         return NATIVE_FORMATS[request.param]
 
 
-class TestOtherOps(op_suites.RowSuite, op_suites.AttentionSuite):
+class TestOtherOps(op_suites.RowSuite, op_suites.AttentionSuite, op_suites.ShortConvSuite):
     @pytest.fixture
     def subject(self):
         return NATIVE

@@ -194,6 +194,24 @@ Floats attend(const Kernels& kernels, Pool& pool, int heads, int kv_heads, int d
   return results;
 }
 
+// 77 of 90 channels, over pages of 32, across a block's end.
+Floats convolve(const Kernels& kernels, Pool& pool) {
+  constexpr int kTokens = 21, kWidth = 90, kTaps = 3;
+  std::vector<Half> cache(3 * 2 * kBlockSize * 32, 0x7E00);
+  const Floats weight = normal(kTaps * kWidth, 1), bias = normal(kWidth, 2);
+  Ints positions(kTokens);
+  std::iota(positions.begin(), positions.end(), 0);
+  const Ints offsets = {0, kTokens}, tables = {0}, blocks = {1, 0};
+  const Batch batch = {kTokens,      1, 2, positions.data(), offsets.data(), tables.data(),
+                       blocks.data()};
+  const Table gated(kTokens, 3 * kWidth, 3), out(kTokens, kWidth);
+  kernels.short_conv(pool, {13, 77, kTaps, weight.data(), bias.data(), cache.data(), 2, 32}, batch,
+                     gated.rows, out.rows);
+  Floats results;
+  out.append_to(results);
+  return results;
+}
+
 // Each of the settings in and out of force. Ids count for more than the bound, so they must match.
 Floats sample(const Kernels& kernels, Pool& pool) {
   constexpr int kRows = 32, kVocabulary = 333, kTop = 3;
@@ -281,6 +299,7 @@ int compare(const Kernels& fast, const Kernels& portable) {
   check("attention, 3 heads of 64", 1e-5, attend, 3, 1, 64, 0);
   check("attention, 5 heads of 40", 1e-5, attend, 5, 1, 40, 0);
   check("attention in a window", 1e-5, attend, 2, 1, 40, 75);
+  check("short convolution", 1e-6, convolve);
   check("sampling", 1e-6, sample);
   std::printf("%s: %d passed, %d failed\n", fast.name, passed, failed);
   return failed > 0;

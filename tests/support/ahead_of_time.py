@@ -20,6 +20,7 @@ from tokenmill.backends.ops import AttentionSpec
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
+from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
@@ -85,6 +86,13 @@ def draw(vocabulary, dtype=BF16):
     resolve_ids(empty(1, dtype=torch.int32), results)
 
 
+def convolve():
+    batch, cache = batch_of(mixed_shape(8, LIMITS)), empty(2, 1, BLOCK_SIZE, 8, 64)
+    spans = batch.positions, batch.span_offsets, batch.span_tables, batch.block_tables
+    weight, bias = torch.empty(2048, 3), torch.empty(2048)
+    short_conv(empty(8, 2048), empty(8, 3 * 2048), weight, bias, cache, *spans, 0, 1024, 1024)
+
+
 def essential():
     """Every kernel at least once, in bfloat16 and the sizes of Llama-3.1-8B."""
     x, ints = empty(8, WIDTH), empty(8, dtype=torch.int32)
@@ -94,6 +102,7 @@ def essential():
     mix(1, 0)
     adapt(16)
     pool(x, ints, ints, True)
+    convolve()
     draw(128256)
 
 

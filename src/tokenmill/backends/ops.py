@@ -140,9 +140,31 @@ class ExpertsSpec:
     """Whether the chosen weights are scaled to sum to one."""
 
 
+@dataclass(frozen=True)
+class ShortConvSpec:
+    """For each channel alone: `out_gate * (bias + the weighted sum of the latest inputs)`.
+
+    A token's input is `in_gate * value`, rounded to the cache's type. There is none before
+    position 0.
+    """
+
+    weight: StoredTensor
+    """[channels, taps]. The last tap is for the token itself."""
+    bias: StoredTensor | None = None
+
+    def shares(self, places: Sequence[CachePlace]) -> list[tuple[CachePlace, int, int]]:
+        """Each place with the first of the channels that it caches, and their number."""
+        channels = self.weight.shape[0]
+        size = -(-channels // len(places))
+        starts = range(0, channels, size)
+        return [(p, at, min(size, channels - at)) for p, at in zip(places, starts, strict=False)]
+
+
 class Ops(Protocol[T]):
     """Linear layers take `(x, slots)`, where `slots` is the batch's `lora_slots` or `logit_slots`
     as the rows of `x` require. Each row gets the delta of its slot's adapter, before activation.
+
+    A backend may lack an op that has a body here. Models that need that op are then refused.
     """
 
     def embedding(self, table: StoredTensor, scale: float = 1.0) -> Callable[[T], T]:
@@ -184,6 +206,15 @@ class Ops(Protocol[T]):
         It rotates queries and keys, writes the whole batch to the cache, and then attends over
         the cache. With `pairs` angles, dimension `i < pairs` rotates with `i + pairs`.
         """
+
+    def short_conv(
+        self, spec: ShortConvSpec, places: Sequence[CachePlace]
+    ) -> Callable[[T, ForwardBatch[T]], T]:
+        """(input gates, output gates and values side by side, batch) to the outputs.
+
+        Like attention, it writes the whole batch to the cache before it reads.
+        """
+        raise AttributeError(name="short_conv", obj=self)
 
     def add(self, x: T, residual: T, scale: float = 1.0) -> T:
         """`residual + x * scale`."""

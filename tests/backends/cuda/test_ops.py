@@ -190,3 +190,9 @@ def test_deterministic_attention_has_the_same_bits_for_any_chunks(case):
     for start, end in itertools.pairwise([0, 1, 3, 63, 64, 65, 79, 80]):
         chunk = runner.forward(make_batch((1, start, end)), qkv[start:end])
         assert chunk.tobytes() == whole[start:end].tobytes()
+
+
+class TestShortConv(op_suites.ShortConvSuite):
+    @pytest.fixture(params=["float16", pytest.param("bfloat16", marks=exhaustive)])
+    def subject(self, request):
+        return subject(request.param)

@@ -21,6 +21,7 @@ from tokenmill.backends.ops import (
     Pooling,
     Projection,
     RotarySpec,
+    ShortConvSpec,
 )
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import AdapterLimits
@@ -158,6 +159,26 @@ class Recorder:
                 )
 
             self.trace.record([qkv, angles] if angles else [qkv], [out], emit)
+            return out
+
+        return layer
+
+    def short_conv(
+        self, spec: ShortConvSpec, places: Sequence[CachePlace]
+    ) -> Callable[[Value, Batch], Value]:
+        weight = np.zeros(spec.weight.shape[::-1], np.float32)  # Channels go in the vector lanes.
+        self._packer.floats(spec.weight, weight.T)
+        bias = self._packer.floats(spec.bias) if spec.bias else None
+
+        def layer(gated: Value, batch: Batch) -> Value:
+            out = gated.like(spec.weight.shape[0])
+
+            def emit(tape: _native.Tape, at: Buffers) -> None:
+                for place, first, count in spec.shares(places):
+                    share = self.caches[place.cache], place.group, first, count
+                    tape.short_conv(*share, weight, bias, at[gated], at[out])
+
+            self.trace.record([gated], [out], emit)
             return out
 
         return layer

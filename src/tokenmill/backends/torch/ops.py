@@ -1,4 +1,4 @@
-"""`Ops` on PyTorch: it puts weights on a device, and leaves the arithmetic to `Kernels`."""
+"""`Ops` on PyTorch: it puts weights on a device, and leaves most arithmetic to `Kernels`."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -18,22 +18,59 @@ from tokenmill.backends.ops import (
     Pooling,
     Projection,
     RotarySpec,
+    ShortConvSpec,
 )
 from tokenmill.backends.torch.adapters import AdapterSlots
 from tokenmill.backends.torch.attention import cap
 from tokenmill.backends.torch.cache import PagedCache
 from tokenmill.backends.torch.kernels import ACTIVATIONS, Attention, Experts, Kernels, Norm
+from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.rows import gather_rows, pool
 from tokenmill.backends.torch.weights import Matrix, Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.choices import Quantization
-from tokenmill.config.sections import AdapterLimits
+from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits
 from tokenmill.messages.adapter import Adapter
 
 Linear = Callable[[Tensor, Tensor], Tensor]
 
 
+@opaque("short_conv", mutates=("out", "cache"), splits=True)
+def short_conv(
+    out: Tensor,
+    gated: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cache: Tensor,
+    positions: Tensor,
+    span_offsets: Tensor,
+    span_tables: Tensor,
+    block_tables: Tensor,
+    group: int,
+    first: int,
+    count: int,
+) -> None:
+    """Fills `count` columns of `out`, from `first` on. Rows after the last span are padding.
+
+    A token's inputs take the room of its keys, and then that of its values.
+    """
+    channels, tokens, taps = slice(first, first + count), int(span_offsets[-1]), weight.shape[1]
+    in_gates, out_gates, values = (x[:tokens, channels].float() for x in gated.chunk(3, dim=1))
+    tables = span_tables.repeat_interleave(span_offsets.diff())[:, None]
+    seen = positions[:tokens, None] + torch.arange(1 - taps, 1, device=out.device)
+    at = seen.clamp(min=0)
+    slots = block_tables[group][tables, at // BLOCK_SIZE].long() * BLOCK_SIZE + at % BLOCK_SIZE
+    rows, own = cache.flatten(3).flatten(1, 2), torch.arange(count, device=out.device)
+    halves, cells = own // rows.shape[2], own % rows.shape[2]
+    rows[halves, slots[:, -1:], cells] = (in_gates * values).to(cache.dtype)
+    inputs = torch.where(seen[..., None] >= 0, rows[halves, slots[..., None], cells].float(), 0)
+    total = (inputs * weight[channels].T).sum(dim=1) + (0 if bias is None else bias[channels])
+    out[:tokens, channels], out[tokens:, channels] = total * out_gates, 0
+
+
 class TorchOps:
+    _short_conv = staticmethod(short_conv)
+
     def __init__(
         self,
         dtype: torch.dtype,
@@ -137,6 +174,24 @@ class TorchOps:
         self.num_groups = max(self.num_groups, place.group + 1)
         kernels, pools, index = self._kernels, self.cache.pools, place.cache
         return lambda qkv, angles, batch: kernels.attention(qkv, angles, batch, pools[index], layer)
+
+    def short_conv(
+        self, spec: ShortConvSpec, places: Sequence[CachePlace]
+    ) -> Callable[[Tensor, ForwardBatch[Tensor]], Tensor]:
+        weight = self.weights.floats(spec.weight, torch.float32)
+        bias = None if spec.bias is None else self.weights.floats(spec.bias, torch.float32)
+        self.num_groups = max(self.num_groups, *(place.group + 1 for place in places))
+        convolve, pools, shares = self._short_conv, self.cache.pools, spec.shares(places)
+
+        def layer(gated: Tensor, batch: ForwardBatch[Tensor]) -> Tensor:
+            out = gated.new_empty((gated.shape[0], weight.shape[0]))
+            spans = batch.positions, batch.span_offsets, batch.span_tables, batch.block_tables
+            for place, first, count in shares:
+                cache = pools[place.cache]
+                convolve(out, gated, weight, bias, cache, *spans, place.group, first, count)
+            return out
+
+        return layer
 
     def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
         return self._kernels.add(x, residual, scale)

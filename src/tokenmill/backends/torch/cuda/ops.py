@@ -17,6 +17,7 @@ from tokenmill.backends.torch.cuda.kernels.experts import mix_experts
 from tokenmill.backends.torch.cuda.kernels.norm import add_norm
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.product import product
+from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.weights import Matrix
@@ -116,6 +117,8 @@ class TritonKernels(Kernels):
 
 
 class CudaOps(TorchOps):
+    _short_conv = staticmethod(short_conv)
+
     def __init__(
         self, dtype: torch.dtype, device: torch.device, config: BackendConfig, group: Group
     ) -> None:

@@ -13,7 +13,18 @@ from tokenmill.config.choices import LoadFormat, RunnerName
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import pooling
-from tokenmill.models.families import bert, gemma, gpt2, granite, llama, mistral, phi, qwen, smollm3
+from tokenmill.models.families import (
+    bert,
+    gemma,
+    gpt2,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    phi,
+    qwen,
+    smollm3,
+)
 from tokenmill.models.family import Family
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.stack import DecoderSpec
@@ -38,6 +49,7 @@ FAMILIES: Mapping[str, type[Family]] = {
     "GraniteForCausalLM": granite.Granite,
     "GraniteMoeForCausalLM": granite.GraniteMoe,
     "SmolLM3ForCausalLM": smollm3.SmolLM3,
+    "Lfm2ForCausalLM": lfm2.Lfm2,
     "GPT2LMHeadModel": gpt2.GPT2,
     "BertModel": bert.Bert,
     "RobertaModel": bert.Roberta,

@@ -15,6 +15,7 @@ from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import pooling
 from tokenmill.models.families import (
     bert,
+    cohere,
     gemma,
     gpt2,
     granite,
@@ -50,6 +51,8 @@ FAMILIES: Mapping[str, type[Family]] = {
     "GraniteMoeForCausalLM": granite.GraniteMoe,
     "SmolLM3ForCausalLM": smollm3.SmolLM3,
     "Lfm2ForCausalLM": lfm2.Lfm2,
+    "CohereForCausalLM": cohere.Cohere,
+    "Cohere2ForCausalLM": cohere.Cohere2,
     "GPT2LMHeadModel": gpt2.GPT2,
     "BertModel": bert.Bert,
     "RobertaModel": bert.Roberta,

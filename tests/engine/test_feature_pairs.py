@@ -37,10 +37,36 @@ class Model:
     """Holds any one request of `make_requests`, but not two of its long replies."""
     impossible: Mapping[str, str] = field(default_factory=dict)
     """Features that it cannot have, each with the reason."""
+    long_reply: int = 72
+    stage_share: float = 0.5
+    """The share of a block's bytes that the larger of two stages holds."""
+    quick: tuple[str, ...] | None = None
+    """If given, only the pairs among these features are outside the slow suite."""
+
+
+def family(case, **changes):
+    def write(folder):
+        from tests.support.families import CONFIGS, random_network
+
+        write_llama(folder, vocab_size=VOCAB_SIZE)  # For its tokenizer files.
+        config = CONFIGS[case] | {"vocab_size": VOCAB_SIZE, "hidden_size": 64} | changes
+        random_network(config).save_pretrained(folder)
+        return str(folder)
+
+    return write
 
 
 MODELS = {
     "llama": Model(lambda folder: write_llama(folder, vocab_size=VOCAB_SIZE), 8 * 4096),
+    # Each convolution's row is as wide as keys and values, so the groups are two layers each.
+    "lfm2": Model(
+        family("lfm2", num_hidden_layers=4, full_attn_idxs=[1, 3]),
+        16 * 4096,
+        long_reply=110,
+        stage_share=1,
+        quick=("chunks", "preemption", "ngram", "connector"),
+    ),
+    "cohere": Model(family("cohere"), 8 * 4096, quick=("chunks", "preemption", "ngram")),
 }
 
 
@@ -98,9 +124,9 @@ def kept_some_drafts_and_rejected_others(run):
 
 
 def tight_cache(setup):
-    """A stage has half of the layers, and a draft model takes half of the memory."""
+    """A stage has only some of the layers, and a draft model takes half of the memory."""
     size = setup.model.tight_cache_bytes
-    size //= 2 if "stages" in setup.pair else 1
+    size = int(size * setup.model.stage_share) if "stages" in setup.pair else size
     size *= 2 if "draft model" in setup.pair else 1
     return {"kv_cache_memory_bytes": size}
 
@@ -148,14 +174,19 @@ IMPOSSIBLE = {
     ("ngram", "draft model"): "an engine has one source of drafts",
 }
 CASES = [
-    pytest.param(name, pair, id=f"{name}: {' + '.join(pair)}")
+    pytest.param(
+        name,
+        pair,
+        id=f"{name}: {' + '.join(pair)}",
+        marks=() if set(pair) <= set(model.quick or FEATURES) else pytest.mark.slow,
+    )
     for name, model in MODELS.items()
     for pair in itertools.combinations(FEATURES, 2)
     if pair not in IMPOSSIBLE and model.impossible.keys().isdisjoint(pair)
 ]
 
 
-def make_requests():
+def make_requests(long_reply):
     """Every per-request feature, and then four long replies, so that each replica gets two.
 
     A request is admitted with a block to spare, so only a long reply runs out of blocks. These
@@ -165,7 +196,7 @@ def make_requests():
         ({"prompt_token_ids": [id_ % VOCAB_SIZE for id_ in prompt["prompt_token_ids"]]}, params)
         for prompt, params in mixed_requests(max_tokens=20)
     ]
-    settings = {"max_tokens": 72, "ignore_eos": True, "logit_bias": FEW, "logprobs": 2}
+    settings = {"max_tokens": long_reply, "ignore_eos": True, "logit_bias": FEW, "logprobs": 2}
     long = [
         ({"prompt_token_ids": [word] * 9}, SamplingParams(seed=word, **settings)) for word in WORDS
     ]
@@ -188,7 +219,7 @@ def traffic(request, tmp_path_factory):
     model, folder = MODELS[request.param], tmp_path_factory.mktemp("pairs")
     path = model.write(folder / "model")
     cut_tokenizer(path)
-    mixed, long = make_requests()
+    mixed, long = make_requests(model.long_reply)
     with LLM(path, enable_prefix_caching=False, **BASE) as llm:
         modules = llm.model_config.linear_modules
         adapters = [

@@ -64,6 +64,8 @@ def ours(model, adapter, ids=PROMPT, **options):
         ("phi3", EVERYWHERE),
         ("gpt2", EVERYWHERE),
         ("granite", EVERYWHERE),
+        ("lfm2", EVERYWHERE),
+        ("cohere", EVERYWHERE),
         ("gemma3-multimodal", {"target_modules": ["q_proj", "k_proj", "down_proj"]}),
         ("mixtral", {"target_modules": ["q_proj", "v_proj"]}),
     ],

@@ -36,7 +36,9 @@ def test_logprobs_match_transformers(family, tmp_path, case, backend):
     assert (our_logprobs(as_version_5, backend=backend) == ours).all()
 
 
-@pytest.mark.parametrize("case", ["mistral", "gemma3", "phi4-long", "gpt2", "granite-moe"])
+@pytest.mark.parametrize(
+    "case", ["mistral", "gemma3", "phi4-long", "gpt2", "granite-moe", "lfm2", "cohere2"]
+)
 def test_decoding_matches_transformers(family, case):
     """The reply outlives several windows, and crosses longrope's original length of 64."""
     network, model = family(case)

@@ -25,6 +25,7 @@ GEMMA3 = GEMMA | {"num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear"
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
 GRANITE |= {"attention_multiplier": 0.125, "logits_scaling": 2.0}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20}
+LFM2 = {"block_ff_dim": 200, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.3}
 GPT2 = {"vocab_size": 320, "n_embd": 128, "n_layer": 2, "n_head": 4}
 GPT2 |= {"bos_token_id": 1, "eos_token_id": 2}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -75,6 +76,12 @@ CONFIGS = {
     "granite-moe": _decoder("granitemoe", intermediate_size=64, **GRANITE),
     "smollm3": _decoder("smollm3", num_hidden_layers=4),
     "smollm3-window": _decoder("smollm3", no_rope_layer_interval=2, **QWEN_WINDOW),
+    "lfm2": _decoder("lfm2", num_hidden_layers=5, full_attn_idxs=[2, 4], **LFM2),
+    "lfm2-biases": _decoder("lfm2", num_hidden_layers=3, conv_bias=True, conv_L_cache=5)
+    | {"layer_types": ["full_attention", "conv", "conv"], "num_key_value_heads": 1}
+    | {"block_auto_adjust_ff_dim": False, "tie_embedding": False},
+    "cohere": _decoder("cohere", logit_scale=0.5, attention_bias=True),
+    "cohere2": _decoder("cohere2", num_hidden_layers=4, sliding_window=20, logit_scale=1.0),
     "gpt2": {"model_type": "gpt2", **GPT2},
     "gpt2-scaled": {"model_type": "gpt2", **GPT2, "n_inner": 96, "activation_function": "relu"}
     | {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
@@ -96,7 +103,9 @@ def random_network(config, auto_class=transformers.AutoModelForCausalLM):
     generator = torch.Generator().manual_seed(0)
     for name, weight in network.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
-        if weight.ndim > 1:
+        if name.endswith("conv.conv.weight"):
+            values *= weight.shape[-1] ** -0.5
+        elif weight.ndim > 1:
             values *= 1.2 / max(weight.shape[-1], 100) ** 0.5
         else:
             is_scale = name.endswith("weight") and "gemma" not in config["model_type"]

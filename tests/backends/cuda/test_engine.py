@@ -148,3 +148,12 @@ def test_embeddings_match(model):
 
     actual, expected = (embed(make(model, runner="pooling")) for make in (on_gpu, on_cpu))
     np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("case", ["lfm2-biases", pytest.param("cohere", marks=exhaustive)])
+def test_other_blocks_match_the_cpu(tmp_path, no_warm_up, case):
+    pytest.importorskip("transformers")
+    from tests.support.families import write_family
+
+    model = write_family(tmp_path, case)
+    assert_agree(answers(on_gpu(model)), answers(on_cpu(model)))

@@ -11,12 +11,14 @@ from tokenmill.config.sections import Shard
 CASES = {
     "experts and adapters": ("granite-moe", {"backend": ADAPTED}),
     "windows and caps": ("gemma2", {}),
+    "convolutions": ("lfm2-biases", {}),
     "encoder": ("bert", {}),
     "middle stage": ("qwen2-window", {"shard": Shard(stage=1, num_stages=3)}),
     "int4": ("qwen3", {"backend": {"quantization": "int4"}}),
 }
 MORE_CASES = {
     "two rotary rows": ("phi4-long", {}),
+    "parallel block": ("cohere", {"backend": ADAPTED}),
     "learned positions": ("gpt2", {"backend": ADAPTED}),
     "odd sizes in int8": ("llama-odd", {"backend": {"quantization": "int8"}}),
     "first stage": ("smollm3-window", {"shard": Shard(stage=0, num_stages=2)}),

@@ -3,9 +3,9 @@
 import gguf
 import numpy as np
 import pytest
-from torch.nn import functional
 
 from tests.support.models import llama_tensors
+from tests.support.rounding import rounding_activations
 from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
 from tokenmill import LLM, SamplingParams
 
@@ -52,22 +52,16 @@ def logprobs(model, **options):
     return np.array([row[token].logprob for token, row in rows])
 
 
-def linear_on_bytes(x, weight, bias=None, linear=functional.linear):
-    """Rounds activations to 8 bits in groups, which is all that integer kernels may lose."""
-    groups = x.unflatten(1, (-1, 32))
-    steps = groups.abs().amax(2, keepdim=True) / 127
-    return linear(((groups / steps).round() * steps).flatten(1), weight, bias)
-
-
 @pytest.mark.parametrize(
     "types", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "Q4_K Q6_K Q5_1 Q3_K F16"]
 )
-def test_a_file_scores_as_its_floats_do_and_keeps_its_bits(tmp_path, monkeypatch, types):
+def test_a_file_scores_as_its_floats_do_and_keeps_its_bits(tmp_path, types):
     packed, floats = write_pair(tmp_path, types.split())
     ours, expected = logprobs(packed), logprobs(floats, backend="torch")
-    monkeypatch.setattr(functional, "linear", linear_on_bytes)
-    rounding = abs(logprobs(floats, backend="torch") - expected).mean()
-    assert abs(ours - expected).mean() < 1.5 * rounding < 0.1 * expected.std()
+    with rounding_activations(32):  # which is all that the integer kernels may lose
+        rounding = abs(logprobs(floats, backend="torch") - expected).mean()
+    assert abs(ours - expected).mean() < 1.5 * rounding
+    assert 1.5 * rounding < 0.1 * expected.std()
     assert (logprobs(packed, max_num_batched_tokens=7, num_threads=3) == ours).all()
 
 

@@ -18,6 +18,7 @@ from tests.support.families import (
     save,
 )
 from tests.support.packing import write_quantized
+from tests.support.rounding import assert_only_rounding_differs, network_scores, our_scores
 from tokenmill import LoRARequest, SamplingParams
 from tokenmill.errors import InvalidRequestError
 
@@ -117,14 +118,19 @@ def test_quantized_weights_match_peft_on_their_floats(tmp_path, method):
     model = save(random_network(CONFIGS["llama"]), tmp_path / "model")
     packed, twin = write_quantized(model, tmp_path, method)
     network = AutoModelForCausalLM.from_pretrained(twin)
-    base = network_logprobs(network)
+    base = network_scores(network)
     adapted, adapter = adapt(network, tmp_path / "adapter", **EVERYWHERE)
-    expected = network_logprobs(adapted)
-    assert np.abs(ours(packed, adapter, backend="torch")[0] - expected).mean() < 0.01
-    # The integer kernels round activations to 8 bits. An adapter may not add to that error.
-    with_adapter, without = ours(packed, adapter)
-    rounding = np.abs(without - base).mean()
-    assert np.abs(with_adapter - expected).mean() < 1.5 * rounding < 0.05
+    expected = network_scores(adapted)
+    assert np.abs(expected - base).mean() > 0.5
+    with open_llm(packed, enable_lora=True, backend="torch") as llm:
+        assert np.abs(our_scores(llm, lora_request=adapter) - expected).mean() < 0.01
+    with open_llm(packed, enable_lora=True) as llm:
+        with_adapter, without = our_scores(llm, lora_request=adapter), our_scores(llm)
+    # The integer kernels round activations. An adapter may not add to that error.
+    assert np.abs(with_adapter - expected).mean() < 1.5 * np.abs(without - base).mean()
+    assert_only_rounding_differs(with_adapter, adapted, method)
+    with adapted.disable_adapter():
+        assert_only_rounding_differs(without, adapted, method)
 
 
 def test_an_encoders_embedding_matches_peft(tmp_path):

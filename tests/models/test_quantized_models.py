@@ -3,8 +3,9 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
-from tests.support.families import network_logprobs, our_logprobs, save
+from tests.support.families import network_logprobs, open_llm, our_logprobs, save
 from tests.support.packing import METHODS, write_quantized
+from tests.support.rounding import assert_only_rounding_differs, network_scores, our_scores
 from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
 from tokenmill.config.sections import Shard
 from tokenmill.models.registry import describe_model
@@ -12,12 +13,16 @@ from tokenmill.models.registry import describe_model
 
 def check(model, folder, method):
     packed, twin = write_quantized(model, folder, method)
-    expected = network_logprobs(AutoModelForCausalLM.from_pretrained(twin))
+    network = AutoModelForCausalLM.from_pretrained(twin, experts_implementation="eager")
+    expected = network_logprobs(network)
     assert abs(our_logprobs(packed, backend="torch") - expected).mean() <= 0.01
     native = our_logprobs(packed)
-    # The integer kernels round activations to 8 bits.
-    assert abs(native - expected).mean() <= (0.01 if method == "fp8" else 0.05)
     assert (our_logprobs(packed, max_num_batched_tokens=13) == native).all()
+    with open_llm(packed) as llm:
+        ours = our_scores(llm)
+    assert_only_rounding_differs(ours, network, method)
+    # This also sees a fault in a few tokens. Rounding alone costs up to 0.034, give or take 0.002.
+    assert abs(ours - network_scores(network)).mean() <= 0.05
     for tensor in describe_model(open_checkpoint(packed)).tensors(Shard(rank=1, num_ranks=2)):
         if "_proj" in tensor.name and len(tensor.shape) == 2:
             assert isinstance(tensor.read(), QuantizedMatrix) == (method != "fp8"), tensor.name

@@ -100,7 +100,11 @@ def test_an_encoder_splits(tmp_path, backend):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_quantized_weights_split(family, tmp_path, method):
-    """Four ranks cut groups of 64 at 32 and at 96."""
+    """Four ranks cut groups of 64 at 32 and at 96.
+
+    Act-order weights are rounded again, which costs 0.0085. That is the same on any CPU, since
+    this backend rounds no activations.
+    """
     spec = describe(write_quantized(family("llama-biases")[1], tmp_path, method)[0])
     assert abs(run(spec, "torch", ranks=4) - run(spec, "torch")).mean() < 0.01
 

@@ -127,14 +127,21 @@ def test_a_malformed_step_timeout_is_named(tiny_model, monkeypatch, value):
         AsyncLLM(tiny_model)
 
 
-def test_an_idle_engine_notices_a_dead_worker(served, monkeypatch):
-    def check(_):
+def test_an_idle_engine_notices_a_dead_worker(tiny_model, monkeypatch):
+    def check():
         raise EngineStoppedError("worker 1 died")
 
-    monkeypatch.setattr(EngineCore, "check", check)
-    asyncio.run(until(lambda: served.errored))
-    with pytest.raises(EngineStoppedError, match="worker 1 died"):
-        asyncio.run(served.check_health())
+    # Patching the class's `check` would also end the idle engines that other tests share.
+    cores, init = [], EngineCore.__init__
+    monkeypatch.setattr(
+        EngineCore, "__init__", lambda core, *a, **k: cores.append(core) or init(core, *a, **k)
+    )
+    with AsyncLLM(tiny_model, num_threads=1) as served:
+        (core,) = cores
+        monkeypatch.setattr(core, "check", check)
+        asyncio.run(until(lambda: served.errored))
+        with pytest.raises(EngineStoppedError, match="worker 1 died"):
+            asyncio.run(served.check_health())
 
 
 def test_an_observer_sees_what_the_readers_get(served):

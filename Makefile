@@ -5,10 +5,12 @@ EMULATE ?= OFF
 PART ?= 1/1
 DEVICE ?= cuda
 DEVICES ?= 1
+JOBS ?= $(shell n=$$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
-PYTEST = $(BIN)/python -m pytest -p tests.support.parts --part $(PART)
+# Many tests start processes, each of which would compile the package again without bytecode.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -p tests.support.parts --part $(PART)
 NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
 BUILD = $(BIN)/cmake --build
@@ -18,6 +20,10 @@ MODULE = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DPython_EXECUTABL
 	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 KERNEL_TESTS = $(BIN)/python -m pytest -p tests.native.plugin \
 	$(patsubst %,tests/backends/test_%.py,ops same_bits cpu_runner sampling) $(ARGS)
+# The tests that hold a whole model on the native kernels to a numerical bound.
+MODEL_TESTS = $(patsubst %,tests/models/test_%.py,families quantized_models shards pooling) \
+	$(patsubst %,tests/checkpoints/test_gguf_%.py,families runs) tests/lora/test_peft.py \
+	-k 'not torch and not empty_config and not modules_and_weights'
 # Checks that are calls, and none on the scopes of locals, keep the code small.
 SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
 	-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0
@@ -31,8 +37,10 @@ need = @command -v $(1) >/dev/null || { echo "$@ needs $(1). On Debian: apt-get 
 serve: .venv/.engine
 	$(BIN)/tokenmill serve $(MODEL) $(ARGS)
 
+# A file's tests stay in one process, where they share its engines. Files go out in their own order,
+# since by number of tests the longest would come last.
 test: .venv/.dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: .venv/.dev
 	$(PYTEST) -m slow --timeout 1800 $(ARGS)
@@ -52,11 +60,13 @@ test-gpu:
 
 test-emulated: test-simde test-arm
 
-# The op tests on the AVX-512 and NEON kernels, translated to AVX2.
+# The op tests and the models' tests on the AVX-512 and NEON kernels, translated to AVX2.
 test-simde: .venv/.dev
 	$(CONFIGURE) build/simde $(MODULE) -DTOKENMILL_EMULATE=ON
 	$(BUILD) build/simde
 	$(KERNEL_TESTS) --native=build/simde
+	for set in avx512 neon; do TOKENMILL_CPU_ISA=$$set $(BIN)/python -m pytest -p tests.native.plugin \
+		--native=build/simde $(MODEL_TESTS) $(ARGS) || exit; done
 
 # Real Arm instructions, on a core with the dot product and on one without.
 test-arm: .venv/.dev

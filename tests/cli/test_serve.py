@@ -120,7 +120,9 @@ def test_a_second_signal_stops_at_once(tiny_model):
         assert server.exit_status() == 128 + signal.SIGTERM
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_while_loading_ends_the_process_quietly(tiny_model, number):
     patch = "EngineCore.__init__ = lambda *_, **__: run.logger.info('Loading') or time.sleep(600)"
     with serving(tiny_model, patch=patch) as server:
@@ -130,7 +132,7 @@ def test_a_signal_while_loading_ends_the_process_quietly(tiny_model, number):
     assert not re.search("Traceback|Serving", server.log)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_failed_engine_fails_its_requests_and_the_process(tiny_model, stream):
     with serving(tiny_model, patch=FAILING) as server, server.streaming(stream=stream) as response:
         assert response.status_code == (200 if stream else 503)

@@ -75,6 +75,7 @@ def test_preemption_changes_no_bit(tiny_model, baseline, caching):
         assert llm.stats().num_preemptions > 0
 
 
+@pytest.mark.slow
 def test_a_real_model_has_the_same_bits_in_a_crowd(smol_model):
     requests = make_requests([1, 140, 40, 17, 20, 60], max_tokens=8)
     with LLM(smol_model, max_num_batched_tokens=29, num_threads=3) as llm:

@@ -83,6 +83,7 @@ def test_an_interrupt_leaves_the_engine_usable(pipeline, traffic, expected, monk
     assert traffic.bits(llm) == expected
 
 
+@pytest.mark.slow
 def test_replicas_of_pipelines_give_the_same_bits_and_share_a_disk_cache(
     traffic, expected, tmp_path
 ):

@@ -38,9 +38,9 @@ def reference(model):
     ("model", "options"),
     [
         (SMOL, {}),
-        (SMOL, {"dtype": "bfloat16"}),
-        (SMOL, {"backend": "torch"}),
-        (GPT2, {}),
+        pytest.param(SMOL, {"dtype": "bfloat16"}, marks=pytest.mark.slow),
+        pytest.param(SMOL, {"backend": "torch"}, marks=pytest.mark.slow),
+        pytest.param(GPT2, {}, marks=pytest.mark.slow),
         pytest.param(GPT2, {"backend": "torch"}, marks=pytest.mark.slow),
         pytest.param(GRANITE, {}, marks=pytest.mark.slow),
         pytest.param(GRANITE, {"backend": "torch"}, marks=pytest.mark.slow),

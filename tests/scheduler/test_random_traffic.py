@@ -147,7 +147,7 @@ def run_traffic(seed: int) -> Counter[str]:
     return seen
 
 
-@pytest.mark.parametrize("count", [400, pytest.param(6000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [200, pytest.param(6000, marks=pytest.mark.slow)])
 def test_every_request_ends_as_it_would_alone(count: int) -> None:
     seen = Counter()
     for seed in range(count):

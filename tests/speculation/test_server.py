@@ -50,7 +50,7 @@ def serve(tiny_model, tmp_path_factory):
     return replies
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize("method", ["ngram", pytest.param("draft_model", marks=pytest.mark.slow)])
 def test_streams_with_tools_and_adapters_do_not_change(serve, tiny_model, monkeypatch, method):
     # A random model's guesses are never in a grammar, which would soon end the drafting.
     monkeypatch.setattr(Acceptance, "record", lambda *_: None)

@@ -80,9 +80,9 @@ def run_steps(tested, spec, pairs, *steps):
     ("case", "dtype"),
     [
         ("partial rotary", "float16"),
-        ("no rotary", "float16"),
+        pytest.param("no rotary", "float16", marks=exhaustive),
         ("norms", "float32"),
-        ("soft cap", "float32"),
+        pytest.param("soft cap", "float32", marks=exhaustive),
         ("window of 5", "float16"),
     ],
 )

@@ -105,6 +105,7 @@ def test_a_second_start_compiles_nothing(model, first_start):
     np.testing.assert_array_equal(again, expected)
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_is_rebuilt(model, first_start, tmp_path, caplog):
     cache = shutil.copytree(first_start[0], tmp_path / "moved")
     entry = min(cache.iterdir())
@@ -118,6 +119,7 @@ def test_a_damaged_entry_is_rebuilt(model, first_start, tmp_path, caplog):
     assert entry.read_bytes() != data
 
 
+@pytest.mark.slow
 def test_closing_frees_the_weights(model, first_start, monkeypatch):
     loaded, read = [], Weights.table
 

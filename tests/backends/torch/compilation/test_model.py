@@ -16,6 +16,7 @@ CASES = {
     "middle stage": ("qwen2-window", {"shard": Shard(stage=1, num_stages=3)}),
     "int4": ("qwen3", {"backend": {"quantization": "int4"}}),
 }
+FAST = ("experts and adapters", "middle stage")
 MORE_CASES = {
     "two rotary rows": ("phi4-long", {}),
     "parallel block": ("cohere", {"backend": ADAPTED}),
@@ -33,7 +34,9 @@ def without_inductor(monkeypatch):
 
 
 @pytest.mark.usefixtures("without_inductor")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [case if case in FAST else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_pieces_replay_what_eager_computes(family, case):
     name, options = CASES[case]
     pool = FakeGraphPool()

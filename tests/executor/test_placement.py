@@ -5,13 +5,13 @@ import pytest
 from tokenmill.errors import ConfigError
 from tokenmill.executor import mp
 from tokenmill.executor.links import Address
-from tokenmill.executor.placement import Offer, order_by_host, share_out
+from tokenmill.executor.placement import Endpoint, assign_resources, order_by_host
 from tokenmill.executor.protocol import Hello
 
 
-def worker(nodes=((0, 1, 2, 3),), host="a", quota=None, **offer):
+def worker(nodes=((0, 1, 2, 3),), host="a", quota=None, **endpoint):
     hello = Hello("", 1, host, host, nodes, quota or sum(map(len, nodes)))
-    return Offer(Address(host, 1), **offer), hello
+    return Endpoint(Address(host, 1), **endpoint), hello
 
 
 TWO_NODES = ((0, 1, 2, 3), (4, 5, 6, 7))
@@ -33,7 +33,7 @@ TWO_NODES = ((0, 1, 2, 3), (4, 5, 6, 7))
     ],
 )
 def test_workers_get_disjoint_cores_within_numa_nodes(nodes, count, asked, threads, cores):
-    shares = share_out([worker(nodes)] * count, asked, None)
+    shares = assign_resources([worker(nodes)] * count, asked, None)
     assert [share.cores for share in shares] == cores
     assert {(share.num_threads, share.num_sharers) for share in shares} == {(threads, count)}
 
@@ -45,13 +45,13 @@ def test_threads_keep_to_each_hosts_quota_and_to_what_ray_set_aside():
         worker(TWO_NODES, "a", quota=4),
         worker((), "cannot pin", quota=6),
     ]
-    shares = share_out(workers, None, None)
+    shares = assign_resources(workers, None, None)
     assert [(s.num_threads, s.num_sharers) for s in shares] == [(2, 2), (3, 1), (2, 2), (6, 1)]
 
 
 def test_accelerator_workers_see_their_hosts_devices_and_own_one():
     workers = [worker(device="10"), worker(device="3"), worker(host="b", device="1")]
-    shares = share_out(workers, None, "DEVICES")
+    shares = assign_resources(workers, None, "DEVICES")
     assert [(s.environment["DEVICES"], s.device_index) for s in shares] == [
         ("3,10", 1),
         ("3,10", 0),

@@ -163,7 +163,7 @@ def test_each_actor_is_given_a_device(two_nodes):
     actors = [actor for raylet in two_nodes for actor in actors_under(raylet.pid)]
     for process in processes:
         process.stop()
-    assert [process.offer.device for process in processes] == ["0", "0"]  # Each node's first.
+    assert [process.endpoint.device for process in processes] == ["0", "0"]  # Each node's first.
     assert_all_end(actors, seconds=30)
 
 

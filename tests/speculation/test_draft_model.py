@@ -33,15 +33,17 @@ def test_every_guess_is_what_the_model_would_draw_after_those_before(seed):
             contexts[number] = Context(request, prompt)
         chosen = list(contexts.values())
         while chosen := [context for context in chosen if rng.random() < 0.7]:
-            guessed = [pair for pair in zip(chosen, proposer.guess(chosen), strict=True) if pair[1]]
-            for context, guess in guessed:
-                before = context.tokens + [token for token, _ in context.guesses]
-                if not len(context.tokens) <= 30 < len(before):  # No span takes such a guess.
-                    assert guess.token == Oracle(context.request, 30).next_token(before)
-                context.guesses.append(guess)
-            chosen, num_guesses = [context for context, _ in guessed], num_guesses + len(guessed)
+            proposed = [
+                pair for pair in zip(chosen, proposer.propose(chosen), strict=True) if pair[1]
+            ]
+            for context, proposal in proposed:
+                before = context.tokens + [token for token, _ in context.proposals]
+                if not len(context.tokens) <= 30 < len(before):  # No span takes such a proposal.
+                    assert proposal.token == Oracle(context.request, 30).next_token(before)
+                context.proposals.append(proposal)
+            chosen, num_guesses = [context for context, _ in proposed], num_guesses + len(proposed)
         for context in contexts.values():
-            kept = context.guesses[: rng.randrange(4)]
+            kept = context.proposals[: rng.randrange(4)]
             context.tokens += [*(token for token, _ in kept), rng.randrange(VOCAB_SIZE)]
-            context.guesses.clear()
+            context.proposals.clear()
     assert num_guesses > 50

@@ -8,10 +8,10 @@ from tokenmill.speculation.proposer import Context
 
 
 def draft(proposer, context, count):
-    context.guesses.clear()
-    while len(context.guesses) < count and (guess := proposer.guess([context])[0]):
-        context.guesses.append(guess)
-    return bytes(guess.token for guess in context.guesses)
+    context.proposals.clear()
+    while len(context.proposals) < count and (proposal := proposer.propose([context])[0]):
+        context.proposals.append(proposal)
+    return bytes(proposal.token for proposal in context.proposals)
 
 
 def context_of(tokens):
@@ -41,9 +41,9 @@ def test_a_guess_follows_the_longest_suffix_that_came_before(text):
         context.tokens.append(text[end - 1])
         seen = text[:end]
         found = [n for n in (2, 3, 4) if n < end and seen[-n:] in seen[:-1]]
-        guess = draft(proposer, context, 1)
-        assert bool(guess) == bool(found)
-        assert not found or seen[-max(found) :] + guess in seen
+        proposal = draft(proposer, context, 1)
+        assert bool(proposal) == bool(found)
+        assert not found or seen[-max(found) :] + proposal in seen
 
 
 def test_the_work_for_a_token_does_not_grow_with_the_text():

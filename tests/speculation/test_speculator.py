@@ -7,7 +7,7 @@ import pytest
 from tokenmill.messages.request import EngineRequest
 from tokenmill.messages.step import Admission, Span, SpanResult, StepPlan
 from tokenmill.speculation.costs import StepCosts
-from tokenmill.speculation.proposer import Guess
+from tokenmill.speculation.proposer import Proposal
 from tokenmill.speculation.speculator import Speculator
 
 RIGHT, WRONG = 1, 2
@@ -19,7 +19,7 @@ def step_seconds(num_tokens):
 
 
 class Machine:
-    """It is its own proposer, whose guesses are right by luck."""
+    """It is its own proposer, whose proposals are right by luck."""
 
     priors = (0.6,)
 
@@ -32,10 +32,10 @@ class Machine:
         requests = [EngineRequest(index, (0,), 10**6) for index in range(streams)]
         self._speculator.follow(StepPlan(admissions=tuple(Admission(r, ()) for r in requests)))
 
-    def guess(self, contexts):
+    def propose(self, contexts):
         self._seconds += self.round_cost(len(contexts)) + sum(map(self.catch_up_cost, contexts))
         self._caught_up.update(contexts)
-        return [Guess(RIGHT if self._rng.random() < self._luck else WRONG, 0) for _ in contexts]
+        return [Proposal(RIGHT if self._rng.random() < self._luck else WRONG, 0) for _ in contexts]
 
     def round_cost(self, count):
         return self._guess_seconds * step_seconds(count)

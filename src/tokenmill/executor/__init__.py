@@ -1,1 +1,1 @@
-"""Carries plans to workers and results back."""
+"""Executors: they send step plans to the workers, and bring the results back."""

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def start_child(
@@ -27,10 +27,10 @@ def start_child(
     )
 
 
-def adopt(orphaned: Callable[[], object]) -> socket.socket:
+def attach_to_parent(orphaned: Callable[[], object]) -> socket.socket:
     """In the child: take the inherited socket, and have `orphaned` called if the parent dies.
 
-    A closed link tells that sooner, but a link may not exist yet, or live on in a forked sibling.
+    A closed link shows that sooner, but the link may not exist yet, or a fork may keep it open.
     """
     parent, descriptor = map(int, sys.argv[1:3])
     watch_parent(parent, orphaned)
@@ -41,7 +41,7 @@ def adopt(orphaned: Callable[[], object]) -> socket.socket:
 def watch_parent(parent: int, orphaned: Callable[[], object]) -> None:
     def watch() -> None:
         while os.getppid() == parent:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         orphaned()
 
     threading.Thread(target=watch, name="tokenmill-parent", daemon=True).start()

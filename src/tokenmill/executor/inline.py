@@ -1,4 +1,4 @@
-"""A lone worker in the engine's own process."""
+"""The executor for a single worker in the engine's own process."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -47,4 +47,4 @@ class InlineWorkers:
         return InlineExecutor(self._worker.start(limits, num_blocks, numerics))
 
     def close(self) -> None:
-        """The weights go with this object."""
+        """The weights are freed with this object."""

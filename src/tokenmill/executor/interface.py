@@ -1,4 +1,4 @@
-"""The seam between one replica's scheduler and its workers."""
+"""The interface between one replica's scheduler and its workers."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -23,7 +23,7 @@ class Executor(Protocol):
         """Look for dead workers, without waiting."""
 
     def control(self, message: Control) -> None:
-        """Return when every worker has obeyed. The results of any plans in flight are dropped.
+        """Return when every worker has applied it. The results of plans in flight are dropped.
 
         It works even after an interrupted call.
         """
@@ -41,4 +41,4 @@ class LoadedWorkers(Protocol):
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Executor: ...
 
     def close(self) -> None:
-        """For a start-up that fails."""
+        """Free the workers after a start-up that failed."""

@@ -14,10 +14,10 @@ from tokenmill.config.sections import ParallelConfig, Shard, WorkerConfig
 from tokenmill.errors import ConfigError, EngineStoppedError
 from tokenmill.executor import mp, ray_cluster
 from tokenmill.executor.interface import LoadedWorkers
-from tokenmill.executor.links import Link, connect, encode_order
-from tokenmill.executor.placement import Process, Share, order_by_host, share_out
+from tokenmill.executor.links import Link, connect, encode_portable
+from tokenmill.executor.placement import Process, Resources, assign_resources, order_by_host
 from tokenmill.executor.protocol import Hello, Load, OpenStore, Store
-from tokenmill.executor.remote import Member, RemoteWorkers
+from tokenmill.executor.remote import RemoteWorkers, WorkerHandle
 from tokenmill.executor.service import require_torch
 from tokenmill.version import __version__
 from tokenmill.worker.loading import WorkerJob
@@ -32,7 +32,7 @@ class _Spawned(NamedTuple):
 
 
 def launch_workers(config: WorkerConfig, parallel: ParallelConfig) -> Sequence[LoadedWorkers]:
-    """One for each replica, once all have loaded. If this raises, no process is left."""
+    """Each replica's workers, once all have loaded. If this raises, no process is left."""
     if parallel.num_ranks > 1:
         require_torch()
     _check_sendable(
@@ -43,15 +43,15 @@ def launch_workers(config: WorkerConfig, parallel: ParallelConfig) -> Sequence[L
     with contextlib.ExitStack() as on_failure:
         with contextlib.ExitStack() as until_owned:
             spawned = _spawn(parallel, platform, until_owned)
-            offers = [(each.process.offer, each.hello) for each in spawned]
-            shares = share_out(offers, parallel.num_threads, variable)
+            endpoints = [(each.process.endpoint, each.hello) for each in spawned]
+            resources = assign_resources(endpoints, parallel.num_threads, variable)
             parts = [slice(at, at + size) for at in range(0, len(spawned), size)]
-            members = [
-                list(_order_loading(config, parallel, replica, spawned[part], shares[part]))
+            handles = [
+                list(_send_loads(config, parallel, replica, spawned[part], resources[part]))
                 for replica, part in enumerate(parts)
             ]
             has_connector = config.transfer is not None
-            replicas = [RemoteWorkers(each, parallel.num_ranks, has_connector) for each in members]
+            replicas = [RemoteWorkers(each, parallel.num_ranks, has_connector) for each in handles]
             for workers in replicas:
                 on_failure.callback(workers.close)
             until_owned.pop_all()
@@ -64,7 +64,7 @@ def launch_workers(config: WorkerConfig, parallel: ParallelConfig) -> Sequence[L
 def _check_sendable(**options: object) -> None:
     for name, value in options.items():
         try:
-            encode_order(value)
+            encode_portable(value)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ConfigError(
                 f"{name} cannot be sent to a worker process ({error}); "
@@ -85,15 +85,15 @@ def _spawn(
     for process in starting:
         cleanup.callback(process.stop)
         processes.append(process)
-    spawned = [_greet(process, key, cleanup) for process in processes]
+    spawned = [_connect(process, key, cleanup) for process in processes]
     hosts = [each.hello.host_id for each in spawned]
     return [spawned[index] for index in order_by_host(hosts, parallel.num_ranks)]
 
 
-def _greet(process: Process, key: bytes, cleanup: contextlib.ExitStack) -> _Spawned:
-    host, port = process.offer.address
+def _connect(process: Process, key: bytes, cleanup: contextlib.ExitStack) -> _Spawned:
+    host, port = process.endpoint.address
     try:
-        link = connect(process.offer.address, key)
+        link = connect(process.endpoint.address, key)
     except OSError as error:
         message = (
             f"cannot reach the worker at {host}, port {port} ({error}): it {process.exit_reason()}"
@@ -109,29 +109,29 @@ def _greet(process: Process, key: bytes, cleanup: contextlib.ExitStack) -> _Spaw
     return _Spawned(process, link, hello)
 
 
-def _order_loading(
+def _send_loads(
     config: WorkerConfig,
     parallel: ParallelConfig,
     replica: int,
     workers: Sequence[_Spawned],
-    shares: Sequence[Share],
-) -> Iterator[Member]:
+    resources: Sequence[Resources],
+) -> Iterator[WorkerHandle]:
     num_ranks, store = parallel.num_ranks, None
-    for index, ((process, link, hello), share) in enumerate(zip(workers, shares, strict=True)):
+    for index, ((process, link, hello), own) in enumerate(zip(workers, resources, strict=True)):
         shard = Shard(index // num_ranks, parallel.num_stages, index % num_ranks, num_ranks)
         name = _name(parallel, replica, shard, hello)
         if num_ranks > 1 and shard.rank == 0:
             store = _open_store(name, workers[index : index + num_ranks])
-        cores = f" on cores {','.join(map(str, share.cores))}" if share.cores else ""
-        logger.info("Starting %s, with %d threads%s", name, share.num_threads, cores)
-        job = WorkerJob(
-            config.placed(share.num_threads, share.device_index), shard, share.num_sharers
+        cores = f" on cores {','.join(map(str, own.cores))}" if own.cores else ""
+        logger.info("Starting %s, with %d threads%s", name, own.num_threads, cores)
+        job = WorkerJob(config.placed(own.num_threads, own.device_index), shard, own.num_sharers)
+        next_stage = (
+            None if shard.is_last_stage else workers[index + num_ranks].process.endpoint.address
         )
-        onward = None if shard.is_last_stage else workers[index + num_ranks].process.offer.address
         level = logging.getLogger("tokenmill").getEffectiveLevel()
-        load = Load(job, share.cores, share.environment, _directory(), level, store, onward)
-        link.send_encoded(encode_order(load))
-        yield Member(name, process, link)
+        load = Load(job, own.cores, own.environment, _directory(), level, store, next_stage)
+        link.send_encoded(encode_portable(load))
+        yield WorkerHandle(name, process, link)
 
 
 def _open_store(name: str, ranks: Sequence[_Spawned]) -> Store:

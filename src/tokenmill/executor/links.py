@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 LOOPBACK = "127.0.0.1"
 _HANDSHAKE_SECONDS = 10
-_PROBES = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 7000}
-"""A host that vanishes closes no socket. With these the kernel gives it up after 7 seconds."""
+_KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 7000}
+"""A host that vanishes closes no socket. With TCP keepalive, its link fails after 7 seconds."""
 
 
 class Address(NamedTuple):
@@ -38,21 +38,21 @@ class Lost:
 
 
 class Unreadable(NamedTuple):
-    """Stands for a message that names something which this process cannot import."""
+    """Replaces a message that cannot be unpickled, since this process cannot import a part of it."""
 
     cause: str
 
 
-def encode_order(order: object) -> bytes:
-    """For a message that may hold the user's values, to a process that has none of their code."""
+def encode_portable(message: object) -> bytes:
+    """Pickle a message that may hold the user's values, for a process without the user's code."""
     data = io.BytesIO()
-    _PlainPickler(data, pickle.HIGHEST_PROTOCOL).dump(order)
+    _PlainPickler(data, pickle.HIGHEST_PROTOCOL).dump(message)
     return data.getvalue()
 
 
 class _PlainPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> tuple[type, tuple[object]]:
-        """Pickle calls this for all but plain values, so here a number may be an enum's member."""
+        """Pickle skips this for built-in values, so a number here is a subclass, such as an enum."""
         if isinstance(value, str):
             return str, (str.__str__(value),)
         if isinstance(value, int):
@@ -103,7 +103,7 @@ class Link:
         threading.Thread(target=read, name="tokenmill-link", daemon=True).start()
 
     def close(self) -> None:
-        """Wake both ends. The descriptor that threads may still use goes with this object."""
+        """Wake both ends. The duplicate descriptor, which threads may be using, stays until GC."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
@@ -119,25 +119,25 @@ def accept(listener: socket.socket, key: bytes) -> Link:
     while True:
         peer, _ = listener.accept()
         with contextlib.suppress(OSError):
-            return _shake_hands(peer, key, accepting=True)
+            return _handshake(peer, key, accepting=True)
 
 
 def connect(address: Address, key: bytes) -> Link:
     """Wait until the listener accepts. Raises `OSError` if it is gone or lacks the key."""
     peer = socket.create_connection(address, _HANDSHAKE_SECONDS)
     peer.settimeout(None)
-    return _shake_hands(peer, key, accepting=False)
+    return _handshake(peer, key, accepting=False)
 
 
-def _shake_hands(peer: socket.socket, key: bytes, accepting: bool) -> Link:
+def _handshake(peer: socket.socket, key: bytes, accepting: bool) -> Link:
     try:
-        _tune(peer)
+        _set_tcp_options(peer)
         with Connection(os.dup(peer.fileno())) as frames:
             if accepting:
-                _limit_reads(peer, _HANDSHAKE_SECONDS)
+                _set_read_timeout(peer, _HANDSHAKE_SECONDS)
                 deliver_challenge(frames, key)
                 answer_challenge(frames, key)
-                _limit_reads(peer, 0)
+                _set_read_timeout(peer, 0)
             else:
                 answer_challenge(frames, key)
                 deliver_challenge(frames, key)
@@ -150,14 +150,14 @@ def _shake_hands(peer: socket.socket, key: bytes, accepting: bool) -> Link:
     return Link(peer)
 
 
-def _tune(peer: socket.socket) -> None:
+def _set_tcp_options(peer: socket.socket) -> None:
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if not ipaddress.ip_address(peer.getpeername()[0]).is_loopback:
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _PROBES.items():
+        for name, value in _KEEPALIVE.items():
             if hasattr(socket, name):
                 peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def _limit_reads(peer: socket.socket, seconds: int) -> None:
+def _set_read_timeout(peer: socket.socket, seconds: int) -> None:
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from tokenmill.backends.backend import Platform
 from tokenmill.errors import ConfigError
-from tokenmill.executor.children import adopt, describe_exit, start_child
+from tokenmill.executor.children import attach_to_parent, describe_exit, start_child
 from tokenmill.executor.links import LOOPBACK, Address, listen_on
-from tokenmill.executor.placement import Offer, Process
+from tokenmill.executor.placement import Endpoint, Process
 from tokenmill.executor.service import serve
 
 _KEY_VARIABLE = "TOKENMILL_WORKER_KEY"
@@ -34,7 +34,7 @@ def _choose_devices(count: int, platform: Platform) -> Sequence[str | None]:
 class _Child:
     def __init__(self, device: str | None, key: bytes) -> None:
         with listen_on(LOOPBACK) as listener:
-            self.offer = Offer(Address.of(listener), device)
+            self.endpoint = Endpoint(Address.of(listener), device)
             self._child = start_child(__name__, listener, {_KEY_VARIABLE: key.hex()})
 
     def exit_reason(self) -> str:
@@ -46,4 +46,4 @@ class _Child:
 
 
 if __name__ == "__main__":
-    serve(adopt(lambda: os._exit(0)), bytes.fromhex(os.environ.pop(_KEY_VARIABLE)))
+    serve(attach_to_parent(lambda: os._exit(0)), bytes.fromhex(os.environ.pop(_KEY_VARIABLE)))

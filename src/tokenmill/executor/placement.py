@@ -1,4 +1,4 @@
-"""Which process becomes which worker, and what each gets of its host."""
+"""Which process becomes which worker, and which cores or device of its host each gets."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +12,8 @@ from tokenmill.executor.protocol import Hello
 _T = TypeVar("_T")
 
 
-class Offer(NamedTuple):
-    """A process that waits to become a worker."""
+class Endpoint(NamedTuple):
+    """Where a spawned process listens, and the resources that were reserved for it."""
 
     address: Address
     device: str | None = None
@@ -26,17 +26,17 @@ class Process(Protocol):
     """All that differs between `mp` and `ray`, once the processes have started."""
 
     @property
-    def offer(self) -> Offer: ...
+    def endpoint(self) -> Endpoint: ...
 
     def exit_reason(self) -> str:
         """Why its link was lost, such as "was killed by SIGKILL"."""
 
     def stop(self) -> None:
-        """End it and give back what it held. Call it once."""
+        """End the process and release its resources. Call it once."""
 
 
 @dataclass(frozen=True)
-class Share:
+class Resources:
     num_threads: int
     cores: tuple[int, ...] = ()
     num_sharers: int = 1
@@ -55,52 +55,52 @@ def order_by_host(hosts: Sequence[str], num_ranks: int) -> list[int]:
     return whole + rest
 
 
-def share_out(
-    workers: Sequence[tuple[Offer, Hello]], num_threads: int | None, visible_devices: str | None
-) -> list[Share]:
-    shares: dict[int, Share] = {}
+def assign_resources(
+    workers: Sequence[tuple[Endpoint, Hello]], num_threads: int | None, visible_devices: str | None
+) -> list[Resources]:
+    resources: dict[int, Resources] = {}
     for indices in _by_host([hello.host_id for _, hello in workers]):
-        offers, host = [workers[index][0] for index in indices], workers[indices[0]][1]
-        limits = [host.max_threads // len(indices), *(o.max_threads for o in offers)]
+        endpoints, host = [workers[index][0] for index in indices], workers[indices[0]][1]
+        limits = [host.max_threads // len(indices), *(o.max_threads for o in endpoints)]
         threads = num_threads or max(1, min(limit for limit in limits if limit is not None))
         if visible_devices is None:
-            local = _share_cores(host.cores, len(indices), threads, num_threads is not None)
+            local = _assign_cores(host.cores, len(indices), threads, num_threads is not None)
         else:
-            local = _share_devices(offers, threads, visible_devices)
-        shares.update(zip(indices, local, strict=True))
-    return [shares[index] for index in range(len(workers))]
+            local = _assign_devices(endpoints, threads, visible_devices)
+        resources.update(zip(indices, local, strict=True))
+    return [resources[index] for index in range(len(workers))]
 
 
-def _share_cores(
+def _assign_cores(
     nodes: Sequence[Sequence[int]], count: int, threads: int, is_fixed: bool
-) -> list[Share]:
-    """All cores are handed out, so that two small engines on a host do not crowd the first few."""
+) -> list[Resources]:
+    """All cores are assigned, so that two small engines on a host do not share the first few."""
     cores = list(chain.from_iterable(nodes))
     if count == 1 or len(cores) < count * threads:
-        return [Share(threads, num_sharers=count)] * count
+        return [Resources(threads, num_sharers=count)] * count
     parts = _split_by_node(nodes, count)
     if is_fixed and min(map(len, parts)) < threads:
         parts = _split(cores, count)
-    # Ranks wait for each other, so a thread more than the others have would gain nothing.
+    # Ranks wait for each other, so giving one more threads than the rest would gain nothing.
     threads = min(threads, *map(len, parts))
-    return [Share(threads, tuple(part), count) for part in parts]
+    return [Resources(threads, tuple(part), count) for part in parts]
 
 
 def _split_by_node(nodes: Sequence[Sequence[int]], count: int) -> list[Sequence[int]]:
     if count < len(nodes):
         return [list(chain.from_iterable(part)) for part in _split(nodes, count)]
-    tenants = [0] * len(nodes)
+    num_workers = [0] * len(nodes)
     for _ in range(count):
-        tenants[max(range(len(nodes)), key=lambda i: len(nodes[i]) / (tenants[i] + 1))] += 1
-    return [part for node, n in zip(nodes, tenants, strict=True) for part in _split(node, n)]
+        num_workers[max(range(len(nodes)), key=lambda i: len(nodes[i]) / (num_workers[i] + 1))] += 1
+    return [part for node, n in zip(nodes, num_workers, strict=True) for part in _split(node, n)]
 
 
-def _share_devices(offers: Sequence[Offer], threads: int, variable: str) -> list[Share]:
+def _assign_devices(endpoints: Sequence[Endpoint], threads: int, variable: str) -> list[Resources]:
     """Workers see each other's devices, which direct transfers between them need."""
-    own = [offer.device or "" for offer in offers]
+    own = [endpoint.device or "" for endpoint in endpoints]
     visible = sorted(set(own), key=lambda device: (len(device), device))  # Numbers ascend.
     environment = {variable: ",".join(visible)}
-    return [Share(threads, device_index=visible.index(d), environment=environment) for d in own]
+    return [Resources(threads, device_index=visible.index(d), environment=environment) for d in own]
 
 
 def _split(items: Sequence[_T], count: int) -> list[Sequence[_T]]:

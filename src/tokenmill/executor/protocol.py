@@ -1,4 +1,4 @@
-"""What the front process and a worker say to each other, besides plans and their results."""
+"""The messages between the engine's process and a worker, besides plans and their results."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tokenmill.worker.loading import WorkerJob
 
 @dataclass(frozen=True)
 class Hello:
-    """A worker's first words: what its host offers."""
+    """A worker's first message, which describes its host."""
 
     version: str
     pid: int
@@ -26,10 +26,10 @@ class Hello:
 
 @dataclass(frozen=True)
 class OpenStore:
-    """Asks a stage's rank 0 where its ranks can meet. The answer is a `Store`."""
+    """Asks a stage's rank 0 to open the `torch.distributed` store. The answer is a `Store`."""
 
     is_local: bool
-    """Whether they all share its host."""
+    """Whether all the stage's ranks are on one host."""
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,14 @@ class Start:
 
 @dataclass(frozen=True)
 class Command:
-    """Answered by `Obeyed`, after the results of all earlier plans."""
+    """Answered by `Ack`, after the results of all earlier plans."""
 
     serial: int
     message: Control
 
 
 @dataclass(frozen=True)
-class Obeyed:
+class Ack:
     serial: int
 
 
@@ -99,7 +99,7 @@ class Logged:
 
 @dataclass(frozen=True)
 class Failed:
-    """A process's last words."""
+    """The last message of a process that has failed."""
 
     cause: TokenmillError | str
     """An error that is meant for the user, or a description of any other."""

@@ -1,4 +1,4 @@
-"""A worker process as Ray sees it."""
+"""The Ray actor that runs a worker."""
 
 import os
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from tokenmill.executor.service import serve
 _node_address: Callable[[], str] = ray.util.get_node_ip_address
 
 
-class Site(NamedTuple):
+class NodeInfo(NamedTuple):
     host_id: str
     ip: str
     device: str | None
@@ -24,14 +24,14 @@ class WorkerActor:
     """Ray only starts it. Plans and tensors take the same links as under `mp`."""
 
     def __init__(self) -> None:
-        # When its node goes, Ray lets an actor finish the running call, and `serve` has no end.
+        # When its node stops, Ray lets an actor finish the running call, and `serve` never returns.
         watch_parent(os.getppid(), lambda: os._exit(1))
 
     @ray.method
-    def locate(self, resource: str | None) -> Site:
+    def locate(self, resource: str | None) -> NodeInfo:
         context = ray.get_runtime_context()
         device = None if resource is None else str(context.get_accelerator_ids()[resource][0])
-        return Site(Machine().identity(), _node_address(), device)
+        return NodeInfo(Machine().identity(), _node_address(), device)
 
     @ray.method
     def listen(self, host: str) -> Address:

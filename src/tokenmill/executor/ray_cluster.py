@@ -22,24 +22,24 @@ from tokenmill.backends.backend import Platform
 from tokenmill.errors import ConfigError, EngineStoppedError, TokenmillError
 from tokenmill.executor.children import describe_exit, start_child
 from tokenmill.executor.links import Link
-from tokenmill.executor.placement import Offer, Process
+from tokenmill.executor.placement import Endpoint, Process
 from tokenmill.executor.protocol import Failed, Logged
 
-PATIENCE_VARIABLE = "TOKENMILL_RAY_PLACEMENT_SECONDS"
+TIMEOUT_VARIABLE = "TOKENMILL_RAY_PLACEMENT_SECONDS"
 _STOP_SECONDS = 8
 
 
 @dataclass(frozen=True)
-class Booking:
-    """What the driver is to get from Ray. It answers with a list of `Offer`s."""
+class PlacementRequest:
+    """The workers that the driver must place. It answers with a list of `Endpoint`s."""
 
     address: str | None
-    """Of the cluster to join. None starts one."""
+    """The address of the cluster to join. None starts a private cluster."""
     runtime_env: Mapping[str, object]
     count: int
     device_resource: str | None
     num_threads: int | None
-    patience: float
+    timeout: float
     key: bytes
 
 
@@ -51,14 +51,16 @@ def start_processes(
             "distributed_executor_backend='ray' needs Ray: pip install 'tokenmill[ray]'"
         )
     resource = None if platform.visible_devices is None else platform.ray_resource
-    driver = _Driver(Booking(*_find_cluster(), count, resource, num_threads, _patience(), key))
+    driver = _Driver(
+        PlacementRequest(*_find_cluster(), count, resource, num_threads, _placement_timeout(), key)
+    )
     try:
-        offers = driver.await_offers()
+        endpoints = driver.await_endpoints()
     except BaseException:
         driver.stop()
         raise
-    for offer in offers:
-        yield _Actor(offer, driver)
+    for endpoint in endpoints:
+        yield _Actor(endpoint, driver)
 
 
 def local_settings() -> dict[str, str]:
@@ -93,30 +95,30 @@ def _find_cluster() -> tuple[str | None, Mapping[str, object]]:
     return None, {}
 
 
-def _patience() -> float:
-    text = os.environ.get(PATIENCE_VARIABLE) or "120"
+def _placement_timeout() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or "120"
     with contextlib.suppress(ValueError):
         if 0 < float(text) < 1e9:
             return float(text)
-    raise ConfigError(f"{PATIENCE_VARIABLE} must be a positive number, got {text!r}")
+    raise ConfigError(f"{TIMEOUT_VARIABLE} must be a positive number, got {text!r}")
 
 
 class _Driver:
     """Holds the placement group and the actors of all replicas, until the last is released."""
 
-    def __init__(self, booking: Booking) -> None:
-        environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": booking.address or "local"}
-        if booking.address is None:
+    def __init__(self, request: PlacementRequest) -> None:
+        environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": request.address or "local"}
+        if request.address is None:
             environment |= local_settings()
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = start_child("tokenmill.executor.ray_driver", theirs, environment)
         self._link = Link(ours)
-        self._link.send(booking)
-        self._num_actors = booking.count
+        self._link.send(request)
+        self._num_actors = request.count
         self._counting = threading.Lock()
 
-    def await_offers(self) -> list[Offer]:
+    def await_endpoints(self) -> list[Endpoint]:
         while isinstance(answer := self._link.receive(), Logged):
             logging.getLogger(answer.logger).log(answer.level, "%s", answer.text)
         match answer:
@@ -138,7 +140,7 @@ class _Driver:
         self._link.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_STOP_SECONDS)
-        # Also if it has ended: were it killed, Ray's agents would live on.
+        # Even if the driver has exited: if it was killed, Ray's agents are still running.
         with contextlib.suppress(ProcessLookupError, PermissionError):  # The latter on macOS.
             os.killpg(self._child.pid, signal.SIGKILL)
         self._child.wait()
@@ -146,7 +148,7 @@ class _Driver:
 
 @dataclass(frozen=True)
 class _Actor:
-    offer: Offer
+    endpoint: Endpoint
     driver: _Driver
 
     def exit_reason(self) -> str:

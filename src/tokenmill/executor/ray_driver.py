@@ -16,18 +16,18 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tokenmill.config.machine import Machine
 from tokenmill.errors import ConfigError, TokenmillError
-from tokenmill.executor.children import adopt
+from tokenmill.executor.children import attach_to_parent
 from tokenmill.executor.links import LOOPBACK, Link
-from tokenmill.executor.placement import Offer
+from tokenmill.executor.placement import Endpoint
 from tokenmill.executor.protocol import Failed, Logged
 from tokenmill.executor.ray_actor import WorkerActor
-from tokenmill.executor.ray_cluster import PATIENCE_VARIABLE, Booking
+from tokenmill.executor.ray_cluster import TIMEOUT_VARIABLE, PlacementRequest
 
 _START_API_SERVER = "start_api_server"
 _SHUTDOWN_SECONDS = 5
 _QUIET_SECONDS = 10
 _OBJECT_STORE_BYTES = 80 * 2**20
-"""Nearly Ray's least. Nothing of ours goes through it."""
+"""Close to Ray's minimum. Nothing of ours goes through it."""
 
 _free_by_node: Callable[[], Mapping[str, Mapping[str, float]]] = available_resources_per_node
 
@@ -38,28 +38,30 @@ def main() -> None:
     def leave(_: object = None) -> None:
         parent_left.set()
         time.sleep(_SHUTDOWN_SECONDS)
-        _end_group()
+        _kill_process_group()
 
     # Ray prints a long notice about every actor that exits, as all of ours do in the end.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    parent = Link(adopt(leave))
-    booking = parent.receive()
+    parent = Link(attach_to_parent(leave))
+    request = parent.receive()
     parent.listen(leave)
     try:
-        if isinstance(booking, Booking):
-            if booking.address is None:
-                _start_cluster(booking)
+        if isinstance(request, PlacementRequest):
+            if request.address is None:
+                _start_cluster(request)
             else:
-                _join_cluster(booking, parent)
-            actors, offers = _hire(booking, parent)  # An actor lives as long as its handle.
-            parent.send(offers)
+                _join_cluster(request, parent)
+            actors, endpoints = _spawn_actors(
+                request, parent
+            )  # An actor lives as long as its handle.
+            parent.send(endpoints)
             parent_left.wait()
             del actors
     except Exception as error:
         parent.send(Failed(error if isinstance(error, TokenmillError) else str(error)))
     finally:
         ray.shutdown()
-        _end_group()
+        _kill_process_group()
 
 
 def disable_api_server(node: type = Node) -> None:
@@ -79,34 +81,34 @@ def disable_api_server(node: type = Node) -> None:
     setattr(node, _START_API_SERVER, lambda *_, **__: None)
 
 
-def _end_group() -> None:
-    """This process, and whatever is left of a cluster that it started."""
+def _kill_process_group() -> None:
+    """Kill this process, and whatever is left of a cluster that it started."""
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _join_cluster(booking: Booking, parent: Link) -> None:
-    seconds = max(booking.patience, _QUIET_SECONDS)
+def _join_cluster(request: PlacementRequest, parent: Link) -> None:
+    seconds = max(request.timeout, _QUIET_SECONDS)
     error = ConfigError(
-        f"the Ray cluster at {booking.address} has not answered for {seconds:g} seconds "
-        f"({PATIENCE_VARIABLE}); RAY_ADDRESS=local starts a private one instead"
+        f"the Ray cluster at {request.address} has not answered for {seconds:g} seconds "
+        f"({TIMEOUT_VARIABLE}); RAY_ADDRESS=local starts a private one instead"
     )
     # Ray itself would try for a quarter of an hour.
     giving_up = threading.Timer(seconds, parent.send, [Failed(error)])
     giving_up.start()
     ray.init(
-        booking.address,
-        runtime_env=dict(booking.runtime_env) or None,
+        request.address,
+        runtime_env=dict(request.runtime_env) or None,
         log_to_driver=False,
         logging_level=logging.ERROR,
     )
     giving_up.cancel()
 
 
-def _start_cluster(booking: Booking) -> None:
+def _start_cluster(request: PlacementRequest) -> None:
     disable_api_server()
     ray.init(
         "local",
-        num_cpus=booking.count,  # Ray starts an idle process for each.
+        num_cpus=request.count,  # Ray starts an idle process for each.
         resources={"TPU": 0},  # Finding a TPU would make it ask Google's metadata service.
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
@@ -115,14 +117,16 @@ def _start_cluster(booking: Booking) -> None:
     )
 
 
-def _hire(booking: Booking, parent: Link) -> tuple[Sequence[object], list[Offer]]:
-    resource = booking.device_resource
-    # Our own cluster has one nominal CPU for each worker, and they share out the host.
-    cpus = None if booking.address is None else booking.num_threads
-    if booking.address is not None and cpus is None and resource is None:
-        cpus = _fair_share(booking.count)
+def _spawn_actors(
+    request: PlacementRequest, parent: Link
+) -> tuple[Sequence[object], list[Endpoint]]:
+    resource = request.device_resource
+    # Our own cluster has one nominal CPU for each worker, and they divide the host's cores.
+    cpus = None if request.address is None else request.num_threads
+    if request.address is not None and cpus is None and resource is None:
+        cpus = _cpus_per_worker(request.count)
     bundle = {"CPU": float(cpus or 1)} | ({resource: 1.0} if resource else {})
-    group = _reserve(bundle, booking, parent)
+    group = _reserve(bundle, request, parent)
     actors = [
         ray.remote(WorkerActor)
         .options(
@@ -132,19 +136,19 @@ def _hire(booking: Booking, parent: Link) -> tuple[Sequence[object], list[Offer]
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
         )
         .remote()
-        for index in range(booking.count)
+        for index in range(request.count)
     ]
-    sites = ray.get([actor.locate.remote(resource) for actor in actors])
-    is_local = {site.host_id for site in sites} == {Machine().identity()}
-    offers = []
-    for actor, site in zip(actors, sites, strict=True):
-        address = ray.get(actor.listen.remote(LOOPBACK if is_local else site.ip))
-        actor.serve.remote(booking.key)
-        offers.append(Offer(address, site.device, cpus))
-    return actors, offers
+    nodes = ray.get([actor.locate.remote(resource) for actor in actors])
+    is_local = {node.host_id for node in nodes} == {Machine().identity()}
+    endpoints = []
+    for actor, node in zip(actors, nodes, strict=True):
+        address = ray.get(actor.listen.remote(LOOPBACK if is_local else node.ip))
+        actor.serve.remote(request.key)
+        endpoints.append(Endpoint(address, node.device, cpus))
+    return actors, endpoints
 
 
-def _fair_share(count: int) -> int:
+def _cpus_per_worker(count: int) -> int:
     """The most CPUs that each of `count` workers can have, with none across two nodes."""
     nodes = [int(free.get("CPU", 0)) for free in _free_by_node().values()]
     sizes = range(sum(nodes) // count, 1, -1)
@@ -152,26 +156,26 @@ def _fair_share(count: int) -> int:
     return next(fitting, 1)
 
 
-def _reserve(bundle: dict[str, float], booking: Booking, parent: Link) -> PlacementGroup:
+def _reserve(bundle: dict[str, float], request: PlacementRequest, parent: Link) -> PlacementGroup:
     def shortage() -> str:
         free = ray.available_resources()
         asked = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
         there = " and ".join(f"{free.get(name, 0):g} {name}" for name in bundle)
-        return f"{booking.count} workers need {asked} each, and the Ray cluster has {there} free"
+        return f"{request.count} workers need {asked} each, and the Ray cluster has {there} free"
 
-    resource = booking.device_resource
-    cannot_grow = booking.address is None
-    if cannot_grow and resource and ray.cluster_resources().get(resource, 0) < booking.count:
+    resource = request.device_resource
+    cannot_grow = request.address is None
+    if cannot_grow and resource and ray.cluster_resources().get(resource, 0) < request.count:
         raise ConfigError(f"{shortage()}; set RAY_ADDRESS to join a larger one")
-    group: PlacementGroup = placement_group([bundle] * booking.count, strategy="PACK")
-    if group.wait(min(_QUIET_SECONDS, booking.patience)):
+    group: PlacementGroup = placement_group([bundle] * request.count, strategy="PACK")
+    if group.wait(min(_QUIET_SECONDS, request.timeout)):
         return group
-    if booking.patience > _QUIET_SECONDS:
+    if request.timeout > _QUIET_SECONDS:
         parent.send(Logged("tokenmill.executor", logging.WARNING, f"Waiting: {shortage()}"))
-        if group.wait(booking.patience - _QUIET_SECONDS):
+        if group.wait(request.timeout - _QUIET_SECONDS):
             return group
     raise ConfigError(
-        f"{shortage()}; gave up after {booking.patience:g} seconds ({PATIENCE_VARIABLE})"
+        f"{shortage()}; gave up after {request.timeout:g} seconds ({TIMEOUT_VARIABLE})"
     )
 
 

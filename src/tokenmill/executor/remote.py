@@ -1,4 +1,4 @@
-"""The front process's side of one replica's workers, whether `mp` or Ray started them."""
+"""The executor for one replica's worker processes, whether `mp` or Ray started them."""
 
 import contextlib
 import functools
@@ -15,41 +15,43 @@ from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import StepLimits
 from tokenmill.connectors.interface import CLOSING_SECONDS
 from tokenmill.errors import EngineStoppedError, TokenmillError
-from tokenmill.executor.links import Link, Lost, Unreadable, encode_order
+from tokenmill.executor.links import Link, Lost, Unreadable, encode_portable
 from tokenmill.executor.placement import Process
-from tokenmill.executor.protocol import Close, Command, Done, Failed, Logged, Measure, Obeyed, Start
+from tokenmill.executor.protocol import Ack, Close, Command, Done, Failed, Logged, Measure, Start
 from tokenmill.messages.control import Control
 from tokenmill.messages.step import StepPlan, StepResult
 from tokenmill.messages.transfer import merge_outputs
 from tokenmill.worker.loading import WorkerReport
 
 _CLOSE_SECONDS = 15.0
-"""For the plans in flight."""
+"""How long `close` waits for the plans in flight to finish."""
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Member:
+class WorkerHandle:
     name: str
-    """For people, such as "the worker of stage 1 (pid 7 on alpha)"."""
+    """For logs and errors, such as "the worker of stage 1 (pid 7 on alpha)"."""
     process: Process
     link: Link
     replies: queue.SimpleQueue[object] = field(default_factory=queue.SimpleQueue)
-    gone: threading.Event = field(default_factory=threading.Event)
+    disconnected: threading.Event = field(default_factory=threading.Event)
 
 
 class RemoteWorkers:
     """`LoadedWorkers`, and after `start` their `Executor`. The first failure ends them all.
 
-    Only threads of its own touch the links. Python raises `KeyboardInterrupt` in the main thread,
+    Only its own threads send and receive. Python raises `KeyboardInterrupt` in the main thread,
     so an interrupt cannot cut a message in two, or let a plan reach only some of the workers.
     """
 
-    def __init__(self, members: Sequence[Member], num_ranks: int, has_connector: bool) -> None:
-        """`members` go by stage and then rank, and have been told to load."""
+    def __init__(
+        self, workers: Sequence[WorkerHandle], num_ranks: int, has_connector: bool
+    ) -> None:
+        """`workers` are sorted by stage and then rank, and have been told to load."""
         self._close_seconds = _CLOSE_SECONDS + has_connector * CLOSING_SECONDS
-        self._members, self._last_stage = members, members[-num_ranks:]
+        self._workers, self._last_stage = workers, workers[-num_ranks:]
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._failure: TokenmillError | None = None
         self._num_commands = 0
@@ -57,24 +59,24 @@ class RemoteWorkers:
         self._owner = os.getpid()
         self._ending = threading.RLock()
         threading.Thread(target=self._broadcast, name="tokenmill-plans", daemon=True).start()
-        for member in members:
-            member.link.listen(functools.partial(self._hear, member))
+        for worker in workers:
+            worker.link.listen(functools.partial(self._on_message, worker))
 
     def await_loading(self) -> None:
-        self._gather(self._members, Done)
+        self._gather(self._workers, Done)
 
     def measure(self, limits: StepLimits) -> Sequence[WorkerReport]:
-        self._tell(Measure(limits))
-        return self._gather(self._members, WorkerReport)
+        self._send(Measure(limits))
+        return self._gather(self._workers, WorkerReport)
 
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Self:
-        self._tell(Start(limits, num_blocks, numerics))
-        self._gather(self._members, Done)
+        self._send(Start(limits, num_blocks, numerics))
+        self._gather(self._workers, Done)
         self._is_started = True
         return self
 
     def submit(self, plan: StepPlan) -> None:
-        self._tell(plan)
+        self._send(plan)
 
     def receive(self) -> StepResult:
         # Each rank of the last stage reports for the same rank of all stages.
@@ -88,9 +90,9 @@ class RemoteWorkers:
 
     def control(self, message: Control) -> None:
         self._num_commands += 1
-        self._tell(Command(self._num_commands, message))
-        for member in self._members:
-            while self._next_reply(member) != Obeyed(self._num_commands):
+        self._send(Command(self._num_commands, message))
+        for worker in self._workers:
+            while self._next_reply(worker) != Ack(self._num_commands):
                 pass
 
     def close(self) -> None:
@@ -99,53 +101,53 @@ class RemoteWorkers:
         self._is_closing = True
         try:
             if self._is_started and self._failure is None:
-                self._outbox.put(encode_order(Close()))
+                self._outbox.put(encode_portable(Close()))
                 deadline = time.monotonic() + self._close_seconds
-                for member in self._members:
-                    member.gone.wait(deadline - time.monotonic())
+                for worker in self._workers:
+                    worker.disconnected.wait(deadline - time.monotonic())
         finally:
             self._end(EngineStoppedError("the engine is closed"))
 
-    def _tell(self, order: object) -> None:
+    def _send(self, message: object) -> None:
         self.check()
-        self._outbox.put(encode_order(order))
+        self._outbox.put(encode_portable(message))
 
-    def _gather(self, members: Sequence[Member], kind: type[_T]) -> list[_T]:
+    def _gather(self, workers: Sequence[WorkerHandle], kind: type[_T]) -> list[_T]:
         replies = []
-        for member in members:
-            reply = self._next_reply(member)
-            assert isinstance(reply, kind), f"{member.name} sent a {type(reply).__name__}"
+        for worker in workers:
+            reply = self._next_reply(worker)
+            assert isinstance(reply, kind), f"{worker.name} sent a {type(reply).__name__}"
             replies.append(reply)
         return replies
 
-    def _next_reply(self, member: Member) -> object:
+    def _next_reply(self, worker: WorkerHandle) -> object:
         self.check()
-        reply = member.replies.get()
+        reply = worker.replies.get()
         self.check()
         return reply
 
     def _broadcast(self) -> None:
         while (data := self._outbox.get()) is not None:
-            for member in self._members:
-                member.link.send_encoded(data)
+            for worker in self._workers:
+                worker.link.send_encoded(data)
 
-    def _hear(self, member: Member, message: object) -> None:
+    def _on_message(self, worker: WorkerHandle, message: object) -> None:
         match message:
             case Logged(logger, level, text):
-                logging.getLogger(logger).log(level, "In %s: %s", member.name, text)
+                logging.getLogger(logger).log(level, "In %s: %s", worker.name, text)
             case Failed(cause) | Unreadable(cause):
-                self._end(self._explain(member, cause))
+                self._end(self._explain(worker, cause))
             case Lost():
-                member.gone.set()
+                worker.disconnected.set()
                 if self._failure is None and not self._is_closing:
-                    self._end(EngineStoppedError(f"{member.name} {member.process.exit_reason()}"))
+                    self._end(EngineStoppedError(f"{worker.name} {worker.process.exit_reason()}"))
             case _:
-                member.replies.put(message)
+                worker.replies.put(message)
 
-    def _explain(self, member: Member, cause: TokenmillError | str) -> TokenmillError:
+    def _explain(self, worker: WorkerHandle, cause: TokenmillError | str) -> TokenmillError:
         if isinstance(cause, str | EngineStoppedError) or self._is_started:
-            return EngineStoppedError(f"{member.name} failed: {cause}")
-        cause.add_note(f"Raised by {member.name}.")
+            return EngineStoppedError(f"{worker.name} failed: {cause}")
+        cause.add_note(f"Raised by {worker.name}.")
         return cause
 
     def _end(self, cause: TokenmillError) -> None:
@@ -155,7 +157,7 @@ class RemoteWorkers:
                 return
             self._failure = cause
             self._outbox.put(None)
-            for member in self._members:
-                processes.callback(member.process.stop)
-                member.link.close()
-                member.replies.put(Lost())
+            for worker in self._workers:
+                processes.callback(worker.process.stop)
+                worker.link.close()
+                worker.replies.put(Lost())

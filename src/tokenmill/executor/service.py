@@ -1,4 +1,4 @@
-"""The life of a worker process, wherever it runs: load, then run every plan in order."""
+"""The main loop of a worker process, under `mp` or Ray: load, then run every plan in order."""
 
 import contextlib
 import importlib.util
@@ -25,6 +25,7 @@ from tokenmill.executor.links import (
     listen_on,
 )
 from tokenmill.executor.protocol import (
+    Ack,
     Close,
     Command,
     Done,
@@ -33,7 +34,6 @@ from tokenmill.executor.protocol import (
     Load,
     Logged,
     Measure,
-    Obeyed,
     OpenStore,
     Start,
     Store,
@@ -47,29 +47,29 @@ from tokenmill.worker.worker import Worker
 logger = logging.getLogger(__name__)
 
 _OVERLAP_SECONDS = 0.002
-"""How long a worker whose device is busy looks out for the next plan, before it waits for the
+"""How long a worker whose device is busy waits for the next plan, before it blocks on the
 device. That plan is sent as soon as the result before the running one has been committed."""
-_BLAME_SECONDS = 1.0
-"""A worker that has lost a peer keeps quiet this long, so that the peer's death is reported."""
+_PEER_LOSS_DELAY_SECONDS = 1.0
+"""A worker that has lost a peer waits this long, so that the peer's death is reported first."""
 
 _T = TypeVar("_T")
 
 
 def serve(listener: socket.socket, key: bytes) -> NoReturn:
-    """Work for the first peer that holds the key. The process ends when that link does."""
-    front = accept(listener, key)
-    service = _Service(front, listener, key)
+    """Serve the first peer that holds the key. The process ends when that link does."""
+    engine = accept(listener, key)
+    service = _Service(engine, listener, key)
     try:
         service.run()
     except BaseException as error:
         if isinstance(error, EngineStoppedError):
-            time.sleep(_BLAME_SECONDS)
+            time.sleep(_PEER_LOSS_DELAY_SECONDS)
         if isinstance(error, TokenmillError):
-            front.send(Failed(error))
+            engine.send(Failed(error))
         else:
             logger.exception("Unexpected error")
-            front.send(Failed(f"{type(error).__name__}: {error}"))
-        # Leaving before the front hangs up would make the peers fail too, and hide the cause.
+            engine.send(Failed(f"{type(error).__name__}: {error}"))
+        # Exiting before the engine hangs up would make the peers fail too, and hide the cause.
         while True:
             time.sleep(60)
     os._exit(0)
@@ -81,59 +81,59 @@ def require_torch() -> None:
 
 
 class _Service:
-    def __init__(self, front: Link, listener: socket.socket, key: bytes) -> None:
-        self._front, self._listener, self._key = front, listener, key
-        self._orders: queue.SimpleQueue[object] = queue.SimpleQueue()
+    def __init__(self, engine: Link, listener: socket.socket, key: bytes) -> None:
+        self._engine, self._listener, self._key = engine, listener, key
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._incoming: queue.SimpleQueue[object] = queue.SimpleQueue()
-        front.listen(self._take_order)
+        engine.listen(self._on_message)
 
     def run(self) -> None:
         machine = Machine()
         name, cores, threads = socket.gethostname(), machine.cores(), machine.num_threads()
-        self._front.send(Hello(__version__, os.getpid(), name, machine.identity(), cores, threads))
+        self._engine.send(Hello(__version__, os.getpid(), name, machine.identity(), cores, threads))
 
         host, store_listener = Address.of(self._listener).host, None
-        if isinstance(order := self._orders.get(), OpenStore):
-            store, store_listener = _open_store(host, order.is_local)
-            self._front.send(store)
-            order = self._orders.get()
-        load = _expect(order, Load)
-        self._settle(load)
-        onward = self._join_pipeline(load)
+        if isinstance(message := self._inbox.get(), OpenStore):
+            store, store_listener = _open_store(host, message.is_local)
+            self._engine.send(store)
+            message = self._inbox.get()
+        load = _expect(message, Load)
+        self._configure_process(load)
+        downstream = self._join_pipeline(load)
         group, source = _join_group(load, host, store_listener), load.job.config.source
         checkpoint = open_supported(source.model, source.revision, source.load_format)
         loaded = load_worker(load.job, group, checkpoint, describe_model(checkpoint, source.runner))
-        self._front.send(Done())
+        self._engine.send(Done())
 
         worker, overlaps = self._start(loaded)
-        self._run_plans(worker, load, onward, overlaps and load.job.shard.num_stages == 1)
+        self._run_plans(worker, load, downstream, overlaps and load.job.shard.num_stages == 1)
         worker.close()
 
-    def _take_order(self, order: object) -> None:
-        if isinstance(order, Lost):
+    def _on_message(self, message: object) -> None:
+        if isinstance(message, Lost):
             os._exit(0)  # At once, even in the middle of loading or of a collective.
-        if isinstance(order, Unreadable):
-            self._front.send(Failed(order.cause))
+        if isinstance(message, Unreadable):
+            self._engine.send(Failed(message.cause))
         else:
-            self._orders.put(order)
+            self._inbox.put(message)
 
-    def _settle(self, load: Load) -> None:
+    def _configure_process(self, load: Load) -> None:
         os.environ.update(load.environment)
         if load.cores:
             os.sched_setaffinity(0, load.cores)  # Of this thread, and those that it starts.
         with contextlib.suppress(OSError):  # Another host may not have the folder.
             os.chdir(load.directory)
         package = logging.getLogger("tokenmill")
-        package.handlers, package.propagate = [_Forwarder(self._front)], False
+        package.handlers, package.propagate = [_Forwarder(self._engine)], False
         package.setLevel(load.log_level)
 
     def _join_pipeline(self, load: Load) -> Link:
-        """Link up with the same rank of the neighbouring stages. Return where outputs go."""
+        """Connect to the same rank of the neighbouring stages. Return where outputs go."""
         if load.job.shard.stage > 0:
             accept(self._listener, self._key).listen(self._incoming.put)
         self._listener.close()
         if load.next_stage is None:
-            return self._front
+            return self._engine
         try:
             return connect(load.next_stage, self._key)
         except OSError as error:
@@ -143,40 +143,40 @@ class _Service:
 
     def _start(self, loaded: LoadedWorker) -> tuple[Worker, bool]:
         overlaps = False
-        while isinstance(order := self._orders.get(), Measure):
-            report = loaded.measure(order.limits)
+        while isinstance(message := self._inbox.get(), Measure):
+            report = loaded.measure(message.limits)
             overlaps = report.overlaps
-            self._front.send(report)
-        start = _expect(order, Start)
+            self._engine.send(report)
+        start = _expect(message, Start)
         worker = loaded.start(start.limits, start.num_blocks, start.numerics)
-        self._front.send(Done())
+        self._engine.send(Done())
         return worker, overlaps
 
-    def _run_plans(self, worker: Worker, load: Load, onward: Link, overlaps: bool) -> None:
+    def _run_plans(self, worker: Worker, load: Load, downstream: Link, overlaps: bool) -> None:
         def pass_on(finish: Callable[[], StepResult | IntermediateTensors]) -> None:
             output = finish()
             if isinstance(output, StepResult) and load.job.shard.rank > 0:
-                output = StepResult((), output.kv_connector_output)  # Rank 0 tells the tokens.
-            onward.send(output)
+                output = StepResult((), output.kv_connector_output)  # Rank 0 sends the tokens.
+            downstream.send(output)
 
         running = None
         while True:
             try:
-                order = self._orders.get(timeout=None if running is None else _OVERLAP_SECONDS)
+                message = self._inbox.get(timeout=None if running is None else _OVERLAP_SECONDS)
             except queue.Empty:
-                order = None
+                message = None
             earlier, running = running, None
-            if isinstance(order, StepPlan):
-                running = worker.begin(order, self._tensors() if load.job.shard.stage else None)
+            if isinstance(message, StepPlan):
+                running = worker.begin(message, self._tensors() if load.job.shard.stage else None)
             if earlier is not None:
                 pass_on(earlier)
             if running is not None and not overlaps:
                 pass_on(running)
                 running = None
-            if isinstance(order, Command):
-                worker.control(order.message)
-                self._front.send(Obeyed(order.serial))
-            elif isinstance(order, Close):
+            if isinstance(message, Command):
+                worker.control(message.message)
+                self._engine.send(Ack(message.serial))
+            elif isinstance(message, Close):
                 return
 
     def _tensors(self) -> IntermediateTensors:
@@ -186,7 +186,7 @@ class _Service:
 
 
 def _open_store(host: str, is_local: bool) -> tuple[Store, socket.socket | None]:
-    """On one host a file in memory, which needs no port and no name server, and leaves no trace."""
+    """On one host the store is an in-memory file, which needs no port, no DNS and no clean-up."""
     if is_local and hasattr(os, "memfd_create"):
         return Store(f"/proc/{os.getpid()}/fd/{os.memfd_create('store')}", is_local), None
     listener = listen_on(LOOPBACK if is_local else host)
@@ -211,11 +211,11 @@ def _expect(message: object, kind: type[_T]) -> _T:
 
 
 class _Forwarder(logging.Handler):
-    """Puts a worker's log into that of the front process."""
+    """Forwards a worker's log records to the engine's process."""
 
-    def __init__(self, front: Link) -> None:
+    def __init__(self, engine: Link) -> None:
         super().__init__()
-        self._front = front
+        self._engine = engine
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._front.send(Logged(record.name, record.levelno, self.format(record)))
+        self._engine.send(Logged(record.name, record.levelno, self.format(record)))

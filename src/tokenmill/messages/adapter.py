@@ -20,6 +20,6 @@ class Delta(NamedTuple):
 @dataclass(frozen=True)
 class Adapter:
     digest: bytes
-    """Of the deltas. Slots and cached blocks go by it, never by a name or a path."""
+    """A hash of the deltas. It, not a name or a path, identifies the adapter in slots and caches."""
     deltas: Mapping[str, Delta] = field(compare=False, repr=False)
-    """By the keys of `ModelConfig.linear_modules`."""
+    """Keyed like `ModelConfig.linear_modules`."""

@@ -1,5 +1,4 @@
-"""What an engine can be told besides requests. Each message goes to the scheduler of every replica,
-and then to every worker."""
+"""Control messages. Each is applied to the scheduler of every replica, and then to every worker."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -12,10 +11,10 @@ class Reset:
 
 @dataclass(frozen=True)
 class ResetPrefixCache:
-    """Forget every cached block. Running requests go on, but share none of theirs."""
+    """Forget every cached block. Running requests continue, but their blocks are not shared."""
 
     recompute_running: bool = False
-    """Preempt them instead, so that nothing computed before is read again."""
+    """Preempt running requests, so that nothing computed before is read again."""
 
 
 Control: TypeAlias = Reset | ResetPrefixCache

@@ -17,7 +17,7 @@ FinishReason = Literal["stop", "length", "error"]
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How each token of a sequence is drawn, with every default already resolved."""
+    """How each token of a sequence is sampled, with every default already resolved."""
 
     seed: int = 0
     """From 0 to 2**64 - 1."""
@@ -34,7 +34,7 @@ class Sampling:
 
     @property
     def penalizes(self) -> bool:
-        """Whether a draw depends on which tokens came before."""
+        """Whether sampling depends on which tokens came before."""
         return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty)
 
 
@@ -45,15 +45,15 @@ class EngineRequest:
     id: RequestId
     prompt: tuple[int, ...]
     max_tokens: int
-    """Already capped by the end of the context. 0 only computes, and perhaps scores, the prompt,
-    and is what a pooling model takes."""
+    """Already capped by the context length. With 0 the prompt is only computed, and scored if
+    `prompt_logprobs` is set. Pooling models take 0."""
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     """Tokens that end the sequence, end-of-sequence tokens included."""
     min_tokens: int = 0
-    """No stop token is drawn until the reply has this many tokens."""
+    """No stop token is sampled until the reply has this many tokens."""
     logprobs: int | None = None
-    """Score each drawn token, with this many of the likeliest alternatives."""
+    """Return each sampled token's logprob, and those of this many top alternatives."""
     prompt_logprobs: int | None = None
     """The same for each prompt token after the first."""
     priority: int = 0
@@ -61,7 +61,7 @@ class EngineRequest:
     """Only requests with equal salts share cached blocks."""
     adapter: Adapter | None = None
     second_text: int | None = None
-    """For an encoder that scores pairs: the position from which tokens are of type 1."""
+    """For a cross-encoder: the position where the second text, with token type id 1, starts."""
 
 
 class TokenScore(NamedTuple):
@@ -104,7 +104,7 @@ class EngineStats:
     """Blocks that no request holds; cached ones among them can still be hit."""
     num_blocks: int
     num_preemptions: int
-    """This and the rest are totals since the start."""
+    """This field and the following ones are totals since the start."""
     prefix_cache_queries: int = 0
     """Prompt tokens that were looked up."""
     prefix_cache_hits: int = 0

@@ -12,7 +12,7 @@ from tokenmill.messages.request import EngineRequest, RequestId, TokenScore
 from tokenmill.messages.transfer import BlockId, KVConnectorOutput, Transfer
 
 TokenMask: TypeAlias = NDArray[np.uint32]
-"""[ceil(vocabulary / 32)]. Token `t` may be drawn if bit `t % 32` of word `t // 32` is set."""
+"""[ceil(vocabulary / 32)]. Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
 
 
 class Admission(NamedTuple):
@@ -21,7 +21,7 @@ class Admission(NamedTuple):
     request: EngineRequest
     """Without its adapter, which is in `slot`."""
     output: tuple[int, ...]
-    """Tokens that it drew before a preemption."""
+    """Tokens that it generated before a preemption."""
     slot: int | None = None
     uses_long_rope: bool = False
     """See `CacheRules.long_after`."""
@@ -30,8 +30,8 @@ class Admission(NamedTuple):
 class Span(NamedTuple):
     """The positions `start <= p < end` of one request, to be computed in this step.
 
-    Workers learn tokens only from plans. If the last position is past all that they have learnt,
-    it holds what the request drew in the previous plan, which has not been committed yet.
+    Workers learn tokens only from plans. If the last position is beyond the tokens that they know,
+    its token is the one that the previous plan samples, which has not been committed yet.
     """
 
     request_id: RequestId
@@ -42,22 +42,22 @@ class Span(NamedTuple):
     scored: range
     """Positions within the span whose logits score the prompt token that follows them."""
     samples: bool
-    """Whether the last position's logits draw a token, or its vector is pooled."""
+    """Whether the last position's logits are sampled, or its hidden state is pooled."""
     new_tokens: tuple[int, ...] = ()
     """The reply's tokens since the request's last span."""
     drafts: tuple[int, ...] = ()
-    """Guesses for the last positions. Each is kept if it is what the position before it draws."""
+    """Draft tokens in the last positions. Each is accepted if the position before samples it."""
 
 
 class BlockCopy(NamedTuple):
-    """Starts a request's own block from a cached one that begins with the same tokens."""
+    """For a partial hit: copies a cached block that begins with the same tokens as the request's."""
 
     source: BlockId
     target: BlockId
 
 
 class StepPlan(NamedTuple):
-    """A change to each worker's state, in the order of the fields.
+    """The work of one step. Each worker applies it in the order of the fields.
 
     A span may read blocks that another span of the same plan writes, because each layer writes
     the keys and values of the whole batch before it attends.
@@ -65,25 +65,25 @@ class StepPlan(NamedTuple):
 
     releases: tuple[RequestId, ...] = ()
     adapters: tuple[tuple[int, Adapter], ...] = ()
-    """Slots to fill."""
+    """LoRA adapters to load, each with its slot."""
     admissions: tuple[Admission, ...] = ()
     copies: tuple[BlockCopy, ...] = ()
     spans: tuple[Span, ...] = ()
     masks: Mapping[RequestId, tuple[TokenMask, ...]] | None = None
-    """For each draw of a span under a constraint. A mask overrules every sampling setting.
-    Where a span's masks end, so do its draws."""
+    """For a constrained request, a mask for each token that its span samples. A mask overrules
+    every sampling setting. A span samples no more tokens than it has masks."""
     transfers: tuple[Transfer, ...] = ()
 
 
 class SpanResult(NamedTuple):
     token_ids: tuple[int, ...]
-    """The drafts that were kept, and one more. Empty unless the span samples."""
+    """The accepted draft tokens, and one more token. Empty unless the span samples."""
     scores: tuple[TokenScore, ...]
     """One per token if the request set `logprobs`."""
     prompt_scores: tuple[TokenScore, ...]
     """One per scored position."""
     drafts: tuple[int, ...] = ()
-    """Guesses for the tokens after these."""
+    """Draft tokens for the next step to verify."""
     pooled: NDArray[np.float32] | None = None
 
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, NewType
 BlockId = NewType("BlockId", int)
 
 BlockHash = NewType("BlockHash", bytes)
-"""Names a full block's contents: its tokens and all before them, its group of layers, the adapter
-and the cache salt. It says nothing of the model."""
+"""Identifies a full block's contents: its tokens and all before them, its KV cache group, the
+adapter, the cache salt, and whether LongRoPE's long factors apply. It does not cover the model."""
 
 TransferId = NewType("TransferId", int)
 
@@ -26,7 +26,7 @@ class KVConnectorOutput(NamedTuple):
 
     finished: tuple[TransferId, ...] = ()
     failed: tuple[tuple[TransferId, int], ...] = ()
-    """Each with how many of its leading blocks did arrive."""
+    """Each failed transfer, with the number of its leading blocks that did arrive."""
 
 
 def merge_outputs(*outputs: KVConnectorOutput | None) -> KVConnectorOutput | None:

@@ -1,1 +1,1 @@
-"""Who computes which positions in each step, and in which cache blocks."""
+"""Decides which positions of which requests each step computes, and in which KV cache blocks."""

@@ -9,7 +9,7 @@ from tokenmill.messages.transfer import BlockHash, BlockId
 
 
 def root_hash(salt: str, adapter: bytes = b"", uses_long_rope: bool = False) -> BlockHash:
-    """The parent of a sequence's first block. `person` keeps a salt from posing as a block."""
+    """The parent hash of a sequence's first block. With `person`, no salt can equal a block."""
     data = bytes([uses_long_rope, len(adapter)]) + adapter + salt.encode(errors="surrogatepass")
     return BlockHash(blake2b(data, digest_size=32, person=b"salt").digest())
 
@@ -19,7 +19,7 @@ def child_hash(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
 
 
 def in_group(block_hash: BlockHash, group: int) -> BlockHash:
-    """Groups of layers hold different contents for the same tokens."""
+    """The hash within one KV cache group: each group stores other values for the same tokens."""
     if not group:
         return block_hash
     data = block_hash + group.to_bytes(4, "little")
@@ -27,18 +27,18 @@ def in_group(block_hash: BlockHash, group: int) -> BlockHash:
 
 
 class BlockPool:
-    """Counts the holders of each block. A free block keeps its hash until it is reused.
+    """Keeps a reference count for each block. A free block keeps its hash until it is reused.
 
-    Cache pages are touched when first written, so blocks are handed out in the order that keeps
-    memory small without losing hits: free ones that hold nothing, then untouched ones, then the
-    least recently used cached ones. Nothing here takes time or space per untouched block.
+    A page of the cache takes memory once it is written, so blocks are allocated in the order that
+    keeps memory small without losing hits: free ones that cache nothing, then untouched ones, then
+    the least recently used cached ones. An untouched block costs no time or space here.
     """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        # A block that has been touched is in exactly one of the next three.
-        self._holders: dict[BlockId, int] = {}
-        self._blank: list[BlockId] = []
+        # A block that has been touched is in exactly one of these three containers.
+        self._ref_counts: dict[BlockId, int] = {}
+        self._uncached: list[BlockId] = []
         self._evictable: OrderedDict[BlockId, None] = OrderedDict()
         self._num_touched = 0
         # Inverses of each other.
@@ -50,10 +50,10 @@ class BlockPool:
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - len(self._holders)
+        return self.num_blocks - len(self._ref_counts)
 
     def count_free(self, blocks: Iterable[BlockId]) -> int:
-        return sum(block not in self._holders for block in blocks)
+        return sum(block not in self._ref_counts for block in blocks)
 
     def find_prefix(self, hashes: Iterable[BlockHash]) -> list[BlockId]:
         """The cached blocks for `hashes`, up to the first miss. They are not held yet."""
@@ -68,7 +68,7 @@ class BlockPool:
     def find_partial_hit(
         self, parent: BlockHash, tokens: Sequence[int]
     ) -> tuple[BlockId, int] | None:
-        """A computed block after `parent`, and how many of `tokens` it begins with, if any."""
+        """The block that follows `parent`, and how many leading `tokens` it shares, if any."""
         if parent not in self._child_of:
             return None
         block, held = self._child_of[parent]
@@ -80,34 +80,34 @@ class BlockPool:
     def hold(self, cached: Iterable[BlockId]) -> None:
         for block in cached:
             self._evictable.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def allocate(self) -> BlockId:
-        """Hold a block to write into. One must be free."""
-        if self._blank:
-            block = self._blank.pop()
+        """Take a block to write into, with a reference count of 1. One must be free."""
+        if self._uncached:
+            block = self._uncached.pop()
         elif self._num_touched < self.num_blocks:
             block = BlockId(self._num_touched)
             self._num_touched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
             self._forget(block)
-        self._holders[block] = 1
+        self._ref_counts[block] = 1
         return block
 
     def publish(self, block: BlockId, block_hash: BlockHash) -> None:
-        """Make a held block findable. It replaces an older copy, which is nearer to eviction."""
+        """Put a held block in the prefix cache, in place of any older one with the same hash."""
         older = self._block_of.get(block_hash)
         if older is not None:
             self._forget(older)
             if older in self._evictable:
                 del self._evictable[older]
-                self._blank.append(older)
+                self._uncached.append(older)
         self._block_of[block_hash] = block
         self._hash_of[block] = block_hash
 
     def mark_computed(self, block: BlockId, parent: BlockHash, tokens: Sequence[int]) -> None:
-        """Offer a published block to `find_partial_hit`, once the step that fills it has run."""
+        """Let `find_partial_hit` find a published block, in plans after the one that fills it."""
         if block not in self._hash_of:
             return
         if parent in self._child_of:
@@ -116,19 +116,19 @@ class BlockPool:
         self._parent_of[block] = parent
 
     def release(self, table: Sequence[BlockId]) -> None:
-        """Let go of a sequence's blocks. Its tail is evicted first: it is useless with no head."""
+        """Release a sequence's blocks. The last is evicted first, as a hit on it needs the rest."""
         for block in reversed(table):
-            holders = self._holders.pop(block) - 1
-            if holders:
-                self._holders[block] = holders
+            ref_count = self._ref_counts.pop(block) - 1
+            if ref_count:
+                self._ref_counts[block] = ref_count
             elif block in self._hash_of:
                 self._evictable[block] = None
             else:
-                self._blank.append(block)
+                self._uncached.append(block)
 
     def forget_all(self) -> None:
-        """Make no block findable. Those that are held stay with their holders."""
-        self._blank += self._evictable
+        """Empty the prefix cache. Requests keep the blocks that they hold."""
+        self._uncached += self._evictable
         for index in (
             self._evictable,
             self._block_of,

@@ -6,14 +6,14 @@ from tokenmill.config.sections import SchedulerConfig
 from tokenmill.messages.step import BlockCopy
 from tokenmill.messages.transfer import BlockHash, BlockId
 from tokenmill.scheduler.blocks import BlockPool, in_group
-from tokenmill.scheduler.state import RequestState, Run, Table
+from tokenmill.scheduler.state import BlockTable, RequestState, Run
 
-_UNSEEN = BlockId(0)
-"""Fills the table before a window. No query reads it."""
+_NULL_BLOCK = BlockId(0)
+"""Fills a block table's entries before the sliding window. No query reads it."""
 
 
-class PagedCache:
-    """A request has one table for each group of layers, and all tables draw on one pool.
+class KVCacheManager:
+    """A request has a block table for each KV cache group, and all tables share one pool.
 
     A table without a window takes blocks for the whole prompt at admission. One with a window takes
     them span by span, and gives back those that no later position can see.
@@ -26,16 +26,16 @@ class PagedCache:
         self._caches_prefixes = config.caches_prefixes
         self._copies: list[BlockCopy] = []
         self._filled: list[tuple[BlockId, BlockHash, list[int]]] = []
-        """The blocks that the plan in the making fills, each with its parent and its tokens."""
+        """The blocks that the current plan fills, each with its parent's hash and its tokens."""
 
     def reusable(self, state: RequestState) -> int:
-        """How many positions may come from the cache: those before the first with needed logits."""
+        """How many positions may come from the cache: up to the first whose logits are needed."""
         if not self._caches_prefixes:
             return 0
         return state.unscored.start if state.unscored else len(state.tokens) - 1
 
-    def find_hits(self, state: RequestState) -> list[Table]:
-        """Tables for the longest prefix that every group can go on from. Nothing is held yet."""
+    def find_hits(self, state: RequestState) -> list[BlockTable]:
+        """Block tables for the longest prefix that is cached in every group. It holds no block."""
         size, pool = self._size, self.pool
         count = self.reusable(state) // size
         whole: dict[int, list[BlockId]] = {}
@@ -44,22 +44,22 @@ class PagedCache:
                 hashes = (in_group(hash_, group) for hash_ in state.block_hashes(0, count, size))
                 whole[group] = pool.find_prefix(hashes)
                 count = len(whole[group])
-        tables: list[Table] = []
+        tables: list[BlockTable] = []
         while len(tables) < len(self._windows):
             group = len(tables)
             if group in whole:
-                tables.append(Table(whole[group][:count]))
+                tables.append(BlockTable(whole[group][:count]))
                 continue
-            first = self._first_seen(group, count * size)
+            first = self._first_visible_block(group, count * size)
             hashes = (in_group(hash_, group) for hash_ in state.block_hashes(first, count, size))
             found = pool.find_prefix(hashes)
-            tables.append(Table([_UNSEEN] * first + found, first))
-            if first + len(found) < count:  # No prefix that ends after this miss can do without it.
+            tables.append(BlockTable([_NULL_BLOCK] * first + found, first))
+            if first + len(found) < count:  # A miss: start again with the prefix before it.
                 count, tables = first + len(found), []
         return tables
 
-    def start(self, state: RequestState, hits: list[Table]) -> Run:
-        """Hold the hits, and begin the block after them. There must be room."""
+    def start(self, state: RequestState, hits: list[BlockTable]) -> Run:
+        """Hold the cached blocks, and allocate the next block of each table. There must be room."""
         size, count = self._size, len(hits[0].blocks)
         self.pool.hold(held_blocks(hits))
         run = Run(hits, count * size, len(state.tokens), count, state.unscored)
@@ -67,7 +67,7 @@ class PagedCache:
         for table, target in zip(hits, targets, strict=True):
             table.blocks.append(target)
 
-        # Where the common prefix ends within a block, that is copied since it cannot be shared.
+        # A partial hit: the common prefix ends within a block, which must be copied, not shared.
         parent = state.parent_hash(count, size)
         tokens = state.tokens[run.cursor : min(run.cursor + size, self.reusable(state))]
         found = (self.pool.find_partial_hit(in_group(parent, g), tokens) for g in range(len(hits)))
@@ -78,28 +78,28 @@ class PagedCache:
         return run
 
     def slide(self, run: Run) -> None:
-        """Give back the blocks that no position from the cursor on can see."""
+        """Release the blocks that have left the sliding window at the cursor."""
         for group, table in enumerate(run.tables):
-            first = self._first_seen(group, run.cursor)
+            first = self._first_visible_block(group, run.cursor)
             if first > table.first:
                 self.pool.release(table.blocks[table.first : first])
                 table.first = first
 
-    def count_lacking(self, state: RequestState, run: Run, end: int) -> int:
-        return sum(self._lacking(state, run, end))
+    def count_missing_blocks(self, state: RequestState, run: Run, end: int) -> int:
+        return sum(self._missing_blocks(state, run, end))
 
     def grow(self, state: RequestState, run: Run, end: int) -> tuple[tuple[BlockId, ...], ...]:
-        """Cover the positions before `end`. Return what the workers must add to each table."""
-        news = []
-        for table, lacking in zip(run.tables, self._lacking(state, run, end), strict=True):
-            table.blocks += (self.pool.allocate() for _ in range(lacking))
-            news.append(tuple(table.blocks[table.num_sent :]))
+        """Allocate blocks up to position `end`. Return what the workers must add to each table."""
+        new_blocks = []
+        for table, missing in zip(run.tables, self._missing_blocks(state, run, end), strict=True):
+            table.blocks += (self.pool.allocate() for _ in range(missing))
+            new_blocks.append(tuple(table.blocks[table.num_sent :]))
             table.num_sent = len(table.blocks)
-        run.room = min(table.num_sent for table in run.tables) * self._size
-        return tuple(news)
+        run.capacity = min(table.num_sent for table in run.tables) * self._size
+        return tuple(new_blocks)
 
     def publish(self, state: RequestState, run: Run) -> list[tuple[BlockId, BlockHash]]:
-        """Offer the blocks that are full of verified tokens once the latest span has run."""
+        """Add to the prefix cache the blocks that the latest span fills with verified tokens."""
         size, first = self._size, run.num_published
         run.num_published = stop = min(run.cursor, len(state.tokens)) // size
         if not (self._caches_prefixes and run.publishes):
@@ -117,12 +117,15 @@ class PagedCache:
             parent = block_hash
         return published
 
-    def release(self, tables: Sequence[Table]) -> None:
+    def release(self, tables: Sequence[BlockTable]) -> None:
         for table in tables:
             self.pool.release(table.blocks[table.first :])
 
     def end_plan(self) -> tuple[BlockCopy, ...]:
-        """The plan's copies. They run before its spans, so only later plans may copy from those."""
+        """Return the plan's block copies.
+
+        Copies run before spans, so a block that this plan fills can be a source only in later ones.
+        """
         for filled in self._filled:
             self.pool.mark_computed(*filled)
         self._filled.clear()
@@ -130,11 +133,11 @@ class PagedCache:
         self._copies.clear()
         return copies
 
-    def _first_seen(self, group: int, position: int) -> int:
+    def _first_visible_block(self, group: int, position: int) -> int:
         window = self._windows[group]
         return 0 if window is None else max(0, position + 1 - window) // self._size
 
-    def _lacking(self, state: RequestState, run: Run, end: int) -> list[int]:
+    def _missing_blocks(self, state: RequestState, run: Run, end: int) -> list[int]:
         whole = max(end, len(state.tokens))
         return [
             max(0, -(-(end if window else whole) // self._size) - len(table.blocks))
@@ -142,5 +145,5 @@ class PagedCache:
         ]
 
 
-def held_blocks(tables: Sequence[Table]) -> list[BlockId]:
+def held_blocks(tables: Sequence[BlockTable]) -> list[BlockId]:
     return [block for table in tables for block in table.blocks[table.first :]]

@@ -1,13 +1,14 @@
-"""The one scheduling rule: each step grants requests a span of their uncomputed positions.
+"""The one scheduling rule: each step gives requests a span of their uncomputed positions.
 
-A prompt is a long span, or several; a decode is a span of one, and one more for each draft; a
-prefix cache hit moves the cursor on; a preemption gives the blocks back and sends the request to
-wait again.
+A prefill is a long span, or several. A decode is a span of one position, plus one for each draft
+token. A prefix cache hit advances the cursor. A preemption frees the request's blocks and returns
+it to the waiting queue.
 
-Running requests come first, in the order of the queue. Each gets at least one position in every
-step, unless it must wait for a plan in flight. When blocks run out, the last is preempted. Waiting
-requests are admitted, in the same order, into what is left. An urgent one goes to the front of the
-queue but displaces nobody: as in vLLM, work is thrown away only when memory forces it.
+Running requests come first, in queue order. Each gets at least one position in every step, unless
+it must wait for a plan in flight, or the step already has one pipeline stage's share of requests.
+When blocks run out, the last is preempted. Waiting requests are then admitted, in the same order,
+into what is left. One of high priority goes to the front of the queue but preempts nobody: as in
+vLLM, work is thrown away only when memory forces it.
 """
 
 import bisect
@@ -22,7 +23,7 @@ from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.errors import InvalidRequestError
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 from tokenmill.messages.step import Admission, Span, StepPlan, StepResult
-from tokenmill.scheduler.cache import PagedCache, held_blocks
+from tokenmill.scheduler.cache import KVCacheManager, held_blocks
 from tokenmill.scheduler.slots import AdapterSlots
 from tokenmill.scheduler.state import QueueKey, RequestState, Run
 from tokenmill.scheduler.transfers import Transfers
@@ -33,12 +34,12 @@ _NO_POSITIONS = range(0)
 
 @dataclass(slots=True)
 class _Step:
-    """A plan in the making, and what is left of its budget."""
+    """The plan that is being built, and what is left of its budget."""
 
     tokens: int
     logit_rows: int
-    draws: int
-    """How many more requests may sample, so that each pipeline stage has its share."""
+    sampling_seqs: int
+    """How many more requests may sample, so that requests spread over the pipeline stages."""
     spans: list[Span] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
@@ -58,7 +59,7 @@ class Scheduler:
         connector: SchedulerConnector | None = None,
         totals: Counter[str] | None = None,
     ) -> None:
-        """`totals` is where it counts, for a caller whose counts must outlive the scheduler."""
+        """`totals` receives the statistics, for a caller that keeps them across schedulers."""
         self._config = config
         self._totals = Counter[str]() if totals is None else totals
         limits = config.limits
@@ -67,13 +68,13 @@ class Scheduler:
             limits.max_num_seqs, limits.max_num_batched_tokens, limits.max_logit_rows
         )
         self._long_after = config.rules.long_after or 2**31
-        self._cache = PagedCache(config)
+        self._cache = KVCacheManager(config)
         self._slots = AdapterSlots(config.num_adapter_slots)
         self._transfers = connector and Transfers(config, self._cache, connector, self._totals)
         self._states: dict[RequestId, RequestState] = {}
         self._waiting = WaitingQueue()
         self._running: list[RequestState] = []
-        """By queue key."""
+        """Sorted by queue key."""
         self._runs: dict[RequestId, Run] = {}
         self._in_flight: deque[list[Run]] = deque()
         self._releases: list[RequestId] = []
@@ -102,7 +103,7 @@ class Scheduler:
         )
 
     def add(self, request: EngineRequest, is_constrained: bool = False) -> None:
-        """Queue a request. One that could never end is refused, or it would block the line."""
+        """Queue a request. One that can never fit is refused, since it would block the queue."""
         config, prompt = self._config, request.prompt
         longest = config.max_request_len
         if not prompt:
@@ -119,7 +120,7 @@ class Scheduler:
             QueueKey(request.priority if config.policy == "priority" else 0, next(self._arrivals)),
             # Cuts only the last token of a prompt with no reply, whose logits nobody reads.
             tokens=list(prompt if config.pools else prompt[: longest - 1]),
-            is_steered=is_constrained or request.sampling.penalizes,
+            needs_last_token=is_constrained or request.sampling.penalizes,
             uses_long_rope=len(prompt) > self._long_after,
         )
         self._states[request.id] = state
@@ -154,10 +155,12 @@ class Scheduler:
         # Victims leave from the end of the list, which this loop has not reached.
         for index, state in enumerate(self._running, 1):
             run = self._runs[state.request.id]
-            if step.draws and not (run.cursor >= len(state.tokens) and self._must_wait(state, run)):
-                self._grant(state, run, step, spare=len(self._running) - index)
+            if step.sampling_seqs and not (
+                run.cursor >= len(state.tokens) and self._must_wait(state, run)
+            ):
+                self._schedule_span(state, run, step, spare=len(self._running) - index)
         if self._totals["preemptions"] == preemptions:
-            while self._waiting and step.tokens and step.logit_rows and step.draws:
+            while self._waiting and step.tokens and step.logit_rows and step.sampling_seqs:
                 if not self._admit(self._waiting.first(), step):
                     break
 
@@ -178,14 +181,17 @@ class Scheduler:
         )
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
-        """Apply the oldest plan's result. Each request that drew or ended has an output."""
+        """Apply the oldest plan's result. Each request that sampled or finished has an output.
+
+        A KV producer's last output is delayed until its blocks have been saved.
+        """
         outputs = []
         runs = self._in_flight.popleft()
         for span, run, outcome in zip(plan.spans, runs, result.spans, strict=True):
-            if self._runs.get(span.request_id) is not run:  # It has left the batch since.
+            if self._runs.get(span.request_id) is not run:  # No longer in the batch.
                 continue
             state = self._states[span.request_id]
-            run.num_awaited -= span.samples
+            run.num_output_placeholders -= span.samples
             run.drafts = outcome.drafts
             if span.drafts:
                 accepted = len(outcome.token_ids) - 1
@@ -214,35 +220,40 @@ class Scheduler:
     def _may_plan_another(self) -> bool:
         if len(self._in_flight) == self._config.max_plans_in_flight:
             return False
-        # Running ahead would leave a steered request out of every other step.
+        # With async scheduling, a request that needs its last token would miss every other step.
         return not self._config.runs_ahead or not any(
-            state.is_steered and self._runs[state.request.id].num_awaited for state in self._running
+            state.needs_last_token and self._runs[state.request.id].num_output_placeholders
+            for state in self._running
         )
 
     def _must_wait(self, state: RequestState, run: Run) -> bool:
-        """For a request all of whose known tokens are planned: whether it sits this step out."""
+        """Whether a request whose known tokens are all scheduled must skip this step."""
         request = state.request
         is_ending = len(state.tokens) + 1 >= len(request.prompt) + request.max_tokens
         return is_ending or not self._config.runs_ahead
 
-    def _grant(self, state: RequestState, run: Run, step: _Step, spare: int) -> None:
-        """The longest span that leaves a position and a row for each of `spare` other requests."""
-        request, start, length = state.request, run.cursor, len(state.tokens) + run.num_awaited
+    def _schedule_span(self, state: RequestState, run: Run, step: _Step, spare: int) -> None:
+        """Schedule the longest span that leaves a token and a logit row for `spare` others."""
+        request, start, length = (
+            state.request,
+            run.cursor,
+            len(state.tokens) + run.num_output_placeholders,
+        )
         end = min(length, start + step.tokens - spare)
         scored = _NO_POSITIONS
         if unscored := run.unscored:
             end = min(end, unscored.start + step.logit_rows - spare)
             scored = range(unscored.start, min(end, unscored.stop)) or _NO_POSITIONS
-        if end + len(run.drafts) > run.room and not self._make_room(state, run, end):
+        if end + len(run.drafts) > run.capacity and not self._make_room(state, run, end):
             return
         drafts = run.drafts and self._fit_drafts(state, run, step, spare)
         samples = end == length and (request.max_tokens > 0 or self._config.pools)
         end += len(drafts)
-        new_blocks = self._cache.grow(state, run, end) if end > run.room else ()
+        new_blocks = self._cache.grow(state, run, end) if end > run.capacity else ()
         new_tokens = tuple(state.tokens[run.num_sent :])
         run.num_sent += len(new_tokens)
         run.cursor, run.drafts = end, ()
-        run.num_awaited += samples
+        run.num_output_placeholders += samples
         if scored:
             run.unscored = unscored[len(scored) :]
         if min(end, len(state.tokens)) // self._config.block_size > run.num_published:
@@ -252,7 +263,7 @@ class Scheduler:
 
         step.tokens -= end - start
         step.logit_rows -= len(scored) + samples + len(drafts)
-        step.draws -= samples
+        step.sampling_seqs -= samples
         step.runs.append(run)
         step.spans.append(
             Span(request.id, start, end, new_blocks, scored, samples, new_tokens, drafts)
@@ -261,24 +272,26 @@ class Scheduler:
     def _fit_drafts(
         self, state: RequestState, run: Run, step: _Step, spare: int
     ) -> tuple[int, ...]:
-        """Those that cost no other request its place, and that could become part of the reply."""
+        """The draft tokens that crowd out no other request, and that the reply has room for."""
         request, length = state.request, len(state.tokens)
-        # Whoever waits may be waiting for blocks, and so is left no more than half of the rows.
-        seats = min(self._max_running - len(self._running), self._config.limits.max_logit_rows // 2)
+        # Reserve rows for waiting requests, but at most half: they may be waiting for blocks.
+        admissible = min(
+            self._max_running - len(self._running), self._config.limits.max_logit_rows // 2
+        )
         count = min(
             len(run.drafts),
-            min(step.tokens, step.logit_rows) - spare - min(len(self._waiting), seats) - 1,
+            min(step.tokens, step.logit_rows) - spare - min(len(self._waiting), admissible) - 1,
             len(request.prompt) + request.max_tokens - length - 1,
             len(run.drafts) if state.uses_long_rope else self._long_after - length,
         )
-        if length + count > run.room:
-            lacking = self._cache.count_lacking(state, run, length + count)
-            if lacking + spare * len(run.tables) > self._cache.pool.num_free:
-                count = run.room - length
+        if length + count > run.capacity:
+            missing = self._cache.count_missing_blocks(state, run, length + count)
+            if missing + spare * len(run.tables) > self._cache.pool.num_free:
+                count = run.capacity - length
         return run.drafts[: max(0, count)]
 
     def _admit(self, state: RequestState, step: _Step) -> bool:
-        """Take the first in line out of it, if it can then run a while."""
+        """Start the first waiting request, or a KV load for it. False if there is no room."""
         config, cache, request = self._config, self._cache, state.request
         num_loading = self._transfers.num_waiters if self._transfers else 0
         if (
@@ -289,7 +302,7 @@ class Scheduler:
             return False
         hits = cache.find_hits(state)
         held = held_blocks(hits)
-        # With a block in hand for each table, none is preempted for a block's worth of steps.
+        # A spare block for each table avoids preemption for a block's worth of steps.
         # A request alone needs no margin, and fits once the loads under way have ended.
         margin = (len(self._running) + 1) * len(hits) if self._running else 0
         room = cache.pool.num_free - cache.pool.count_free(held) - margin
@@ -310,13 +323,13 @@ class Scheduler:
             request = dataclasses.replace(request, adapter=None)
         reply = tuple(state.tokens[len(request.prompt) :])
         step.admissions.append(Admission(request, reply, slot, state.uses_long_rope))
-        self._grant(state, run, step, spare=0)
+        self._schedule_span(state, run, step, spare=0)
         return True
 
     def _make_room(self, state: RequestState, run: Run, end: int) -> bool:
-        """Preempt until a running request can grow. False if it had to go itself."""
+        """Preempt until a running request can grow. False if it was itself preempted."""
         self._cache.slide(run)
-        while self._cache.count_lacking(state, run, end) > self._cache.pool.num_free:
+        while self._cache.count_missing_blocks(state, run, end) > self._cache.pool.num_free:
             victim = self._running[-1]
             self._preempt(victim)
             if victim is state:
@@ -329,7 +342,7 @@ class Scheduler:
         self._totals["preemptions"] += 1
 
     def _release(self, state: RequestState) -> None:
-        """Take a running request out of the batch. What it has in flight will be ignored."""
+        """Take a running request out of the batch. Its results in flight will be ignored."""
         del self._running[bisect.bisect_left(self._running, state.queue_key, key=_queue_key)]
         self._cache.release(self._runs.pop(state.request.id).tables)
         self._slots.release(state.request.adapter)

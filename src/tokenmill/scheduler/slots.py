@@ -1,4 +1,4 @@
-"""Which adapter is in which of the workers' slots."""
+"""Tracks which LoRA adapter is in each of the workers' adapter slots."""
 
 from collections import Counter, OrderedDict
 
@@ -6,7 +6,7 @@ from tokenmill.messages.adapter import Adapter
 
 
 class AdapterSlots:
-    """A slot that no running request uses goes to the next adapter, least recently used first."""
+    """A new adapter evicts the least recently used one that no running request needs."""
 
     def __init__(self, num_slots: int) -> None:
         self._num_slots = num_slots

@@ -11,43 +11,43 @@ from tokenmill.scheduler.blocks import child_hash, root_hash
 
 
 class QueueKey(NamedTuple):
-    """A request's place in line, lowest first. No two are equal."""
+    """A request's place in the queue, lowest first. No two are equal."""
 
     priority: int
     arrival: int
 
 
 @dataclass(slots=True, eq=False)
-class Table:
-    """The blocks of one group of layers, by position."""
+class BlockTable:
+    """A request's blocks in one KV cache group, in order of position."""
 
     blocks: list[BlockId]
     first: int = 0
     """Blocks before this index have left the window, and are no longer held."""
     num_sent: int = 0
-    """How many the workers know of."""
+    """How many of the blocks have been sent to the workers."""
 
 
 @dataclass(slots=True, eq=False)
 class Run:
-    """A request's stay in the batch, from an admission to its end or its preemption."""
+    """The state of a running request, from its admission until it finishes or is preempted."""
 
-    tables: list[Table]
+    tables: list[BlockTable]
     cursor: int
-    """Positions before it are in the cache, or will be once the plans in flight have run."""
+    """vLLM's `num_computed_tokens`. It includes the positions of the plans in flight."""
     num_sent: int
-    """How many tokens the workers know of."""
+    """How many of the request's tokens the workers have."""
     num_published: int
-    """How many leading blocks the prefix cache has been offered."""
+    """How many leading blocks have been considered for the prefix cache."""
     unscored: range
     """Positions whose logits score a prompt token, and that no plan has covered yet."""
-    room: int = 0
-    """Positions before it have a block in every table."""
-    num_awaited: int = 0
-    """Spans in flight that sample."""
+    capacity: int = 0
+    """How many positions have a block in every table."""
+    num_output_placeholders: int = 0
+    """Tokens that plans in flight will sample, and that have not been committed yet."""
     drafts: tuple[int, ...] = ()
     publishes: bool = True
-    """False once the prefix cache has been reset, since its later blocks build on older ones."""
+    """False once the prefix cache has been reset, since new blocks depend on stale ones."""
 
 
 @dataclass(slots=True, eq=False)
@@ -56,7 +56,7 @@ class RequestState:
     queue_key: QueueKey
     tokens: list[int]
     """The prompt, then the reply so far."""
-    is_steered: bool = False
+    needs_last_token: bool = False
     """Whether sampling needs the previous token on the host, for a penalty or a grammar."""
     uses_long_rope: bool = False
     was_looked_up: bool = False
@@ -75,7 +75,7 @@ class RequestState:
         return range(len(self._prompt_scores), len(request.prompt) - 1)
 
     def switch_to_long_rope(self) -> None:
-        """Every position now has other keys, so none of its blocks can be reused."""
+        """The long factors change every position's keys, so no earlier block can be reused."""
         self.uses_long_rope = True
         self._hashes.clear()
 
@@ -90,7 +90,7 @@ class RequestState:
             yield hashes[index]
 
     def parent_hash(self, index: int, block_size: int) -> BlockHash:
-        """Names everything before block `index`."""
+        """The hash of everything before block `index`."""
         if index:
             return next(self.block_hashes(index - 1, index, block_size))
         adapter = self.request.adapter
@@ -99,7 +99,7 @@ class RequestState:
         )
 
     def record(self, span: Span, result: SpanResult) -> EngineOutput | None:
-        """Take in the result of a span. None if it yields nothing yet."""
+        """Apply a span's result. None for a chunk that does not reach the last known token."""
         request, tokens = self.request, self.tokens
         token_ids, scores = result.token_ids, result.scores
         self._prompt_scores += result.prompt_scores

@@ -1,4 +1,4 @@
-"""The line of requests that hold no blocks."""
+"""The queue of requests that wait to be admitted. They hold no blocks."""
 
 import heapq
 
@@ -11,7 +11,7 @@ class WaitingQueue:
     def __init__(self) -> None:
         self._states: dict[QueueKey, RequestState] = {}
         self._heap: list[QueueKey] = []
-        """The keys in `_states`, and stale ones below the top."""
+        """The keys in `_states`, and removed ones that have not reached the top yet."""
 
     def __len__(self) -> int:
         return len(self._states)

@@ -1,1 +1,1 @@
-"""Guesses the next tokens, so that one step can verify several."""
+"""Speculative decoding: proposes the next tokens, so that one step can verify several."""

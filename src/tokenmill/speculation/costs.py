@@ -9,15 +9,15 @@ _EXACT_BITS = 4
 
 
 class StepCosts:
-    """A step waits for memory at first and for arithmetic later, so its cost is convex in tokens.
+    """A small step is memory-bound and a large one compute-bound, so its cost is convex in tokens.
 
     The estimate is the lower convex hull of the recent medians. A size that was slow by accident
-    lies above the hull and misleads nobody; one that was fast by accident is chosen, and corrected.
+    lies above the hull and is ignored. One that was fast by accident gets used, and so corrected.
     """
 
     def __init__(self) -> None:
         self._samples: dict[int, tuple[float, ...]] = {}
-        """Seconds, scaled to a rounded number of tokens."""
+        """Recent step times by rounded token count, in seconds scaled to that count."""
         self._hull: list[tuple[int, float]] = []
         """Sizes and their seconds, ascending."""
         self._num_steps = 0
@@ -33,7 +33,7 @@ class StepCosts:
             self._fit()
 
     def __call__(self, num_tokens: int) -> float:
-        """0 before any step has run."""
+        """The estimated seconds of a step. 0 before any step has run."""
         hull = self._hull
         if not hull:
             return 0.0

@@ -1,7 +1,7 @@
-"""Drafts from a smaller model, which draws with the request's own settings and noise.
+"""Drafts from a smaller model, which samples with the request's own settings and noise.
 
 The model has a worker and a paged cache of its own. It computes a sequence only once it is asked
-for a guess, so it costs nothing while drafting does not pay.
+for a draft, so it costs nothing while speculation is not worthwhile.
 """
 
 import bisect
@@ -18,13 +18,13 @@ from tokenmill.messages.request import EngineRequest, RequestId, Sampling
 from tokenmill.messages.step import Admission, Span, StepPlan, StepResult
 from tokenmill.messages.transfer import BlockId
 from tokenmill.speculation.costs import StepCosts
-from tokenmill.speculation.proposer import Context, Guess
+from tokenmill.speculation.proposer import Context, Proposal
 
 _PRIORS = (0.3, 0.4, 0.55, 0.7, 0.85, 0.95)
-_GRADE_STARTS = tuple(map(math.log, (0.2, 0.35, 0.55, 0.75, 0.92)))
-"""By the logprob that the model gives its own guess."""
-_KEPT_UP = 2
-"""After a step that accepts every draft, the model has yet to see the last and the one after."""
+_BUCKET_STARTS = tuple(map(math.log, (0.2, 0.35, 0.55, 0.75, 0.92)))
+"""The boundaries between confidence buckets, in the draft model's logprob of its own token."""
+_NORMAL_LAG = 2
+"""After a step that accepts every draft, the cache lacks the last draft and the bonus token."""
 
 
 class DraftWorker(Protocol):
@@ -42,7 +42,7 @@ class _Sequence:
     uses_long_rope: bool
     num_verified: int = 0
     """How many of them are in the cache."""
-    guessed: list[int] = field(default_factory=list)
+    proposed: list[int] = field(default_factory=list)
     """The tokens in the cache after those."""
     blocks: list[BlockId] = field(default_factory=list)
 
@@ -64,8 +64,8 @@ class DraftModelProposer:
         self._costs = StepCosts()
         self._measure()
 
-    def guess(self, contexts: Sequence[Context]) -> list[Guess | None]:
-        guesses: dict[RequestId, Guess] = {}
+    def propose(self, contexts: Sequence[Context]) -> list[Proposal | None]:
+        proposals: dict[RequestId, Proposal] = {}
         behind = [context for context in contexts if self._fits(context)]
         while behind:
             admissions: list[Admission] = []
@@ -81,8 +81,10 @@ class DraftModelProposer:
             result = self._run(admissions, spans)
             for span, outcome in zip(spans, result.spans, strict=True):
                 for token, logprob, *_ in outcome.scores:
-                    guesses[span.request_id] = Guess(token, bisect.bisect(_GRADE_STARTS, logprob))
-        return [guesses.get(context.request.id) for context in contexts]
+                    proposals[span.request_id] = Proposal(
+                        token, bisect.bisect(_BUCKET_STARTS, logprob)
+                    )
+        return [proposals.get(context.request.id) for context in contexts]
 
     def round_cost(self, count: int) -> float:
         return self._costs(count)
@@ -91,9 +93,9 @@ class DraftModelProposer:
         if not self._fits(context):
             return math.inf
         sequence = self._sequences.get(context.request.id)
-        cached = sequence.num_verified + len(sequence.guessed) if sequence else 0
+        cached = sequence.num_verified + len(sequence.proposed) if sequence else 0
         behind = len(context.tokens) - cached
-        return self._costs(behind) if behind > _KEPT_UP else 0.0
+        return self._costs(behind) if behind > _NORMAL_LAG else 0.0
 
     def release(self, request_id: RequestId) -> None:
         if sequence := self._sequences.pop(request_id, None):
@@ -115,17 +117,17 @@ class DraftModelProposer:
         context = Context(EngineRequest(RequestId(0), (0,) * 24, 8, Sampling(temperature=0)), [])
         context.tokens += context.request.prompt
         for _ in range(4):
-            self.guess([context])
+            self.propose([context])
             context.tokens.append(0)
         self.reset()
 
     def _fits(self, context: Context) -> bool:
-        return len(context.tokens) + len(context.guesses) <= self._limits.max_model_len
+        return len(context.tokens) + len(context.proposals) <= self._limits.max_model_len
 
     def _next_span(self, context: Context, budget: int, admissions: list[Admission]) -> Span | None:
-        """As much as the budget allows of what the cache lacks. None if there are no blocks."""
+        """A span of the uncached tokens, within the budget. None if too few blocks are free."""
         request, tokens = context.request, context.tokens
-        drafts = [guess.token for guess in context.guesses]
+        drafts = [proposal.token for proposal in context.proposals]
         length = len(tokens) + len(drafts)
         uses_long_rope = len(tokens) > self._long_after
         sequence = self._sequences.get(request.id)
@@ -143,8 +145,8 @@ class DraftModelProposer:
             )
 
         start = sequence.num_verified
-        wanted = tokens[start : start + len(sequence.guessed)] + drafts
-        for held, token in zip(sequence.guessed, wanted, strict=False):
+        wanted = tokens[start : start + len(sequence.proposed)] + drafts
+        for held, token in zip(sequence.proposed, wanted, strict=False):
             if held != token:
                 break
             start += 1
@@ -152,22 +154,22 @@ class DraftModelProposer:
         end = min(length, start + budget)
         new_tokens = tuple(tokens[sequence.num_sent :])
         sequence.num_sent, sequence.num_verified = len(tokens), min(end, len(tokens))
-        sequence.guessed = drafts[: end - sequence.num_verified]
-        guessed = tuple(sequence.guessed)
+        sequence.proposed = drafts[: end - sequence.num_verified]
+        proposed = tuple(sequence.proposed)
         return Span(
-            request.id, start, end, new_blocks, range(0), end == length, new_tokens, guessed
+            request.id, start, end, new_blocks, range(0), end == length, new_tokens, proposed
         )
 
     def _grow(self, sequence: _Sequence, length: int) -> tuple[tuple[BlockId, ...], ...] | None:
-        """Every group keeps all its blocks, whatever its window."""
+        """Allocate blocks for `length` tokens. Those that leave a sliding window are not freed."""
         groups = self._limits.num_groups
-        lacking = max(0, -(-length // BLOCK_SIZE) * groups - len(sequence.blocks))
-        untouched = max(0, lacking - len(self._free_blocks))
+        missing = max(0, -(-length // BLOCK_SIZE) * groups - len(sequence.blocks))
+        untouched = max(0, missing - len(self._free_blocks))
         if self._num_touched + untouched > self._num_blocks:
             return None
         self._free_blocks += map(BlockId, range(self._num_touched, self._num_touched + untouched))
         self._num_touched += untouched
-        new = [self._free_blocks.pop() for _ in range(lacking)]
+        new = [self._free_blocks.pop() for _ in range(missing)]
         sequence.blocks += new
         return tuple(tuple(new[group::groups]) for group in range(groups)) if new else ()
 

@@ -1,13 +1,13 @@
-"""Drafts from the request's own text: what followed its latest tokens the last time."""
+"""Prompt lookup: drafts what followed an earlier occurrence of the request's last tokens."""
 
 from collections.abc import Sequence
 
 from tokenmill.messages.request import RequestId
-from tokenmill.speculation.proposer import Context, Guess
+from tokenmill.speculation.proposer import Context, Proposal
 
 _PRIORS = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9, 0.95)
-_GRADES = (0, 0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 5, *[6] * 12, 7)
-"""By the length of the match."""
+_BUCKETS = (0, 0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 5, *[6] * 12, 7)
+"""The confidence bucket for each length of the match."""
 
 
 class _Lookup:
@@ -28,7 +28,7 @@ class _Lookup:
     def read(self, tokens: list[int]) -> None:
         after, longest = self._after, self._sizes[-1]
         for end in range(self._num_read + 1, len(tokens) + 1):
-            # A copy that goes on is a better witness than the latest occurrence of its tail.
+            # A match that continues predicts better than the latest occurrence of its suffix.
             if self.match_length and tokens[self.source] == tokens[end - 1]:
                 self.source, self.match_length = self.source + 1, self.match_length + 1
             else:
@@ -49,8 +49,8 @@ class NgramProposer:
         self._sizes = sizes
         self._lookups: dict[RequestId, _Lookup] = {}
 
-    def guess(self, contexts: Sequence[Context]) -> list[Guess | None]:
-        return [self._guess(context) for context in contexts]
+    def propose(self, contexts: Sequence[Context]) -> list[Proposal | None]:
+        return [self._propose(context) for context in contexts]
 
     def round_cost(self, count: int) -> float:
         return 0.0
@@ -67,8 +67,8 @@ class NgramProposer:
     def close(self) -> None:
         self.reset()
 
-    def _guess(self, context: Context) -> Guess | None:
-        tokens, depth = context.tokens, len(context.guesses)
+    def _propose(self, context: Context) -> Proposal | None:
+        tokens, depth = context.tokens, len(context.proposals)
         lookup = self._lookups.get(context.request.id)
         if lookup is None:
             lookup = self._lookups[context.request.id] = _Lookup(self._sizes)
@@ -76,6 +76,8 @@ class NgramProposer:
             lookup.read(tokens)
         if not lookup.match_length:
             return None
-        # A copy that reaches the end of the text goes on with what it has copied.
+        # A draft that reaches the end of the text wraps around, and repeats what it has copied.
         position = lookup.source + depth % (len(tokens) - lookup.source)
-        return Guess(tokens[position], _GRADES[min(lookup.match_length + depth, len(_GRADES) - 1)])
+        return Proposal(
+            tokens[position], _BUCKETS[min(lookup.match_length + depth, len(_BUCKETS) - 1)]
+        )

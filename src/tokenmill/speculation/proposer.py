@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 from tokenmill.messages.request import EngineRequest, RequestId
 
 
-class Guess(NamedTuple):
+class Proposal(NamedTuple):
     token: int
-    grade: int
-    """Indexes `Proposer.priors`. Guesses of one grade should be right about equally often."""
+    bucket: int
+    """Its confidence, as an index into `Proposer.priors`. A bucket has one acceptance rate."""
 
 
 @dataclass(slots=True, eq=False)
@@ -20,26 +20,26 @@ class Context:
 
     request: EngineRequest
     tokens: list[int]
-    """The verified ones. The list only grows."""
-    guesses: list[Guess] = field(default_factory=list)
-    """For the positions after them."""
+    """The prompt and the verified reply. The list only grows."""
+    proposals: list[Proposal] = field(default_factory=list)
+    """For the positions after `tokens`."""
 
 
 class Proposer(Protocol):
-    """Guesses one position at a time, so that the speculator can stop a draft at any length."""
+    """Proposes one token at a time, so that the speculator can stop a draft at any length."""
 
     @property
     def priors(self) -> Sequence[float]:
-        """For each grade, the chance of being right that is assumed until it has been measured."""
+        """For each confidence bucket, the acceptance rate to assume until it has been measured."""
 
-    def guess(self, contexts: Sequence[Context]) -> list[Guess | None]:
-        """For each context, the token after its guesses so far."""
+    def propose(self, contexts: Sequence[Context]) -> list[Proposal | None]:
+        """For each context, the token after its proposals so far."""
 
     def round_cost(self, count: int) -> float:
-        """The seconds that `guess` takes for this many contexts that it has kept up with."""
+        """The seconds that `propose` takes for this many contexts that are up to date."""
 
     def catch_up_cost(self, context: Context) -> float:
-        """The further seconds for a context that it has not."""
+        """The extra seconds for a context whose tokens the proposer has yet to process."""
 
     def release(self, request_id: RequestId) -> None: ...
 

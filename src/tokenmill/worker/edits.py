@@ -13,7 +13,7 @@ _SUPPRESSED = -1e30
 class LogitEdits:
     """One request's edits, kept up to date in constant time per token.
 
-    They apply in order: biases, then one penalty for each token seen, then suppression.
+    In order: biases, a penalty for each token seen, and the `min_tokens` ban on stop tokens.
     """
 
     def __init__(self, request: EngineRequest) -> None:
@@ -47,7 +47,7 @@ class LogitEdits:
         return other
 
     def append_to(self, tokens: "array[int]", values: "array[float]", position: int) -> None:
-        """Add the edits for drawing the token at `position`, in the form of `SamplingBatch`."""
+        """Add the edits for sampling the token at `position`, in the form of `SamplingBatch`."""
         tokens.extend(self._tokens)
         values.extend(self._values)
         if position - len(self._request.prompt) < self._request.min_tokens:

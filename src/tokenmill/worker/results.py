@@ -1,4 +1,4 @@
-"""Reads each span's result out of a step's rows."""
+"""Reads each span's result from the rows of a step's output."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,12 +11,12 @@ _NOTHING = SpanResult((), (), ())
 
 
 class Placed(NamedTuple):
-    """A span in a batch."""
+    """A span, and where it is in the step's output."""
 
     request: EngineRequest
     span: Span
     rows: range
-    """Those that draw. The rows that score come just before."""
+    """The rows that are sampled. Those for prompt logprobs come just before them."""
 
 
 def read_sampled(placed: Sequence[Placed], sampled: SamplerOutput) -> list[SpanResult]:
@@ -27,7 +27,7 @@ def read_sampled(placed: Sequence[Placed], sampled: SamplerOutput) -> list[SpanR
         if span.scored:
             scored = range(rows.start - len(span.scored), rows.start)
             prompt_scores = _scores(sampled, scored, request.prompt_logprobs or 0)
-        # A draw counts if every draw before it is the draft that it was computed from.
+        # Verify the drafts: keep the sampled tokens up to the first that differs from its draft.
         for count, draft in enumerate(span.drafts[: len(rows) - 1], 1):
             if token_ids[rows.start + count - 1] != draft:
                 rows = rows[:count]

@@ -21,9 +21,9 @@ class Entry:
     slot: int
     uses_long_rope: bool
     num_blocks: list[int]
-    """In each group's table."""
+    """The length of each KV cache group's block table."""
     sampler_row: int = NONE
-    """Its row of logits in the latest run."""
+    """The row that sampled its token in the latest step."""
 
     def extend(self, tokens: tuple[int, ...]) -> None:
         self.tokens += tokens
@@ -55,7 +55,7 @@ class RequestTable:
         self._free_rows.append(self._entries.pop(request_id).row)
 
     def update(self, span: Span) -> Entry:
-        """The span's request, with the tokens and the blocks that the span brings."""
+        """Add the span's new tokens and blocks to its request's entry, and return that."""
         entry = self._entries[span.request_id]
         entry.extend(span.new_tokens)
         for group, blocks in enumerate(span.new_blocks):

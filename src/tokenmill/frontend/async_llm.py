@@ -171,10 +171,11 @@ class AsyncLLM(LoadedModel):
         generation = Generation(request, self.tokenizer)
         with ticket.places, self._running(generation, ticket.arrival, aborted=aborted):
             while output := await self._engine.next_output(generation, generation.take):
-                yield output
+                yield generation.parse(output)
             is_large = generation.num_unread_scores > _MANY_SCORES
             last = await asyncio.to_thread(generation.take) if is_large else generation.take()
-        yield last  # After its place in the queue is freed, so that a follow-up request fits.
+        # Its place in the queue is free by now, so that a follow-up request fits.
+        yield generation.parse(last)
 
     @contextmanager
     def _running(self, job: Job, arrival: Arrival, *, aborted: bool) -> Iterator[None]:

@@ -103,7 +103,7 @@ class LLM(LoadedModel):
                 )
             generations.append(Generation(request, self.tokenizer))
         self._run(generations, use_tqdm)
-        return [generation.take() for generation in generations]
+        return [generation.parse(generation.take()) for generation in generations]
 
     def chat(
         self,

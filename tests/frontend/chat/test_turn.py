@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import threading
 from pathlib import Path
 
 import jsonschema
@@ -14,6 +15,8 @@ from tests.support.server import running_server, scripted
 from tests.support.tools import CHAT_TOOLS, WEATHER, WEATHER_SCHEMA, call_text
 from tokenmill import LLM, ChatPrompt, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.chat.parsers.reply import ReplyParser
+from tokenmill.frontend.chat.parsers.scanner import Scanner
 
 ASK = [{"role": "user", "content": "What is the weather in Oslo for 2 days?"}]
 NAMED = {"type": "function", "function": {"name": "weather"}}
@@ -195,6 +198,33 @@ def test_streams_are_parsed(server, gate, kind, tool_choice):
     assert "".join(part.reasoning or "" for part in parts) == "Look it up."
     assert "".join(part.content for part in parts) == "One moment."
     assert [calls(reply) for reply in replies] == [[]] * (len(replies) - 1) + [[OSLO]]
+
+
+def test_the_engine_goes_on_while_a_stream_is_parsed(server, gate, monkeypatch):
+    chat = ChatPrompt(ASK, tools=CHAT_TOOLS, chat_template=MISTRAL)
+    ended, feed = threading.Event(), ReplyParser.feed
+
+    def slow_feed(parser, text, *, last):
+        gate.open()
+        assert ended.wait(30)
+        return feed(parser, text, last=last)
+
+    async def stream():
+        gate.permits.release()
+        return [output.outputs[0] async for output in server.llm.generate(chat, params())]
+
+    monkeypatch.setattr(ReplyParser, "feed", slow_feed)
+    server.llm.observe(lambda activity: activity.ended and ended.set())
+    with scripted(server.llm.tokenizer, MARKED):
+        first, last = asyncio.run(stream())
+    assert not first.finished()
+    assert (last.reasoning, last.content, calls(last)) == ("Look it up.", "One moment.", [OSLO])
+
+
+def test_a_reply_that_can_have_no_markup_is_not_scanned(llm, monkeypatch):
+    monkeypatch.delattr(Scanner, "feed")
+    (reply,) = llm.chat(ASK, params(max_tokens=4))[0].outputs
+    assert reply.content == reply.text != ""
 
 
 def test_tokenize_gives_the_ids_that_would_run(llm, server):

@@ -1,11 +1,9 @@
 """How a model's tool call and reasoning formats shape a chat's messages, grammar and parser."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
-
-from tokenizers import Tokenizer
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.json import JsonObject
@@ -14,12 +12,7 @@ from tokenmill.frontend.chat import history
 from tokenmill.frontend.chat.parsers.formats import TOOL_FORMATS, tool_format
 from tokenmill.frontend.chat.parsers.reply import CallSyntax, ReplyParser
 from tokenmill.frontend.chat.parsers.tools import Tool, read_tools
-from tokenmill.frontend.types.reasoning import (
-    REASONING_FORMATS,
-    ReasoningFormat,
-    control_tokens,
-    detect_reasoning,
-)
+from tokenmill.frontend.types.reasoning import REASONING_FORMATS, control_tokens, detect_reasoning
 from tokenmill.frontend.types.structured import StructuredOutputsParams, check_size, lark_expression
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import LarkWriter, one_of
@@ -45,16 +38,8 @@ class ReplyPlan:
     """For the sampling parameters, in place of the response format."""
     marker_token_ids: frozenset[int]
     """Special tokens that the parser must see."""
-    _syntax: CallSyntax | None
-    _reasoning: ReasoningFormat | None
-    _tokenizer: Tokenizer
-
-    def parser(self, prompt_token_ids: Sequence[int]) -> ReplyParser:
-        """A parser for one choice. The prompt tells whether the reply starts inside reasoning."""
-        if self._reasoning is None:
-            return ReplyParser(self._syntax)
-        stage = self._reasoning.stage(prompt_token_ids, self._tokenizer)
-        return ReplyParser(self._syntax, self._reasoning, stage)
+    parser: Callable[[Sequence[int]], ReplyParser]
+    """Makes a parser for one choice. The prompt's ids tell if the reply starts inside reasoning."""
 
 
 def unknown_parsers(tool_calls: str | None, reasoning: str | None) -> Iterator[tuple[str, str]]:
@@ -122,10 +107,14 @@ class ReplyFormat:
             tools if tools and self.reads_tools else None,
             structured,
             frozenset(self._special_tokens[m] for m in markers if m in self._special_tokens),
-            syntax,
-            self._reasoning,
-            self._tokenizer,
+            functools.partial(self._parser, syntax),
         )
+
+    def _parser(self, syntax: CallSyntax | None, prompt_token_ids: Sequence[int]) -> ReplyParser:
+        if self._reasoning is None:
+            return ReplyParser(syntax)
+        stage = self._reasoning.stage(prompt_token_ids, self._tokenizer, self._control_tokens)
+        return ReplyParser(syntax, self._reasoning, stage)
 
     def _offered(self, tools: Mapping[str, Tool], choice: ToolChoice) -> Mapping[str, Tool]:
         """The tools that the reply may call."""

@@ -1,20 +1,19 @@
 """Parses one choice of a chat as it grows, and fills in the parsed fields of its outputs."""
 
-import functools
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import assert_never
 
 from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content, Event, Reasoning
-from tokenmill.frontend.chat.plan import ReplyPlan
+from tokenmill.frontend.chat.parsers.reply import ReplyParser
 from tokenmill.frontend.types.outputs import CompletionOutput, FunctionCall, ToolCall
 
 
 class ReplyReader:
-    def __init__(self, plan: ReplyPlan, prompt: Sequence[int], hidden: Mapping[int, str]) -> None:
+    def __init__(self, new_parser: Callable[[], ReplyParser], hidden: Mapping[int, str]) -> None:
         """`hidden` has the special tokens that the parser needs, but the output's text omits."""
-        self._new_parser = functools.partial(plan.parser, prompt)
-        self.parser = self._new_parser()
+        self._new_parser = new_parser
+        self.parser = new_parser()
         self.events: list[Event] = []
         """What the latest `read` added, in the order of the text."""
         self._hidden = hidden
@@ -24,7 +23,10 @@ class ReplyReader:
         self._calls: list[ToolCall] = []
 
     def note(self, token_id: int, offset: int) -> None:
-        """The reply's next token, which stands at `offset` in its text."""
+        """The reply's next token, which stands at `offset` in its text.
+
+        The engine's thread may call this during `read`, which takes from the deque's other end.
+        """
         if token_id in self._hidden:
             self._markers.append((offset, self._hidden[token_id]))
 

@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.text.detokenizer import TokenBytes
-from tokenmill.frontend.types.reasoning import (
-    REASONING_FORMATS,
-    control_tokens,
-    detect_reasoning,
-)
+from tokenmill.frontend.types.reasoning import REASONING_FORMATS, control_tokens, detect_reasoning
 from tokenmill.frontend.types.structured import StructuredOutputsParams, is_unicode, lark_expression
 from tokenmill.grammar.constraint import ConstraintError, Intersection, TokenConstraint
 from tokenmill.grammar.lark import LarkWriter
@@ -94,7 +90,7 @@ class ConstraintBuilder:
         lark = LarkWriter(self._control_tokens)
         start = lark.rule(lark_expression(params))
         if reasoning is not None:
-            stage = reasoning.stage(prompt_token_ids, self._tokenizer)
+            stage = reasoning.stage(prompt_token_ids, self._tokenizer, self._control_tokens)
             start = f"{reasoning.grammar(lark, stage)} {start}"
         grammar = lark.grammar(start)
         if not is_unicode(grammar):

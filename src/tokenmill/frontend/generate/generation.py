@@ -91,7 +91,7 @@ class Choice:
             self._pieces, self._token_ids, self._logprobs = [], [], []
         else:
             self._pieces, token_ids, logprobs = [text], token_ids.copy(), logprobs.copy()
-        output = CompletionOutput(
+        return CompletionOutput(
             self.index,
             text,
             token_ids,
@@ -100,9 +100,6 @@ class Choice:
             self.finish_reason,
             self._stop_reason,
         )
-        if self._reader is not None:
-            self._reader.read(output, delta=delta)
-        return output
 
 
 class Generation:
@@ -169,6 +166,16 @@ class Generation:
             self._num_cached_tokens,
             self.request.lora_request,
         )
+
+    def parse(self, output: RequestOutput) -> RequestOutput:
+        """Fill in a chat's parsed fields. Pass it each result of `take`, in order.
+
+        Unlike `take`, it may run while the engine's thread calls `update`.
+        """
+        for choice in output.outputs:
+            if reader := self.request.choices[choice.index].reader:
+                reader.read(choice, delta=self._kind is RequestOutputKind.DELTA)
+        return output
 
 
 def _logprobs(score: TokenScore, tokenizer: Tokenizer | None) -> PositionLogprobs:

@@ -1,6 +1,7 @@
 """Checks a request against the model and the cache, and resolves it into engine sequences."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import numbers
@@ -198,9 +199,8 @@ class RequestPreparer:
         reader = None
         if turn is not None:
             hidden = turn.plan.marker_token_ids & detokenizer.hidden
-            reader = ReplyReader(
-                turn.plan, prompt, {i: self._tokenizer.token_text(i) for i in hidden}
-            )
+            markers = {i: self._tokenizer.token_text(i) for i in hidden}
+            reader = ReplyReader(functools.partial(turn.plan.parser, prompt), markers)
         return PreparedChoice(sequence, constraint, ReplyText(detokenizer, params, check), reader)
 
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:

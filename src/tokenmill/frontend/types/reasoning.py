@@ -18,9 +18,10 @@ class ReasoningFormat:
     opener: str
     closer: str
 
-    def stage(self, prompt_token_ids: Sequence[int], tokenizer: Tokenizer) -> Stage:
+    def stage(
+        self, prompt_token_ids: Sequence[int], tokenizer: Tokenizer, controls: Mapping[str, int]
+    ) -> Stage:
         """Only the prompt's last turn counts: markers in earlier ones are somebody's text."""
-        controls = control_tokens(tokenizer)
         boundaries = {i for text, i in controls.items() if text not in (self.opener, self.closer)}
         start = len(prompt_token_ids)
         while start and prompt_token_ids[start - 1] not in boundaries:

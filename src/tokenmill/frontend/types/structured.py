@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill.config.fields import mistyped_fields
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.types.reasoning import (
-    REASONING_FORMATS,
-)
+from tokenmill.frontend.types.reasoning import REASONING_FORMATS
 from tokenmill.grammar.lark import SOME_WHITESPACE, any_text_of, json_value
 from tokenmill.grammar.schema import closed_everywhere, read_schema
 

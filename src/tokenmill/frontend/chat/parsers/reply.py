@@ -46,6 +46,7 @@ class ReplyParser:
         self._events: list[Event] = []
         self._spaces: list[str] = []
         self._has_content = False
+        self._has_markup = syntax is not None or (reasoning is not None and stage != "after")
         self._named = syntax is not None and syntax.named
         self._calls = (
             Calls(syntax.tools, self._events.append, syntax.format.new_id, enforced=syntax.enforced)
@@ -56,6 +57,8 @@ class ReplyParser:
 
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
         """The events that `text` completes. With `last`, whatever was held back comes out too."""
+        if not self._has_markup:
+            return [Content(text)] if text else []
         self._scanner.feed(text, last=last)
         next(self._parse, None)
         events = _merged(self._events)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
@@ -6,7 +9,6 @@ from tests.support.models import llama_tensors
 from tests.support.small_models import CONFIG, assert_same_weights, gguf_tensors, write_gguf
 from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
 from tokenmill.errors import CheckpointError
-from tokenmill.models.registry import open_supported
 
 Type = gguf.GGMLQuantizationType
 TENSORS = llama_tensors(CONFIG)
@@ -28,7 +30,7 @@ def test_integer_types_stay_integers_exactly(tmp_path, name, caplog):
     kind, shape = Type[name], (700, 768)
     data = random_blocks(kind, *shape)
     path = write_gguf(tmp_path / "m.gguf", CONVERTED | {"output.weight": (data, kind)})
-    stored = open_supported(path).tensors["lm_head.weight"]
+    stored = open_checkpoint(path).tensors["lm_head.weight"]
     matrix = stored.read()
     assert isinstance(matrix, QuantizedMatrix)
     assert (stored.shape, stored.nbytes) == (shape, data.nbytes)
@@ -42,7 +44,7 @@ def test_other_types_load_as_floats_with_one_notice(tmp_path, caplog):
     kinds = {"gate": Type.Q2_K, "up": Type.IQ4_NL, "down": Type.Q3_K}
     data = {part: (random_blocks(kind, 8, 256), kind) for part, kind in kinds.items()}
     tensors = CONVERTED | {f"blk.0.ffn_{part}.weight": blocks for part, blocks in data.items()}
-    checkpoint = open_supported(write_gguf(tmp_path / "m.gguf", tensors))
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", tensors))
     for part, blocks in data.items():
         weight = checkpoint.tensors[f"model.layers.0.mlp.{part}_proj.weight"]
         assert np.array_equal(weight.read(), gguf.dequantize(*blocks))
@@ -59,12 +61,12 @@ def test_names_and_rotary_rows_are_restored(tmp_path, kind):
         for name, tensor in TENSORS.items()
     }
     path = write_gguf(tmp_path / "m.gguf", tensors, {"general.alignment": 256})
-    assert_same_weights(open_supported(path), expected)
+    assert_same_weights(open_checkpoint(path), expected)
 
 
 def test_config_is_in_the_spelling_of_transformers(tmp_path):
     sampling = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20}
-    checkpoint = open_supported(write_gguf(tmp_path / "m.gguf", metadata=sampling))
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", metadata=sampling))
     expected = CONFIG | {"rms_norm_eps": float(np.float32(1e-5))}
     rope = {"rope_type": "default", "rope_theta": expected.pop("rope_theta")}
     assert {key: checkpoint.config[key] for key in expected} == expected
@@ -75,7 +77,7 @@ def test_config_is_in_the_spelling_of_transformers(tmp_path):
 def test_llama3_factors_move_into_the_config(tmp_path):
     tensors = CONVERTED | {"rope_freqs.weight": np.array([1, 1, 2.5, 8], np.float32)}
     del tensors["output.weight"]
-    checkpoint = open_supported(write_gguf(tmp_path / "m.gguf", tensors))
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", tensors))
     rope = {"rope_type": "factors", "factors": [1, 1, 2.5, 8], "rope_theta": 10000}
     assert checkpoint.config["rope_parameters"] == rope
     assert checkpoint.config["tie_word_embeddings"] is True
@@ -87,16 +89,16 @@ def test_a_split_model_opens_from_any_part_or_its_folder(tmp_path):
     parts = sorted(tmp_path.iterdir())
     assert len(parts) == 4
     for model in (*parts, tmp_path, f"{tmp_path}:m"):
-        assert_same_weights(open_supported(str(model)), TENSORS)
+        assert_same_weights(open_checkpoint(str(model)), TENSORS)
     renamed = parts[0].rename(tmp_path / "renamed.gguf")
     with pytest.raises(CheckpointError, match=r"renamed\.gguf: it is part 1 of 4"):
-        open_supported(str(renamed))
+        open_checkpoint(str(renamed))
     with pytest.raises(CheckpointError, match=parts[0].name):
-        open_supported(str(parts[1]))
+        open_checkpoint(str(parts[1]))
 
 
 def test_a_file_needs_no_suffix(tmp_path):
-    assert_same_weights(open_supported(write_gguf(tmp_path / "sha256:0123")), TENSORS)
+    assert_same_weights(open_checkpoint(write_gguf(tmp_path / "sha256:0123")), TENSORS)
 
 
 @pytest.mark.parametrize(
@@ -124,12 +126,16 @@ def test_a_file_needs_no_suffix(tmp_path):
 )
 def test_what_cannot_run_is_refused(tmp_path, options, message):
     with pytest.raises(CheckpointError, match=rf"m\.gguf.*{message}"):
-        open_supported(write_gguf(tmp_path / "m.gguf", **options))
+        open_checkpoint(write_gguf(tmp_path / "m.gguf", **options))
 
 
-def test_a_file_is_not_opened_without_the_families(tmp_path):
-    with pytest.raises(CheckpointError, match=r"m\.gguf.*registry\.open_supported"):
-        open_checkpoint(write_gguf(tmp_path / "m.gguf"))
+def test_a_file_opens_before_anything_else_is_imported(tmp_path):
+    script = (
+        "import sys; from tokenmill.checkpoints import open_checkpoint; "
+        "print(open_checkpoint(sys.argv[1]).config['model_type'])"
+    )
+    command = [sys.executable, "-c", script, write_gguf(tmp_path / "m.gguf")]
+    assert subprocess.check_output(command, text=True, timeout=60) == "llama\n"
 
 
 def test_an_infinite_scale_is_damage(tmp_path):
@@ -137,4 +143,4 @@ def test_an_infinite_scale_is_damage(tmp_path):
     data[2, :2] = np.array([np.inf], np.float16).view(np.uint8)
     path = write_gguf(tmp_path / "m.gguf", CONVERTED | {"output.weight": (data, Type.Q8_0)})
     with pytest.raises(CheckpointError, match=r"m\.gguf is damaged: output\.weight"):
-        open_supported(path).tensors["lm_head.weight"].read()
+        open_checkpoint(path).tensors["lm_head.weight"].read()

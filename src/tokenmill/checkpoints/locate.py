@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufLookup, GgufSettings
 from tokenmill.checkpoints.hub import open_repository
 from tokenmill.checkpoints.modelscope import open_modelscope
 from tokenmill.checkpoints.pretrained import ConfigCheck, open_dummy, open_pretrained
@@ -16,26 +15,17 @@ from tokenmill.errors import CheckpointError
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
-def _no_families(settings: GgufSettings) -> GgufArchitecture:
-    raise settings.error(
-        "only a model family can translate a GGUF file; open it with "
-        "tokenmill.models.registry.open_supported"
-    )
-
-
 def open_checkpoint(
     model: str,
     revision: str | None = None,
     load_format: LoadFormat = "auto",
     check: ConfigCheck | None = None,
-    gguf_lookup: GgufLookup = _no_families,
 ) -> Checkpoint:
     """Opens a folder, a GGUF file or a hub repository, downloading what the cache lacks.
 
     `repository:quant` and `folder:quant` pick one of several GGUF files. Headers are checked
     here, and weights stay on disk. `check` may refuse a config.json before any weights are
-    downloaded, and a GGUF file needs `gguf_lookup`; `models.registry.open_supported` passes both.
-    Raises `CheckpointError`.
+    downloaded. Raises `CheckpointError`.
     """
     path = _local(model)
     if path and not path.is_dir():
@@ -44,7 +34,7 @@ def open_checkpoint(
         _need_real_weights(model, load_format)
         from tokenmill.checkpoints.gguf.model import open_gguf
 
-        return open_gguf(path, model, gguf_lookup)
+        return open_gguf(path, model)
     place, quant = model.rsplit(":", 1) if ":" in model and not path else (model, None)
     source = open_source(place, revision, f"The model {model!r}")
     if quant:
@@ -57,7 +47,7 @@ def open_checkpoint(
     ):
         from tokenmill.checkpoints.gguf.model import open_gguf_in
 
-        return open_gguf_in(source, quant, model, gguf_lookup)
+        return open_gguf_in(source, quant, model)
     return open_pretrained(source, model, check)
 
 

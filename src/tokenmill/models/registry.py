@@ -71,15 +71,12 @@ _CLASS = re.compile(rf"(?:_?text)?({'|'.join((*_GENERATES, _SCORES, *_EMBEDS))})
 def open_supported(
     model: str, revision: str | None = None, load_format: LoadFormat = "auto"
 ) -> Checkpoint:
-    """Opens a model of any family, in any format that `open_checkpoint` takes.
-
-    An unknown architecture in config.json is refused before the weights are downloaded.
-    """
+    """`open_checkpoint`, but an unknown architecture is refused before its weights download."""
 
     def check(config: JsonObject) -> None:
         _find_family(model, _architecture(Settings(model, config)))
 
-    return open_checkpoint(model, revision, load_format, check, _find_gguf)
+    return open_checkpoint(model, revision, load_format, check)
 
 
 def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> ModelSpec:
@@ -133,8 +130,8 @@ def _find_family(model: str, architecture: str) -> type[Family]:
     )
 
 
-def _find_gguf(settings: GgufSettings) -> GgufArchitecture:
-    """Plug-ins are imported only if no built-in family reads the file."""
+def find_gguf(settings: GgufSettings) -> GgufArchitecture:
+    """How to read a GGUF file. Plug-ins are imported only if no built-in family reads it."""
     names = []
     for families in (FAMILIES.values(), _plugin_families()):
         declared = [kind.gguf for kind in families if "gguf" in vars(kind) and kind.gguf]

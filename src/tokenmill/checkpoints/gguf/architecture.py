@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Self, TypeAlias
+from typing import Self
 
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import Json, JsonObject
@@ -89,7 +89,3 @@ class GgufArchitecture:
     def matches(self, settings: GgufSettings) -> bool:
         has_key = self.only_with is None or settings.get(self.only_with) is not None
         return has_key and settings.architecture == self.name
-
-
-GgufLookup: TypeAlias = Callable[[GgufSettings], GgufArchitecture]
-"""Finds the architecture of a file, or raises `CheckpointError`."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.digest import fingerprint, lazy_digest
-from tokenmill.checkpoints.gguf.architecture import GgufLookup, GgufSettings
+from tokenmill.checkpoints.gguf.architecture import GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
 from tokenmill.checkpoints.gguf.header import Entry, read_header
 from tokenmill.checkpoints.gguf.tensors import translate
@@ -14,6 +14,7 @@ from tokenmill.checkpoints.gguf.vocabulary import load_vocabulary
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Source
 from tokenmill.errors import CheckpointError
+from tokenmill.models.registry import find_gguf  # So `locate` must import this module lazily.
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ _FILE = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/-]*$", re.IGNORECASE)
 
 
-def open_gguf_in(source: Source, quant: str | None, name: str, lookup: GgufLookup) -> Checkpoint:
+def open_gguf_in(source: Source, quant: str | None, name: str) -> Checkpoint:
     """Opens the model whose file name ends in `quant`, or else the only one."""
     models = {
         match["stem"]: file
@@ -44,17 +45,17 @@ def open_gguf_in(source: Source, quant: str | None, name: str, lookup: GgufLooku
     parts = _parts(models[found[0]])
     if missing := [part for part in parts if part not in source.files]:
         raise CheckpointError(f"{source.name} lacks {missing[0]}, one part of the model.")
-    return open_gguf(source.fetch(parts) / parts[0], name, lookup)
+    return open_gguf(source.fetch(parts) / parts[0], name)
 
 
-def open_gguf(path: Path, name: str, lookup: GgufLookup) -> Checkpoint:
+def open_gguf(path: Path, name: str) -> Checkpoint:
     """Opens a file. If it is any one part of a split model, the others are beside it."""
     paths = [path.absolute().with_name(part) for part in _parts(path.name)]
     metadata, entries = _read_parts(paths)
     if metadata.optional("general.type", str) not in (None, "model"):
         raise metadata.error(f"it is not a model but of type {metadata.values['general.type']!r}")
     settings = GgufSettings.of(metadata)
-    architecture = lookup(settings)
+    architecture = find_gguf(settings)
     config = model_config(metadata, settings, architecture, entries)
     weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]
     tensors = {t.name: t for entry in weights for t in translate(entry, settings, architecture)}
@@ -90,10 +91,8 @@ def _read_parts(paths: list[Path]) -> tuple[Settings, dict[str, Entry]]:
     headers = [read_header(path) for path in paths]
     entries: dict[str, Entry] = {}
     for index, (metadata, own) in enumerate(headers):
-        part, count = (
-            metadata.optional("split.no", int) or 0,
-            metadata.optional("split.count", int) or 1,
-        )
+        part = metadata.optional("split.no", int) or 0
+        count = metadata.optional("split.count", int) or 1
         if (part, count) != (index, len(paths)):
             raise metadata.error(
                 f"it is part {part + 1} of {count}, so its name must end in "

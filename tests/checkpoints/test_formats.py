@@ -163,6 +163,16 @@ def test_a_tensor_with_its_own_read_function_is_read_once(folder):
     assert StoredTensor("own", weight.shape, 0, lambda: weight.read()).format == weight.format
 
 
+def test_the_rows_of_a_tensor_come_from_its_new_read_function(folder):
+    weight = open_sample(folder, "gptq-4")["layer.weight"]
+    doubled, span = 2 * weight.read_float32(), range(2, 5)
+    own = replace(weight, read=lambda: doubled)
+    for tensor in (own, replace(own, name="renamed")):
+        assert np.array_equal(views.rows(tensor, span).read(), doubled[2:5])
+    assert replace(weight, name="renamed").narrow(span) is not None
+    assert replace(weight, read=own.read, narrow=lambda rows: own).narrow(span) is own
+
+
 def test_formats_compare_their_column_orders():
     orders = [np.array(order, np.int32) for order in ([0, 1], [0, 1], [1, 0])]
     first, same, other = (QuantizedFormat(4, 16, False, order) for order in orders)

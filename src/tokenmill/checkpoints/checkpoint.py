@@ -1,7 +1,7 @@
 """A model as the rest of the engine sees it, whatever file format it came from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -120,6 +120,14 @@ class StoredTensor:
     """The memory behind the result, mapped pages included, is released when it is dropped."""
     narrow: Callable[[range], "StoredTensor | None"] = lambda rows: None
     """Some rows, if the format can read them alone. A stack counts as one tall matrix."""
+    _made_with: tuple[object, object] = field(default=(None, None), repr=False, compare=False)
+    """`read` and `narrow`, so that a copy by `dataclasses.replace` can tell what has changed."""
+
+    def __post_init__(self) -> None:
+        read, narrow = self._made_with
+        if self.read is not read and self.narrow is narrow:  # It would give the old values.
+            object.__setattr__(self, "narrow", lambda rows: None)
+        object.__setattr__(self, "_made_with", (self.read, self.narrow))
 
     @cached_property
     def format(self) -> WeightFormat:

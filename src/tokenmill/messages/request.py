@@ -62,6 +62,9 @@ class EngineRequest:
     adapter: Adapter | None = None
     second_text: int | None = None
     """For a cross-encoder: the position where the second text, with token type id 1, starts."""
+    group: RequestId | None = None
+    """Equal for all the sequences of one client request (its prompts, choices or pairs), such as
+    the id of the first. They share that request's turn at seats and steps. None stands alone."""
 
 
 class TokenScore(NamedTuple):

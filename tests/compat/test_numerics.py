@@ -14,11 +14,11 @@ from tests.compat.stored import FORMATS, KV_FORMATS, RELEASE, STORED_TOKENS, rep
 REPLIES = read_sections((RELEASE / "replies.txt").read_text())
 CHANGED_BITS = (
     "The output's bits differ from the release's. A deliberate change of bits must also change "
-    "the numerics' revision, so that stored KV entries are computed again and not loaded."
+    "REVISION in config/numerics.py, so that stored KV entries are computed again and not loaded."
 )
 MISSED = (
     "The release's entries have other keys now, so every user's stored cache would be lost. That "
-    "is right only for a new version number, or a new revision of the numerics."
+    "is right only for a new version number, or a new REVISION in config/numerics.py."
 )
 
 

@@ -1,6 +1,7 @@
 """Blocks and parts of any kind: their caches, and what they need of a backend."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from tokenmill import SamplingParams
 from tokenmill.backends.cpu.recorder import Recorder
 from tokenmill.backends.ops import CacheSpec, Ops
 from tokenmill.errors import CheckpointError, ConfigError
-from tokenmill.models import Block, Llama, PagedCache, Stream, feed_forward, registry
+from tokenmill.models import Attention, Block, Input, Llama, PagedCache, Stream, feed_forward, registry
 from tokenmill.models.caches import CacheLayout
 from tokenmill.models.registry import describe_model, open_supported
 
@@ -107,12 +108,44 @@ class InHalves(Llama):
         return dataclasses.replace(stack, blocks=halves)
 
 
+class WithDepth(Attention):
+    inputs = (Input("depth", "token"),)
+
+
 def test_a_family_may_bring_blocks_of_one_part(family, monkeypatch):
     model = family("llama")[1]
     expected = our_logprobs(model)
     monkeypatch.setitem(registry.FAMILIES, "LlamaForCausalLM", InHalves)
     assert len(describe_model(open_supported(model)).stack.blocks) == 4
     assert our_logprobs(model).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "complaint"),
+    [
+        (lambda mixer: [mixer], TypeError, "Half.mixer holds several parts"),
+        (
+            lambda mixer: SimpleNamespace(build=mixer.build, cache=None, shard=None),
+            TypeError,
+            "not a Mixer: it lacks inputs, num_active_weights, indivisible$",
+        ),
+        (
+            lambda mixer: WithDepth(mixer.qkv, mixer.spec, mixer.output),
+            ConfigError,
+            "no request supplies: depth",
+        ),
+    ],
+)
+def test_a_faulty_part_is_named_at_start_up(family, monkeypatch, change, error, complaint):
+    class Faulty(InHalves):
+        def stack(self):
+            stack = super().stack()
+            last = dataclasses.replace(stack.blocks[0], mixer=change(stack.blocks[0].mixer))
+            return dataclasses.replace(stack, blocks=[*stack.blocks, last])
+
+    monkeypatch.setitem(registry.FAMILIES, "LlamaForCausalLM", Faulty)
+    with pytest.raises(error, match=complaint):
+        open_llm(family("llama")[1])
 
 
 @pytest.mark.parametrize("inherits", [False, True])

@@ -176,6 +176,12 @@ def test_the_family_in_the_manual_runs(tmp_path, install):
     assert abs(our_logprobs(save(network, tmp_path)) - network_logprobs(network)).mean() <= 0.01
 
 
+@pytest.mark.parametrize(("name", "wins"), [("Lfm2ForCausalLM", True), ("LlamaForCausalLM", False)])
+def test_a_plug_in_wins_over_a_family_that_came_later(install, name, wins):
+    install("from tokenmill.models import Llama\nclass Mine(Llama): pass", "my_family:Mine", name)
+    assert (registry._find_family("model", name).__name__ == "Mine") == wins
+
+
 def test_the_gguf_family_in_the_manual_runs(tmp_path, install):
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
     source = re.search(r"```python\n(# my_gguf_family.*?)```", manual, re.DOTALL)[1]
@@ -188,7 +194,8 @@ def test_the_gguf_family_in_the_manual_runs(tmp_path, install):
 
 
 def test_a_subclass_does_not_claim_its_parents_gguf_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "FAMILIES", {"Mistral": registry.FAMILIES["MistralForCausalLM"]})
+    for table in ("FAMILIES", "_FIRST_FAMILIES"):
+        monkeypatch.setattr(registry, table, {"Mistral": registry.mistral.Mistral})
     with pytest.raises(CheckpointError, match="architecture 'llama' is not one of"):
         open_supported(write_gguf(tmp_path / "m.gguf"))
 

@@ -236,6 +236,44 @@ def test_a_hit_needs_only_the_blocks_within_a_window() -> None:
     assert rig.step() == [(1, 100, 103)]
 
 
+def test_convolutions_do_not_push_conversations_out_of_the_cache() -> None:
+    """All the blocks of these four conversations are three times the pool."""
+    rig = Rig(tokens=16, blocks=400, rules=CacheRules((None, 3, 3, 3, 3)))
+    chats = [[first] * 220 for first in range(4)]
+    for turn in range(3):
+        for index, chat in enumerate(chats):
+            rig.outputs.clear()
+            rig.add(4 * turn + index, chat, max_tokens=9)
+            rig.drain()
+            assert rig.outputs[0].num_cached_tokens == ((len(chat) - 2) // 4 * 4 if turn else 0)
+            chat += [*(output.token_ids[0] for output in rig.outputs), 7]
+        if not turn:  # A branch in the middle finds one of the blocks that are kept in between.
+            rig.add(99, [0] * 150 + [1])
+            assert (rig.drain()[-1], rig.outputs[-1].num_cached_tokens) == (99, 128)
+
+
+def test_a_reset_stops_no_save_and_keeps_no_load_in_flight() -> None:
+    store = FakeStore(random.Random(1), holds_replies=True)
+    producer = Rig(tokens=8, store=store)
+    producer.add(0, range(41))
+    producer.step()
+    producer.scheduler.reset_prefix_cache(recompute_running=False)
+    producer.drain()
+    assert len(store.entries) == 10
+
+    consumer = Rig(store=store)
+    consumer.add(0, range(41))
+    assert (consumer.step(), len(consumer.plan.transfers)) == ([], 1)
+    assert consumer.scheduler.stats().num_free_blocks == 64 - 10
+    consumer.scheduler.reset_prefix_cache(recompute_running=False)
+    consumer.scheduler.abort(0)
+    consumer.drain()
+    store.entries.clear()
+    consumer.add(1, range(41))
+    consumer.drain()
+    assert consumer.outputs[0].num_cached_tokens == 0
+
+
 def test_an_encoder_takes_whole_prompts_and_no_hits() -> None:
     rig = Rig(tokens=16, rules=CacheRules(whole_prompts=True))
     for index in range(3):

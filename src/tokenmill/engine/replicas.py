@@ -152,7 +152,9 @@ class Replicas:
         if isinstance(message, Reset | ResetPrefixCache):
             self._affinity = Affinity(self.config.scheduler, len(self._replicas))
         # A replica that fails meanwhile is out of service, which `step` then reports.
-        futures.wait([replica.loop.control(message) for replica in self._replicas])
+        taken = [replica.loop.control(message) for replica in self._replicas]
+        if not isinstance(message, Reset):  # It follows an interrupt, which must not wait a step.
+            futures.wait(taken)
         self.check()
 
     def close(self) -> None:

@@ -131,13 +131,15 @@ def _engine_config(
 
 def _announce(config: EngineConfig, reports: Sequence[WorkerReport]) -> None:
     model, scheduler = config.model, config.scheduler
+    # A window that fits in a block takes next to nothing.
+    tables = sum(window is None or window > BLOCK_SIZE for window in scheduler.rules.windows)
     logger.info(
         "Loaded %s: %s, %s%d threads, a KV cache of %s tokens (%.2f GiB)",
         model.name,
         config.numerics,
         f"{len(reports)} workers of " if len(reports) > 1 else "",
         reports[0].num_threads,
-        f"{scheduler.num_blocks // scheduler.limits.num_groups * BLOCK_SIZE:,}",
+        f"{scheduler.num_blocks // max(1, tables) * BLOCK_SIZE:,}",
         scheduler.num_blocks * sum(report.block_bytes for report in reports) / 2**30,
     )
     if scheduler.max_request_len < model.max_model_len:

@@ -4,6 +4,7 @@ The names here are public, for packages that add a family through the entry poin
 `tokenmill.models`.
 """
 
+from tokenmill.backends.batch import USES_LONG_ROPE, Input
 from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
@@ -18,6 +19,7 @@ from tokenmill.backends.ops import (
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.config.sections import Shard
 from tokenmill.models.blocks import (
     Block,
     BlockBuilder,
@@ -42,6 +44,7 @@ from tokenmill.models.weights import Weights, permute_outputs, split
 __all__ = [
     "ACTIVATIONS",
     "GGUF_BLOCK",
+    "USES_LONG_ROPE",
     "Attention",
     "AttentionSpec",
     "Bert",
@@ -61,6 +64,7 @@ __all__ = [
     "GgufArchitecture",
     "GgufSettings",
     "HeadSpec",
+    "Input",
     "Llama",
     "Mixer",
     "MixerLayers",
@@ -76,6 +80,7 @@ __all__ = [
     "RotarySpec",
     "SequentialBlock",
     "Settings",
+    "Shard",
     "Step",
     "Stream",
     "Weights",

@@ -70,6 +70,7 @@ class BlockBuilder(Generic[T]):
 
     def mixer(self, mixer: Mixer) -> Mix[T]:
         """Gives this rank's term of the output, and then the same rows of each `carried` tensor."""
+        _check_mixer(mixer)
         mix, project = mixer.build(self.ops, next(self.places), self.rotaries)
 
         def layer(x: T, step: Step[T], /, *carried: T) -> list[T]:
@@ -103,6 +104,9 @@ class Block(ABC):
     @cached_property
     def parts(self) -> Mapping[str, Part]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        for name, value in values.items():
+            if isinstance(value, list | tuple) and any(isinstance(item, Part) for item in value):
+                raise TypeError(f"{type(self).__name__}.{name} holds several parts, not one")
         return {name: value for name, value in values.items() if isinstance(value, Part)}
 
     @cached_property
@@ -187,6 +191,14 @@ class BlockSpec:
             self.attention_output_norm,
             self.mlp_output_norm,
         )
+
+
+def _check_mixer(mixer: object) -> None:
+    """`Block.mixers` would have passed over it, and given it another mixer's cache."""
+    if not isinstance(mixer, Mixer):
+        members = "cache", "inputs", "build", "num_active_weights", "indivisible", "shard"
+        missing = ", ".join(name for name in members if not hasattr(mixer, name))
+        raise TypeError(f"{type(mixer).__name__} is not a Mixer: it lacks {missing}")
 
 
 def feed_forward(spec: MlpSpec | ExpertsSpec) -> FeedForward:

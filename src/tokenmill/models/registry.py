@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-FAMILIES: Mapping[str, type[Family]] = {
+_FIRST_FAMILIES: Mapping[str, type[Family]] = {
     "LlamaForCausalLM": llama.Llama,
     "MistralForCausalLM": mistral.Mistral,
     "MixtralForCausalLM": mistral.Mixtral,
@@ -50,13 +50,18 @@ FAMILIES: Mapping[str, type[Family]] = {
     "GraniteForCausalLM": granite.Granite,
     "GraniteMoeForCausalLM": granite.GraniteMoe,
     "SmolLM3ForCausalLM": smollm3.SmolLM3,
-    "Lfm2ForCausalLM": lfm2.Lfm2,
-    "CohereForCausalLM": cohere.Cohere,
-    "Cohere2ForCausalLM": cohere.Cohere2,
     "GPT2LMHeadModel": gpt2.GPT2,
     "BertModel": bert.Bert,
     "RobertaModel": bert.Roberta,
     "XLMRobertaModel": bert.XLMRoberta,
+}
+"""These win over a plug-in. The others do not, since a plug-in for one may be older than they."""
+
+FAMILIES: Mapping[str, type[Family]] = {
+    **_FIRST_FAMILIES,
+    "Lfm2ForCausalLM": lfm2.Lfm2,
+    "CohereForCausalLM": cohere.Cohere,
+    "Cohere2ForCausalLM": cohere.Cohere2,
 }
 """By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""
 
@@ -116,13 +121,15 @@ def _architecture(config: Settings) -> str:
 
 
 def _find_family(model: str, architecture: str) -> type[Family]:
-    for name, family in FAMILIES.items():
-        if _stem(name) == _stem(architecture):
-            return family
+    own = next((name for name in FAMILIES if _stem(name) == _stem(architecture)), "")
+    if own in _FIRST_FAMILIES:
+        return FAMILIES[own]
     added = _entry_points()
     for point in added:
         if _stem(point.name) == _stem(architecture):
             return _load(point)
+    if own:
+        return FAMILIES[own]
     raise CheckpointError(
         f"{model}: the architecture {architecture!r} is not supported; tokenmill runs "
         f"{', '.join([*FAMILIES, *sorted(added.names)])}. A package can add a family through the "
@@ -131,9 +138,9 @@ def _find_family(model: str, architecture: str) -> type[Family]:
 
 
 def find_gguf(settings: GgufSettings) -> GgufArchitecture:
-    """How to read a GGUF file. Plug-ins are imported only if no built-in family reads it."""
+    """How to read a GGUF file. Plug-ins are imported only if they could win."""
     names = []
-    for families in (FAMILIES.values(), _plugin_families()):
+    for families in (_FIRST_FAMILIES.values(), _plugin_families(), FAMILIES.values()):
         declared = [kind.gguf for kind in families if "gguf" in vars(kind) and kind.gguf]
         if matching := [gguf for gguf in declared if gguf.matches(settings)]:
             return max(matching, key=lambda gguf: gguf.only_with is not None)

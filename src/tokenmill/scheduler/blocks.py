@@ -115,14 +115,19 @@ class BlockPool:
         self._child_of[parent] = block, tokens
         self._parent_of[block] = parent
 
-    def release(self, table: Sequence[BlockId]) -> None:
-        """Release a sequence's blocks. The last is evicted first, as a hit on it needs the rest."""
+    def release(self, table: Sequence[BlockId], *, evict_first: bool = False) -> None:
+        """Release a sequence's blocks. The last is evicted first, as a hit on it needs the rest.
+
+        With `evict_first` they go before all blocks that were released without it.
+        """
         for block in reversed(table):
             ref_count = self._ref_counts.pop(block) - 1
             if ref_count:
                 self._ref_counts[block] = ref_count
             elif block in self._hash_of:
                 self._evictable[block] = None
+                if evict_first:
+                    self._evictable.move_to_end(block, last=False)
             else:
                 self._uncached.append(block)
 

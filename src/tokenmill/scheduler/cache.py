@@ -10,6 +10,8 @@ from tokenmill.scheduler.state import BlockTable, RequestState, Run
 
 _NULL_BLOCK = BlockId(0)
 """Fills a block table's entries before the sliding window. No query reads it."""
+_BLOCKS_BETWEEN_KEPT = 16
+"""When memory is short, a hit in a table with a short window is rounded down by fewer blocks."""
 
 
 class KVCacheManager:
@@ -44,19 +46,21 @@ class KVCacheManager:
                 hashes = (in_group(hash_, group) for hash_ in state.block_hashes(0, count, size))
                 whole[group] = pool.find_prefix(hashes)
                 count = len(whole[group])
-        tables: list[BlockTable] = []
-        while len(tables) < len(self._windows):
-            group = len(tables)
-            if group in whole:
-                tables.append(BlockTable(whole[group][:count]))
-                continue
+        longest, visible = count, dict[int, list[BlockId]]()
+        while len(whole) + len(visible) < len(self._windows):
+            group = next(g for g in range(len(self._windows)) if g not in whole | visible)
             first = self._first_visible_block(group, count * size)
             hashes = (in_group(hash_, group) for hash_ in state.block_hashes(first, count, size))
-            found = pool.find_prefix(hashes)
-            tables.append(BlockTable([_NULL_BLOCK] * first + found, first))
+            visible[group] = found = pool.find_prefix(hashes)
             if first + len(found) < count:  # A miss: start again with the prefix before it.
-                count, tables = first + len(found), []
-        return tables
+                count, visible = first + len(found), {}
+        tables = {group: BlockTable(blocks[:count]) for group, blocks in whole.items()}
+        prompt_end = len(state.request.prompt) // size
+        points = count, longest, prompt_end - 1, prompt_end
+        for group, found in visible.items():
+            first = count - len(found)
+            tables[group] = BlockTable([_NULL_BLOCK] * first + found, first, branch_points=points)
+        return [tables[group] for group in range(len(tables))]
 
     def start(self, state: RequestState, hits: list[BlockTable]) -> Run:
         """Hold the cached blocks, and allocate the next block of each table. There must be room."""
@@ -82,8 +86,7 @@ class KVCacheManager:
         for group, table in enumerate(run.tables):
             first = self._first_visible_block(group, run.cursor)
             if first > table.first:
-                self.pool.release(table.blocks[table.first : first])
-                table.first = first
+                self._release_until(first, group, table)
 
     def count_missing_blocks(self, state: RequestState, run: Run, end: int) -> int:
         return sum(self._missing_blocks(state, run, end))
@@ -99,10 +102,13 @@ class KVCacheManager:
         return tuple(new_blocks)
 
     def publish(self, state: RequestState, run: Run) -> list[tuple[BlockId, BlockHash]]:
-        """Add to the prefix cache the blocks that the latest span fills with verified tokens."""
+        """Add to the prefix cache the blocks that the latest span fills with verified tokens.
+
+        They are returned even after a reset has kept them out, since a connector's store stays.
+        """
         size, first = self._size, run.num_published
         run.num_published = stop = min(run.cursor, len(state.tokens)) // size
-        if not (self._caches_prefixes and run.publishes):
+        if not self._caches_prefixes:
             return []
         published = []
         parent = state.parent_hash(first, size)
@@ -111,15 +117,18 @@ class KVCacheManager:
             for group, table in enumerate(run.tables):
                 if index >= table.first:
                     block, name = table.blocks[index], in_group(block_hash, group)
-                    self.pool.publish(block, name)
-                    self._filled.append((block, in_group(parent, group), tokens))
                     published.append((block, name))
+                    if run.publishes:
+                        self.pool.publish(block, name)
+                        self._filled.append((block, in_group(parent, group), tokens))
             parent = block_hash
         return published
 
     def release(self, tables: Sequence[BlockTable]) -> None:
-        for table in tables:
-            self.pool.release(table.blocks[table.first :])
+        for group, table in enumerate(tables):
+            # The next turn of a conversation needs the last full block, and the one after it.
+            table.branch_points += (len(table.blocks) - 2, len(table.blocks) - 1)
+            self._release_until(len(table.blocks), group, table)
 
     def end_plan(self) -> tuple[BlockCopy, ...]:
         """Return the plan's block copies.
@@ -132,6 +141,25 @@ class KVCacheManager:
         copies = tuple(self._copies)
         self._copies.clear()
         return copies
+
+    def _release_until(self, stop: int, group: int, table: BlockTable) -> None:
+        """A hit needs only one block of a window that fits in a block, such as a convolution's.
+
+        So most such blocks are never hit, and must not push whole prefixes out of the cache.
+        """
+        window, blocks = self._windows[group], table.blocks[table.first : stop]
+        if window is not None and window <= self._size:
+            # A hit ends with the block before a branch point, and a partial hit copies the next.
+            kept = {index for point in table.branch_points for index in (point - 1, point)}
+            likely: list[BlockId] = []
+            unlikely: list[BlockId] = []
+            for index, block in enumerate(blocks, table.first):
+                is_likely = index in kept or (index + 1) % _BLOCKS_BETWEEN_KEPT == 0
+                (likely if is_likely else unlikely).append(block)
+            self.pool.release(unlikely, evict_first=True)
+            blocks = likely
+        self.pool.release(blocks)
+        table.first = stop
 
     def _first_visible_block(self, group: int, position: int) -> int:
         window = self._windows[group]

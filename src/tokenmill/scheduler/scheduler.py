@@ -142,6 +142,8 @@ class Scheduler:
             self._preempt(self._running[-1])
         for run in self._runs.values():
             run.publishes = False
+        if self._transfers:
+            self._transfers.discard_loads()
         self._cache.pool.forget_all()
 
     def schedule(self) -> StepPlan | None:

@@ -26,6 +26,8 @@ class BlockTable:
     """Blocks before this index have left the window, and are no longer held."""
     num_sent: int = 0
     """How many of the blocks have been sent to the workers."""
+    branch_points: tuple[int, ...] = ()
+    """In a table with a window: block counts at which other requests are likely to diverge."""
 
 
 @dataclass(slots=True, eq=False)

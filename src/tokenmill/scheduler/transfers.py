@@ -109,6 +109,14 @@ class Transfers:
             self.num_waiters -= len(pending.waiters) - len(remaining)
             pending.waiters = remaining
 
+    def discard_loads(self) -> None:
+        """Keep the loads in flight out of the prefix cache. Their requests will ask again."""
+        for pending in self._pending.values():
+            if pending.transfer.direction == "load":
+                pending.num_arrived = 0
+                for state in pending.waiters:
+                    state.was_looked_up = False
+
     def record(self, report: KVConnectorOutput) -> tuple[list[RequestState], list[EngineOutput]]:
         """The requests that return to the queue, and the outputs that are no longer held back."""
         for id_, count in report.failed:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill.backends.batch import NONE, USES_LONG_ROPE, ForwardBatch, Input, Ints, SamplingBatch
 from tokenmill.backends.noise import noise_key
+from tokenmill.errors import ConfigError
 from tokenmill.messages.step import Span, TokenMask
 from tokenmill.worker.edits import LogitEdits
 from tokenmill.worker.table import Entry
@@ -19,6 +20,14 @@ _INPUTS: Mapping[Input, Callable[[Entry, Span], Iterable[int]]] = {
     USES_LONG_ROPE: lambda entry, span: [entry.uses_long_rope] * (span.end - span.start),
 }
 """For each input that a model may declare, a span's share of it."""
+
+
+def check_inputs(model: str, inputs: Sequence[Input]) -> None:
+    if unknown := [given.name for given in inputs if given not in _INPUTS]:
+        raise ConfigError(
+            f"{model} declares inputs that no request supplies: {', '.join(unknown)}. "
+            f"The known ones are {', '.join(given.name for given in _INPUTS)}"
+        )
 
 
 class BatchBuilder:

@@ -21,6 +21,7 @@ from tokenmill.models.spec import ModelSpec
 from tokenmill.speculation.draft_model import DraftModelProposer
 from tokenmill.speculation.ngram import NgramProposer
 from tokenmill.speculation.speculator import Speculator
+from tokenmill.worker.batch import check_inputs
 from tokenmill.worker.memory import check_weights_fit, count_blocks
 from tokenmill.worker.table import RequestTable
 from tokenmill.worker.worker import Worker, Yield
@@ -131,6 +132,7 @@ def load_worker(
     job: WorkerJob, group: Group, checkpoint: Checkpoint, spec: ModelSpec
 ) -> LoadedWorker:
     config, shard = job.config, job.shard
+    check_inputs(checkpoint.name, spec.inputs)
     backend = _load(config, shard, checkpoint.name, spec, group)
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
     speculation = config.speculation if shard.is_last_stage and not shard.rank else None

@@ -24,6 +24,7 @@ from tests.support.ops import (
 from tokenmill.checkpoints.checkpoint import QuantizedMatrix
 from tokenmill.config.sections import AdapterLimits
 from tokenmill.errors import CheckpointError
+from tokenmill.models.weights import sensitive
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 NATIVE = Subject()
@@ -139,9 +140,10 @@ def test_int4_keeps_the_precision_of_small_weights_on_large_inputs():
     NATIVE_FORMATS["int4"].compare(build, tokens(8), normal(8, 256) / sizes, bound=1.1e-1)
 
 
-def test_int4_gives_the_last_part_of_a_linear_layer_a_fifth_bit():
+def test_int4_gives_a_sensitive_part_of_a_linear_layer_a_fifth_bit():
     matrix, x = weights(64, 256), normal(16, 256)
-    both = NATIVE_FORMATS["int4"].start(product(matrix, matrix), 256).forward(tokens(16), x)
+    build = linear(lambda ops: ops.linear(projection(matrix), sensitive(projection(matrix))))
+    both = NATIVE_FORMATS["int4"].start(build, 256).forward(tokens(16), x)
     first, last = (error(half, x @ matrix.T) for half in np.hsplit(both, 2))
     assert 5.5e-2 < first < 1.1e-1
     assert last < 5.5e-2

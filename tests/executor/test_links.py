@@ -31,7 +31,7 @@ def test_both_ends_may_send_more_than_any_socket_buffer_holds(listening):
         end.send(IntermediateTensors({"rows": rows}))
         end.send(IntermediateTensors({}))
     for inbox in inboxes:
-        assert np.array_equal(inbox.get(timeout=60)["rows"], rows)
+        assert np.array_equal(inbox.get(timeout=60).tensors["rows"], rows)
         assert vars(inbox.get(timeout=60)) == {"tensors": {}, "kv_connector_output": None}
 
     ends[0].close()

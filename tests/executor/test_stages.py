@@ -64,7 +64,9 @@ def test_values_of_the_users_own_types_reach_workers_that_cannot_import_them(pip
 
 
 @pytest.mark.parametrize("within", ["submit", "_next_reply"])
-def test_an_interrupt_leaves_the_engine_usable(pipeline, traffic, expected, monkeypatch, within):
+def test_an_interrupt_leaves_the_engine_usable(
+    pipeline, traffic, expected, monkeypatch, request, within
+):
     llm, workers = pipeline
     assert os.getpgid(0) not in {os.getpgid(worker.pid) for worker in workers}
     original, calls = getattr(RemoteWorkers, within), iter(range(99))
@@ -75,6 +77,9 @@ def test_an_interrupt_leaves_the_engine_usable(pipeline, traffic, expected, monk
             signal.raise_signal(signal.SIGINT)
         return result
 
+    # A shell starts its background jobs with this signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with monkeypatch.context() as patch:
         patch.setattr(RemoteWorkers, within, interrupted)
         for _ in range(2):
@@ -103,7 +108,7 @@ def test_a_stage_shares_no_entries_with_one_that_follows_other_arithmetic(
         def gather(workers, members, kind):
             first, *others = original(workers, members, kind)
             if kind is WorkerReport:
-                first = dataclasses.replace(first, arithmetic=first_stage)
+                first = dataclasses.replace(first, kernels=first_stage)
             return [first, *others]
 
         monkeypatch.setattr(RemoteWorkers, "_gather", gather)

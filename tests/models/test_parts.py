@@ -14,7 +14,16 @@ from tokenmill import SamplingParams
 from tokenmill.backends.cpu.recorder import Recorder
 from tokenmill.backends.ops import CacheSpec, Ops
 from tokenmill.errors import CheckpointError, ConfigError
-from tokenmill.models import Attention, Block, Input, Llama, PagedCache, Stream, feed_forward, registry
+from tokenmill.models import (
+    Attention,
+    Block,
+    Input,
+    Llama,
+    PagedCache,
+    Stream,
+    feed_forward,
+    registry,
+)
 from tokenmill.models.caches import CacheLayout
 from tokenmill.models.registry import describe_model, open_supported
 

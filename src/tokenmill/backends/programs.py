@@ -62,7 +62,9 @@ class _OnlyProgram(Generic[T]):
 
     def forward(self, batch: ForwardBatch[T]) -> Mapping[str, T]:
         hidden = batch.arrays[HIDDEN_STATES] if self.inputs else None
-        return {HIDDEN_STATES: self._model.forward(batch, hidden)}
+        return {
+            HIDDEN_STATES: self._model.forward(_move_long_rope(batch, [USES_LONG_ROPE]), hidden)
+        }
 
 
 def programs_of(model: Model[T]) -> Mapping[str, Program[T]]:

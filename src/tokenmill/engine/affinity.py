@@ -1,4 +1,4 @@
-"""Prefix-aware routing: a request goes to the replica with its prefix, unless that is overloaded."""
+"""Prefix-aware routing: a request goes to the replica with its prefix, unless that is too busy."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence

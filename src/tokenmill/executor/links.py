@@ -38,7 +38,7 @@ class Lost:
 
 
 class Unreadable(NamedTuple):
-    """Replaces a message that cannot be unpickled, since this process cannot import a part of it."""
+    """Replaces a message that cannot be unpickled, as this process cannot import a part of it."""
 
     cause: str
 
@@ -52,7 +52,7 @@ def encode_portable(message: object) -> bytes:
 
 class _PlainPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> tuple[type, tuple[object]]:
-        """Pickle skips this for built-in values, so a number here is a subclass, such as an enum."""
+        """Pickle skips this for built-in values, so a number here is a subclass, like an enum."""
         if isinstance(value, str):
             return str, (str.__str__(value),)
         if isinstance(value, int):

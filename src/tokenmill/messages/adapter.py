@@ -20,6 +20,6 @@ class Delta(NamedTuple):
 @dataclass(frozen=True)
 class Adapter:
     digest: bytes
-    """A hash of the deltas. It, not a name or a path, identifies the adapter in slots and caches."""
+    """A hash of the deltas. It, not a name or path, identifies the adapter in slots and caches."""
     deltas: Mapping[str, Delta] = field(compare=False, repr=False)
     """Keyed like `ModelConfig.linear_modules`."""

@@ -50,7 +50,7 @@ class Span(NamedTuple):
 
 
 class BlockCopy(NamedTuple):
-    """For a partial hit: copies a cached block that begins with the same tokens as the request's."""
+    """For a partial hit: copies a cached block that begins as the request's does."""
 
     source: BlockId
     target: BlockId

@@ -43,7 +43,7 @@ def test_quantizing_costs_what_the_step_size_predicts(name, bits, bound):
     matrix = loader(name).side_by_side([stored(data)])[0]
     assert bits_per_weight(matrix, data.size) == bits
     assert max(map(error, dense(matrix), data)) < 1.2 * bound
-    assert loader(name).table(stored(data)).values.dtype == torch.int8
+    assert loader(name).token_table(stored(data)).values.dtype == torch.int8
 
 
 @pytest.mark.parametrize("name", ["int8", "int4"])

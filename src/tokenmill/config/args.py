@@ -27,6 +27,7 @@ _RANGES = {
     "max_num_batched_tokens": (1, 2**20),
     "kv_cache_memory_bytes": (1, 2**60),
     "max_logprobs": (0, 2**30),
+    "max_bad_words_chars": (1, 2**30),
     "max_num_queued_reqs": (1, 2**30),
     "max_loras": (1, 1024),
     "max_lora_rank": (1, 1024),
@@ -104,6 +105,9 @@ class EngineArgs:
 
     max_logprobs: int = 20
     """The most alternatives per token that a request may ask for; -1 sets no limit."""
+
+    max_bad_words_chars: int = 2**20
+    """The most characters in all the `bad_words` of a request."""
 
     generation_config: str = "auto"
     """Sampling defaults: `auto` takes the model's, `vllm` none; or a folder or JSON file."""

@@ -1,11 +1,13 @@
 """Grammars as constraints. This is the only module that runs llguidance."""
 
+import copy
 import functools
 import json
 import re
 import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
@@ -40,33 +42,43 @@ def as_lark(grammar: str) -> str:
         raise ConstraintError(str(error)) from error
 
 
+class _Compiled(NamedTuple):
+    """A grammar at its start. Several threads hold it, so the matcher is only ever copied."""
+
+    matcher: LLMatcher
+    bitmask: bytes
+    is_accepting: bool
+
+
 class GrammarConstraint:
     """Allows the text of a grammar, and an end token exactly where that text is complete.
 
     After an end token only end tokens follow, which matters when the request ignores them.
+
+    Until its first token, a constraint and its forks share the compiled matcher and only read it.
+    So a sequence that waits costs no memory, and forks may run in different threads.
     """
 
-    def __init__(
-        self, start: LLMatcher, ends: TokenMask, others: TokenMask, has_ended: bool = False
-    ) -> None:
-        self._matcher = start.deep_copy()
+    def __init__(self, start: _Compiled, ends: TokenMask, others: TokenMask) -> None:
+        self._matcher = start.matcher
         self._ends = ends
         self._others = others
-        self._has_ended = has_ended
+        self._has_ended = False
+        self._first_mask: TokenMask | None = self._with_ends(start.bitmask, start.is_accepting)
+        """None once the matcher is this constraint's own."""
 
     def mask(self) -> TokenMask:
+        if self._first_mask is not None:
+            return self._first_mask
         if self._has_ended:
             return self._ends
-        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(self._ends))
+        bitmask = self._matcher.compute_bitmask()  # Without the GIL.
         self._check()
-        mask = words & self._others
-        if self._matcher.is_accepting():
-            return mask | self._ends
-        if not mask.any():
-            raise ConstraintError("the grammar can go on only with a stop token")
-        return mask
+        return self._with_ends(bitmask, self._matcher.is_accepting())
 
     def advance(self, token_id: int) -> None:
+        if self._first_mask is not None:
+            self._matcher, self._first_mask = self._matcher.deep_copy(), None
         if not allows(self._ends, token_id):
             self._matcher.consume_token(token_id)
             self._check()
@@ -78,7 +90,18 @@ class GrammarConstraint:
     def fork(self) -> "GrammarConstraint":
         """llguidance's own rollback is no substitute: it refuses `stop=` and `max_tokens=`, and
         keeps a cached mask that another branch of the grammar can then be given."""
-        return GrammarConstraint(self._matcher, self._ends, self._others, self._has_ended)
+        fork = copy.copy(self)
+        if self._first_mask is None:
+            fork._matcher = self._matcher.deep_copy()
+        return fork
+
+    def _with_ends(self, bitmask: bytes, is_accepting: bool) -> TokenMask:
+        mask = np.frombuffer(bitmask, np.uint32, len(self._ends)) & self._others
+        if is_accepting:
+            return mask | self._ends
+        if not mask.any():
+            raise ConstraintError("the grammar can go on only with a stop token")
+        return mask
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -110,7 +133,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocab_size = len(vocabulary.tokens)
-        self._all = mask_of(range(self._vocab_size), self._vocab_size)
+        self._all = vocabulary.all_tokens
         # These two calls hold the GIL. Made apart, they let other threads run in between.
         plain = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), slices=[])
         self._tokenizer = plain.with_slices(LLTokenizer.general_slices())
@@ -127,7 +150,7 @@ class GrammarCompiler:
         ends = mask_of(end_token_ids, self._vocab_size)
         return GrammarConstraint(self._compiled(grammar, canonical), ends, self._all & ~ends)
 
-    def _compile(self, grammar: str, canonical: bool) -> LLMatcher:
+    def _compile(self, grammar: str, canonical: bool) -> _Compiled:
         """llguidance recurses along chains of rules and references, and overflowing the stack would
         kill the process. So it gets a thread with room for the deepest chain that the text allows.
         """
@@ -144,17 +167,17 @@ class GrammarCompiler:
                     threading.stack_size(usual)
             return matcher.result()
 
-    def _start(self, source: str) -> LLMatcher:
+    def _start(self, source: str) -> _Compiled:
         matcher = LLMatcher(
             self._tokenizer,
             LLMatcher.grammar_from_lark(source),
             log_level=0,
             limits=LLParserLimits(verbose_errors=False),
         )
-        matcher.compute_bitmask()
+        bitmask = matcher.compute_bitmask()
         if matcher.is_error():
             raise ConstraintError(_error_message(matcher))
-        return matcher
+        return _Compiled(matcher, bitmask, matcher.is_accepting())
 
 
 def _error_message(matcher: LLMatcher) -> str:

@@ -28,6 +28,20 @@ def read_schema(source: object) -> JsonObject:
     return schema
 
 
+def class_schema(cls: type) -> JsonObject:
+    """The schema of a pydantic model, of version 2 or 1."""
+    method = getattr(cls, "model_json_schema", None) or getattr(cls, "schema", None)
+    if not callable(method):
+        raise ConstraintError(
+            f"{cls.__name__} is not a pydantic model; pass pydantic.TypeAdapter(...).json_schema()"
+        )
+    try:
+        schema = method()
+    except Exception as error:  # pydantic's own, which the offline engine does not import.
+        raise ConstraintError(f"{cls.__name__} has no JSON schema: {error}") from error
+    return read_schema(schema)
+
+
 def _depth(value: Json) -> int:
     level, depth = [value], 0
     while level := [

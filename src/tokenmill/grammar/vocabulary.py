@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
+from tokenmill.grammar.constraint import mask_of
+
 
 class Vocabulary:
     """The bytes of each token id of the model. Control tokens and empty ones are not text."""
@@ -14,7 +16,14 @@ class Vocabulary:
     ) -> None:
         self.tokens = tokens
         self.control_ids = frozenset(i for i in control_ids if i < len(tokens))
+        self.all_tokens = mask_of(range(len(tokens)), len(tokens))
         self._tokenizer = tokenizer
+
+    @functools.cached_property
+    def continuation_ids(self) -> Sequence[int]:
+        """The tokens that are a single byte from the middle or the end of a character."""
+        singles = (bytes([byte]) for byte in range(0x80, 0xC0))
+        return [self._ids[data] for data in singles if data in self._ids]
 
     def tokenize(self, data: bytes) -> list[int]:
         """Text tokens with exactly these bytes; where possible, those that the tokenizer picks."""

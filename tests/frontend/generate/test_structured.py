@@ -2,6 +2,8 @@ import json
 import re
 
 import jsonschema
+import pydantic
+import pydantic.v1
 import pytest
 
 from tests.support.constraints import (
@@ -292,3 +294,18 @@ def test_a_dead_end_ends_only_its_own_request(llm):
     assert (failed.outputs[0].text, failed.outputs[0].finish_reason) == ("a", "error")
     assert "allowed_token_ids and structured_outputs" in failed.outputs[0].stop_reason
     assert other.outputs[0].token_ids == complete(llm, seed=3, max_tokens=8)[0].token_ids
+
+
+@pytest.mark.parametrize("base", [pydantic.BaseModel, pydantic.v1.BaseModel])
+def test_a_pydantic_class_is_a_schema(llm, base):
+    class Switch(base):
+        on: bool
+
+    form = Form(json=Switch, disable_additional_properties=True)
+    assert list(json.loads(complete(llm, form)[0].text)) == ["on"]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": Switch}}]
+    chat, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=60, seed=1)
+    (reply,) = llm.chat(chat, params, False, tools=tools, tool_choice="required")[0].outputs
+    assert list(json.loads(reply.tool_calls[0].function.arguments)) == ["on"]
+    with pytest.raises(InvalidRequestError, match="int is not a pydantic model"):
+        Form(json=int)

@@ -54,7 +54,7 @@ def with_content(content):
         (CH, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         (CH, {"response_format": BARE_SCHEMA}, "response_format.json_schema.schema"),
         (CH, {"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
-        (CH, {"thinking_token_budget": 8}, "thinking_token_budget"),
+        (CH, {"thinking_token_budget": -8}, "thinking_token_budget"),
         (CH, {"tool_choice": "required"}, "tool_choice"),
         (CH, {"tools": CHAT_TOOLS, "tool_choice": {"function": {"name": "x"}}}, "tool_choice"),
         (CH, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),

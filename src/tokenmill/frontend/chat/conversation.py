@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from tokenmill.config.json import Json
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.types.structured import pydantic_schema
 
 Record: TypeAlias = dict[str, Json]
 
@@ -27,6 +28,8 @@ def plain(value: object, param: str) -> Json:
         return {key: plain(item, param) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item, param) for item in value]
+    if isinstance(value, type):
+        return pydantic_schema(value, param)
     if callable(dump := getattr(value, "model_dump", None)):  # A reply of the openai client.
         return plain(dump(), param)
     raise InvalidRequestError(

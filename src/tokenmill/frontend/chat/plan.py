@@ -40,6 +40,8 @@ class ReplyPlan:
     """Special tokens that the parser must see."""
     parser: Callable[[Sequence[int]], ReplyParser]
     """Makes a parser for one choice. The prompt's ids tell if the reply starts inside reasoning."""
+    reasoning_parser: str
+    """The name of the reasoning's format, or `none`."""
 
 
 def unknown_parsers(tool_calls: str | None, reasoning: str | None) -> Iterator[tuple[str, str]]:
@@ -99,8 +101,8 @@ class ReplyFormat:
                 structured, syntax = self._enforce(
                     offered, choice, parallel_tool_calls, response_format
                 )
+        name = self._reasoning.name if self._reasoning else "none"
         if structured is not None:
-            name = self._reasoning.name if self._reasoning else "none"
             structured = replace(structured, reasoning_parser=name)
         return ReplyPlan(
             self._messages(messages, tools if offered else None),
@@ -108,6 +110,7 @@ class ReplyFormat:
             structured,
             frozenset(self._special_tokens[m] for m in markers if m in self._special_tokens),
             functools.partial(self._parser, syntax),
+            name,
         )
 
     def _parser(self, syntax: CallSyntax | None, prompt_token_ids: Sequence[int]) -> ReplyParser:

@@ -1,4 +1,4 @@
-"""From a request's structured output, allowed tokens and bad words to one token constraint."""
+"""From a request's structured output, token lists and thinking budget to one token constraint."""
 
 import functools
 import threading
@@ -8,10 +8,21 @@ from typing import TYPE_CHECKING
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.text.detokenizer import TokenBytes
-from tokenmill.frontend.types.reasoning import REASONING_FORMATS, control_tokens, detect_reasoning
-from tokenmill.frontend.types.structured import StructuredOutputsParams, is_unicode, lark_expression
+from tokenmill.frontend.types.reasoning import (
+    REASONING_FORMATS,
+    ReasoningFormat,
+    control_tokens,
+    detect_reasoning,
+)
+from tokenmill.frontend.types.structured import (
+    MAX_STRUCTURE_SIZE,
+    StructuredOutputsParams,
+    is_unicode,
+    lark_expression,
+)
 from tokenmill.grammar.constraint import ConstraintError, Intersection, TokenConstraint
 from tokenmill.grammar.lark import LarkWriter
+from tokenmill.grammar.thinking import ReasoningCursor, ThinkingBudget
 from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.grammar.words import AllowedTokens, BadWords
 
@@ -19,17 +30,25 @@ if TYPE_CHECKING:
     from tokenmill.grammar.matcher import GrammarCompiler
 
 _PARAM = "structured_outputs"
+_CACHED_WORD_LISTS = 4
 
 
 class ConstraintBuilder:
-    """Builds constraints for one model. Any thread may call it; compiling takes time."""
+    """Builds constraints for one model. Any thread may call it; compiling takes time.
 
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
+    Recent grammars and lists of bad words are kept, so a request's prompts share them.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, vocab_size: int, max_bad_words_chars: int = MAX_STRUCTURE_SIZE
+    ) -> None:
         self._tokenizer = checkpoint.text.tokenizer
         self._eos_token_ids = {i for i in checkpoint.eos_token_ids if 0 <= i < vocab_size}
         self._template = checkpoint.text.chat_templates.get("default", "")
         self._vocab_size = vocab_size
+        self._max_bad_words_chars = max_bad_words_chars
         self._lock = threading.Lock()
+        self._bad_words = functools.lru_cache(_CACHED_WORD_LISTS)(self._banned)
 
     def build(
         self,
@@ -38,23 +57,37 @@ class ConstraintBuilder:
         bad_words: Sequence[str] | None = None,
         stop_token_ids: Collection[int] = (),
         prompt_token_ids: Sequence[int] = (),
+        thinking_token_budget: int | None = None,
+        reasoning_parser: str | None = None,
     ) -> TokenConstraint | None:
-        """A fresh constraint for one sequence, or None if the request asks for none.
+        """A constraint at the start of a reply, to fork for each choice; None if none is asked.
 
         `stop_token_ids` are the tokens that end the sequence. The prompt tells whether the reply
-        starts inside reasoning. Raises `InvalidRequestError` if no first token is allowed.
+        starts inside reasoning, whose format is named by `structured_outputs`, by
+        `reasoning_parser` or by the chat template. Raises `InvalidRequestError` if no first token
+        is allowed.
         """
-        parts: list[tuple[str, TokenConstraint]] = []
+        lists: list[tuple[str, TokenConstraint]] = []
         if allowed_token_ids is not None:
-            parts.append(("allowed_token_ids", self._allowed(allowed_token_ids)))
+            lists.append(("allowed_token_ids", self._allowed(allowed_token_ids)))
         if bad_words:
-            parts.append(("bad_words", BadWords(self._tokenizations(bad_words), self._vocab_size)))
+            lists.append(("bad_words", self._bad_words(tuple(bad_words)).fork()))
+        parts, budget = list(lists), None if thinking_token_budget == -1 else thinking_token_budget
+        if structured_outputs is not None:
+            reasoning_parser = structured_outputs.reasoning_parser or reasoning_parser
+        if budget is not None:
+            start = self._cursor(self._reasoning(reasoning_parser), prompt_token_ids)
+            if start.stage != "after":
+                thinking = ThinkingBudget(budget, start, prompt_token_ids, self._vocabulary)
+                parts.append(("thinking_token_budget", thinking))
         try:
             if structured_outputs is not None:
                 ends = self._eos_token_ids.union(stop_token_ids)
-                grammar = self._grammar(structured_outputs, prompt_token_ids)
+                reasoning = self._reasoning(reasoning_parser)
+                start = self._cursor(reasoning, prompt_token_ids)
+                grammar = self._grammar(structured_outputs, reasoning, start)
                 # If some tokens are forbidden, the grammar must accept other tokenizations.
-                canonical = not parts and ends == self._eos_token_ids
+                canonical = not lists and ends == self._eos_token_ids
                 compiled = self._get_compiler().constraint(grammar, ends, canonical=canonical)
                 parts.append((_PARAM, compiled))
             if not parts:
@@ -67,12 +100,21 @@ class ConstraintBuilder:
         return constraint
 
     def _allowed(self, token_ids: Collection[int]) -> AllowedTokens:
-        if not token_ids or not all(0 <= i < self._vocab_size for i in token_ids):
+        if not token_ids or min(token_ids) < 0 or max(token_ids) >= self._vocab_size:
             raise InvalidRequestError(
                 f"allowed_token_ids needs one or more ids from 0 to {self._vocab_size - 1}",
                 "allowed_token_ids",
             )
         return AllowedTokens(token_ids, self._vocab_size)
+
+    def _banned(self, words: tuple[str, ...]) -> BadWords:
+        if (size := sum(map(len, words))) > self._max_bad_words_chars:
+            raise InvalidRequestError(
+                f"bad_words has {size} characters, but max_bad_words_chars allows at most "
+                f"{self._max_bad_words_chars}",
+                "bad_words",
+            )
+        return BadWords(self._tokenizations(words), self._vocab_size)
 
     def _tokenizations(self, words: Sequence[str]) -> Iterator[list[int]]:
         """Each word's tokens, as it starts a text and as it follows a space."""
@@ -84,14 +126,25 @@ class ConstraintBuilder:
                 if token_ids and max(token_ids) < self._vocab_size:
                     yield token_ids
 
-    def _grammar(self, params: StructuredOutputsParams, prompt_token_ids: Sequence[int]) -> str:
-        name = params.reasoning_parser
-        reasoning = detect_reasoning(self._template) if name is None else REASONING_FORMATS[name]
+    def _reasoning(self, name: str | None) -> ReasoningFormat | None:
+        return REASONING_FORMATS[name] if name else detect_reasoning(self._template)
+
+    def _cursor(self, reasoning: ReasoningFormat | None, prompt: Sequence[int]) -> ReasoningCursor:
+        if reasoning is None:
+            return ReasoningCursor(b"", b"", "after")
+        stage = reasoning.stage(prompt, self._tokenizer, self._control_tokens)
+        return ReasoningCursor(reasoning.opener.encode(), reasoning.closer.encode(), stage)
+
+    def _grammar(
+        self,
+        params: StructuredOutputsParams,
+        reasoning: ReasoningFormat | None,
+        cursor: ReasoningCursor,
+    ) -> str:
         lark = LarkWriter(self._control_tokens)
         start = lark.rule(lark_expression(params))
         if reasoning is not None:
-            stage = reasoning.stage(prompt_token_ids, self._tokenizer, self._control_tokens)
-            start = f"{reasoning.grammar(lark, stage)} {start}"
+            start = f"{reasoning.grammar(lark, cursor.stage)} {start}"
         grammar = lark.grammar(start)
         if not is_unicode(grammar):
             raise ConstraintError("it holds half of a surrogate pair")
@@ -101,6 +154,12 @@ class ConstraintBuilder:
     def _control_tokens(self) -> Mapping[str, int]:
         return control_tokens(self._tokenizer)
 
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        token_bytes = TokenBytes(self._tokenizer)
+        tokens = [token_bytes[token_id] for token_id in range(self._vocab_size)]
+        return Vocabulary(self._tokenizer, tokens, self._control_tokens.values())
+
     def _get_compiler(self) -> "GrammarCompiler":
         with self._lock:
             return self._compiler
@@ -109,6 +168,4 @@ class ConstraintBuilder:
     def _compiler(self) -> "GrammarCompiler":
         from tokenmill.grammar.matcher import GrammarCompiler
 
-        token_bytes = TokenBytes(self._tokenizer)
-        tokens = [token_bytes[token_id] for token_id in range(self._vocab_size)]
-        return GrammarCompiler(Vocabulary(self._tokenizer, tokens, self._control_tokens.values()))
+        return GrammarCompiler(self._vocabulary)

@@ -7,7 +7,7 @@ import itertools
 import numbers
 import random
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -94,7 +94,9 @@ class RequestPreparer:
         self._tokenizer = tokenizer
         self.turns = TurnPlanner(checkpoint)
         self._encoder = PromptEncoder(tokenizer, config.model)
-        self._constraints = ConstraintBuilder(checkpoint, self._vocab_size)
+        self._constraints = ConstraintBuilder(
+            checkpoint, self._vocab_size, args.max_bad_words_chars
+        )
         self._seeds = (
             random.SystemRandom() if args.seed is None else random.Random(args.seed % _SEEDS)
         )
@@ -160,7 +162,12 @@ class RequestPreparer:
         )
         sequences = [first, *(self._child_request(first, index) for index in range(1, params.n))]
         with renamed_fields(structured_outputs=grammar_field):
-            choices = [self._choice(each, params, shown_token_ids, turn) for each in sequences]
+            start = self._constraint(first, params, turn)
+            check = self._completeness(first, params)
+        choices = [
+            self._choice(each, params, shown_token_ids, turn, start and start.fork(), check)
+            for each in sequences
+        ]
         return PreparedRequest(
             self.request_id(request_id),
             encoded.text,
@@ -171,26 +178,47 @@ class RequestPreparer:
             lora.request,
         )
 
+    def _constraint(
+        self, sequence: EngineRequest, params: SamplingParams, turn: ChatTurn | None
+    ) -> TokenConstraint | None:
+        return self._constraints.build(
+            params.structured_outputs,
+            self._ids(params.allowed_token_ids, "allowed_token_ids") or None,
+            params.bad_words,
+            sequence.stop_token_ids,
+            sequence.prompt,
+            params.thinking_token_budget,
+            turn.plan.reasoning_parser if turn else None,
+        )
+
+    def _completeness(
+        self, sequence: EngineRequest, params: SamplingParams
+    ) -> Callable[[], CompletenessCheck] | None:
+        """Makes each choice's check of whether a stop string may end its structured reply."""
+        if params.structured_outputs is None or not params.stop:
+            return None
+        # The check asks if the grammar allows EOS. Without an EOS token, use the last id.
+        end = min(self._eos_token_ids, default=self._vocab_size - 1)
+        start = self._constraints.build(
+            params.structured_outputs, None, None, [end], sequence.prompt
+        )
+        if start is None:
+            return None
+        return functools.partial(CompletenessCheck, start, self._tokenizer.bytes_by_id, end)
+
     def _choice(
         self,
         sequence: EngineRequest,
         params: SamplingParams,
         shown: Collection[int],
         turn: ChatTurn | None,
+        constraint: TokenConstraint | None,
+        new_check: Callable[[], CompletenessCheck] | None,
     ) -> PreparedChoice:
         structure, prompt = params.structured_outputs, sequence.prompt
-        allowed = self._ids(params.allowed_token_ids, "allowed_token_ids") or None
-        constraint = self._constraints.build(
-            structure, allowed, params.bad_words, sequence.stop_token_ids, prompt
-        )
         if not params.detokenize:
             return PreparedChoice(sequence, constraint, None)
-        check = None
-        if structure is not None and params.stop:
-            # The check asks if the grammar allows EOS. Without an EOS token, use the last id.
-            end = min(self._eos_token_ids, default=self._vocab_size - 1)
-            if grammar := self._constraints.build(structure, None, None, [end], prompt):
-                check = CompletenessCheck(grammar, self._tokenizer.bytes_by_id, end)
+        check = new_check() if new_check else None
         detokenizer = self._tokenizer.detokenizer(
             prompt if structure is None else None,  # A grammar covers even a leading space.
             skip_special_tokens=params.skip_special_tokens,

@@ -2,14 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from tokenizers import Tokenizer
 
 from tokenmill.grammar.lark import LarkWriter
-
-Stage = Literal["before", "inside", "after"]
-"""Where a reply begins, relative to the reasoning. From `before` the model may also skip it."""
+from tokenmill.grammar.thinking import Stage as Stage
 
 
 @dataclass(frozen=True)

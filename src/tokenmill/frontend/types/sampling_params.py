@@ -36,6 +36,7 @@ _RANGES: Mapping[str, tuple[float, float | None]] = {
     "max_tokens": (0, None),
     "logprobs": (-1, None),
     "prompt_logprobs": (-1, None),
+    "thinking_token_budget": (-1, None),
 }
 
 
@@ -107,6 +108,8 @@ class SamplingParams(RefusesUnknownKeywords):
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
+    """The model's reasoning is ended after this many tokens; -1 sets no limit."""
 
     truncate_prompt_tokens: int | None = None
     """Keep only the prompt's last tokens; -1 keeps as many as leave room for the reply."""

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenmill.config.fields import mistyped_fields
+from tokenmill.config.json import JsonObject
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.types.reasoning import REASONING_FORMATS
+from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import SOME_WHITESPACE, any_text_of, json_value
-from tokenmill.grammar.schema import closed_everywhere, read_schema
+from tokenmill.grammar.schema import class_schema, closed_everywhere, read_schema
 
 MAX_STRUCTURE_SIZE = 2**20
 """Characters of a schema, a pattern, a grammar, a list of choices or a list of tools."""
@@ -32,12 +34,19 @@ def check_size(structure: object, param: str) -> None:
         )
 
 
+def pydantic_schema(cls: type, param: str) -> JsonObject:
+    try:
+        return class_schema(cls)
+    except ConstraintError as error:
+        raise InvalidRequestError(f"{param}: {error}", param) from error
+
+
 @dataclass(frozen=True)
 class StructuredOutputsParams:
     """The form that a reply must have: one of the first five fields. Public."""
 
-    json: str | Mapping[str, object] | None = None
-    """A JSON schema, parsed or as text."""
+    json: str | Mapping[str, object] | type | None = None
+    """A JSON schema, parsed or as text. A pydantic class is replaced by its schema."""
     regex: str | None = None
     """Matches the whole reply. There are no look-arounds or back-references."""
     choice: Sequence[str] | None = None
@@ -56,6 +65,8 @@ class StructuredOutputsParams:
     `none` constrains the reply from its first token."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.json, type):
+            object.__setattr__(self, "json", pydantic_schema(self.json, _PARAM))
         forms = (self.json, self.regex, self.choice, self.grammar)
         check_size((*forms, self.whitespace_pattern), _PARAM)
         for _, complaint in mistyped_fields(self):

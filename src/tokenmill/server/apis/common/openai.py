@@ -76,7 +76,6 @@ class ChoiceFields(SamplingFields):
         logits_processors=([],),
         guided_whitespace_pattern=(),
         structural_tag=(),
-        thinking_token_budget=(),
         kv_transfer_params=({},),
         vllm_xargs=({},),
     )

@@ -102,6 +102,8 @@ class SamplingFields(RequestModel):
     allowed_token_ids: list[TokenId] | None = None
     bad_words: list[str] | None = None
     structured_outputs: StructuredOutputs | None = None
+    thinking_token_budget: int | None = None
+    """The model's reasoning is ended after this many tokens; -1 sets no limit."""
 
     truncate_prompt_tokens: int | None = None
     """Keep only the prompt's last tokens; -1 keeps as many as fit."""

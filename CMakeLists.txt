@@ -70,8 +70,8 @@ else()
   nanobind_add_module(_native NOMINSIZE NOSTRIP csrc/module.cpp csrc/tape.cpp)
   target_link_libraries(_native PRIVATE kernels)
   install(TARGETS _native LIBRARY DESTINATION tokenmill/backends/cpu)
-  if(SKBUILD)
-    # The type stub comes from the bindings. An editable install puts it where mypy looks.
+  if(SKBUILD AND NOT CMAKE_CROSSCOMPILING)
+    # The type stub comes from running the module. An editable install puts it where mypy looks.
     set(stub ${PROJECT_BINARY_DIR}/_native.pyi)
     nanobind_add_stub(stub MODULE _native OUTPUT ${stub} PYTHON_PATH $<TARGET_FILE_DIR:_native>
       DEPENDS _native)

@@ -74,14 +74,17 @@ def test_new_weights_give_the_bits_of_a_fresh_start(pairs, backend, case, quanti
         ("model.nothing", stored(weights(2, 2)), "no tensor 'model.nothing'"),
         ("lm_head.weight", stored(weights(320, 64)), r"needs the shape \(320, 128\)"),
         ("lm_head.weight", stored(quantized(4, 32, False, 320, 128)), "is not quantized as"),
+        ("model.layers.1.mlp.down_proj.weight", stored(weights(128, 192) * np.nan), "NaN"),
     ],
 )
-def test_a_refused_update_writes_nothing(pairs, name, tensor, complaint):
+def test_a_refused_update_changes_nothing(pairs, name, tensor, complaint):
     table, runner, _ = start(pairs["llama-biases"][0], "cpu")
     _, _, new = start(pairs["llama-biases"][1], "cpu")
     before = runner.forward(BATCH)
     with pytest.raises(CheckpointError, match=complaint):
         table.fill(new | {name: tensor})
+    assert runner.forward(BATCH).tobytes() == before.tobytes()
+    table.fill()
     assert runner.forward(BATCH).tobytes() == before.tobytes()
 
 

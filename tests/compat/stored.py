@@ -27,10 +27,12 @@ PARAMS = SamplingParams(max_tokens=12, seed=7, logprobs=0, ignore_eos=True)
 def replies(model, jobs):
     """A reply for each job, which is the other arguments of `_reply`, from one new process.
 
+    Without a `model`, each job begins with its own.
+
     The release scales int4 weights with NumPy's `power`, whose AVX-512 version rounds differently.
     Only a new process can turn that off. The names are those of new and of old NumPy versions.
     """
-    argv = [sys.executable, "-P", __file__, model, json.dumps(jobs, default=str)]
+    argv = [sys.executable, "-P", __file__, model or "", json.dumps(jobs, default=str)]
     with tempfile.TemporaryDirectory() as cache:
         env = {"NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512F AVX512_SKX", "XDG_CACHE_HOME": cache}
         return json.loads(subprocess.check_output(argv, env=os.environ | env, timeout=120))
@@ -42,7 +44,7 @@ def _reply(model, instruction_set, weight_format, kv_folder=None, kv_role="kv_co
     None if this CPU lacks the instruction set.
     """
     os.environ["TOKENMILL_CPU_ISA"] = instruction_set
-    options = SMALL_ENGINE | FORMATS[weight_format]
+    options = SMALL_ENGINE | (FORMATS | {"dummy": {"load_format": "dummy"}})[weight_format]
     if kv_folder is not None:
         options["kv_transfer_config"] = {
             "kv_connector": "disk",
@@ -79,4 +81,6 @@ def batch_input():
 
 
 if __name__ == "__main__":
-    print(json.dumps([_reply(sys.argv[1], *job) for job in json.loads(sys.argv[2])]))
+    print(
+        json.dumps([_reply(*filter(None, sys.argv[1:2]), *job) for job in json.loads(sys.argv[2])])
+    )

@@ -4,12 +4,15 @@ Beside the kernels, the bits depend on the C library's `sinf`, `cosf`, `logf` an
 recorded with glibc on x86-64.
 """
 
+import hashlib
+import json
 import shutil
 
 import pytest
 
 from tests.compat.names import read_sections
 from tests.compat.stored import FORMATS, KV_FORMATS, RELEASE, STORED_TOKENS, replies
+from tests.support.families import CONFIGS
 
 REPLIES = read_sections((RELEASE / "replies.txt").read_text())
 CHANGED_BITS = (
@@ -44,3 +47,18 @@ def test_kv_entries_that_the_release_stored_are_hits(now, name):
     num_cached, tokens = now[name]
     assert num_cached == STORED_TOKENS, MISSED
     assert tokens == REPLIES[name], CHANGED_BITS
+
+
+def family_digests(folder):
+    for case, config in CONFIGS.items():
+        (folder / case).mkdir()
+        (folder / case / "config.json").write_text(json.dumps(config))
+    found = replies(None, [(folder / case, "portable", "dummy") for case in CONFIGS])
+    digests = (hashlib.sha256(json.dumps(reply).encode()).hexdigest()[:12] for reply in found)
+    return dict(zip(CONFIGS, digests, strict=True))
+
+
+def test_every_family_keeps_its_bits(tmp_path):
+    """A new family adds its line. Those that 2f71b65 has were recorded with it."""
+    pinned = dict(map(str.split, (RELEASE.parent / "families.txt").read_text().splitlines()))
+    assert family_digests(tmp_path) == pinned, CHANGED_BITS

@@ -1,5 +1,6 @@
 """The weight table: where each weight comes from, how it is held, and how to fill it in place."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, Literal, TypeVar
@@ -28,6 +29,10 @@ class Weight(Generic[Memory]):
     fill: Callable[[Sequence[StoredTensor]], None]
     """Overwrites the memory with tensors of the sources' shapes and formats."""
 
+    def replace_sources(self, sources: Sequence[StoredTensor]) -> None:
+        self.fill(sources)
+        self.sources = sources
+
 
 class WeightTable(Generic[Memory]):
     """Every weight of one backend, which all of its programs share."""
@@ -44,18 +49,24 @@ class WeightTable(Generic[Memory]):
     def fill(self, tensors: Mapping[str, StoredTensor] | None = None) -> None:
         """Read every weight from its sources, or replace the sources that `tensors` names.
 
-        Names, shapes and formats are checked before anything is written. No step may be running.
+        The names are those of `ModelSpec.tensors`, which are not a checkpoint's where a tensor is
+        a slice or a transform of a stored one. An update that fails leaves the old weights, if
+        their sources can still be read. No step may be running.
         """
+        if tensors is None:
+            for weight in self:
+                weight.fill(weight.sources)
+            return
         sources = {source.name: source for weight in self for source in weight.sources}
-        for name, tensor in (tensors or {}).items():
+        for name, tensor in tensors.items():
             _check_replacement(name, sources.get(name), tensor)
-        for weight in self:
-            if tensors is None:
-                weight.fill(weight.sources)
-            elif any(source.name in tensors for source in weight.sources):
-                # Under their old names, so that they can be replaced again.
-                weight.sources = [_renamed(tensors, source) for source in weight.sources]
-                weight.fill(weight.sources)
+        with contextlib.ExitStack() as undo:
+            for weight in self:
+                if any(source.name in tensors for source in weight.sources):
+                    undo.callback(weight.replace_sources, weight.sources)
+                    # Under their old names, so that they can be replaced again.
+                    weight.replace_sources([_renamed(tensors, old) for old in weight.sources])
+            undo.pop_all()
 
 
 def _renamed(tensors: Mapping[str, StoredTensor], source: StoredTensor) -> StoredTensor:
@@ -64,7 +75,7 @@ def _renamed(tensors: Mapping[str, StoredTensor], source: StoredTensor) -> Store
 
 def _check_replacement(name: str, old: StoredTensor | None, new: StoredTensor) -> None:
     if old is None:
-        raise CheckpointError(f"the model has no tensor {name!r}")
+        raise CheckpointError(f"the model has no tensor {name!r} in its weight table")
     if new.shape != old.shape:
         raise CheckpointError(f"the tensor {name!r} needs the shape {old.shape}, not {new.shape}")
     are_floats = isinstance(old.format, str) and isinstance(new.format, str)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from tokenmill.config.choices import Dtype, LoadFormat, Quantization
 
 REVISION = "0.1.0"
-"""The release in which a kernel, a weight encoding or a cache layout last changed a bit.
+"""The release in which a model's bits last changed, by a kernel, a weight encoding, a cache
+layout, a family or a checkpoint reader.
 
 Stored KV entries outlive every release that leaves this alone, and none that changes it.
 """

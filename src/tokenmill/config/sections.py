@@ -158,6 +158,11 @@ class StepLimits:
     max_num_patches: int = 0
 
     @property
+    def max_rows(self) -> int:
+        """Along any axis of a program."""
+        return max(self.max_num_batched_tokens, self.max_num_patches)
+
+    @property
     def table_width(self) -> int:
         """The blocks of the longest request, in one group."""
         return -(-self.max_model_len // BLOCK_SIZE)

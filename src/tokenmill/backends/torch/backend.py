@@ -94,9 +94,7 @@ class TorchBackend:
         """Less an estimate, since PyTorch allocates as it goes."""
         weights = self.ops.weights
         vocabulary = max((len(table.values) for table in weights.token_tables.values()), default=0)
-        activations = (
-            8 * max(limits.max_num_batched_tokens, limits.max_num_patches) * weights.widest
-        )
+        activations = 8 * limits.max_rows * weights.widest
         logits = 2 * limits.max_logit_rows * vocabulary
         return max(0, self._device.free_memory() - 4 * (activations + logits))
 
@@ -105,7 +103,7 @@ class TorchBackend:
         plan = plan_compilation(
             config.compilation,
             enforce_eager=config.enforce_eager,
-            max_tokens=limits.max_num_batched_tokens,
+            max_tokens=limits.max_rows,
             max_seqs=limits.max_num_seqs,
             has_graphs=False,
         )

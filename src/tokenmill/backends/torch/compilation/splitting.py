@@ -8,6 +8,7 @@ from torch.fx.passes.split_module import split_module
 
 from tokenmill.backends.torch.compilation.graphs import Compiled, PieceGraphs, Value
 from tokenmill.backends.torch.compilation.piece import Piece, PieceCompiler
+from tokenmill.backends.torch.compilation.shapes import Signature
 from tokenmill.backends.torch.compilation.tracing import Example
 from tokenmill.backends.torch.opaque import SPLITS
 from tokenmill.config.compilation import CompilationPlan
@@ -65,11 +66,20 @@ class PiecewiseBackend:
 
 
 def _partitions(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Even numbers for pieces, and odd ones for the runs of splitting ops between them."""
+    """Even numbers for pieces, and odd ones for the runs of splitting ops between them.
+
+    A piece is compiled for one count of rows, so it also ends where the ops turn to another.
+    """
     numbers: dict[fx.Node, int] = {}
-    current = 0
+    current, count = 0, None
     for node in graph.nodes:
-        current += _splits(node) != current % 2
+        if _splits(node) != current % 2:
+            current, count = current + 1, None
+        value = node.meta.get("example_value")
+        if node.op != "placeholder" and not _splits(node) and isinstance(value, torch.Tensor):
+            own = Signature([value]).traced_count
+            current += 2 * (None not in (own, count) and own != count)
+            count = own or count
         numbers[node] = current
     return numbers
 

@@ -104,7 +104,7 @@ class CudaBackend:
         return plan_compilation(
             self._config.compilation,
             enforce_eager=self._config.enforce_eager,
-            max_tokens=limits.max_num_batched_tokens,
+            max_tokens=limits.max_rows,
             max_seqs=limits.max_num_seqs,
             has_graphs=True,
             default_mode=0,

@@ -23,6 +23,7 @@ EXTENSIONS = {
     "Choice": "stop_reason",
     "ChatCompletionMessage": "reasoning reasoning_content",
     "ChoiceDelta": "reasoning reasoning_content",
+    "ResponseCustomToolCall": "status",
     "ResponseErrorEvent": "error",
     "ResponseFunctionCallArgumentsDoneEvent": "name",
     "Model": "max_model_len parent root",
@@ -49,7 +50,10 @@ NEVER_ABSENT = {
     "Delta": "stop_reason stop_sequence",
 }
 """Fields that the API requires, though they may be null."""
-NULL_OR_ABSENT = {"chat_completion_chunk.Choice": "logprobs", "Response": "max_output_tokens"}
+NULL_OR_ABSENT = {
+    "chat_completion_chunk.Choice": "logprobs",
+    "Response": "max_output_tokens previous_response_id",
+}
 """No other field may be null."""
 
 adapter_of = functools.cache(pydantic.TypeAdapter)

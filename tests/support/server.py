@@ -67,6 +67,19 @@ class RunningServer:
         return samples
 
     @contextlib.contextmanager
+    def recording(self):
+        """Yields a list, which gets the text of each prompt that runs."""
+        prompts, original = [], self.llm.stream
+
+        def stream(request):
+            decode = self.llm.tokenizer.decode
+            prompts.append(decode(request.prompt_token_ids, skip_special_tokens=False))
+            return original(request)
+
+        with mock.patch.object(self.llm, "stream", stream):
+            yield prompts
+
+    @contextlib.contextmanager
     def saying(self, text, *, by_character=False):
         """Make the model, whose weights are random, say `text` and stop."""
         pieces = text if by_character else [text]

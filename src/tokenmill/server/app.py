@@ -11,6 +11,7 @@ from tokenmill.server.apis.completions import route as completions
 from tokenmill.server.apis.playground import route as playground
 from tokenmill.server.apis.pooling import route as pooling
 from tokenmill.server.apis.responses import route as responses
+from tokenmill.server.apis.responses.store import ResponseStore
 from tokenmill.server.http.errors import install_error_handlers
 from tokenmill.server.http.middleware import ApiKeyCheck
 from tokenmill.server.options import ServerOptions
@@ -34,8 +35,10 @@ def build_app(served: ServedModel, options: ServerOptions) -> FastAPI:
     app.state.served, app.state.options = served, options
     app.state.metrics = metrics = Metrics(served.llm, served.names[0])
     served.llm.observe(metrics.observe)
+    app.state.responses = ResponseStore(options.response_store_bytes)
     for api in (chat, completions, responses, anthropic, pooling, tokens, info, playground):
         app.include_router(api.router)
+    app.include_router(responses.stored_router)
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)
     install_error_handlers(app)

@@ -40,6 +40,10 @@ class ServerOptions:
     max_body_bytes: int = 2**24
     """A larger request gets a 413."""
 
+    response_store_bytes: int = 2**28
+    """Memory for stored responses of `/v1/responses`. Past it, the least recently used are
+    forgotten. 0 stores none."""
+
     shutdown_timeout: float = 25
     """Seconds that running requests get after SIGTERM or SIGINT. A second signal stops at once."""
 
@@ -90,6 +94,10 @@ class ServerOptions:
             value = getattr(self, name)
             if value is not None and not value >= least:
                 raise ConfigError(f"{name} must be at least {least}, got {value}")
+        if self.response_store_bytes < 0:
+            raise ConfigError(
+                f"response_store_bytes must be at least 0, got {self.response_store_bytes}"
+            )
         if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
             raise ConfigError("an API key must be visible ASCII characters, and not empty")
         read_lora_modules(self.lora_modules)

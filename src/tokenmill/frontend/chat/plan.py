@@ -85,8 +85,12 @@ class ReplyFormat:
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
         response_format: StructuredOutputsParams | None = None,
+        listed_tools: Sequence[JsonObject] = (),
     ) -> ReplyPlan:
-        """Messages and tools are in the form of OpenAI's chat API. Raises `InvalidRequestError`."""
+        """Messages and tools are in the form of OpenAI's chat API. Raises `InvalidRequestError`.
+
+        If there are `listed_tools`, the prompt lists only those, though all `tools` can be called.
+        """
         check_size(tools, "tools")
         choice = tool_choice or "auto"
         offered = self._offered(read_tools(tools or ()), choice)
@@ -104,9 +108,10 @@ class ReplyFormat:
         name = self._reasoning.name if self._reasoning else "none"
         if structured is not None:
             structured = replace(structured, reasoning_parser=name)
+        listed = listed_tools or tools
         return ReplyPlan(
-            self._messages(messages, tools if offered else None),
-            tools if tools and self.reads_tools else None,
+            self._messages(messages, listed if offered else None),
+            listed if listed and self.reads_tools else None,
             structured,
             frozenset(self._special_tokens[m] for m in markers if m in self._special_tokens),
             functools.partial(self._parser, syntax),

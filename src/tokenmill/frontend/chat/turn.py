@@ -63,7 +63,8 @@ class TurnPlanner:
         tools, choice = _choose(_tools(chat, _FUNCTION_KEYS), chat.tool_choice)
         messages = records(chat.messages, "messages")
         parallel = chat.parallel_tool_calls is not False
-        plan = reply_format.plan(messages, tools, choice, parallel, structured)
+        listed = [tool for tool in tools if _name(tool) not in chat.unlisted_tools]
+        plan = reply_format.plan(messages, tools, choice, parallel, structured, listed)
         prompt = replace(
             chat,
             messages=plan.messages,

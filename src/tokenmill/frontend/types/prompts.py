@@ -2,7 +2,7 @@
 
 import numbers
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NotRequired, TypeAlias, TypedDict
 
@@ -51,6 +51,9 @@ class ChatPrompt:
     """The format of calls, named as for the server. By default the chat template tells."""
     reasoning_parser: str | None = None
     """The same for reasoning."""
+    unlisted_tools: Collection[str] = ()
+    """With one of those four: names of `tools` that a message defines. They can be called, but the
+    template does not list them, so that adding one keeps the start of the prompt as it was."""
 
     def reply_options(self) -> list[str]:
         """Which of those four are set."""

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field, Tag
 from typing_extensions import TypedDict
 
 from tokenmill.server.apis.chat.schema import TextPart
+from tokenmill.server.apis.chat.translation import HostedTool, by_type
 from tokenmill.server.apis.common.sampling import InlineJsonSchemaFormat, SamplingFields, TokenCount
 from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
 
@@ -13,12 +14,38 @@ _Text = str | list[Annotated[TextPart, Field(discriminator="type")]]
 
 
 class _Block(RequestModel):
-    ignored = frozenset({"cache_control", "caller", "signature"})
+    ignored = frozenset({"cache_control", "caller", "citations"})
+
+
+class ClientTool(RequestModel):
+    """A tool that the client runs."""
+
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: FreeObject
+    input_examples: list[FreeObject] | None = None
+    """Shown after the description."""
+    strict: bool | None = None
+    """Enforce the schema under `tool_choice: auto` too."""
+    defer_loading: bool = False
+    """Hide the tool until a `tool_reference` names it."""
+
+    refused = refusing(allowed_callers=(["direct"],))
+    ignored = frozenset({"cache_control", "eager_input_streaming"})
+
+
+MessagesTool = Annotated[
+    Annotated[ClientTool, Tag("custom")] | Annotated[HostedTool, Tag("hosted")],
+    by_type("custom"),
+]
 
 
 class ThinkingBlock(_Block):
     type: Literal["thinking"]
     thinking: str
+    signature: str = ""
+    """Holds the text, if `thinking.display` was `omitted`."""
 
 
 class RedactedThinkingBlock(_Block):
@@ -29,6 +56,56 @@ class RedactedThinkingBlock(_Block):
     ignored = _Block.ignored | {"data"}
 
 
+class ImageBlock(_Block):
+    """Beside a tool's result, the model reads a note that it was left out. Elsewhere, a 400."""
+
+    type: Literal["image"]
+
+    ignored = _Block.ignored | {"source"}
+
+
+class DocumentSource(RequestModel):
+    type: str
+    data: str = ""
+
+    ignored = frozenset({"content", "file_id", "media_type", "url"})
+
+
+class DocumentBlock(_Block):
+    """The model reads a source of the type `text`. Any other is treated as an image is."""
+
+    type: Literal["document"]
+    source: DocumentSource
+    title: str | None = None
+    context: str | None = None
+
+
+class SearchResultBlock(_Block):
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: _Text
+
+
+class ToolReferenceBlock(_Block):
+    """The model reads the tool's definition in this place, and can call it from here on."""
+
+    type: Literal["tool_reference"]
+    tool_name: str = Field(validation_alias=AliasChoices("tool_name", "name"))
+
+    ignored = _Block.ignored | {"name"}
+
+
+class ToolDefinition(RequestModel):
+    type: Literal["tool_definition"]
+    definition: ClientTool
+
+
+class ToolChangeBlock(_Block):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[ToolReferenceBlock | ToolDefinition, Field(discriminator="type")]
+
+
 class ToolUseBlock(_Block):
     type: Literal["tool_use"]
     id: str
@@ -36,35 +113,40 @@ class ToolUseBlock(_Block):
     input: FreeObject
 
 
+ContentBlock = TextPart | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+
+
 class ToolResultBlock(_Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Text = ""
+    content: str | list[Annotated[ContentBlock, Field(discriminator="type")]] = ""
     is_error: bool = False
     """The model then reads the content after `Error: `."""
 
 
 Block = Annotated[
-    TextPart | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock,
+    ContentBlock
+    | ThinkingBlock
+    | RedactedThinkingBlock
+    | ToolUseBlock
+    | ToolResultBlock
+    | ToolChangeBlock,
     Field(discriminator="type"),
 ]
 
 
+class Effort(RequestModel):
+    effort: str | None = None
+    """Handed to the chat template as `reasoning_effort`."""
+
+
 class InputMessage(RequestModel):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
-
-
-class CustomTool(RequestModel):
-    """Only the client's own tools: the server runs none."""
-
-    type: Literal["custom"] = "custom"
-    name: str
-    description: str | None = None
-    input_schema: FreeObject
-    strict: bool | None = None
-
-    ignored = frozenset({"cache_control", "eager_input_streaming"})
+    content: str | list[Block] = Field(default_factory=list)
+    clear_at: Literal["next_user_message", "never"] = "never"
+    """Of a system message: whether a later message of the user hides its text."""
+    output_config: Effort = Field(default_factory=Effort)
+    """Of a system message: the effort from here on."""
 
 
 class ToolMode(RequestModel):
@@ -79,16 +161,37 @@ class OneTool(RequestModel):
 
 
 class Thinking(RequestModel):
-    """Sets the chat template's `enable_thinking`. Only `max_tokens` bounds the reasoning."""
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    """The first two set the chat template's `enable_thinking` to true, the others to false."""
+    budget_tokens: TokenCount | None = None
+    """After this many tokens the reasoning is closed, and the answer begins."""
+    display: str | None = None
+    """With `omitted`, a thinking block's text is only in its `signature`."""
 
-    type: Literal["enabled", "adaptive", "disabled"]
-
-    ignored = frozenset({"budget_tokens", "display"})
+    ignored = frozenset({"block_binding"})
 
 
-class OutputConfig(RequestModel):
+class OutputConfig(Effort):
     format: InlineJsonSchemaFormat | None = None
-    effort: str | None = None
+    """A JSON schema for the reply, which is enforced."""
+
+    refused = refusing(task_budget=())
+
+
+class KeptThinking(RequestModel):
+    type: Literal["all", "thinking_turns"]
+    value: int = Field(1, ge=1)
+
+
+class ClearThinking(RequestModel):
+    """Keeps the reasoning of earlier turns from the chat template."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | KeptThinking = KeptThinking(type="thinking_turns", value=1)
+
+
+class ContextManagement(RequestModel):
+    edits: list[ClearThinking] = Field(default_factory=list)
 
 
 class CountTokensRequest(RequestModel):
@@ -96,16 +199,35 @@ class CountTokensRequest(RequestModel):
     messages: list[InputMessage]
     """A last message of the assistant is continued."""
     system: _Text | None = None
-    tools: list[CustomTool] | None = None
+    tools: list[MessagesTool] = Field(default_factory=list)
+    """Tools that the client runs. Hosted ones are left out."""
     tool_choice: Annotated[ToolMode | OneTool, Field(discriminator="type")] = ToolMode(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: InlineJsonSchemaFormat | None = None
     """The older place of `output_config.format`."""
+    context_management: ContextManagement = Field(default_factory=ContextManagement)
     chat_template_kwargs: FreeObject | None = None
+    """Further variables for the chat template."""
 
-    refused = refusing(container=(), mcp_servers=([],))
-    ignored = frozenset({"cache_control", "inference_geo", "metadata", "service_tier", "speed"})
+    refused = refusing(
+        compaction=(),
+        container=(),
+        mcp_servers=([],),
+        resumption=({"type": "disabled"},),
+        thread=(),
+    )
+    ignored = frozenset(
+        {
+            "cache_control",
+            "diagnostics",
+            "fallbacks",
+            "inference_geo",
+            "metadata",
+            "service_tier",
+            "speed",
+        }
+    )
 
 
 class MessagesRequest(CountTokensRequest, SamplingFields):

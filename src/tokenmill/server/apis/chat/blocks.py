@@ -55,7 +55,7 @@ class BlockWriter(ABC, Generic[_Reply]):
                 yield from self._open(piece)
             if not isinstance(piece, CallStart):
                 self._pieces.append(piece.text)
-                yield self._add(piece.text)
+                yield from self._add(piece.text)
             self._previous = piece
         if update.finish_reason is not None:
             yield from self._end_block(cut=update.finish_reason == "length")
@@ -78,7 +78,7 @@ class BlockWriter(ABC, Generic[_Reply]):
         """Append an empty block of the kind that `first` belongs in."""
 
     @abstractmethod
-    def _add(self, text: str) -> WireEvent:
+    def _add(self, text: str) -> Iterable[WireEvent]:
         """Announce a piece of the last block."""
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """Runs a chat request for any of the three APIs, which differ only in their wire formats."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -37,7 +37,9 @@ class ChatJob:
         self._readers = [choice.reader for choice in request.choices if choice.reader]
 
     @classmethod
-    async def prepare(cls, served: ServedModel, body: ChatRequest) -> "ChatJob":
+    async def prepare(
+        cls, served: ServedModel, body: ChatRequest, unlisted_tools: Collection[str] = ()
+    ) -> "ChatJob":
         adapter = served.check_name(body.model)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
@@ -48,7 +50,7 @@ class ChatJob:
             renamed_fields(logprobs="top_logprobs", structured_outputs=body.structured_field()),
             served.llm.reserve(params.n) as places,
         ):
-            chat = await offload_if_large_body(lambda: _chat_prompt(served, body))
+            chat = await offload_if_large_body(lambda: _chat_prompt(served, body, unlisted_tools))
             request = await served.llm.prepare(
                 replace(
                     chat, parallel_tool_calls=body.parallel_tool_calls, cache_salt=body.cache_salt
@@ -79,14 +81,18 @@ class ChatJob:
         return self._readers[0].count_reasoning(token_ids, detokenizer.push)
 
 
-async def prompt_token_ids(served: ServedModel, body: ConversationFields) -> list[int]:
+async def prompt_token_ids(
+    served: ServedModel, body: ConversationFields, unlisted_tools: Collection[str] = ()
+) -> list[int]:
     """The ids that a chat request with these fields would run on, however many they are."""
     with served.llm.reserve(1):
-        chat = await offload_if_large_body(lambda: _chat_prompt(served, body))
+        chat = await offload_if_large_body(lambda: _chat_prompt(served, body, unlisted_tools))
         return await served.llm.tokenize(chat, add_special_tokens=body.add_special_tokens)
 
 
-def _chat_prompt(served: ServedModel, body: ConversationFields) -> ChatPrompt:
+def _chat_prompt(
+    served: ServedModel, body: ConversationFields, unlisted_tools: Collection[str]
+) -> ChatPrompt:
     opens_turn, choice = body.add_generation_prompt, body.tool_choice
     effort: dict[str, object] = {}
     if body.reasoning_effort is not None:
@@ -102,4 +108,5 @@ def _chat_prompt(served: ServedModel, body: ConversationFields) -> ChatPrompt:
         tool_choice=choice if isinstance(choice, str) else choice.as_json(),
         tool_call_parser=served.options.tool_call_parser,
         reasoning_parser=served.options.reasoning_parser,
+        unlisted_tools=unlisted_tools,
     )

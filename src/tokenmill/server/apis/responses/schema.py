@@ -2,10 +2,9 @@
 
 from typing import Annotated, Literal, NotRequired
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 from typing_extensions import TypedDict
 
-from tokenmill.server.apis.chat.schema import Content, Function
 from tokenmill.server.apis.common.openai import ACCOUNT_FIELDS
 from tokenmill.server.apis.common.sampling import (
     InlineJsonSchemaFormat,
@@ -15,118 +14,113 @@ from tokenmill.server.apis.common.sampling import (
     TokenCount,
 )
 from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
+from tokenmill.server.apis.responses.items import InputItem
+from tokenmill.server.apis.responses.tools import ResponsesTool, ToolChoice
 
-
-class _Item(RequestModel):
-    ignored = frozenset({"id", "parsed_arguments", "phase", "status"})
-
-
-class MessageItem(_Item):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class CallItem(_Item):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-
-class CallOutputItem(_Item):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Content
-
-
-class ReasoningPart(RequestModel):
-    type: Literal["reasoning_text", "summary_text"]
-    text: str
-
-
-class ReasoningItem(_Item):
-    type: Literal["reasoning"]
-    content: list[ReasoningPart] | None = None
-    summary: list[ReasoningPart] | None = None
-
-    ignored = _Item.ignored | {"encrypted_content"}
-
-
-def _item_type(item: object) -> str:
-    kind = item.get("type") if isinstance(item, dict) else getattr(item, "type", None)
-    return "message" if kind is None else str(kind)
-
-
-InputItem = Annotated[
-    Annotated[MessageItem, Tag("message")]
-    | Annotated[CallItem, Tag("function_call")]
-    | Annotated[CallOutputItem, Tag("function_call_output")]
-    | Annotated[ReasoningItem, Tag("reasoning")],
-    Discriminator(_item_type),
-]
-
-
-class _IsFunction(RequestModel):
-    type: Literal["function"]
-
-
-class FunctionTool(Function, _IsFunction):
-    """Only functions: the server runs no tool of its own."""
-
-
-class AllowedFunctions(RequestModel):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: list[FunctionTool]
+Summary = Literal["auto", "concise", "detailed"]
 
 
 class TextOptions(RequestModel):
     format: Annotated[
         TextFormat | JsonObjectFormat | InlineJsonSchemaFormat, Field(discriminator="type")
     ] = TextFormat(type="text")
+    """The form of the reply, which is enforced."""
 
-    refused = refusing(verbosity=("medium",))
+    ignored = frozenset({"verbosity"})
 
 
 class ReasoningOptions(RequestModel):
-    """The reasoning comes back in full, and never as a summary."""
-
     effort: str | None = None
+    """Handed to the chat template; `none` also sets its `enable_thinking` to false."""
+    summary: Summary | None = None
+    """With any value, the whole reasoning comes back as the summary too."""
+    generate_summary: Summary | None = None
+    """The older name of `summary`."""
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    """`current_turn` keeps earlier turns' reasoning from the template, which otherwise decides."""
 
-    refused = refusing(summary=("auto",), generate_summary=("auto",))
+    refused = refusing(experimental=({},), mode=("standard",))
 
 
-class ResponsesRequest(SamplingFields):
-    input: str | list[InputItem]
-    """The whole conversation: the server stores nothing."""
+class PromptCacheOptions(RequestModel):
+    """They change nothing, since every prompt is cached."""
+
+    refused = refusing(prewarm=(False,))
+    ignored = frozenset({"comparison_response_id", "mode", "ttl"})
+
+
+class InputTokensRequest(RequestModel):
+    """What decides a response's prompt."""
+
+    model: str | None = None
+    """By default, the model that is served."""
+    input: str | list[InputItem] = Field(default_factory=list)
+    """A message of the user, or the items of a conversation."""
+    previous_response_id: str | None = None
+    """A stored response, whose input and output then come before `input`."""
     instructions: str | None = None
-    max_output_tokens: TokenCount | None = None
-    tools: list[FunctionTool] = Field(default_factory=list)
-    tool_choice: (
-        Literal["none", "auto", "required"]
-        | Annotated[FunctionTool | AllowedFunctions, Field(discriminator="type")]
-    ) = "auto"
+    """A system message. It is not carried over from the previous response."""
+    tools: list[ResponsesTool] = Field(default_factory=list)
+    """Tools that the client runs. Hosted ones are left out."""
+    tool_choice: ToolChoice = "auto"
+    """`required` and a named tool are enforced."""
     parallel_tool_calls: bool = True
+    """If false, the reply has at most one call."""
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    chat_template_kwargs: FreeObject | None = None
+    """Further variables for the chat template."""
+
+    refused = refusing(conversation=(), personality=(), truncation=("disabled",))
+
+
+class ResponsesRequest(InputTokensRequest, SamplingFields):
+    max_output_tokens: TokenCount | None = None
+    """An upper bound, reasoning included. By default the reply may fill the context."""
+    store: bool = True
+    """Keep the response in the server's memory, to be retrieved or continued."""
     metadata: dict[str, str] = Field(default_factory=dict)
     """Handed back in the reply."""
-    chat_template_kwargs: FreeObject | None = None
+    include: list[
+        Literal[
+            "code_interpreter_call.outputs",
+            "computer_call_output.output.image_url",
+            "file_search_call.results",
+            "message.input_image.image_url",
+            "reasoning.encrypted_content",
+            "web_search_call.action.sources",
+            "web_search_call.results",
+        ]
+    ] = Field(default_factory=list)
+    """These add nothing: reasoning comes as plain text, and the other items never occur."""
+    include_reasoning: bool = True
+    """If false, the reply has no reasoning items."""
+    prompt_cache_options: PromptCacheOptions | None = None
 
     refused = refusing(
+        **InputTokensRequest.refused,
         background=(False,),
         context_management=([],),
-        conversation=(),
-        include=([], ["reasoning.encrypted_content"]),
+        enable_response_messages=(False,),
         moderation=(),
-        previous_response_id=(),
+        previous_input_messages=([],),
         prompt=(),
-        store=(False,),
         top_logprobs=(0,),
-        truncation=("disabled",),
     )
-    ignored = ACCOUNT_FIELDS | {"max_tool_calls", "stream_options"}
+    ignored = ACCOUNT_FIELDS | {"client_metadata", "max_tool_calls", "stream_options"}
+
+
+class RetrievalQuery(RequestModel):
+    refused = refusing(starting_after=(), stream=("false",))
+    ignored = frozenset({"include", "include[]", "include_obfuscation"})
+
+
+class ItemsQuery(RequestModel):
+    after: str | None = None
+    limit: int = Field(20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+
+    ignored = frozenset({"include", "include[]"})
 
 
 Status = Literal["in_progress", "completed", "incomplete"]
@@ -152,11 +146,16 @@ class ReasoningText(TypedDict):
     text: str
 
 
+class SummaryText(TypedDict):
+    type: Literal["summary_text"]
+    text: str
+
+
 class OutputReasoning(TypedDict):
     type: Literal["reasoning"]
     id: str
     status: Status
-    summary: list[object]
+    summary: list[SummaryText]
     content: list[ReasoningText]
 
 
@@ -166,10 +165,30 @@ class OutputCall(TypedDict):
     status: Status
     call_id: str
     name: str
+    namespace: NotRequired[str]
     arguments: str
 
 
-OutputItem = OutputMessage | OutputReasoning | OutputCall
+class OutputCustomCall(TypedDict):
+    type: Literal["custom_tool_call"]
+    id: str
+    status: Status
+    call_id: str
+    name: str
+    namespace: NotRequired[str]
+    input: str
+
+
+class OutputSearchCall(TypedDict):
+    type: Literal["tool_search_call"]
+    id: str
+    status: Status
+    call_id: str
+    execution: Literal["client"]
+    arguments: FreeObject
+
+
+OutputItem = OutputMessage | OutputReasoning | OutputCall | OutputCustomCall | OutputSearchCall
 
 
 class InputTokensDetails(TypedDict):
@@ -212,7 +231,27 @@ class ResponseObject(TypedDict):
     max_output_tokens: int | None
     metadata: dict[str, str]
     parallel_tool_calls: bool
+    previous_response_id: str | None
     temperature: float
     top_p: float
     tool_choice: str | FreeObject
     tools: list[FreeObject]
+
+
+class ItemList(TypedDict):
+    object: Literal["list"]
+    data: list[FreeObject]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class DeletedResponse(TypedDict):
+    id: str
+    object: Literal["response"]
+    deleted: Literal[True]
+
+
+class ResponseInputTokens(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int

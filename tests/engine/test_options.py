@@ -27,7 +27,7 @@ def resolve(model, caplog, **options):
         ({"gpu_memory_utilization": 0.5}, {"device": "cpu"}, "kv_cache_memory_bytes"),
         ({"max_loras": 2}, {}, "enable_lora"),
         ({"max_lora_rank": 64}, {}, "enable_lora"),
-        ({"max_num_seqs": 64}, {"max_num_batched_tokens": 32}, "at most 32"),
+        ({"revision": "v2"}, {}, "not from a hub"),
         ({"dtype": "float32"}, {"quantization": "int8", "device": "cpu"}, "quantization"),
     ],
 )
@@ -39,6 +39,18 @@ def test_an_option_without_effect_is_named_with_the_cause(
     _, (warning,) = resolve(tiny_model, caplog, **dropped, **others)
     assert warning.startswith(f"{name}={value!r} has no effect")
     assert cause in warning
+
+
+def test_a_capped_option_is_named_with_its_cap(tiny_model, caplog):
+    assert resolve(tiny_model, caplog, max_num_batched_tokens=32)[1] == []
+    _, warnings = resolve(tiny_model, caplog, max_num_seqs=64, max_num_batched_tokens=32)
+    assert warnings == ["max_num_seqs=64 is capped at 32 by max_num_batched_tokens"]
+
+
+def test_a_hub_model_takes_a_revision_without_a_warning(tiny_model, caplog):
+    spec = describe_model(open_supported(tiny_model))
+    resolve_options(EngineArgs("owner/model", revision="v2"), "owner/model", spec)
+    assert caplog.messages == []
 
 
 def test_an_option_that_is_honoured_gets_no_warning(tiny_model, caplog):

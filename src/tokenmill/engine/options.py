@@ -5,6 +5,7 @@ An option that cannot be honoured is an error or, if no result depends on it, a 
 
 import dataclasses
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -60,8 +61,15 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         raise ConfigError("kv_transfer_config has nothing to move: this model reuses no KV cache")
     policy = policy_of(find_platform(worker.device, worker.backend_name))
     limits = _step_limits(args, name, spec, policy)
-    for option, cause in _without_effect(args, policy, limits):
+    for option, cause in _without_effect(args, worker, policy, limits):
         logger.warning("%s=%r has no effect: %s", option, getattr(args, option), cause)
+    is_capped = args.max_num_seqs > limits.max_num_batched_tokens
+    if is_capped and args.max_num_seqs != EngineArgs.max_num_seqs:
+        logger.warning(
+            "max_num_seqs=%d is capped at %d by max_num_batched_tokens",
+            args.max_num_seqs,
+            limits.max_num_batched_tokens,
+        )
     mode = worker.backend.compilation.chosen_mode(CompilationMode.NONE)
     return Options(
         worker,
@@ -141,7 +149,7 @@ def _why_no_async(args: EngineArgs) -> str | None:
 
 
 def _without_effect(
-    args: EngineArgs, policy: DevicePolicy, limits: StepLimits
+    args: EngineArgs, worker: WorkerConfig, policy: DevicePolicy, limits: StepLimits
 ) -> Iterator[tuple[str, str]]:
     """(option, cause) for each option that was changed from its default in vain."""
     changed = {f.name for f in dataclasses.fields(args) if getattr(args, f.name) != f.default}
@@ -155,8 +163,14 @@ def _without_effect(
             yield option, "enable_lora is off"
     if args.max_num_batched_tokens not in (None, tokens):
         yield "max_num_batched_tokens", f"this model takes prompts whole, of up to {tokens} tokens"
-    if "max_num_seqs" in changed and args.max_num_seqs > tokens:
-        yield "max_num_seqs", f"max_num_batched_tokens lets at most {tokens} sequences run"
-    is_native = policy.is_host and args.device in ("auto", "cpu") and args.backend != "torch"
+    if args.revision and _is_local(args.model):
+        yield "revision", f"{args.model} is read from this machine, not from a hub"
+    is_native = worker.device == "cpu" and worker.backend_name != "torch"
     if "dtype" in changed and args.quantization and is_native:
         yield "dtype", "quantization decides how the native CPU kernels hold the weights"
+
+
+def _is_local(model: str) -> bool:
+    """For a model that has opened. `folder:quant` is local too."""
+    names = model, model.rpartition(":")[0]
+    return any(os.path.exists(os.path.expanduser(name)) for name in names)  # noqa: PTH110, PTH111

@@ -1,5 +1,7 @@
 """Filling a running backend's weights in place gives the bits of a fresh start."""
 
+import itertools
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -98,3 +100,15 @@ def test_a_role_decides_the_width_of_int4(pairs):
         assert layer[f"{module}.weight"] == ("plain", "int4")
     assert layer["mlp.up_proj.bias"] == layer["input_layernorm.weight"] == ("exact", "float32")
     assert held["lm_head.weight"] == ("table", "int8")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_only_a_long_load_logs_its_progress(tiny_model, backend, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "tokenmill.backends.weights")
+    monkeypatch.setattr("tokenmill.backends.weights.monotonic", lambda: 0)
+    start(tiny_model, backend)
+    assert caplog.messages == []
+    monkeypatch.setattr("tokenmill.backends.weights.monotonic", itertools.count(0, 5).__next__)
+    start(tiny_model, backend)
+    assert len(caplog.messages) > 4
+    assert caplog.messages[-1].endswith("parameters (100%)" if backend == "cpu" else "parameters")

@@ -15,6 +15,7 @@ from tests.support.server import running_server, wait_until
 from tokenmill.batch import run, window
 from tokenmill.cli.main import main
 from tokenmill.engine.core import EngineCore
+from tokenmill.errors import EngineStoppedError
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 SMALL = ["--num-threads", "1", "--kv-cache-memory-bytes", "16M", "--served-model-name", "tiny"]
@@ -215,7 +216,9 @@ def test_an_output_that_is_not_this_runs_is_left_as_it_is(batch):
         (requests[:2], whole, (), 3),
         (completions(3, max_tokens=3), whole[:-9], (), 1),
         (requests, first, ("--revision", "other"), 1),
-        (requests, first + third, (), 2),
+        (requests, first + third + first, (), 3),
+        (requests[1:], first[:-1], (), 1),
+        (requests[:2], whole, ("--retry-failed",), 3),
         (requests, first + second[:80] + b"\n" + third, (), 2),
         (requests, b"My only copy of some notes", (), 1),
     ]:
@@ -252,6 +255,59 @@ def test_a_failed_engine_leaves_its_requests_for_the_next_run(batch, monkeypatch
         patch.setattr(EngineCore, "step", lambda self: 1 / 0)
         assert "engine" in batch.refusal()
     assert [record["error"] for record in batch.run()] == [None] * 3
+
+
+def test_a_line_that_gets_a_503_is_left_for_the_next_run(batch, monkeypatch):
+    unlucky, asked = {"Number 1", "Number 3"}, []
+
+    async def answer(served, call):
+        asked.append(call.body["prompt"])
+        if call.body["prompt"] in unlucky:
+            raise EngineStoppedError("its replica died")
+        return {"choices": call.body["prompt"]}
+
+    def stored():
+        return [json.loads(line)["custom_id"] for line in batch.target.read_text().splitlines()]
+
+    monkeypatch.setattr(window, "answer", answer)
+    batch.write(completions(5))
+    assert "could not serve 2 of the requests" in batch.refusal()
+    assert stored() == ["r0", "r2", "r4"]
+
+    unlucky.remove("Number 1")
+    with monkeypatch.context() as patch:
+        patch.setattr(run.Journal, "sort", lambda self: None)  # As if it were killed before that.
+        assert "could not serve 1 of" in batch.refusal()
+    assert stored() == ["r0", "r2", "r4", "r1"]
+
+    unlucky.clear()
+    asked.clear()
+    batch.target.chmod(0o640)
+    assert answers(batch.run()) == [(f"r{n}", f"Number {n}") for n in range(5)]
+    assert asked == ["Number 3"]
+    assert batch.target.stat().st_mode & 0o777 == 0o640
+    assert sorted(batch.target.parent.iterdir()) == [batch.source, batch.target]
+
+
+def test_a_run_in_which_nothing_succeeds_fails_and_can_be_retried(batch):
+    batch.write(completions(2, model="gpt-4o"))
+    assert "no request succeeded" in batch.refusal()
+    assert "--retry-failed" in batch.refusal("--served-model-name", "gpt-4o")
+    records = batch.run("--served-model-name", "gpt-4o", "--retry-failed")
+    assert [(each["custom_id"], each["error"]) for each in records] == [("r0", None), ("r1", None)]
+
+
+def test_mended_lines_are_retried_and_the_answers_kept(batch, tmp_path):
+    batch.target.symlink_to(tmp_path / "elsewhere.jsonl")
+    first, second, third = completions(3)
+    batch.write([request("r0"), second, "{", third])
+    _, kept, _, last = batch.run("--disable-log-requests", "--enable-auto-tool-choice")
+    batch.write([first, second, "{", third])
+    assert "--retry-failed drops it" in batch.refusal()
+    mended, *rest = batch.run("--retry-failed")
+    assert (mended["custom_id"], mended["error"]) == ("r0", None)
+    assert (rest[0], rest[1]["error"]["line"], rest[2]) == (kept, 3, last)
+    assert batch.target.is_symlink()
 
 
 def test_a_terminal_gets_a_progress_bar(batch, monkeypatch, capsys):

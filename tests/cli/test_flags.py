@@ -67,6 +67,92 @@ def test_every_engine_option_is_a_flag(capsys, monkeypatch):
         assert f"--{field.name.replace('_', '-')} " in text
 
 
+@pytest.mark.parametrize("columns", ["60", "80"])
+def test_help_breaks_no_flag_across_lines(capsys, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", columns)
+    main(["serve", "--help"])
+    words = capsys.readouterr().out.split()
+    for field in (*dataclasses.fields(EngineArgs), *dataclasses.fields(ServerOptions)):
+        assert f"--{field.name.replace('_', '-')}" in words
+
+
+def test_flags_that_ask_for_nothing_are_named_in_one_line(parse, caplog):
+    before = "--trust-remote-code m --port 0 --disable-log-requests --enable-chunked-prefill False"
+    after = (
+        "--swap_space=4 --kv-cache-dtype auto --limit-mm-per-prompt.image 0 -ep --no-numa-bind "
+        "--allowed-media-domains a b --uvicorn-log-level warning "
+        "--distributed-executor-backend uni "
+        '--no-enable-auto-tool-choice --allowed-methods ["*"] -cc.custom_ops+=a,b'
+    )
+    assert parse(*before.split(), *after.split()) == (EngineArgs("m"), ServerOptions(port=0))
+    (line,) = caplog.messages
+    for flag in ("trust-remote-code", "disable-log-requests", "swap-space", "numa-bind"):
+        assert f"--{flag}" in line
+    assert "--compilation-config.custom_ops" in line
+
+
+def test_flags_that_are_honoured_under_another_name(parse, caplog):
+    words = (
+        "m --port=0 --task embed --max-model-len auto -q awq_marlin --tensor-parallel 2 "
+        "--kv-cache-memory 1G --max-num-batched-tokens None --no-disable-log-stats -O3 "
+        '--cudagraph-capture-sizes 1 2 -sc {"method":"ngram"} --spec-tokens 3 '
+        "--structured-outputs-config.reasoning_parser qwen3 --device-memory-utilization .5"
+    )
+    engine, server = parse(*words.split())
+    assert engine == EngineArgs(
+        "m",
+        runner="pooling",
+        max_model_len=-1,
+        quantization="awq",
+        tensor_parallel_size=2,
+        kv_cache_memory_bytes=2**30,
+        compilation_config={"mode": 3, "cudagraph_capture_sizes": [1, 2]},
+        speculative_config={"method": "ngram", "num_speculative_tokens": 3},
+        gpu_memory_utilization=0.5,
+    )
+    assert server == ServerOptions(port=0, reasoning_parser="qwen3")
+    assert caplog.messages == []
+
+
+def test_a_config_file_follows_the_same_rule(parse, caplog, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(
+        "trust-remote-code: true\nkv-cache-dtype: fp8\ntask: embed\nmax-model-len: auto\n"
+        "no-enable-sleep-mode: true\nmiddleware: []\nroot-path:\n"
+    )
+    engine, _ = parse("m", "--port=0", "--config", str(path), "--kv-cache-dtype", "auto")
+    assert engine == EngineArgs("m", runner="pooling", max_model_len=-1)
+    (line,) = caplog.messages
+    assert "line 1: trust-remote-code" in line
+
+
+def test_one_error_names_all_of_the_command_line_and_the_file(fails, tmp_path):
+    (path := tmp_path / "config.yaml").write_text("swap-space: 4\nuds: /a\ncolour: red\n")
+    flags = "--kv-cache-dtype fp8 --frobnicate a b --load-format tensorizer -z --headless"
+    line = fails("serve", "m", "--config", str(path), *flags.split())
+    for part in (
+        "--kv-cache-dtype is refused: the KV cache has 16 bits",
+        "--load-format=tensorizer is refused",
+        "--headless is refused",
+        "line 2: uds is refused",
+        "--frobnicate is not an option",
+        "-z is not an option",
+        "line 3: colour is not an option",
+    ):
+        assert part in line
+    assert "swap-space" not in line
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("50MB", 50 * 10**6), ("50 mb", 50 * 10**6), ("2Gi", 2**31), ("1.1KiB", 1126), ("9B", 9)],
+)
+def test_a_size_takes_a_unit(parse, text, size):
+    engine, server = parse(
+        "m", "--port=0", "--kv-cache-memory-bytes", text, "--max-body-bytes", text
+    )
+    assert engine.kv_cache_memory_bytes == server.max_body_bytes == size
+
+
 def test_vllms_spellings(parse):
     engine, server = parse(
         *("--model", "m", "--port=0", "--max_model_len", "2k", "--kv-cache-memory-bytes", "1.5G"),
@@ -151,7 +237,9 @@ def test_the_command_line_wins_over_the_file(parse, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("port: 0\nswap-space: 4", "line 2: swap-space is not an option"),
+        ("port: 0\nswap-spice: 4", "line 2: swap-spice is not an option"),
+        ("trust-remote-code: maybe", "line 1: trust-remote-code must be true or false"),
+        ("block-size: 1\nblock_size: 2", "line 2: block_size is set twice"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("seed: [1, 2]", "takes one value"),
         (r'ssl-certfile: "a\0b"', "line 1: ssl-certfile has a NUL byte"),
@@ -174,7 +262,13 @@ def test_a_bad_config_file_names_the_cause(fails, tmp_path, text, cause):
     [
         (["frobnicate"], "frobnicate"),
         (["serve"], "--model"),
-        (["serve", "m", "--swap-space", "4"], "--swap-space"),
+        (["serve", "m", "--swap-spice", "4"], "did you mean '--swap-space'?"),
+        (["serve", "m", "--swap-space", "--port=0"], "--swap-space needs a value"),
+        (["serve", "m", "--trust-remote-code=maybe"], "true or false"),
+        (["serve", "m", "--max-num", "4"], "--max-num is not an option"),
+        (["serve", "m", "--max-num-seqs", "4MB"], "whole number"),
+        (["serve", "m", "--kv-cache-memory-bytes", "4 furlongs"], "a size such as"),
+        (["chat", "--port", "1"], "--port is not an option"),
         (["serve", "m", "--speculative-config", "3"], "JSON object"),
         (["serve", "m", "-cc.mode=3", "-cc.mode.x=1"], "another flag"),
         (["serve", "m", "--max-model-len", "1.5"], "--max-model-len"),

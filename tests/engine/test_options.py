@@ -1,12 +1,14 @@
 """No option is dropped silently."""
 
+import dataclasses
 import logging
 
 import pytest
 
 from tests.support.families import ENCODER_CONFIGS, random_network, save
 from tokenmill import LLM, EngineArgs
-from tokenmill.engine.options import resolve_options
+from tokenmill.engine.options import check_stored_quantization, resolve_options
+from tokenmill.errors import ConfigError
 from tokenmill.models.registry import describe_model, open_supported
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
@@ -59,6 +61,19 @@ def test_an_option_that_is_honoured_gets_no_warning(tiny_model, caplog):
     resolved, warnings = resolve(tiny_model, caplog, **options)
     assert (resolved.async_scheduling, resolved.worker.backend.dtype) == (True, "float16")
     assert warnings == []
+
+
+def test_quantization_may_name_how_the_checkpoint_is_stored(tiny_model, caplog):
+    plain = open_supported(tiny_model)
+    awq = dataclasses.replace(plain, config={"quantization_config": {"quant_method": "AWQ"}})
+    resolved, warnings = resolve(tiny_model, caplog, quantization="awq")
+    assert (resolved, warnings) == (resolve(tiny_model, caplog)[0], [])
+    check_stored_quantization(EngineArgs("m", quantization="awq_marlin"), awq)
+    assert "quantization='awq' has no effect" in caplog.text
+    with pytest.raises(ConfigError, match="is stored as 'awq'"):
+        check_stored_quantization(EngineArgs("m", quantization="gptq"), awq)
+    with pytest.raises(ConfigError, match="is not quantized; 'int8'"):
+        LLM(tiny_model, quantization="fp8")
 
 
 def test_an_encoder_names_the_token_budget_that_it_raises(tmp_path, caplog):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.models import TINY_LLAMA
 from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.cpu.platform import CpuPlatform
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.machine import Machine
@@ -79,3 +80,11 @@ def test_a_model_too_large_for_memory_says_what_would_fit(tmp_path, monkeypatch)
     for options in ({"dtype": "float"}, {"device": "cpu", "backend": "torch"}):
         with pytest.raises(ConfigError, match=r"need about 256\.5 GiB"):
             LLM(tmp_path, load_format="dummy", **options)
+
+
+def test_the_log_does_not_make_the_default_weights_sound_quantized(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(CpuBackend, "arithmetic", "avx2 kernels, int16 weights")
+    caplog.set_level("INFO", "tokenmill")
+    with LLM(tiny_model, device="cpu", num_threads=1) as llm:
+        assert "int16" in llm.config.arithmetic  # Stored keys hold it.
+    assert "avx2 kernels, 16-bit weights" in caplog.text

@@ -1,8 +1,12 @@
+import importlib
 import os
+import runpy
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
+
+import pytest
 
 import tokenmill
 
@@ -26,6 +30,33 @@ def test_the_import_paths_of_vllm_work():
     for module in (inputs, outputs, pooling_params, sampling_params):
         for name in module.__all__:
             assert getattr(module, name) is getattr(tokenmill, name)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "config",
+        "config.kv_transfer",
+        "engine.arg_utils",
+        "engine.async_llm_engine",
+        "entrypoints.llm",
+        "v1.engine.async_llm",
+    ],
+)
+def test_deeper_paths_of_vllm_are_aliases(path):
+    module = importlib.import_module(f"tokenmill.{path}")
+    assert {getattr(module, name) for name in module.__all__} == {
+        getattr(tokenmill, name) for name in module.__all__
+    }
+
+
+@pytest.mark.parametrize(
+    ("module", "command"), [("api_server", "serve"), ("run_batch", "run-batch")]
+)
+def test_vllms_older_modules_run_the_commands(module, command, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["python", "--help"])
+    runpy.run_module(f"tokenmill.entrypoints.openai.{module}", run_name="__main__")
+    assert f"Usage: tokenmill {command}" in capsys.readouterr().out
 
 
 def test_the_version_is_that_of_the_project():

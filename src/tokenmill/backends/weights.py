@@ -1,12 +1,19 @@
 """The weight table: where each weight comes from, how it is held, and how to fill it in place."""
 
 import contextlib
+import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from time import monotonic
 from typing import Generic, Literal, TypeVar
 
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5
 
 Memory = TypeVar("Memory")
 
@@ -33,6 +40,24 @@ class Weight(Generic[Memory]):
         self.fill(sources)
         self.sources = sources
 
+    @property
+    def num_parameters(self) -> int:
+        return sum(math.prod(source.shape) for source in self.sources)
+
+
+class LoadProgress:
+    """Tells the log how far a long load has come. A short one says nothing."""
+
+    def __init__(self, total: int | None = None) -> None:
+        self._total, self._done, self._logged_at = total, 0, monotonic()
+
+    def advance(self, num_parameters: int) -> None:
+        self._done += num_parameters
+        if monotonic() - self._logged_at >= _SECONDS_BETWEEN_LINES:
+            self._logged_at = monotonic()
+            share = f" ({self._done / self._total:.0%})" if self._total else ""
+            logger.info("Read %s million parameters%s", f"{self._done / 1e6:,.0f}", share)
+
 
 class WeightTable(Generic[Memory]):
     """Every weight of one backend, which all of its programs share."""
@@ -54,8 +79,10 @@ class WeightTable(Generic[Memory]):
         their sources can still be read. No step may be running.
         """
         if tensors is None:
+            progress = LoadProgress(sum(weight.num_parameters for weight in self))
             for weight in self:
                 weight.fill(weight.sources)
+                progress.advance(weight.num_parameters)
             return
         sources = {source.name: source for weight in self for source in weight.sources}
         for name, tensor in tensors.items():

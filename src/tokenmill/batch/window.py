@@ -4,9 +4,10 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from http import HTTPStatus
 
 from tokenmill.batch.answers import answer
-from tokenmill.batch.journal import Record, make_record
+from tokenmill.batch.records import Record, make_record
 from tokenmill.batch.requests import BatchRequest
 from tokenmill.errors import EngineStoppedError, OverloadedError
 from tokenmill.server.apis.common.served import ServedModel
@@ -22,15 +23,18 @@ _RETRY_SECONDS = 0.01
 
 
 class Window:
-    def __init__(self, served: ServedModel, write: Callable[[Record], None]) -> None:
+    def __init__(self, served: ServedModel, write: Callable[[int, Record], None]) -> None:
+        """`write` takes the number of a request's line, and its record."""
         self._served, self._write = served, write
         args = served.llm.args
         # Twice what can run, so that a sequence is ready to take each place that falls free.
         self._max_sequences = 2 * args.max_num_seqs * args.data_parallel_size
-        self._tasks: deque[asyncio.Task[Record]] = deque()
+        self._tasks: deque[asyncio.Task[tuple[int, Record | None]]] = deque()
         self._ended = asyncio.Event()
         self._num_bytes = 0
         self._num_retrying = 0
+        self.num_unserved = 0
+        """Requests that got a 503. That is no fault of theirs, so they get no record."""
 
     async def run(self, requests: Iterable[BatchRequest], is_ready: Callable[[], bool]) -> None:
         """If the engine stops, that is raised and not recorded, so the next run tries again.
@@ -70,15 +74,23 @@ class Window:
 
     def _write_ready(self) -> None:
         while self._tasks and self._tasks[0].done():
-            record = self._tasks.popleft().result()
-            self._num_bytes -= _TASK_BYTES + len(record.data)
-            self._write(record)
+            line, record = self._tasks.popleft().result()
+            self._num_bytes -= _TASK_BYTES
+            if record:
+                self._num_bytes -= len(record.data)
+                self._write(line, record)
 
-    async def _record(self, request: BatchRequest) -> Record:
+    async def _record(self, request: BatchRequest) -> tuple[int, Record | None]:
         current_request.set(RequestContext(request.digest, {}))
-        record = make_record(request, await self._result(request))
-        self._num_bytes += len(record.data) - request.size
-        return record
+        result = await self._result(request)
+        self._num_bytes -= request.size
+        if isinstance(result, ApiError) and result.status == HTTPStatus.SERVICE_UNAVAILABLE:
+            logger.warning("Line %d is left for the next run: %s", request.line, result.message)
+            self.num_unserved += 1
+            return request.line, None
+        record = make_record(request, result)
+        self._num_bytes += len(record.data)
+        return request.line, record
 
     async def _result(self, request: BatchRequest) -> Mapping[str, object] | ApiError:
         if isinstance(request.call, ApiError):
@@ -88,11 +100,11 @@ class Window:
                 return await answer(self._served, request.call)
             except OverloadedError:
                 pass
-            except EngineStoppedError:
-                raise
             except Exception as cause:
+                if isinstance(cause, EngineStoppedError) and not self._served.llm.is_running:
+                    raise
                 error = as_api_error(cause)
-                if error.status >= 500:
+                if error.status == HTTPStatus.INTERNAL_SERVER_ERROR:
                     logger.exception("Line %d failed", request.line)
                 return error
             self._num_retrying += 1

@@ -24,6 +24,7 @@ def run_batch(
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
     max_body_bytes: int = ServerOptions.max_body_bytes,
+    retry_failed: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
     config: ConfigFlag = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. The same command resumes a killed run.
@@ -44,6 +45,8 @@ def run_batch(
         How the model marks its reasoning, or `none`. By default the chat template tells.
     max_body_bytes
         A longer line gets an error record.
+    retry_failed
+        Drop the error records of an earlier run, and run their lines again. They may be mended.
     """
     from tokenmill.batch.run import run_batch_file
 
@@ -57,4 +60,4 @@ def run_batch(
         reasoning_parser=reasoning_parser,
         max_body_bytes=max_body_bytes,
     )
-    run_batch_file(engine, options, Path(input_file), Path(output_file))
+    run_batch_file(engine, options, Path(input_file), Path(output_file), retry_failed)

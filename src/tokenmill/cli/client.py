@@ -13,7 +13,8 @@ class ClientRequest:
     prompt: str | Sequence[Mapping[str, str]]
     """Text to continue, or the messages of a chat."""
     max_tokens: int | None
-    temperature: float | None
+    sampling: Mapping[str, object]
+    """Settings that overrule the model's own, by their names in `SamplingParams`."""
 
 
 class Client(Protocol):

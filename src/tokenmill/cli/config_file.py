@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Annotated
 
 import yaml
-from cyclopts import App, ArgumentCollection, Parameter, Token
+from cyclopts import App, Argument, ArgumentCollection, Parameter, Token
 
+from tokenmill.cli.vllm_flags import Option, VllmFlags, by_name
+from tokenmill.config.flag_text import json_or_text
 from tokenmill.errors import ConfigError
 
 ConfigFlag = Annotated[
@@ -18,44 +20,53 @@ ConfigFlag = Annotated[
 """A command accepts a file by declaring `config: ConfigFlag = None`; it need not use the value."""
 
 
-def read_config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+def read_config_file(
+    flags: VllmFlags, app: App, commands: tuple[str, ...], arguments: ArgumentCollection
+) -> None:
     """A cyclopts configuration hook that fills each flag that the command line left unset."""
-    given = {argument.name: argument.tokens[-1] for argument in arguments if argument.tokens}
-    if "--config" not in given:
+    own = by_name(arguments)
+    given = {name: argument.tokens[-1] for name, argument in own.items() if argument.tokens}
+    if "config" not in given:
         return
-    path = Path(given["--config"].value)
-    seen = {"--config"}
+    path = Path(given["config"].value)
+    seen = {"config"}
     for key, node in _entries(path):
         where = f"{path}, line {key.start_mark.line + 1}: {key.value}"
-        try:
-            argument, subkeys, implied = arguments.match("--" + str(key.value).lstrip("-"))
-        except ValueError:
-            raise ConfigError(f"{where} is not an option that tokenmill supports") from None
-        if subkeys:
+        option = flags.find("--" + str(key.value).lstrip("-"))
+        if option.keys:
             raise ConfigError(f"{where} must be written as a nested mapping")
-        if argument.name in seen:
+        if option.name in seen:
             raise ConfigError(f"{where} is set twice")
-        seen.add(argument.name)
-        if argument.name in given:
+        seen.add(option.name)
+        if option.name in given or option.name in flags.foreign:
             continue
+        flags.places[option.name] = where
         is_null = node.tag == "tag:yaml.org,2002:null"
-        if argument.name == "--api-key" and (is_null or not node.value):
+        if not option.is_own:
+            flags.foreign[option.name] = None if is_null else _value(where, option, node)
+        elif option.name == "api_key" and (is_null or not node.value):
             # A template that was left unfilled must not open the server.
             raise ConfigError(f"{where} has no value")
-        if is_null:
-            continue
-        if isinstance(implied, bool):
-            # `no-x: true` and `x: false` say the same.
-            tokens = [Token(keyword=where, implicit_value=_switch(where, node) == implied)]
-        else:
-            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-            tokens = [
-                Token(keyword=where, value=_text(where, item), index=index)
-                for index, item in enumerate(items)
-            ]
-        if len(tokens) > 1 and not argument.token_count()[1]:
-            raise ConfigError(f"{where} takes one value, not a list")
-        argument.tokens.extend(tokens)
+        elif not is_null:
+            own[option.name].tokens.extend(_tokens(where, option, node, own[option.name]))
+
+
+def _value(where: str, option: Option, node: yaml.Node) -> object:
+    if option.arity == "switch":
+        return _switch(where, node) != option.is_negated  # `no-x: true` says `x: false`.
+    return json_or_text(_text(where, node))
+
+
+def _tokens(where: str, option: Option, node: yaml.Node, argument: Argument) -> list[Token]:
+    if option.arity == "switch":
+        return [Token(keyword=where, implicit_value=_value(where, option, node))]
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if len(items) > 1 and not argument.token_count()[1]:
+        raise ConfigError(f"{where} takes one value, not a list")
+    return [
+        Token(keyword=where, value=_text(where, item), index=index)
+        for index, item in enumerate(items)
+    ]
 
 
 def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from tokenmill.cli.attachments import read_attachment
 from tokenmill.cli.client import Client, ClientRequest
 from tokenmill.cli.config_file import ConfigFlag
 from tokenmill.cli.flags import OptionalEngineFlags
@@ -18,7 +19,12 @@ from tokenmill.errors import ConfigError, InvalidRequestError
 
 _DEFAULT_URL = "http://127.0.0.1:8000/v1"
 _COMPLETION_TOKENS = 256
+_GREETING = (
+    "/clear starts a new conversation, /exit or Ctrl-D leaves, and /help shows this. "
+    "Ctrl-C stops a reply."
+)
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ATTACH = Parameter(allow_leading_hyphen=True, json_list=False, show_default=False, metavar="FILE")
 
 
 @Parameter(name="*")
@@ -33,6 +39,21 @@ class Session:
     temperature: float | None = None
     """0 is greedy. By default, the model's own setting."""
 
+    top_p: float | None = None
+    """Sample among the likeliest tokens that make up this probability."""
+
+    top_k: int | None = None
+    """Sample among this many of the likeliest tokens."""
+
+    min_p: float | None = None
+    """Leave out tokens that are less likely than this share of the likeliest."""
+
+    repetition_penalty: float | None = None
+    """Above 1, tokens of the prompt and the reply so far become less likely."""
+
+    stats: bool = True
+    """After each reply, print its length and speed to standard error."""
+
     url: str | None = None
     """The server to use when no model is given. By default `http://127.0.0.1:8000/v1`."""
 
@@ -42,11 +63,16 @@ class Session:
     api_key: Annotated[str | None, Parameter(env_var="TOKENMILL_API_KEY")] = None
     """For a server that asks for one."""
 
+    def sampling(self) -> dict[str, object]:
+        names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
 
 def chat(
     engine: OptionalEngineFlags = None,
     *,
     system_prompt: str | None = None,
+    attach: Annotated[tuple[str, ...], _ATTACH] = (),
     session: Session | None = None,
     config: ConfigFlag = None,
 ) -> None:
@@ -54,16 +80,33 @@ def chat(
 
     Args:
         system_prompt: Opens the conversation.
+        attach: A text file to add to the first message, or `-` for standard input. Repeat the
+            flag for several.
     """
     session = session or Session()
-    history = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    if "-" in attach and session.quick is None:
+        raise ConfigError("--attach - takes all of standard input, so give the message with -q")
+    attached = [read_attachment(name) for name in attach]
+    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    turns: list[dict[str, str]] = []
     with _client(engine, session) as client:
+        if _is_interactive(session):
+            print(_GREETING, file=sys.stderr)
         for line in _lines(session):
-            message = {"role": "user", "content": line}
-            request = ClientRequest([*history, message], session.max_tokens, session.temperature)
-            answer = _print_reply(client, request, session)
-            if answer is not None:
-                history += [message, {"role": "assistant", "content": answer}]
+            match line.strip() if session.quick is None else None:
+                case "/exit":
+                    break
+                case "/help":
+                    print(_GREETING, file=sys.stderr)
+                case "/clear":
+                    turns.clear()
+                    print("[a new conversation]", file=sys.stderr)
+                case _:
+                    text = line if turns else "\n\n".join([*attached, line])
+                    asked = [*turns, {"role": "user", "content": text}]
+                    request = ClientRequest(opening + asked, session.max_tokens, session.sampling())
+                    if (answer := _print_reply(client, request, session)) is not None:
+                        turns = [*asked, {"role": "assistant", "content": answer}]
 
 
 def complete(
@@ -74,7 +117,7 @@ def complete(
     max_tokens = _COMPLETION_TOKENS if session.max_tokens is None else session.max_tokens
     with _client(engine, session) as client:
         for line in _lines(session):
-            _print_reply(client, ClientRequest(line, max_tokens, session.temperature), session)
+            _print_reply(client, ClientRequest(line, max_tokens, session.sampling()), session)
 
 
 @contextlib.contextmanager
@@ -136,7 +179,7 @@ def _print_reply(client: Client, request: ClientRequest, session: Session) -> st
         print(f"\n[{str(error) or 'stopped'}]", file=sys.stderr)
         return "".join(pieces) or None
     print(flush=True)
-    if count is not None and len(times) > 1:
+    if session.stats and count is not None and len(times) > 1:
         start, first, last = times[0], times[1], times[-1]
         rate = f", then {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
         print(f"[{count} tokens; first after {first - start:.2f} s{rate}]", file=sys.stderr)

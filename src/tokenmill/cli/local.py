@@ -19,8 +19,8 @@ class LocalModel:
         params = self._llm.get_default_sampling_params()
         params.output_kind = RequestOutputKind.DELTA
         params.max_tokens = self._llm.default_max_tokens if max_tokens is None else max_tokens
-        if request.temperature is not None:
-            params.temperature = request.temperature
+        for name, value in request.sampling.items():
+            setattr(params, name, value)
 
         async def stream() -> int:
             count = 0

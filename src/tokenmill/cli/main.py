@@ -1,5 +1,6 @@
 """The entry point: the table of commands, logging, and errors as one line."""
 
+import functools
 import io
 import logging
 import os
@@ -9,9 +10,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
+from cyclopts.help import DefaultFormatter
 
 from tokenmill.cli.config_file import read_config_file
-from tokenmill.cli.flags import read_values
+from tokenmill.cli.help import help_columns
+from tokenmill.cli.values import read_integers, read_objects
+from tokenmill.cli.vllm_flags import VllmFlags
 from tokenmill.errors import ConfigError, TokenmillError
 from tokenmill.server.http.context import add_request_id
 from tokenmill.version import __version__
@@ -33,13 +37,24 @@ def _build_app() -> App:
         name="tokenmill",
         help="An LLM inference and serving engine.",
         version=__version__,
-        config=(read_config_file, read_values),
+        help_formatter=DefaultFormatter(column_specs=help_columns),
         # As in vLLM, the last of a repeated flag wins, so a wrapper's flags can be overridden.
         default_parameter=Parameter(negative_iterable=(), allow_repeating=True),
     )
     for name, (target, summary) in _COMMANDS.items():
         app.command(f"tokenmill.cli.{target}", name=name, help=summary)
     return app
+
+
+def _run(argv: Sequence[str]) -> None:
+    app = _build_app()
+    commands, apps, words = app.parse_commands(argv)
+    if commands and not commands[-1].startswith("-") and apps[-1].default_command:  # Not `--help`.
+        flags = VllmFlags(commands[0], apps[-1].assemble_argument_collection())
+        argv = [*commands, *flags.strip(words)]
+        read_file = functools.partial(read_config_file, flags)
+        app.config = read_file, read_objects, flags.apply, read_integers
+    app(argv, exit_on_error=False, print_error=False, result_action="return_none")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -49,12 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         _configure_logging()
-        _build_app()(
-            argv,
-            exit_on_error=False,
-            print_error=False,
-            result_action="return_none",
-        )
+        _run(sys.argv[1:] if argv is None else argv)
     except CycloptsError as error:
         _fail(error, status=2)
     except BrokenPipeError:

@@ -36,7 +36,7 @@ class RemoteModel:
             "model": self._name,
             "prompt" if is_text else "messages": request.prompt,
             "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
+            **request.sampling,
             "stream": True,
             "stream_options": {"include_usage": True},
         }

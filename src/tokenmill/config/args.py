@@ -1,11 +1,13 @@
 """The one definition of the engine's options: keywords of `LLM`, and flags of the commands."""
 
+import argparse
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Concatenate, ParamSpec, TypeVar
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Concatenate, Literal, ParamSpec, Self, TypeVar
 
+from tokenmill.config.argparse_flags import add_flags
 from tokenmill.config.choices import (
     BackendName,
     Dtype,
@@ -14,10 +16,13 @@ from tokenmill.config.choices import (
     Quantization,
     RunnerName,
     SchedulingPolicy,
+    StoredQuantization,
 )
 from tokenmill.config.compilation import CompilationConfig
-from tokenmill.config.fields import mistyped_fields, simplify_fields, unknown_names
+from tokenmill.config.fields import mistyped_fields, simplify_fields
+from tokenmill.config.screening import screen
 from tokenmill.config.transfer import KVTransferConfig
+from tokenmill.config.vllm_options import ENGINE_RULES
 from tokenmill.errors import ConfigError
 
 _RANGES = {
@@ -39,6 +44,24 @@ _RANGES = {
 _TAKE_MINUS_ONE = ("max_model_len", "max_logprobs")
 
 
+_P = ParamSpec("_P")
+_Self = TypeVar("_Self")
+
+
+def _with_vllm_keywords(cls: type[_Self]) -> type[_Self]:
+    """Let the constructor also take vLLM's other keywords, by the rules of `vllm_options.py`."""
+    init = vars(cls)["__init__"]
+
+    @functools.wraps(init)
+    def construct(self: "EngineArgs", /, *args: object, **kwargs: object) -> None:
+        own = {field.name for field in fields(self)}
+        init(self, *args, **screen(kwargs, own, ENGINE_RULES))
+
+    setattr(cls, "__init__", construct)  # noqa: B010 - mypy forbids assigning to a method
+    return cls
+
+
+@_with_vllm_keywords
 @dataclass(frozen=True)
 class EngineArgs:
     """Engine options, under vLLM's names where vLLM has them. Public."""
@@ -54,8 +77,9 @@ class EngineArgs:
     dtype: Dtype = "auto"
     """How weights are held in memory. `auto` is the backend's fastest 16-bit form."""
 
-    quantization: Quantization | None = None
-    """Compress the weights while loading."""
+    quantization: Literal[Quantization, StoredQuantization] | None = None
+    """`int8` and `int4` compress the weights while loading. The others only confirm how a
+    checkpoint is already quantized."""
 
     load_format: LoadFormat = "auto"
     """`dummy` makes random weights from the config alone, for benchmarks."""
@@ -74,8 +98,8 @@ class EngineArgs:
     affinity mask and the cgroup quota allow."""
 
     max_model_len: int | None = None
-    """The most tokens of prompt and reply together. By default, the model's own limit; with -1,
-    as much of that as the KV cache holds."""
+    """The most tokens of prompt and reply together. By default, the model's own limit; with `auto`
+    or -1, as much of that as the KV cache holds."""
 
     max_num_seqs: int = 256
     """The most sequences that run at once."""
@@ -169,9 +193,17 @@ class EngineArgs:
             if not least <= value <= most:
                 raise ConfigError(f"{name} must be from {least} to {most}, got {value}")
 
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Give a script's parser a flag for each option, as in vLLM."""
+        add_flags(parser, cls)
+        return parser
 
-_P = ParamSpec("_P")
-_Self = TypeVar("_Self")
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """The options that such a parser has read. The script's own are left out."""
+        names = {*(field.name for field in fields(cls)), *ENGINE_RULES.arities}
+        return cls(**{name: value for name, value in vars(args).items() if name in names})
 
 
 def keywords_of(
@@ -187,10 +219,6 @@ def keywords_of(
     ) -> Callable[Concatenate[_Self, _P], None]:
         @functools.wraps(init)
         def construct(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-            for name, complaint in unknown_names(EngineArgs, kwargs):
-                if name in ("num_speculative_tokens", "speculative_model"):
-                    raise ConfigError(f"{name} is not an option of its own; use speculative_config")
-                raise ConfigError(complaint)
             init(self, make_args(*args, **kwargs))
 
         vars(construct)["__signature__"] = inspect.signature(EngineArgs.__init__)

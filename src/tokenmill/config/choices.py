@@ -4,6 +4,7 @@ from typing import Literal
 
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 Quantization = Literal["int8", "int4"]
+StoredQuantization = Literal["awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8", "gguf"]
 BackendName = Literal["auto", "cpu", "torch"]
 LoadFormat = Literal["auto", "dummy"]
 RunnerName = Literal["auto", "generate", "pooling"]

@@ -19,8 +19,8 @@ _Section = TypeVar("_Section")
 
 def read_section(cls: type[_Section], option: str, values: Mapping[str, object]) -> _Section:
     """The dataclass that a nested option spells as a mapping. A null reads as an absent key."""
-    for _, complaint in unknown_names(cls, values):
-        raise ConfigError(f"{option}: {complaint}")
+    if complaints := [complaint for _, complaint in unknown_names(cls, values)]:
+        raise ConfigError(f"{option}: {'; '.join(complaints)}")
     return cls(**{name: value for name, value in values.items() if value is not None})
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 from tokenmill.backends.backend import DevicePolicy, policy_of
 from tokenmill.backends.platforms import choose_device, find_platform
+from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
-from tokenmill.config.choices import Dtype, SchedulingPolicy
+from tokenmill.config.choices import Dtype, Quantization, SchedulingPolicy
 from tokenmill.config.compilation import CompilationMode, read_compilation
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import (
@@ -31,6 +32,8 @@ from tokenmill.models.spec import ModelSpec
 logger = logging.getLogger(__name__)
 
 _DTYPE_ALIASES: dict[Dtype, Dtype] = {"half": "float16", "float": "float32"}
+_COMPRESSIONS: dict[str | None, Quantization] = {"int8": "int8", "int4": "int4"}
+"""Any other `quantization` only names how the checkpoint is stored."""
 _MIN_LOGIT_ROWS = 256
 """Lets a prompt be scored in large chunks even when few sequences may run."""
 
@@ -84,7 +87,7 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         Numerics(
             args.load_format,
             args.dtype,
-            args.quantization,
+            worker.backend.quantization,
             args.deterministic,
             0 if args.enforce_eager else int(mode),
             args.tensor_parallel_size,
@@ -96,11 +99,33 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
     )
 
 
+def check_stored_quantization(args: EngineArgs, checkpoint: Checkpoint) -> None:
+    """vLLM is told `quantization="awq"` for an AWQ checkpoint, which needs no option here."""
+    asked, stored = args.quantization, _stored_quantization(checkpoint)
+    if asked is None or asked in _COMPRESSIONS:
+        return
+    if asked != stored:
+        found = f"is stored as {stored!r}; remove the option" if stored else "is not quantized"
+        hint = "" if stored else "; 'int8' or 'int4' compresses it while loading"
+        raise ConfigError(f"quantization is {asked!r}, but {checkpoint.name} {found}{hint}")
+    logger.warning("quantization=%r has no effect: the checkpoint's files say so already", asked)
+
+
+def _stored_quantization(checkpoint: Checkpoint) -> str | None:
+    config, source = checkpoint.config, checkpoint.source
+    match config.get("quantization_config") or config.get("compression_config"):
+        case {"quant_method": str(method)}:
+            return method.lower()
+    if source is None:
+        return "gguf"
+    return "gptq" if "quantize_config.json" in source.files else None
+
+
 def _worker_config(args: EngineArgs) -> WorkerConfig:
     adapters = AdapterLimits(args.max_loras, args.max_lora_rank)
     backend = BackendConfig(
         dtype=_DTYPE_ALIASES.get(args.dtype, args.dtype),
-        quantization=args.quantization,
+        quantization=_COMPRESSIONS.get(args.quantization),
         num_threads=1,
         adapters=adapters if args.enable_lora else AdapterLimits(),
         compilation=read_compilation(args.compilation_config),
@@ -166,7 +191,7 @@ def _without_effect(
     if args.revision and _is_local(args.model):
         yield "revision", f"{args.model} is read from this machine, not from a hub"
     is_native = worker.device == "cpu" and worker.backend_name != "torch"
-    if "dtype" in changed and args.quantization and is_native:
+    if "dtype" in changed and worker.backend.quantization and is_native:
         yield "dtype", "quantization decides how the native CPU kernels hold the weights"
 
 

@@ -23,7 +23,7 @@ from tokenmill.config.speculation import DraftModelConfig
 from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.interface import Engine
-from tokenmill.engine.options import Options, resolve_options
+from tokenmill.engine.options import Options, check_stored_quantization, resolve_options
 from tokenmill.errors import ConfigError
 from tokenmill.executor.inline import InlineWorkers
 from tokenmill.executor.interface import LoadedWorkers
@@ -37,10 +37,12 @@ logger = logging.getLogger(__name__)
 def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     """Options are checked before the weights load, except against a device and its memory."""
     spec = describe_model(checkpoint, args.runner)
+    check_stored_quantization(args, checkpoint)
     options = resolve_options(args, checkpoint.name, spec)
     _check_draft_model(options.worker, checkpoint, spec)
     connectors = [_connect(options.worker) for _ in range(options.parallel.num_replicas)]
 
+    logger.info("Loading %s", checkpoint.name)
     replicas = _launch(options.worker, options.parallel, checkpoint, spec)
     with contextlib.ExitStack() as on_failure:
         for workers in replicas:
@@ -136,7 +138,8 @@ def _announce(config: EngineConfig, reports: Sequence[WorkerReport]) -> None:
     logger.info(
         "Loaded %s: %s, %s%d threads, a KV cache of %s tokens (%.2f GiB)",
         model.name,
-        config.numerics,
+        # Stored keys hold the encoding's name, which here would read as a quantization.
+        str(config.numerics).replace("int16", "16-bit"),
         f"{len(reports)} workers of " if len(reports) > 1 else "",
         reports[0].num_threads,
         f"{scheduler.num_blocks // max(1, tables) * BLOCK_SIZE:,}",

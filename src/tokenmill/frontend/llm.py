@@ -42,6 +42,15 @@ class LLM(LoadedModel):
 
     @keywords_of(EngineArgs)
     def __init__(self, args: EngineArgs) -> None:
+        self._start(args)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        llm = cls.__new__(cls)
+        llm._start(engine_args)
+        return llm
+
+    def _start(self, args: EngineArgs) -> None:
         self._router = Router(self._load(args))
         self._lock = threading.RLock()
         self._needs_reset = False
@@ -57,7 +66,7 @@ class LLM(LoadedModel):
         *,
         use_tqdm: bool = True,
         lora_request: LoRARequests = None,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]: ...
 
     @overload
@@ -68,7 +77,7 @@ class LLM(LoadedModel):
         *,
         use_tqdm: bool = True,
         lora_request: LoRARequests = None,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]: ...
 
     def generate(
@@ -78,13 +87,13 @@ class LLM(LoadedModel):
         *,
         use_tqdm: bool = True,
         lora_request: LoRARequests = None,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One finished output per prompt, in order.
 
-        `sampling_params` and `lora_request` are one for all or one per prompt; None takes the
-        model's defaults, and no adapter. If any prompt is refused, none is run. After an interrupt
-        the next call works as usual.
+        `sampling_params`, `lora_request` and `priority` are one for all or one per prompt; None
+        takes the model's defaults, and no adapter. If any prompt is refused, none is run. After an
+        interrupt the next call works as usual.
         """
         self._check_open()
         self.check_generates()
@@ -92,7 +101,7 @@ class LLM(LoadedModel):
         count = len(batch)
         all_params = per_prompt(sampling_params, count, "sampling_params", self._final_only)
         loras = per_prompt(lora_request, count, "lora_request", preparer.choose_adapter)
-        priorities = [0] * count if priority is None else priority
+        priorities = [priority or 0] * count if isinstance(priority, int | None) else priority
         check_one_per_prompt(priorities, count, "priority")
         generations = []
         for index, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
@@ -118,16 +127,23 @@ class LLM(LoadedModel):
         tools: Sequence[Mapping[str, object]] | None = None,
         documents: Sequence[Mapping[str, object]] | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
         tool_choice: Literal["none", "auto", "required"] | Mapping[str, object] | None = None,
         parallel_tool_calls: bool | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
+        chat_template_content_format: Literal["auto", "string"] = "auto",
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them; see `ChatPrompt` for the options.
 
         Each reply is also parsed into `content`, `reasoning` and `tool_calls`.
         """
+        if chat_template_content_format not in ("auto", "string"):
+            raise InvalidRequestError(
+                "chat_template_content_format must be 'auto' or 'string': a template always gets "
+                "a message's content as one string",
+                "chat_template_content_format",
+            )
         prompts = [
             ChatPrompt(
                 conversation,

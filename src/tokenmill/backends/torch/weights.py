@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.weights import Role, Weight, WeightTable
+from tokenmill.backends.weights import LoadProgress, Role, Weight, WeightTable
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
 from tokenmill.config.choices import Quantization
 from tokenmill.errors import CheckpointError
@@ -67,6 +67,7 @@ class Weights:
     ) -> None:
         self._reader = _Reader(dtype, device, quantization)
         self.table: WeightTable[Tensor] = WeightTable()
+        self._progress = LoadProgress()
         self.token_tables: dict[str, Matrix] = {}
         self.widest = 0
         """The longest side of any matrix but a token table: a bound on activations' width."""
@@ -123,7 +124,9 @@ class Weights:
                 old.copy_(new)
 
         encoding = " and ".join(dict.fromkeys(map(_encoding, matrices)))
-        self.table.add(Weight(tensors, role, encoding, _tensors(matrices), fill))
+        weight = Weight(tensors, role, encoding, _tensors(matrices), fill)
+        self.table.add(weight)
+        self._progress.advance(weight.num_parameters)
         return matrices
 
 

@@ -1,0 +1,1 @@
+"""Only aliases, at the paths that vLLM has."""

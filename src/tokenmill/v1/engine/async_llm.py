@@ -1,0 +1,5 @@
+"""vLLM's import path for `AsyncLLM`. Public."""
+
+from tokenmill.frontend.async_llm import AsyncLLM
+
+__all__ = ["AsyncLLM"]

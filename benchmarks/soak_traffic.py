@@ -145,7 +145,7 @@ def content_of(text: str) -> dict[str, str]:
 
 
 def _objects(text: str) -> list[dict[str, object]]:
-    if not text.startswith(("data: ", "event: ")):
+    if not text.startswith(("data: ", "event: ", ": ")):
         return [json.loads(text)]
     return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
 

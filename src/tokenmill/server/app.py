@@ -13,7 +13,7 @@ from tokenmill.server.apis.pooling import route as pooling
 from tokenmill.server.apis.responses import route as responses
 from tokenmill.server.apis.responses.store import ResponseStore
 from tokenmill.server.http.errors import install_error_handlers
-from tokenmill.server.http.middleware import ApiKeyCheck
+from tokenmill.server.http.middleware import ApiKeyCheck, QueuedBodies
 from tokenmill.server.options import ServerOptions
 from tokenmill.server.telemetry.metrics import Metrics
 from tokenmill.version import __version__
@@ -42,6 +42,7 @@ def build_app(served: ServedModel, options: ServerOptions) -> FastAPI:
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)
     install_error_handlers(app)
+    app.add_middleware(QueuedBodies, limit=options.max_queued_body_bytes)
     if options.api_key:
         app.add_middleware(ApiKeyCheck, keys=options.api_key)
     if options.allowed_origins:  # This goes around the key's check, since a preflight has no key.

@@ -6,6 +6,16 @@ from dataclasses import dataclass, field
 from tokenmill.errors import ConfigError
 from tokenmill.server.lora_modules import read_lora_modules
 
+_LEAST = {
+    "max_body_bytes": 1,
+    "max_queued_body_bytes": 1,
+    "max_connections": 1,
+    "read_timeout": 0.01,
+    "sse_keep_alive_interval": 0,
+    "shutdown_timeout": 0,
+    "max_log_len": 0,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
@@ -43,6 +53,19 @@ class ServerOptions:
     response_store_bytes: int = 2**28
     """Memory for stored responses of `/v1/responses`. Past it, the least recently used are
     forgotten. 0 stores none."""
+
+    max_queued_body_bytes: int = 2**30
+    """The most bytes in the bodies of all unfinished requests. Past it, a large one gets a 503."""
+
+    max_connections: int | None = None
+    """Further connections wait. By default 65,536, and never more than the limit of open files
+    leaves room for."""
+
+    read_timeout: float = 30
+    """Seconds that a client may stay silent, or fall behind 1 KiB/s, while it owes a request."""
+
+    sse_keep_alive_interval: float = 15
+    """A stream that is silent for this many seconds gets a comment line. 0 sends none."""
 
     shutdown_timeout: float = 25
     """Seconds that running requests get after SIGTERM or SIGINT. A second signal stops at once."""
@@ -90,7 +113,7 @@ class ServerOptions:
             raise ConfigError("tool_choice 'auto' cannot be turned off; send 'none' in requests")
         if not self.enable_request_id_headers:
             raise ConfigError("request id headers cannot be turned off")
-        for name, least in (("max_body_bytes", 1), ("shutdown_timeout", 0), ("max_log_len", 0)):
+        for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is not None and not value >= least:
                 raise ConfigError(f"{name} must be at least {least}, got {value}")

@@ -1,4 +1,4 @@
-"""What happens around every route: an id, a line in the log, and the check of the API key."""
+"""What happens around every route: an id, a line in the log, the API key and a bound on bodies."""
 
 import hashlib
 import logging
@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Iterator, Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenmill.errors import OverloadedError
 from tokenmill.server.http.context import RequestContext, current_request
 from tokenmill.server.http.errors import ApiError, error_response
 
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 _SANE_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 _OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
 _OPEN_PREFIX = "/playground/"
+_SMALL_BODY_BYTES = 2**16
 
 
 class RequestIds:
@@ -63,6 +65,39 @@ def _log_access(scope: Scope, status: int, seconds: float) -> None:
         status,
         seconds,
     )
+
+
+class QueuedBodies:
+    """Bounds the bytes in the bodies of unfinished requests, as they arrive.
+
+    A small body is never refused, so large ones cannot crowd it out; the queue bounds those.
+    """
+
+    def __init__(self, app: ASGIApp, limit: int) -> None:
+        self._app = app
+        self._limit = limit
+        self._held = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            added = len(message.get("body", b""))
+            size += added
+            self._held += added
+            if added and size > _SMALL_BODY_BYTES and self._held > max(self._limit, size):
+                raise OverloadedError(
+                    f"the queue is full: the bodies of unfinished requests have over {self._limit} "
+                    "bytes (--max-queued-body-bytes); try again later"
+                )
+            return message
+
+        try:
+            await self._app(scope, counted, send)
+        finally:
+            self._held -= size
 
 
 class ApiKeyCheck:

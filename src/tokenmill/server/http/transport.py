@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from typing import TypeVar, get_type_hints
@@ -25,6 +26,8 @@ _T = TypeVar("_T")
 
 DONE = b"data: [DONE]\n\n"
 """Ends a stream of completions or chat completions."""
+KEEP_ALIVE = b": keep-alive\n\n"
+"""A comment, which readers of server-sent events skip."""
 
 _CLIENT_LEFT = 499
 """The status that nginx logs for this. Nobody receives it."""
@@ -101,25 +104,46 @@ def named_event(data: Mapping[str, object]) -> bytes:
 
 
 class EventStream(Response):
-    """Sends encoded events as they come, and closes their generator however the reply ends."""
+    """Sends encoded events as they come, and closes their generator however the reply ends.
+
+    Comments fill any long silence, which proxies and clients would take for a dead server.
+    """
 
     media_type = "text/event-stream"
 
     def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
         self._events = events
+        self._sent_at = time.monotonic()
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        await _while_connected(self._pump(send), receive)
+        options: ServerOptions = scope["app"].state.options
+        comments = asyncio.create_task(self._keep_alive(send, options.sse_keep_alive_interval))
+        try:
+            await _while_connected(self._pump(send), receive)
+        finally:
+            comments.cancel()
         await send({"type": "http.response.body"})
 
     async def _pump(self, send: Send) -> None:
         async with aclosing(self._events) as events:
             async for data in events:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+                await self._send(send, data)
+
+    async def _keep_alive(self, send: Send, interval: float) -> None:
+        while interval:
+            if (left := self._sent_at + interval - time.monotonic()) > 0:
+                await asyncio.sleep(left)
+            else:
+                await self._send(send, KEEP_ALIVE)
+                await asyncio.sleep(interval)
+
+    async def _send(self, send: Send, data: bytes) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        self._sent_at = time.monotonic()
 
 
 async def _while_connected(work: Coroutine[object, object, _T], receive: Receive) -> _T | None:

@@ -4,10 +4,13 @@ import contextlib
 import ipaddress
 import resource
 import socket
+from pathlib import Path
 
 from tokenmill.errors import ConfigError
 
 _DESCRIPTORS = 2**16
+_SPARE_DESCRIPTORS = 64
+"""For what the server opens later: modules, adapters, cache entries and links to workers."""
 
 
 def claim_port(host: str, port: int) -> socket.socket:
@@ -33,13 +36,23 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def allow_many_connections() -> None:
+def allow_many_connections(asked: int | None = None) -> None:
     """Each takes a descriptor, and the usual soft limit of 1,024 is below a full queue."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    wanted = _DESCRIPTORS + (asked or 0)
+    wanted = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def connection_limit(asked: int | None) -> int:
+    """As many as were asked for, or else as the limit of open files leaves room for."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return asked or _DESCRIPTORS
+    room = max(soft - len(list(Path("/dev/fd").iterdir())) - _SPARE_DESCRIPTORS, 1)
+    return min(asked or _DESCRIPTORS, room)
 
 
 def open_port(listener: socket.socket, scheme: str = "http") -> str:

@@ -19,8 +19,14 @@ from tokenmill.server.app import build_app
 from tokenmill.server.http.connection import HttpConnection
 from tokenmill.server.http.middleware import RequestIds
 from tokenmill.server.options import ServerOptions
+from tokenmill.server.process.acceptor import Acceptor
 from tokenmill.server.process.garbage import rare_full_collections, return_free_pages
-from tokenmill.server.process.listener import allow_many_connections, is_loopback, open_port
+from tokenmill.server.process.listener import (
+    allow_many_connections,
+    connection_limit,
+    is_loopback,
+    open_port,
+)
 from tokenmill.server.process.signals import StopSignals
 from tokenmill.server.process.tls import tls_context
 from tokenmill.server.telemetry.status import StatusLine
@@ -54,10 +60,10 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         config.load()
-        config.ssl = tls
         super().__init__(config)
         self.served = served
         self._options = options
+        self._tls = tls
         self._status = StatusLine(llm.stats)
         llm.observe(self._status.observe)
 
@@ -69,6 +75,23 @@ class HttpServer(uvicorn.Server):
         """`StopSignals` handles signals, from before the model loads until it is freed."""
         yield
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])  # uvicorn would accept without limit.
+        limit = connection_limit(self._options.max_connections)
+        self._acceptors = [Acceptor(each, limit, self._serve_connection) for each in sockets or ()]
+
+    async def _serve_connection(self, peer: socket.socket) -> None:
+        timeout = self._options.read_timeout
+        connection = HttpConnection(self.config, self.server_state, timeout)
+        with suppress(OSError):  # A handshake that fails is the client's affair.
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: connection,
+                peer,
+                ssl=self._tls,
+                ssl_handshake_timeout=timeout if self._tls else None,
+            )
+            await connection.closed.wait()
+
     async def on_tick(self, counter: int) -> bool:
         is_due = (counter + 1) % _TICKS_PER_STATUS == 0 and not self._options.disable_log_stats
         if is_due and (line := self._status.take()):
@@ -79,7 +102,9 @@ class HttpServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Close the port, let requests finish, fail those that do not, and hang up on the rest."""
-        llm, closing = self.served.llm, asyncio.create_task(super().shutdown(sockets))
+        for acceptor in self._acceptors:
+            acceptor.close()
+        llm, closing = self.served.llm, asyncio.create_task(super().shutdown())
         if not llm.errored:
             timeout = self._options.shutdown_timeout
             logger.info("Stopping; %d sequences have %g s to finish", llm.num_unfinished, timeout)
@@ -112,7 +137,7 @@ def run_server(
             "Anyone who can reach %s may use this server; set --api-key or TOKENMILL_API_KEY",
             options.host,
         )
-    allow_many_connections()
+    allow_many_connections(options.max_connections)
     with ExitStack() as stack:
         trace = _start_tracing(stack, options, args.model)
         llm = stack.enter_context(AsyncLLM.from_engine_args(args))

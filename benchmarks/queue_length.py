@@ -7,32 +7,18 @@ with the queue would be.
 import asyncio
 import json
 import random
-import shutil
 import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from cyclopts import App
-from huggingface_hub import hf_hub_download
 
-from benchmarks.serving import Server, serving
+from benchmarks.serving import Server, serving, toy_model
 from tokenmill.errors import TokenmillError
 from tokenmill.server.process.listener import allow_many_connections
 
 PROMPT_TOKENS, REPLY_TOKENS = 32, 8
-TOY = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "max_position_embeddings": 2048,
-}
 NOISE = 1.25
 """How much dearer a sequence may be in the long queue, before that is a failure."""
 
@@ -55,10 +41,7 @@ def compare(*, usual: int = 400, prompts_per_request: int = 1) -> None:
     allow_many_connections()
     costs = []
     print("sequences  longest queue  seconds  CPU seconds  added MiB")
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(TOY))
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), folder)
+    with toy_model() as folder:
         for requests in (usual, 10 * usual):
             sequences = requests * prompts_per_request
             with serving(

@@ -1,8 +1,10 @@
 """A server of the benchmark's own, on loopback."""
 
 import contextlib
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,12 +15,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill.errors import TokenmillError
 
 _SECONDS_TO_START = 600
 _SECONDS_TO_STOP = 60
+_TOY = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 2048,
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,16 @@ class Server:
             self.process.wait(_SECONDS_TO_STOP)
         self.process.kill()
         return self.process.wait()
+
+
+@contextlib.contextmanager
+def toy_model(**changes: object) -> Iterator[str]:
+    """The folder of a two-layer Llama, for `--load-format=dummy`. `changes` edit its config."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_TOY | changes))
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), folder)
+        yield folder
 
 
 @contextlib.contextmanager

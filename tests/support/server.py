@@ -86,21 +86,23 @@ class RunningServer:
         encode = self.llm.tokenizer.encode
         token_ids = [id_ for piece in pieces for id_ in encode(piece, add_special_tokens=False)]
         token_ids.append(self.llm.tokenizer.eos_token_id)
-        original = self.llm.prepare
+        original = self.llm.prepare_all
 
-        async def prepare(*args, **kwargs):
-            request = await original(*args, **kwargs)
+        def script(request):
             choices = [
                 choice._replace(constraint=_Script(token_ids, self.llm.model_config.vocab_size))
                 for choice in request.choices
             ]
             return dataclasses.replace(request, choices=choices)
 
-        self.llm.prepare = prepare
+        async def prepare_all(*args, **kwargs):
+            return [script(request) for request in await original(*args, **kwargs)]
+
+        self.llm.prepare_all = prepare_all
         try:
             yield
         finally:
-            del self.llm.prepare
+            del self.llm.prepare_all
 
 
 def scripted(tokenizer, text):

@@ -34,6 +34,9 @@ _RANGES = {
     "max_logprobs": (0, 2**30),
     "max_bad_words_chars": (1, 2**30),
     "max_num_queued_reqs": (1, 2**30),
+    "max_request_tokens": (1, 2**60),
+    "max_request_logprobs": (1, 2**60),
+    "max_tokenizer_window": (2**16, 2**60),
     "max_loras": (1, 1024),
     "max_lora_rank": (1, 1024),
     "tensor_parallel_size": (1, 1024),
@@ -117,6 +120,17 @@ class EngineArgs:
 
     max_num_queued_reqs: int = 4096
     """The most unfinished requests that a server or an `AsyncLLM` holds; more are refused."""
+
+    max_request_tokens: int = 2**24
+    """The most tokens of prompts and replies in one request of several sequences, to a server or
+    an `AsyncLLM`. Each of the `n` choices counts with its prompt and its `max_tokens`."""
+
+    max_request_logprobs: int = 2**21
+    """The same for logprobs: each scored token counts, and each of its alternatives."""
+
+    max_tokenizer_window: int = 2**20
+    """The most characters that are tokenized at once. Long text is cut between words or tokens, so
+    this refuses only a stretch without such a place."""
 
     enable_prefix_caching: bool = True
     """Reuse the KV cache of prompt prefixes that were computed before."""

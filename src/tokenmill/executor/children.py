@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
+from tokenmill.errors import EngineStoppedError
+
 _POLL_SECONDS = 0.5
 
 
@@ -45,6 +47,16 @@ def watch_parent(parent: int, orphaned: Callable[[], object]) -> None:
         orphaned()
 
     threading.Thread(target=watch, name="tokenmill-parent", daemon=True).start()
+
+
+def check_not_forked(owner: int, what: str) -> None:
+    """A child of `fork` has none of its parent's threads, and would wait for them forever."""
+    if os.getpid() != owner:
+        raise EngineStoppedError(
+            f"{what} cannot be used after fork: it was made in process {owner}, and its threads "
+            f"do not exist in process {os.getpid()}; make it after the fork, or start processes "
+            "with 'spawn'"
+        )
 
 
 def describe_exit(child: subprocess.Popen[bytes]) -> str:

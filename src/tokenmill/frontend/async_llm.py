@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import dataclasses
+import functools
 import os
 import threading
 import time
@@ -16,22 +17,23 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Self
 
 from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.generate.generation import Generation
-from tokenmill.frontend.generate.preparation import PreparedRequest
+from tokenmill.frontend.generate.preparation import BASE_MODEL, PreparedRequest
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.runtime.aborts import AbortIndex
 from tokenmill.frontend.runtime.admission import Capacity, Places, Ticket
 from tokenmill.frontend.runtime.background import BackgroundEngine
+from tokenmill.frontend.runtime.group import SequenceGroup
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Activity, Arrival
+from tokenmill.frontend.runtime.threads import Lane, PreparationThreads, lane_for
 from tokenmill.frontend.types.arguments import as_batch
 from tokenmill.frontend.types.outputs import (
     EmbeddingRequestOutput,
@@ -50,11 +52,7 @@ _DEFAULT_STEP_TIMEOUT = "300"
 _IDLE_POLL_SECONDS = 0.02
 _MANY_SCORES = 128
 """Building the logprobs of more tokens than this would block the event loop."""
-
-_LONG_TEXT = 2**20
-_long_texts = ThreadPoolExecutor(1, "tokenmill-tokenize")
-"""`tokenize` accepts text of any length, so long texts go through one thread. Several at once would
-take gigabytes, and occupy all of the threads that prepare requests."""
+_MANY_EMBEDDINGS = 64
 
 AsyncEngineArgs = EngineArgs
 """vLLM's name for the same options."""
@@ -80,6 +78,7 @@ class AsyncLLM(LoadedModel):
         step_timeout = _step_timeout()
         self._engine = BackgroundEngine(self._load(args), step_timeout)
         self._capacity = Capacity(args.max_num_queued_reqs)
+        self._threads = PreparationThreads(self._engine.check)
         self._aborts = AbortIndex()
         weakref.finalize(self, self._engine.stop)
 
@@ -105,11 +104,14 @@ class AsyncLLM(LoadedModel):
     def reserve(self, count: int) -> Places:
         """Room for all `count` sequences of a request that needs several calls of `prepare`.
 
-        Use it in a `with` block, and pass it to each call. Raises `OverloadedError` if the queue
-        is too full now, and `InvalidRequestError` if it could never hold so many.
+        Use it in a `with` block, and pass it to each call. They then count as one request, in the
+        queue and in the batch. Raises `OverloadedError` if the queue is too full now, and
+        `InvalidRequestError` if it could never hold so many.
         """
         self._engine.check()
-        return Places(self._capacity, count)
+        limits = self.args.max_request_tokens, self.args.max_request_logprobs
+        group = SequenceGroup(self._preparer.sequence_id(), count, *limits)
+        return Places(self._capacity, group, count)
 
     async def prepare(
         self,
@@ -130,15 +132,49 @@ class AsyncLLM(LoadedModel):
         or is dropped. `add_special_tokens` is by default true for text and false for a chat.
         `shown_token_ids` are special tokens that stay in the text despite `skip_special_tokens`.
         """
+        (request,) = await self.prepare_all(
+            [prompt],
+            sampling_params,
+            request_id,
+            lora_request=lora_request,
+            priority=priority,
+            add_special_tokens=add_special_tokens,
+            shown_token_ids=shown_token_ids,
+            places=places,
+        )
+        return request
+
+    async def prepare_all(
+        self,
+        prompts: Sequence[PromptType],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        add_special_tokens: bool | None = None,
+        shown_token_ids: Collection[int] = (),
+        places: Places | None = None,
+    ) -> list[PreparedRequest]:
+        """`prepare` for each prompt of one request, which is accepted whole or not at all."""
         self._engine.check()
         self.check_generates()
-        arrived_at = time.monotonic()
-        params = self._snapshot(sampling_params)
-        with nullcontext(places) if places else self.reserve(params.n) as reserved:
-            held = reserved.share(params.n)
-            preparer, seed = self._preparer, self._preparer.seed_for(params)
-            request = await asyncio.to_thread(
-                lambda: preparer.prepare(
+        arrived_at, context = time.monotonic(), contextvars.copy_context()
+        preparer, params = self._preparer, self._snapshot(sampling_params)
+        count, requests = len(prompts) * params.n, list[PreparedRequest]()
+        with (
+            nullcontext(places) if places else self.reserve(count) as reserved,
+            self._threads.waiting(count),
+        ):
+            shares = [reserved.share(params.n) for _ in prompts]
+            seeds = [preparer.seed_for(params) for _ in prompts]
+            lora = BASE_MODEL
+            if lora_request is not None:  # A download must not hold up a lane.
+                lora = await asyncio.to_thread(preparer.choose_adapter, lora_request)
+            # Each prompt queues anew for a thread, so other requests get theirs in between.
+            for prompt, seed, share in zip(prompts, seeds, shares, strict=True):
+                prepare = functools.partial(
+                    preparer.prepare,
                     prompt,
                     params,
                     seed,
@@ -146,11 +182,13 @@ class AsyncLLM(LoadedModel):
                     priority=priority,
                     add_special_tokens=add_special_tokens,
                     shown_token_ids=shown_token_ids,
-                    lora=preparer.choose_adapter(lora_request),
+                    lora=lora,
+                    group=reserved.group,
                 )
-            )
-        arrival = Arrival(request.request_id, params, contextvars.copy_context(), arrived_at)
-        return dataclasses.replace(request, ticket=Ticket(held, arrival))
+                request = await self._threads.run(lane_for(prompt, params), prepare)
+                arrival = Arrival(request.request_id, params, context, arrived_at)
+                requests.append(dataclasses.replace(request, ticket=Ticket(share, arrival)))
+        return requests
 
     def stream(self, request: PreparedRequest) -> AsyncGenerator[RequestOutput, None]:
         """Run a prepared request, once, starting at the first iteration.
@@ -207,8 +245,10 @@ class AsyncLLM(LoadedModel):
             priority,
             request_id,
         )
-        job = await self._pool(len(batch), request_id, lambda: preparer.embed(batch, options))
-        return job.embeddings()
+        prepare = functools.partial(preparer.embed, batch)
+        job = await self._pool(len(batch), lane_for(batch), options, prepare)
+        is_large = len(batch) > _MANY_EMBEDDINGS
+        return await asyncio.to_thread(job.embeddings) if is_large else job.embeddings()
 
     async def score(
         self,
@@ -233,8 +273,8 @@ class AsyncLLM(LoadedModel):
             priority,
             request_id,
         )
-        count = preparer.count(*sides)
-        job = await self._pool(count, request_id, lambda: preparer.score(*sides, options))
+        prepare = functools.partial(preparer.score, *sides)
+        job = await self._pool(preparer.count(*sides), lane_for(sides), options, prepare)
         return job.scores()
 
     async def encode(
@@ -257,12 +297,20 @@ class AsyncLLM(LoadedModel):
         yield output
 
     async def _pool(
-        self, count: int, request_id: str | None, prepare: Callable[[], PoolingJob]
+        self,
+        count: int,
+        lane: Lane,
+        options: PoolingOptions,
+        prepare: Callable[[PoolingOptions], PoolingJob],
     ) -> PoolingJob:
         arrived_at, aborted = time.monotonic(), threading.Event()
-        with self.reserve(count):
-            with self._aborts.watching(request_id, aborted.set):
-                job = await asyncio.to_thread(prepare)
+        with self.reserve(count) as places:
+            options = dataclasses.replace(options, group=places.group)
+            with (
+                self._aborts.watching(options.request_id, aborted.set),
+                self._threads.waiting(count),
+            ):
+                job = await self._threads.run(lane, lambda: prepare(options))
             name = job.parts[0].request_id if job.parts else ""
             arrival = Arrival(name, None, contextvars.copy_context(), arrived_at)
             with self._running(job, arrival, aborted=aborted.is_set()):
@@ -280,12 +328,15 @@ class AsyncLLM(LoadedModel):
     ) -> list[int]:
         """The ids that `prepare` would make of `prompt`, however many, off the event loop."""
         special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
-        if not isinstance(prompt, str):
-            turn = await asyncio.to_thread(self._preparer.turns.plan, prompt, None)
-            prompt = await asyncio.to_thread(self.tokenizer.render_chat, turn.prompt)
-        threads = _long_texts if len(prompt) > _LONG_TEXT else None
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(threads, self.tokenizer.encode, prompt, special)
+
+        def encode() -> list[int]:
+            if isinstance(prompt, str):
+                return self.tokenizer.encode(prompt, special)
+            turn = self._preparer.turns.plan(prompt, None)
+            return self.tokenizer.encode(self.tokenizer.render_chat(turn.prompt), special)
+
+        with self._threads.waiting(1):
+            return await self._threads.run(lane_for(prompt), encode)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the running requests with these ids; their last outputs say `abort`."""
@@ -317,8 +368,12 @@ class AsyncLLM(LoadedModel):
             await asyncio.sleep(_IDLE_POLL_SECONDS)
 
     def stats(self) -> EngineStats:
-        """The queue and the cache as of the latest step. Never blocks."""
-        return self._engine.stats
+        """The queue and the cache as of the latest step. Never blocks.
+
+        Sequences that are being prepared count as waiting.
+        """
+        stats = self._engine.stats
+        return dataclasses.replace(stats, num_waiting=stats.num_waiting + self._threads.num_waiting)
 
     @property
     def is_running(self) -> bool:

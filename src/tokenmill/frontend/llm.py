@@ -1,5 +1,6 @@
 """`LLM`: a batch of prompts in, their replies, embeddings or scores out."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,6 +8,7 @@ from typing import Literal, Self, TypeAlias, overload
 
 from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
+from tokenmill.executor.children import check_not_forked
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
@@ -54,6 +56,7 @@ class LLM(LoadedModel):
         self._router = Router(self._load(args))
         self._lock = threading.RLock()
         self._needs_reset = False
+        self._owner = os.getpid()
         self._close_engine = weakref.finalize(self, self._router.engine.close)
         self._close_engine.atexit = False  # A daemon thread may still be in a step then.
 
@@ -235,6 +238,10 @@ class LLM(LoadedModel):
     def _check_open(self) -> None:
         if not self._close_engine.alive:
             raise EngineStoppedError("this LLM was closed")
+        args = self.args
+        workers = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
+        if workers > 1 or args.distributed_executor_backend or args.kv_transfer_config:
+            check_not_forked(self._owner, "an LLM with worker processes or a KV connector")
 
     def _final_only(self, given: object) -> SamplingParams:
         params = self._snapshot(given)

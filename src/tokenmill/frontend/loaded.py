@@ -29,7 +29,7 @@ class LoadedModel:
         text = with_chat_template(checkpoint.text, args.chat_template)
         self.checkpoint = checkpoint = dataclasses.replace(checkpoint, text=text)
         """Its chat template is the one in use, the operator's if one was given."""
-        self.tokenizer = Tokenizer(text)
+        self.tokenizer = Tokenizer(text, args.max_tokenizer_window)
         engine = start_engine(args, checkpoint)
 
         self.args = args

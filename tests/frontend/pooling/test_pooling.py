@@ -169,8 +169,8 @@ def test_async_calls_equal_offline_ones_and_share_the_queue(embedder):
             llm.observe(lambda activity: ended.extend(activity.ended))
             first = asyncio.create_task(llm.embed(TEXTS, request_id="first"))
             await asyncio.sleep(0)
-            with pytest.raises(OverloadedError):
-                await llm.embed(TEXTS[:2])
+            with llm.reserve(1), pytest.raises(OverloadedError):
+                await llm.embed(TEXTS)
             assert np.array_equal(vectors(await first), vectors(embedder.embed(TEXTS)))
             assert [(r.request_id, r.finish_reason) for r in ended] == [("first", "stop")] * 6
             assert scores(await llm.score(QUERY, TEXTS)) == scores(embedder.score(QUERY, TEXTS))

@@ -18,12 +18,12 @@ from tokenmill.server.http.body import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES
 
 HELLO = [{"role": "user", "content": "Hello"}]
 JSON = {"content-type": "application/json"}
-PLACES, BODY_BYTES = 4, 2**16
+PLACES, BODY_BYTES = 4, 2**17
 
 
 @pytest.fixture(scope="module")
 def small(tiny_model):
-    options = {"max_body_bytes": BODY_BYTES}
+    options = {"max_body_bytes": BODY_BYTES, "max_queued_body_bytes": BODY_BYTES // 2}
     with running_server(tiny_model, options, max_num_queued_reqs=PLACES) as server:
         yield server
 
@@ -31,11 +31,16 @@ def small(tiny_model):
 @pytest.fixture
 def full(small):
     with HeldEngine():
-        connection = small.send("/v1/completions", prompt="a", n=PLACES, max_tokens=1)
+        connections = [small.send("/v1/completions", prompt="a") for _ in range(PLACES)]
         wait_until(lambda: small.llm.num_unfinished == PLACES)
         yield small
-    with contextlib.closing(connection):
-        assert connection.getresponse().status == 200
+    assert statuses_of(connections) == [200] * PLACES
+
+
+def statuses_of(connections):
+    with contextlib.ExitStack() as stack:
+        replies = [stack.enter_context(contextlib.closing(c)).getresponse() for c in connections]
+        return [reply.read() and reply.status for reply in replies]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -72,6 +77,32 @@ def test_a_burst_fills_the_queue_exactly(small):
         assert [each.result() for each in statuses] == [200] * PLACES
 
 
+def test_a_request_that_fills_the_queue_alone_keeps_nobody_out(small):
+    bodies = [{"prompt": ["a", "b"], "n": PLACES // 2}, {"prompt": "a", "n": 2}, {"prompt": "a"}]
+    with HeldEngine():
+        connections = []
+        for body, held in zip(bodies, (PLACES, PLACES + 2, PLACES + 3), strict=True):
+            connections.append(small.send("/v1/completions", **body, max_tokens=1))
+            wait_until(lambda held=held: small.llm.num_unfinished == held)
+    assert statuses_of(connections) == [200] * 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("flag", "fields"),
+    [
+        ("logprobs", {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 160}),
+        ("logprobs", {"prompt": ["a"] * 100, "max_tokens": 1000, "logprobs": 20}),
+        ("logprobs", {"prompt": [5] * 1000, "prompt_logprobs": 20, "n": 160}),
+    ],
+)
+def test_a_product_past_its_limit_is_refused_before_any_work(server, flag, fields, stream):
+    before = server.llm.stats().prefix_cache_queries
+    error = server.refusal("/v1/completions", **fields, stream=stream)
+    assert f"max_request_{flag} allows" in error["message"]
+    assert (server.llm.stats().prefix_cache_queries, server.llm.num_unfinished) == (before, 0)
+
+
 def test_refused_requests_keep_no_place(small):
     assert "split it" in small.refusal("/v1/completions", prompt="a", n=PLACES + 1)["message"]
     small.refusal("/v1/completions", prompt=["a", " a" * 3000], n=2)
@@ -86,6 +117,17 @@ def test_the_limit_on_a_body(small, chunked, extra, status):
     response = small.http.post("/tokenize", content=pieces if chunked else data, headers=JSON)
     assert response.status_code == status
     assert ("--max-body-bytes" in response.text) == (status == 413)
+
+
+def test_large_bodies_share_a_bound_and_small_ones_pass(small):
+    large = {"prompt": "a", "user": "a" * (BODY_BYTES - 100)}
+    with HeldEngine():
+        connections = [small.send("/v1/completions", **large)]
+        wait_until(lambda: small.llm.num_unfinished)
+        assert "--max-queued-body-bytes" in small.refusal("/tokenize", 503, **large)["message"]
+        assert small.post("/tokenize", prompt="a")["count"] == 1
+    assert statuses_of(connections) == [200]
+    assert small.post("/tokenize", **large)["count"] == 1
 
 
 def test_a_declared_length_is_refused_before_the_body_is_sent(small):

@@ -64,10 +64,12 @@ def test_a_large_body_or_reply_pauses_no_stream(server, monkeypatch, owner, name
 
 
 def test_long_texts_are_counted_one_at_a_time(server, monkeypatch):
-    monkeypatch.setattr("tokenmill.frontend.async_llm._LONG_TEXT", 10)
+    monkeypatch.setattr("tokenmill.frontend.runtime.threads._LONG_CHARS", 10)
     with held(monkeypatch, Tokenizer, "encode", lambda _, text, *rest: len(text) > 10) as calls:
         connections = [server.send("/tokenize", prompt="a long text") for _ in range(40)]
         wait_until(lambda: calls and server.llm.num_unfinished == 40)
+        monkeypatch.setattr("tokenmill.frontend.runtime.threads._LONG_CHARS", 2**20)
+        assert server.metrics()["num_requests_waiting"] == 40
         assert server.post("/v1/completions", prompt="a", max_tokens=1)["choices"]
         assert len(calls) == 1
     for connection in connections:

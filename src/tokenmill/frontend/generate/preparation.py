@@ -15,12 +15,14 @@ from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat.reader import ReplyReader
 from tokenmill.frontend.chat.turn import ChatTurn, TurnPlanner
 from tokenmill.frontend.generate.completeness import CompletenessCheck
 from tokenmill.frontend.generate.constraints import ConstraintBuilder
 from tokenmill.frontend.generate.reply_text import ReplyText
 from tokenmill.frontend.runtime.admission import Ticket
+from tokenmill.frontend.runtime.group import SequenceGroup
 from tokenmill.frontend.text.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.arguments import renamed_fields
@@ -45,7 +47,7 @@ class ChosenAdapter(NamedTuple):
     adapter: Adapter | None
 
 
-_BASE_MODEL = ChosenAdapter(None, None)
+BASE_MODEL = ChosenAdapter(None, None)
 
 
 class PreparedChoice(NamedTuple):
@@ -132,7 +134,8 @@ class RequestPreparer:
         priority: int = 0,
         add_special_tokens: bool | None = None,
         shown_token_ids: Collection[int] = (),
-        lora: ChosenAdapter = _BASE_MODEL,
+        lora: ChosenAdapter = BASE_MODEL,
+        group: SequenceGroup | None = None,
     ) -> PreparedRequest:
         """`params` must be a private copy. Raises `InvalidRequestError`, and queues nothing."""
         turn, grammar_field = None, "structured_outputs" if params.structured_outputs else "tools"
@@ -160,6 +163,8 @@ class RequestPreparer:
             cache_salt=encoded.cache_salt,
             adapter=lora.adapter,
         )
+        if group is not None:
+            first = group.add(first, params.n, open_ended=params.max_tokens is None)
         sequences = [first, *(self._child_request(first, index) for index in range(1, params.n))]
         with renamed_fields(structured_outputs=grammar_field):
             start = self._constraint(first, params, turn)
@@ -215,6 +220,7 @@ class RequestPreparer:
         constraint: TokenConstraint | None,
         new_check: Callable[[], CompletenessCheck] | None,
     ) -> PreparedChoice:
+        check_cancelled()
         structure, prompt = params.structured_outputs, sequence.prompt
         if not params.detokenize:
             return PreparedChoice(sequence, constraint, None)

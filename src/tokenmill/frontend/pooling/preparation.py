@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from tokenmill.config.sections import EngineConfig, PoolingConfig
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.generate.preparation import RequestPreparer
 from tokenmill.frontend.pooling.encoding import ModelInput, PoolingEncoder, TokenizedText
 from tokenmill.frontend.pooling.job import PooledText, PoolingJob
+from tokenmill.frontend.runtime.group import SequenceGroup
 from tokenmill.frontend.text.encoding import PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.arguments import as_batch, indexed_errors, per_prompt
@@ -30,6 +32,8 @@ class PoolingOptions:
     lora_request: object
     priority: int = 0
     request_id: str | None = None
+    group: SequenceGroup | None = None
+    """From `AsyncLLM`, where the call is one request among others."""
 
 
 class _Input(NamedTuple):
@@ -162,6 +166,7 @@ class PoolingPreparer:
     def _part(
         self, joined: ModelInput, salt: str, settings: _Settings, options: PoolingOptions
     ) -> PooledText:
+        check_cancelled()
         if not joined.ids:
             raise InvalidRequestError("the input is empty", "prompt")
         params, pooling = settings.params, self._pooling
@@ -175,6 +180,8 @@ class PoolingPreparer:
             adapter=settings.adapter,
             second_text=joined.second_text if pooling.has_token_types else None,
         )
+        if options.group is not None:
+            sequence = options.group.add(sequence)
         usual = pooling.normalize if self._model.task == "embed" else pooling.sigmoid
         asked = params.use_activation if params.normalize is None else params.normalize
         return PooledText(

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ from typing import TypeVar
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.loop import EngineLoop
 from tokenmill.errors import EngineStoppedError
+from tokenmill.executor.children import check_not_forked
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Arrival
 from tokenmill.frontend.runtime.router import Router
@@ -44,6 +46,7 @@ class BackgroundEngine:
         """As of the latest step."""
         self.failure: BaseException | None = None
         self._stopped = False
+        self._owner = os.getpid()
         # The lock guards every job and reader, and is never held over a step. It is
         # reentrant because the garbage collector may close an abandoned stream at any point.
         self._lock = threading.RLock()
@@ -52,7 +55,7 @@ class BackgroundEngine:
 
     @property
     def stopped(self) -> bool:
-        return self._stopped
+        return self._stopped or os.getpid() != self._owner
 
     @property
     def stuck(self) -> bool:
@@ -60,6 +63,7 @@ class BackgroundEngine:
         return since is not None and time.monotonic() - since > self.step_timeout
 
     def check(self) -> None:
+        check_not_forked(self._owner, "an AsyncLLM")
         if self.failure is not None:
             raise EngineStoppedError(f"the engine failed: {self.failure!r}") from self.failure
         if self._stopped:
@@ -107,6 +111,8 @@ class BackgroundEngine:
 
     def stop(self) -> None:
         """Return once the engine's memory is free, or its step counts as stuck."""
+        if os.getpid() != self._owner:  # The lock may have been held at the fork.
+            return
         self._stopped = True
         self._loop.stop()
         if threading.current_thread() is self._loop.thread:
@@ -138,9 +144,9 @@ class BackgroundEngine:
                 self._router.add(job)
             if aborted:
                 self._router.abort(job)
-            self._publish()
-        if job.finished:
-            self._wake([job])
+            if job.finished:  # Else the loop publishes, right after this call.
+                self._publish()
+                self._wake([job])
 
     def _publish(self) -> None:
         """Call it under the lock, so that no reader sees an end that the figures lack."""

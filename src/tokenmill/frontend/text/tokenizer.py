@@ -6,10 +6,12 @@ from typing import Generic, Literal, TypeVar, overload
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.text.detokenizer import Detokenizer, TokenBytes
+from tokenmill.frontend.text.windows import encode_in_windows
 from tokenmill.frontend.types.prompts import ChatMessage, ChatPrompt, check_unicode
 
 # The batch call releases the GIL but goes through a thread pool, which only long text repays.
 _LONG_TEXT = 1024
+_MAX_CHARS_PER_CALL = 2**18
 
 _Ids = TypeVar("_Ids")
 
@@ -25,11 +27,12 @@ class Encoded(dict[str, _Ids], Generic[_Ids]):
 class Tokenizer:
     """What `get_tokenizer` returns. Public, and safe to use from several threads."""
 
-    def __init__(self, assets: TextAssets) -> None:
+    def __init__(self, assets: TextAssets, max_window: int = 2**20) -> None:
         self.backend_tokenizer = assets.tokenizer
         self.special_tokens_map = assets.special_tokens
         self.bytes_by_id = TokenBytes(assets.tokenizer)
         self._templates = assets.chat_templates
+        self._max_window = max_window
 
     def __len__(self) -> int:
         return self.backend_tokenizer.get_vocab_size()
@@ -104,6 +107,8 @@ class Tokenizer:
         backend = self.backend_tokenizer
         if len(text) < _LONG_TEXT:
             return backend.encode(text, add_special_tokens=add_special_tokens).ids
+        if len(text) > _MAX_CHARS_PER_CALL:
+            return encode_in_windows(backend, text, add_special_tokens, self._max_window)
         return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
 import asyncio
+import functools
 
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -55,7 +56,8 @@ async def tokenize(body: TokenizeRequest, served: Served) -> Response:
         special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
         with llm.reserve(1):
             tokens = await llm.tokenize(body.prompt, add_special_tokens=special)
-    strings, to_string = None, llm.tokenizer.backend_tokenizer.id_to_token
+    # Cached, so that a token's occurrences share one string.
+    strings, to_string = None, functools.cache(llm.tokenizer.backend_tokenizer.id_to_token)
     if body.return_token_strs:
         strings = await offload_if_many_tokens(
             len(tokens), lambda: [to_string(id_) for id_ in tokens]

@@ -37,6 +37,8 @@ from tokenmill.server.http.transport import (
 MAX_CHOICES = 4096
 """Prompts times `n`."""
 _DEFAULT_MAX_TOKENS = 16
+_STARTS_PER_TURN = 16
+"""Starting thousands of prompts in one turn of the event loop would hold up other requests."""
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -79,21 +81,14 @@ class CompletionJob:
                 f"{count} prompts times n={params.n} is more than {MAX_CHOICES} choices", "prompt"
             )
         prompts = as_prompts(given, body.cache_salt)
-        with (
-            renamed_fields(structured_outputs=body.structured_field()),
-            served.llm.reserve(len(prompts) * params.n) as places,
-        ):
-            requests = [
-                await served.llm.prepare(
-                    prompt,
-                    params,
-                    lora_request=adapter,
-                    priority=body.priority,
-                    add_special_tokens=body.add_special_tokens,
-                    places=places,
-                )
-                for prompt in prompts
-            ]
+        with renamed_fields(structured_outputs=body.structured_field()):
+            requests = await served.llm.prepare_all(
+                prompts,
+                params,
+                lora_request=adapter,
+                priority=body.priority,
+                add_special_tokens=body.add_special_tokens,
+            )
         return cls(served, body, requests)
 
     async def response(self) -> Completion:
@@ -162,8 +157,12 @@ async def _interleaved(
         except Exception as error:
             await queue.put(error)
 
-    tasks = [asyncio.create_task(forward(number)) for number in range(len(requests))]
+    tasks = []
     try:
+        for number in range(len(requests)):
+            tasks.append(asyncio.create_task(forward(number)))
+            if len(tasks) % _STARTS_PER_TURN == 0:
+                await asyncio.sleep(0)
         unfinished = len(requests)
         while unfinished:
             item = await queue.get()

@@ -1,0 +1,112 @@
+"""The threads that prepare requests: they render templates, tokenize and compile grammars."""
+
+import asyncio
+import contextvars
+import dataclasses
+import enum
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from tokenmill.frontend.cancellation import cancellation_check
+from tokenmill.frontend.types.prompts import ChatPrompt
+from tokenmill.frontend.types.sampling_params import SamplingParams
+
+_T = TypeVar("_T")
+
+_SHORT_CHARS = 2**14
+_LONG_CHARS = 2**20
+_CHARS_PER_ITEM = 16
+"""What an item of a list or a mapping counts for, beside its own text."""
+
+
+class Lane(enum.Enum):
+    """Work waits only for other work in its own lane."""
+
+    SHORT = enum.auto()
+    MEDIUM = enum.auto()
+    LONG = enum.auto()
+
+
+_THREADS = {Lane.SHORT: 4, Lane.MEDIUM: 4, Lane.LONG: 1}
+"""These bound the memory of all preparation, since work that waits takes none."""
+
+
+def lane_for(prompt: object, params: SamplingParams | None = None) -> Lane:
+    """By the size of the input. A grammar is never short, since even a small one can be slow."""
+    size = _size(prompt)
+    has_grammar = isinstance(prompt, ChatPrompt) and bool(prompt.tools)
+    if params is not None:
+        has_grammar = has_grammar or params.structured_outputs is not None
+        size += _size(params.bad_words)
+        for token_ids in (params.logit_bias, params.allowed_token_ids, params.stop_token_ids):
+            size += len(token_ids or ())
+    if size > _LONG_CHARS:
+        return Lane.LONG
+    return Lane.MEDIUM if size > _SHORT_CHARS or has_grammar else Lane.SHORT
+
+
+def _size(value: object) -> int:
+    """Roughly in characters. It runs on the event loop, so it reads no further than it must."""
+    size, pending = 0, [value]
+    while pending and size <= _LONG_CHARS:
+        match item := pending.pop():
+            case str() | [int(), *_]:
+                size += len(item)
+            case ChatPrompt():
+                pending += [getattr(item, field.name) for field in dataclasses.fields(item)]
+            case Mapping():
+                size += _CHARS_PER_ITEM * len(item)
+                pending += [*item, *item.values()]
+            case list() | tuple():
+                size += _CHARS_PER_ITEM * len(item)
+                pending += item
+    return size
+
+
+class PreparationThreads:
+    """For use from any asyncio loop."""
+
+    def __init__(self, check_engine: Callable[[], None]) -> None:
+        """`check_engine` raises once the engine has stopped, which ends all work here too."""
+        self.num_waiting = 0
+        """Sequences that are being prepared, or wait for that."""
+        self._check_engine = check_engine
+        self._lock = threading.Lock()
+        self._lanes = {
+            lane: ThreadPoolExecutor(count, f"tokenmill-prepare-{lane.name.lower()}")
+            for lane, count in _THREADS.items()
+        }
+
+    @contextmanager
+    def waiting(self, count: int) -> Iterator[None]:
+        with self._lock:
+            self.num_waiting += count
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.num_waiting -= count
+
+    async def run(self, lane: Lane, work: Callable[[], _T]) -> _T:
+        """If the caller is cancelled, `work` never starts, or ends at a `check_cancelled`."""
+        has_left = False
+
+        def check() -> None:
+            self._check_engine()
+            if has_left:
+                raise CancelledError
+
+        def checked_work() -> _T:
+            check()
+            cancellation_check.set(check)
+            return work()
+
+        self._check_engine()
+        context = contextvars.copy_context()
+        try:
+            return await asyncio.wrap_future(self._lanes[lane].submit(context.run, checked_work))
+        finally:
+            has_left = True

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     from tokenmill.frontend.llm import LLM
     from tokenmill.frontend.runtime.admission import Places
     from tokenmill.frontend.text.tokenizer import Tokenizer
+    from tokenmill.frontend.types.beam_search import (
+        BeamSearchOutput,
+        BeamSearchParams,
+        BeamSearchSequence,
+    )
+    from tokenmill.frontend.types.guided import GuidedDecodingParams
     from tokenmill.frontend.types.outputs import (
         CompletionOutput,
         EmbeddingOutput,
@@ -42,6 +48,12 @@ else:
         "frontend.llm": ("LLM",),
         "frontend.runtime.admission": ("Places",),
         "frontend.text.tokenizer": ("Tokenizer",),
+        "frontend.types.beam_search": (
+            "BeamSearchOutput",
+            "BeamSearchParams",
+            "BeamSearchSequence",
+        ),
+        "frontend.types.guided": ("GuidedDecodingParams",),
         "frontend.types.outputs": (
             "CompletionOutput",
             "FunctionCall",
@@ -76,6 +88,9 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CUDAGraphMode",
     "ChatPrompt",
     "CompilationConfig",
@@ -85,6 +100,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "EngineArgs",
     "FunctionCall",
+    "GuidedDecodingParams",
     "KVTransferConfig",
     "LoRARequest",
     "Logprob",

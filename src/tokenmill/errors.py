@@ -22,6 +22,14 @@ class InvalidRequestError(TokenmillError, ValueError):
         """The request field at fault, when there is a single one."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """An input has more tokens than the model can read. Clients know it by its first words."""
+
+    @classmethod
+    def of(cls, limit: int, excess: str, param: str) -> "ContextLengthError":
+        return cls(f"This model's maximum context length is {limit} tokens, but {excess}", param)
+
+
 class OverloadedError(TokenmillError, RuntimeError):
     """The queue is full. The same request may succeed later."""
 

@@ -193,7 +193,7 @@ def test_a_request_larger_than_the_cache_is_refused_and_the_next_served(tiny_mod
 )
 def test_one_bad_prompt_refuses_the_call_before_any_work(llm, monkeypatch, prompt, settings, cause):
     monkeypatch.setattr(EngineCore, "add", lambda *_: pytest.fail("a request was queued"))
-    with pytest.raises(InvalidRequestError, match=f"prompt 1: .*{cause}"):
+    with pytest.raises(InvalidRequestError, match=rf"prompt 1: .*{cause}|{cause}.*\(prompt 1\)"):
         llm.generate([PROMPT, prompt], [GREEDY, SamplingParams(**settings)])
 
 

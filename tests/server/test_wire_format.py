@@ -19,8 +19,10 @@ SAID = "<think>Hm.</think>Wait 🦩\n" + call_text("weather", city="Oslo", days=
 # The clients' types allow any unknown field, and do not tell a null from an absent field. These
 # tables add what they leave open. A key is the end of a type's full name.
 EXTENSIONS = {
-    "CompletionChoice": "stop_reason",
-    "Choice": "stop_reason",
+    "CompletionChoice": "stop_reason token_ids prompt_token_ids prompt_logprobs",
+    "Choice": "stop_reason token_ids",
+    "ChatCompletion": "prompt_text prompt_token_ids prompt_logprobs",
+    "ChatCompletionChunk": "prompt_text prompt_token_ids prompt_logprobs",
     "ChatCompletionMessage": "reasoning reasoning_content",
     "ChoiceDelta": "reasoning reasoning_content",
     "ResponseCustomToolCall": "status",

@@ -35,6 +35,7 @@ from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Activity, Arrival
 from tokenmill.frontend.runtime.threads import Lane, PreparationThreads, lane_for
 from tokenmill.frontend.types.arguments import as_batch
+from tokenmill.frontend.types.beam_search import BeamSearchParams, as_sampling_params
 from tokenmill.frontend.types.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
@@ -100,6 +101,21 @@ class AsyncLLM(LoadedModel):
         async with aclosing(self._stream(request, aborted=aborted.is_set())) as outputs:
             async for output in outputs:
                 yield output
+
+    def beam_search(
+        self,
+        prompt: PromptType,
+        request_id: str | None,
+        params: BeamSearchParams,
+        lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """`generate` with `use_beam_search`. It yields once, with the best beam first."""
+        settings = as_sampling_params(params)
+        return self.generate(
+            prompt, settings, request_id, lora_request=lora_request, priority=priority
+        )
 
     def reserve(self, count: int) -> Places:
         """Room for all `count` sequences of a request that needs several calls of `prepare`.

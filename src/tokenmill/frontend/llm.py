@@ -21,6 +21,12 @@ from tokenmill.frontend.types.arguments import (
     indexed_errors,
     per_prompt,
 )
+from tokenmill.frontend.types.beam_search import (
+    BeamSearchOutput,
+    BeamSearchParams,
+    as_beam_search_output,
+    as_sampling_params,
+)
 from tokenmill.frontend.types.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
@@ -170,6 +176,30 @@ class LLM(LoadedModel):
             lora_request=lora_request,
             priority=priority,
         )
+
+    def beam_search(
+        self,
+        prompts: Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: LoRARequests = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """`generate` with `use_beam_search`, in vLLM's shapes.
+
+        `concurrency_limit` has no effect, since the scheduler admits only what fits.
+        """
+        if isinstance(priority, int):
+            priority = [priority] * len(as_batch(prompts))
+        outputs = self.generate(
+            prompts,
+            as_sampling_params(params),
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+        )
+        return [as_beam_search_output(each, params, self.tokenizer.decode) for each in outputs]
 
     def embed(
         self,

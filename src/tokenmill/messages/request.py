@@ -38,6 +38,16 @@ class Sampling:
         return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty)
 
 
+class TokenListing(NamedTuple):
+    """Further tokens to score at each sampled position: the `size` likeliest that are wanted."""
+
+    size: int
+    depth: int
+    """How many of the likeliest tokens the sampler ranks, to look for them there."""
+    token_ids: tuple[int, ...] | None = None
+    """The tokens that are wanted. By default, those that the sequence's constraint allows."""
+
+
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
     """One sequence to continue. The frontend has checked it against the model and the cache."""
@@ -65,6 +75,14 @@ class EngineRequest:
     group: RequestId | None = None
     """Equal for all the sequences of one client request (its prompts, choices or pairs), such as
     the id of the first. They share that request's turn at seats and steps. None stands alone."""
+    listing: TokenListing | None = None
+    """It needs `logprobs` too."""
+
+
+class ListedToken(NamedTuple):
+    token_id: int
+    logprob: float
+    rank: int
 
 
 class TokenScore(NamedTuple):
@@ -76,6 +94,8 @@ class TokenScore(NamedTuple):
     """1 for the likeliest token; equal logits rank by token id."""
     top: tuple[tuple[int, float], ...]
     """(token id, logprob) of the likeliest tokens, best first."""
+    listed: tuple[ListedToken, ...] = ()
+    """What the request's `listing` asks for, best first."""
 
 
 class EngineOutput(NamedTuple):

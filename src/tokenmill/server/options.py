@@ -47,6 +47,9 @@ class ServerOptions:
     """Add `/v1/load_lora_adapter` and `/v1/unload_lora_adapter`. Whoever can call them can have
     the server read any folder or hub repository."""
 
+    auto_truncate: bool = False
+    """Cut an input to embed, score or rerank that is too long, in place of refusing it."""
+
     max_body_bytes: int = 2**24
     """A larger request gets a 413."""
 

@@ -132,7 +132,10 @@ class BatchBuilder:
         if mask is not None:
             mask_row = len(self._masks)
             self._masks.append(mask)
-        num_top = NONE if logprobs is None else logprobs
+        num_top = NONE
+        if logprobs is not None:
+            listing = entry.request.listing
+            num_top = logprobs if listing is None else max(logprobs, listing.depth)
         self._ints.append((index, NONE, num_top, min(sampling.top_k, 2**31 - 1), mask_row))
         temperature = sampling.temperature and min(max(sampling.temperature, _COLDEST), 1e30)
         self._floats.append((temperature, sampling.min_p, sampling.top_p))

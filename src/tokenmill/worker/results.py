@@ -1,11 +1,19 @@
 """Reads each span's result from the rows of a step's output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tokenmill.backends.batch import Floats, SamplerOutput
-from tokenmill.messages.request import EngineRequest, TokenScore
-from tokenmill.messages.step import Span, SpanResult
+from tokenmill.messages.request import (
+    EngineRequest,
+    ListedToken,
+    RequestId,
+    TokenListing,
+    TokenScore,
+)
+from tokenmill.messages.step import Span, SpanResult, TokenMask
 
 _NOTHING = SpanResult((), (), ())
 
@@ -19,7 +27,9 @@ class Placed(NamedTuple):
     """The rows that are sampled. Those for prompt logprobs come just before them."""
 
 
-def read_sampled(placed: Sequence[Placed], sampled: SamplerOutput) -> list[SpanResult]:
+def read_sampled(
+    placed: Sequence[Placed], sampled: SamplerOutput, masks: Mapping[RequestId, Sequence[TokenMask]]
+) -> list[SpanResult]:
     token_ids = sampled.token_ids.tolist()
     results = []
     for request, span, rows in placed:
@@ -32,7 +42,15 @@ def read_sampled(placed: Sequence[Placed], sampled: SamplerOutput) -> list[SpanR
             if token_ids[rows.start + count - 1] != draft:
                 rows = rows[:count]
                 break
-        scores = () if request.logprobs is None else _scores(sampled, rows, request.logprobs)
+        scores: tuple[TokenScore, ...] = ()
+        if request.logprobs is not None:
+            scores = _scores(sampled, rows, request.logprobs)
+            if listing := request.listing:
+                row_masks = masks.get(request.id) or (None,) * len(rows)
+                scores = tuple(
+                    score._replace(listed=_listed(sampled, row, listing, mask))
+                    for score, row, mask in zip(scores, rows, row_masks, strict=False)
+                )
         results.append(SpanResult(tuple(token_ids[rows.start : rows.stop]), scores, prompt_scores))
     return results
 
@@ -42,6 +60,22 @@ def read_pooled(placed: Sequence[Placed], vectors: Floats) -> list[SpanResult]:
         _NOTHING._replace(pooled=vectors[rows.start].copy()) if rows else _NOTHING
         for _, _, rows in placed
     ]
+
+
+def _listed(
+    sampled: SamplerOutput, row: int, listing: TokenListing, mask: TokenMask | None
+) -> tuple[ListedToken, ...]:
+    ranked = sampled.top_ids[row, : listing.depth]
+    if listing.token_ids is not None:
+        wanted = np.isin(ranked, listing.token_ids)
+    elif mask is not None:
+        wanted = np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)[ranked]
+    else:
+        wanted = np.ones(len(ranked), np.bool_)
+    return tuple(
+        ListedToken(int(ranked[place]), float(sampled.top_logprobs[row, place]), place + 1)
+        for place in np.flatnonzero(wanted)[: listing.size].tolist()
+    )
 
 
 def _scores(sampled: SamplerOutput, rows: range, num_top: int) -> tuple[TokenScore, ...]:

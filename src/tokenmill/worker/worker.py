@@ -123,7 +123,7 @@ class Worker:
         self._latest_run = run = self._launch_program(TEXT, batch, sampling)
 
         def outcome(report: KVConnectorOutput | None) -> StepResult:
-            results = read_sampled(placed, sampled(run()))
+            results = read_sampled(placed, sampled(run()), plan.masks or {})
             if self._speculator:
                 results = self._speculator.add_drafts(plan, results, time.perf_counter() - started)
             return StepResult(tuple(results), report)

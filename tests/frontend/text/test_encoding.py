@@ -40,7 +40,7 @@ def test_a_huge_text_of_few_tokens_is_refused_unread(metered, character):
 
 
 def test_a_huge_text_is_truncated_unread(metered, tokenizer):
-    kept = encode(metered, SENTENCE * 200_000, 2048, keep_last=100)
+    kept = encode(metered, SENTENCE * 200_000, 2048, keep=100)
     assert kept == tokenizer.encode(SENTENCE * 20)[-100:]
     assert metered.characters < 200_000
 

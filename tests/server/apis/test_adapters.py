@@ -1,10 +1,12 @@
+import contextlib
 import json
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.adapters import llama_modules, write_adapter
 from tests.support.models import TINY_LLAMA
-from tests.support.server import running_server
+from tests.support.server import HeldEngine, running_server, wait_until
 from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.errors import ConfigError, InvalidRequestError
 from tokenmill.server.options import ServerOptions
@@ -40,6 +42,26 @@ def test_adapters_are_listed_as_models(adapted, paths):
     ]
     assert adapted.http.get("/v1/models/org/law").json()["root"] == paths[1]
     assert "'sql'" in adapted.refusal("/v1/completions", 404, model="x", prompt="a")["message"]
+
+
+def test_a_gateway_can_read_which_adapters_are_in_use(adapted):
+    def in_use():
+        families = text_string_to_metric_families(adapted.http.get("/metrics").text)
+        [[sample]] = [each.samples for each in families if each.name == "vllm:lora_requests_info"]
+        assert sample.value > 1e9  # A time, by which a gateway picks the latest sample.
+        assert sample.labels["max_lora"] == "8"
+        return sample.labels["running_lora_adapters"], sample.labels["waiting_lora_adapters"]
+
+    def send(model):
+        body = {"model": model, "prompt": "a", "max_tokens": 2000, "ignore_eos": True}
+        return contextlib.closing(adapted.send("/v1/completions", **body))
+
+    assert in_use() == ("", "")
+    with HeldEngine() as engine, send("sql"):
+        engine.step_until(lambda: in_use() == ("sql", ""))
+        with send("org/law"):
+            engine.step_until(lambda: in_use() == ("sql", "org/law"))
+    wait_until(lambda: in_use() == ("", ""))
 
 
 def test_every_route_runs_the_adapter_that_it_names(adapted, tiny_model, paths):

@@ -1,10 +1,11 @@
+import contextlib
 import re
 
 import openai
 import pytest
 
 import tokenmill
-from tests.support.server import running_server
+from tests.support.server import HeldEngine, running_server, wait_until
 from tests.support.tools import CHAT_TOOLS
 
 
@@ -18,6 +19,22 @@ def test_every_name_is_listed_and_replies_carry_the_first(client):
 
 def test_version(server):
     assert server.http.get("/version").json() == {"version": tokenmill.__version__}
+
+
+def test_ping_and_load(server):
+    assert [server.http.request(verb, "/ping").status_code for verb in ("GET", "POST")] == [200] * 2
+    wait_until(lambda: server.http.get("/load").json() == {"server_load": 0})
+    with HeldEngine(), contextlib.closing(server.send("/v1/completions", prompt="a", n=3)):
+        wait_until(lambda: server.http.get("/load").json() == {"server_load": 3})
+    wait_until(lambda: server.http.get("/load").json() == {"server_load": 0})
+
+
+def test_tokenizer_info_agrees_with_transformers(server, reference_tokenizer):
+    info = server.http.get("/tokenizer_info").json()
+    for name in ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template"):
+        assert info[name] == getattr(reference_tokenizer, name)
+    added = {int(id_): token["content"] for id_, token in info["added_tokens_decoder"].items()}
+    assert added == {id_: str(t) for id_, t in reference_tokenizer.added_tokens_decoder.items()}
 
 
 def test_tokenize_and_detokenize_agree_with_transformers(server, reference_tokenizer):

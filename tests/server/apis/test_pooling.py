@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from tests.support.server import running_server
+from tokenmill.server.apis.pooling.route import _warn_of_token_ids
 
 QUERY = "How many people live in Berlin?"
 TEXTS = ["Paris is on the Seine.", "Berlin has 3.5 million inhabitants.", "Berlin has museums."]
@@ -18,7 +19,7 @@ def embedder():
 
 @pytest.fixture(scope="module")
 def reranker():
-    with running_server("cross-encoder/ms-marco-MiniLM-L6-v2") as running:
+    with running_server("cross-encoder/ms-marco-MiniLM-L6-v2", {"auto_truncate": True}) as running:
         yield running
 
 
@@ -60,7 +61,7 @@ def test_every_spelling_of_a_score_request_agrees(reranker):
         assert reranker.post("/score", **body)["data"] == expected
 
 
-@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])
+@pytest.mark.parametrize("path", ["/v1/rerank", "/rerank"])
 def test_reranking_sorts_the_scores(reranker, path):
     scored = reranker.post("/v1/score", queries=QUERY, documents=TEXTS)
     reply = reranker.post(path, query=QUERY, documents=TEXTS)
@@ -74,10 +75,61 @@ def test_reranking_sorts_the_scores(reranker, path):
     assert best["results"] == [{"index": 1, "relevance_score": scored["data"][1]["score"]}]
 
 
+def test_coheres_route_scores_from_0_to_1(reranker, embedder):
+    def scores(server, path, documents=TEXTS, **more):
+        results = server.post(path, query=QUERY, documents=documents, **more)["results"]
+        return np.array([result["relevance_score"] for result in results])
+
+    logits = scores(reranker, "/v1/rerank")
+    assert logits.min() < 0 < 1 < logits.max()
+    assert scores(reranker, "/v2/rerank") == pytest.approx(1 / (1 + np.exp(-logits)))
+    assert scores(reranker, "/v2/rerank", use_activation=False).tolist() == logits.tolist()
+    far = [TEXTS[1], "git rebase failed with a conflict", "Tighten the valve clockwise"]
+    cosines = scores(embedder, "/v1/rerank", far)
+    assert cosines.min() < 0
+    assert scores(embedder, "/v2/rerank", far).tolist() == cosines.clip(0).tolist()
+
+
+@pytest.mark.parametrize("kind", ["embedder", "reranker"])
+def test_queries_and_documents_are_cut_as_asked(request, kind):
+    server = request.getfixturevalue(kind)
+    limits = {"max_tokens_per_query": 3, "max_tokens_per_doc": 2}
+    cut = server.post("/v1/score", queries=QUERY, documents=TEXTS[:2], **limits)
+    short = server.post(
+        "/v1/score", queries="How many people", documents=["Paris is", "Berlin has"]
+    )
+    assert (cut["data"], cut["usage"]) == (short["data"], short["usage"])
+
+
+def test_a_limit_beyond_the_model_cuts_a_document_to_what_fits(embedder):
+    reply = embedder.post("/v2/rerank", query="a", documents="word " * 300, max_tokens_per_doc=4096)
+    assert reply["usage"]["total_tokens"] == 3 + 256
+
+
+def test_a_chunk_of_llamaindexs_default_size_is_cut_under_auto_truncate(reranker):
+    body = {"model": "tiny", "query": QUERY, "documents": ["word " * 1024], "top_n": 2}
+    assert reranker.post("/v1/rerank", **body)["usage"]["total_tokens"] == 512
+
+
+def test_token_ids_as_langchain_sends_them_name_its_switch(embedder, caplog):
+    _warn_of_token_ids.cache_clear()
+    body = {"model": "tiny", "encoding_format": "base64"}
+    embedder.post("/v1/embeddings", input=["A mill."], **body)
+    assert not caplog.messages
+    error = embedder.refusal("/v1/embeddings", input=[[32, 3739], [791, 99999]], **body)
+    assert "99999" in error["message"]
+    for _ in range(2):
+        embedder.post("/v1/embeddings", input=[[32, 3739]], **body)
+    (warning,) = caplog.messages
+    assert all("check_embedding_ctx_length=False" in text for text in (warning, error["message"]))
+
+
 def test_a_long_input_is_cut_only_on_request(embedder):
     error = embedder.refusal("/v1/embeddings", input=["a", "word " * 300])
     assert error["param"] == "input"
-    assert "input 1: the model's maximum context length is 256 tokens" in error["message"]
+    assert error["code"] == "context_length_exceeded"
+    assert error["message"].startswith("This model's maximum context length is 256 tokens")
+    assert error["message"].endswith("(input 1)")
     reply = embedder.post("/v1/embeddings", input="word " * 300, truncate_prompt_tokens=-1)
     assert reply["usage"]["total_tokens"] == 256
 
@@ -100,11 +152,9 @@ def test_a_long_input_is_cut_only_on_request(embedder):
         ("/v1/score", {"queries": ["a", "b"], "documents": "c"}, None),
         ("/v1/rerank", {"query": "a", "documents": ["word " * 300]}, "documents"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n"),
-        (
-            "/v1/rerank",
-            {"query": "a", "documents": "b", "max_tokens_per_doc": 9},
-            "max_tokens_per_doc",
-        ),
+        ("/v1/rerank", {"query": "a", "documents": "b", "instruct": "Rank"}, "instruct"),
+        ("/v1/score", {"query": "a", "items": "b", "label_token_ids": [5]}, "label_token_ids"),
+        ("/v1/embeddings", {"input": "a", "padding": "max_length"}, "padding"),
         ("/v1/completions", {"prompt": "a"}, "model"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "model"),
         ("/v1/responses", {"input": "a"}, "model"),

@@ -98,6 +98,8 @@ def test_with_tool_choice_none_a_call_stays_text(server):
         "role": "assistant",
         "content": call_text("clock"),
         "refusal": None,
+        "reasoning": None,
+        "reasoning_content": None,
     }
 
 

@@ -39,7 +39,7 @@ def with_content(content):
         (C, {"priority": 1}, "priority"),
         (C, {"suffix": "end"}, "suffix"),
         (C, {"best_of": 3}, "best_of"),
-        (C, {"use_beam_search": True}, "use_beam_search"),
+        (C, {"use_beam_search": True, "n": 21}, "n"),
         (C, {"guided_regex": "("}, "guided_regex"),
         (C, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
         (C, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),

@@ -14,12 +14,14 @@ from tokenmill.server.telemetry.status import StatusLine
 
 HELLO = [{"role": "user", "content": "Hello"}]
 VLLM_TYPES = {
-    "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc",
+    "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc "
+    "gpu_cache_usage_perc cache_config_info",
     "counter": "prompt_tokens generation_tokens request_success num_preemptions "
-    "prefix_cache_queries prefix_cache_hits",
+    "prefix_cache_queries prefix_cache_hits gpu_prefix_cache_queries gpu_prefix_cache_hits",
     "histogram": "time_to_first_token_seconds inter_token_latency_seconds "
     "e2e_request_latency_seconds request_queue_time_seconds request_prompt_tokens "
-    "request_generation_tokens",
+    "request_generation_tokens request_max_num_generation_tokens time_per_output_token_seconds "
+    "request_time_per_output_token_seconds",
 }
 
 
@@ -82,6 +84,21 @@ def test_the_counts_agree_with_the_usage_of_replies(server):
         )
     )
     assert 0 < queue < first < first + gaps <= total
+
+
+def test_a_request_counts_its_longest_reply_and_each_reply_its_mean_gap(server):
+    body = {"prompt": "a", "n": 6, "seed": 0, "allowed_token_ids": [5, 6, 7], "stop_token_ids": [7]}
+    body |= {"logit_bias": {"7": -1}, "return_token_ids": True}
+    with rises(server) as rise:
+        lengths = [len(c["token_ids"]) for c in server.post("/v1/completions", **body)["choices"]]
+    assert len(set(lengths)) > 1
+    longest = [rise[f"request_max_num_generation_tokens_{part}"] for part in ("count", "sum")]
+    assert longest == [1, max(lengths)]
+    assert rise["request_time_per_output_token_seconds_count"] == sum(n > 1 for n in lengths)
+    with rises(server) as rise:
+        server.post("/v1/completions", prompt="a", max_tokens=5, ignore_eos=True)
+    mean = rise["inter_token_latency_seconds_sum"] / 4
+    assert rise["request_time_per_output_token_seconds_sum"] == pytest.approx(mean)
 
 
 def test_the_gauges_follow_the_queue_and_a_client_that_leaves_is_an_abort(server):

@@ -7,6 +7,7 @@ holds no more memory than its reply.
 from collections.abc import Sequence
 
 from tokenmill.frontend.generate.preparation import PreparedRequest
+from tokenmill.frontend.runtime.beam_search import BeamSearch
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.outputs import (
     CompletionOutput,
@@ -25,6 +26,7 @@ class Choice:
     def __init__(self, index: int, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         self.index = index
         self.sequence, self.constraint, self._text, self._reader = request.choices[index]
+        self.lora_request = request.lora_request
         self.finish_reason: FinishReason | None = None
         self.has_update = False
         """Whether anything has happened since the last `take`."""
@@ -82,7 +84,7 @@ class Choice:
 
     def take(self, *, delta: bool) -> CompletionOutput:
         self.has_update = False
-        scored = self._params.logprobs is not None
+        scored = self._params.returns_logprobs
         if scored:
             self._logprobs += [_logprobs(score, self._tokenizer) for score in self.new_scores]
             self.new_scores.clear()
@@ -108,6 +110,10 @@ class Generation:
     def __init__(self, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         self.request = request
         self.parts = [Choice(index, request, tokenizer) for index in range(request.params.n)]
+        self.beam_search = None
+        if request.params.use_beam_search:
+            sequences, constraint = [part.sequence for part in self.parts], self.parts[0].constraint
+            self.beam_search = BeamSearch(sequences, constraint, request.params.length_penalty)
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._kind = request.params.output_kind
         self._unfinished = len(self.parts)
@@ -156,12 +162,14 @@ class Generation:
             self._prompt_logprobs, self._new_prompt_scores = [None, *scored], None
         elif delta:
             self._prompt_logprobs = None
+        # A constraint may allow fewer sequences than a beam search is wide.
+        parts = self.parts[: self.beam_search.num_results] if self.beam_search else self.parts
         return RequestOutput(
             self.request.request_id,
             self.request.prompt,
             self.request.prompt_token_ids,
             self._prompt_logprobs,
-            [choice.take(delta=delta) for choice in self.parts if choice.has_update or not delta],
+            [choice.take(delta=delta) for choice in parts if choice.has_update or not delta],
             self.finished,
             self._num_cached_tokens,
             self.request.lora_request,
@@ -180,6 +188,7 @@ class Generation:
 
 def _logprobs(score: TokenScore, tokenizer: Tokenizer | None) -> PositionLogprobs:
     ranked = [(score.rank, (score.token_id, score.logprob)), *enumerate(score.top, 1)]
+    ranked += [(listed.rank, (listed.token_id, listed.logprob)) for listed in score.listed]
     return {
         token_id: Logprob(
             logprob, rank, None if tokenizer is None else tokenizer.token_text(token_id)

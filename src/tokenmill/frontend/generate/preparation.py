@@ -14,15 +14,17 @@ from typing import NamedTuple
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import ContextLengthError, InvalidRequestError
 from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat.reader import ReplyReader
 from tokenmill.frontend.chat.turn import ChatTurn, TurnPlanner
 from tokenmill.frontend.generate.completeness import CompletenessCheck
 from tokenmill.frontend.generate.constraints import ConstraintBuilder
+from tokenmill.frontend.generate.listing import token_listing
 from tokenmill.frontend.generate.reply_text import ReplyText
 from tokenmill.frontend.runtime.admission import Ticket
 from tokenmill.frontend.runtime.group import SequenceGroup
+from tokenmill.frontend.text.detokenizer import Detokenizer
 from tokenmill.frontend.text.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.arguments import renamed_fields
@@ -145,11 +147,20 @@ class RequestPreparer:
             if turn.structured_outputs is not params.structured_outputs:
                 params = dataclasses.replace(params, structured_outputs=turn.structured_outputs)
         encoded = self._encoder.encode(
-            prompt, add_special_tokens=add_special_tokens, keep_last=self._tokens_to_keep(params)
+            prompt,
+            add_special_tokens=add_special_tokens,
+            keep=self._tokens_to_keep(params),
+            keep_start=params.truncation_side == "right",
         )
         max_tokens = self._max_tokens(encoded, params)
         stop_token_ids = frozenset(self._ids(params.stop_token_ids, "stop_token_ids"))
         eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
+        listing = token_listing(
+            params, stop_token_ids | eos_token_ids, self._vocab_size, self._max_logprobs
+        )
+        logprobs = self._num_logprobs(params.logprobs, "logprobs")
+        if params.logprob_token_ids or (listing and logprobs is None):
+            logprobs = 0
         first = EngineRequest(
             id=self.sequence_id(),
             prompt=tuple(encoded.token_ids),
@@ -157,7 +168,8 @@ class RequestPreparer:
             sampling=self._sampling(params, seed),
             stop_token_ids=stop_token_ids | eos_token_ids,
             min_tokens=min(params.min_tokens, max_tokens),
-            logprobs=self._num_logprobs(params.logprobs, "logprobs"),
+            logprobs=logprobs,
+            listing=listing,
             prompt_logprobs=self._num_logprobs(params.prompt_logprobs, "prompt_logprobs"),
             priority=self.priority(priority),
             cache_salt=encoded.cache_salt,
@@ -166,11 +178,23 @@ class RequestPreparer:
         if group is not None:
             first = group.add(first, params.n, open_ended=params.max_tokens is None)
         sequences = [first, *(self._child_request(first, index) for index in range(1, params.n))]
+        # The text that the reply continues. SentencePiece drops a space at the start of a text.
+        preceding: Sequence[int] | None = first.prompt
+        if grammar_field == "structured_outputs":
+            preceding = None  # The form covers even a leading space.
+        elif turn is not None and not turn.prompt.continue_final_message:
+            preceding = ()
         with renamed_fields(structured_outputs=grammar_field):
             start = self._constraint(first, params, turn)
             check = self._completeness(first, params)
+        new_detokenizer = functools.partial(
+            self._tokenizer.detokenizer,
+            preceding,
+            skip_special_tokens=params.skip_special_tokens,
+            shown=shown_token_ids,
+        )
         choices = [
-            self._choice(each, params, shown_token_ids, turn, start and start.fork(), check)
+            self._choice(each, params, new_detokenizer(), turn, start and start.fork(), check)
             for each in sequences
         ]
         return PreparedRequest(
@@ -215,21 +239,16 @@ class RequestPreparer:
         self,
         sequence: EngineRequest,
         params: SamplingParams,
-        shown: Collection[int],
+        detokenizer: Detokenizer,
         turn: ChatTurn | None,
         constraint: TokenConstraint | None,
         new_check: Callable[[], CompletenessCheck] | None,
     ) -> PreparedChoice:
         check_cancelled()
-        structure, prompt = params.structured_outputs, sequence.prompt
+        prompt = sequence.prompt
         if not params.detokenize:
             return PreparedChoice(sequence, constraint, None)
         check = new_check() if new_check else None
-        detokenizer = self._tokenizer.detokenizer(
-            prompt if structure is None else None,  # A grammar covers even a leading space.
-            skip_special_tokens=params.skip_special_tokens,
-            shown=shown,
-        )
         reader = None
         if turn is not None:
             hidden = turn.plan.marker_token_ids & detokenizer.hidden
@@ -253,19 +272,24 @@ class RequestPreparer:
             raise InvalidRequestError("the prompt is empty", prompt.param)
         room = self._max_model_len - length
         if room < 0 or (room == 0 and asked != 0):
-            raise InvalidRequestError(
-                f"the model's maximum context length is {self._max_model_len} tokens, but the "
-                f"prompt has {length} tokens{'' if room else ', which leaves no room for a reply'}",
+            excess = f"the prompt has {length} tokens"
+            excess += "" if room else ", which leaves no room for a reply"
+            raise ContextLengthError.of(self._max_model_len, excess, prompt.param)
+        cache_room = self._max_request_len - length
+        if cache_room <= 0:
+            raise ContextLengthError.of(
+                self._max_request_len,
+                f"the prompt has {length} tokens and its reply needs one more. The KV cache holds "
+                "no longer request; shorten it, or raise kv_cache_memory_bytes",
                 prompt.param,
             )
-        cache_room = self._max_request_len - length
         reply = min(room, cache_room if asked is None else asked)
-        if max(reply, 1) > cache_room:
+        if reply > cache_room:
             raise InvalidRequestError(
                 f"the KV cache holds a request of at most {self._max_request_len} tokens, but this "
-                f"one has {length} in its prompt and needs {max(reply, 1)} more for its reply; "
+                f"one has {length} in its prompt and needs {reply} more for its reply; "
                 "shorten it, or raise kv_cache_memory_bytes",
-                "max_tokens" if cache_room > 0 else prompt.param,
+                "max_tokens",
             )
         return reply
 

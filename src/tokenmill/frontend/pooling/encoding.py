@@ -3,8 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import ContextLengthError, InvalidRequestError
 from tokenmill.frontend.text.encoding import encode_enough
+from tokenmill.frontend.text.special_tokens import (
+    NO_SPECIAL_TOKENS,
+    SpecialTokens,
+    special_tokens_of,
+)
 from tokenmill.frontend.text.tokenizer import Tokenizer
 
 _TEXTS_PER_CALL = 128
@@ -19,36 +24,14 @@ class TokenizedText(NamedTuple):
     is_whole: bool = True
     """If not, the ids are only the first ones, and still too many for the model."""
 
+    def head(self, count: int | None) -> "TokenizedText":
+        """At most its first `count` tokens."""
+        return self if count is None or count >= len(self.ids) else TokenizedText(self.ids[:count])
+
 
 class ModelInput(NamedTuple):
     ids: list[int]
     second_text: int | None = None
-
-
-class _SpecialTokens(NamedTuple):
-    """The special tokens that a tokenizer puts around one text, or around and between two."""
-
-    before: list[int]
-    between: list[int]
-    after: list[int]
-    type_change: int | None
-    """How many of `between` are still of the first text's type. None if all tokens are."""
-
-
-def _special_tokens(tokenizer: Tokenizer, *, pair: bool) -> _SpecialTokens:
-    backend = tokenizer.backend_tokenizer
-    # Unlike text, a special token has an id in any vocabulary.
-    probe = next((token.content for token in backend.get_added_tokens_decoder().values()), "a")
-    encoding = backend.encode(probe, probe if pair else None)
-    ids, added = encoding.ids, encoding.special_tokens_mask
-    start, end = added.index(0), len(added) - added[::-1].index(0)
-    between = [at for at in range(start, end) if added[at]]
-    gap = between[0] if between else (start + end) // 2
-    type_change = encoding.type_ids.index(1) - gap if 1 in encoding.type_ids else None
-    return _SpecialTokens(ids[:start], [ids[at] for at in between], ids[end:], type_change)
-
-
-_NO_SPECIAL_TOKENS = _SpecialTokens([], [], [], None)
 
 
 class PoolingEncoder:
@@ -60,8 +43,8 @@ class PoolingEncoder:
         self._limit = limit
         self._lower_case = lower_case
         self._single, self._pair = (
-            _special_tokens(tokenizer, pair=False),
-            _special_tokens(tokenizer, pair=True),
+            special_tokens_of(tokenizer, pair=False),
+            special_tokens_of(tokenizer, pair=True),
         )
 
     def pieces(self, texts: Sequence[str]) -> Iterator[TokenizedText]:
@@ -81,7 +64,7 @@ class PoolingEncoder:
                     yield TokenizedText(ids, size == len(text))
 
     def single(self, piece: TokenizedText, truncate: int | None, *, special: bool) -> ModelInput:
-        layout = self._single if special else _NO_SPECIAL_TOKENS
+        layout = self._single if special else NO_SPECIAL_TOKENS
         room = self._room(layout, [piece], truncate)
         return ModelInput(layout.before + piece.ids[:room] + layout.after)
 
@@ -98,18 +81,25 @@ class PoolingEncoder:
             None if layout.type_change is None else len(head) + layout.type_change,
         )
 
+    def room_beside(self, first: TokenizedText | None, *, special: bool = True) -> int:
+        """The most tokens of a text that follows `first` in a pair, or for None stands alone."""
+        if first is None:
+            return self._limit - (self._single.size if special else 0)
+        return self._limit - self._pair.size - len(first.ids)
+
     def _room(
-        self, layout: _SpecialTokens, pieces: Sequence[TokenizedText], truncate: int | None
+        self, layout: SpecialTokens, pieces: Sequence[TokenizedText], truncate: int | None
     ) -> int:
         """For the texts' own tokens. Without `truncate`, they must fit."""
-        special = len(layout.before) + len(layout.between) + len(layout.after)
+        special = layout.size
         limit = self._limit if truncate in (None, -1) else min(truncate, self._limit)
         length = special + sum([len(piece.ids) for piece in pieces])
         if truncate is None and length > limit:
             more = "" if all(piece.is_whole for piece in pieces) else "more than "
-            raise InvalidRequestError(
-                f"the model's maximum context length is {limit} tokens, but the input has "
-                f"{more}{length} tokens; shorten it, or set truncate_prompt_tokens to -1",
+            raise ContextLengthError.of(
+                limit,
+                f"the input has {more}{length} tokens; shorten it, set truncate_prompt_tokens to "
+                "-1, or start the server with --auto-truncate",
                 "prompt",
             )
         if length > limit and limit <= special:

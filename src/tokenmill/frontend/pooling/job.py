@@ -15,6 +15,7 @@ from tokenmill.frontend.types.outputs import (
     ScoringOutput,
     ScoringRequestOutput,
 )
+from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.request import EngineOutput, EngineRequest
 
 _MIN_NORM = 1e-12
@@ -29,6 +30,7 @@ class PooledText:
     dimensions: int | None
     use_activation: bool
     """Whether an embedding is normalized, or a score goes through the sigmoid."""
+    lora_request: LoRARequest | None
     output: EngineOutput | None = None
     finish_reason: FinishReason | None = None
     constraint: None = None
@@ -47,6 +49,8 @@ class PooledText:
 
 class PoolingJob:
     """The `Job` of one call, with a part for each text. It has one output, at its end."""
+
+    beam_search: None = None
 
     def __init__(self, parts: Sequence[PooledText], pairs: Sequence[tuple[int, int]] = ()) -> None:
         """`pairs` index the parts whose embeddings are compared, if that is how to score."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tokenmill.config.sections import EngineConfig, PoolingConfig
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.cancellation import check_cancelled
-from tokenmill.frontend.generate.preparation import RequestPreparer
+from tokenmill.frontend.generate.preparation import ChosenAdapter, RequestPreparer
 from tokenmill.frontend.pooling.encoding import ModelInput, PoolingEncoder, TokenizedText
 from tokenmill.frontend.pooling.job import PooledText, PoolingJob
 from tokenmill.frontend.runtime.group import SequenceGroup
@@ -18,7 +18,6 @@ from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.arguments import as_batch, indexed_errors, per_prompt
 from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
-from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineRequest
 
 
@@ -45,7 +44,7 @@ class _Input(NamedTuple):
 
 class _Settings(NamedTuple):
     params: PoolingParams
-    adapter: Adapter | None
+    lora: ChosenAdapter
 
 
 def score_pairs(first: object, second: object) -> tuple[list[object], list[object]]:
@@ -86,7 +85,12 @@ class PoolingPreparer:
                 f"{self._model.name} is a cross-encoder: it scores pairs, and has no embeddings",
                 "model",
             )
-        return PoolingJob(self._texts(prompts, self._settings(options, len(prompts)), options))
+        settings = self._settings(options, len(prompts))
+        for name in ("max_tokens_per_query", "max_tokens_per_doc"):
+            if any(getattr(each.params, name) for each in settings):
+                message = f"{name} applies only to scores; use truncate_prompt_tokens"
+                raise InvalidRequestError(message, name)
+        return PoolingJob(self._texts(prompts, settings, options))
 
     def score(
         self, queries: Sequence[object], documents: Sequence[object], options: PoolingOptions
@@ -116,8 +120,13 @@ class PoolingPreparer:
         parts = []
         for index, text in enumerate(self._inputs(prompts, self._pooling.prompt, noun)):
             with indexed_errors(noun, index, len(prompts)):
-                keep = settings[index].params.truncate_prompt_tokens
-                joined = self._encoder.single(text.piece, keep, special=special and text.special)
+                params, piece, framed = settings[index].params, text.piece, special and text.special
+                if noun == "query":
+                    piece = piece.head(params.max_tokens_per_query)
+                elif noun == "document":
+                    room = self._encoder.room_beside(None, special=framed)
+                    piece = _cut_document(piece, params, room)
+                joined = self._encoder.single(piece, params.truncate_prompt_tokens, special=framed)
                 parts.append(self._part(joined, text.cache_salt, settings[index], options))
         return parts
 
@@ -139,8 +148,10 @@ class PoolingPreparer:
         first, parts = next(firsts), []
         for index, second in enumerate(self._inputs(documents, "", "document")):
             with indexed_errors("document", index, len(documents)):
-                keep = settings[index].params.truncate_prompt_tokens
-                joined = self._encoder.pair(first.piece, second.piece, keep)
+                params = settings[index].params
+                query = first.piece.head(params.max_tokens_per_query)
+                document = _cut_document(second.piece, params, self._encoder.room_beside(query))
+                joined = self._encoder.pair(query, document, params.truncate_prompt_tokens)
                 salt = first.cache_salt or second.cache_salt
                 parts.append(self._part(joined, salt, settings[index], options))
             first = next(firsts, first)
@@ -177,7 +188,7 @@ class PoolingPreparer:
             max_tokens=0,
             priority=self._requests.priority(options.priority),
             cache_salt=salt,
-            adapter=settings.adapter,
+            adapter=settings.lora.adapter,
             second_text=joined.second_text if pooling.has_token_types else None,
         )
         if options.group is not None:
@@ -189,6 +200,7 @@ class PoolingPreparer:
             sequence,
             params.dimensions,
             usual if asked is None else asked,
+            settings.lora.request,
         )
 
     def _settings(self, options: PoolingOptions, count: int) -> list[_Settings]:
@@ -197,7 +209,7 @@ class PoolingPreparer:
             options.pooling_params, count, "pooling_params", lambda it: self._params(it, keep)
         )
         adapters = per_prompt(
-            options.lora_request, count, "lora_request", self._requests.adapters.get
+            options.lora_request, count, "lora_request", self._requests.choose_adapter
         )
         return list(map(_Settings, params, adapters))
 
@@ -220,6 +232,13 @@ class PoolingPreparer:
                 "dimensions",
             )
         return params.clone()
+
+
+def _cut_document(piece: TokenizedText, params: PoolingParams, room: int) -> TokenizedText:
+    """To `max_tokens_per_doc`, and then to `room` unless the query has left none."""
+    if (most := params.max_tokens_per_doc) is None:
+        return piece
+    return piece.head(min(most, room) if room > 0 else most)
 
 
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncation", "max_length", "truncate_prompt_tokens")

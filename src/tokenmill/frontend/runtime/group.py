@@ -33,6 +33,8 @@ class SequenceGroup:
         # Echoed, the prompt's logprobs are repeated in every choice.
         prompt_logprobs = prompt * _per_token(sequence.prompt_logprobs)
         per_token = _per_token(sequence.logprobs)
+        if sequence.listing and sequence.listing.token_ids:
+            per_token += sequence.listing.size
         with self._lock:
             self._sequences += n
             size = max(self._size, self._sequences)

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from tokenmill.frontend.runtime.beam_search import BeamSearch
 from tokenmill.frontend.types.outputs import FinishReason
 from tokenmill.grammar.constraint import TokenConstraint
+from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.request import EngineOutput, EngineRequest
 
 
@@ -16,6 +18,9 @@ class Part(Protocol):
 
     @property
     def constraint(self) -> TokenConstraint | None: ...
+
+    @property
+    def lora_request(self) -> LoRARequest | None: ...
 
     @property
     def length(self) -> int:
@@ -30,6 +35,10 @@ class Job(Protocol):
 
     @property
     def parts(self) -> Sequence[Part]: ...
+
+    @property
+    def beam_search(self) -> BeamSearch | None:
+        """If there is one, it runs in place of the parts' sequences, and supplies their outputs."""
 
     @property
     def finished(self) -> bool: ...

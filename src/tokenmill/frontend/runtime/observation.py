@@ -46,6 +46,7 @@ class SequenceRecord:
     ended_at: float = 0.0
     finish_reason: FinishReason = "error"
     """`error` too if the engine stopped first."""
+    lora_name: str | None = None
 
 
 @dataclass(slots=True)
@@ -78,6 +79,7 @@ class Tracker:
         for index, part in enumerate(job.parts):
             length = len(part.sequence.prompt)
             record = SequenceRecord(request_id, index, params, context, arrived_at, length)
+            record.lora_name = part.lora_request.name if part.lora_request else None
             self._records[part.sequence.id] = record
             activity.arrived.append(record)
 

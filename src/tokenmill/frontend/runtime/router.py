@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 
 from tokenmill.engine.interface import Engine
+from tokenmill.frontend.runtime.beam_search import BeamRounds
 from tokenmill.frontend.runtime.job import Job, Part
 from tokenmill.frontend.runtime.observation import Tracker
 from tokenmill.messages.control import Reset
@@ -16,17 +17,23 @@ class Router:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.tracker = Tracker()
+        self._beams = BeamRounds(engine)
         self._unfinished: dict[RequestId, tuple[Job, int, Part]] = {}
 
     def add(self, job: Job) -> None:
         for index, part in enumerate(job.parts):
             self._unfinished[part.sequence.id] = job, index, part
-            self.engine.add(part.sequence, part.constraint)
+            if job.beam_search is None:
+                self.engine.add(part.sequence, part.constraint)
+        if job.beam_search is not None:
+            self._beams.start(job.beam_search)
 
     def abort(self, job: Job) -> None:
         ids = [part.sequence.id for part in job.parts]
         ids = [id_ for id_ in ids if self._unfinished.pop(id_, None)]
         self.engine.abort(ids)
+        if job.beam_search is not None:
+            self._beams.abort(job.beam_search)
         job.abort()
         for id_ in ids:
             self.tracker.end(id_, "abort")
@@ -35,7 +42,7 @@ class Router:
         """Hand out a step's outputs. Return, once each, the jobs that have news to report."""
         news: dict[Job, None] = {}
         now = time.monotonic()
-        for output in outputs:
+        for output in self._beams.resolve(outputs):
             route = self._unfinished.get(output.request_id)
             if route is None:  # It ended here while this step was already under way.
                 continue
@@ -53,4 +60,5 @@ class Router:
     def reset(self) -> None:
         """Drop every request, from any state."""
         self._unfinished.clear()
+        self._beams.clear()
         self.engine.control(Reset())

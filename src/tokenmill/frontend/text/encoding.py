@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tokenmill.config.sections import ModelConfig
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import ContextLengthError, InvalidRequestError
+from tokenmill.frontend.text.special_tokens import NO_SPECIAL_TOKENS, special_tokens_of
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
 
@@ -36,21 +37,26 @@ class PromptEncoder:
         prompt: object,
         *,
         add_special_tokens: bool | None = None,
-        keep_last: int | None = None,
+        keep: int | None = None,
+        keep_start: bool = False,
     ) -> EncodedPrompt:
         """Ids within the vocabulary. They may be too many for the context, but not by far.
 
         By default special tokens are added to text, and not to a chat, whose template has them.
+        `keep` cuts it to that many tokens, from its end unless `keep_start`. Added tokens stay.
         """
         text, token_ids, salt = self.unpack(prompt)
         is_chat = isinstance(prompt, ChatPrompt)
         param = "messages" if is_chat else "prompt"
+        added = NO_SPECIAL_TOKENS
         if token_ids is None and text is not None:
             special = not is_chat if add_special_tokens is None else add_special_tokens
-            token_ids = self._tokenize(text, special, keep_last, param)
+            token_ids = self._tokenize(text, special, keep, keep_start, param)
+            if special and keep:
+                added = special_tokens_of(self._tokenizer, pair=False)
         # A tokenizer can have more tokens than its model, so its ids are checked too.
         ids = checked_token_ids(token_ids, self._model.vocab_size, param)
-        return EncodedPrompt(text, ids[-keep_last:] if keep_last else ids, salt, param)
+        return EncodedPrompt(text, added.cut(ids, keep, keep_start) if keep else ids, salt, param)
 
     def unpack(self, prompt: object) -> tuple[str | None, object, str]:
         """Its text, its unchecked ids and its cache salt. One of the first two may be None."""
@@ -80,12 +86,16 @@ class PromptEncoder:
             "prompt",
         )
 
-    def _tokenize(self, text: str, special: bool, keep_last: int | None, param: str) -> list[int]:
+    def _tokenize(
+        self, text: str, special: bool, keep: int | None, keep_start: bool, param: str
+    ) -> list[int]:
         limit = self._model.max_model_len
-        needed = min(keep_last or limit, limit)
+        needed = min(keep or limit, limit)
         size = max(_MAX_CHARS_AT_ONCE, 8 * needed)
-        if needed == keep_last:
-            return encode_enough(self._tokenizer, text, special, needed, size, from_end=True)[0]
+        if needed == keep:
+            return encode_enough(
+                self._tokenizer, text, special, needed, size, from_end=not keep_start
+            )[0]
         if len(text) > size:
             self._refuse_excess(text, limit, param)
         return self._tokenizer.encode(text, special)
@@ -101,9 +111,10 @@ class PromptEncoder:
             end = min(start + _MAX_CHARS_AT_ONCE, len(text))
             total += max(count(text[start:end]) - _CUT_MARGIN, 0)
             if total > limit:
-                raise InvalidRequestError(
-                    f"the model's maximum context length is {limit} tokens, but the prompt has "
-                    f"over {total} tokens in just {end} of its {len(text)} characters",
+                raise ContextLengthError.of(
+                    limit,
+                    f"the prompt has over {total} tokens in just {end} of its {len(text)} "
+                    "characters",
                     param,
                 )
 

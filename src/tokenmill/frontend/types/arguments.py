@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import ContextLengthError, InvalidRequestError
 
 _T = TypeVar("_T")
 
@@ -37,13 +37,18 @@ def per_prompt(given: object, count: int, param: str, resolve: Callable[[object]
 
 @contextmanager
 def indexed_errors(noun: str, index: int, count: int) -> Iterator[None]:
-    """Prefix errors with the index of their item in a batch, and rename `prompt` to `noun`."""
+    """Add to errors the index of their item in a batch, and rename `prompt` to `noun`."""
     try:
         yield
     except InvalidRequestError as error:
-        message = str(error) if count == 1 else f"{noun} {index}: {error}"
+        if count == 1:
+            message = str(error)
+        elif isinstance(error, ContextLengthError):  # Its first words must stay.
+            message = f"{error} ({noun} {index})"
+        else:
+            message = f"{noun} {index}: {error}"
         param = noun if error.param == "prompt" else error.param
-        raise InvalidRequestError(message, param) from error.__cause__
+        raise type(error)(message, param) from error.__cause__
 
 
 @contextmanager
@@ -56,4 +61,4 @@ def renamed_fields(**names: str) -> Iterator[None]:
             raise
         name = names[error.param]
         message = re.sub(rf"^{error.param}(?=[ :])", name, str(error))
-        raise InvalidRequestError(message, name) from error
+        raise type(error)(message, name) from error

@@ -6,11 +6,13 @@ from typing import Self
 
 from tokenmill.config.fields import mistyped_fields, simplify_fields
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.types.sampling_params import RefusesUnknownKeywords, check_truncation
+from tokenmill.frontend.types.field_rules import POOLING_RULES, screens_keywords
+from tokenmill.frontend.types.sampling_params import check_truncation
 
 
+@screens_keywords(POOLING_RULES)
 @dataclass(kw_only=True, slots=True)
-class PoolingParams(RefusesUnknownKeywords):
+class PoolingParams:
     """Under vLLM's names. For None, the model's own files decide. Public."""
 
     dimensions: int | None = None
@@ -21,15 +23,18 @@ class PoolingParams(RefusesUnknownKeywords):
     """Map a cross-encoder's logit into (0, 1). For an embedding, another name of `normalize`."""
     truncate_prompt_tokens: int | None = None
     """Keep only this many tokens from the start, special ones included; -1 keeps all that fit."""
+    max_tokens_per_query: int | None = None
+    """For a score: keep at most this many of the query's own tokens, from its start."""
+    max_tokens_per_doc: int | None = None
+    """The same for the document, which is also cut to what fits the model."""
 
     def __post_init__(self) -> None:
         simplify_fields(self)
         for name, complaint in mistyped_fields(self):
             raise InvalidRequestError(complaint, name)
-        if self.dimensions is not None and self.dimensions < 1:
-            raise InvalidRequestError(
-                f"dimensions must be at least 1, got {self.dimensions}", "dimensions"
-            )
+        for name in ("dimensions", "max_tokens_per_query", "max_tokens_per_doc"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise InvalidRequestError(f"{name} must be at least 1, got {count}", name)
         if {self.normalize, self.use_activation} == {True, False}:
             raise InvalidRequestError("normalize and use_activation disagree", "normalize")
         check_truncation(self.truncate_prompt_tokens)

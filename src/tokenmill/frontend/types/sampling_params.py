@@ -2,12 +2,13 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
-from tokenmill.config.fields import mistyped_fields, simplify_fields, unknown_names
+from tokenmill.config.fields import mistyped_fields, simplify_fields
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.types.field_rules import SAMPLING_RULES, screens_keywords
 from tokenmill.frontend.types.prompts import check_unicode
 from tokenmill.frontend.types.structured import StructuredOutputsParams
 
@@ -19,7 +20,9 @@ _MAX_ITEMS = {
     "stop": MAX_STOP_STRINGS,
     "bad_words": 2**14,
     # Above the size of any vocabulary.
-    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "logit_bias"), 2**19),
+    **dict.fromkeys(
+        ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"), 2**19
+    ),
 }
 
 # Temperature and repetition penalty are bounded so that a logit scaled by them stays finite.
@@ -37,7 +40,10 @@ _RANGES: Mapping[str, tuple[float, float | None]] = {
     "logprobs": (-1, None),
     "prompt_logprobs": (-1, None),
     "thinking_token_budget": (-1, None),
+    "length_penalty": (-32, 32),  # Any length to this power is a finite, positive float.
 }
+
+_NOT_FOR_BEAMS = "frequency_penalty", "presence_penalty", "logit_bias", "logprob_token_ids", "stop"
 
 
 class RequestOutputKind(enum.Enum):
@@ -58,19 +64,9 @@ def check_truncation(count: int | None) -> None:
         )
 
 
-class RefusesUnknownKeywords:
-    """A base class, so that signatures and type checkers still see the subclass's `__init__`."""
-
-    __slots__ = ()
-
-    def __new__(cls, *_: object, **keywords: object) -> Self:
-        for name, complaint in unknown_names(cls, keywords):
-            raise InvalidRequestError(complaint, name)
-        return super().__new__(cls)
-
-
+@screens_keywords(SAMPLING_RULES)
 @dataclass(kw_only=True, slots=True)
-class SamplingParams(RefusesUnknownKeywords):
+class SamplingParams:
     """How to continue a prompt, under vLLM's names. Public.
 
     Fields may be changed after construction. A request takes a checked copy when it is submitted.
@@ -104,6 +100,13 @@ class SamplingParams(RefusesUnknownKeywords):
     """Return each generated token's logprob, and those of this many top tokens; -1 means all."""
     prompt_logprobs: int | None = None
     """The same for each token of the prompt."""
+    logprob_token_ids: Sequence[int] | None = None
+    """At each generated position, return the logprobs of these tokens in place of the top ones."""
+
+    use_beam_search: bool = False
+    """Return the `n` best sequences of a beam search of that width, in place of `n` samples."""
+    length_penalty: float = 1.0
+    """Finished beams are ranked by their logprob, divided by their length to this power."""
 
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
@@ -112,7 +115,9 @@ class SamplingParams(RefusesUnknownKeywords):
     """The model's reasoning is ended after this many tokens; -1 sets no limit."""
 
     truncate_prompt_tokens: int | None = None
-    """Keep only the prompt's last tokens; -1 keeps as many as leave room for the reply."""
+    """Keep only this many tokens of the prompt; -1 keeps as many as leave room for the reply."""
+    truncation_side: Literal["left", "right"] | None = None
+    """The side of the prompt that loses tokens. By default the left, so its end is kept."""
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -142,6 +147,7 @@ class SamplingParams(RefusesUnknownKeywords):
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
         self._check_texts()
+        self._check_beam_search()
 
         # Own every container, and make the lists that vLLM programs append to.
         self.stop = list(self.stop_strings)
@@ -149,8 +155,31 @@ class SamplingParams(RefusesUnknownKeywords):
         self.bad_words = list(self.bad_words or ())
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = list(self.allowed_token_ids)
+        if self.logprob_token_ids is not None:
+            self.logprob_token_ids = list(self.logprob_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = dict(self.logit_bias)
+
+    @classmethod
+    def from_optional(cls, **keywords: object) -> Self:
+        """None stands for a field's default, except for `max_tokens`."""
+        construct: Callable[..., Self] = cls
+        return construct(
+            **{k: v for k, v in keywords.items() if v is not None or k == "max_tokens"}
+        )
+
+    @property
+    def guided_decoding(self) -> StructuredOutputsParams | None:
+        """The older name of `structured_outputs`."""
+        return self.structured_outputs
+
+    @guided_decoding.setter
+    def guided_decoding(self, value: StructuredOutputsParams | None) -> None:
+        self.structured_outputs = value
+
+    @property
+    def returns_logprobs(self) -> bool:
+        return self.logprobs is not None or bool(self.logprob_token_ids)
 
     @property
     def stop_strings(self) -> Sequence[str]:
@@ -159,6 +188,26 @@ class SamplingParams(RefusesUnknownKeywords):
     def clone(self) -> Self:
         """An independent copy, checked anew."""
         return dataclasses.replace(self)
+
+    def _check_beam_search(self) -> None:
+        if not self.use_beam_search:
+            if self.length_penalty != 1:
+                raise InvalidRequestError("length_penalty needs use_beam_search", "length_penalty")
+            return
+        if self.max_tokens == 0:
+            raise InvalidRequestError(
+                "max_tokens must be at least 1 in a beam search", "max_tokens"
+            )
+        names = [name for name in _NOT_FOR_BEAMS if getattr(self, name)]
+        if self.repetition_penalty != 1:
+            names.append("repetition_penalty")
+        if names:
+            raise InvalidRequestError(
+                f"{', '.join(names)} cannot be used in a beam search, which ranks by the model's "
+                "own logprobs; it takes stop_token_ids, allowed_token_ids, bad_words and "
+                "structured_outputs",
+                names[0],
+            )
 
     def _check_texts(self) -> None:
         stops = self.stop_strings

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tokenmill.config.fields import mistyped_fields
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.types.field_rules import STRUCTURED_RULES, screens_keywords
 from tokenmill.frontend.types.reasoning import REASONING_FORMATS
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import SOME_WHITESPACE, any_text_of, json_value
@@ -41,6 +42,7 @@ def pydantic_schema(cls: type, param: str) -> JsonObject:
         raise InvalidRequestError(f"{param}: {error}", param) from error
 
 
+@screens_keywords(STRUCTURED_RULES)
 @dataclass(frozen=True)
 class StructuredOutputsParams:
     """The form that a reply must have: one of the first five fields. Public."""

@@ -1,4 +1,4 @@
-"""What the server says about itself: models, health, metrics, version and the API's reference."""
+"""What the server says about itself: its models, tokenizer, health, load, version and API."""
 
 from importlib.resources import files
 from typing import Literal
@@ -35,6 +35,28 @@ class Version(TypedDict):
     version: str
 
 
+class Load(TypedDict):
+    server_load: int
+
+
+class AddedToken(TypedDict):
+    content: str
+    special: bool
+
+
+class TokenizerInfo(TypedDict):
+    """The keys are those of `tokenizer_config.json`."""
+
+    tokenizer_class: str
+    model_max_length: int
+    chat_template: str | None
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    added_tokens_decoder: dict[int, AddedToken]
+
+
 @router.get("/v1/models", responses=documented(ModelList))
 async def list_models(served: Served) -> Response:
     """Every name that requests may give as `model`."""
@@ -51,12 +73,40 @@ async def retrieve_model(model: str, served: Served) -> Response:
     return json_response(_card(served, model))
 
 
+@router.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
 @router.head("/health", include_in_schema=False)
 @router.get("/health", response_class=Response, responses=documented(None))
 async def health(served: Served) -> Response:
-    """200, with no body, unless the engine has failed or is stuck in a step."""
+    """200, with no body, unless the engine has failed or is stuck in a step. Also at `/ping`."""
     await served.llm.check_health()
     return Response()
+
+
+@router.get("/load", responses=documented(Load))
+async def load(served: Served) -> Response:
+    """How many sequences are being prepared, wait or run."""
+    return json_response(Load(server_load=served.llm.num_unfinished))
+
+
+@router.get("/tokenizer_info", responses=documented(TokenizerInfo))
+async def tokenizer_info(served: Served) -> Response:
+    """The special tokens, and the chat template that is in use."""
+    tokenizer = served.llm.tokenizer
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    info = TokenizerInfo(
+        tokenizer_class="PreTrainedTokenizerFast",  # Transformers' class for any `tokenizer.json`.
+        model_max_length=served.llm.model_config.max_model_len,
+        chat_template=tokenizer.chat_template,
+        bos_token=tokenizer.bos_token,
+        eos_token=tokenizer.eos_token,
+        pad_token=tokenizer.pad_token,
+        unk_token=tokenizer.special_tokens_map.get("unk_token"),
+        added_tokens_decoder={
+            id_: {"content": token.content, "special": token.special}
+            for id_, token in added.items()
+        },
+    )
+    return json_response(info)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
 from tokenmill.errors import (
+    ContextLengthError,
     EngineStoppedError,
     InvalidRequestError,
     OverloadedError,
@@ -71,6 +72,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ContextLengthError():
+            return ApiError(400, str(error), error.param, "context_length_exceeded")
         case InvalidRequestError():
             return ApiError(400, str(error), error.param)
         case HTTPException():

@@ -17,7 +17,7 @@ from tokenmill.server.http.errors import ApiError, error_response
 logger = logging.getLogger(__name__)
 
 _SANE_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
-_OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
+_OPEN_PATHS = frozenset({"/", "/health", "/ping", "/load", "/metrics"})
 _OPEN_PREFIX = "/playground/"
 _SMALL_BODY_BYTES = 2**16
 
@@ -55,7 +55,7 @@ class RequestIds:
 
 def _log_access(scope: Scope, status: int, seconds: float) -> None:
     """Without the query, where some clients put their key."""
-    is_probe = status == 200 and scope["path"] in ("/health", "/metrics")
+    is_probe = status == 200 and scope["path"] in ("/health", "/ping", "/load", "/metrics")
     logger.log(
         logging.DEBUG if is_probe else logging.INFO,
         "%s %s %s %d %.3f s",

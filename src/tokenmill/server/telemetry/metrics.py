@@ -1,6 +1,8 @@
 """Prometheus metrics under vLLM's names, labels and buckets, so that its dashboards work."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import get_args
 
 from prometheus_client import (
@@ -23,6 +25,7 @@ _FIRST_TOKEN = 0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, *_SLOW, 16
 _NEXT_TOKEN = 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, *_SLOW
 _MINUTES = 60, 120, 240, 480, 960, 1920, 7680
 _REQUEST = 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, *_MINUTES
+_OLDER_NAME = "An older name of another metric, which vLLM's production stack still reads."
 
 
 def cache_usage(stats: EngineStats) -> float:
@@ -52,6 +55,10 @@ class Metrics:
         labels = {"model_name": model_name, "engine": "0"}
         ProcessCollector(registry=registry)
         registry.register(_EngineCollector(llm, labels))
+        self._adapters = None
+        if llm.args.enable_lora:
+            self._adapters = _AdapterCollector(llm.args.max_loras)
+            registry.register(self._adapters)
 
         def counter(name: str, text: str) -> Counter:
             return Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
@@ -78,6 +85,14 @@ class Metrics:
         self._next_token = histogram(
             "inter_token_latency_seconds", "From one step's tokens to the next's.", _NEXT_TOKEN
         )
+        self._next_token_as_before = histogram(
+            "time_per_output_token_seconds", _OLDER_NAME, _NEXT_TOKEN
+        )
+        self._mean_token = histogram(
+            "request_time_per_output_token_seconds",
+            "A sequence's mean time for each token after its first.",
+            _NEXT_TOKEN,
+        )
         self._phases = {
             phase: histogram(f"{name}_seconds", text, _REQUEST)
             for phase, name, text in (
@@ -92,6 +107,11 @@ class Metrics:
         lengths = [n for e in range(10) for n in (10**e, 2 * 10**e, 5 * 10**e) if n <= longest]
         self._prompt_length = histogram("request_prompt_tokens", "Tokens of a prompt.", lengths)
         self._reply_length = histogram("request_generation_tokens", "Tokens of a reply.", lengths)
+        self._longest_reply = histogram(
+            "request_max_num_generation_tokens", "Tokens of a request's longest reply.", lengths
+        )
+        self._replies: dict[int, _Replies] = {}
+        """By the identity of the context, which the sequences of one request share."""
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -103,7 +123,13 @@ class Metrics:
             self._first_token(seconds)
         for seconds in activity.token_gaps:
             self._next_token(seconds)
+            self._next_token_as_before(seconds)
+        if self._adapters is not None:
+            self._adapters.observe(activity)
+        for record in activity.arrived:
+            self._replies.setdefault(id(record.context), _Replies()).unfinished += 1
         for record in activity.ended:
+            self._observe_request(record)
             self._ended[record.finish_reason].inc()
             if record.finish_reason in ("stop", "length"):
                 self._observe_whole(record)
@@ -111,8 +137,55 @@ class Metrics:
     def _observe_whole(self, record: SequenceRecord) -> None:
         self._prompt_length(record.num_prompt_tokens)
         self._reply_length(record.num_generated_tokens)
-        for phase, seconds in durations(record).items():
+        phases = durations(record)
+        for phase, seconds in phases.items():
             self._phases[phase](seconds)
+        if record.num_generated_tokens > 1:
+            self._mean_token(phases["decode"] / (record.num_generated_tokens - 1))
+
+    def _observe_request(self, record: SequenceRecord) -> None:
+        replies = self._replies.get(id(record.context))
+        if replies is None:  # It arrived before these metrics were observing.
+            return
+        replies.unfinished -= 1
+        replies.longest = max(replies.longest, record.num_generated_tokens)
+        if not replies.unfinished:
+            del self._replies[id(record.context)]
+            if record.finish_reason in ("stop", "length"):
+                self._longest_reply(replies.longest)
+
+
+@dataclass(slots=True)
+class _Replies:
+    unfinished: int = 0
+    longest: int = 0
+
+
+class _AdapterCollector(Collector):
+    """The adapters in use, for gateways that send a request where its adapter is loaded."""
+
+    def __init__(self, max_loras: int) -> None:
+        self._max_loras = max_loras
+        self._unfinished: dict[int, SequenceRecord] = {}
+
+    def observe(self, activity: Activity) -> None:
+        self._unfinished.update({id(each): each for each in activity.arrived if each.lora_name})
+        for record in activity.ended:
+            self._unfinished.pop(id(record), None)
+
+    def collect(self) -> Iterator[Metric]:
+        running, waiting = set[str](), set[str]()
+        for record in self._unfinished.copy().values():  # The engine's thread may change it.
+            (waiting if record.first_token_at is None else running).add(record.lora_name or "")
+        labels = {
+            "max_lora": str(self._max_loras),
+            "running_lora_adapters": ",".join(sorted(running)),
+            "waiting_lora_adapters": ",".join(sorted(waiting)),
+        }
+        text = "The adapters of unfinished sequences, as labels. The value is the current time."
+        family = GaugeMetricFamily("vllm:lora_requests_info", text, labels=list(labels))
+        family.add_metric(list(labels.values()), time.time())
+        yield family
 
 
 class _EngineCollector(Collector):
@@ -125,6 +198,7 @@ class _EngineCollector(Collector):
         yield self._gauge("num_requests_running", "Sequences in the batch.", stats.num_running)
         yield self._gauge("num_requests_waiting", "Sequences in the queue.", stats.num_waiting)
         yield self._gauge("kv_cache_usage_perc", "Blocks in use, from 0 to 1.", cache_usage(stats))
+        yield self._gauge("gpu_cache_usage_perc", _OLDER_NAME, cache_usage(stats))
         yield self._gauge(
             "cache_config_info",
             "The KV cache's settings, as labels.",
@@ -137,6 +211,8 @@ class _EngineCollector(Collector):
             ("num_preemptions", "Times that a sequence lost its blocks.", stats.num_preemptions),
             ("prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_cache_queries),
             ("prefix_cache_hits", "Prompt tokens found.", stats.prefix_cache_hits),
+            ("gpu_prefix_cache_queries", _OLDER_NAME, stats.prefix_cache_queries),
+            ("gpu_prefix_cache_hits", _OLDER_NAME, stats.prefix_cache_hits),
         ]
         if self._llm.args.kv_transfer_config is not None:
             loaded = stats.num_transferred_tokens

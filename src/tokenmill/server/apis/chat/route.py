@@ -1,7 +1,8 @@
 """OpenAI's `/v1/chat/completions`."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import assert_never
 
 from fastapi import APIRouter, Response
@@ -76,12 +77,9 @@ class ChatWriter:
         try:
             async with aclosing(self._job.updates()) as updates:
                 async for update in updates:
-                    data, index = b"", update.output.index
-                    if index not in started:
-                        opening = _chunk_choice(index, {"role": "assistant", "content": ""})
-                        chunk = self._chunk([opening], with_usage=continuous, first=not started)
-                        data = event(chunk)
-                        started.add(index)
+                    data = b""
+                    if update.output.index not in started:
+                        data = self._openings(update.output.index, started, with_usage=continuous)
                     for choice in self._chunk_choices(update):
                         data += event(self._chunk([choice], with_usage=continuous))
                     if data:
@@ -92,11 +90,29 @@ class ChatWriter:
             yield event(report_in_stream(error).for_openai())
         yield DONE
 
+    def _openings(self, index: int, started: set[int], *, with_usage: bool) -> bytes:
+        """The chunks with the role, which come before any token is counted. Adds to `started`."""
+        params, data = self._job.request.params, b""
+        # A beam search may end with fewer than `n` choices.
+        for each in [index] if params.use_beam_search else range(params.n):
+            opening = self._chunk_choice(each, {"role": "assistant", "content": ""})
+            chunk = self._chunk([opening], with_usage=False, first=not started)
+            if with_usage:
+                chunk["usage"] = replace(self._job.counts, generated=0).usage()
+            data += event(chunk)
+            started.add(each)
+        return data
+
     def _choice(self, final: ChoiceUpdate) -> ChatChoice:
         reply = final.output
-        message: ReplyMessage = {"role": "assistant", "content": reply.content, "refusal": None}
-        if reply.reasoning and self._body.include_reasoning:
-            message["reasoning"] = message["reasoning_content"] = reply.reasoning
+        reasoning = reply.reasoning if self._body.include_reasoning else None
+        message: ReplyMessage = {
+            "role": "assistant",
+            "content": reply.content,
+            "refusal": None,
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+        }
         if reply.tool_calls:
             message["tool_calls"] = [
                 {
@@ -106,16 +122,14 @@ class ChatWriter:
                 }
                 for call in reply.tool_calls
             ]
-        choice: ChatChoice = {
+        return {
             "index": final.output.index,
             "message": message,
             "logprobs": self._logprobs(final.output),
             "finish_reason": final.finish_reason,
             "stop_reason": final.output.stop_reason,
+            "token_ids": reply.token_ids if self._body.return_token_ids else None,
         }
-        if self._body.return_token_ids:
-            choice["token_ids"] = final.output.token_ids
-        return choice
 
     def _chunk(
         self, choices: list[ChunkChoice], *, with_usage: bool, first: bool = False
@@ -134,42 +148,52 @@ class ChatWriter:
         """One per event, as OpenAI sends them. The tokens' own data goes with the first."""
         body, output = self._body, update.output
         choices = [
-            _chunk_choice(output.index, _delta(each))
+            self._chunk_choice(output.index, _delta(each))
             for each in update.events
             if body.include_reasoning or not isinstance(each, Reasoning)
         ]
         if output.token_ids and (body.logprobs or body.return_token_ids):
-            choices = choices or [_chunk_choice(output.index, {})]
+            choices = choices or [self._chunk_choice(output.index, {})]
             choices[0]["logprobs"] = self._logprobs(output)
             if body.return_token_ids:
                 choices[0]["token_ids"] = output.token_ids
         yield from choices
         if update.finish_reason is not None:
-            last = _chunk_choice(output.index, {})
+            last = self._chunk_choice(output.index, {})
             last["finish_reason"], last["stop_reason"] = update.finish_reason, output.stop_reason
             yield last
+
+    def _chunk_choice(self, index: int, delta: MessageDelta) -> ChunkChoice:
+        """Fields that OpenAI lacks are never absent, or its client's objects would lack them."""
+        return {
+            "index": index,
+            "delta": {"reasoning": None, "reasoning_content": None, **delta},
+            "logprobs": None,
+            "finish_reason": None,
+            "stop_reason": None,
+            "token_ids": [] if self._body.return_token_ids else None,
+        }
 
     def _logprobs(self, output: CompletionOutput) -> ChatLogprobs | None:
         if output.logprobs is None:
             return None
-        return self._writer(self._body.top_logprobs).for_chat(output.token_ids, output.logprobs)
+        writer = self._writer(self._body.top_logprobs, self._body.logprob_token_ids)
+        return writer.for_chat(output.token_ids, output.logprobs)
 
     def _prompt_fields(self) -> PromptFields:
-        fields: PromptFields = {}
-        token_ids = self._job.request.prompt_token_ids
-        if self._body.return_token_ids:
-            fields["prompt_token_ids"] = token_ids
-        if (count := self._body.prompt_logprobs) is not None:
-            scores = self._job.prompt_logprobs
-            fields["prompt_logprobs"] = self._writer(count).for_prompt(token_ids, scores)
-        return fields
+        body, request, scores = self._body, self._job.request, None
+        if body.prompt_logprobs is not None:
+            writer = self._writer(body.prompt_logprobs)
+            scores = writer.for_prompt(request.prompt_token_ids, self._job.prompt_logprobs)
+        return {
+            "prompt_text": request.prompt if body.return_prompt_text else None,
+            "prompt_token_ids": request.prompt_token_ids if body.return_token_ids else None,
+            "prompt_logprobs": scores,
+        }
 
-    def _writer(self, count: int) -> LogprobWriter:
-        return LogprobWriter(self._tokenizer, count, self._body.return_tokens_as_token_ids)
-
-
-def _chunk_choice(index: int, delta: MessageDelta) -> ChunkChoice:
-    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+    def _writer(self, count: int, listed: Sequence[int] | None = None) -> LogprobWriter:
+        as_ids = self._body.return_tokens_as_token_ids
+        return LogprobWriter(self._tokenizer, count, as_ids, frozenset(listed or ()))
 
 
 def _delta(piece: Event) -> MessageDelta:

@@ -1,10 +1,12 @@
 """The request and reply types of `/v1/chat/completions`."""
 
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, ClassVar, Literal, NotRequired, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict
 
+from tokenmill.frontend.types.field_rules import CHAT_RULES, Renamed, Rules
 from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, PromptLogprobs
 from tokenmill.server.apis.common.sampling import TokenCount
 from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
@@ -57,7 +59,11 @@ class ChatMessage(RequestModel):
     refusal: str | None = None
     """Stands in for empty content."""
 
-    refused = refusing(audio=(), function_call=())
+    refused: ClassVar[Rules] = {
+        **refusing("send text", audio=()),
+        **refusing("use tool_calls", function_call=()),
+        **refusing("use the request's tools", tools=([],)),
+    }
     ignored = frozenset({"annotations", "parsed"})
 
     def as_json(self) -> FreeObject:
@@ -96,6 +102,20 @@ class AllowedToolsChoice(RequestModel):
     allowed_tools: AllowedTools
 
 
+class ReasoningOptions(RequestModel):
+    effort: str | None = None
+    """Another spelling of `reasoning_effort`."""
+    enabled: bool | None = None
+    """Sets the chat template's `enable_thinking`."""
+
+    refused: ClassVar[Rules] = {
+        "reasoning_effort": Renamed("effort"),
+        "enable": Renamed("enabled"),
+        **refusing("use include_reasoning", exclude=(False,)),
+        **refusing("use thinking_token_budget", max_tokens=()),
+    }
+
+
 class ConversationFields(RequestModel):
     """What decides a chat's prompt."""
 
@@ -112,9 +132,20 @@ class ConversationFields(RequestModel):
     chat_template_kwargs: FreeObject | None = None
     reasoning_effort: str | None = None
     """Handed to the chat template; `none` also sets its `enable_thinking` to false."""
+    reasoning: ReasoningOptions | None = None
+    """SGLang's way to say the same."""
 
     # A template is a program, and only the operator chooses what the server runs.
-    refused = refusing(chat_template=(), mm_processor_kwargs=({},))
+    refused = refusing("start the server with --chat-template", chat_template=())
+
+    @model_validator(mode="after")
+    def _spell_out_reasoning(self) -> Self:
+        if self.reasoning is not None:
+            self.reasoning_effort = self.reasoning_effort or self.reasoning.effort
+            if self.reasoning.enabled is not None:
+                switch: FreeObject = {"enable_thinking": self.reasoning.enabled}
+                self.chat_template_kwargs = switch | (self.chat_template_kwargs or {})
+        return self
 
 
 class ChatRequest(ChoiceFields, ConversationFields):
@@ -126,21 +157,17 @@ class ChatRequest(ChoiceFields, ConversationFields):
     top_logprobs: int = Field(0, ge=-1)
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    return_prompt_text: bool = False
+    """Add the rendered chat template to the reply, as `prompt_text`."""
 
-    refused = refusing(
-        **ChoiceFields.refused,
-        **ConversationFields.refused,
-        audio=(),
-        echo=(False,),
-        function_call=("none",),
-        functions=([],),
-        modalities=(["text"],),
-        moderation=(),
-        store=(False,),
-        verbosity=("medium",),
-        web_search_options=(),
-    )
-    ignored = ChoiceFields.ignored | {"prediction"}
+    refused = CHAT_RULES
+
+    @model_validator(mode="after")
+    def _check_logprob_token_ids(self) -> Self:
+        if self.logprob_token_ids and not self.logprobs:
+            context = {"field": "logprob_token_ids"}
+            raise PydanticCustomError("refused", "needs logprobs to be true", context)
+        return self
 
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -176,8 +203,8 @@ class ReplyMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     refusal: None
-    reasoning: NotRequired[str]
-    reasoning_content: NotRequired[str]
+    reasoning: str | None
+    reasoning_content: str | None
     tool_calls: NotRequired[list[ToolCall]]
 
 
@@ -187,12 +214,15 @@ class ChatChoice(TypedDict):
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | None
     stop_reason: int | str | None
-    token_ids: NotRequired[list[int]]
+    token_ids: list[int] | None
 
 
 class PromptFields(TypedDict, total=False):
-    prompt_token_ids: list[int]
-    prompt_logprobs: PromptLogprobs
+    """A whole reply has them all, and so has the first chunk of a stream."""
+
+    prompt_text: str | None
+    prompt_token_ids: list[int] | None
+    prompt_logprobs: PromptLogprobs | None
 
 
 class ChatCompletion(Envelope, PromptFields):
@@ -210,8 +240,8 @@ class ToolCallDelta(TypedDict):
 class MessageDelta(TypedDict, total=False):
     role: Literal["assistant"]
     content: str
-    reasoning: str
-    reasoning_content: str
+    reasoning: str | None
+    reasoning_content: str | None
     tool_calls: list[ToolCallDelta]
 
 
@@ -220,8 +250,8 @@ class ChunkChoice(TypedDict):
     delta: MessageDelta
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | None
-    stop_reason: NotRequired[int | str | None]
-    token_ids: NotRequired[list[int]]
+    stop_reason: int | str | None
+    token_ids: list[int] | None
 
 
 class ChatChunk(Envelope, PromptFields):

@@ -1,6 +1,6 @@
 """The frontend's logprobs in the three shapes that go over the wire."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from tokenmill.frontend.text.tokenizer import Tokenizer
@@ -19,6 +19,8 @@ class LogprobWriter:
     count: int
     """How many of the likeliest tokens to list; -1 means all."""
     as_ids: bool = False
+    listed: Collection[int] = ()
+    """Tokens to list in place of the likeliest."""
 
     def for_chat(
         self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs]
@@ -82,6 +84,8 @@ class LogprobWriter:
 
     def _top_tokens(self, position: PositionLogprobs) -> list[int]:
         ranked = sorted(position, key=lambda token_id: position[token_id].rank)
+        if self.listed:
+            return [token_id for token_id in ranked if token_id in self.listed]
         return ranked if self.count < 0 else ranked[: self.count]
 
     def _key(self, token_id: int) -> str:

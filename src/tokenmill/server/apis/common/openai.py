@@ -5,7 +5,9 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.types.arguments import renamed_fields
+from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.frontend.types.structured import StructuredOutputsParams
 from tokenmill.server.apis.common.sampling import (
     JsonObjectFormat,
@@ -13,7 +15,7 @@ from tokenmill.server.apis.common.sampling import (
     SamplingFields,
     TextFormat,
 )
-from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
+from tokenmill.server.apis.common.wire import FreeObject, RequestModel, TokenId
 
 ACCOUNT_FIELDS = frozenset(
     {
@@ -26,6 +28,16 @@ ACCOUNT_FIELDS = frozenset(
         "user",
     }
 )
+
+_STRUCTURE_FIELDS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf": "grammar",
+}
 
 
 class JsonSchemaFormat(RequestModel):
@@ -57,6 +69,12 @@ class ChoiceFields(SamplingFields):
     response_format: ResponseFormat | None = None
     prompt_logprobs: int | None = None
     """Score each token of the prompt, along with this many of the likeliest."""
+    logprob_token_ids: list[TokenId] | None = None
+    """With `logprobs`, score these tokens at each generated position in place of the likeliest."""
+    use_beam_search: bool = False
+    """Return the `n` best sequences of a beam search of that width, in place of `n` samples."""
+    length_penalty: float | None = None
+    """Finished beams are ranked by their logprob, divided by their length to this power."""
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     """In logprobs, write each token as `token_id:123`."""
@@ -69,25 +87,24 @@ class ChoiceFields(SamplingFields):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
 
-    refused = refusing(
-        best_of=(1,),
-        use_beam_search=(False,),
-        length_penalty=(1,),
-        logits_processors=([],),
-        guided_whitespace_pattern=(),
-        structural_tag=(),
-        kv_transfer_params=({},),
-        vllm_xargs=({},),
-    )
-    ignored = ACCOUNT_FIELDS | {"guided_decoding_backend", "spaces_between_special_tokens"}
+    json_schema: str | FreeObject | None = None
+    """This and the next two are SGLang's spellings of `structured_outputs`."""
+    regex: str | None = None
+    ebnf: str | None = None
+
+    ignored = ACCOUNT_FIELDS
+
+    def _default_params(self, llm: AsyncLLM) -> SamplingParams:
+        """A model's defaults are meant for sampling, and a beam search would refuse a penalty."""
+        return SamplingParams() if self.use_beam_search else super()._default_params(llm)
 
     def _structures(self) -> dict[str, StructuredOutputsParams | None]:
         forms = super()._structures()
         forms["response_format"] = self.response_format.params() if self.response_format else None
-        for kind in ("json", "regex", "choice", "grammar"):
-            if (value := getattr(self, f"guided_{kind}")) is not None:
-                with renamed_fields(structured_outputs=f"guided_{kind}"):
-                    forms[f"guided_{kind}"] = StructuredOutputsParams(**{kind: value})
+        for name, kind in _STRUCTURE_FIELDS.items():
+            if (value := getattr(self, name)) is not None:
+                with renamed_fields(structured_outputs=name):
+                    forms[name] = StructuredOutputsParams(**{kind: value})
         return forms
 
 

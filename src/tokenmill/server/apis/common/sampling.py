@@ -1,15 +1,16 @@
 """The sampling fields that every generating route takes."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
+from tokenmill.frontend.types.field_rules import SAMPLING_RULES, STRUCTURED_RULES, Rules, refusing
 from tokenmill.frontend.types.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.frontend.types.structured import StructuredOutputsParams
-from tokenmill.server.apis.common.wire import FreeObject, RequestModel, TokenId, refusing
+from tokenmill.server.apis.common.wire import FreeObject, RequestModel, TokenId
 
 _SAME_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "logprobs",
@@ -35,8 +36,7 @@ class StructuredOutputs(RequestModel):
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
 
-    refused = refusing(structural_tag=())
-    ignored = frozenset({"disable_fallback"})
+    refused = STRUCTURED_RULES
 
     def params(self) -> StructuredOutputsParams:
         return StructuredOutputsParams(**self.model_dump(by_alias=True))
@@ -52,7 +52,7 @@ class TextFormat(RequestModel):
 class JsonObjectFormat(RequestModel):
     type: Literal["json_object"]
 
-    refused = refusing(schema=())  # llama.cpp takes one here.
+    refused = refusing("use the type json_schema", schema=())  # llama.cpp takes one here.
 
     def params(self) -> StructuredOutputsParams:
         return StructuredOutputsParams(json_object=True)
@@ -106,11 +106,22 @@ class SamplingFields(RequestModel):
     """The model's reasoning is ended after this many tokens; -1 sets no limit."""
 
     truncate_prompt_tokens: int | None = None
-    """Keep only the prompt's last tokens; -1 keeps as many as fit."""
+    """Keep only this many tokens of the prompt; -1 keeps as many as fit."""
+    truncation_side: Literal["left", "right"] | None = None
+    """The side of the prompt that loses tokens. By default the left, so its end is kept."""
     priority: int = 0
     """Lower runs sooner. Needs `--scheduling-policy priority`."""
     cache_salt: str | None = None
     """Only requests with equal salts share the prefix cache."""
+
+    refused: ClassVar[Rules] = {
+        **SAMPLING_RULES,
+        **refusing(
+            "use /v1/completions or /v1/chat/completions",
+            logprob_token_ids=([],),
+            use_beam_search=(False,),
+        ),
+    }
 
     def sampling_params(
         self, llm: AsyncLLM, max_tokens: int | None, api_max_tokens: int | None = None
@@ -119,7 +130,7 @@ class SamplingFields(RequestModel):
         if max_tokens is None:
             max_tokens = llm.default_max_tokens or api_max_tokens
         return dataclasses.replace(
-            llm.get_default_sampling_params(),
+            self._default_params(llm),
             **self.model_dump(include=_SAME_NAMES, exclude_none=True),
             max_tokens=max_tokens,
             seed=self.seed,
@@ -134,6 +145,9 @@ class SamplingFields(RequestModel):
     def structured_field(self) -> str:
         """The field that errors about structured output should name."""
         return self._structure()[0]
+
+    def _default_params(self, llm: AsyncLLM) -> SamplingParams:
+        return llm.get_default_sampling_params()
 
     def _structure(self) -> tuple[str, StructuredOutputsParams | None]:
         """The field that constrains the reply, if one does, and what it asks for."""

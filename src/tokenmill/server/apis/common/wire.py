@@ -3,7 +3,6 @@
 import functools
 import logging
 import secrets
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, ClassVar, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
@@ -11,6 +10,8 @@ from pydantic.config import JsonDict
 from pydantic_core import CoreSchema, PydanticCustomError
 
 from tokenmill.config.json import Json
+from tokenmill.frontend.types.field_rules import Rules, screen
+from tokenmill.frontend.types.field_rules import refusing as refusing
 
 logger = logging.getLogger(__name__)
 
@@ -53,11 +54,6 @@ def _stop_at_first_fault(node: object) -> None:
             _stop_at_first_fault(child)
 
 
-def refusing(**harmless: tuple[Json, ...]) -> Mapping[str, tuple[Json, ...]]:
-    """Fields of an API that we cannot honour, each with the values that ask for nothing."""
-    return harmless
-
-
 class RequestModel(BaseModel):
     """An object in a request. Null means absent, and an unknown field is logged once."""
 
@@ -67,10 +63,11 @@ class RequestModel(BaseModel):
         json_schema_extra=_allow_null,
     )
 
-    refused: ClassVar[Mapping[str, tuple[Json, ...]]] = refusing()
+    refused: ClassVar[Rules] = {}
+    """The rules for fields that are not declared. A subclass's are added to those of its bases."""
 
     ignored: ClassVar[frozenset[str]] = frozenset()
-    """Fields of the API that cannot change a reply here, such as billing tags."""
+    """Fields of the API that cannot change a reply here and need no log line, such as its tags."""
 
     @classmethod
     def __get_pydantic_core_schema__(
@@ -86,13 +83,19 @@ class RequestModel(BaseModel):
         if not isinstance(data, dict):
             return data
         present = {name: value for name, value in data.items() if value is not None}
-        for name in present.keys() - _known_fields(cls):
-            if name in cls.refused:
-                if present[name] not in cls.refused[name]:
-                    raise PydanticCustomError("refused", "is not supported", {"field": name})
-            elif len(_logged_fields) < _MAX_LOGGED_FIELDS:
-                _log_once(name)
-        return present
+        known = _known_fields(cls)
+        if known.issuperset(present):
+            return present
+        result = screen(present, known, _rules(cls))
+        if result.complaints:
+            first = next(iter(result.complaints))
+            complaint = "; ".join(result.complaints.values()).removeprefix(f"{first} ")
+            raise PydanticCustomError("refused", "{text}", {"field": first, "text": complaint})
+        for note in result.notes:
+            _note_once(note)
+        for name in result.unknown[: max(_MAX_LOGGED_FIELDS - len(_logged_fields), 0)]:
+            _log_once(name)
+        return result.kept
 
     def as_json(self) -> FreeObject:
         """The fields that the client sent, in the order of their declaration."""
@@ -103,6 +106,17 @@ class RequestModel(BaseModel):
 def _known_fields(schema: type[RequestModel]) -> frozenset[str]:
     fields = schema.model_fields
     return schema.ignored.union(fields, filter(None, (field.alias for field in fields.values())))
+
+
+@functools.cache
+def _rules(schema: type[RequestModel]) -> Rules:
+    tables: list[Rules] = [vars(base).get("refused", {}) for base in reversed(schema.__mro__)]
+    return {name: rule for table in tables for name, rule in table.items()}
+
+
+@functools.cache
+def _note_once(note: str) -> None:
+    logger.info("The request field %s", note)
 
 
 def _log_once(name: str) -> None:

@@ -12,14 +12,18 @@ from fastapi import APIRouter, Response
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.generate.preparation import PreparedRequest
+from tokenmill.frontend.text.special_tokens import special_tokens_of
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.arguments import renamed_fields
-from tokenmill.frontend.types.outputs import CompletionOutput, PositionLogprobs, RequestOutput
+from tokenmill.frontend.types.outputs import CompletionOutput, RequestOutput
+from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.server.apis.common.logprobs import LogprobWriter
 from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts, finish_reason
+from tokenmill.server.apis.completions.infill import infill_format
 from tokenmill.server.apis.completions.schema import (
     Completion,
     CompletionChoice,
+    CompletionLogprobs,
     CompletionRequest,
     as_prompts,
 )
@@ -74,7 +78,9 @@ class CompletionJob:
                 params.prompt_logprobs = (
                     -1 if params.logprobs == -1 else max(params.logprobs, body.prompt_logprobs or 0)
                 )
-        given = body.prompt
+        elif body.logprob_token_ids:
+            raise InvalidRequestError("logprob_token_ids needs logprobs", "logprob_token_ids")
+        given = _infill_prompts(served, body, params) if body.suffix else body.prompt
         count = 1 if isinstance(given, str) or (given and isinstance(given[0], int)) else len(given)
         if count * params.n > MAX_CHOICES:
             raise InvalidRequestError(
@@ -102,9 +108,9 @@ class CompletionJob:
         try:
             async with aclosing(self._choices()) as choices:
                 async for choice in choices:
-                    has_tokens = choice["logprobs"] or "token_ids" in choice
+                    has_tokens = choice["logprobs"] or choice["token_ids"] is not None
                     has_update = choice["text"] or choice["finish_reason"] or has_tokens
-                    if has_update or "prompt_logprobs" in choice:
+                    if has_update or choice["prompt_logprobs"]:
                         yield event(self._reply([choice], with_usage=continuous))
             if options.include_usage:
                 yield event(self._reply([], with_usage=True))
@@ -134,6 +140,24 @@ class CompletionJob:
                     write = functools.partial(writers[number][choice.index].write, choice)
                     scored = len(choice.logprobs or ()) + len(output.prompt_logprobs or ())
                     yield await offload_if_many_tokens(scored, write)
+
+
+def _infill_prompts(
+    served: ServedModel, body: CompletionRequest, params: SamplingParams
+) -> list[str]:
+    """The prompts around `suffix`. It also adds the tokens that end a middle to `params`."""
+    infill = infill_format(served.llm.tokenizer)
+    given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    texts = [prompt for prompt in given if isinstance(prompt, str)]
+    if body.echo or body.truncate_prompt_tokens is not None or len(texts) < len(given):
+        message = "suffix needs a prompt of text, and neither echo nor truncate_prompt_tokens"
+        raise InvalidRequestError(message, "suffix")
+    if len(texts) * len(body.suffix) > (most := served.options.max_body_bytes):
+        message = f"suffix, once for each prompt, has over {most} characters (--max-body-bytes)"
+        raise InvalidRequestError(message, "suffix")
+    if not params.ignore_eos:
+        params.stop_token_ids = [*(params.stop_token_ids or ()), *infill.stop_token_ids]
+    return [infill.prompt(text, body.suffix) for text in texts]
 
 
 async def _interleaved(
@@ -200,24 +224,17 @@ class _ChoiceWriter:
             "logprobs": None,
             "finish_reason": finish_reason(output),
             "stop_reason": output.stop_reason,
+            "token_ids": None,
+            "prompt_token_ids": None,
+            "prompt_logprobs": None,
         }
-        echoes = body.echo and not self._started
-        offsets: list[int] = []
-        if echoes:
-            prompt, offsets = self._echo()
+        echoed = None
+        if body.echo and not self._started:
+            prompt, echoed = self._echo()
             choice["text"] = prompt + output.text
             self._offset = len(prompt)
         if body.logprobs is not None:
-            for token_id in output.token_ids:
-                offsets.append(self._offset)
-                self._offset += len(self._detokenizer.push(token_id))
-            token_ids = output.token_ids
-            positions: Sequence[PositionLogprobs | None] = output.logprobs or []
-            if echoes:
-                token_ids = first.prompt_token_ids + token_ids
-                positions = [*(first.prompt_logprobs or ()), *positions]
-            writer = self._writer(int(body.logprobs))
-            choice["logprobs"] = writer.for_completion(token_ids, positions, offsets)
+            choice["logprobs"] = self._logprobs(output, int(body.logprobs), echoed)
         if body.return_token_ids:
             choice["token_ids"] = output.token_ids
             if not self._started:
@@ -229,16 +246,46 @@ class _ChoiceWriter:
         self._started = True
         return choice
 
-    def _writer(self, count: int) -> LogprobWriter:
-        return LogprobWriter(self._tokenizer, count, self._body.return_tokens_as_token_ids)
+    def _writer(self, count: int, listed: Sequence[int] | None = None) -> LogprobWriter:
+        as_ids = self._body.return_tokens_as_token_ids
+        return LogprobWriter(self._tokenizer, count, as_ids, frozenset(listed or ()))
 
-    def _echo(self) -> tuple[str, list[int]]:
-        """The prompt's text, and where each of its tokens starts in it."""
+    def _logprobs(
+        self, output: CompletionOutput, count: int, echoed: CompletionLogprobs | None
+    ) -> CompletionLogprobs:
+        offsets = []
+        for token_id in output.token_ids:
+            offsets.append(self._offset)
+            self._offset += len(self._detokenizer.push(token_id))
+        writer = self._writer(count, self._body.logprob_token_ids)
+        own = writer.for_completion(output.token_ids, output.logprobs or [], offsets)
+        if echoed is None:
+            return own
+        return {
+            "tokens": echoed["tokens"] + own["tokens"],
+            "token_logprobs": echoed["token_logprobs"] + own["token_logprobs"],
+            "top_logprobs": echoed["top_logprobs"] + own["top_logprobs"],
+            "text_offset": echoed["text_offset"] + own["text_offset"],
+        }
+
+    def _echo(self) -> tuple[str, CompletionLogprobs | None]:
+        """The prompt's text, and its logprobs if the request asks for any."""
+        body, text, shown = self._body, self._first.prompt, slice(None)
+        is_cut = body.truncate_prompt_tokens is not None
+        if is_cut and text is not None and body.add_special_tokens:
+            # The text that is left must be decoded, without the tokens that the tokenizer added.
+            added = special_tokens_of(self._tokenizer, pair=False)
+            shown = slice(len(added.before), -len(added.after) or None)
+        token_ids = self._first.prompt_token_ids[shown]
         detokenizer = self._tokenizer.detokenizer((), skip_special_tokens=False)
-        pieces = [detokenizer.push(token_id) for token_id in self._first.prompt_token_ids]
-        decoded, text = "".join(pieces), self._first.prompt
-        if text is None or self._body.truncate_prompt_tokens is not None:
+        pieces = [detokenizer.push(token_id) for token_id in token_ids]
+        decoded = "".join(pieces)
+        if text is None or is_cut:
             text = decoded
-        added = max(decoded.rfind(text), 0)  # Such as a BOS token, which the text does not show.
-        starts = itertools.accumulate(map(len, pieces[:-1]), initial=0)
-        return text, [min(max(start - added, 0), len(text)) for start in starts]
+        if body.logprobs is None:
+            return text, None
+        hidden = max(decoded.rfind(text), 0)  # Such as a BOS token, which the text does not show.
+        starts = list(itertools.accumulate(map(len, pieces), initial=0))[:-1]
+        offsets = [min(max(start - hidden, 0), len(text)) for start in starts]
+        positions = (self._first.prompt_logprobs or [])[shown]
+        return text, self._writer(int(body.logprobs)).for_completion(token_ids, positions, offsets)

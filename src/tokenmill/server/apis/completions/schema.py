@@ -1,6 +1,6 @@
 """The request and reply types of `/v1/completions`."""
 
-from typing import Literal, NotRequired
+from typing import Literal
 
 from typing_extensions import TypedDict
 
@@ -8,7 +8,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.types.prompts import TextPrompt, TokensPrompt
 from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, PromptLogprobs
 from tokenmill.server.apis.common.sampling import TokenCount
-from tokenmill.server.apis.common.wire import TokenId, refusing
+from tokenmill.server.apis.common.wire import TokenId
 
 
 class CompletionRequest(ChoiceFields):
@@ -21,8 +21,8 @@ class CompletionRequest(ChoiceFields):
     logprobs: int | bool | None = None
     """Score each token, along with this many of the likeliest. `false` is 0 and `true` is 1."""
     add_special_tokens: bool = True
-
-    refused = refusing(**ChoiceFields.refused, suffix=("",), prompt_embeds=())
+    suffix: str = ""
+    """The text after the reply, for a model with fill-in-the-middle tokens."""
 
 
 def as_prompts(
@@ -56,9 +56,9 @@ class CompletionChoice(TypedDict):
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
     stop_reason: int | str | None
-    token_ids: NotRequired[list[int]]
-    prompt_token_ids: NotRequired[list[int]]
-    prompt_logprobs: NotRequired[PromptLogprobs]
+    token_ids: list[int] | None
+    prompt_token_ids: list[int] | None
+    prompt_logprobs: PromptLogprobs | None
 
 
 class Completion(Envelope):

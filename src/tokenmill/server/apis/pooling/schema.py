@@ -6,7 +6,8 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.server.apis.common.wire import RequestModel, TokenId, refusing
+from tokenmill.frontend.types.field_rules import POOLING_RULES
+from tokenmill.server.apis.common.wire import RequestModel, TokenId
 
 Texts = str | Annotated[list[str], Field(min_length=1)]
 
@@ -15,25 +16,17 @@ class PoolingFields(RequestModel):
     model: str | None = None
     truncate_prompt_tokens: int | None = None
     """Keep only this many tokens from the start of each input; -1 keeps all that fit. Without it,
-    an input that is too long is refused."""
+    an input that is too long is refused, unless the server has `--auto-truncate`."""
     use_activation: bool | None = None
     """Normalize an embedding, or map a cross-encoder's logit into (0, 1). By default the model's
     files decide."""
+    add_special_tokens: bool = True
     priority: int = 0
     cache_salt: str | None = None
     request_id: str | None = Field(None, max_length=256)
     """Used in the reply's `id`."""
 
-    refused = refusing(
-        truncation_side=("right",),
-        activation=(),
-        softmax=(),
-        instruction=("",),
-        chat_template_kwargs=({},),
-        mm_processor_kwargs=({},),
-        max_tokens_per_query=(0,),
-        max_tokens_per_doc=(0,),
-    )
+    refused = POOLING_RULES
     ignored = frozenset({"user"})
 
 
@@ -46,17 +39,16 @@ class EmbeddingRequest(PoolingFields):
     """Keep only the first numbers of each embedding, before it is normalized."""
     normalize: bool | None = None
     """The older name of `use_activation`."""
-    add_special_tokens: bool = True
-
-    refused = refusing(
-        **PoolingFields.refused,
-        messages=(),
-        embed_dtype=("float32",),
-        endianness=("native", "little"),
-    )
 
 
-class ScoreRequest(PoolingFields):
+class ScoringFields(PoolingFields):
+    max_tokens_per_query: int = Field(0, ge=0)
+    """Keep at most this many of a query's tokens, from its start; 0 keeps all."""
+    max_tokens_per_doc: int = Field(0, ge=0)
+    """The same for each document, which is then also cut to what fits the model."""
+
+
+class ScoreRequest(ScoringFields):
     queries: Texts | None = None
     """One text, or one for each document."""
     documents: Texts | None = None
@@ -90,14 +82,12 @@ class Document(RequestModel):
     text: str
 
 
-class RerankRequest(PoolingFields):
+class RerankRequest(ScoringFields):
     query: str
     documents: str | Annotated[list[str | Document], Field(min_length=1)]
     top_n: int = Field(0, ge=0)
     """Return only the best documents; 0 returns all."""
     return_documents: bool = True
-
-    refused = refusing(**PoolingFields.refused, rank_fields=(["text"],), max_chunks_per_doc=(1,))
 
 
 class PoolingUsage(TypedDict):

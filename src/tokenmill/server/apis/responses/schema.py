@@ -98,7 +98,6 @@ class ResponsesRequest(InputTokensRequest, SamplingFields):
     prompt_cache_options: PromptCacheOptions | None = None
 
     refused = refusing(
-        **InputTokensRequest.refused,
         background=(False,),
         context_management=([],),
         enable_response_messages=(False,),

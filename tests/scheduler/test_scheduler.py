@@ -46,7 +46,9 @@ def test_a_long_prompt_is_chunked_and_sampled_at_its_end() -> None:
     rig.add(0, range(19), max_tokens=2)
     assert [rig.step(), rig.step()] == [[(0, 0, 8)], [(0, 8, 16)]]
     assert not rig.outputs
+    assert rig.scheduler.stats().num_computed_prompt_tokens == 16
     assert [rig.step(), rig.step()] == [[(0, 16, 19)], [(0, 19, 20)]]
+    assert rig.scheduler.stats().num_computed_prompt_tokens == 19
     assert [output.finish_reason for output in rig.outputs] == [None, "length"]
 
 

@@ -137,3 +137,5 @@ class EngineStats:
     """Spans that verified drafted tokens."""
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_computed_prompt_tokens: int = 0
+    """It grows with each chunk of a prompt, and leaves out cache hits."""

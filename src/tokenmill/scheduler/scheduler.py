@@ -100,6 +100,7 @@ class Scheduler:
             num_drafts=totals["drafts"],
             num_draft_tokens=totals["drafted"],
             num_accepted_tokens=totals["accepted"],
+            num_computed_prompt_tokens=totals["prompt"],
         )
 
     def add(self, request: EngineRequest, is_constrained: bool = False) -> None:
@@ -195,6 +196,8 @@ class Scheduler:
             state = self._states[span.request_id]
             run.num_output_placeholders -= span.samples
             run.drafts = outcome.drafts
+            if span.start < (prompt_length := len(state.request.prompt)):
+                self._totals["prompt"] += min(span.end, prompt_length) - span.start
             if span.drafts:
                 accepted = len(outcome.token_ids) - 1
                 run.cursor -= len(span.drafts) - accepted

@@ -159,8 +159,8 @@ def test_the_status_line_tells_of_its_interval_and_is_silent_when_idle(monkeypat
     status = StatusLine(lambda: stats)
     assert status.take() is None
 
-    status.observe(Activity(prompt_tokens=200, generated_tokens=55))
-    stats, clock = EngineStats(3, 2, 6, 10, 5, 200, 50, 0, 9, 130, 112), 10
+    status.observe(Activity(generated_tokens=55))
+    stats, clock = EngineStats(3, 2, 6, 10, 5, 200, 50, 0, 9, 130, 112, 200), 10
     assert status.take() == (
         "20.0 prompt and 5.5 generated tokens/s; 3 running, 2 waiting; KV cache 40.0% used; "
         "25.0% prefix hits; 4 preempted; 30 tokens drafted, 12 accepted"

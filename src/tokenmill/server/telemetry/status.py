@@ -11,28 +11,26 @@ from tokenmill.server.telemetry.metrics import cache_usage
 
 class _Reading(NamedTuple):
     time: float
-    prompt_tokens: int
     generated_tokens: int
     stats: EngineStats
 
 
 class StatusLine:
-    """`observe` runs on the engine's thread, and is the only writer of the totals."""
+    """`observe` runs on the engine's thread, and is the only writer of the total."""
 
     def __init__(self, stats: Callable[[], EngineStats]) -> None:
         self._stats = stats
-        self._prompt_tokens = self._generated_tokens = 0
+        self._generated_tokens = 0
         self._last = self._read()
 
     def observe(self, activity: Activity) -> None:
-        self._prompt_tokens += activity.prompt_tokens
         self._generated_tokens += activity.generated_tokens
 
     def take(self) -> str | None:
         """What has happened since the last call, or None if the engine has been idle."""
         then, now = self._last, self._read()
         self._last, old, new = now, then.stats, now.stats
-        prompt = now.prompt_tokens - then.prompt_tokens
+        prompt = new.num_computed_prompt_tokens - old.num_computed_prompt_tokens
         generated = now.generated_tokens - then.generated_tokens
         if not (prompt or generated or new.num_running or new.num_waiting):
             return None
@@ -53,4 +51,4 @@ class StatusLine:
         return "; ".join(parts)
 
     def _read(self) -> _Reading:
-        return _Reading(monotonic(), self._prompt_tokens, self._generated_tokens, self._stats())
+        return _Reading(monotonic(), self._generated_tokens, self._stats())

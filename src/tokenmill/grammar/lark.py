@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from tokenmill.config.json import JsonObject
 from tokenmill.grammar.constraint import ConstraintError
@@ -66,26 +66,25 @@ class LarkWriter:
         marker = self.marker(text)
         return marker if text in self._control_tokens else self.rule(marker, "[lazy]")
 
-    def text_without(self, *markers: str) -> str:
-        """Any text in which none of the markers is spelled out."""
-        return self._text_unlike(f"(?s:.*)({'|'.join(map(_pattern, markers))})")
+    def text_without(self, *markers: str, not_from: Sequence[str] = ()) -> str:
+        """Any text in which no marker is spelled out, and that starts with none of `not_from`."""
+        return self._terminal("(?s:.+)", markers, not_from) + "?"
 
-    def text_not_from(self, *prefixes: str) -> str:
-        """Any text that starts with none of the prefixes."""
-        return self._text_unlike(f"({'|'.join(map(_pattern, prefixes))})")
-
-    def text_through(self, marker: str) -> str:
-        """Any text up to and including the first `marker`."""
+    def text_through(self, marker: str, *others: str, not_from: Sequence[str] = ()) -> str:
+        """Any text up to and including the first `marker`. The rest is as for `text_without`."""
         if marker in self._control_tokens:
-            return f"{self.text_without(marker)} {self.marker(marker)}"
-        return self.rule(f"/(?s:.*){_pattern(marker)}/", "[lazy]")
+            return f"{self.text_without(marker, *others, not_from=not_from)} {self.marker(marker)}"
+        return self.rule(self._terminal(f"(?s:.*){_pattern(marker)}", others, not_from), "[lazy]")
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
 
-    def _text_unlike(self, beginning: str) -> str:
-        terminal = f"/(?s:.+)/ & ~/{beginning}(?s:.*)/"
-        return self._define(f"T{len(self._rules)}", "", terminal) + "?"
+    def _terminal(self, pattern: str, without: Sequence[str], not_from: Sequence[str]) -> str:
+        terminal = f"/{pattern}/"
+        for lead, texts in (("(?s:.*)", without), ("", not_from)):
+            if texts:
+                terminal += f" & ~/{lead}({'|'.join(map(_pattern, texts))})(?s:.*)/"
+        return self._define(f"T{len(self._rules)}", "", terminal)
 
     def _define(self, name: str, options: str, expression: str) -> str:
         self._rules.append(f"{name}{options}: {expression}")

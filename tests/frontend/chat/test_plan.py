@@ -35,6 +35,8 @@ FORMATS = {
     "llama3_json": "",
     "granite": "",
     "pythonic": "",
+    "lfm2": "",
+    "phi4_mini_json": "",
     "mistral": "",
     "mistral new": "[ARGS]",
 }
@@ -134,6 +136,45 @@ class TestEnforcement:
         assert parsed(plan, call)[1] == "tool_calls"
 
 
+OSLO = json.dumps(WEATHER[1])
+NAME_FIRST = f'{{"name": "get.weather", "arguments": {OSLO}}}'
+NAME_LAST = f'{{"arguments": {OSLO}, "name": "get.weather"}}'
+PYTHON = '[get.weather(city="Oslo", when=null)]'
+FUNCTION = written("qwen3_coder", [WEATHER]).removeprefix("<tool_call>\n")
+
+
+@pytest.mark.parametrize("markers", [False, True])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("granite", f"<tool_call>[{NAME_LAST}]"),
+        ("granite", f"One moment.<|tool_call|>[{NAME_LAST}]"),
+        ("granite", f"[{NAME_LAST}]"),
+        ("granite", f"[{NAME_FIRST}]"),
+        ("hermes", f"<tool_call>\n{NAME_LAST}\n</tool_call>"),
+        ("llama3_json", f'{{"type": "function", "name": "get.weather", "parameters": {OSLO}}}'),
+        ("pythonic", f"<|python_start|>{PYTHON}<|python_end|>"),
+        ("lfm2", f"One moment.<|tool_call_start|>{PYTHON}<|tool_call_end|>"),
+        ("qwen3_coder", f"One moment.\n\n{FUNCTION}"),
+        ("qwen3_coder", FUNCTION.removesuffix("\n</tool_call>")),
+        ("phi4_mini_json", f"One moment. functools[{NAME_FIRST}]"),
+        ("phi4_mini_json", f"<|tool_call|>[{NAME_FIRST}]<|/tool_call|>"),
+    ],
+)
+def test_a_grammar_takes_the_models_own_markers_and_key_order(name, text, markers):
+    plan = reply_format(name, markers).plan
+    free, strict, single = plan([], tools()), plan([], tools(True)), plan([], tools(), None, False)
+    for each in (free, strict, single):
+        reply, reason = parsed(each, text)
+        [call] = reply.tool_calls
+        assert (call.name, json.loads(call.arguments), reason) == (*WEATHER, "tool_calls")
+        assert reply.content == ("One moment." if text.startswith("One") else "")
+    for each in (strict, single):
+        assert accepts(each.structured_outputs, text, markers)
+        assert not accepts(each.structured_outputs, text.replace("city", "town"), markers)
+        assert not accepts(each.structured_outputs, text.replace("get.weather", "get"), markers)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_enforced_numbers_pass_unread(name):
     offered = [tool("f", {"properties": {"x": {"type": "number"}}})]
@@ -200,6 +241,10 @@ def test_a_template_with_an_unknown_format_can_still_be_forced():
         ('<|start_header_id|> {"name": n, "parameters": p}', "Llama3"),
         ('<|start_header_id|> [func_name1(a=1)] "parameters": ', "Pythonic"),
         ("[TOOL_CALLS][", "MistralList"),
+        ("List of tools: <|tool_list_start|>[", "Lfm2"),
+        ('{{ "List of tools: [" }}', "Lfm2"),
+        ("{{ '<|tool|>' + message['tools'] + '<|/tool|>' }}", "Phi4Mini"),
+        ('functools[{"name": n, "arguments": a}]', "Phi4Mini"),
         ("[TOOL_CALLS] [ARGS]", "Mistral"),
         ("<tool_call>name<arg_key>", "NoneType"),
         ("<|start_header_id|>", "NoneType"),

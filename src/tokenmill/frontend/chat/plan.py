@@ -98,7 +98,7 @@ class ReplyFormat:
         markers = [self._reasoning.opener, self._reasoning.closer] if self._reasoning else []
         if offered:
             start = self._format.bare_start
-            syntax = CallSyntax(self._format, offered, self._format.openers, tuple(start))
+            syntax = CallSyntax(self._format, offered, tuple(start))
             markers += [*self._format.openers, *self._format.other_markers]
             strict = any(tool.strict for tool in offered.values())
             if choice != "auto" or strict or not parallel_tool_calls or response_format:
@@ -155,28 +155,27 @@ class ReplyFormat:
             offered = {name: t if t.strict else t.relaxed() for name, t in offered.items()}
         tools = list(offered.values())
         lark = LarkWriter(self._control_tokens)
-        opener, bare = self._format.openers[0], self._format.bare_prefixes(tools)
-        rest = lark.rule(self._format.grammar(lark, tools, parallel and not named))
+        rests = self._format.grammar(lark, tools, parallel and not named)
+        openers, bare = self._format.openers, self._format.bare_prefixes(tools)
         answers = choice == "auto" and response_format is not None
-        if answers and self._format.bare_start == "{":
-            bare = ()  # Only the opener tells a call from a JSON answer.
-        marker = lark.marker(opener)
-        if bare:
-            calls = f"{marker}? {rest}" if opener in self._control_tokens else rest
-        else:
-            calls = f"{marker} {rest}"
-        if choice != "auto":
-            start = calls
-        elif response_format is not None:
-            start = one_of([calls, lark.rule(_expression(response_format))])
-        elif bare:
+        if answers and any("{" in prefix for prefix in bare):
+            bare = ()  # Only an opener tells a call from a JSON answer.
+        starts = [rests[""]] if bare else []
+        if choice == "auto" and not answers:
+            # The parser would look for a bare call after reasoning, and after its line breaks.
             thought = [self._reasoning.opener] if self._reasoning else []
-            start = one_of([calls, lark.text_not_from(*bare, *thought, opener, "\n")])
+            not_from = [*bare, *thought, "\n"] if bare else []
+            starts.append(lark.text_without(*openers, not_from=not_from))
+            for opener in openers:
+                others = [other for other in openers if other != opener]
+                text = lark.text_through(opener, *others, not_from=not_from)
+                starts.append(f"{text} {rests[opener]}")
         else:
-            start = one_of([lark.text_without(opener), f"{lark.text_through(opener)} {rest}"])
-        after_text = not answers and not bare
-        syntax = CallSyntax(self._format, offered, (opener,), bare, after_text, True, named)
-        return StructuredOutputsParams(grammar=lark.grammar(start)), syntax
+            starts += [f"{lark.marker(opener)} {rests[opener]}" for opener in openers]
+            if answers and response_format is not None:
+                starts.append(lark.rule(_expression(response_format)))
+        syntax = CallSyntax(self._format, offered, bare, not answers, True, named)
+        return StructuredOutputsParams(grammar=lark.grammar(one_of(starts))), syntax
 
     def _messages(
         self, messages: Sequence[JsonObject], tools: Sequence[JsonObject] | None

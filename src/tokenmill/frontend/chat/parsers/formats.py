@@ -9,8 +9,9 @@ from tokenmill.frontend.chat.parsers.json_formats import (
     Llama3,
     Mistral,
     MistralList,
+    Phi4Mini,
 )
-from tokenmill.frontend.chat.parsers.pythonic import Pythonic
+from tokenmill.frontend.chat.parsers.pythonic import Lfm2, Pythonic
 from tokenmill.frontend.chat.parsers.qwen_xml import QwenXml
 from tokenmill.frontend.chat.parsers.tools import ToolFormat
 
@@ -25,6 +26,8 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = {
     "granite4": Hermes(),
     "pythonic": Pythonic(),
     "llama4_pythonic": Pythonic(),
+    "lfm2": Lfm2(),
+    "phi4_mini_json": Phi4Mini(),
 }
 """By the names of `--tool-call-parser`."""
 
@@ -34,7 +37,9 @@ _SIGNS = (
     ("mistral", (r"\[TOOL_CALLS\]",)),
     ("granite", (r"<\|tool_call\|>", r"<\|start_of_role\|>")),
     ("hermes", ("<tool_call>", r"""["']name\\?["']: """, r"""["']arguments\\?["']: """)),
-    ("pythonic", (r"<\|tool_call_start\|>|\[func_name1\(",)),
+    ("lfm2", (r"<\|tool_call_start\|>|<\|tool_list_start\|>|List of tools: \[",)),
+    ("pythonic", (r"\[func_name1\(",)),
+    ("phi4_mini_json", (r"functools\[|<\|/tool\|>",)),
     ("llama3_json", (r"<\|(start_header_id|header_start)\|>", r'"parameters\\?": ')),
 )
 

@@ -1,9 +1,10 @@
-"""The formats in which a call's arguments are JSON: Hermes, Llama 3, Granite and Mistral."""
+"""The formats in which a call's arguments are JSON: Hermes, Llama 3, Granite, Phi and Mistral."""
 
 import contextlib
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from tokenmill.config.json import Json
 from tokenmill.frontend.chat.parsers.scanner import (
@@ -21,7 +22,13 @@ from tokenmill.frontend.chat.parsers.tools import (
     random_letters,
     repeated,
 )
-from tokenmill.grammar.lark import LarkWriter, json_value, literal
+from tokenmill.grammar.lark import LarkWriter, json_value, literal, one_of
+
+
+_Spelling: TypeAlias = tuple[str, str]
+"""One way to write a call object: the text that it begins with, and the grammar of its rest."""
+
+_ARGUMENTS_FIRST = '{"arguments": '
 
 
 class Hermes(ToolFormat):
@@ -30,15 +37,16 @@ class Hermes(ToolFormat):
     openers = ("<tool_call>",)
     other_markers = ("</tool_call>",)
 
-    def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from _objects(scanner, calls)
         if (yield from scanner.token("</tool_call>")):
             scanner.release()
 
-    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> str:
-        closer = lark.marker("</tool_call>")
-        bodies = [f'"\\n" {_object_grammar(tool)} "\\n" {closer}' for tool in tools]
-        return repeated(lark, bodies, f'"\\n" {lark.marker("<tool_call>")}', parallel)
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
+        call = _any_of(_in_either_order(lark, tools))
+        body = f'"\\n" {call} "\\n" {lark.marker("</tool_call>")}'
+        separator = f'"\\n" {lark.marker("<tool_call>")}'
+        return {"<tool_call>": repeated(lark, [body], separator, parallel)}
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         return "\n".join(f"<tool_call>\n{_written(call)}\n</tool_call>" for call in calls)
@@ -51,7 +59,7 @@ class Llama3(ToolFormat):
     bare_start = "{"
     one_call_per_turn = True
 
-    def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from _object(scanner, calls)
         while True:
             if (yield from scanner.token(";")):
@@ -61,31 +69,68 @@ class Llama3(ToolFormat):
                 return
             yield from _object(scanner, calls)
 
-    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> str:
-        return repeated(lark, [_object_grammar(t, "parameters") for t in tools], '"; "', parallel)
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
+        spellings = []
+        for tool in tools:
+            rest = lark.rule(f'{json_value(tool.schema)} "}}"')
+            spellings += [(f'{head}, "parameters": ', rest) for head in self.bare_prefixes([tool])]
+        calls = repeated(lark, [_any_of(spellings)], '"; "', parallel)
+        return dict.fromkeys([*self.openers, ""], calls)
 
     def bare_prefixes(self, tools: Sequence[Tool]) -> tuple[str, ...]:
-        return tuple(f'{{"name": "{tool.name}"' for tool in tools)
+        leads = ("{", '{"type": "function", ')
+        return tuple(f'{lead}"name": "{tool.name}"' for tool in tools for lead in leads)
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         return "; ".join(_written(call, "parameters") for call in calls)
 
 
 class Granite(ToolFormat):
-    """`<|tool_call|>[{"name": "f", "arguments": {...}}, ...]`."""
+    """`<|tool_call|>[{"name": "f", "arguments": {...}}, ...]`.
+
+    Granite 3.1 also spells the marker `<tool_call>`, and puts the arguments before the name.
+    """
 
     openers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")
     bare_start = "["
 
-    def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from _objects(scanner, calls)
 
-    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> str:
-        objects = repeated(lark, [_object_grammar(tool) for tool in tools], '", "', parallel)
-        return f'" "? "[" {objects} "]"'
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
+        spellings = _in_either_order(lark, tools)
+        call = lark.rule(_any_of(spellings))
+        end = f'(", " {call})* "]"' if parallel else '"]"'
+        rests = {opener: self._after(lark, opener, f"{call} {end}") for opener in self.openers}
+        if self.bare_start:
+            rests[""] = f"{_any_of(spellings, lead='[')} {end}"
+        return rests
+
+    def _after(self, lark: LarkWriter, opener: str, items: str) -> str:
+        """What follows an opener. `items` is the list without its opening bracket."""
+        return f'" "? "[" {items}'
+
+    def bare_prefixes(self, tools: Sequence[Tool]) -> tuple[str, ...]:
+        heads = [_ARGUMENTS_FIRST, *(f'{{"name": "{tool.name}"' for tool in tools)]
+        return tuple(f"[{head}" for head in heads) if self.bare_start else ()
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
-        return f"{self.openers[0]}[{', '.join(map(_written, calls))}]"
+        return f"{self.openers[0].removesuffix('[')}[{', '.join(map(_written, calls))}]"
+
+
+class Phi4Mini(Granite):
+    """Granite's list after `functools`, or between `<|tool_call|>` and `<|/tool_call|>`."""
+
+    openers = ("functools[", "<|tool_call|>")  # Without its bracket, the first is a common word.
+    other_markers = ("<|/tool_call|>",)
+
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
+        yield from _objects(scanner, calls, in_list=opener == "functools[")
+        if (yield from scanner.token("<|/tool_call|>")):
+            scanner.release()
+
+    def _after(self, lark: LarkWriter, opener: str, items: str) -> str:
+        return items if opener == "functools[" else f'"[" {items} {lark.marker("<|/tool_call|>")}?'
 
 
 class MistralList(Granite):
@@ -95,7 +140,7 @@ class MistralList(Granite):
     other_markers = ("[CALL_ID]", "[ARGS]")
     bare_start = ""
 
-    def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from scanner.whitespace()
         if (yield from scanner.sees("[", "{")):
             yield from _objects(scanner, calls)
@@ -119,18 +164,18 @@ class MistralList(Granite):
 class Mistral(MistralList):
     """`[TOOL_CALLS]f[ARGS]{...}`, once per call, perhaps with `[CALL_ID]id` after the name."""
 
-    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> str:
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
         between = f"({lark.marker('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)? {lark.marker('[ARGS]')}"
         bodies = [f"{literal(tool.name)} {between} {json_value(tool.schema)}" for tool in tools]
-        return repeated(lark, bodies, lark.marker("[TOOL_CALLS]"), parallel)
+        return {"[TOOL_CALLS]": repeated(lark, bodies, lark.marker("[TOOL_CALLS]"), parallel)}
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         return "".join(f"[TOOL_CALLS]{name}[ARGS]{dump_json(value)}" for name, value in calls)
 
 
-def _objects(scanner: Scanner, calls: Calls) -> Parse[None]:
-    """One call object, or a list of them."""
-    listed = yield from scanner.token("[")
+def _objects(scanner: Scanner, calls: Calls, *, in_list: bool = False) -> Parse[None]:
+    """One call object, or a list of them. With `in_list`, the opening bracket has been read."""
+    listed = in_list or (yield from scanner.token("["))
     yield from _object(scanner, calls)
     while listed and (yield from scanner.expect(",", "]")) == ",":
         yield from _object(scanner, calls)
@@ -156,7 +201,7 @@ def _object(scanner: Scanner, calls: Calls) -> Parse[None]:
             yield from calls.stream(tool, scanner)
             streamed = True
         else:
-            arguments = yield from scanner.value(strict_json)
+            arguments = yield from scanner.value(str if calls.enforced else strict_json)
         if streamed:  # Models do forget the last brace.
             if (yield from scanner.token(",", "}")) != ",":
                 break
@@ -166,6 +211,9 @@ def _object(scanner: Scanner, calls: Calls) -> Parse[None]:
         scanner.release()
         return
     if isinstance(arguments, str):
+        if calls.enforced and tool is not None:  # The grammar has checked this text.
+            calls.whole(tool, arguments, scanner)
+            return
         with contextlib.suppress(ValueError):
             arguments = strict_json(arguments or "{}")
     if tool is None or not isinstance(arguments, Mapping | None):
@@ -173,9 +221,18 @@ def _object(scanner: Scanner, calls: Calls) -> Parse[None]:
     calls.whole(tool, dump_json(arguments or {}), scanner)
 
 
-def _object_grammar(tool: Tool, key: str = "arguments") -> str:
-    head = literal(f'{{"name": "{tool.name}", "{key}": ')
-    return f'{head} {json_value(tool.schema)} "}}"'
+def _in_either_order(lark: LarkWriter, tools: Sequence[Tool]) -> list[_Spelling]:
+    """Arguments that come first fit the schema of the tool that is named after them."""
+    spellings, named_last = [], []
+    for tool in tools:
+        name, arguments = f'"name": "{tool.name}"', lark.rule(json_value(tool.schema))
+        spellings.append((f'{{{name}, "arguments": ', f'{arguments} "}}"'))
+        named_last.append(f"{arguments} {literal(f', {name}}}')}")
+    return [*spellings, (_ARGUMENTS_FIRST, lark.rule(one_of(named_last)))]
+
+
+def _any_of(spellings: Sequence[_Spelling], lead: str = "") -> str:
+    return one_of(f"{literal(lead + head)} {rest}" for head, rest in spellings)
 
 
 def _written(call: tuple[str, Json], key: str = "arguments") -> str:

@@ -15,6 +15,8 @@ from tokenmill.frontend.chat.parsers.scanner import (
 from tokenmill.frontend.chat.parsers.tools import NAME, Calls, Tool, ToolFormat, in_order
 from tokenmill.grammar.lark import LarkWriter, json_value, literal, one_of
 
+_CLOSERS = {"<|python_start|>": "<|python_end|>", "<|tool_call_start|>": "<|tool_call_end|>"}
+
 
 class Pythonic(ToolFormat):
     """`[f(a=1, b="x"), g()]`. Each call is sent whole, once its parenthesis closes.
@@ -23,11 +25,11 @@ class Pythonic(ToolFormat):
     are `**{...}`.
     """
 
-    openers = ("<|python_start|>", "<|tool_call_start|>", "<|python_tag|>")
-    other_markers = ("<|python_end|>", "<|tool_call_end|>")
+    openers: tuple[str, ...] = (*_CLOSERS, "<|python_tag|>")
+    other_markers = tuple(_CLOSERS.values())
     bare_start = "["
 
-    def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from scanner.expect("[")
         while True:
             yield from scanner.whitespace()
@@ -41,13 +43,17 @@ class Pythonic(ToolFormat):
         if (yield from scanner.token(*self.other_markers)):
             scanner.release()
 
-    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> str:
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
         rests = {tool.name: lark.rule(f'{_grammar(lark, tool)} ")"') for tool in tools}
         first, later = (
             [f"{literal(f'{lead}{name}(')} {rest}" for name, rest in rests.items()]
             for lead in ("[", ", ")
         )
-        return f'{one_of(first)} {f"{one_of(later)}*" if parallel else ""} "]"'
+        calls = lark.rule(f'{one_of(first)} {f"{one_of(later)}*" if parallel else ""} "]"')
+        return {
+            opener: f"{calls} {lark.marker(_CLOSERS[opener])}?" if opener in _CLOSERS else calls
+            for opener in (*self.openers, "")
+        }
 
     def bare_prefixes(self, tools: Sequence[Tool]) -> tuple[str, ...]:
         return tuple(f"[{tool.name}(" for tool in tools)
@@ -55,10 +61,27 @@ class Pythonic(ToolFormat):
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         def arguments(values: Json) -> str:
             if isinstance(values, Mapping) and all(map(NAME.fullmatch, values)):
-                return ", ".join(f"{key}={value!r}" for key, value in values.items())
-            return f"**{values!r}"
+                return ", ".join(f"{key}={self._literal(value)}" for key, value in values.items())
+            return f"**{self._literal(values)}"
 
         return f"[{', '.join(f'{name}({arguments(values)})' for name, values in calls)}]"
+
+    def _literal(self, value: Json) -> str:
+        return repr(value)
+
+
+class Lfm2(Pythonic):
+    """The list between `<|tool_call_start|>` and `<|tool_call_end|>`, with double quotes."""
+
+    openers = ("<|tool_call_start|>",)
+    other_markers = ("<|tool_call_end|>",)
+    text_follows_calls = True
+
+    def write(self, calls: Sequence[tuple[str, Json]]) -> str:
+        return f"<|tool_call_start|>{super().write(calls)}<|tool_call_end|>"
+
+    def _literal(self, value: Json) -> str:
+        return repr(value) if isinstance(value, bool | None) else dump_json(value)
 
 
 def python_value(text: str) -> Json:

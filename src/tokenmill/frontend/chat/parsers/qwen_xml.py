@@ -18,10 +18,10 @@ from tokenmill.frontend.chat.parsers.tools import (
     Tool,
     ToolFormat,
     keywords,
-    repeated,
 )
 from tokenmill.grammar.lark import LarkWriter, json_value, literal, one_of
 
+_FUNCTION = "<function="
 _KEY = re.compile(r"[^<>\n]*")
 _VALUE_END = "\n</parameter>"
 _SLOPPY_VALUE_ENDS = (_VALUE_END, "</parameter>", "\n<parameter=", "\n</function>")
@@ -42,11 +42,12 @@ class QwenXml(ToolFormat):
     string is JSON, and arguments that are more than a list of parameters are one JSON object.
     """
 
-    openers = ("<tool_call>",)
+    openers = ("<tool_call>", _FUNCTION)  # Qwen3-Coder often leaves out the first.
     other_markers = ("</tool_call>",)
 
-    def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
-        yield from scanner.expect("<function=")
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
+        if opener != _FUNCTION:
+            yield from scanner.expect(_FUNCTION)
         tool = calls.tool((yield from scanner.run(NAME)))
         yield from scanner.expect(">")
         yield from scanner.whitespace()
@@ -60,17 +61,24 @@ class QwenXml(ToolFormat):
             if (yield from scanner.token(closer)):
                 scanner.release()
 
-    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> str:
-        end = f'"</function>\\n" {lark.marker("</tool_call>")}'
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
         bodies = []
         for tool in tools:
-            head = literal(f"\n<function={tool.name}>\n")
+            head = literal(f"{tool.name}>\n")
             parameters = tool.parameters()
             if parameters is None or not all(_KEY.fullmatch(p.name) for p in parameters):
-                bodies.append(f'{head} {json_value(tool.schema)} "\\n" {end}')
+                bodies.append(f'{head} {json_value(tool.schema)} "\\n"')
             else:
-                bodies.append(" ".join([head, *(_grammar(lark, p) for p in parameters), end]))
-        return repeated(lark, bodies, f'"\\n" {lark.marker("<tool_call>")}', parallel)
+                bodies.append(" ".join([head, *(_grammar(lark, p) for p in parameters)]))
+        function = lark.rule(f'{one_of(bodies)} "</function>"')
+        closer = f'"\\n" {lark.marker("</tool_call>")}'
+        rests = {
+            "<tool_call>": f'"\\n" {literal(_FUNCTION)} {function} {closer}',
+            _FUNCTION: f"{function} ({closer})?",
+        }
+        call = one_of(f"{lark.marker(opener)} {rest}" for opener, rest in rests.items())
+        more = f' ("\\n" {call})*' if parallel else ""
+        return {opener: rest + more for opener, rest in rests.items()}
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         lines = []

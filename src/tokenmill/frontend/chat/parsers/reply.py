@@ -20,7 +20,6 @@ class CallSyntax:
 
     format: ToolFormat
     tools: Mapping[str, Tool]
-    openers: tuple[str, ...]
     bare_prefixes: tuple[str, ...]
     """Text that is tried as a call at the start of the answer, though no opener precedes it."""
     after_text: bool = True
@@ -104,19 +103,19 @@ class ReplyParser:
             yield from scanner.whitespace()
         self._content(scanner.release())
         if (yield from scanner.sees(*syntax.bare_prefixes)):
-            yield from self._attempt(syntax, calls)
-        openers = syntax.openers
+            yield from self._attempt(syntax, calls, "")
+        openers = syntax.format.openers
         if not syntax.after_text and not (yield from scanner.sees(*openers)):
             openers = ()
         while opener := (yield from scanner.until(openers, self._content)):
             yield from scanner.accept(opener)
-            yield from self._attempt(syntax, calls)
+            yield from self._attempt(syntax, calls, opener)
         if not calls.count:
             self._plain("".join(self._spaces))
 
-    def _attempt(self, syntax: CallSyntax, calls: Calls) -> Parse[None]:
+    def _attempt(self, syntax: CallSyntax, calls: Calls, opener: str) -> Parse[None]:
         with contextlib.suppress(MismatchError):
-            yield from syntax.format.parse(self._scanner, calls)
+            yield from syntax.format.parse(self._scanner, calls, opener)
         self._content(self._scanner.release())
 
     def _content(self, text: str) -> None:

@@ -167,27 +167,33 @@ class ToolFormat(ABC):
     """One way to write calls: how to read it, how to enforce it, and how to write it."""
 
     openers: tuple[str, ...]
-    """Markers that begin calls. The grammar uses the first."""
+    """Markers that begin calls, the usual one first."""
     other_markers: tuple[str, ...] = ()
     bare_start = ""
     """The character with which calls may begin a reply without any opener."""
     one_call_per_turn = False
     """Whether the format's chat templates refuse a message with several calls."""
+    text_follows_calls = False
+    """Whether the format's models write their calls first, and then any text."""
 
     @abstractmethod
-    def parse(self, scanner: Scanner, calls: Calls) -> Parse[None]:
-        """Read what follows an opener. Whatever it leaves unreleased turns into content."""
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
+        """Read what follows `opener`, which may be "". What it leaves unreleased is content."""
 
     @abstractmethod
-    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> str:
-        """What follows the first opener: one call, or with `parallel` one or more."""
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
+        """What follows each opener: one call, or with `parallel` one or more.
+
+        The key "" has the calls without an opener. Their first literal must cover one of the
+        `bare_prefixes`, or llguidance's greedy lexer would take it for the start of plain text.
+        """
 
     @abstractmethod
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         """(name, arguments) pairs as the model would write them."""
 
     def bare_prefixes(self, tools: Sequence[Tool]) -> tuple[str, ...]:
-        """If the format usually has no opener: how the text of its grammar begins."""
+        """How the grammar's calls without an opener begin."""
         return ()
 
     def new_id(self) -> str:

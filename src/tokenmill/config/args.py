@@ -156,6 +156,14 @@ class EngineArgs:
     chat_template: str | None = None
     """A Jinja file, or Jinja source, to use in place of the model's chat template."""
 
+    default_chat_template_kwargs: Mapping[str, object] | None = None
+    """Variables for the chat template, such as `{"enable_thinking": false}`. A request's own
+    `chat_template_kwargs` overrule them one by one."""
+
+    escape_turn_tokens: bool = True
+    """In user and tool messages, encode the tokens that open and close turns as ordinary text.
+    Without this, such a message can forge a turn of the system."""
+
     enforce_eager: bool = False
     """Turn off compilation and CUDA graphs."""
 

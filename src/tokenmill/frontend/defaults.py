@@ -9,6 +9,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.json import read_object
 from tokenmill.errors import ConfigError, InvalidRequestError
 from tokenmill.files import option_path, read_text
+from tokenmill.frontend.chat.conversation import Record, template_kwargs
 from tokenmill.frontend.types.sampling_params import SamplingParams
 
 _FIELD_OF_KEY = {
@@ -75,6 +76,15 @@ def with_chat_template(text: TextAssets, option: str | None) -> TextAssets:
         raise ConfigError(f"chat_template: {error}") from None
     templates = {**text.chat_templates, "default": source, "tool_use": source}
     return dataclasses.replace(text, chat_templates=templates)
+
+
+def chat_settings(args: EngineArgs) -> tuple[Record, bool]:
+    """The options that shape every chat's prompt, besides its template. Checks them."""
+    name = "default_chat_template_kwargs"
+    try:
+        return template_kwargs(args.default_chat_template_kwargs, name), args.escape_turn_tokens
+    except InvalidRequestError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _generation_config(option: str, model_file: Mapping[str, object]) -> Mapping[str, object]:

@@ -8,7 +8,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.startup import start_engine
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.defaults import sampling_defaults, with_chat_template
+from tokenmill.frontend.defaults import chat_settings, sampling_defaults, with_chat_template
 from tokenmill.frontend.generate.preparation import PreparedRequest, RequestPreparer
 from tokenmill.frontend.pooling.preparation import PoolingPreparer
 from tokenmill.frontend.text.tokenizer import Tokenizer
@@ -26,6 +26,7 @@ class LoadedModel:
         checkpoint = open_supported(args.model, args.revision, args.load_format)
         # Options are checked before the weights are loaded, so that a mistake is quick to show.
         defaults = sampling_defaults(args, checkpoint.generation_config)
+        chat = chat_settings(args)
         text = with_chat_template(checkpoint.text, args.chat_template)
         self.checkpoint = checkpoint = dataclasses.replace(checkpoint, text=text)
         """Its chat template is the one in use, the operator's if one was given."""
@@ -39,7 +40,7 @@ class LoadedModel:
         self.default_max_tokens = defaults.max_tokens
         """`max_new_tokens` of the operator or the generation config, if either sets it."""
         model = checkpoint.identity, sorted(checkpoint.eos_token_ids)
-        settings = sorted(text.chat_templates.items()), defaults
+        settings = sorted(text.chat_templates.items()), chat, defaults
         parts = repr((__version__, model, settings, str(engine.config.numerics)))
         self.fingerprint = "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:12]
         """Changes whenever the same request may give other bits."""

@@ -9,9 +9,9 @@ from tests.support.constraints import accepts, builder, checkpoint, encode, rand
 from tests.support.replies import join_events
 from tokenmill import LLM, SamplingParams
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.chat.history import reads_tools
 from tokenmill.frontend.chat.parsers.formats import tool_format
 from tokenmill.frontend.chat.plan import NamedTool, ReplyFormat
+from tokenmill.frontend.chat.traits import reads_variable
 from tokenmill.frontend.types.structured import StructuredOutputsParams
 
 SCHEMAS = {
@@ -255,8 +255,10 @@ def test_detection(template, expected):
 
 
 def test_only_the_variable_counts_as_knowing_tools():
-    assert reads_tools("{% if tools %}{% generation %}")
-    assert not reads_tools("Use tools. {# tools #} {{ m.tools + m['tools'] + 'tools' }}")
+    assert reads_variable("{% if tools %}{% generation %}", "tools")
+    assert not reads_variable(
+        "Use tools. {# tools #} {{ m.tools + m['tools'] + 'tools' }}", "tools"
+    )
 
 
 def history(*ids):

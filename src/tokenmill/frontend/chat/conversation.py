@@ -11,7 +11,9 @@ from tokenmill.frontend.types.structured import pydantic_schema
 
 Record: TypeAlias = dict[str, Json]
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_KEY_BY_PART_TYPE = {
     "text": "text",
     "input_text": "text",
@@ -50,8 +52,20 @@ def records(value: object, param: str) -> list[Record]:
     )
 
 
-def template_messages(messages: object, *, knows_developer: bool) -> list[Record]:
+def template_kwargs(value: object, param: str = "chat_template_kwargs") -> Record:
+    """A plain copy of extra variables for the template."""
+    try:
+        variables = plain(value or {}, param)
+    except RecursionError:
+        raise InvalidRequestError(f"{param} is nested too deeply", param) from None
+    if not isinstance(variables, dict) or "messages" in variables:
+        raise InvalidRequestError(f"{param} must be an object, without the key 'messages'", param)
+    return variables
+
+
+def template_messages(messages: object, chat_template: str) -> list[Record]:
     """Copies in which no value is null, `content` is a string and call arguments are objects."""
+    knows_developer = "'developer'" in chat_template or '"developer"' in chat_template
     conversation = [
         _message(message, f"messages[{index}]")
         for index, message in enumerate(records(messages, "messages"))
@@ -80,7 +94,7 @@ def _message(given: Record, where: str) -> Record:
         message["tool_calls"] = [
             _tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)
         ]
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if key in message:
             message["reasoning_content"] = message[key]
             message.setdefault("thinking", message[key])

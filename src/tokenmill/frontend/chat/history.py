@@ -1,28 +1,16 @@
-"""Puts tools, earlier calls and their results into messages, where the chat template does not."""
+"""Puts tools, earlier calls, results and reasoning into messages, where a template does not."""
 
 import contextlib
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.chat.conversation import content_text
+from tokenmill.frontend.chat.conversation import SYSTEM_ROLES, content_text
 from tokenmill.frontend.chat.parsers.scanner import dump_json, strict_json
 from tokenmill.frontend.chat.parsers.tools import ToolFormat, unreadable_arguments
-
-
-def reads_tools(chat_template: str) -> bool:
-    """Whether the template uses its `tools` variable."""
-    import jinja2
-
-    previous = ""
-    with contextlib.suppress(jinja2.TemplateSyntaxError):  # Rendering reports it.
-        for _, kind, text in jinja2.Environment().lex(chat_template):
-            if kind == "name" and text == "tools" and previous != ".":
-                return True
-            previous = text
-    return False
+from tokenmill.frontend.types.reasoning import ReasoningFormat
 
 
 def with_description(
@@ -44,23 +32,42 @@ def with_description(
         return []
     first, *rest = messages
     parts = [description, _text(first)]
-    if first.get("role") in ("system", "developer"):
+    if first.get("role") in SYSTEM_ROLES:
         parts.reverse()
     return [{**first, "content": "\n\n".join(filter(None, parts))}, *rest]
 
 
 def with_calls_as_text(
-    messages: Sequence[JsonObject], call_format: ToolFormat, at_least: int = 1
+    messages: Sequence[JsonObject],
+    call_format: ToolFormat,
+    where: Callable[[JsonObject, int], bool] = lambda message, count: True,
 ) -> list[JsonObject]:
-    """Move the calls into the content, in each message that has `at_least` that many."""
+    """Move the calls into the content, `where` that holds of a message and its number of calls."""
 
     def rewrite(message: JsonObject) -> JsonObject:
         calls = message.get("tool_calls")
-        if not isinstance(calls, list | tuple) or len(calls) < at_least:
+        if not isinstance(calls, list | tuple) or not calls or not where(message, len(calls)):
             return message
-        written = call_format.write([_read_call(call) for call in calls])
+        text, written = _text(message), call_format.write([_read_call(call) for call in calls])
         kept = {key: value for key, value in message.items() if key != "tool_calls"}
-        return {**kept, "content": "\n".join(filter(None, [_text(message), written]))}
+        if call_format.text_follows_calls:
+            return {**kept, "content": written + text}
+        return {**kept, "content": "\n".join(filter(None, [text, written]))}
+
+    return [rewrite(message) for message in messages]
+
+
+def with_reasoning_as_text(
+    messages: Sequence[JsonObject], reasoning: ReasoningFormat
+) -> list[JsonObject]:
+    """Put the reasoning back before each answer, between its markers, as the model wrote it."""
+
+    def rewrite(message: JsonObject) -> JsonObject:
+        thought, text = message.get("reasoning_content"), _text(message)
+        if message["role"] != "assistant" or not thought or reasoning.closer in text:
+            return message
+        answer = text.join(reasoning.answer_tags) if reasoning.answer_tags else f"\n{text}"
+        return {**message, "content": f"{reasoning.opener}{thought}{reasoning.closer}{answer}"}
 
     return [rewrite(message) for message in messages]
 
@@ -120,7 +127,7 @@ def _is_object(arguments: str) -> bool:
 
 
 def _read_call(call: Json) -> tuple[str, Json]:
-    function = call.get("function") if isinstance(call, Mapping) else None
+    function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise InvalidRequestError("each of tool_calls needs a function with a name", "messages")
     arguments: Json = function.get("arguments") or {}

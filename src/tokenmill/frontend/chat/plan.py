@@ -12,7 +12,8 @@ from tokenmill.frontend.chat import history
 from tokenmill.frontend.chat.parsers.formats import TOOL_FORMATS, tool_format
 from tokenmill.frontend.chat.parsers.reply import CallSyntax, ReplyParser
 from tokenmill.frontend.chat.parsers.tools import Tool, read_tools
-from tokenmill.frontend.types.reasoning import REASONING_FORMATS, control_tokens, detect_reasoning
+from tokenmill.frontend.chat.traits import find_template, reads_variable
+from tokenmill.frontend.types.reasoning import REASONING_FORMATS, control_tokens, reasoning_format
 from tokenmill.frontend.types.structured import StructuredOutputsParams, check_size, lark_expression
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import LarkWriter, one_of
@@ -67,16 +68,12 @@ class ReplyFormat:
     ) -> None:
         """The parsers' names must be known. `chat_template` is as in a `ChatPrompt`."""
         templates = checkpoint.text.chat_templates
-        if chat_template:
-            templates = {"default": templates.get(chat_template, chat_template)}
-        default = templates.get("default", "")
-        self._template = templates.get("tool_use", default)
+        default = find_template(templates, chat_template, tools=False) or ""
+        self._template = find_template(templates, chat_template, tools=True) or ""
         self._tokenizer = checkpoint.text.tokenizer
         self._known_format = tool_format(tool_call_parser or None, self._template)
-        self._format = self._known_format or TOOL_FORMATS["hermes"]
-        self._reasoning = (
-            REASONING_FORMATS[reasoning_parser] if reasoning_parser else detect_reasoning(default)
-        )
+        self.call_format = self._known_format or TOOL_FORMATS["hermes"]
+        self.reasoning = reasoning_format(reasoning_parser, default)
 
     def plan(
         self,
@@ -95,17 +92,17 @@ class ReplyFormat:
         choice = tool_choice or "auto"
         offered = self._offered(read_tools(tools or ()), choice)
         structured, syntax = response_format, None
-        markers = [self._reasoning.opener, self._reasoning.closer] if self._reasoning else []
+        markers = [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
         if offered:
-            start = self._format.bare_start
-            syntax = CallSyntax(self._format, offered, tuple(start))
-            markers += [*self._format.openers, *self._format.other_markers]
+            start = self.call_format.bare_start
+            syntax = CallSyntax(self.call_format, offered, tuple(start))
+            markers += [*self.call_format.openers, *self.call_format.other_markers]
             strict = any(tool.strict for tool in offered.values())
             if choice != "auto" or strict or not parallel_tool_calls or response_format:
                 structured, syntax = self._enforce(
                     offered, choice, parallel_tool_calls, response_format
                 )
-        name = self._reasoning.name if self._reasoning else "none"
+        name = self.reasoning.name if self.reasoning else "none"
         if structured is not None:
             structured = replace(structured, reasoning_parser=name)
         listed = listed_tools or tools
@@ -119,10 +116,10 @@ class ReplyFormat:
         )
 
     def _parser(self, syntax: CallSyntax | None, prompt_token_ids: Sequence[int]) -> ReplyParser:
-        if self._reasoning is None:
+        if self.reasoning is None:
             return ReplyParser(syntax)
-        stage = self._reasoning.stage(prompt_token_ids, self._tokenizer, self._control_tokens)
-        return ReplyParser(syntax, self._reasoning, stage)
+        stage = self.reasoning.stage(prompt_token_ids, self._tokenizer, self._control_tokens)
+        return ReplyParser(syntax, self.reasoning, stage)
 
     def _offered(self, tools: Mapping[str, Tool], choice: ToolChoice) -> Mapping[str, Tool]:
         """The tools that the reply may call."""
@@ -155,15 +152,15 @@ class ReplyFormat:
             offered = {name: t if t.strict else t.relaxed() for name, t in offered.items()}
         tools = list(offered.values())
         lark = LarkWriter(self._control_tokens)
-        rests = self._format.grammar(lark, tools, parallel and not named)
-        openers, bare = self._format.openers, self._format.bare_prefixes(tools)
+        rests = self.call_format.grammar(lark, tools, parallel and not named)
+        openers, bare = self.call_format.openers, self.call_format.bare_prefixes(tools)
         answers = choice == "auto" and response_format is not None
         if answers and any("{" in prefix for prefix in bare):
             bare = ()  # Only an opener tells a call from a JSON answer.
         starts = [rests[""]] if bare else []
         if choice == "auto" and not answers:
             # The parser would look for a bare call after reasoning, and after its line breaks.
-            thought = [self._reasoning.opener] if self._reasoning else []
+            thought = [self.reasoning.opener] if self.reasoning else []
             not_from = [*bare, *thought, "\n"] if bare else []
             starts.append(lark.text_without(*openers, not_from=not_from))
             for opener in openers:
@@ -174,7 +171,7 @@ class ReplyFormat:
             starts += [f"{lark.marker(opener)} {rests[opener]}" for opener in openers]
             if answers and response_format is not None:
                 starts.append(lark.rule(_expression(response_format)))
-        syntax = CallSyntax(self._format, offered, bare, not answers, True, named)
+        syntax = CallSyntax(self.call_format, offered, bare, not answers, True, named)
         return StructuredOutputsParams(grammar=lark.grammar(one_of(starts))), syntax
 
     def _messages(
@@ -183,19 +180,21 @@ class ReplyFormat:
         if not tools and not any(m.get("tool_calls") or m.get("role") == "tool" for m in messages):
             return messages
         if self.reads_tools and "tool_calls" in self._template:
-            if self._format.one_call_per_turn:
-                messages = history.with_calls_as_text(messages, self._format, at_least=2)
+            if self.call_format.one_call_per_turn:
+                messages = history.with_calls_as_text(
+                    messages, self.call_format, lambda _, n: n > 1
+                )
             messages = history.with_readable_arguments(messages)
-            return history.with_accepted_ids(messages, self._format)
-        messages = history.with_calls_as_text(messages, self._format)
+            return history.with_accepted_ids(messages, self.call_format)
+        messages = history.with_calls_as_text(messages, self.call_format)
         if self.reads_tools:
             return messages
         messages = history.with_results_as_text(messages)
-        return history.with_description(messages, tools, self._format) if tools else messages
+        return history.with_description(messages, tools, self.call_format) if tools else messages
 
-    @functools.cached_property
+    @property
     def reads_tools(self) -> bool:
-        return history.reads_tools(self._template)
+        return reads_variable(self._template, "tools")
 
     @functools.cached_property
     def _control_tokens(self) -> Mapping[str, int]:

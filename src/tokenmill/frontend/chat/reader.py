@@ -32,7 +32,8 @@ class ReplyReader:
 
     def read(self, output: CompletionOutput, *, delta: bool) -> None:
         text = self._with_markers(output.text if delta else output.text[self._offset :])
-        self.events = self.parser.feed(text, last=output.finished())
+        cut = output.finish_reason != "stop"
+        self.events = self.parser.feed(text, last=output.finished(), cut=cut)
         if delta:
             self._content = self._reasoning = ""
         for event in self.events:

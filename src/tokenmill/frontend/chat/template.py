@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.chat.conversation import Record, plain, records, template_messages
+from tokenmill.frontend.chat.conversation import Record, records, template_kwargs, template_messages
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode
 
 # Appended to a message that is to be continued, to find its end in the rendered text. The space
@@ -64,8 +64,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def _variables(source: str, chat: ChatPrompt) -> Record:
-    knows_developer = "'developer'" in source or '"developer"' in source
-    messages = template_messages(chat.messages, knows_developer=knows_developer)
+    messages = template_messages(chat.messages, source)
     if chat.continue_final_message:
         if chat.add_generation_prompt:
             raise InvalidRequestError(
@@ -73,19 +72,12 @@ def _variables(source: str, chat: ChatPrompt) -> Record:
                 "continue_final_message",
             )
         messages[-1]["content"] = f"{messages[-1]['content']}{_END_MARK}"
-
-    extra = plain(chat.chat_template_kwargs or {}, "chat_template_kwargs")
-    if not isinstance(extra, dict) or "messages" in extra:
-        raise InvalidRequestError(
-            "chat_template_kwargs must be an object, without the key 'messages'",
-            "chat_template_kwargs",
-        )
     return {
         "messages": messages,
         "tools": records(chat.tools, "tools") if chat.tools else None,
         "documents": records(chat.documents, "documents") if chat.documents else None,
         "add_generation_prompt": chat.add_generation_prompt,
-        **extra,
+        **template_kwargs(chat.chat_template_kwargs),
     }
 
 

@@ -10,9 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.config.args import EngineArgs
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.chat.conversation import plain, records
+from tokenmill.frontend.chat.conversation import plain, records, template_kwargs, template_messages
+from tokenmill.frontend.chat.escapes import with_escapes
+from tokenmill.frontend.chat.fitting import fit, with_every_field
+from tokenmill.frontend.chat.history import with_reasoning_as_text
 from tokenmill.frontend.chat.plan import (
     NamedTool,
     ReplyFormat,
@@ -20,6 +24,7 @@ from tokenmill.frontend.chat.plan import (
     ToolChoice,
     unknown_parsers,
 )
+from tokenmill.frontend.chat.traits import TemplateTraits, find_template
 from tokenmill.frontend.types.prompts import ChatPrompt
 from tokenmill.frontend.types.structured import StructuredOutputsParams, check_size
 
@@ -31,7 +36,7 @@ _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 @dataclass(frozen=True)
 class ChatTurn:
     prompt: ChatPrompt
-    """Ready for the chat template."""
+    """Ready for the chat template. Its text may hold escapes, which `Tokenizer.encode` reads."""
     structured_outputs: StructuredOutputsParams | None
     """Replaces the request's own, and may also enforce tool calls."""
     shown_token_ids: frozenset[int]
@@ -42,12 +47,16 @@ class ChatTurn:
 class TurnPlanner:
     """Plans the chat turns of one model. Safe to use from several threads."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, args: EngineArgs) -> None:
+        self._templates = checkpoint.text.chat_templates
+        self._escapes = args.escape_turn_tokens
+        self._default_kwargs = template_kwargs(args.default_chat_template_kwargs)
         self._format = functools.lru_cache(16)(functools.partial(ReplyFormat, checkpoint))
+        self._traits = functools.lru_cache(16)(functools.partial(TemplateTraits, checkpoint.text))
         self._warn_once = functools.lru_cache(16)(logger.warning)
 
     def plan(self, chat: ChatPrompt, structured: StructuredOutputsParams | None) -> ChatTurn:
-        """Raises `InvalidRequestError`, but only for a chat with `reply_options`."""
+        """Raises `InvalidRequestError`."""
         for name, complaint in unknown_parsers(chat.tool_call_parser, chat.reasoning_parser):
             raise InvalidRequestError(complaint, name)
         reply_format = self._format(
@@ -55,13 +64,16 @@ class TurnPlanner:
             tool_call_parser=chat.tool_call_parser,
             reasoning_parser=chat.reasoning_parser or (structured and structured.reasoning_parser),
         )
+        messages: Sequence[JsonObject] = records(chat.messages, "messages")
+        if self._escapes:  # Now, while each text still has the role of its author.
+            messages = with_escapes(messages, self._template(chat).turn_tokens)
         if not chat.reply_options():
-            return ChatTurn(chat, structured, frozenset(), self._parse_only(reply_format, chat))
+            prompt = self._fitted(replace(chat, messages=messages), reply_format)
+            return ChatTurn(prompt, structured, frozenset(), self._parse_only(reply_format, chat))
         if not isinstance(chat.parallel_tool_calls, bool | None):
             message = "parallel_tool_calls must be true or false"
             raise InvalidRequestError(message, "parallel_tool_calls")
         tools, choice = _choose(_tools(chat, _FUNCTION_KEYS), chat.tool_choice)
-        messages = records(chat.messages, "messages")
         parallel = chat.parallel_tool_calls is not False
         listed = [tool for tool in tools if _name(tool) not in chat.unlisted_tools]
         plan = reply_format.plan(messages, tools, choice, parallel, structured, listed)
@@ -74,7 +86,34 @@ class TurnPlanner:
             tool_call_parser=None,
             reasoning_parser=None,
         )
+        prompt = self._fitted(prompt, reply_format)
         return ChatTurn(prompt, plan.structured_outputs, plan.marker_token_ids, plan)
+
+    def _template(self, chat: ChatPrompt) -> TemplateTraits:
+        source = find_template(self._templates, chat.chat_template, tools=bool(chat.tools))
+        return self._traits(source or "")  # Rendering reports that there is none.
+
+    def _fitted(self, chat: ChatPrompt, reply_format: ReplyFormat) -> ChatPrompt:
+        """With the variables that the template reads, and tools and messages that it shows."""
+        template = self._template(chat)
+        given = template.with_own_switch(template_kwargs(chat.chat_template_kwargs))
+        for name, default in template.with_own_switch(self._default_kwargs).items():
+            if given.get(name) is None:
+                given[name] = default
+        chat = replace(chat, chat_template_kwargs=given)
+        if chat.tools and not template.takes_tools(chat):
+            chat = replace(chat, tools=list(map(with_every_field, records(chat.tools, "tools"))))
+        messages = fit(
+            template_messages(chat.messages, template.source),
+            functools.partial(template.render, chat=chat),
+            reply_format.call_format,
+            continued=chat.continue_final_message,
+        )
+        reasoning = reply_format.reasoning
+        has_thoughts = any("reasoning_content" in message for message in messages)
+        if reasoning and has_thoughts and template.keeps_reasoning_in_content(reasoning):
+            messages = with_reasoning_as_text(messages, reasoning)
+        return replace(chat, messages=messages)
 
     def _parse_only(self, reply_format: ReplyFormat, chat: ChatPrompt) -> ReplyPlan:
         """Tools may then have any form that the template takes, so none is refused."""

@@ -96,7 +96,7 @@ class RequestPreparer:
             id_ for id_ in checkpoint.eos_token_ids if 0 <= id_ < self._vocab_size
         )
         self._tokenizer = tokenizer
-        self.turns = TurnPlanner(checkpoint)
+        self.turns = TurnPlanner(checkpoint, args)
         self._encoder = PromptEncoder(tokenizer, config.model)
         self._constraints = ConstraintBuilder(
             checkpoint, self._vocab_size, args.max_bad_words_chars

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenmill.config.sections import ModelConfig
 from tokenmill.errors import ContextLengthError, InvalidRequestError
+from tokenmill.frontend.chat.escapes import without_escapes
 from tokenmill.frontend.text.special_tokens import NO_SPECIAL_TOKENS, special_tokens_of
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
@@ -52,6 +53,7 @@ class PromptEncoder:
         if token_ids is None and text is not None:
             special = not is_chat if add_special_tokens is None else add_special_tokens
             token_ids = self._tokenize(text, special, keep, keep_start, param)
+            text = without_escapes(text)
             if special and keep:
                 added = special_tokens_of(self._tokenizer, pair=False)
         # A tokenizer can have more tokens than its model, so its ids are checked too.

@@ -1,10 +1,15 @@
 """A model's tokenizer and chat template, with the most used methods of Transformers' tokenizers."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Generic, Literal, TypeVar, overload
 
+import tokenizers
+
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.chat.escapes import ESCAPE, unescaping
+from tokenmill.frontend.chat.traits import find_template
 from tokenmill.frontend.text.detokenizer import Detokenizer, TokenBytes
 from tokenmill.frontend.text.windows import encode_in_windows
 from tokenmill.frontend.types.prompts import ChatMessage, ChatPrompt, check_unicode
@@ -104,12 +109,16 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text, "prompt")
-        backend = self.backend_tokenizer
+        backend = self._unescaping if ESCAPE in text else self.backend_tokenizer
         if len(text) < _LONG_TEXT:
             return backend.encode(text, add_special_tokens=add_special_tokens).ids
         if len(text) > _MAX_CHARS_PER_CALL:
             return encode_in_windows(backend, text, add_special_tokens, self._max_window)
         return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    @functools.cached_property
+    def _unescaping(self) -> tokenizers.Tokenizer:
+        return unescaping(self.backend_tokenizer)
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
         if sum(map(len, texts)) < _LONG_TEXT:
@@ -150,10 +159,7 @@ class Tokenizer:
 
     def find_chat_template(self, choice: str | None = None, *, tools: bool = False) -> str | None:
         """The source to render with. `choice` is Jinja source, or the name of a template."""
-        if choice:
-            return self._templates.get(choice, choice)
-        default = self._templates.get("default")
-        return self._templates.get("tool_use", default) if tools else default
+        return find_template(self._templates, choice, tools=tools)
 
     def render_chat(self, chat: ChatPrompt) -> str:
         """The text already has its special tokens: encode it with `add_special_tokens=False`."""

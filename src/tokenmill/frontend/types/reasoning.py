@@ -14,6 +14,8 @@ class ReasoningFormat:
     name: str
     opener: str
     closer: str
+    answer_tags: tuple[str, str] | None = None
+    """What the model puts around the answer that follows its reasoning."""
 
     def stage(
         self, prompt_token_ids: Sequence[int], tokenizer: Tokenizer, controls: Mapping[str, int]
@@ -36,6 +38,7 @@ class ReasoningFormat:
 
 
 _THINK = ReasoningFormat("deepseek_r1", "<think>", "</think>")
+_GRANITE_33 = ReasoningFormat("granite33", "<think>", "</think>", ("<response>", "</response>"))
 
 REASONING_FORMATS: Mapping[str, ReasoningFormat | None] = {
     "deepseek_r1": _THINK,
@@ -43,16 +46,28 @@ REASONING_FORMATS: Mapping[str, ReasoningFormat | None] = {
     "glm45": _THINK,
     "mistral": ReasoningFormat("mistral", "[THINK]", "[/THINK]"),
     "seed_oss": ReasoningFormat("seed_oss", "<seed:think>", "</seed:think>"),
+    "granite": ReasoningFormat("granite", "Here is my thought process:", "Here is my response:"),
+    "granite33": _GRANITE_33,
     "none": None,
 }
 """By the names of `--reasoning-parser`."""
 
 
 def detect_reasoning(chat_template: str) -> ReasoningFormat | None:
+    if "<response></response>" in chat_template and _GRANITE_33.opener in chat_template:
+        return _GRANITE_33
     for found in REASONING_FORMATS.values():
         if found and (found.opener in chat_template or found.closer in chat_template):
             return found
     return None
+
+
+def reasoning_format(name: str | None, chat_template: str) -> ReasoningFormat | None:
+    """The format of that name, or without a name the template's."""
+    detected = detect_reasoning(chat_template)
+    if not name or (name == "granite" and detected is _GRANITE_33):  # vLLM has only that name.
+        return detected
+    return REASONING_FORMATS[name]
 
 
 def control_tokens(tokenizer: Tokenizer) -> dict[str, int]:

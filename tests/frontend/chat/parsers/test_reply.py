@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.constraints import checkpoint, encode
 from tests.support.replies import join_events
 from tokenmill.frontend.chat.parsers import scanner
-from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content
+from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content, Reasoning
 from tokenmill.frontend.chat.parsers.formats import tool_format
 from tokenmill.frontend.chat.plan import NamedTool, ReplyFormat
 
@@ -28,6 +28,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "now"}},
 ]
 FORMATS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "granite", "pythonic"]
+FORMATS += ["lfm2", "phi4_mini_json"]
 
 ARGS = '{"city": "北京 \\"}\\\\", "days": 2}'
 WEATHER = ("weather", {"city": '北京 "}\\', "days": 2})
@@ -76,6 +77,10 @@ REPLIES = [
     ("hermes", f"<tool_call><tool_call>{CALL[:-1]}</tool_call>", "<tool_call>", 1),
     ("qwen3_coder", "Ok.\n\n" + xml("weather", **WEATHER[1]) + "\n" + xml("now"), "Ok.", 2),
     ("qwen3_coder", xml("weather", **WEATHER[1]).replace("</parameter>\n", ""), "", 1),
+    ("qwen3_coder", "Ok.\n" + xml("weather", **WEATHER[1]).replace("<tool_call>", ""), "Ok.", 1),
+    ("phi4_mini_json", f"Ok. functools[{CALL}, {BARE}]", "Ok.", 2),
+    ("phi4_mini_json", f"<|tool_call|>[{CALL}]<|/tool_call|>", "", 1),
+    ("lfm2", f"<|tool_call_start|>[weather(**{ARGS}), now()]<|tool_call_end|>Ok.", "Ok.", 2),
     ("llama3_json", CALL.replace("arguments", "parameters"), "", 1),
     ("llama3_json", f'<|python_tag|>{{"type": "function", {CALL[1:]}; {BARE}', "", 2),
     ("mistral", f'[TOOL_CALLS] [{CALL[:-1]}, "id": "abcDEF123"}}, {BARE}]', "", 2),
@@ -114,6 +119,8 @@ def test_calls_at_every_cut(name, text, content, count):
         ("hermes", BARE),
         ("qwen3_coder", xml("other", a=1)),
         ("qwen3_coder", "<tool_call><function=now> is how it starts"),
+        ("qwen3_coder", "Write <function=now> or <function=other>\n</function>"),
+        ("phi4_mini_json", "import functools\nfunctools[0]"),
         ("llama3_json", '{"name": "now", "age": 3}'),
         ("llama3_json", f"For example {BARE}"),
         ("llama3_json", "<|python_tag|>print(1)"),
@@ -158,8 +165,9 @@ def test_xml_values_take_the_types_of_the_schema():
 def test_a_reply_cut_inside_a_call_does_not_claim_one(name):
     text = tool_format(name, "").write([WEATHER])
     _, content, calls, reason = parse_at_every_cut(name, text[: text.index("京")])
-    assert reason == ("stop" if name == "pythonic" else "length")
-    assert content.endswith("北") if name == "pythonic" else calls == [("weather", '{"city": "北')]
+    is_python = name in ("pythonic", "lfm2")
+    assert reason == ("stop" if is_python else "length")
+    assert content.endswith("北") if is_python else calls == [("weather", '{"city": "北')]
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
@@ -200,6 +208,56 @@ def test_mistral_ids_suit_its_templates():
 def test_reasoning_at_every_cut(tools, prompt, text, reasoning, content):
     found = parse_at_every_cut("hermes", text, prompt=prompt, reasoning="qwen3", tools=tools)
     assert found == (reasoning, content, [], "stop")
+
+
+@pytest.mark.parametrize("name", sorted({*FORMATS} - {"llama3_json", "pythonic"}))
+def test_a_call_in_reasoning_that_is_never_closed_is_a_call(name):
+    call, opener = tool_format(name, "").write([WEATHER]), tool_format(name, "").openers[0]
+    thought = f"Use {opener} here. "
+    found = parse_at_every_cut(name, f"<think>{thought}{call}", reasoning="qwen3")
+    assert (*found[:2], found[3]) == (thought, "", "tool_calls")
+    assert [(tool, json.loads(arguments)) for tool, arguments in found[2]] == [WEATHER]
+
+    closed = parse_at_every_cut(name, f"<think>{call}</think>No.", reasoning="qwen3")
+    assert closed == (call, "No.", [], "stop")
+    other = call.replace("weather", "other")
+    assert parse_at_every_cut(name, f"<think>{other}", reasoning="qwen3") == (other, "", [], "stop")
+
+
+def test_a_draft_of_a_call_waits_and_is_no_call_if_the_reasoning_is_cut():
+    parser, call = plan("hermes", "qwen3", True).parser([]), f"<tool_call>{BARE}</tool_call>"
+    assert parser.feed(f"<think>In <tool_call> tags: {call}") == [
+        Reasoning("In <tool_call> tags: ")
+    ]
+    assert parser.feed("", last=True, cut=True) == [Reasoning(call)]
+
+
+@pytest.mark.parametrize("tools", [True, False])
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<think>hm</think><response>It is <b>.</response>", "hm", "It is <b>."),
+        ("<think>hm</think>\n<response>cut </resp", "hm", "cut </resp"),
+        ("<think>hm</think>No tags</response>", "hm", "No tags</response>"),
+        ("<response>XML</response>", "", "<response>XML</response>"),
+    ],
+)
+def test_the_tags_around_granites_answer_are_dropped(tools, text, reasoning, content):
+    found = parse_at_every_cut("granite", text, reasoning="granite33", tools=tools)
+    assert found == (reasoning, content, [], "stop")
+
+
+@pytest.mark.parametrize("named", [None, "granite"])
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("<think></think> <response></response>", "<think>hm</think><response>Yes</response>"),
+        ("Here is my thought process:", "Here is my thought process:hmHere is my response:\nYes"),
+    ],
+)
+def test_granites_template_tells_which_markers_it_has(named, template, text):
+    parser = ReplyFormat(checkpoint(template), reasoning_parser=named).plan([]).parser([])
+    assert parser.feed(text, last=True) == [Reasoning("hm"), Content("Yes")]
 
 
 TEXT = st.text(st.characters(codec="utf-8") | st.sampled_from("\"'\\{}[]()<>\n "), max_size=8)

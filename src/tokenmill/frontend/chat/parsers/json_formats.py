@@ -24,7 +24,6 @@ from tokenmill.frontend.chat.parsers.tools import (
 )
 from tokenmill.grammar.lark import LarkWriter, json_value, literal, one_of
 
-
 _Spelling: TypeAlias = tuple[str, str]
 """One way to write a call object: the text that it begins with, and the grammar of its rest."""
 

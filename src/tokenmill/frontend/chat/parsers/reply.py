@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from tokenmill.frontend.chat.parsers.events import CallStart, Content, Event, Reasoning
-from tokenmill.frontend.chat.parsers.scanner import MismatchError, Parse, Scanner
+from tokenmill.frontend.chat.parsers.scanner import MismatchError, Parse, Scanner, Sink
 from tokenmill.frontend.chat.parsers.tools import Calls, Tool, ToolFormat
 from tokenmill.frontend.types.reasoning import ReasoningFormat, Stage
 
@@ -44,7 +44,7 @@ class ReplyParser:
         self._scanner = Scanner()
         self._events: list[Event] = []
         self._spaces: list[str] = []
-        self._has_content = False
+        self._has_content = self._cut = False
         self._has_markup = syntax is not None or (reasoning is not None and stage != "after")
         self._named = syntax is not None and syntax.named
         self._calls = (
@@ -54,10 +54,12 @@ class ReplyParser:
         )
         self._parse = self._reply(syntax, reasoning, stage)
 
-    def feed(self, text: str, *, last: bool = False) -> list[Event]:
-        """The events that `text` completes. With `last`, whatever was held back comes out too."""
+    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Event]:
+        """The events that `text` completes. With `last`, whatever was held back comes out too, and
+        `cut` says that the model had not finished."""
         if not self._has_markup:
             return [Content(text)] if text else []
+        self._cut = cut
         self._scanner.feed(text, last=last)
         next(self._parse, None)
         events = _merged(self._events)
@@ -75,39 +77,87 @@ class ReplyParser:
     def _reply(
         self, syntax: CallSyntax | None, reasoning: ReasoningFormat | None, stage: Stage
     ) -> Parse[None]:
+        ends: tuple[str, ...] = ()
         if reasoning is not None and stage != "after":
-            yield from self._reasoning(reasoning, stage, syntax is not None and syntax.enforced)
+            reasoned = yield from self._reasoning(reasoning, stage, syntax)
+            if reasoned and reasoning.answer_tags:
+                ends = yield from self._open_answer(*reasoning.answer_tags)
         if syntax is not None and self._calls is not None:
-            yield from self._answer(syntax, self._calls)
+            yield from self._answer(syntax, self._calls, ends)
         else:
             self._plain(self._scanner.release())
-            yield from self._scanner.until((), self._plain)
+            yield from self._until((), ends, self._plain)
 
-    def _reasoning(self, reasoning: ReasoningFormat, stage: Stage, exact: bool) -> Parse[None]:
-        scanner = self._scanner
-        if not exact:
+    def _reasoning(
+        self, reasoning: ReasoningFormat, stage: Stage, syntax: CallSyntax | None
+    ) -> Parse[bool]:
+        """Returns whether there was any."""
+        scanner, enforced = self._scanner, syntax is not None and syntax.enforced
+        if not enforced:
             yield from scanner.whitespace()
         if (yield from scanner.accept(reasoning.opener)):
             scanner.release()
         elif stage == "before":
-            return
+            return False
         self._thought(scanner.release())
-        yield from scanner.until((reasoning.closer,), self._thought)
+        if syntax is None or enforced:  # A grammar makes the model close its reasoning.
+            yield from scanner.until((reasoning.closer,), self._thought)
+        else:
+            yield from self._thoughts_or_calls(reasoning.closer, syntax)
         yield from scanner.accept(reasoning.closer)
         yield from scanner.accept("\n\n", "\n")
         scanner.release()
+        return True
 
-    def _answer(self, syntax: CallSyntax, calls: Calls) -> Parse[None]:
+    def _thoughts_or_calls(self, closer: str, syntax: CallSyntax) -> Parse[None]:
+        """Models call tools without closing their reasoning, but also draft calls within it. So
+        text from the start of a call waits: it is the answer if the model stops without `closer`.
+        """
+        scanner = self._scanner
+        while True:
+            marker = yield from scanner.until((closer, *syntax.format.openers), self._thought)
+            if marker in (closer, ""):
+                return
+            yield from scanner.accept(marker)
+            yield from scanner.whitespace()
+            if (yield from scanner.sees("{", "[", "<function=", *syntax.tools)):
+                break
+            self._thought(scanner.release())
+        held = [scanner.release()]
+        closed = yield from scanner.until((closer,), held.append)
+        text, answer = "".join(held), ReplyParser(syntax)
+        events = [] if closed or self._cut else answer.feed(text, last=True)
+        if any(isinstance(event, CallStart) for event in events):
+            self._events += events
+            self._calls = answer._calls
+        else:
+            self._thought(text)
+
+    def _open_answer(self, opener: str, closer: str) -> Parse[tuple[str, ...]]:
+        """Skip the tag that opens the answer. Returns its closer, or nothing if it has no tags."""
+        if not (yield from self._scanner.accept(opener)):
+            return ()
+        self._scanner.release()
+        return (closer,)
+
+    def _until(self, markers: tuple[str, ...], ends: tuple[str, ...], sink: Sink) -> Parse[str]:
+        """`Scanner.until`, which also drops each of `ends`."""
+        while (found := (yield from self._scanner.until((*markers, *ends), sink))) in ends:
+            yield from self._scanner.accept(found)
+            self._scanner.release()
+        return found
+
+    def _answer(self, syntax: CallSyntax, calls: Calls, ends: tuple[str, ...]) -> Parse[None]:
         scanner = self._scanner
         if not syntax.enforced:
             yield from scanner.whitespace()
         self._content(scanner.release())
-        if (yield from scanner.sees(*syntax.bare_prefixes)):
+        if not ends and (yield from scanner.sees(*syntax.bare_prefixes)):
             yield from self._attempt(syntax, calls, "")
         openers = syntax.format.openers
         if not syntax.after_text and not (yield from scanner.sees(*openers)):
             openers = ()
-        while opener := (yield from scanner.until(openers, self._content)):
+        while opener := (yield from self._until(openers, ends, self._content)):
             yield from scanner.accept(opener)
             yield from self._attempt(syntax, calls, opener)
         if not calls.count:

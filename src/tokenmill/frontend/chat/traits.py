@@ -1,0 +1,102 @@
+"""What a chat template does, found by reading its source and by rendering small conversations."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tokenmill.checkpoints.checkpoint import TextAssets
+from tokenmill.config.json import Json, JsonObject
+from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.types.prompts import ChatPrompt
+from tokenmill.frontend.types.reasoning import REASONING_FORMATS, ReasoningFormat, control_tokens
+
+_SYSTEM, _USER, _ASSISTANT = (
+    {"role": role, "content": "a"} for role in ("system", "user", "assistant")
+)
+_RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "a"}
+_CALL: JsonObject = {"id": "abcdefghi", "type": "function", "function": {"name": "f"}}
+_THOUGHT = "THOUGHTMARK"
+_NO_OPTIONS = ChatPrompt(())
+
+
+def find_template(templates: Mapping[str, str], choice: str | None, *, tools: bool) -> str | None:
+    """The source to render with. `choice` is Jinja source, or the name of a template."""
+    if choice:
+        return templates.get(choice, choice)
+    default = templates.get("default")
+    return templates.get("tool_use", default) if tools else default
+
+
+@functools.lru_cache(64)
+def reads_variable(chat_template: str, name: str) -> bool:
+    import jinja2  # It is slow to import.
+
+    previous = ""
+    with contextlib.suppress(jinja2.TemplateSyntaxError):  # Rendering reports it.
+        for _, kind, text in jinja2.Environment().lex(chat_template):
+            if kind == "name" and text == name and previous != ".":
+                return True
+            previous = text
+    return False
+
+
+class TemplateTraits:
+    """Of one template with one model's tokenizer."""
+
+    def __init__(self, text: TextAssets, source: str) -> None:
+        self.source = source
+        self._text = text
+
+    def render(self, messages: Sequence[JsonObject], chat: ChatPrompt = _NO_OPTIONS) -> str:
+        """The prompt for `chat` with these messages, or "" if the template refuses them."""
+        from tokenmill.frontend.chat.template import render_chat  # Jinja is slow to import.
+
+        try:
+            chat = replace(chat, messages=messages)
+            return render_chat(self.source, chat, self._text.special_tokens)
+        except InvalidRequestError:
+            return ""
+
+    def takes_tools(self, chat: ChatPrompt) -> bool:
+        return bool(self.render([_USER], chat))
+
+    def with_own_switch(self, variables: JsonObject) -> dict[str, Json]:
+        """`enable_thinking` also sets `thinking`, where the template knows it only by that name."""
+        if (
+            "enable_thinking" in variables
+            and reads_variable(self.source, "thinking")
+            and not reads_variable(self.source, "enable_thinking")
+        ):
+            return {"thinking": variables["enable_thinking"], **variables}
+        return dict(variables)
+
+    @functools.cached_property
+    def turn_tokens(self) -> frozenset[str]:
+        """The tokens with which the template opens and closes turns."""
+        tokenizer, named = self._text.tokenizer, self._text.special_tokens
+        special = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
+        turns = [_USER, _ASSISTANT, _USER]
+        if prompt := self.render([_SYSTEM, *turns]) or self.render(turns):
+            # BOS opens a turn only if it comes again, as in Llama 2.
+            prompt = prompt.lstrip().removeprefix(named.get("bos_token", ""))
+            found = {token for token in control_tokens(tokenizer) if token in prompt}
+        else:  # The template needs more, such as tools.
+            found = {t for t in special if t in self.source or t == named.get("eos_token")}
+        # Only special tokens count here. Qwen's `<tool_response>` lies within a turn, and its
+        # template expects to find it in users' messages too.
+        with_result = self.render([_USER, _RESULT, _ASSISTANT])
+        without = self.render([_USER, _ASSISTANT])
+        found.update(token for token in special if with_result.count(token) > without.count(token))
+        for reasoning in filter(None, REASONING_FORMATS.values()):
+            found -= {reasoning.opener, reasoning.closer}
+        return frozenset(token for token in found if len(token.strip()) > 1)
+
+    def keeps_reasoning_in_content(self, reasoning: ReasoningFormat) -> bool:
+        """Whether earlier reasoning reaches the prompt within `content`, and in no other way."""
+        apart = {**_ASSISTANT, "reasoning_content": _THOUGHT}
+        calling: JsonObject = {**apart, "content": "", "tool_calls": [_CALL]}
+        if _THOUGHT in self.render([_USER, apart]) + self.render([_USER, calling, _RESULT]):
+            return False
+        within = {**_ASSISTANT, "content": f"{reasoning.opener}{_THOUGHT}{reasoning.closer}a"}
+        return _THOUGHT in self.render([_USER, within, _USER])

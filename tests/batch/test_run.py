@@ -98,6 +98,14 @@ def test_embeddings_and_scores_equal_the_servers(batch, tiny_model):
     assert refused["response"]["status_code"] == 400
 
 
+def test_a_text_that_is_too_long_is_cut_on_request(batch):
+    batch.write([request("e", "/v1/embeddings", input="word " * 99)])
+    flags = "--task", "embed", "--max-model-len", "16"
+    assert "no request succeeded" in batch.refusal(*flags)
+    (record,) = batch.run(*flags, "--auto-truncate", "--retry-failed")
+    assert record["response"]["body"]["usage"]["prompt_tokens"] == 16
+
+
 def test_each_bad_line_gets_a_record_and_the_rest_is_answered(batch, caplog):
     first, last = completions(2)
     bad = [

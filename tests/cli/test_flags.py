@@ -114,6 +114,11 @@ def test_flags_that_are_honoured_under_another_name(parse, caplog):
     assert caplog.messages == []
 
 
+def test_a_flag_of_vllms_ends_a_list_of_ours(parse):
+    engine, server = parse("--port=0", "--served-model-name", "a", "--block-size", "16", "m")
+    assert (engine.model, server.served_model_name) == ("m", ("a",))
+
+
 def test_a_config_file_follows_the_same_rule(parse, caplog, tmp_path):
     (path := tmp_path / "config.yaml").write_text(
         "trust-remote-code: true\nkv-cache-dtype: fp8\ntask: embed\nmax-model-len: auto\n"

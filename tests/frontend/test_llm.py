@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tokenmill import LLM, SamplingParams, StructuredOutputsParams
+from tokenmill import LLM, EngineArgs, SamplingParams, StructuredOutputsParams
+from tokenmill.distributed.parallel_state import destroy_model_parallel
 from tokenmill.engine.core import EngineCore
 from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from tokenmill.scheduler.scheduler import Scheduler
@@ -39,6 +40,29 @@ def test_every_form_of_a_prompt_gives_the_same_reply(llm, tokenizer):
     assert choice.text == tokenizer.decode(choice.token_ids)
     assert (choice.logprobs, choice.cumulative_logprob) == (None, None)
     assert llm.generate([]) == []
+
+
+def test_older_vllms_keyword_for_ids(llm):
+    ids = [[5, 6, 7], [8, 9]]
+    outputs = llm.generate(sampling_params=GREEDY, prompt_token_ids=ids, priority=0)
+    assert [output.outputs for output in outputs] == [[reply(llm, each)] for each in ids]
+    with pytest.raises(InvalidRequestError, match="not both"):
+        llm.generate("a", prompt_token_ids=ids)
+
+
+def test_a_template_gets_content_only_as_a_string(llm):
+    with pytest.raises(InvalidRequestError, match="chat_template_content_format"):
+        llm.chat([{"role": "user", "content": "a"}], chat_template_content_format="openai")
+
+
+def test_a_script_for_vllm_starts_and_frees_a_model(tiny_model, llm):
+    args = EngineArgs(tiny_model, num_threads=1, trust_remote_code=True, max_model_len="auto")
+    other = LLM.from_engine_args(args)
+    assert reply(other) == reply(llm)
+    other.itself, alive = other, weakref.ref(other)
+    del other
+    destroy_model_parallel()
+    assert alive() is None
 
 
 def test_a_list_of_ids_is_one_prompt(llm, tokenizer):

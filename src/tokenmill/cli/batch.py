@@ -12,6 +12,7 @@ from tokenmill.errors import ConfigError
 from tokenmill.server.options import ServerOptions
 
 _Words = Annotated[tuple[str, ...], Parameter(consume_multiple=1, show_default=False)]
+_Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
 
 
 def run_batch(
@@ -24,7 +25,8 @@ def run_batch(
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
     max_body_bytes: int = ServerOptions.max_body_bytes,
-    retry_failed: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
+    auto_truncate: _Switch = False,
+    retry_failed: _Switch = False,
     config: ConfigFlag = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. The same command resumes a killed run.
@@ -45,6 +47,8 @@ def run_batch(
         How the model marks its reasoning, or `none`. By default the chat template tells.
     max_body_bytes
         A longer line gets an error record.
+    auto_truncate
+        Cut an input to embed, score or rerank that is too long, in place of refusing it.
     retry_failed
         Drop the error records of an earlier run, and run their lines again. They may be mended.
     """
@@ -59,5 +63,6 @@ def run_batch(
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
         max_body_bytes=max_body_bytes,
+        auto_truncate=auto_truncate,
     )
     run_batch_file(engine, options, Path(input_file), Path(output_file), retry_failed)

@@ -75,6 +75,9 @@ class VllmFlags:
                 kept.append(f"{full}=false" if option.is_negated else full + equals + text)
             else:
                 self._take(option, flag, text if equals else None, rest)
+                # A word here is the model, which a list before the removed flag must not absorb.
+                if rest and not rest[0].startswith("-"):
+                    kept.insert(0, rest.popleft())
         return [*kept, *rest]
 
     def _as_typed(self, flag: str) -> Argument | None:

@@ -387,10 +387,8 @@ SERVE_RULES = _API_RULES + Rules(
     ),
     *_rows(_ALWAYS, switches="enable_offline_docs"),
     *_rows(_TEXT_ONLY, "mm_tensor_refs_config"),
-    *_rows(
-        _LOG_LEVEL,
-        "uvicorn_log_level disable_access_log_for_endpoints",
-    ),
+    *_rows(_LOG_LEVEL, "uvicorn_log_level"),
+    *_rows(Ignored("only probes are left out of the log"), "disable_access_log_for_endpoints"),
     *_rows(
         _INTERNAL,
         """api_server_count h11_max_incomplete_event_size h11_max_header_count

@@ -89,11 +89,24 @@ class LLM(LoadedModel):
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]: ...
 
+    @overload
     def generate(
         self,
-        prompts: PromptType | Iterable[PromptType],
+        prompts: None = None,
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        prompt_token_ids: list[int] | list[list[int]],
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[RequestOutput]: ...
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType] | None = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: bool = True,
         lora_request: LoRARequests = None,
         priority: int | Sequence[int] | None = None,
@@ -102,12 +115,14 @@ class LLM(LoadedModel):
 
         `sampling_params`, `lora_request` and `priority` are one for all or one per prompt; None
         takes the model's defaults, and no adapter. If any prompt is refused, none is run. After an
-        interrupt the next call works as usual.
+        interrupt the next call works as usual. `prompt_token_ids` is older vLLM's way to give ids.
         """
+        if prompts is not None and prompt_token_ids is not None:
+            raise InvalidRequestError("give prompts or prompt_token_ids, not both", "prompts")
         self._check_open()
         self.check_generates()
-        batch, preparer = as_batch(prompts), self._preparer
-        count = len(batch)
+        batch = as_batch(prompts if prompt_token_ids is None else prompt_token_ids)
+        count, preparer = len(batch), self._preparer
         all_params = per_prompt(sampling_params, count, "sampling_params", self._final_only)
         loras = per_prompt(lora_request, count, "lora_request", preparer.choose_adapter)
         priorities = [priority or 0] * count if isinstance(priority, int | None) else priority

@@ -27,6 +27,8 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
         self.refused = set()
         self.token = None
+        self.has_workers = False
+        """Whether the test also connects to worker processes of its own, on loopback."""
 
     def files(self, revision):
         for branch in self.root.iterdir():
@@ -103,11 +105,11 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def resolving_only(address, resolve=socket.getaddrinfo):
+def resolving_only(hub, resolve=socket.getaddrinfo):
     """Fails a test before a client can reach anything but the mock."""
 
     def guarded(host, port, *args, **kwargs):
-        if (host, port) != address:
+        if (host, port) != hub.server_address and not (hub.has_workers and host == "127.0.0.1"):
             pytest.fail(f"A client tried to reach {host}:{port}")
         return resolve(host, port, *args, **kwargs)
 
@@ -144,7 +146,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(socket, "getaddrinfo", resolving_only(server.server_address))
+        monkeypatch.setattr(socket, "getaddrinfo", resolving_only(server))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

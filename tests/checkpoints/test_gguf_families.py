@@ -41,9 +41,18 @@ CASES = {
     "mixtral": ("mixtral", {"num_local_experts": 4}, "llama", EXPERTS),
     "qwen2-yarn": (
         "qwen2",
-        {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}},
+        {
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 512,
+                "truncate": False,
+            }
+        },
         "qwen2",
-        {"{}.rope.scaling.type": "yarn", "{}.rope.scaling.factor": 4.0, ORIGINAL: 512},
+        # The converter copies a config's attn_factor, which changes nothing in Transformers.
+        {"{}.rope.scaling.type": "yarn", "{}.rope.scaling.factor": 4.0, ORIGINAL: 512}
+        | {"{}.rope.scaling.yarn_attn_factor": 0.878, "{}.rope.scaling.yarn_truncate": False},
     ),
     "qwen3": ("qwen3", {"head_dim": 64}, "qwen3", HEAD),
     "qwen3-moe": (

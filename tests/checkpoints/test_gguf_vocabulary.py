@@ -1,12 +1,14 @@
 import io
 import json
 import random
+import unicodedata
 from pathlib import Path
 
 import pytest
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from tests.support.small_models import AWKWARD_TEXTS, bpe_metadata, small_tokenizer, write_gguf
+from tokenmill.checkpoints.vocabularies.byte_level import PRE_TOKENIZERS, byte_level
 from tokenmill.models.registry import open_supported
 
 
@@ -142,3 +144,53 @@ def test_templates_endings_and_token_kinds(tmp_path):
 def test_an_unnamed_pre_tokenizer_gets_a_warning(tmp_path, caplog):
     open_with(tmp_path, {"tokenizer.ggml.pre": None})
     assert "does not name its pre-tokenizer" in caplog.text
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_turn_markers_that_are_typed_as_normal_stay_whole(tmp_path, model):
+    markers = ["<start_of_turn>", "<end_of_turn>", "<|stop|>"]
+    metadata = bpe_metadata(small_tokenizer(), "gpt-2")
+    metadata["tokenizer.ggml.tokens"] += [*markers, "<b>"]
+    metadata["tokenizer.ggml.token_type"] += [1] * 4
+    metadata |= {"tokenizer.ggml.model": model, "tokenizer.ggml.scores": [0.0] * 304}
+    checkpoint = open_with(tmp_path, metadata | {"tokenizer.ggml.eos_token_id": 302})
+    encode = checkpoint.text.tokenizer.encode
+    assert encode("".join(markers), add_special_tokens=False).ids == [300, 301, 302]
+    assert 303 not in encode("<b>").ids
+    assert checkpoint.eos_token_ids == {3, 301, 302}
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "pieces"),
+    [
+        ("falcon3", "It's 12345", "It|'s| |123|45"),
+        ("command-r", "It's 123", "It|'s| |1|2|3"),
+        ("falcon", "a+=b 12345", "a|+=|b| |123|45"),
+        ("deepseek-coder", "x_1 = 12\n\ny", "x|_|1| = |1|2|\n|\n|y"),
+        ("deepseek-llm", "caf\xe9 12 \u4f60\u597d, a  ", "caf|\xe9| |12| |\u4f60\u597d|,| a|  "),
+        ("deepseek-v3", "a.b(1234)\u4f60a", "a|.b|(|123|4|)|\u4f60|a"),
+        (
+            "qwen35",
+            "\u0928\u092e\u0938\u094d\u0924\u0947!",
+            "\u0928\u092e\u0938\u094d\u0924\u0947|!",
+        ),
+        ("seed-coder", "f();\n", "f|();|\n"),
+        ("llama4", "parseJSON isn't", "parse|JSON| isn't"),
+        ("poro-chat", "a-b, c12", "a-b|,| c12"),
+        ("viking", "a-b, c12", "a-b|,| c|1|2"),
+        ("superbpe", "by the way 12345", "by the way |12|345"),
+    ],
+)
+def test_a_pre_tokenizer_cuts_text_as_its_patterns_in_llama_cpp_do(tmp_path, pre, text, pieces):
+    tokenizer = open_with(tmp_path, {"tokenizer.ggml.pre": pre}).text.tokenizer
+    spans = [span for _, span in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+    assert "|".join(text[start:end] for start, end in spans) == pieces
+
+
+def test_every_pre_tokenizer_loses_no_text():
+    model = json.loads(small_tokenizer())["model"]
+    merges, text = list(map(tuple, model["merges"])), "".join(AWKWARD_TEXTS)
+    for preset in set(PRE_TOKENIZERS.values()):
+        tokenizer = byte_level("file", model["vocab"], merges, preset)
+        expected = unicodedata.normalize("NFC", text) if preset.nfc else text
+        assert tokenizer.decode(tokenizer.encode(text).ids) == expected

@@ -147,14 +147,6 @@ def test_autogptq_names_its_file_after_its_settings(folder):
     assert set(open_checkpoint(str(folder)).tensors) == names
 
 
-def test_a_pickle_is_refused(folder):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    (folder / "2_Dense").mkdir()
-    (folder / "2_Dense/model.safetensors").touch()
-    with pytest.raises(CheckpointError, match=r"pickle \(pytorch_model.bin\).*save_pretrained"):
-        open_checkpoint(str(folder))
-
-
 def test_a_near_miss_gets_a_pointer(folder):
     with pytest.raises(CheckpointError, match="its folder model has"):
         open_checkpoint(str(folder.parent))

@@ -301,6 +301,18 @@ def test_a_mistake_is_one_line(fails, argv, cause):
     assert cause in fails(*argv)
 
 
+def test_the_options_that_replace_files(parse):
+    flags = "--tokenizer base --tokenizer-revision 1.10 --download-dir d --hf-token 123"
+    engine, _ = parse("m", *flags.split(), "--hf-overrides.rope_parameters.factor", "4")
+    assert (engine.tokenizer, engine.tokenizer_revision) == ("base", "1.10")
+    assert (engine.download_dir, engine.hf_token) == ("d", "123")
+    assert engine.hf_overrides == {"rope_parameters": {"factor": 4}}
+    # Without a value it asks for the user's own token, which is the default.
+    assert (
+        parse("m", "--hf-token")[0] == parse("m", "--hf_token", "--dtype=auto")[0] == parse("m")[0]
+    )
+
+
 def test_the_last_of_a_repeated_flag_wins(parse):
     flags = "--host=0.0.0.0 m --host 127.0.0.1 --port=0 --seed 1 --seed 2 --api-key a --api-key b"
     engine, server = parse(*flags.split(), "--enable-prefix-caching", "--no-enable-prefix-caching")

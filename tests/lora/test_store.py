@@ -25,7 +25,9 @@ def store():
 @pytest.fixture
 def reads(monkeypatch):
     places, open_adapter = [], store_module.open_adapter
-    monkeypatch.setattr(store_module, "open_adapter", lambda p: places.append(p) or open_adapter(p))
+    monkeypatch.setattr(
+        store_module, "open_adapter", lambda p, hub: places.append(p) or open_adapter(p)
+    )
     return places
 
 
@@ -85,7 +87,7 @@ def test_refusals_name_the_adapter_and_the_way_out(store, tmp_path):
         store.get(str(tmp_path))
     (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
     for path, complaint in (
-        (tmp_path, "pickle"),
+        (tmp_path, "adapter_model.bin is "),
         (tmp_path.parent, "not a PEFT adapter"),
         (tmp_path / "adapter_config.json", "folder"),
         (tmp_path / "absent", "not a file or folder"),

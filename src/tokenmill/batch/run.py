@@ -35,7 +35,7 @@ def run_batch_file(
     with (
         BatchInput(source, options.max_body_bytes) as lines,
         Journal(target, lines) as journal,
-        closing(read_requests(lines, repr((args.model, args.revision)))) as requests,
+        closing(read_requests(lines, _model_key(args))) as requests,
     ):
         total = lines.count()
         pending = journal.resume(requests, retry_failed)
@@ -107,3 +107,9 @@ def _answer_all(
             return window.num_unserved
 
         return asyncio.run(run())
+
+
+def _model_key(args: EngineArgs) -> str:
+    """Part of each record's id. Options that are not set leave it as earlier releases wrote it."""
+    replaced = args.tokenizer, args.tokenizer_revision, args.hf_overrides
+    return repr((args.model, args.revision, *(replaced if any(replaced) else ())))

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenmill.checkpoints.source import Source, is_inside, is_offline, open_folder
+from tokenmill.config.checkpoint import HubAccess
 from tokenmill.config.json import read_object
 from tokenmill.errors import CheckpointError
 from tokenmill.files import cache_folder, read_text, write_cache
@@ -33,47 +34,54 @@ class Snapshot:
     name: str
     commit: str
     files: frozenset[str]
+    access: HubAccess
 
     def fetch(self, names: Iterable[str]) -> Path:
-        folder = _storage(self.name) / "snapshots" / self.commit
+        folder = _storage(self.name, self.access) / "snapshots" / self.commit
         # The client links a file into the snapshot only once all of it has arrived.
         for name in [name for name in names if not (folder / name).exists()]:
-            with _explained(self.name, self.commit, name):
+            with _explained(self.name, self.commit, self.access, name):
                 from huggingface_hub import hf_hub_download
 
                 hf_hub_download(
-                    self.name, name, revision=self.commit, cache_dir=_cache(), endpoint=_endpoint()
+                    self.name,
+                    name,
+                    revision=self.commit,
+                    cache_dir=_cache(self.access),
+                    endpoint=_endpoint(),
+                    token=self.access.token,
                 )
         return folder
 
 
-def open_repository(repo: str, revision: str | None) -> Source:
+def open_repository(repo: str, revision: str | None, access: HubAccess) -> Source:
     """Uses the cached commit of `revision` if there is one, without asking for a newer one."""
     revision = revision or "main"
-    commit = _cached_commit(repo, revision)
-    if commit and (files := _cached_listing(repo, commit)):
-        return Snapshot(repo, commit, files)
+    storage = _storage(repo, access)
+    commit = _cached_commit(storage, revision)
+    if commit and (files := _cached_listing(storage, commit)):
+        return Snapshot(repo, commit, files, access)
     try:
-        return _ask_hub(repo, revision)
+        return _ask_hub(repo, revision, access)
     except CheckpointError as error:
         # Other tools fill the cache without a file list.
-        if commit and (folder := _storage(repo) / "snapshots" / commit).is_dir():
+        if commit and (folder := storage / "snapshots" / commit).is_dir():
             logger.info("Using the cached files of %s. %s", repo, error)
             return open_folder(folder, f"The cached copy of {repo}")
         raise
 
 
-def _cached_commit(repo: str, revision: str) -> str | None:
+def _cached_commit(storage: Path, revision: str) -> str | None:
     with suppress(CheckpointError):
         if not _COMMIT.fullmatch(revision):
-            revision = read_text(_storage(repo) / "refs" / revision).strip()
+            revision = read_text(storage / "refs" / revision).strip()
     return revision if _COMMIT.fullmatch(revision) else None
 
 
-def _cached_listing(repo: str, commit: str) -> frozenset[str]:
+def _cached_listing(storage: Path, commit: str) -> frozenset[str]:
     # `hf download` writes its lists to `trees`, and tokenmill 0.1.0 wrote to `tokenmill`.
-    shared = [_storage(repo) / writer / f"{commit}.json" for writer in ("tokenmill", "trees")]
-    for path in (_listing_file(repo, commit), *shared):
+    shared = [storage / writer / f"{commit}.json" for writer in ("tokenmill", "trees")]
+    for path in (_listing_file(storage, commit), *shared):
         with suppress(CheckpointError):
             files = read_object(path).get("files")
             if isinstance(files, dict | list):
@@ -81,33 +89,35 @@ def _cached_listing(repo: str, commit: str) -> frozenset[str]:
     return frozenset()
 
 
-def _ask_hub(repo: str, revision: str) -> Snapshot:
-    with _explained(repo, revision):
+def _ask_hub(repo: str, revision: str, access: HubAccess) -> Snapshot:
+    with _explained(repo, revision, access):
         from huggingface_hub import HfApi
 
-        api = HfApi(_endpoint())
+        api = HfApi(_endpoint(), token=access.token)
         info = api.model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
     commit = info.sha or ""
     if not _COMMIT.fullmatch(commit):
         raise CheckpointError(f"The hub named no commit for {repo}. Check HF_ENDPOINT.")
     files = sorted(file.rfilename for file in info.siblings or () if is_inside(file.rfilename))
-    write_cache(_listing_file(repo, commit), json.dumps({"files": files}))
+    write_cache(_listing_file(_storage(repo, access), commit), json.dumps({"files": files}))
     # This makes the client record the branch's commit. It comes second, as it has no timeout.
-    with _explained(repo, revision):
-        recorded = api.resolve_revision(repo, revision=revision, cache_dir=_cache()).resolved
+    with _explained(repo, revision, access):
+        recorded = api.resolve_revision(repo, revision=revision, cache_dir=_cache(access)).resolved
     if recorded != commit:  # The branch has just moved, and workers will follow the record.
-        return _ask_hub(repo, recorded)
-    return Snapshot(repo, commit, frozenset(files))
+        return _ask_hub(repo, recorded, access)
+    return Snapshot(repo, commit, frozenset(files), access)
 
 
 @contextmanager
-def _explained(repo: str, revision: str, file: str | None = None) -> Iterator[None]:
+def _explained(
+    repo: str, revision: str, access: HubAccess, file: str | None = None
+) -> Iterator[None]:
     """Guards a request to the hub, and turns its failure into advice."""
     wanted = f"{file} of {repo}" if file else repo
     if is_offline():
         raise CheckpointError(
-            f"{wanted} (revision {revision}) is not in the cache at {_cache()}, and offline mode "
-            "is on. Unset HF_HUB_OFFLINE to download it, or give a folder."
+            f"{wanted} (revision {revision}) is not in the cache at {_cache(access)}, and "
+            "offline mode is on. Unset HF_HUB_OFFLINE to download it, or give a folder."
         )
     from huggingface_hub import errors
 
@@ -138,16 +148,18 @@ def _endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
-def _cache() -> Path:
+def _cache(access: HubAccess) -> Path:
+    if access.cache:
+        return Path(access.cache)
     env = os.environ.get
     home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expandvars(cache)).expanduser().absolute()
 
 
-def _listing_file(repo: str, commit: str) -> Path:
-    return cache_folder("listings") / _storage(repo).name / f"{commit}.json"
+def _listing_file(storage: Path, commit: str) -> Path:
+    return cache_folder("listings") / storage.name / f"{commit}.json"
 
 
-def _storage(repo: str) -> Path:
-    return _cache() / f"models--{repo.replace('/', '--')}"
+def _storage(repo: str, access: HubAccess) -> Path:
+    return _cache(access) / f"models--{repo.replace('/', '--')}"

@@ -8,7 +8,14 @@ from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.hub import open_repository
 from tokenmill.checkpoints.modelscope import open_modelscope
 from tokenmill.checkpoints.pretrained import ConfigCheck, open_dummy, open_pretrained
-from tokenmill.checkpoints.source import Source, is_inside, is_switched_on, open_folder
+from tokenmill.checkpoints.source import (
+    Replacements,
+    Source,
+    is_inside,
+    is_switched_on,
+    open_folder,
+)
+from tokenmill.config.checkpoint import CheckpointOptions, HubAccess
 from tokenmill.config.choices import LoadFormat
 from tokenmill.errors import CheckpointError
 
@@ -20,6 +27,7 @@ def open_checkpoint(
     revision: str | None = None,
     load_format: LoadFormat = "auto",
     check: ConfigCheck | None = None,
+    options: CheckpointOptions | None = None,
 ) -> Checkpoint:
     """Opens a folder, a GGUF file or a hub repository, downloading what the cache lacks.
 
@@ -27,6 +35,8 @@ def open_checkpoint(
     here, and weights stay on disk. `check` may refuse a config.json before any weights are
     downloaded. Raises `CheckpointError`.
     """
+    options = options or CheckpointOptions()
+    given = Replacements(_other_tokenizer(model, revision, options), options.overrides)
     path = _local(model)
     if path and not path.is_dir():
         if path.suffix in (".safetensors", ".json", ".bin"):
@@ -34,21 +44,32 @@ def open_checkpoint(
         _need_real_weights(model, load_format)
         from tokenmill.checkpoints.gguf.model import open_gguf
 
-        return open_gguf(path, model)
+        return open_gguf(path, model, given)
     place, quant = model.rsplit(":", 1) if ":" in model and not path else (model, None)
-    source = open_source(place, revision, f"The model {model!r}")
+    source = open_source(place, revision, options.hub, f"The model {model!r}")
     if quant:
         _need_real_weights(model, load_format)
     elif load_format == "dummy":
-        return open_dummy(source, model)
+        return open_dummy(source, model, given)
     suffixes = {Path(file).suffix.lower() for file in source.files}
     if quant or (
         ".gguf" in suffixes and not (".safetensors" in suffixes and "config.json" in source.files)
     ):
         from tokenmill.checkpoints.gguf.model import open_gguf_in
 
-        return open_gguf_in(source, quant, model)
-    return open_pretrained(source, model, check)
+        return open_gguf_in(source, quant, model, given)
+    return open_pretrained(source, model, given, check)
+
+
+def _other_tokenizer(model: str, revision: str | None, options: CheckpointOptions) -> Source | None:
+    """None if the model's own files are meant."""
+    place, its_revision = options.tokenizer or model, options.tokenizer_revision or revision
+    path = _local(place)
+    if place == model and (path or its_revision == revision):
+        return None
+    if path and not path.is_dir():
+        raise CheckpointError(f"The tokenizer {place} is a file. Give its folder instead.")
+    return open_source(place, its_revision, options.hub, f"The tokenizer {place!r}")
 
 
 def _need_real_weights(model: str, load_format: LoadFormat) -> None:
@@ -65,7 +86,7 @@ def _local(name: str) -> Path | None:
     return Path(expanded) if os.path.exists(expanded) else None  # noqa: PTH110
 
 
-def open_source(place: str, revision: str | None, what: str) -> Source:
+def open_source(place: str, revision: str | None, hub: HubAccess, what: str) -> Source:
     """A folder, or a repository on the hub in use. `what` names it in an error."""
     if path := _local(place):
         return open_folder(path, place)
@@ -77,5 +98,5 @@ def open_source(place: str, revision: str | None, what: str) -> Source:
     if revision and not is_inside(revision):
         raise CheckpointError(f"{revision!r} is not the name of a branch, tag or commit.")
     if is_switched_on("TOKENMILL_USE_MODELSCOPE"):
-        return open_modelscope(place, revision)
-    return open_repository(place, revision)
+        return open_modelscope(place, revision, hub.cache)
+    return open_repository(place, revision, hub)

@@ -46,10 +46,10 @@ class Snapshot:
         return self.folder
 
 
-def open_modelscope(repo: str, revision: str | None) -> Snapshot:
+def open_modelscope(repo: str, revision: str | None, cache: str | None) -> Snapshot:
     revision = revision or "master"
-    cache = Path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope").expanduser()
-    folder = cache.absolute() / "models" / repo.replace("/", "--") / "snapshots" / revision
+    root = Path(cache or os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope").expanduser()
+    folder = root.absolute() / "models" / repo.replace("/", "--") / "snapshots" / revision
     files: dict[str, tuple[int, str]] = {}
     with suppress(CheckpointError):
         for name, facts in read_object(folder / _LISTING).items():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
-from tokenmill.checkpoints.safetensors import read_entries
+from tokenmill.checkpoints.shards import choose_file, read_weights
 from tokenmill.checkpoints.source import Source, read_optional
 from tokenmill.config.json import JsonObject, parse_json
 from tokenmill.errors import CheckpointError
@@ -22,13 +22,11 @@ class Module:
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Their names begin with the folder and a slash."""
-        file = f"{self.folder}/model.safetensors"
-        if file not in self.source.files:
-            raise CheckpointError(
-                f"{self.source.name} lacks {file}, and a pickle is never loaded in its place. If "
-                "you trust the model, load it with sentence-transformers and save it again."
-            )
-        entries = read_entries(self.source.fetch([file]) / file).values()
+        usual = f"{self.folder}/model.safetensors"
+        file = choose_file(self.source, usual, f"{self.folder}/pytorch_model.bin")
+        if file is None:
+            raise CheckpointError(f"{self.source.name} lacks {usual}.")
+        entries = read_weights(self.source.fetch([file]) / file).values()
         tensors = [replace(entry, name=f"{self.folder}/{entry.name}").stored() for entry in entries]
         return {tensor.name: tensor for tensor in tensors}
 

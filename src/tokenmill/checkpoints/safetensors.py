@@ -28,7 +28,7 @@ from tokenmill.files import open_file
 _LARGEST_HEADER = 100_000_000
 _MOST_DIMENSIONS = 8
 
-_DTYPES: dict[str, np.dtype[np.generic]] = {
+DTYPES: dict[str, np.dtype[np.generic]] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
@@ -54,7 +54,7 @@ class Entry:
     may_map: bool = True
 
     def read(self) -> NDArray[np.generic]:
-        dtype = _DTYPES[self.dtype]
+        dtype = DTYPES[self.dtype]
         data = read_range(self.path, self.offset, self.nbytes, dtype.itemsize, self.may_map)
         return data.view(dtype).reshape(self.shape)
 
@@ -64,7 +64,7 @@ class Entry:
                 f"{self.path} stores {self.name} as {self.dtype}, and config.json has no "
                 "quantization_config that says how to read it."
             )
-        return float_format(_DTYPES[self.dtype])
+        return float_format(DTYPES[self.dtype])
 
     def read_floats(self) -> FloatArray:
         weights = self.read().astype(self.format(), copy=False)
@@ -83,12 +83,12 @@ class Entry:
 
     def _narrow(self, rows: range) -> StoredTensor:
         row = self.shape[1:][-1:]
-        stride = math.prod(row) * _DTYPES[self.dtype].itemsize
+        stride = math.prod(row) * DTYPES[self.dtype].itemsize
         shape, offset = (len(rows), *row), self.offset + rows.start * stride
         return replace(self, shape=shape, offset=offset, nbytes=len(rows) * stride).stored()
 
 
-def read_entries(path: Path) -> dict[str, Entry]:
+def read_entries(path: Path, may_map: bool = True) -> dict[str, Entry]:
     with open_file(path) as file:
         size = os.fstat(file.fileno()).st_size
         start = file.read(9)
@@ -100,7 +100,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
         raise truncated(path, size, 8 + length)
     table = parse_object(header, f"The header of {path}")
     entries = [
-        _entry(path, name, fields, 8 + length)
+        _entry(path, name, fields, 8 + length, may_map)
         for name, fields in table.items()
         if name != "__metadata__"
     ]
@@ -114,13 +114,13 @@ def read_entries(path: Path) -> dict[str, Entry]:
     return {entry.name: entry for entry in entries}
 
 
-def _entry(path: Path, name: str, fields: Json, data_start: int) -> Entry:
+def _entry(path: Path, name: str, fields: Json, data_start: int, may_map: bool) -> Entry:
     match fields:
         case {"dtype": str(dtype), "shape": [*dims], "data_offsets": [int(begin), int(end)]}:
-            if dtype not in _DTYPES:
+            if dtype not in DTYPES:
                 raise CheckpointError(f"{path} stores {name} as {dtype}, which is not supported.")
             shape = tuple(dim for dim in dims if type(dim) is int and 0 <= dim < 2**40)
-            nbytes = math.prod(shape) * _DTYPES[dtype].itemsize
+            nbytes = math.prod(shape) * DTYPES[dtype].itemsize
             if len(shape) == len(dims) <= _MOST_DIMENSIONS and nbytes == end - begin:
-                return Entry(path, name, dtype, shape, data_start + begin, nbytes)
+                return Entry(path, name, dtype, shape, data_start + begin, nbytes, may_map)
     raise CheckpointError(f"{path} is damaged: the header entry of {name} is malformed.")

@@ -33,6 +33,15 @@ class Folder:
         return self.path
 
 
+@dataclass(frozen=True)
+class Replacements:
+    """What the operator gives in place of parts of a model."""
+
+    tokenizer: Source | None
+    config: JsonObject
+    """See `overrides.overridden`."""
+
+
 def open_folder(path: Path, name: str) -> Folder:
     """Lists a folder and its direct subfolders, which is as deep as any format goes."""
     try:

@@ -4,10 +4,14 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import BPE
 from tokenizers.normalizers import BertNormalizer
 
 from tokenmill.checkpoints.checkpoint import TextAssets
+from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Source
+from tokenmill.checkpoints.vocabularies.classes import LLAMA, class_name, find_class
+from tokenmill.checkpoints.vocabularies.sentencepiece import set_llama_spaces
 from tokenmill.config.json import Json, JsonObject, read_object
 from tokenmill.errors import CheckpointError
 from tokenmill.files import read_text
@@ -34,21 +38,65 @@ _BERT_SETTINGS = {
 }
 
 
+def named_eos(text: TextAssets) -> frozenset[int]:
+    """The id of the tokenizer's `eos_token`, if it has one."""
+    id = text.tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))
+    return frozenset(() if id is None else (id,))
+
+
 def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
-    if "tokenizer.json" not in source.files:
-        raise CheckpointError(
-            f"{source.name} has no tokenizer.json. Write one with Transformers: "
-            "AutoTokenizer.from_pretrained(model).save_pretrained(folder)."
-        )
+    """From tokenizer.json or, without one, from the vocabulary files of the tokenizer's class."""
     names = [name for name in sorted(source.files) if name in _FILES or _is_template(name)]
-    folder = source.fetch(names)
-    tokenizer = _read_tokenizer(folder / "tokenizer.json")
-    known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
-    settings = _read_settings(folder, names, known)
+    folder, kind = source.fetch(names), None
+    if "tokenizer.json" in names:
+        tokenizer = _read_tokenizer(folder / "tokenizer.json")
+        settings = _read_settings(folder, names, _added_tokens(tokenizer))
+        if class_name(settings, config) == LLAMA and _is_sentencepiece(tokenizer):
+            set_llama_spaces(tokenizer, _typed(source, settings))
+    else:
+        settings = _read_settings(folder, names, ())
+        kind = find_class(source, class_name(settings, config))
+        settings = kind.complete(settings)
+        folder = source.fetch(kind.files)
+        tokenizer = kind.read([folder / file for file in kind.files], _typed(source, settings))
     _adjust_normalizer(tokenizer, settings)
-    if added := _declared_tokens(settings, known):
+    if added := _declared_tokens(settings, _added_tokens(tokenizer)):
         tokenizer.add_tokens(added)
     tokenizer.encode_special_tokens = settings.get("split_special_tokens") is True
+    special_tokens = _special_token_names(tokenizer, settings, config)
+    if kind:
+        _check_ids(folder / kind.files[0], tokenizer, settings)
+        kind.add_frame(tokenizer, _typed(source, settings), special_tokens)
+    return TextAssets(tokenizer, special_tokens, _read_templates(folder, names, settings))
+
+
+def _typed(source: Source, settings: JsonObject) -> Settings:
+    return Settings(source.name, settings, "tokenizer_config.json")
+
+
+def _added_tokens(tokenizer: Tokenizer) -> dict[str, AddedToken]:
+    return {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+
+
+def _is_sentencepiece(tokenizer: Tokenizer) -> bool:
+    """Some byte-level tokenizers name `LlamaTokenizer` too."""
+    return isinstance(tokenizer.model, BPE) and bool(tokenizer.model.byte_fallback)
+
+
+def _check_ids(file: Path, tokenizer: Tokenizer, settings: JsonObject) -> None:
+    """In vocab.txt, a line too many or too few would silently shift every id after it."""
+    by_id = settings.get("added_tokens_decoder")
+    for declared, value in by_id.items() if isinstance(by_id, dict) else ():
+        if (token := _token(value)) and str(id := tokenizer.token_to_id(token.content)) != declared:
+            raise CheckpointError(
+                f"With {file}, {token.content!r} gets the id {id}, but the tokenizer's settings "
+                f"say {declared}. Fetch the tokenizer's files again."
+            )
+
+
+def _special_token_names(
+    tokenizer: Tokenizer, settings: JsonObject, config: JsonObject
+) -> dict[str, str]:
     special_tokens = {name: token.content for name, token in _named_tokens(settings)}
     # Older checkpoints leave these to their tokenizer's class, and give only ids in config.json.
     for name in ("bos_token", "eos_token"):
@@ -56,7 +104,7 @@ def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
         content = tokenizer.id_to_token(id) if type(id) is int and 0 <= id < 2**32 else None
         if content and name not in settings:
             special_tokens[name] = content
-    return TextAssets(tokenizer, special_tokens, _read_templates(folder, names, settings))
+    return special_tokens
 
 
 def _is_template(name: str) -> bool:

@@ -56,6 +56,8 @@ def as_flags(options: type, groups: Mapping[str, str], rank: int) -> type:
             metavar="JSON" if is_object else None,
             show_default=False if getattr(options, name, None) in (False, ()) else None,
         )
+        if kinds(hint) == {str, bool}:  # `VllmFlags` takes such a flag off when it has no text.
+            hint = str | None
         annotations[name] = Annotated[dict[str, object] | None if is_object else hint, flag]
 
     def construct(_: type, /, **values: object) -> object:

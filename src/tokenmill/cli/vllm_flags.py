@@ -66,6 +66,8 @@ class VllmFlags:
             flag, equals, text = word.partition("=")
             if not _FLAG.match(word) or word in ("-h", "--help", "--version"):
                 kept.append(word)
+            elif word.replace("_", "-") == "--hf-token" and (not rest or _FLAG.match(rest[0])):
+                continue  # Alone, it asks for the user's own token, which is the default.
             elif argument := self._as_typed(flag):
                 kept.append(word)
                 if argument.parameter.allow_leading_hyphen and rest and word in argument.names:

@@ -29,6 +29,8 @@ def add_flags(parser: argparse.ArgumentParser, options: type) -> None:
         default = None if field.default is dataclasses.MISSING else field.default
         if allowed == {bool}:
             add(*flags, action=argparse.BooleanOptionalAction, default=default)
+        elif allowed == {str, bool}:
+            add(*flags, nargs="?", const=True, default=default)
         else:
             add(*flags, type=functools.partial(_value, field.name, allowed), default=default)
 

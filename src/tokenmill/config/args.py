@@ -4,7 +4,7 @@ import argparse
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from tokenmill.config.argparse_flags import add_flags
@@ -76,6 +76,21 @@ class EngineArgs:
 
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
+
+    tokenizer: str | None = None
+    """A hub name or a folder whose tokenizer and chat template replace the model's."""
+
+    tokenizer_revision: str | None = None
+    """The branch, tag or commit of the tokenizer. By default, `revision`."""
+
+    hf_overrides: Mapping[str, object] | None = None
+    """Values that replace those in the model's config, such as `{"rope_theta": 1e6}`."""
+
+    download_dir: str | None = None
+    """Where hub models are kept, in place of the hub's own cache."""
+
+    hf_token: str | bool | None = field(default=None, repr=False)
+    """Opens private and gated models. By default `HF_TOKEN`, or the token of `hf auth login`."""
 
     dtype: Dtype = "auto"
     """How weights are held in memory. `auto` is the backend's fastest 16-bit form."""

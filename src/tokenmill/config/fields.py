@@ -58,7 +58,9 @@ def mistyped_fields(instance: object) -> Iterator[tuple[str, str]]:
     for name, annotation in _annotations(cls).items():
         value = getattr(instance, name)
         if not _fits(value, annotation):
-            yield name, f"{name} must be {_describe(annotation)}, got {reprlib.repr(value)}"
+            is_secret = any(f.name == name and not f.repr for f in dataclasses.fields(cls))
+            shown = f"a {type(value).__name__}" if is_secret else reprlib.repr(value)
+            yield name, f"{name} must be {_describe(annotation)}, got {shown}"
 
 
 @functools.cache

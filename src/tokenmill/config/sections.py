@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from tokenmill.config.checkpoint import CheckpointOptions
 from tokenmill.config.choices import (
     BackendName,
     Dtype,
@@ -111,6 +112,12 @@ class ModelSource:
     revision: str | None
     load_format: LoadFormat
     runner: RunnerName
+    options: CheckpointOptions = field(default_factory=CheckpointOptions)
+
+    @property
+    def draft_options(self) -> CheckpointOptions:
+        """A draft model comes from the same hub, but has its own config and tokenizer."""
+        return CheckpointOptions(self.options.hub)
 
 
 @dataclass(frozen=True)

@@ -280,10 +280,6 @@ _REFUSED = Rules(
         "tokenizer_mode chat_template_config chat_template_content_format",
     ),
     *_rows(
-        Refused("save that tokenizer in a folder, and give it as tokenizer", "revision"),
-        "tokenizer_revision",
-    ),
-    *_rows(
         Refused("set max_model_len to the size of the window"), switches="disable_sliding_window"
     ),
     *_rows(Refused("logprobs come from the model's own logits; remove it"), "logprobs_mode"),

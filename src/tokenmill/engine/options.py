@@ -4,8 +4,10 @@ An option that cannot be honoured is an error or, if no result depends on it, a 
 """
 
 import dataclasses
+import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ from tokenmill.backends.backend import DevicePolicy, policy_of
 from tokenmill.backends.platforms import choose_device, find_platform
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
+from tokenmill.config.checkpoint import CheckpointOptions, HubAccess
 from tokenmill.config.choices import Dtype, Quantization, SchedulingPolicy
 from tokenmill.config.compilation import CompilationMode, read_compilation
 from tokenmill.config.numerics import Numerics
@@ -27,6 +30,7 @@ from tokenmill.config.sections import (
 from tokenmill.config.speculation import read_speculation
 from tokenmill.config.transfer import read_transfer
 from tokenmill.errors import ConfigError
+from tokenmill.files import option_path
 from tokenmill.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -121,6 +125,25 @@ def _stored_quantization(checkpoint: Checkpoint) -> str | None:
     return "gptq" if "quantize_config.json" in source.files else None
 
 
+def checkpoint_options(args: EngineArgs) -> CheckpointOptions:
+    """These are needed to open the model, and so before the other options can be resolved."""
+    try:
+        overrides = json.loads(json.dumps(dict(args.hf_overrides or {})))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"hf_overrides must hold only JSON values: {error}") from None
+    return CheckpointOptions(hub_access(args), args.tokenizer, args.tokenizer_revision, overrides)
+
+
+def hub_access(args: EngineArgs) -> HubAccess:
+    token, folder = args.hf_token, args.download_dir
+    if isinstance(token, str):
+        token = token.strip() or None
+        # An HTTP client would refuse it too, in an error that shows the token.
+        if token and not re.fullmatch("[!-~]+", token):
+            raise ConfigError("hf_token must be printable ASCII, without spaces")
+    return HubAccess(str(option_path("download_dir", folder).absolute()) if folder else None, token)
+
+
 def _worker_config(args: EngineArgs) -> WorkerConfig:
     adapters = AdapterLimits(args.max_loras, args.max_lora_rank)
     backend = BackendConfig(
@@ -135,7 +158,9 @@ def _worker_config(args: EngineArgs) -> WorkerConfig:
     )
     transfer = args.kv_transfer_config
     return WorkerConfig(
-        ModelSource(args.model, args.revision, args.load_format, args.runner),
+        ModelSource(
+            args.model, args.revision, args.load_format, args.runner, checkpoint_options(args)
+        ),
         choose_device(args.device, args.backend),
         args.backend,
         backend,

@@ -68,7 +68,8 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
 def _check_draft_model(config: WorkerConfig, target: Checkpoint, spec: ModelSpec) -> None:
     if not isinstance(speculation := config.speculation, DraftModelConfig):
         return
-    draft = open_supported(speculation.model, speculation.revision, config.source.load_format)
+    load_format, options = config.source.load_format, config.source.draft_options
+    draft = open_supported(speculation.model, speculation.revision, load_format, options)
     try:
         size = describe_model(draft, "generate").vocab_size
     except ConfigError as error:

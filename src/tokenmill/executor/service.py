@@ -101,7 +101,9 @@ class _Service:
         self._configure_process(load)
         downstream = self._join_pipeline(load)
         group, source = _join_group(load, host, store_listener), load.job.config.source
-        checkpoint = open_supported(source.model, source.revision, source.load_format)
+        checkpoint = open_supported(
+            source.model, source.revision, source.load_format, source.options
+        )
         loaded = load_worker(load.job, group, checkpoint, describe_model(checkpoint, source.runner))
         self._engine.send(Done())
 

@@ -6,6 +6,7 @@ import reprlib
 
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.interface import Engine
+from tokenmill.engine.options import checkpoint_options
 from tokenmill.engine.startup import start_engine
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import chat_settings, sampling_defaults, with_chat_template
@@ -23,7 +24,8 @@ class LoadedModel:
 
     def _load(self, args: EngineArgs) -> Engine:
         """Set every attribute, and hand over the engine, which the caller must close."""
-        checkpoint = open_supported(args.model, args.revision, args.load_format)
+        files = checkpoint_options(args)
+        checkpoint = open_supported(args.model, args.revision, args.load_format, files)
         # Options are checked before the weights are loaded, so that a mistake is quick to show.
         defaults = sampling_defaults(args, checkpoint.generation_config)
         chat = chat_settings(args)
@@ -42,6 +44,8 @@ class LoadedModel:
         model = checkpoint.identity, sorted(checkpoint.eos_token_ids)
         settings = sorted(text.chat_templates.items()), chat, defaults
         parts = repr((__version__, model, settings, str(engine.config.numerics)))
+        if files.tokenizer or files.tokenizer_revision:
+            parts += text.tokenizer.to_str()
         self.fingerprint = "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:12]
         """Changes whenever the same request may give other bits."""
         self._default_params = defaults.params

@@ -22,8 +22,13 @@ from tokenmill.version import __version__
 logger = logging.getLogger(__name__)
 
 VARIABLE = "TOKENMILL_USAGE_RECORD"
-_PRIVATE = ("kv_connector_extra_config", "chat_template", "default_chat_template_kwargs")
-"""The first may hold a password, and the others a system prompt."""
+_PRIVATE = (
+    "kv_connector_extra_config",
+    "hf_token",
+    "chat_template",
+    "default_chat_template_kwargs",
+)
+"""They may hold a password, or a system prompt."""
 
 
 def describe_machine() -> dict[str, str | int]:

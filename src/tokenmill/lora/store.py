@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.checkpoints.adapter import open_adapter
+from tokenmill.config.checkpoint import HubAccess
 from tokenmill.config.sections import AdapterLimits, ModelConfig
 from tokenmill.errors import CheckpointError, InvalidRequestError
 from tokenmill.lora.copies import TokenTables
@@ -37,7 +38,14 @@ class _Cached(NamedTuple):
 class AdapterStore:
     """Safe to use from several threads. `get` may read or download, so keep it off event loops."""
 
-    def __init__(self, model: ModelConfig, limits: AdapterLimits, tables: TokenTables) -> None:
+    def __init__(
+        self,
+        model: ModelConfig,
+        limits: AdapterLimits,
+        tables: TokenTables,
+        hub: HubAccess | None = None,
+    ) -> None:
+        self._hub = hub
         self._tables = tables
         self._model = model
         self._limits = limits
@@ -87,7 +95,7 @@ class AdapterStore:
 
     def _read(self, place: str) -> _Cached:
         settled = time.time_ns() - _CLOCK_TICK_NS
-        files = open_adapter(place)
+        files = open_adapter(place, hub=self._hub)
         adapter = read_adapter(files, self._model, self._limits.max_rank, self._tables)
         stamp = _stamp(files.paths)
         if stamp is not None and any(file.changed_ns > settled for file in stamp):

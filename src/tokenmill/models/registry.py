@@ -9,6 +9,7 @@ from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.modules import has_modules
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.config.checkpoint import CheckpointOptions
 from tokenmill.config.choices import LoadFormat, RunnerName
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError, ConfigError
@@ -74,14 +75,17 @@ _CLASS = re.compile(rf"(?:_?text)?({'|'.join((*_GENERATES, _SCORES, *_EMBEDS))})
 
 
 def open_supported(
-    model: str, revision: str | None = None, load_format: LoadFormat = "auto"
+    model: str,
+    revision: str | None = None,
+    load_format: LoadFormat = "auto",
+    options: CheckpointOptions | None = None,
 ) -> Checkpoint:
     """`open_checkpoint`, but an unknown architecture is refused before its weights download."""
 
     def check(config: JsonObject) -> None:
         _find_family(model, _architecture(Settings(model, config)))
 
-    return open_checkpoint(model, revision, load_format, check)
+    return open_checkpoint(model, revision, load_format, check, options)
 
 
 def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> ModelSpec:

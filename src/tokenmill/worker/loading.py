@@ -148,7 +148,8 @@ def load_worker(
 
 def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
     """It is never split, and has no adapters."""
-    checkpoint = open_supported(draft.model, draft.revision, target.source.load_format)
+    load_format, options = target.source.load_format, target.source.draft_options
+    checkpoint = open_supported(draft.model, draft.revision, load_format, options)
     spec = describe_model(checkpoint, "generate")
     own = dataclasses.replace(
         target.backend, quantization=draft.quantization, adapters=AdapterLimits()

@@ -117,11 +117,11 @@ def _rotary(settings: GgufSettings, entries: Mapping[str, Entry]) -> JsonObject:
         raise settings.error(f"its rotary scaling {kind!r} is not supported")
     if kind == "yarn":
         rope["original_max_position_embeddings"] = original
-        for key, name in (
-            ("yarn_beta_fast", "beta_fast"),
-            ("yarn_beta_slow", "beta_slow"),
-            ("yarn_attn_factor", "attention_factor"),
-        ):
-            if value := settings.optional_number(f"rope.scaling.{key}"):
+        # Like llama.cpp, this leaves yarn_attn_factor unread. The converter also fills it from a
+        # config's `attn_factor`, which Transformers ignores and which is no rotary magnitude.
+        for name in ("beta_fast", "beta_slow"):
+            if value := settings.optional_number(f"rope.scaling.yarn_{name}"):
                 rope[name] = value
+        if not settings.flag("rope.scaling.yarn_truncate", True):
+            rope["truncate"] = False
     return rope | {"rope_type": kind, "factor": factor}

@@ -10,9 +10,11 @@ from tokenmill.checkpoints.gguf.architecture import GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
 from tokenmill.checkpoints.gguf.header import Entry, read_header
 from tokenmill.checkpoints.gguf.tensors import translate
-from tokenmill.checkpoints.gguf.vocabulary import load_vocabulary
+from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
+from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.checkpoints.source import Source
+from tokenmill.checkpoints.source import Replacements, Source
+from tokenmill.checkpoints.text import load_text_assets, named_eos
 from tokenmill.errors import CheckpointError
 from tokenmill.models.registry import find_gguf  # So `locate` must import this module lazily.
 
@@ -22,7 +24,7 @@ _FILE = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/-]*$", re.IGNORECASE)
 
 
-def open_gguf_in(source: Source, quant: str | None, name: str) -> Checkpoint:
+def open_gguf_in(source: Source, quant: str | None, name: str, given: Replacements) -> Checkpoint:
     """Opens the model whose file name ends in `quant`, or else the only one."""
     models = {
         match["stem"]: file
@@ -45,10 +47,10 @@ def open_gguf_in(source: Source, quant: str | None, name: str) -> Checkpoint:
     parts = _parts(models[found[0]])
     if missing := [part for part in parts if part not in source.files]:
         raise CheckpointError(f"{source.name} lacks {missing[0]}, one part of the model.")
-    return open_gguf(source.fetch(parts) / parts[0], name)
+    return open_gguf(source.fetch(parts) / parts[0], name, given)
 
 
-def open_gguf(path: Path, name: str) -> Checkpoint:
+def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
     """Opens a file. If it is any one part of a split model, the others are beside it."""
     paths = [path.absolute().with_name(part) for part in _parts(path.name)]
     metadata, entries = _read_parts(paths)
@@ -56,10 +58,11 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
         raise metadata.error(f"it is not a model but of type {metadata.values['general.type']!r}")
     settings = GgufSettings.of(metadata)
     architecture = find_gguf(settings)
-    config = model_config(metadata, settings, architecture, entries)
+    config = overridden(model_config(metadata, settings, architecture, entries), given.config)
     weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]
     tensors = {t.name: t for entry in weights for t in translate(entry, settings, architecture)}
-    text, eos_token_ids = load_vocabulary(metadata)
+    vocabulary = Vocabulary(metadata)
+    text = load_text_assets(given.tokenizer, config) if given.tokenizer else vocabulary.text()
     if expanded := sorted({entry.type.name for entry in weights if entry.type.expands}):
         logger.warning(
             "%s has %s tensors, which are expanded to floats and so take more memory and time. "
@@ -71,7 +74,7 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
         name=name,
         config=config,
         generation_config=generation_config(metadata),
-        eos_token_ids=eos_token_ids,
+        eos_token_ids=vocabulary.eos_ids | named_eos(text),
         text=text,
         tensors=tensors,
         identity=fingerprint(paths, config),

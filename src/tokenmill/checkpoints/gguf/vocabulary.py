@@ -2,70 +2,17 @@
 
 import logging
 import re
-from dataclasses import dataclass
-from enum import IntEnum
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
-from tokenizers.models import BPE
-from tokenizers.processors import TemplateProcessing
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.checkpoints.vocabularies.assembly import add_bos_and_eos, bpe, numbered
+from tokenmill.checkpoints.vocabularies.byte_level import PRE_TOKENIZERS, byte_level
+from tokenmill.checkpoints.vocabularies.sentencepiece import SPACE, piece_decoder, scored_merges
+from tokenmill.checkpoints.vocabularies.spm_file import TokenType
 
 logger = logging.getLogger(__name__)
-
-
-class _TokenType(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-
-
-@dataclass(frozen=True)
-class _PreTokenizer:
-    """How byte-level BPE splits text before it merges. GGUF stores only a name for this."""
-
-    patterns: tuple[str, ...]
-    ignore_merges: bool = False
-    """A piece that is in the vocabulary is used as it is."""
-    nfc: bool = False
-    bos: bool = False
-    """Whether BOS is added when the file does not say."""
-
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _gpt4(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
-def _cased(digits: str, suffix: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-_PRE_TOKENIZERS = {
-    name: pre_tokenizer
-    for names, pre_tokenizer in {
-        "gpt-2 phi-2 granite-docling": _PreTokenizer((_GPT2,)),
-        "mpt olmo": _PreTokenizer((_GPT2,), nfc=True),
-        "smollm starcoder refact": _PreTokenizer((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": _PreTokenizer((_gpt4(r"\p{N}{1,3}"),), True, bos=True),
-        "smaug-bpe": _PreTokenizer((_gpt4(r"\p{N}{1,3}"),), True),
-        "dbrx": _PreTokenizer((_gpt4(r"\p{N}{1,3}"),)),
-        "qwen2 deepseek-r1-qwen": _PreTokenizer((_gpt4(r"\p{N}"),), nfc=True),
-        "tekken pixtral": _PreTokenizer((_cased(r"\p{N}"),), True, bos=True),
-        "gpt-4o": _PreTokenizer((_cased(r"\p{N}{1,3}", f"{_CONTRACTION}?"),), True),
-    }.items()
-    for name in names.split()
-}
 
 _NAMED_IDS = {
     "bos_token": "bos",
@@ -78,50 +25,119 @@ _NAMED_IDS = {
 _EOS_TOKENS = frozenset(
     ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"]
 ) | {"<end_of_turn>", "<eos>"}
+_TURN_OPENERS = frozenset(
+    ["<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end_header_id|>"]
+)
+_MARKER = re.compile(r"<.+>|\[.+\]")
+_OTHER_TOKENIZER = "Name its original model with tokenizer=... (--tokenizer)"
 
 
-def load_vocabulary(metadata: Settings) -> tuple[TextAssets, frozenset[int]]:
-    """Returns the text assets and the ids that end a reply."""
-    tokens = metadata.items("tokenizer.ggml.tokens", str)
-    kinds = metadata.items("tokenizer.ggml.token_type", int) or [_TokenType.NORMAL] * len(tokens)
-    if not tokens or len(kinds) != len(tokens):
-        raise metadata.error(f"its vocabulary has {len(tokens)} tokens and {len(kinds)} types")
-    # The converter pads the vocabulary to the embedding table with tokens that have no text.
-    size = len(tokens)
-    while size > 1 and kinds[size - 1] == _TokenType.UNUSED:
-        size -= 1
-    tokens = tokens[:size]
+class Vocabulary:
+    """Reading it is quick. Only `text` builds a tokenizer."""
 
-    model = metadata.text("tokenizer.ggml.model")
-    defaults = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
-    ids = defaults | _declared_ids(metadata, size)
-    ids = {role: id for role, id in ids.items() if id < size}
-    if model == "gpt2":
-        tokenizer, bos = _byte_level(metadata, tokens)
-    elif model == "llama":
-        tokenizer, bos = _sentencepiece(metadata, tokens, kinds, ids.get("unknown", 0)), True
-    else:
-        raise metadata.error(f"its tokenizer is {model!r}; 'gpt2' and 'llama' are supported")
+    def __init__(self, metadata: Settings) -> None:
+        tokens = metadata.items("tokenizer.ggml.tokens", str)
+        types = metadata.items("tokenizer.ggml.token_type", int) or [TokenType.NORMAL] * len(tokens)
+        if not tokens or len(types) != len(tokens):
+            raise metadata.error(f"its vocabulary has {len(tokens)} tokens and {len(types)} types")
+        # The converter pads the vocabulary to the embedding table with tokens that have no text.
+        size = len(tokens)
+        while size > 1 and types[size - 1] == TokenType.UNUSED:
+            size -= 1
+        self._metadata, self._tokens, self._types = metadata, tokens[:size], types
+        self._model = metadata.text("tokenizer.ggml.model")
+        defaults = {"unknown": 0, "bos": 1, "eos": 2} if self._model == "llama" else {}
+        ids = defaults | _declared_ids(metadata, size)
+        self._ids = {role: id for role, id in ids.items() if id < size}
 
-    whole = {_TokenType.UNKNOWN, _TokenType.CONTROL, _TokenType.USER_DEFINED}
-    added = [id for id in range(size) if kinds[id] in whole]
-    strips = model == "llama" and _is_phi3(metadata)
-    tokenizer.add_tokens(
-        [
-            AddedToken(
-                tokens[id],
-                special=kinds[id] != _TokenType.USER_DEFINED,
-                normalized=False,
-                rstrip=strips and tokens[id] not in ("<unk>", "<s>", "<|endoftext|>"),
+        # Fine-tuning tools type some markers as normal tokens, which text would never encode to.
+        named = {tokens[id] for id in self._ids.values() if _MARKER.fullmatch(tokens[id])}
+        markers = named | _EOS_TOKENS | _TURN_OPENERS
+        found = [id for id in range(size) if tokens[id] in markers]
+        for id in found:
+            if types[id] == TokenType.NORMAL:
+                types[id] = TokenType.CONTROL
+        declared = [id for role, id in self._ids.items() if role in ("eos", "eot", "eom")]
+        self.eos_ids = frozenset([*declared, *(id for id in found if tokens[id] in _EOS_TOKENS)])
+        """The ids that end a reply."""
+
+    def text(self) -> TextAssets:
+        metadata, tokens, types = self._metadata, self._tokens, self._types
+        if self._model == "gpt2":
+            tokenizer, usual_bos = self._byte_level()
+        elif self._model == "llama":
+            tokenizer, usual_bos = self._sentencepiece(), True
+        else:
+            raise metadata.error(
+                f"its tokenizer is {self._model!r}; 'gpt2' and 'llama' are supported. "
+                f"{_OTHER_TOKENIZER}"
             )
-            for id in added
-        ]
-    )
-    _add_post_processor(metadata, tokenizer, tokens, ids, bos)
-    special_tokens = {name: tokens[ids[role]] for name, role in _NAMED_IDS.items() if role in ids}
-    eos_ids = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
-    eos_ids.update(id for id in added if tokens[id] in _EOS_TOKENS)
-    return TextAssets(tokenizer, special_tokens, _templates(metadata)), frozenset(eos_ids)
+        whole = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
+        strips = self._model == "llama" and _is_phi3(metadata)
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    token,
+                    special=types[id] != TokenType.USER_DEFINED,
+                    normalized=False,
+                    rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                )
+                for id, token in enumerate(tokens)
+                if types[id] in whole
+            ]
+        )
+        ids = self._ids
+        named = {name: tokens[ids[role]] for name, role in _NAMED_IDS.items() if role in ids}
+        add_bos_and_eos(
+            tokenizer,
+            named.get("bos_token") if self._adds("bos_token", usual_bos) else None,
+            named.get("eos_token") if self._adds("eos_token") else None,
+        )
+        return TextAssets(tokenizer, named, _templates(metadata))
+
+    def _adds(self, what: str, default: bool = False) -> bool:
+        return self._metadata.flag(f"tokenizer.ggml.add_{what}", default)
+
+    def _byte_level(self) -> tuple[Tokenizer, bool]:
+        """Returns the tokenizer, and whether its kind adds BOS by default."""
+        metadata = self._metadata
+        name = metadata.optional("tokenizer.ggml.pre", str) or "default"
+        if name == "default":
+            logger.warning(
+                "%s does not name its pre-tokenizer, so GPT-2's is used. If the model has another, "
+                "its replies will be worse; convert it again with a current llama.cpp.",
+                metadata.source,
+            )
+            name = "gpt-2"
+        if name not in PRE_TOKENIZERS:
+            raise metadata.error(f"its pre-tokenizer {name!r} is not known. {_OTHER_TOKENIZER}")
+        merges = [line.partition(" ")[::2] for line in metadata.items("tokenizer.ggml.merges", str)]
+        if not merges:
+            raise metadata.error("tokenizer.ggml.merges is missing")
+        preset = PRE_TOKENIZERS[name]
+        return byte_level(metadata.source, numbered(self._tokens), merges, preset), preset.bos
+
+    def _sentencepiece(self) -> Tokenizer:
+        metadata, tokens, types = self._metadata, self._tokens, self._types
+        scores = metadata.items("tokenizer.ggml.scores", float)
+        if len(scores) != len(types):
+            raise metadata.error(f"its vocabulary has {len(types)} tokens and {len(scores)} scores")
+        normal = {
+            text: scores[id] for id, text in enumerate(tokens) if types[id] == TokenType.NORMAL
+        }
+        tokenizer = bpe(
+            metadata.source,
+            numbered(tokens),
+            scored_merges(normal),
+            unk_token=tokens[self._ids["unknown"]],
+            fuse_unk=True,
+            byte_fallback=True,
+        )
+        has_prefix = self._adds("space_prefix", True)
+        prefix = [normalizers.Prepend(SPACE)] if has_prefix else []
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+        tokenizer.decoder = piece_decoder(has_prefix=has_prefix)
+        return tokenizer
 
 
 def _is_phi3(metadata: Settings) -> bool:
@@ -139,92 +155,6 @@ def _declared_ids(metadata: Settings, size: int) -> dict[str, int]:
         elif id is not None and role == "eos":
             raise metadata.error(f"its EOS token {id} is outside its vocabulary of {size}")
     return ids
-
-
-def _bpe(
-    metadata: Settings, tokens: list[str], merges: list[tuple[str, str]], **options: bool | str
-) -> Tokenizer:
-    try:
-        return Tokenizer(BPE(dict(zip(tokens, range(len(tokens)), strict=True)), merges, **options))
-    except Exception as error:  # The library raises nothing more specific.
-        raise metadata.error(f"its vocabulary is damaged ({error})") from error
-
-
-def _byte_level(metadata: Settings, tokens: list[str]) -> tuple[Tokenizer, bool]:
-    """Returns the tokenizer, and whether its kind adds BOS by default."""
-    name = metadata.optional("tokenizer.ggml.pre", str) or "default"
-    if name == "default":
-        logger.warning(
-            "%s does not name its pre-tokenizer, so GPT-2's is used. If the model has another, "
-            "its replies will be worse; convert it again with a current llama.cpp.",
-            metadata.source,
-        )
-        name = "gpt-2"
-    if name not in _PRE_TOKENIZERS:
-        known = ", ".join(_PRE_TOKENIZERS)
-        raise metadata.error(f"its pre-tokenizer {name!r} is not one of {known}")
-    preset = _PRE_TOKENIZERS[name]
-    merges = [merge.partition(" ")[::2] for merge in metadata.items("tokenizer.ggml.merges", str)]
-    if not merges:
-        raise metadata.error("tokenizer.ggml.merges is missing")
-    tokenizer = _bpe(metadata, tokens, merges, ignore_merges=preset.ignore_merges)
-    if preset.nfc:
-        tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in preset.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, preset.bos
-
-
-def _sentencepiece(
-    metadata: Settings, tokens: list[str], kinds: list[int], unknown: int
-) -> Tokenizer:
-    """SentencePiece joins the neighbours that make the best-scored piece, leftmost first."""
-    scores = metadata.items("tokenizer.ggml.scores", float)
-    if len(scores) != len(kinds):
-        raise metadata.error(f"its vocabulary has {len(kinds)} tokens and {len(scores)} scores")
-    pieces = {
-        token: scores[id] for id, token in enumerate(tokens) if kinds[id] == _TokenType.NORMAL
-    }
-    # Runs of spaces share one score. A longer left side first makes them grow from the left.
-    ranked = sorted(
-        (-score, -cut, piece)
-        for piece, score in pieces.items()
-        for cut in range(1, len(piece))
-        if piece[:cut] in pieces and piece[cut:] in pieces
-    )
-    merges = [(piece[:-cut], piece[-cut:]) for _, cut, piece in ranked]
-    tokenizer = _bpe(
-        metadata, tokens, merges, unk_token=tokens[unknown], fuse_unk=True, byte_fallback=True
-    )
-    encode: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
-    decode = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.optional("tokenizer.ggml.add_space_prefix", bool) is not False:
-        encode.insert(0, normalizers.Prepend("▁"))
-        decode.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = normalizers.Sequence(encode)
-    tokenizer.decoder = decoders.Sequence(decode)
-    return tokenizer
-
-
-def _add_post_processor(
-    metadata: Settings, tokenizer: Tokenizer, tokens: list[str], ids: dict[str, int], bos: bool
-) -> None:
-    declared = metadata.optional("tokenizer.ggml.add_bos_token", bool)
-    bos = bos if declared is None else declared
-    eos = metadata.optional("tokenizer.ggml.add_eos_token", bool)
-    before = ["bos"] if bos and "bos" in ids else []
-    after = ["eos"] if eos and "eos" in ids else []
-    if before or after:
-        tokenizer.post_processor = TemplateProcessing(
-            single=[*before, "$A", *after],
-            pair=[*before, "$A", *after, *before, "$B", *after],
-            special_tokens=[
-                {"id": role, "ids": [ids[role]], "tokens": [tokens[ids[role]]]}
-                for role in before + after
-            ],
-        )
 
 
 def _templates(metadata: Settings) -> dict[str, str]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
+from tokenmill.engine.options import hub_access
 from tokenmill.errors import ContextLengthError, InvalidRequestError
 from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat.reader import ReplyReader
@@ -86,6 +87,7 @@ class RequestPreparer:
             config.model,
             config.adapters,
             lambda: describe_model(checkpoint, args.runner).token_tables,
+            hub_access(args),
         )
         self._vocab_size = config.model.vocab_size
         self._max_model_len = config.model.max_model_len

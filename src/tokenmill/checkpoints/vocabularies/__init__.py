@@ -1,0 +1,1 @@
+"""Builds a tokenizer from a bare vocabulary, for models that have no tokenizer.json."""

@@ -1,0 +1,41 @@
+"""The steps that every kind of vocabulary shares."""
+
+from collections.abc import Mapping, Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+
+from tokenmill.errors import CheckpointError
+
+Merges = list[tuple[str, str]]
+
+
+def numbered(tokens: Sequence[str]) -> dict[str, int]:
+    return dict(zip(tokens, range(len(tokens)), strict=True))
+
+
+def bpe(file: str, ids: dict[str, int], merges: Merges, **options: bool | str) -> Tokenizer:
+    try:
+        return Tokenizer(BPE(ids, merges, **options))
+    except Exception as error:  # The library raises nothing more specific.
+        raise CheckpointError(f"{file}: its vocabulary is damaged ({error})") from error
+
+
+def frame(tokenizer: Tokenizer, single: str, pair: str, tokens: Mapping[str, str]) -> None:
+    """Puts special tokens around a text `$A`, or a pair with `$B`, by their keys in `tokens`."""
+    tokenizer.post_processor = TemplateProcessing(
+        single=single,
+        pair=pair,
+        special_tokens=[
+            {"id": name, "ids": [tokenizer.token_to_id(token)], "tokens": [token]}
+            for name, token in tokens.items()
+        ],
+    )
+
+
+def add_bos_and_eos(tokenizer: Tokenizer, bos: str | None, eos: str | None) -> None:
+    """Around each text. None leaves one out."""
+    if tokens := {name: token for name, token in (("bos", bos), ("eos", eos)) if token}:
+        single = f"{'bos ' if bos else ''}$A{' eos' if eos else ''}"
+        frame(tokenizer, single, f"{single} {single.replace('$A', '$B')}", tokens)

@@ -1,5 +1,6 @@
 import copy
 import random
+import threading
 import weakref
 
 import pytest
@@ -8,12 +9,11 @@ from tests.support.constraints import EOS, allowed, builder, encode
 from tokenmill import StructuredOutputsParams
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import EngineArgs
-from tokenmill.engine.constraints import Constraints
+from tokenmill.engine.constraints import masks_for_drafts
 from tokenmill.engine.startup import start_engine
 from tokenmill.grammar.constraint import ConstraintError, mask_of
 from tokenmill.messages.control import Reset
-from tokenmill.messages.request import EngineOutput, EngineRequest
-from tokenmill.messages.step import Span, StepPlan
+from tokenmill.messages.request import EngineRequest
 
 
 class Counting:
@@ -91,22 +91,64 @@ def test_a_constraint_is_dropped_with_its_sequence(engine, end):
     [((100,), [100, 101]), ((100, 7, 102), [100, 101]), ((100, 101, 102, 103), [100, 101, 102])],
 )
 def test_masks_follow_drafts_up_to_a_wrong_one_or_a_dead_end(drafts, allows):
-    constraints, constraint = Constraints(), Counting(end=103)
-    constraints.add(0, constraint)
-    span = Span(0, 5, 6 + len(drafts), (), range(0), True, drafts=drafts)
-    masks = constraints.restrict(StepPlan(spans=(span,))).masks[0]
+    constraint = Counting(end=103)
+    masks = masks_for_drafts(constraint, drafts)
     assert [mask.tobytes() for mask in masks] == [mask_of([t], 49152).tobytes() for t in allows]
     assert constraint.next == 100
 
 
 def test_a_rejected_draft_does_not_lend_its_mask_to_another_branch():
     params = StructuredOutputsParams(grammar='start: "a" /[x-z]+/ "1" | "b" /[x-z]+/ "2"')
-    constraints, constraint = Constraints(), builder().build(params)
-    constraints.add(0, constraint)
-    span = Span(0, 0, 1, (), range(0), True, drafts=tuple(encode("ax")))
-    constraints.restrict(StepPlan(spans=(span,)))
-    constraints.advance([EngineOutput(0, tuple(encode("bx")), (), (), 0, None)], pytest.fail)
+    constraint = builder().build(params)
+    masks_for_drafts(constraint, encode("ax"))
+    for token_id in encode("bx"):
+        constraint.advance(token_id)
     assert set(encode("12")) & set(allowed(constraint)) == set(encode("2"))
+
+
+class Held(Counting):
+    """Its third mask takes until the test lets it go."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_held, self.may_go = threading.Event(), threading.Event()
+
+    def mask(self):
+        if self.next == 102:
+            self.is_held.set()
+            assert self.may_go.wait(60)
+        return super().mask()
+
+
+@pytest.mark.parametrize("ending", ["resumes", "is aborted"])
+def test_a_slow_mask_delays_only_its_own_sequence(engine, ending):
+    slow, replies = Held(), {0: [], 1: [], 2: []}
+    for number, constraint in enumerate([slow, Counting(), None]):
+        engine.add(EngineRequest(number, (1, 2), 9), constraint)
+    while min(len(replies[1]), len(replies[2])) < 9:
+        for output in engine.step():
+            replies[output.request_id] += output.token_ids
+    assert slow.is_held.is_set()
+    assert (replies[0], replies[1]) == ([100, 101], list(range(100, 109)))
+    if ending == "is aborted":
+        engine.abort([0])
+    slow.may_go.set()
+    rest = [token for output in run(engine) for token in output.token_ids]
+    assert rest == (list(range(102, 109)) if ending == "resumes" else [])
+
+
+def test_a_grammar_that_crashes_fails_only_its_sequence(engine):
+    broken = Counting()
+    broken.advance = lambda token_id: 1 / 0
+    engine.add(request(0, 5), broken)
+    engine.add(request(1, 5), Counting())
+    ends = {o.request_id: o.error or o.finish_reason for o in run(engine) if o.finish_reason}
+    assert ends == {0: "its grammar failed: ZeroDivisionError('division by zero')", 1: "length"}
+
+
+def test_a_reply_from_another_replica_goes_on_in_its_grammar(engine):
+    engine.add(EngineRequest(0, (1, 2), 5, reply=(100, 101)), Counting())
+    assert [token for output in run(engine) for token in output.token_ids] == [102, 103, 104]
 
 
 def walk(constraint, rng, length):
@@ -136,15 +178,14 @@ def test_drafts_that_go_astray_leave_no_trace_in_a_grammar(grammar, bad_words):
 
     for rng in map(random.Random, range(6)):
         token_ids, expected = zip(*walk(build(), rng, 12), strict=True)
-        constraints, done = Constraints(), 0
-        constraints.add(0, build())
+        constraint, done = build(), 0
         while done < len(token_ids):
             right = token_ids[done:-1][: rng.randrange(3)]
             wrong = walk(build(*token_ids[:done], *right), rng, 3)
-            span = Span(0, 0, 1, (), range(0), True, drafts=(*right, *(t for t, _ in wrong)))
-            masks = constraints.restrict(StepPlan(spans=(span,))).masks[0]
+            masks = masks_for_drafts(constraint, (*right, *(t for t, _ in wrong)))
             drawn = token_ids[done : done + len(right) + 1]
             for position, mask in enumerate(masks[: len(drawn)], done):
                 assert mask.tobytes() == expected[position]
-            constraints.advance([EngineOutput(0, drawn, (), (), 0, None)], abort=pytest.fail)
+            for token_id in drawn:
+                constraint.advance(token_id)
             done += len(drawn)

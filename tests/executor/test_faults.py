@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.util
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import pytest
 
 from tests.support.parallel import ENDLESS
 from tests.support.processes import assert_all_end, descendants, spawned, wait_until
-from tokenmill import LLM, AsyncLLM, SamplingParams
+from tokenmill import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from tokenmill.errors import ConfigError, EngineStoppedError
 
 SHORT = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
@@ -122,60 +123,79 @@ def test_a_killed_stage_fails_its_requests_and_the_server(traffic):
     assert_all_end(workers)
 
 
-def test_replicas_serve_until_the_last_is_killed(traffic):
+def test_a_stream_outlives_its_replica_with_the_same_bits_until_the_last_is_killed(traffic):
+    form = StructuredOutputsParams(regex="[a-z ]{3000}")
+    params = SamplingParams(
+        max_tokens=400, seed=1, logprobs=1, presence_penalty=0.5, structured_outputs=form
+    )
+
     async def last(stream):
         return [output async for output in stream][-1].outputs[0]
 
     async def scenario(llm, workers):
-        streams = [llm.generate(prompt, ENDLESS, prompt) for prompt in "ab"]
-        for stream in streams:
-            await anext(stream)
+        stream = llm.generate("a", params, "a")
+        await anext(stream)
         workers[0].kill()
-        assert (await last(streams[0])).finish_reason == "error"
+        moved = await last(stream)
         await llm.check_health()
-        for reply in await asyncio.gather(*(last(llm.generate(p, SHORT, p)) for p in "cde")):
-            assert reply.finish_reason == "length"
-        assert (await anext(streams[1])).outputs[0].finish_reason != "error"
+        assert llm.stats().prefix_cache_queries > 2  # Its reply so far was computed again.
+        assert moved == await last(llm.generate("a", params, "again"))
+        assert len(moved.token_ids) == 400
+
+        wait_until(lambda: llm.stats().num_replica_restarts == 1)
         workers[1].kill()
+        wait_until(lambda: llm.stats().num_replicas == 1)
+        assert moved == await last(llm.generate("a", params, "restarted"))
+        for process in psutil.Process().children():
+            if process not in before:
+                process.kill()
         with pytest.raises(EngineStoppedError, match=r"no replica is left.*SIGKILL"):
             await last(llm.generate("f", ENDLESS, "f"))
+
+    before = psutil.Process().children()
+    with spawned() as workers:
+        llm = AsyncLLM(traffic.model, data_parallel_size=2, max_replica_restarts=1)
+    try:
+        asyncio.run(scenario(llm, workers))
+    finally:
+        llm.shutdown()
+    assert psutil.Process().children() == before
+
+
+def test_a_stopped_replica_holds_up_no_request_and_no_shutdown(traffic, caplog):
+    async def scenario(llm, workers):
+        async with contextlib.aclosing(llm.generate("a", ENDLESS, "a")) as stream:
+            await anext(stream)
+            workers[0].suspend()
+            wait_until(lambda: "Replica 0 is silent; 1 sequences move" in caplog.text)
+            lengths = [len((await anext(stream)).outputs[0].token_ids) for _ in range(3)]
+            assert lengths == sorted(set(lengths))
+        for name in "bcde":
+            assert [output async for output in llm.generate(name, SHORT, name)][-1].finished
+        assert caplog.text.count("is silent") == 1
+        llm.step_timeout = 0.5
+        await llm.check_health()
 
     with spawned() as workers:
         llm = AsyncLLM(traffic.model, data_parallel_size=2)
     try:
         asyncio.run(scenario(llm, workers))
     finally:
+        llm.step_timeout = 300
         llm.shutdown()
     assert_all_end(workers)
 
 
-def test_an_abort_and_a_hanging_replica_show_from_outside(traffic):
-    async def watch_health(llm):
-        while True:
-            await asyncio.sleep(0.05)
-            await llm.check_health()
-
-    async def scenario(llm, workers):
-        async with contextlib.aclosing(llm.generate("a", ENDLESS, "a")) as stream:
-            await anext(stream)
-            assert llm.stats().num_running == 1
-            workers[0].suspend()
-            assert [output async for output in llm.generate("b", SHORT, "b")][-1].finished
-            llm.step_timeout = 0.5
-            with pytest.raises(EngineStoppedError, match="stuck"):
-                await asyncio.wait_for(watch_health(llm), 60)
-        llm.step_timeout = 300
-        workers[0].resume()
-        wait_until(lambda: llm.stats().num_running == 0)
-        await llm.check_health()
-
+def test_a_replica_is_not_restarted_on_files_that_have_changed(tiny_model, tmp_path, caplog):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
     with spawned() as workers:
-        llm = AsyncLLM(traffic.model, data_parallel_size=2)
-    try:
-        asyncio.run(scenario(llm, workers))
-    finally:
-        workers[0].resume()
-        llm.shutdown()
+        llm = LLM(model, data_parallel_size=2, max_replica_restarts=1)
+    with llm:
+        next(model.glob("*.safetensors")).touch()
+        workers[0].kill()
+        wait_until(lambda: "stays out of service" in caplog.text)
+        assert "have changed since start-up" in caplog.text
+        assert llm.generate("a", SHORT, use_tqdm=False)[0].finished
 
 
 def slow(*values):

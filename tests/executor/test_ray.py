@@ -92,7 +92,12 @@ def test_a_local_cluster_is_private_and_ends_with_its_engine(traffic, expected, 
         victim.kill()
         wait_until(lambda: "Out of service" in caplog.text)
         assert traffic.bits(llm) == expected
-    assert_all_end(processes)
+        wait_until(lambda: llm.stats().num_replica_restarts == 1)
+        actors = actors_under()
+        assert len(actors) == 2
+        assert_only_loopback(actors)
+        assert traffic.bits(llm) == expected
+    assert_all_end([*processes, *actors])
     assert (signal.getsignal(signal.SIGTERM), dict(os.environ)) == (handler, environment)
 
 

@@ -1,5 +1,7 @@
 """Random arrivals, aborts, features and tight memory, against each request worked out alone."""
 
+import dataclasses
+import itertools
 import random
 from collections import Counter, deque
 
@@ -9,9 +11,15 @@ from tests.support.fake_worker import VOCAB_SIZE, EagerSpeculator, FakeStore, Fa
 from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
 from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineOutput, EngineRequest, RequestId, Sampling
+from tokenmill.scheduler import waiting
 from tokenmill.scheduler.scheduler import Scheduler
 
 ADAPTERS = [Adapter(name, {}) for name in (b"a", b"b", b"c")]
+
+
+@pytest.fixture(autouse=True)
+def _short_epochs(monkeypatch):
+    monkeypatch.setattr(waiting, "_ADMISSIONS_PER_EPOCH", 6)
 
 
 def random_config(rng: random.Random) -> SchedulerConfig:
@@ -27,6 +35,8 @@ def random_config(rng: random.Random) -> SchedulerConfig:
         num_adapter_slots=rng.choice([1, 2, 3]),
         num_stages=num_stages,
         runs_ahead=runs_ahead,
+        long_prefill_token_threshold=rng.choice([0, 0, 0, 3]),
+        position_cost=rng.choice([0, 0.2]),
     )
 
 
@@ -50,6 +60,7 @@ def random_requests(rng: random.Random, longest: int) -> list[EngineRequest]:
                 priority=rng.randint(-1, 1),
                 cache_salt=rng.choice(["", "", "", "other"]),
                 adapter=rng.choice([None, None, None, rng.choice(ADAPTERS)]),
+                group=rng.choice([None, -1, -1, -2]),
             )
         )
     return requests
@@ -100,7 +111,7 @@ def run_traffic(seed: int) -> Counter[str]:
         overlaps=rng.random() < 0.5,
     )
     scheduler, in_flight = Scheduler(config, store), deque()
-    pending, live, aborted = requests[::-1], [], set()
+    pending, live, paused, aborted = requests[::-1], [], [], set()
     outputs = {request.id: [] for request in requests}
     seen = Counter()
 
@@ -108,6 +119,8 @@ def run_traffic(seed: int) -> Counter[str]:
         while pending and rng.random() < 0.3:
             live.append(pending[-1].id)
             scheduler.add(pending.pop())
+        if paused and rng.random() < 0.3 and (resumed := paused.pop(0)) in live:
+            scheduler.set_paused(resumed, False)
         if live and rng.random() < 0.02:
             victim = live.pop(rng.randrange(len(live)))
             aborted.add(victim)
@@ -120,6 +133,7 @@ def run_traffic(seed: int) -> Counter[str]:
         while (plan := scheduler.schedule()) is not None:
             in_flight.append((plan, worker.execute(plan)))
             assert scheduler.stats().num_running == len(worker.held)
+            assert not any(span.request_id in paused for span in plan.spans)
             seen.update(copies=len(plan.copies), overlapped=len(in_flight) > 1)
             disturb()
         assert len(in_flight) <= config.max_plans_in_flight
@@ -130,6 +144,10 @@ def run_traffic(seed: int) -> Counter[str]:
             seen["hits"] += output.num_cached_tokens > 0
             if output.finish_reason:
                 live.remove(output.request_id)
+            elif not config.runs_ahead and rng.random() < 0.05:
+                seen["pauses"] += 1
+                paused.append(output.request_id)
+                scheduler.set_paused(output.request_id, True)
         if not in_flight and rng.random() < 0.01:
             seen["resets"] += scheduler.stats().num_running > 0
             scheduler.reset_prefix_cache(recompute_running=rng.random() < 0.5)
@@ -156,5 +174,34 @@ def test_every_request_ends_as_it_would_alone(count: int) -> None:
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert len(seen) == 8
+    assert len(seen) == 9
     assert min(seen.values()) > 100
+
+
+def outlast_flood(seed: int) -> int:
+    """Some requests, beside others that never stop coming. How many of those ended meanwhile."""
+    rng = random.Random(seed)
+    config = random_config(rng)
+    scheduler, worker, in_flight = Scheduler(config), FakeWorker(config), deque()
+    kinds = random_requests(rng, config.max_request_len)
+    victims, ids = {request.id for request in kinds[:5]}, itertools.count(100)
+    for request in kinds[:5]:
+        scheduler.add(request)
+    # Each is more urgent than the victims, and some are shorter or come in one endless group.
+    flood = [dataclasses.replace(r, priority=-2, max_tokens=r.max_tokens % 4) for r in kinds[5:]]
+    num_others = 0
+    while victims:
+        assert num_others < 400, f"{victims} starve"
+        while scheduler.stats().num_waiting < 10:
+            scheduler.add(dataclasses.replace(rng.choice(flood), id=next(ids)))
+        in_flight += [(plan, worker.execute(plan)) for plan in iter(scheduler.schedule, None)]
+        for output in scheduler.commit(*in_flight.popleft()):
+            if output.finish_reason:
+                num_others += output.request_id not in victims
+                victims.discard(output.request_id)
+    return num_others
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.slow)])
+def test_nothing_starves(count: int) -> None:
+    assert sum(map(outlast_flood, range(count))) > 10 * count

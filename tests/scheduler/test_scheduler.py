@@ -1,44 +1,14 @@
 import random
-from collections.abc import Iterable
 
 import pytest
 
-from tests.support.fake_worker import FakeStore, FakeWorker
-from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
+from tests.support.fake_worker import FakeStore
+from tests.support.scheduler import Rig
+from tokenmill.config.sections import CacheRules
 from tokenmill.errors import InvalidRequestError
 from tokenmill.messages.adapter import Adapter
-from tokenmill.messages.request import EngineOutput, EngineRequest
+from tokenmill.messages.request import EngineRequest
 from tokenmill.messages.step import SpanResult, StepResult
-from tokenmill.scheduler.scheduler import Scheduler
-
-
-class Rig:
-    """A scheduler with blocks of 4 tokens, and a fake worker."""
-
-    def __init__(
-        self, seqs=8, tokens=64, rows=64, blocks=64, caching=True, policy="fcfs", store=None, **more
-    ) -> None:
-        config = SchedulerConfig(StepLimits(seqs, tokens, rows), blocks, caching, policy, 4, **more)
-        self.scheduler, self.worker = Scheduler(config, store), FakeWorker(config, store=store)
-        self.outputs: list[EngineOutput] = []
-        self.drafts: tuple[int, ...] = ()
-        """What every draw comes with."""
-
-    def add(self, request_id: int, prompt: Iterable[int], max_tokens: int = 1, **options) -> None:
-        self.scheduler.add(EngineRequest(request_id, tuple(prompt), max_tokens, **options))
-
-    def step(self) -> list[tuple[int, int, int]]:
-        self.plan = plan = self.scheduler.schedule()
-        result = self.worker.execute(plan)
-        spans = tuple(s._replace(drafts=self.drafts * bool(s.token_ids)) for s in result.spans)
-        self.outputs += self.scheduler.commit(plan, result._replace(spans=spans))
-        return [span[:3] for span in plan.spans]
-
-    def drain(self) -> list[int]:
-        """Run to the end, and return the ids in order of finishing."""
-        while self.scheduler.has_work:
-            self.step()
-        return [output.request_id for output in self.outputs if output.finish_reason]
 
 
 def test_a_long_prompt_is_chunked_and_sampled_at_its_end() -> None:
@@ -140,7 +110,7 @@ def test_a_decode_goes_on_beside_a_more_urgent_long_prompt() -> None:
     rig.step()
     rig.add(1, range(40))
     rig.step()
-    assert rig.step() == [(1, 7, 14), (0, 2, 3)]
+    assert rig.step() == [(0, 2, 3), (1, 7, 14)]
 
 
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1]), ("priority", [1, 0])])

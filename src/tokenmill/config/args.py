@@ -29,6 +29,8 @@ _RANGES = {
     "num_threads": (1, 1024),
     "max_model_len": (2, 2**30),
     "max_num_seqs": (1, 2**16),
+    "long_prefill_token_threshold": (0, 2**30),
+    "max_replica_restarts": (0, 2**30),
     "max_num_batched_tokens": (1, 2**20),
     "kv_cache_memory_bytes": (1, 2**60),
     "max_logprobs": (0, 2**30),
@@ -124,7 +126,10 @@ class EngineArgs:
 
     max_num_batched_tokens: int | None = None
     """The most tokens in one step: by default 512 on a CPU and 4,096 on an accelerator. Longer
-    prompts are computed in chunks."""
+    prompts are computed in chunks, which shrink as the context grows and while replies stream."""
+
+    long_prefill_token_threshold: int = 0
+    """The most tokens of any one prompt in a step; the rest goes to others. 0 sets no limit."""
 
     kv_cache_memory_bytes: int | None = None
     """The size of each worker's KV cache. By default, up to half of the host memory that is left
@@ -212,6 +217,9 @@ class EngineArgs:
 
     data_parallel_size: int = 1
     """Run this many replicas, each with its own scheduler."""
+
+    max_replica_restarts: int = 3
+    """How often a replica that has failed is started again. An hour in service resets the count."""
 
     distributed_executor_backend: ExecutorName | None = None
     """Run workers as local processes, or on Ray. By default a lone worker stays in this process."""

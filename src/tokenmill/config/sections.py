@@ -191,6 +191,20 @@ class SchedulerConfig:
     num_workers: int = 1
     runs_ahead: bool = False
     """Whether a request may be in a plan while the plan before is still sampling its token."""
+    long_prefill_token_threshold: int = 0
+    """The most tokens of one prompt in a step. 0 sets no limit."""
+    position_cost: float = 0.0
+    """What attending to one more position adds to a token's time, as a share of the rest."""
+
+    @functools.cached_property
+    def max_running(self) -> int:
+        """No more may run than can each have a position and a row of logits."""
+        limits = self.limits
+        return min(limits.max_num_seqs, limits.max_num_batched_tokens, limits.max_logit_rows)
+
+    @functools.cached_property
+    def long_after(self) -> int:
+        return self.rules.long_after or 2**31
 
     @property
     def caches_prefixes(self) -> bool:

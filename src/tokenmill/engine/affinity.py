@@ -44,6 +44,9 @@ class Affinity:
         self._remember(chosen, blocks)
         return chosen
 
+    def forget(self, replica: int) -> None:
+        self._cached[replica].clear()
+
     def _hash_blocks(self, request: EngineRequest) -> list[int]:
         size, prompt = self._config.block_size, request.prompt
         parent = hash((request.cache_salt, request.adapter and request.adapter.digest))

@@ -1,5 +1,6 @@
 """One step: schedule, execute, commit."""
 
+import time
 from collections import Counter, deque
 from collections.abc import Iterable
 from typing import assert_never
@@ -26,7 +27,9 @@ class EngineCore:
         self._connector = connector
         self._totals: Counter[str] = Counter()
         self._scheduler = Scheduler(config.scheduler, connector, self._totals)
-        self._constraints = Constraints()
+        self._constraints = Constraints(self._scheduler)
+        self._was_idle = False
+        """Whether the latest plan had no span, as when every sequence waits for its mask."""
         self._in_flight: deque[StepPlan] = deque()
         self._drained: deque[list[EngineOutput]] = deque()
         """The outputs of each plan that `control` has committed, until `step` returns them."""
@@ -45,7 +48,7 @@ class EngineCore:
     def add(self, request: EngineRequest, constraint: TokenConstraint | None = None) -> None:
         self._scheduler.add(request, is_constrained=constraint is not None)
         if constraint is not None:
-            self._constraints.add(request.id, constraint)
+            self._constraints.add(request.id, constraint, request.reply)
 
     def abort(self, request_ids: Iterable[RequestId]) -> None:
         for request_id in request_ids:
@@ -56,21 +59,26 @@ class EngineCore:
         """Fill the queue of plans, and commit the oldest."""
         if self._drained:
             return self._drained.popleft()
+        if failures := self._constraints.resume(is_idle=self._was_idle and not self._in_flight):
+            return failures
+        started = time.monotonic()
         while (plan := self._scheduler.schedule()) is not None:
+            self._was_idle = not plan.spans
             self._in_flight.append(plan)
             self._executor.submit(self._constraints.restrict(plan))
-        return self._commit()
+        return self._commit(started)
 
     def check(self) -> None:
         self._executor.check()
 
     def control(self, message: Control) -> None:
         while self._in_flight and not isinstance(message, Reset):
-            self._drained.append(self._commit())
+            self._drained.append(self._commit(time.monotonic()))
         match message:
             case Reset():
                 self._scheduler = Scheduler(self.config.scheduler, self._connector, self._totals)
-                self._constraints = Constraints()
+                self._constraints.close()
+                self._constraints = Constraints(self._scheduler)
                 self._in_flight.clear()
                 self._drained.clear()
             case ResetPrefixCache(recompute_running):
@@ -80,8 +88,10 @@ class EngineCore:
         self._executor.control(message)
 
     def close(self) -> None:
+        self._constraints.close()
         self._executor.close()
 
-    def _commit(self) -> list[EngineOutput]:
+    def _commit(self, started: float) -> list[EngineOutput]:
         outputs = self._scheduler.commit(self._in_flight.popleft(), self._executor.receive())
-        return self._constraints.advance(outputs, abort=self._scheduler.abort)
+        self._constraints.advance(outputs, time.monotonic() - started)
+        return outputs

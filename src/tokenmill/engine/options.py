@@ -18,6 +18,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.checkpoint import CheckpointOptions, HubAccess
 from tokenmill.config.choices import Dtype, Quantization, SchedulingPolicy
 from tokenmill.config.compilation import CompilationMode, read_compilation
+from tokenmill.config.faults import FaultLimits, read_step_timeout
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import (
     AdapterLimits,
@@ -50,6 +51,8 @@ class Options:
     numerics: Numerics
     enable_prefix_caching: bool
     policy: SchedulingPolicy
+    long_prefill_token_threshold: int
+    faults: FaultLimits
     async_scheduling: bool | None
     """None leaves it to the backend."""
     fits_model_len: bool
@@ -68,7 +71,7 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         raise ConfigError("kv_transfer_config has nothing to move: this model reuses no KV cache")
     policy = policy_of(find_platform(worker.device, worker.backend_name))
     limits = _step_limits(args, name, spec, policy)
-    for option, cause in _without_effect(args, worker, policy, limits):
+    for option, cause in _without_effect(args, worker, spec, policy, limits):
         logger.warning("%s=%r has no effect: %s", option, getattr(args, option), cause)
     is_capped = args.max_num_seqs > limits.max_num_batched_tokens
     if is_capped and args.max_num_seqs != EngineArgs.max_num_seqs:
@@ -98,6 +101,8 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         ),
         args.enable_prefix_caching,
         args.scheduling_policy,
+        args.long_prefill_token_threshold,
+        FaultLimits(args.max_replica_restarts, read_step_timeout()),
         async_scheduling=False if _why_no_async(args) else args.async_scheduling,
         fits_model_len=args.max_model_len == -1,
     )
@@ -199,7 +204,11 @@ def _why_no_async(args: EngineArgs) -> str | None:
 
 
 def _without_effect(
-    args: EngineArgs, worker: WorkerConfig, policy: DevicePolicy, limits: StepLimits
+    args: EngineArgs,
+    worker: WorkerConfig,
+    spec: ModelSpec,
+    policy: DevicePolicy,
+    limits: StepLimits,
 ) -> Iterator[tuple[str, str]]:
     """(option, cause) for each option that was changed from its default in vain."""
     changed = {f.name for f in dataclasses.fields(args) if getattr(args, f.name) != f.default}
@@ -208,6 +217,10 @@ def _without_effect(
         yield "async_scheduling", cause
     if "gpu_memory_utilization" in changed and policy.is_host:
         yield "gpu_memory_utilization", "the model runs on the CPU; see kv_cache_memory_bytes"
+    if "max_replica_restarts" in changed and args.data_parallel_size == 1:
+        yield "max_replica_restarts", "the engine ends with its only replica"
+    if args.long_prefill_token_threshold and spec.cache_rules.whole_prompts:
+        yield "long_prefill_token_threshold", "this model takes prompts whole"
     for option in ("max_loras", "max_lora_rank"):
         if option in changed and not args.enable_lora:
             yield option, "enable_lora is off"

@@ -14,7 +14,6 @@ from tokenmill.config.sections import (
     BLOCK_SIZE,
     EngineConfig,
     ModelConfig,
-    ParallelConfig,
     SchedulerConfig,
     Shard,
     WorkerConfig,
@@ -24,9 +23,9 @@ from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.options import Options, check_stored_quantization, resolve_options
-from tokenmill.errors import ConfigError
+from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.executor.inline import InlineWorkers
-from tokenmill.executor.interface import LoadedWorkers
+from tokenmill.executor.interface import LoadedWorkers, WorkerProcesses
 from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import ModelSpec
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker
@@ -40,10 +39,16 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     check_stored_quantization(args, checkpoint)
     options = resolve_options(args, checkpoint.name, spec)
     _check_draft_model(options.worker, checkpoint, spec)
-    connectors = [_connect(options.worker) for _ in range(options.parallel.num_replicas)]
+    parallel = options.parallel
+    connectors = [_connect(options.worker) for _ in range(parallel.num_replicas)]
 
     logger.info("Loading %s", checkpoint.name)
-    replicas = _launch(options.worker, options.parallel, checkpoint, spec)
+    processes: Sequence[WorkerProcesses] = ()
+    if parallel.workers_per_replica * parallel.num_replicas > 1 or parallel.executor:
+        from tokenmill.executor.launch import launch_workers
+
+        processes = launch_workers(options.worker, parallel)
+    replicas: Sequence[LoadedWorkers] = processes or [_load_inline(options, checkpoint, spec)]
     with contextlib.ExitStack() as on_failure:
         for workers in replicas:
             on_failure.callback(workers.close)
@@ -52,17 +57,33 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
         config = _engine_config(options, checkpoint.name, spec, reports)
         engines = []
         for workers, connector, its_reports in zip(replicas, connectors, by_replica, strict=True):
-            numerics = _numerics(options, its_reports)
-            executor = workers.start(options.limits, config.scheduler.num_blocks, numerics)
-            on_failure.callback(executor.close)
-            engines.append(EngineCore(config, executor, connector))
+            engines.append(_start(options, config, workers, its_reports, connector))
+            on_failure.callback(engines[-1].close)
         on_failure.pop_all()
     _announce(config, reports)
     if len(engines) == 1:
         return engines[0]
     from tokenmill.engine.replicas import Replicas
 
-    return Replicas(engines)
+    def restart(workers: LoadedWorkers) -> Engine:
+        its_reports = workers.measure(options.limits)
+        if {report.weights for report in its_reports} - {report.weights for report in reports}:
+            raise CheckpointError(f"the files of {checkpoint.name} have changed since start-up")
+        return _start(options, config, workers, its_reports, _connect(options.worker))
+
+    return Replicas(list(zip(processes, engines, strict=True)), restart, options.faults)
+
+
+def _start(
+    options: Options,
+    config: EngineConfig,
+    workers: LoadedWorkers,
+    reports: Sequence[WorkerReport],
+    connector: SchedulerConnector | None,
+) -> Engine:
+    numerics = _numerics(options, reports)
+    executor = workers.start(options.limits, config.scheduler.num_blocks, numerics)
+    return EngineCore(config, executor, connector)
 
 
 def _check_draft_model(config: WorkerConfig, target: Checkpoint, spec: ModelSpec) -> None:
@@ -94,15 +115,9 @@ def _connect(config: WorkerConfig) -> SchedulerConnector | None:
     return make_connector(config.transfer).scheduler_side()
 
 
-def _launch(
-    config: WorkerConfig, parallel: ParallelConfig, checkpoint: Checkpoint, spec: ModelSpec
-) -> Sequence[LoadedWorkers]:
-    if parallel.workers_per_replica * parallel.num_replicas == 1 and parallel.executor is None:
-        job = WorkerJob(config.placed(parallel.num_threads or Machine().num_threads()), Shard())
-        return [InlineWorkers(load_worker(job, Alone(), checkpoint, spec))]
-    from tokenmill.executor.launch import launch_workers
-
-    return launch_workers(config, parallel)
+def _load_inline(options: Options, checkpoint: Checkpoint, spec: ModelSpec) -> LoadedWorkers:
+    config = options.worker.placed(options.parallel.num_threads or Machine().num_threads())
+    return InlineWorkers(load_worker(WorkerJob(config, Shard()), Alone(), checkpoint, spec))
 
 
 def _numerics(options: Options, reports: Sequence[WorkerReport]) -> Numerics:
@@ -124,6 +139,8 @@ def _engine_config(
         num_stages=options.parallel.num_stages,
         num_workers=options.parallel.workers_per_replica,
         runs_ahead=reports[0].overlaps if asked is None else asked,
+        long_prefill_token_threshold=options.long_prefill_token_threshold,
+        position_cost=spec.position_cost,
     )
     length = options.limits.max_model_len
     if options.fits_model_len:

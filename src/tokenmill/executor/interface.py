@@ -42,3 +42,19 @@ class LoadedWorkers(Protocol):
 
     def close(self) -> None:
         """Free the workers after a start-up that failed."""
+
+
+class WorkerProcesses(LoadedWorkers, Protocol):
+    """Workers in processes of their own. Any thread may watch, end and replace them."""
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether one has missed several heartbeats, as when it is stopped or cut off."""
+
+    def kill(self, cause: str) -> None:
+        """End them all. Whoever waits for one gets `EngineStoppedError` with this cause."""
+
+    def respawn(self) -> "WorkerProcesses":
+        """Once these have ended: new ones on the same cores and devices, which begin to load."""
+
+    def await_loading(self) -> None: ...

@@ -1,10 +1,12 @@
 """Starts the processes of all replicas, and has each load its share of the model."""
 
 import contextlib
+import functools
 import logging
 import pickle
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from tokenmill.backends.platforms import find_platform
 from tokenmill.config.sections import ParallelConfig, Shard, WorkerConfig
 from tokenmill.errors import ConfigError, EngineStoppedError
 from tokenmill.executor import mp, ray_cluster
-from tokenmill.executor.interface import LoadedWorkers
+from tokenmill.executor.interface import WorkerProcesses
 from tokenmill.executor.links import Link, connect, encode_portable
 from tokenmill.executor.placement import Process, Resources, assign_resources, order_by_host
 from tokenmill.executor.protocol import Hello, Load, OpenStore, Store
@@ -30,8 +32,44 @@ class _Spawned(NamedTuple):
     link: Link
     hello: Hello
 
+    @property
+    def place(self) -> tuple[str, str | None]:
+        return self.hello.host_id, self.process.endpoint.device
 
-def launch_workers(config: WorkerConfig, parallel: ParallelConfig) -> Sequence[LoadedWorkers]:
+
+@dataclass(frozen=True)
+class _Launcher:
+    config: WorkerConfig
+    parallel: ParallelConfig
+    key: bytes
+    device_variable: str | None
+
+    def assign(self, spawned: Sequence[_Spawned]) -> list[Resources]:
+        endpoints = [(each.process.endpoint, each.hello) for each in spawned]
+        return assign_resources(endpoints, self.parallel.num_threads, self.device_variable)
+
+    def load(
+        self, replica: int, spawned: Sequence[_Spawned], resources: Sequence[Resources]
+    ) -> Callable[[], RemoteWorkers]:
+        """Tell a replica's processes to load. Calling the result hands them over."""
+        handles = list(_send_loads(self.config, self.parallel, replica, spawned, resources))
+        respawn = functools.partial(self._respawn, replica, spawned, resources)
+        has_connector = self.config.transfer is not None
+        return lambda: RemoteWorkers(handles, self.parallel.num_ranks, has_connector, respawn)
+
+    def _respawn(
+        self, replica: int, old: Sequence[_Spawned], resources: Sequence[Resources]
+    ) -> RemoteWorkers:
+        with contextlib.ExitStack() as until_owned:
+            new = _connect_all((each.process.respawn() for each in old), self.key, until_owned)
+            if [each.place for each in new] != [each.place for each in old]:  # Ray moved one.
+                resources = self.assign(new)
+            workers = self.load(replica, new, resources)()
+            until_owned.pop_all()
+        return workers
+
+
+def launch_workers(config: WorkerConfig, parallel: ParallelConfig) -> Sequence[WorkerProcesses]:
     """Each replica's workers, once all have loaded. If this raises, no process is left."""
     if parallel.num_ranks > 1:
         require_torch()
@@ -40,18 +78,14 @@ def launch_workers(config: WorkerConfig, parallel: ParallelConfig) -> Sequence[L
     )
     platform, size = find_platform(config.device, config.backend_name), parallel.workers_per_replica
     variable = None if policy_of(platform).is_host else platform.visible_devices
+    launcher = _Launcher(config, parallel, secrets.token_bytes(32), variable)
     with contextlib.ExitStack() as on_failure:
         with contextlib.ExitStack() as until_owned:
-            spawned = _spawn(parallel, platform, until_owned)
-            endpoints = [(each.process.endpoint, each.hello) for each in spawned]
-            resources = assign_resources(endpoints, parallel.num_threads, variable)
+            spawned = _spawn(parallel, platform, launcher.key, until_owned)
+            resources = launcher.assign(spawned)
             parts = [slice(at, at + size) for at in range(0, len(spawned), size)]
-            handles = [
-                list(_send_loads(config, parallel, replica, spawned[part], resources[part]))
-                for replica, part in enumerate(parts)
-            ]
-            has_connector = config.transfer is not None
-            replicas = [RemoteWorkers(each, parallel.num_ranks, has_connector) for each in handles]
+            loading = [launcher.load(i, spawned[p], resources[p]) for i, p in enumerate(parts)]
+            replicas = [hand_over() for hand_over in loading]
             for workers in replicas:
                 on_failure.callback(workers.close)
             until_owned.pop_all()
@@ -73,21 +107,26 @@ def _check_sendable(**options: object) -> None:
 
 
 def _spawn(
-    parallel: ParallelConfig, platform: Platform, cleanup: contextlib.ExitStack
+    parallel: ParallelConfig, platform: Platform, key: bytes, cleanup: contextlib.ExitStack
 ) -> list[_Spawned]:
     count = parallel.workers_per_replica * parallel.num_replicas
-    key = secrets.token_bytes(32)
     if parallel.executor == "ray":
         starting = ray_cluster.start_processes(count, platform, key, parallel.num_threads)
     else:
         starting = mp.start_processes(count, platform, key)
+    spawned = _connect_all(starting, key, cleanup)
+    hosts = [each.hello.host_id for each in spawned]
+    return [spawned[index] for index in order_by_host(hosts, parallel.num_ranks)]
+
+
+def _connect_all(
+    starting: Iterator[Process], key: bytes, cleanup: contextlib.ExitStack
+) -> list[_Spawned]:
     processes = []
     for process in starting:
         cleanup.callback(process.stop)
         processes.append(process)
-    spawned = [_connect(process, key, cleanup) for process in processes]
-    hosts = [each.hello.host_id for each in spawned]
-    return [spawned[index] for index in order_by_host(hosts, parallel.num_ranks)]
+    return [_connect(process, key, cleanup) for process in processes]
 
 
 def _connect(process: Process, key: bytes, cleanup: contextlib.ExitStack) -> _Spawned:

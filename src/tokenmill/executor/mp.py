@@ -33,6 +33,7 @@ def _choose_devices(count: int, platform: Platform) -> Sequence[str | None]:
 
 class _Child:
     def __init__(self, device: str | None, key: bytes) -> None:
+        self._key = key
         with listen_on(LOOPBACK) as listener:
             self.endpoint = Endpoint(Address.of(listener), device)
             self._child = start_child(__name__, listener, {_KEY_VARIABLE: key.hex()})
@@ -43,6 +44,9 @@ class _Child:
     def stop(self) -> None:
         self._child.kill()
         self._child.wait()
+
+    def respawn(self) -> "_Child":
+        return _Child(self.endpoint.device, self._key)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,9 @@ class Process(Protocol):
     def stop(self) -> None:
         """End the process and release its resources. Call it once."""
 
+    def respawn(self) -> "Process":
+        """After `stop`: another in its place."""
+
 
 @dataclass(frozen=True)
 class Resources:

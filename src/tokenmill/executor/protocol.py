@@ -86,6 +86,13 @@ class Close:
     """Answered by the worker's exit."""
 
 
+HEARTBEAT_SECONDS = 0.25
+
+
+class Heartbeat:
+    """Sent by a thread of its own, so it goes on during a long step."""
+
+
 class Done:
     pass
 

@@ -43,6 +43,13 @@ class PlacementRequest:
     key: bytes
 
 
+@dataclass(frozen=True)
+class Respawn:
+    """Asks the driver to replace one actor, in its bundle. It answers with a list of one."""
+
+    index: int
+
+
 def start_processes(
     count: int, platform: Platform, key: bytes, num_threads: int | None
 ) -> Iterator[Process]:
@@ -59,8 +66,8 @@ def start_processes(
     except BaseException:
         driver.stop()
         raise
-    for endpoint in endpoints:
-        yield _Actor(endpoint, driver)
+    for index, endpoint in enumerate(endpoints):
+        yield _Actor(endpoint, driver, index)
 
 
 def local_settings() -> dict[str, str]:
@@ -116,7 +123,7 @@ class _Driver:
         self._link = Link(ours)
         self._link.send(request)
         self._num_actors = request.count
-        self._counting = threading.Lock()
+        self._counting, self._asking = threading.Lock(), threading.Lock()
 
     def await_endpoints(self) -> list[Endpoint]:
         while isinstance(answer := self._link.receive(), Logged):
@@ -129,6 +136,16 @@ class _Driver:
             case Failed(cause):
                 raise ConfigError(f"Ray could not start the workers: {cause}")
         raise EngineStoppedError(f"Ray's driver {describe_exit(self._child)}")
+
+    def respawn(self, index: int) -> Endpoint:
+        with self._asking:
+            self._link.send(Respawn(index))
+            (endpoint,) = self.await_endpoints()
+        with self._counting:
+            if not self._num_actors:
+                raise EngineStoppedError("Ray's driver has ended with the last worker")
+            self._num_actors += 1
+        return endpoint
 
     def release(self) -> None:
         with self._counting:
@@ -150,9 +167,13 @@ class _Driver:
 class _Actor:
     endpoint: Endpoint
     driver: _Driver
+    index: int
 
     def exit_reason(self) -> str:
         return "has died, or its node has; Ray's logs on that node may say why"
 
     def stop(self) -> None:
         self.driver.release()  # The actor itself ends with its link.
+
+    def respawn(self) -> "_Actor":
+        return _Actor(self.driver.respawn(self.index), self.driver, self.index)

@@ -1,7 +1,9 @@
 """The process that talks to Ray: it places the actors, and holds them while its parent lives."""
 
+import functools
 import logging
 import os
+import queue
 import signal
 import threading
 import time
@@ -11,6 +13,8 @@ from types import FunctionType
 import ray
 from ray._private.node import Node
 from ray._private.state import available_resources_per_node
+from ray.actor import ActorHandle
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -21,7 +25,7 @@ from tokenmill.executor.links import LOOPBACK, Link
 from tokenmill.executor.placement import Endpoint
 from tokenmill.executor.protocol import Failed, Logged
 from tokenmill.executor.ray_actor import WorkerActor
-from tokenmill.executor.ray_cluster import TIMEOUT_VARIABLE, PlacementRequest
+from tokenmill.executor.ray_cluster import TIMEOUT_VARIABLE, PlacementRequest, Respawn
 
 _START_API_SERVER = "start_api_server"
 _SHUTDOWN_SECONDS = 5
@@ -33,30 +37,32 @@ _free_by_node: Callable[[], Mapping[str, Mapping[str, float]]] = available_resou
 
 
 def main() -> None:
-    parent_left = threading.Event()
+    inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
 
-    def leave(_: object = None) -> None:
-        parent_left.set()
-        time.sleep(_SHUTDOWN_SECONDS)
-        _kill_process_group()
+    def on_message(message: object = None) -> None:
+        inbox.put(message)
+        if not isinstance(message, Respawn):  # The parent has left.
+            time.sleep(_SHUTDOWN_SECONDS)
+            _kill_process_group()
 
     # Ray prints a long notice about every actor that exits, as all of ours do in the end.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    parent = Link(attach_to_parent(leave))
+    parent = Link(attach_to_parent(on_message))
     request = parent.receive()
-    parent.listen(leave)
+    parent.listen(on_message)
     try:
         if isinstance(request, PlacementRequest):
             if request.address is None:
                 _start_cluster(request)
             else:
                 _join_cluster(request, parent)
-            actors, endpoints = _spawn_actors(
-                request, parent
-            )  # An actor lives as long as its handle.
-            parent.send(endpoints)
-            parent_left.wait()
-            del actors
+            actors = _Actors(request, parent)
+            parent.send(actors.spawn(range(request.count)))
+            while isinstance(message := inbox.get(), Respawn):
+                try:
+                    parent.send(actors.spawn([message.index], request.timeout))
+                except RayError as error:  # The other replicas' actors must live on.
+                    parent.send(Failed(str(error)))
     except Exception as error:
         parent.send(Failed(error if isinstance(error, TokenmillError) else str(error)))
     finally:
@@ -117,35 +123,48 @@ def _start_cluster(request: PlacementRequest) -> None:
     )
 
 
-def _spawn_actors(
-    request: PlacementRequest, parent: Link
-) -> tuple[Sequence[object], list[Endpoint]]:
-    resource = request.device_resource
-    # Our own cluster has one nominal CPU for each worker, and they divide the host's cores.
-    cpus = None if request.address is None else request.num_threads
-    if request.address is not None and cpus is None and resource is None:
-        cpus = _cpus_per_worker(request.count)
-    bundle = {"CPU": float(cpus or 1)} | ({resource: 1.0} if resource else {})
-    group = _reserve(bundle, request, parent)
-    actors = [
-        ray.remote(WorkerActor)
-        .options(
-            num_cpus=bundle["CPU"],
-            num_gpus=bundle.get("GPU", 0),
-            resources={name: 1 for name in bundle if name not in ("CPU", "GPU")},
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        )
-        .remote()
-        for index in range(request.count)
-    ]
-    nodes = ray.get([actor.locate.remote(resource) for actor in actors])
-    is_local = {node.host_id for node in nodes} == {Machine().identity()}
-    endpoints = []
-    for actor, node in zip(actors, nodes, strict=True):
-        address = ray.get(actor.listen.remote(LOOPBACK if is_local else node.ip))
-        actor.serve.remote(request.key)
-        endpoints.append(Endpoint(address, node.device, cpus))
-    return actors, endpoints
+class _Actors:
+    """One in each bundle of a placement group. An actor lives as long as its handle."""
+
+    def __init__(self, request: PlacementRequest, parent: Link) -> None:
+        self._request, resource = request, request.device_resource
+        # Our own cluster has one nominal CPU for each worker, and they divide the host's cores.
+        self._cpus = None if request.address is None else request.num_threads
+        if request.address is not None and self._cpus is None and resource is None:
+            self._cpus = _cpus_per_worker(request.count)
+        self._bundle = {"CPU": float(self._cpus or 1)} | ({resource: 1.0} if resource else {})
+        self._group = _reserve(self._bundle, request, parent)
+        self._kill: dict[int, Callable[[], object]] = {}
+        self._is_local = True
+
+    def spawn(self, indices: Sequence[int], timeout: float | None = None) -> list[Endpoint]:
+        """In place of any that are there."""
+        bundle, actors = self._bundle, []
+        for index in indices:
+            if index in self._kill:
+                self._kill[index]()
+            actor = (
+                ray.remote(WorkerActor)
+                .options(
+                    num_cpus=bundle["CPU"],
+                    num_gpus=bundle.get("GPU", 0),
+                    resources={name: 1 for name in bundle if name not in ("CPU", "GPU")},
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
+                )
+                .remote()
+            )
+            actors.append(actor)
+            assert isinstance(actor, ActorHandle)
+            self._kill[index] = functools.partial(ray.kill, actor)
+        resource = self._request.device_resource
+        nodes = ray.get([actor.locate.remote(resource) for actor in actors], timeout=timeout)
+        self._is_local &= {node.host_id for node in nodes} == {Machine().identity()}
+        endpoints = []
+        for actor, node in zip(actors, nodes, strict=True):
+            address = ray.get(actor.listen.remote(LOOPBACK if self._is_local else node.ip))
+            actor.serve.remote(self._request.key)
+            endpoints.append(Endpoint(address, node.device, self._cpus))
+        return endpoints
 
 
 def _cpus_per_worker(count: int) -> int:

@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
@@ -17,7 +17,18 @@ from tokenmill.connectors.interface import CLOSING_SECONDS
 from tokenmill.errors import EngineStoppedError, TokenmillError
 from tokenmill.executor.links import Link, Lost, Unreadable, encode_portable
 from tokenmill.executor.placement import Process
-from tokenmill.executor.protocol import Ack, Close, Command, Done, Failed, Logged, Measure, Start
+from tokenmill.executor.protocol import (
+    HEARTBEAT_SECONDS,
+    Ack,
+    Close,
+    Command,
+    Done,
+    Failed,
+    Heartbeat,
+    Logged,
+    Measure,
+    Start,
+)
 from tokenmill.messages.control import Control
 from tokenmill.messages.step import StepPlan, StepResult
 from tokenmill.messages.transfer import merge_outputs
@@ -25,6 +36,7 @@ from tokenmill.worker.loading import WorkerReport
 
 _CLOSE_SECONDS = 15.0
 """How long `close` waits for the plans in flight to finish."""
+_SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
 
 _T = TypeVar("_T")
 
@@ -40,14 +52,18 @@ class WorkerHandle:
 
 
 class RemoteWorkers:
-    """`LoadedWorkers`, and after `start` their `Executor`. The first failure ends them all.
+    """`WorkerProcesses`, and after `start` their `Executor`. The first failure ends them all.
 
     Only its own threads send and receive. Python raises `KeyboardInterrupt` in the main thread,
     so an interrupt cannot cut a message in two, or let a plan reach only some of the workers.
     """
 
     def __init__(
-        self, workers: Sequence[WorkerHandle], num_ranks: int, has_connector: bool
+        self,
+        workers: Sequence[WorkerHandle],
+        num_ranks: int,
+        has_connector: bool,
+        respawn: Callable[[], "RemoteWorkers"],
     ) -> None:
         """`workers` are sorted by stage and then rank, and have been told to load."""
         self._close_seconds = _CLOSE_SECONDS + has_connector * CLOSING_SECONDS
@@ -55,12 +71,24 @@ class RemoteWorkers:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._failure: TokenmillError | None = None
         self._num_commands = 0
+        self._respawn = respawn
+        self._heard_at = {worker.name: time.monotonic() for worker in workers}
         self._is_started = self._is_closing = False
         self._owner = os.getpid()
         self._ending = threading.RLock()
         threading.Thread(target=self._broadcast, name="tokenmill-plans", daemon=True).start()
         for worker in workers:
             worker.link.listen(functools.partial(self._on_message, worker))
+
+    @property
+    def is_silent(self) -> bool:
+        return time.monotonic() - min(self._heard_at.values()) > _SILENCE_SECONDS
+
+    def kill(self, cause: str) -> None:
+        self._end(EngineStoppedError(cause))
+
+    def respawn(self) -> "RemoteWorkers":
+        return self._respawn()
 
     def await_loading(self) -> None:
         self._gather(self._workers, Done)
@@ -132,7 +160,10 @@ class RemoteWorkers:
                 worker.link.send_encoded(data)
 
     def _on_message(self, worker: WorkerHandle, message: object) -> None:
+        self._heard_at[worker.name] = time.monotonic()
         match message:
+            case Heartbeat():
+                pass
             case Logged(logger, level, text):
                 logging.getLogger(logger).log(level, "In %s: %s", worker.name, text)
             case Failed(cause) | Unreadable(cause):

@@ -6,6 +6,7 @@ import logging
 import os
 import queue
 import socket
+import threading
 import time
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
@@ -25,11 +26,13 @@ from tokenmill.executor.links import (
     listen_on,
 )
 from tokenmill.executor.protocol import (
+    HEARTBEAT_SECONDS,
     Ack,
     Close,
     Command,
     Done,
     Failed,
+    Heartbeat,
     Hello,
     Load,
     Logged,
@@ -108,8 +111,14 @@ class _Service:
         self._engine.send(Done())
 
         worker, overlaps = self._start(loaded)
+        threading.Thread(target=self._beat, name="tokenmill-heartbeat", daemon=True).start()
         self._run_plans(worker, load, downstream, overlaps and load.job.shard.num_stages == 1)
         worker.close()
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            self._engine.send(Heartbeat())
 
     def _on_message(self, message: object) -> None:
         if isinstance(message, Lost):

@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import dataclasses
 import functools
-import os
 import threading
 import time
 import weakref
@@ -17,11 +16,12 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import aclosing, contextmanager, nullcontext, suppress
+from contextlib import aclosing, contextmanager, nullcontext
 from typing import Self
 
 from tokenmill.config.args import EngineArgs, keywords_of
-from tokenmill.errors import ConfigError, EngineStoppedError, InvalidRequestError
+from tokenmill.config.faults import STEP_TIMEOUT_VARIABLE, read_step_timeout
+from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.generate.preparation import BASE_MODEL, PreparedRequest
 from tokenmill.frontend.loaded import LoadedModel
@@ -48,8 +48,6 @@ from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.control import ResetPrefixCache
 from tokenmill.messages.request import EngineStats
 
-_STEP_TIMEOUT_VARIABLE = "TOKENMILL_STEP_TIMEOUT_S"
-_DEFAULT_STEP_TIMEOUT = "300"
 _IDLE_POLL_SECONDS = 0.02
 _MANY_SCORES = 128
 """Building the logprobs of more tokens than this would block the event loop."""
@@ -76,7 +74,7 @@ class AsyncLLM(LoadedModel):
         return llm
 
     def _start(self, args: EngineArgs) -> None:
-        step_timeout = _step_timeout()
+        step_timeout = read_step_timeout()
         self._engine = BackgroundEngine(self._load(args), step_timeout)
         self._capacity = Capacity(args.max_num_queued_reqs)
         self._threads = PreparationThreads(self._engine.check)
@@ -406,7 +404,7 @@ class AsyncLLM(LoadedModel):
         if self._engine.stuck:
             raise EngineStoppedError(
                 f"the engine is stuck: one step has taken over {self.step_timeout:g} seconds; "
-                f"if steps are that slow here, raise {_STEP_TIMEOUT_VARIABLE}"
+                f"if steps are that slow here, raise {STEP_TIMEOUT_VARIABLE}"
             )
 
     @property
@@ -440,11 +438,3 @@ class AsyncLLM(LoadedModel):
 
 AsyncLLMEngine = AsyncLLM
 """vLLM's older name."""
-
-
-def _step_timeout() -> float:
-    text = os.environ.get(_STEP_TIMEOUT_VARIABLE) or _DEFAULT_STEP_TIMEOUT
-    with suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise ConfigError(f"{_STEP_TIMEOUT_VARIABLE} must be a positive number, got {text!r}")

@@ -12,7 +12,7 @@ RequestId = NewType("RequestId", int)
 """Names one sequence. An engine never sees the same id twice."""
 
 FinishReason = Literal["stop", "length", "error"]
-"""`error`: the sequence's constraint failed or allows no further token, or its replica died."""
+"""`error`: the sequence's constraint failed or allows no further token, or replicas died."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +77,8 @@ class EngineRequest:
     the id of the first. They share that request's turn at seats and steps. None stands alone."""
     listing: TokenListing | None = None
     """It needs `logprobs` too."""
+    reply: tuple[int, ...] = ()
+    """What another replica has generated of it. The outputs go on from there."""
 
 
 class ListedToken(NamedTuple):
@@ -117,6 +119,8 @@ class EngineOutput(NamedTuple):
     """A pooling model's vector or class logits, not normalized, in the sequence's only output."""
     scheduled_at: float = 0.0
     """`time.monotonic()` when the sequence was first admitted."""
+    retryable: bool = False
+    """Whether an `error` is the server's fault, so that the same request may succeed later."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,3 +143,6 @@ class EngineStats:
     num_accepted_tokens: int = 0
     num_computed_prompt_tokens: int = 0
     """It grows with each chunk of a prompt, and leaves out cache hits."""
+    num_replica_restarts: int = 0
+    num_replicas: int = 1
+    """How many are alive now."""

@@ -79,7 +79,7 @@ class Mixer(Part, Protocol):
 
     @property
     def inputs(self) -> Sequence[Input]:
-        """What it reads of a batch besides the fields of `ForwardBatch`: so far, `USES_LONG_ROPE`."""
+        """What it reads besides the fields of `ForwardBatch`: so far, only `USES_LONG_ROPE`."""
 
     def build(
         self, ops: Ops[T], places: Sequence[CachePlace], rotaries: Rotaries[T]

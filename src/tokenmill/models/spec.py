@@ -39,6 +39,10 @@ class ModelSpec(Protocol):
     def inputs(self) -> Sequence[Input]:
         """What a worker must put into each batch, besides the fields of `ForwardBatch`."""
 
+    @property
+    def position_cost(self) -> float:
+        """An estimate for `SchedulerConfig`."""
+
     def check_split(self, num_stages: int, num_ranks: int) -> None:
         """Raise `ConfigError`, with the sizes that work, if the model does not divide so."""
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from tokenmill.backends.batch import HIDDEN_STATES, Input
-from tokenmill.backends.ops import Model, Ops, Projection, T
+from tokenmill.backends.ops import AttentionSpec, Model, Ops, Projection, T
 from tokenmill.backends.programs import TEXT, Programs
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
@@ -21,6 +21,8 @@ from tokenmill.models.weights import count_weights, find_all
 
 _HEAD_SHARE = 0.5
 """A head runs on every generated token but on few of a prompt's, so it counts half."""
+_ATTENTION_SLOWDOWN = 2
+"""About how much longer a multiply-add takes in attention than in a matmul."""
 _MOST_RANKS = 256
 """An error names the sizes that work up to this one."""
 
@@ -60,6 +62,14 @@ class Transformer:
     @property
     def inputs(self) -> Sequence[Input]:
         return list(dict.fromkeys(given for m in _mixers(self._blocks) for given in m.inputs))
+
+    @property
+    def position_cost(self) -> float:
+        """Layers with a window are left out, since their cost stops growing."""
+        specs = [spec for spec in find_all(AttentionSpec, self._blocks) if spec.window is None]
+        attention = sum(2 * spec.num_heads * spec.head_dim for spec in specs)
+        parts = [part for block in self._blocks for part in block.parts.values()]
+        return _ATTENTION_SLOWDOWN * attention / sum(part.num_active_weights for part in parts)
 
     def check_split(self, num_stages: int, num_ranks: int) -> None:
         if num_stages > (layers := len(self._blocks)):

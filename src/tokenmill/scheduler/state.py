@@ -4,17 +4,45 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenmill.messages.request import EngineOutput, EngineRequest, FinishReason, TokenScore
+from tokenmill.messages.request import (
+    EngineOutput,
+    EngineRequest,
+    FinishReason,
+    RequestId,
+    TokenScore,
+)
 from tokenmill.messages.step import Span, SpanResult
 from tokenmill.messages.transfer import BlockHash, BlockId
 from tokenmill.scheduler.blocks import child_hash, root_hash
+from tokenmill.scheduler.heap import Heap
 
 
 class QueueKey(NamedTuple):
     """A request's place in the queue, lowest first. No two are equal."""
 
-    priority: int
+    priority: float
+    tier: int
+    """How many whole quanta its group had running."""
+    turn: int
     arrival: int
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """The unfinished sequences of one client request that have one priority."""
+
+    name: tuple[RequestId, int]
+    priority: int
+    turn: int
+    """When it arrived, or last used up a quantum."""
+    last_epoch: int
+    """The epoch of its latest span, or of its arrival."""
+    waiting: "Heap[RequestState]" = field(default_factory=Heap)
+    num_unfinished: int = 0
+    num_running: int = 0
+    num_started: int = 0
+    estimate: "tuple[RequestState, float] | None" = None
+    """The first sequence that waits, and the work that its prompt takes."""
 
 
 @dataclass(slots=True, eq=False)
@@ -55,12 +83,21 @@ class Run:
 @dataclass(slots=True, eq=False)
 class RequestState:
     request: EngineRequest
-    queue_key: QueueKey
+    group: Group
+    arrival: int
     tokens: list[int]
     """The prompt, then the reply so far."""
     needs_last_token: bool = False
     """Whether sampling needs the previous token on the host, for a penalty or a grammar."""
     uses_long_rope: bool = False
+    is_paused: bool = False
+    """Whether the mask for its next token is still being computed."""
+    queue_key: QueueKey = QueueKey(0, 0, 0, 0)  # noqa: RUF009
+    """As of its latest admission."""
+    turn: int | None = None
+    """Its group's, at its first admission. A preemption does not send it to the back."""
+    is_overdue: bool = False
+    """Whether it was starving, and now goes before all others."""
     was_looked_up: bool = False
     """Whether the connector has been asked for its prompt."""
     num_cached_tokens: int = 0

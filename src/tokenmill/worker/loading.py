@@ -48,6 +48,8 @@ class WorkerReport:
     block_bytes: int
     max_blocks: int
     """The most that its memory, or `kv_cache_memory_bytes`, allows."""
+    weights: str
+    """The `identity` of the checkpoint that it loaded."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class LoadedWorker:
             backend.overlaps,
             block_bytes,
             max_blocks,
+            self.checkpoint.identity,
         )
 
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Worker:

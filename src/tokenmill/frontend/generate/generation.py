@@ -36,6 +36,7 @@ class Choice:
         # Showing a stop token would make structured output invalid.
         self._shows_stop_token = params.include_stop_str_in_output and not params.structured_outputs
         self._stop_reason: int | str | None = None
+        self._retryable = False
         self.length = 0
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
@@ -71,7 +72,7 @@ class Choice:
                 self._cumulative_logprob += score.logprob
         if output.finish_reason is not None and self.finish_reason is None:
             if output.error is not None:
-                self._stop_reason = output.error
+                self._stop_reason, self._retryable = output.error, output.retryable
             self.finish(output.finish_reason)
 
     def finish(self, reason: FinishReason) -> None:
@@ -101,6 +102,7 @@ class Choice:
             logprobs if scored else None,
             self.finish_reason,
             self._stop_reason,
+            retryable=self._retryable,
         )
 
 

@@ -65,6 +65,9 @@ class CompletionOutput:
     tool_calls: list[ToolCall] = field(default_factory=list, compare=False)
     """Empty until the choice has finished."""
 
+    retryable: bool = False
+    """Whether an `error` is the engine's fault, so that the same request may succeed later."""
+
     def finished(self) -> bool:
         return self.finish_reason is not None
 

@@ -107,6 +107,8 @@ class TokenCounts:
 def finish_reason(choice: CompletionOutput) -> Literal["stop", "length"] | None:
     """The APIs have no finish reason for a failed or aborted reply, so those raise."""
     match choice.finish_reason:
+        case "error" if choice.retryable:
+            raise EngineStoppedError(f"the reply could not go on: {choice.stop_reason}")
         case "error":
             raise InvalidRequestError(f"the reply could not go on: {choice.stop_reason}")
         case "abort":

@@ -1,0 +1,291 @@
+"""The one scheduling rule: each step gives requests a span of their uncomputed positions.
+
+A prefill is a long span, or several. A decode is a span of one position, plus one for each draft
+token. A prefix cache hit advances the cursor. A preemption frees the request's blocks and returns
+it to the waiting queue.
+
+Decodes come first. Prompts share what is left, whether they are running or have yet to be admitted:
+up to half goes to those that are much shorter than the first in the queue, and the rest in queue
+order. An urgent request goes to the front of the queue but preempts nobody for that. Work is thrown
+away only when memory forces it, or when one client request holds far more than its share.
+"""
+
+import math
+from collections import deque
+
+from tokenmill.config.sections import SchedulerConfig
+from tokenmill.messages.request import RequestId
+from tokenmill.messages.step import Admission, Span
+from tokenmill.scheduler.running import RunningBatch
+from tokenmill.scheduler.state import BlockTable, RequestState, Run
+from tokenmill.scheduler.transfers import Transfers
+from tokenmill.scheduler.waiting import WaitingQueue
+from tokenmill.scheduler.work import chunk_end, prompt_budget, work_of
+
+_NO_POSITIONS = range(0)
+
+
+class StepPlanner:
+    """Makes one plan."""
+
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        queue: WaitingQueue,
+        batch: RunningBatch,
+        transfers: Transfers | None,
+        num_requests: int,
+    ) -> None:
+        self._config, self._queue, self._batch, self._transfers = config, queue, batch, transfers
+        self._cache = batch.cache
+        self.spans: list[Span] = []
+        self.runs: dict[RequestId, Run] = {}
+        """Of the spans, in the same order."""
+        self.admissions: list[Admission] = []
+        # What is left of the step.
+        self._tokens = config.limits.max_num_batched_tokens
+        self._logit_rows = config.limits.max_logit_rows
+        self._sampling_seqs = -(-min(num_requests, config.max_running) // config.num_stages)
+        """How many more requests may sample, so that requests spread over the pipeline stages."""
+        self._work = 0.0
+        self._prompts: list[RequestState] = []
+        """The running requests with several positions to go, in queue order; then admitted ones."""
+        self._admits = True
+
+    def fill(self) -> None:
+        if self._queue:
+            self._reclaim_seats()
+        num_streams = self._schedule_decodes()
+        if not (self._prompts or self._queue):
+            return
+        self._work = prompt_budget(self._config, num_streams)
+        if self._prompts and not self._waiter_precedes(self._prompts[0]):
+            self._let_short_prompts_overtake(self._prompts[0])
+        running = deque(self._prompts)
+        while self._has_room:
+            if self._waiter_precedes(running[0] if running else None):
+                # Nothing overtakes a request that lacks room, or it might never find any.
+                self._admits = self._admit(self._queue.first())
+            elif not running:
+                break
+            elif (state := running.popleft()).request.id not in self.runs:
+                self._schedule_prompt(state)
+
+    @property
+    def _has_room(self) -> bool:
+        return min(self._work, self._tokens, self._logit_rows, self._sampling_seqs) > 0
+
+    @property
+    def _free_seats(self) -> int:
+        num_loading = self._transfers.num_waiters if self._transfers else 0
+        return self._config.max_running - len(self._batch.states) - num_loading
+
+    def _waiter_precedes(self, state: RequestState | None) -> bool:
+        if not (self._admits and self._queue):
+            return False
+        return state is None or self._queue.key_of(self._queue.first()) < state.queue_key
+
+    def _reclaim_seats(self) -> None:
+        """Preempt sequences of a large group until those that wait have room."""
+        batch, queue = self._batch, self._queue
+        first, wanted = queue.first(), min(max(1, len(queue.unserved)), queue.quantum)
+        if first.is_paused or not batch.slots.has_room_for(first.request.adapter):
+            return
+        while (victim := batch.find_surplus(first)) and (
+            self._free_seats < wanted
+            or batch.room_beside(first, self._cache.find_hits(first)) is None
+        ):
+            batch.preempt(victim)
+
+    def _schedule_decodes(self) -> int:
+        """Also lists the prompts. Returns how many replies are under way."""
+        states, runs, num_streams = self._batch.states, self._batch.runs, 0
+        # Victims leave from the end of the list, which this loop has not reached.
+        for index, state in enumerate(states, 1):
+            run = runs[state.request.id]
+            if len(state.tokens) - run.cursor > 1:
+                self._prompts.append(state)
+                continue
+            num_streams += state.request.max_tokens > 1
+            is_in_flight = run.cursor >= len(state.tokens)
+            if self._sampling_seqs and not (
+                state.is_paused or (is_in_flight and self._must_wait(state))
+            ):
+                end = len(state.tokens) + run.num_output_placeholders
+                self._schedule_span(state, run, end, len(states) - index + len(self._prompts))
+        return num_streams
+
+    def _must_wait(self, state: RequestState) -> bool:
+        """Whether a request whose known tokens are all scheduled must skip this step."""
+        request = state.request
+        is_ending = len(state.tokens) + 1 >= len(request.prompt) + request.max_tokens
+        return is_ending or not self._config.runs_ahead
+
+    def _let_short_prompts_overtake(self, first: RequestState) -> None:
+        """Shortest first, within half of the step. Below half of `first`'s remaining work,
+        overtaking saves a prompt more time than it costs `first`."""
+        if not self._has_room:
+            return
+        queue, limit = self._queue, self._work_left(first) / 2
+        running = sorted(self._prompts[1:], key=self._work_left, reverse=True)
+        queue.estimate(self._estimate)
+        kept = self._work / 2, self._tokens // 2, self._logit_rows // 2, 1
+        self._reserve(*kept)
+        num_spans = len(self.spans)
+        while self._has_room:
+            state, work = (self._admits and self._shortest_waiter()) or (None, math.inf)
+            if is_running := bool(running and self._work_left(running[-1]) <= work):
+                state, work = running[-1], self._work_left(running.pop())
+            if state is None or work > limit:
+                break
+            # A less urgent prompt gets in only if this one step is all that it takes.
+            if state.group.priority > first.queue_key.priority and work > self._work:
+                if not is_running:
+                    break
+            elif is_running:
+                self._schedule_prompt(state)
+            elif not self._admit(state):
+                queue.forget_estimate(state)
+        self._reserve(-kept[0], -kept[1], -kept[2], -kept[3])
+        if num_replies := sum(span.samples for span in self.spans[num_spans:]):
+            self._work = min(self._work, prompt_budget(self._config, num_replies))
+
+    def _reserve(self, work: float, tokens: int, logit_rows: int, sampling_seqs: int) -> None:
+        self._work -= work
+        self._tokens -= tokens
+        self._logit_rows -= logit_rows
+        self._sampling_seqs -= sampling_seqs
+
+    def _shortest_waiter(self) -> tuple[RequestState, float] | None:
+        """None if it would take a seat from a group that has fewer."""
+        queue = self._queue
+        if self._free_seats <= 0 or not (shortest := queue.shortest()):
+            return None
+        is_due = queue.key_of(shortest[0]).tier <= queue.key_of(queue.first()).tier
+        return shortest if is_due else None
+
+    def _work_left(self, state: RequestState) -> float:
+        run = self._batch.runs.get(state.request.id)
+        return work_of(self._config, run.cursor, len(state.tokens)) if run else math.inf
+
+    def _estimate(self, state: RequestState) -> float | None:
+        hits = self._cache.find_hits(state)
+        if self._follows_a_prompt(state, hits):
+            return None
+        start = len(hits[0].blocks) * self._config.block_size
+        return work_of(self._config, start, len(state.tokens))
+
+    def _follows_a_prompt(self, state: RequestState, hits: list[BlockTable]) -> bool:
+        """Whether a running prompt has yet to compute the first block that `state` lacks."""
+        size, count = self._config.block_size, len(hits[0].blocks) + 1
+        if not self._prompts or count * size > self._cache.reusable(state):
+            return False
+        return any(
+            (run := self._batch.runs.get(other.request.id))
+            and run.publishes
+            and run.num_published < count <= len(other.tokens) // size
+            and other.parent_hash(count, size) == state.parent_hash(count, size)
+            for other in self._prompts
+        )
+
+    def _admit(self, state: RequestState) -> bool:
+        """Start a waiting request, or a KV load for it. False if it must go on waiting."""
+        batch = self._batch
+        if (
+            self._free_seats <= 0
+            or state.is_paused
+            or not batch.slots.has_room_for(state.request.adapter)
+            or (self._config.rules.whole_prompts and len(state.tokens) > self._tokens)
+        ):
+            return False
+        hits = self._cache.find_hits(state)
+        room = batch.room_beside(state, hits)
+        if room is None or self._follows_a_prompt(state, hits):
+            return False
+        self._queue.remove(state)
+        if self._transfers and self._transfers.load_for(state, hits, room):
+            return True
+        self.admissions.append(batch.start(state, hits))
+        self._schedule_prompt(state)
+        if batch.runs[state.request.id].cursor < len(state.tokens):
+            self._prompts.append(state)
+        return True
+
+    def _schedule_prompt(self, state: RequestState) -> None:
+        config, run = self._config, self._batch.runs.get(state.request.id)
+        if run is None:  # It was preempted in this step.
+            return
+        start, end = run.cursor, len(state.tokens)
+        wanted = end
+        if not config.rules.whole_prompts:
+            wanted = min(end, start + (config.long_prefill_token_threshold or end))
+            end = chunk_end(config, start, wanted, self._work)
+        self._schedule_span(state, run, end, spare=0)
+        # What rounding leaves of the budget would admit the next request for only a few tokens.
+        is_cut = run.cursor == end < wanted
+        self._work = 0.0 if is_cut else max(0.0, self._work - work_of(config, start, run.cursor))
+
+    def _schedule_span(self, state: RequestState, run: Run, end: int, spare: int) -> None:
+        """The longest span up to `end` that leaves a token and a logit row for `spare` others."""
+        request, start = state.request, run.cursor
+        end = min(end, start + self._tokens - spare)
+        scored = _NO_POSITIONS
+        if unscored := run.unscored:
+            end = min(end, unscored.start + self._logit_rows - spare)
+            scored = range(unscored.start, min(end, unscored.stop)) or _NO_POSITIONS
+        if end + len(run.drafts) > run.capacity and not self._make_room(state, run, end):
+            return
+        drafts = run.drafts and self._fit_drafts(state, run, spare)
+        is_complete = end == len(state.tokens) + run.num_output_placeholders
+        samples = is_complete and (request.max_tokens > 0 or self._config.pools)
+        end += len(drafts)
+        new_blocks = self._cache.grow(state, run, end) if end > run.capacity else ()
+        new_tokens = tuple(state.tokens[run.num_sent :])
+        run.num_sent += len(new_tokens)
+        run.cursor, run.drafts = end, ()
+        run.num_output_placeholders += samples
+        if scored:
+            run.unscored = unscored[len(scored) :]
+        if min(end, len(state.tokens)) // self._config.block_size > run.num_published:
+            filled = self._cache.publish(state, run)
+            if self._transfers:
+                self._transfers.save(state, filled)
+
+        state.group.last_epoch = self._queue.epoch
+        self._tokens -= end - start
+        self._logit_rows -= len(scored) + samples + len(drafts)
+        self._sampling_seqs -= samples
+        self.runs[request.id] = run
+        self.spans.append(
+            Span(request.id, start, end, new_blocks, scored, samples, new_tokens, drafts)
+        )
+
+    def _fit_drafts(self, state: RequestState, run: Run, spare: int) -> tuple[int, ...]:
+        """The draft tokens that crowd out no other request, and that the reply has room for."""
+        config, request, length = self._config, state.request, len(state.tokens)
+        # Reserve rows for waiting requests, but at most half: they may be waiting for blocks.
+        admissible = min(self._free_seats, config.limits.max_logit_rows // 2)
+        count = min(
+            len(run.drafts),
+            min(self._tokens, self._logit_rows) - spare - min(len(self._queue), admissible) - 1,
+            len(request.prompt) + request.max_tokens - length - 1,
+            len(run.drafts) if state.uses_long_rope else config.long_after - length,
+        )
+        if length + count > run.capacity:
+            missing = self._cache.count_missing_blocks(state, run, length + count)
+            if missing + spare * len(run.tables) > self._cache.pool.num_free:
+                count = run.capacity - length
+        return run.drafts[: max(0, count)]
+
+    def _make_room(self, state: RequestState, run: Run, end: int) -> bool:
+        """Preempt the last in the queue until a running request can grow. False if it cannot."""
+        self._cache.slide(run)
+        while self._cache.count_missing_blocks(state, run, end) > self._cache.pool.num_free:
+            self._admits = False
+            victim = self._batch.states[-1]
+            if victim.request.id in self.runs:  # Too late for this step. It ends sooner or later.
+                return False
+            self._batch.preempt(victim)
+            if victim is state:
+                return False
+        return True

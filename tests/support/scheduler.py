@@ -1,0 +1,37 @@
+"""A scheduler and a fake worker, stepped by hand."""
+
+from collections.abc import Iterable
+
+from tests.support.fake_worker import FakeWorker
+from tokenmill.config.sections import SchedulerConfig, StepLimits
+from tokenmill.messages.request import EngineOutput, EngineRequest
+from tokenmill.scheduler.scheduler import Scheduler
+
+
+class Rig:
+    """A scheduler with blocks of 4 tokens, and a fake worker."""
+
+    def __init__(
+        self, seqs=8, tokens=64, rows=64, blocks=64, caching=True, policy="fcfs", store=None, **more
+    ) -> None:
+        config = SchedulerConfig(StepLimits(seqs, tokens, rows), blocks, caching, policy, 4, **more)
+        self.scheduler, self.worker = Scheduler(config, store), FakeWorker(config, store=store)
+        self.outputs: list[EngineOutput] = []
+        self.drafts: tuple[int, ...] = ()
+        """What every draw comes with."""
+
+    def add(self, request_id: int, prompt: Iterable[int], max_tokens: int = 1, **options) -> None:
+        self.scheduler.add(EngineRequest(request_id, tuple(prompt), max_tokens, **options))
+
+    def step(self) -> list[tuple[int, int, int]]:
+        self.plan = plan = self.scheduler.schedule()
+        result = self.worker.execute(plan)
+        spans = tuple(s._replace(drafts=self.drafts * bool(s.token_ids)) for s in result.spans)
+        self.outputs += self.scheduler.commit(plan, result._replace(spans=spans))
+        return [span[:3] for span in plan.spans]
+
+    def drain(self) -> list[int]:
+        """Run to the end, and return the ids in order of finishing."""
+        while self.scheduler.has_work:
+            self.step()
+        return [output.request_id for output in self.outputs if output.finish_reason]

@@ -169,8 +169,12 @@ class AsyncLLM(LoadedModel):
         add_special_tokens: bool | None = None,
         shown_token_ids: Collection[int] = (),
         places: Places | None = None,
+        reasoning_parser: str | None = None,
     ) -> list[PreparedRequest]:
-        """`prepare` for each prompt of one request, which is accepted whole or not at all."""
+        """`prepare` for each prompt of one request, which is accepted whole or not at all.
+
+        `reasoning_parser` is for prompts that are not chats, which name their own.
+        """
         self._engine.check()
         self.check_generates()
         arrived_at, context = time.monotonic(), contextvars.copy_context()
@@ -198,6 +202,7 @@ class AsyncLLM(LoadedModel):
                     shown_token_ids=shown_token_ids,
                     lora=lora,
                     group=reserved.group,
+                    reasoning_parser=reasoning_parser,
                 )
                 request = await self._threads.run(lane_for(prompt, params), prepare)
                 arrival = Arrival(request.request_id, params, context, arrived_at)

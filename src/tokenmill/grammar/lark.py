@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tokenmill.config.json import JsonObject
 from tokenmill.grammar.constraint import ConstraintError
+from tokenmill.grammar.patterns.syntax import escape
 
 SOME_WHITESPACE = r"[ ]|\n[ ]{0,24}|\n\t{1,8}"
 """What may stand between two JSON tokens: a space, or one line break and its indentation."""
@@ -23,14 +24,16 @@ def one_of(expressions: Iterable[str]) -> str:
 
 def any_text_of(texts: Iterable[str]) -> str:
     """As one terminal: a rule with thousands of alternatives would be too much for the parser."""
-    return f"/({'|'.join(map(_pattern, texts))})/"
+    return f"/({'|'.join(map(escape, texts))})/"
 
 
 def json_value(schema: JsonObject, whitespace: str | None = None) -> str:
     """Matches what `schema` accepts; without a `whitespace` pattern, laid out as by `json.dumps`.
 
-    The options replace any that the schema brings, since those could turn enforcement off.
+    Raises `ConstraintError` if the schema cannot be enforced.
     """
+    from tokenmill.grammar.narrowing.rewrite import narrowed  # Slow to import.
+
     if whitespace is not None and not _ONLY_WHITESPACE.fullmatch(whitespace):
         raise ConstraintError("whitespace_pattern may match only spaces, tabs and line breaks")
     options: JsonObject = (
@@ -38,8 +41,8 @@ def json_value(schema: JsonObject, whitespace: str | None = None) -> str:
         if whitespace is None
         else {"whitespace_pattern": whitespace.replace(r"\s", r"[ \t\n\r]")}
     )
-    text = json.dumps({**schema, "x-guidance": options}, ensure_ascii=False, allow_nan=False)
-    return f"%json {text}"
+    document = {**narrowed(schema), "x-guidance": options}
+    return f"%json {json.dumps(document, ensure_ascii=False, allow_nan=False)}"
 
 
 class LarkWriter:
@@ -74,7 +77,7 @@ class LarkWriter:
         """Any text up to and including the first `marker`. The rest is as for `text_without`."""
         if marker in self._control_tokens:
             return f"{self.text_without(marker, *others, not_from=not_from)} {self.marker(marker)}"
-        return self.rule(self._terminal(f"(?s:.*){_pattern(marker)}", others, not_from), "[lazy]")
+        return self.rule(self._terminal(f"(?s:.*){escape(marker)}", others, not_from), "[lazy]")
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -83,13 +86,9 @@ class LarkWriter:
         terminal = f"/{pattern}/"
         for lead, texts in (("(?s:.*)", without), ("", not_from)):
             if texts:
-                terminal += f" & ~/{lead}({'|'.join(map(_pattern, texts))})(?s:.*)/"
+                terminal += f" & ~/{lead}({'|'.join(map(escape, texts))})(?s:.*)/"
         return self._define(f"T{len(self._rules)}", "", terminal)
 
     def _define(self, name: str, options: str, expression: str) -> str:
         self._rules.append(f"{name}{options}: {expression}")
         return name
-
-
-def _pattern(text: str) -> str:
-    return "".join(c if c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)

@@ -12,10 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
+from tokenmill.config.json import JsonObject
 from tokenmill.grammar.constraint import ConstraintError, allows, mask_of
 from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.messages.step import TokenMask
+
+BYTES_END = 256
+"""The token that ends the text of a `byte_constraint`."""
 
 _CACHED_GRAMMARS = 64
 _MAX_LEVELS = 100_000
@@ -178,6 +184,27 @@ class GrammarCompiler:
         if matcher.is_error():
             raise ConstraintError(_error_message(matcher))
         return _Compiled(matcher, bitmask, matcher.is_accepting())
+
+
+def byte_constraint(schema: JsonObject) -> GrammarConstraint:
+    """A constraint for the JSON of a narrowed schema without whitespace. Its tokens are bytes."""
+    text = json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}})
+    return _byte_compiler().constraint(f"start: %json {text}", [BYTES_END], canonical=False)
+
+
+def is_enforceable(schema: JsonObject) -> bool:
+    """Whether llguidance takes the schema as it is."""
+    try:
+        byte_constraint(schema)
+    except ConstraintError:
+        return False
+    return True
+
+
+@functools.cache
+def _byte_compiler() -> GrammarCompiler:
+    tokens = [*(bytes([byte]) for byte in range(BYTES_END)), b"<stop>"]
+    return GrammarCompiler(Vocabulary(Tokenizer(BPE()), tokens, [BYTES_END]))
 
 
 def _error_message(matcher: LLMatcher) -> str:

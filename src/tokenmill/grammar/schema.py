@@ -6,8 +6,16 @@ from collections.abc import Mapping
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.grammar.constraint import ConstraintError
 
+UNIQUE_ITEMS = "x-unique-items"
+"""Stands for `uniqueItems` in a grammar: llguidance ignores it, and `sets` enforces it."""
+HAS_SETS = "x-has-sets"
+"""The first key of a schema that has `UNIQUE_ITEMS` somewhere."""
+
 _MAX_DEPTH = 100
-_COMBINING = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
+_COMBINING = (
+    *("allOf", "anyOf", "oneOf", "$ref", "then", "else", "dependencies", "dependentSchemas"),
+    *("patternProperties", "minProperties"),
+)
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 
@@ -26,6 +34,16 @@ def read_schema(source: object) -> JsonObject:
     if not isinstance(schema, Mapping):
         raise ConstraintError("the schema is not a JSON object")
     return schema
+
+
+def canonical(value: Json) -> str:
+    """The same text for values that JSON Schema calls equal, such as 1 and 1.0."""
+    if isinstance(value, list):
+        return f"[{','.join(map(canonical, value))}]"
+    if isinstance(value, dict):
+        members = sorted(f"{json.dumps(key)}:{canonical(item)}" for key, item in value.items())
+        return f"{{{','.join(members)}}}"
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def class_schema(cls: type) -> JsonObject:

@@ -193,11 +193,26 @@ def test_nothing_is_enforced_unless_something_is_promised():
 
 
 def test_only_promised_schemas_must_be_enforceable():
-    odd = tool("f", {"properties": {"a": {"type": "array", "uniqueItems": True}}})
+    schema = {"properties": {"a": {"type": "string", "pattern": r"(.)\1", "maxLength": 2}}}
     hermes = reply_format("hermes")
-    assert builder().build(hermes.plan([USER], [odd, *tools(True)]).structured_outputs)
-    with pytest.raises(InvalidRequestError, match="uniqueItems"):
-        builder().build(hermes.plan([USER], [odd], "required").structured_outputs)
+    assert builder().build(
+        hermes.plan([USER], [tool("f", schema), *tools(True)]).structured_outputs
+    )
+    form = hermes.plan([USER], [tool("f", schema), *tools(True)], "required").structured_outputs
+    assert accepts(form, written("hermes", [("f", {"a": "xy"})]))
+    assert not accepts(form, written("hermes", [("f", {"a": "xxx"})]))
+    with pytest.raises(InvalidRequestError, match="tools cannot be enforced: the pattern"):
+        hermes.plan([USER], [tool("f", schema, strict=True)], "required")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_set_stays_unique_in_every_format(name):
+    numbers = {"type": "array", "items": {"type": "integer"}}
+    properties = {"set": {**numbers, "uniqueItems": True}, "arguments": {"type": "object"}}
+    offered = [tool("f", {"properties": {**properties, "list": numbers}})]
+    form = reply_format(name).plan([USER], offered, "required").structured_outputs
+    assert accepts(form, written(name, [("f", {"set": [2, 1], "list": [1, 1]})]))
+    assert not accepts(form, written(name, [("f", {"set": [1, 1]})]))
 
 
 def test_special_markers_are_named_for_the_detokenizer():

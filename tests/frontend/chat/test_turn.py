@@ -292,7 +292,7 @@ def test_a_structured_answer_is_split_from_its_reasoning(llm):
     assert direct.content in ("yes", "no")
 
 
-UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+DOUBLED = {"properties": {"a": {"pattern": r"(.)\1"}}}
 
 
 @pytest.mark.parametrize(
@@ -314,11 +314,11 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ({"tools": [WEATHER], "tool_choice": "auto"}, "tools", r"tools\[0\]: .*'function'"),
         (
             {
-                "tools": [{"function": {"name": "f", "parameters": UNIQUE}}],
+                "tools": [{"function": {"name": "f", "parameters": DOUBLED, "strict": True}}],
                 "tool_choice": "required",
             },
             "tools",
-            "^tools cannot be enforced.*uniqueItems",
+            "^tools cannot be enforced: the pattern",
         ),
         ({"messages": ["Hi"], "tool_choice": "auto"}, "messages", "list of objects"),
     ],

@@ -148,11 +148,16 @@ class ReplyFormat:
     ) -> tuple[StructuredOutputsParams, CallSyntax]:
         """A grammar, and a syntax that finds calls only where that grammar checks them."""
         named = isinstance(choice, NamedTool)
-        if choice == "auto":  # Only strict tools promise that their schemas can be enforced.
-            offered = {name: t if t.strict else t.relaxed() for name, t in offered.items()}
+        offered = {  # Only strict tools promise that their schemas can be enforced.
+            name: tool if tool.strict else tool.relaxed() if choice == "auto" else tool.loosened()
+            for name, tool in offered.items()
+        }
         tools = list(offered.values())
         lark = LarkWriter(self._control_tokens)
-        rests = self.call_format.grammar(lark, tools, parallel and not named)
+        try:
+            rests = self.call_format.grammar(lark, tools, parallel and not named)
+        except ConstraintError as error:
+            raise InvalidRequestError(f"tools cannot be enforced: {error}", "tools") from error
         openers, bare = self.call_format.openers, self.call_format.bare_prefixes(tools)
         answers = choice == "auto" and response_format is not None
         if answers and any("{" in prefix for prefix in bare):

@@ -22,12 +22,14 @@ from tokenmill.frontend.types.structured import (
 )
 from tokenmill.grammar.constraint import ConstraintError, Intersection, TokenConstraint
 from tokenmill.grammar.lark import LarkWriter
+from tokenmill.grammar.sets.shapes import Root, roots_with_sets
 from tokenmill.grammar.thinking import ReasoningCursor, ThinkingBudget
 from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.grammar.words import AllowedTokens, BadWords
 
 if TYPE_CHECKING:
     from tokenmill.grammar.matcher import GrammarCompiler
+    from tokenmill.grammar.sets.unique import TokenIndex
 
 _PARAM = "structured_outputs"
 _CACHED_WORD_LISTS = 4
@@ -90,6 +92,8 @@ class ConstraintBuilder:
                 canonical = not lists and ends == self._eos_token_ids
                 compiled = self._get_compiler().constraint(grammar, ends, canonical=canonical)
                 parts.append((_PARAM, compiled))
+                if roots := roots_with_sets(grammar):
+                    parts.append(("uniqueItems", self._unique_items(roots, start)))
             if not parts:
                 return None
             constraint = parts[0][1] if len(parts) == 1 else Intersection(parts)
@@ -149,6 +153,17 @@ class ConstraintBuilder:
         if not is_unicode(grammar):
             raise ConstraintError("it holds half of a surrogate pair")
         return grammar
+
+    def _unique_items(self, roots: Sequence[Root], start: ReasoningCursor) -> TokenConstraint:
+        from tokenmill.grammar.sets.unique import UniqueItems
+
+        return UniqueItems(roots, start, self._token_index)
+
+    @functools.cached_property
+    def _token_index(self) -> "TokenIndex":
+        from tokenmill.grammar.sets.unique import TokenIndex
+
+        return TokenIndex(self._vocabulary)
 
     @functools.cached_property
     def _control_tokens(self) -> Mapping[str, int]:

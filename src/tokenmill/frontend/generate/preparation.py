@@ -140,12 +140,14 @@ class RequestPreparer:
         shown_token_ids: Collection[int] = (),
         lora: ChosenAdapter = BASE_MODEL,
         group: SequenceGroup | None = None,
+        reasoning_parser: str | None = None,
     ) -> PreparedRequest:
         """`params` must be a private copy. Raises `InvalidRequestError`, and queues nothing."""
         turn, grammar_field = None, "structured_outputs" if params.structured_outputs else "tools"
         if isinstance(prompt, ChatPrompt):
             turn = self.turns.plan(prompt, params.structured_outputs)
             prompt, shown_token_ids = turn.prompt, turn.shown_token_ids.union(shown_token_ids)
+            reasoning_parser = turn.plan.reasoning_parser
             if turn.structured_outputs is not params.structured_outputs:
                 params = dataclasses.replace(params, structured_outputs=turn.structured_outputs)
         encoded = self._encoder.encode(
@@ -187,8 +189,8 @@ class RequestPreparer:
         elif turn is not None and not turn.prompt.continue_final_message:
             preceding = ()
         with renamed_fields(structured_outputs=grammar_field):
-            start = self._constraint(first, params, turn)
-            check = self._completeness(first, params)
+            start = self._constraint(first, params, reasoning_parser)
+            check = self._completeness(first, params, reasoning_parser)
         new_detokenizer = functools.partial(
             self._tokenizer.detokenizer,
             preceding,
@@ -210,7 +212,7 @@ class RequestPreparer:
         )
 
     def _constraint(
-        self, sequence: EngineRequest, params: SamplingParams, turn: ChatTurn | None
+        self, sequence: EngineRequest, params: SamplingParams, reasoning_parser: str | None
     ) -> TokenConstraint | None:
         return self._constraints.build(
             params.structured_outputs,
@@ -219,11 +221,11 @@ class RequestPreparer:
             sequence.stop_token_ids,
             sequence.prompt,
             params.thinking_token_budget,
-            turn.plan.reasoning_parser if turn else None,
+            reasoning_parser,
         )
 
     def _completeness(
-        self, sequence: EngineRequest, params: SamplingParams
+        self, sequence: EngineRequest, params: SamplingParams, reasoning_parser: str | None
     ) -> Callable[[], CompletenessCheck] | None:
         """Makes each choice's check of whether a stop string may end its structured reply."""
         if params.structured_outputs is None or not params.stop:
@@ -231,7 +233,7 @@ class RequestPreparer:
         # The check asks if the grammar allows EOS. Without an EOS token, use the last id.
         end = min(self._eos_token_ids, default=self._vocab_size - 1)
         start = self._constraints.build(
-            params.structured_outputs, None, None, [end], sequence.prompt
+            params.structured_outputs, None, None, [end], sequence.prompt, None, reasoning_parser
         )
         if start is None:
             return None

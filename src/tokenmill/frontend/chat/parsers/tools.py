@@ -39,6 +39,13 @@ class Tool:
     """Of the arguments, which are always an object."""
     strict: bool
 
+    def loosened(self) -> "Tool":
+        """The same tool, without the parts of its schema that cannot be enforced."""
+        from tokenmill.grammar.narrowing.rewrite import loosened  # Slow to import.
+
+        schema = loosened(self.schema)
+        return self.relaxed() if schema is None else Tool(self.name, schema, strict=False)
+
     def relaxed(self) -> "Tool":
         """The same tool with a schema that can always be enforced: names and outer types only."""
         parameters = self.parameters()

@@ -5,7 +5,6 @@ import functools
 import itertools
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 
 from fastapi import APIRouter, Response
 
@@ -70,8 +69,6 @@ class CompletionJob:
     async def prepare(cls, served: ServedModel, body: CompletionRequest) -> "CompletionJob":
         adapter = served.check_name(body.model)
         params = body.sampling_params(served.llm, body.max_tokens, _DEFAULT_MAX_TOKENS)
-        if params.structured_outputs and (name := served.options.reasoning_parser):
-            params.structured_outputs = replace(params.structured_outputs, reasoning_parser=name)
         if body.logprobs is not None:
             params.logprobs = int(body.logprobs)
             if body.echo and body.prompt_logprobs != -1:
@@ -94,6 +91,7 @@ class CompletionJob:
                 lora_request=adapter,
                 priority=body.priority,
                 add_special_tokens=body.add_special_tokens,
+                reasoning_parser=served.options.reasoning_parser,
             )
         return cls(served, body, requests)
 

@@ -1,0 +1,1 @@
+"""The regular expressions of JSON schemas, in the forms that llguidance takes."""

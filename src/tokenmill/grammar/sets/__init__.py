@@ -1,0 +1,1 @@
+"""`uniqueItems`, which no grammar can express, as a constraint beside the grammar."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tokenmill import AsyncEngineArgs, EngineArgs
-from tokenmill.config.screening import Ignored, Refused, Renamed, screen
+from tokenmill.config.screening import Accepted, Refused, Renamed, screen
 from tokenmill.config.vllm_options import BATCH_RULES, ENGINE_RULES, SERVE_RULES, SHORT_FLAGS
 from tokenmill.errors import ConfigError
 from tokenmill.server.options import ServerOptions
@@ -28,6 +28,10 @@ NGRAM = {"model": "[ngram]", "num_speculative_tokens": 3, "prompt_lookup_max": 4
         ({"max_model_len": "auto"}, {"max_model_len": -1}),
         ({"quantization": "AWQ"}, {"quantization": "awq"}),
         ({"quantization": "gptq_marlin"}, {"quantization": "gptq"}),
+        (
+            {"rope_theta": 1e6, "hf_overrides": {"a": 1}},
+            {"hf_overrides": {"a": 1, "rope_theta": 1e6}},
+        ),
         ({"worker_use_ray": True}, {"distributed_executor_backend": "ray"}),
         (
             {
@@ -148,7 +152,7 @@ def test_the_manual_agrees_with_the_table():
     assert documented("Honoured under another name") == in_table(Renamed)
     assert documented("Refused") == in_table(Refused)
     assert len(documented("Accepted")) > 20
-    assert documented("Accepted") - in_table(Ignored) - SERVER == set()
+    assert documented("Accepted") - in_table(Accepted) - SERVER == set()
 
 
 def test_a_scripts_own_parser_gets_the_flags(caplog):

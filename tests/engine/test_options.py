@@ -29,6 +29,7 @@ def resolve(model, caplog, **options):
         ({"gpu_memory_utilization": 0.5}, {"device": "cpu"}, "kv_cache_memory_bytes"),
         ({"max_loras": 2}, {}, "enable_lora"),
         ({"max_lora_rank": 64}, {}, "enable_lora"),
+        ({"tokenizer": "other"}, {"skip_tokenizer_init": True}, "skip_tokenizer_init"),
         ({"revision": "v2"}, {}, "not from a hub"),
         ({"dtype": "float32"}, {"quantization": "int8", "device": "cpu"}, "quantization"),
     ],
@@ -52,6 +53,7 @@ def test_a_capped_option_is_named_with_its_cap(tiny_model, caplog):
 def test_a_hub_model_takes_a_revision_without_a_warning(tiny_model, caplog):
     spec = describe_model(open_supported(tiny_model))
     resolve_options(EngineArgs("owner/model", revision="v2"), "owner/model", spec)
+    resolve_options(EngineArgs(tiny_model, revision="v2", tokenizer="owner/model"), "m", spec)
     assert caplog.messages == []
 
 

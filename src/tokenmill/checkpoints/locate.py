@@ -36,7 +36,8 @@ def open_checkpoint(
     downloaded. Raises `CheckpointError`.
     """
     options = options or CheckpointOptions()
-    given = Replacements(_other_tokenizer(model, revision, options), options.overrides)
+    tokenizer = None if options.skips_tokenizer else _other_tokenizer(model, revision, options)
+    given = Replacements(tokenizer, options.overrides, options.skips_tokenizer)
     path = _local(model)
     if path and not path.is_dir():
         if path.suffix in (".safetensors", ".json", ".bin"):

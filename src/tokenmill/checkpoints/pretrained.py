@@ -10,7 +10,7 @@ from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.quantized.methods import TensorBuilder, quantized_builder
 from tokenmill.checkpoints.shards import find_shards
 from tokenmill.checkpoints.source import Replacements, Source, read_optional
-from tokenmill.checkpoints.text import load_text_assets, named_eos
+from tokenmill.checkpoints.text import load_text_assets, named_eos, replaced_text
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
 
@@ -29,7 +29,7 @@ def open_pretrained(
     build_tensors = _tensor_builder(source, config)
     generation_config = read_optional(source, "generation_config.json")
     shards = find_shards(source)
-    text = load_text_assets(given.tokenizer or source, config)
+    text = replaced_text(given, config) or load_text_assets(source, config)
     eos_token_ids = _eos_token_ids(source, config, generation_config, text)
     folder = source.fetch(shards.files)
     entries = shards.read(folder)
@@ -55,10 +55,10 @@ def open_dummy(source: Source, name: str, given: Replacements) -> Checkpoint:
         )
     config = overridden(read_optional(source, "config.json"), given.config)
     generation_config = read_optional(source, "generation_config.json")
-    if given.tokenizer or "tokenizer.json" in source.files:
-        text = load_text_assets(given.tokenizer or source, config)
-    else:
-        text = dummy.byte_tokenizer(config)
+    has_tokenizer = "tokenizer.json" in source.files
+    text = replaced_text(given, config) or (
+        load_text_assets(source, config) if has_tokenizer else dummy.byte_tokenizer(config)
+    )
     identity = fingerprint((), config)
     return Checkpoint(
         name=name,

@@ -40,6 +40,7 @@ class Replacements:
     tokenizer: Source | None
     config: JsonObject
     """See `overrides.overridden`."""
+    skips_tokenizer: bool = False
 
 
 def open_folder(path: Path, name: str) -> Folder:

@@ -9,7 +9,7 @@ from tokenizers.normalizers import BertNormalizer
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.checkpoints.source import Source
+from tokenmill.checkpoints.source import Replacements, Source
 from tokenmill.checkpoints.vocabularies.classes import LLAMA, class_name, find_class
 from tokenmill.checkpoints.vocabularies.sentencepiece import set_llama_spaces
 from tokenmill.config.json import Json, JsonObject, read_object
@@ -42,6 +42,13 @@ def named_eos(text: TextAssets) -> frozenset[int]:
     """The id of the tokenizer's `eos_token`, if it has one."""
     id = text.tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))
     return frozenset(() if id is None else (id,))
+
+
+def replaced_text(given: Replacements, config: JsonObject) -> TextAssets | None:
+    """What the operator puts in place of the model's own tokenizer, if anything."""
+    if given.skips_tokenizer:
+        return TextAssets(Tokenizer(BPE()), {}, {})
+    return load_text_assets(given.tokenizer, config) if given.tokenizer else None
 
 
 def load_text_assets(source: Source, config: JsonObject) -> TextAssets:

@@ -21,7 +21,8 @@ _ENGINE_GROUPS = {
     "async_scheduling speculative_config",
     "KV cache": "kv_cache_memory_bytes gpu_memory_utilization enable_prefix_caching "
     "kv_transfer_config",
-    "Requests and replies": "seed max_logprobs max_request_tokens max_request_logprobs "
+    "Requests and replies": "max_bad_words_chars "
+    "seed max_logprobs max_request_tokens max_request_logprobs "
     "max_tokenizer_window generation_config override_generation_config chat_template "
     "default_chat_template_kwargs escape_turn_tokens",
     "Adapters": "enable_lora max_loras max_lora_rank",

@@ -85,6 +85,9 @@ class EngineArgs:
     tokenizer_revision: str | None = None
     """The branch, tag or commit of the tokenizer. By default, `revision`."""
 
+    skip_tokenizer_init: bool = False
+    """Load no tokenizer. Prompts must be token ids, and replies have ids but no text."""
+
     hf_overrides: Mapping[str, object] | None = None
     """Values that replace those in the model's config, such as `{"rope_theta": 1e6}`."""
 

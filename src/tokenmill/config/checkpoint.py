@@ -22,3 +22,5 @@ class CheckpointOptions:
     """By default, the model's revision."""
     overrides: JsonObject = field(default_factory=dict)
     """Values that replace those of the model's config."""
+    skips_tokenizer: bool = False
+    """Read no tokenizer. The checkpoint then has one without tokens."""

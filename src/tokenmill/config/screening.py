@@ -26,8 +26,8 @@ class Renamed:
 
 
 @dataclass(frozen=True)
-class Ignored:
-    """Accepted, and named in the log."""
+class Accepted:
+    """It has no effect, and is named in the log."""
 
     reason: str
 
@@ -41,11 +41,11 @@ class Refused:
     """Another option. Repeating its value asks for nothing either."""
 
 
-Verdict: TypeAlias = Renamed | Ignored | Refused
+Verdict: TypeAlias = Renamed | Accepted | Refused
 Arity: TypeAlias = Literal["switch", "value", "list"]
 """How many words follow the flag: none, one, or several."""
 
-AT_DEFAULT = Ignored("asks for nothing")
+AT_DEFAULT = Accepted("asks for nothing")
 
 
 class Rules:
@@ -78,7 +78,7 @@ def screen(
     spell: Callable[[str], str] = str,
     places: Mapping[str, str] | None = None,
 ) -> dict[str, object]:
-    """`given` in terms of the options that `own` names. One warning lists all that are ignored.
+    """`given` in terms of the options that `own` names. One warning lists those without effect.
 
     Raises one `ConfigError` for all that are refused or unknown. Messages write a name with
     `spell`, or as `places` has it, such as "config.yaml, line 3: swap-space".
@@ -89,8 +89,8 @@ def screen(
     screening.place_renamed()
     if complaints := list(screening.complaints()):
         raise ConfigError(". ".join(complaints).replace("?. ", "? "))
-    if screening.ignored:
-        groups = (f"{', '.join(names)} ({why})" for why, names in screening.ignored.items())
+    if screening.accepted:
+        groups = (f"{', '.join(names)} ({why})" for why, names in screening.accepted.items())
         logger.warning("Accepted without effect: %s", "; ".join(groups))
     return screening.kept
 
@@ -107,7 +107,7 @@ class _Screening:
         self._given, self._own, self._rules = given, own, rules
         self._spell, self._places = spell, places
         self.kept: dict[str, object] = {}
-        self.ignored: dict[str, list[str]] = defaultdict(list)
+        self.accepted: dict[str, list[str]] = defaultdict(list)
         self._refused: dict[str, list[str]] = defaultdict(list)
         self._unknown: list[str] = []
         self._renamed: list[tuple[str, str, object]] = []
@@ -163,8 +163,8 @@ class _Screening:
         match verdict:
             case Renamed(name, new_value):
                 self._renamed.append((shown, name, value if new_value is None else new_value))
-            case Ignored(reason):
-                self.ignored[reason].append(shown)
+            case Accepted(reason):
+                self.accepted[reason].append(shown)
             case Refused(way_out):
                 self._refused[way_out].append(shown)
             case _:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from tokenmill.config.screening import (
     AT_DEFAULT,
+    Accepted,
     Arity,
-    Ignored,
     Refused,
     Renamed,
     Rules,
@@ -58,13 +58,13 @@ SHORT_FLAGS = {
     "-tp": "tensor_parallel_size",
 }
 
-_INTERNAL = Ignored("only tunes vLLM's internals")
-_DIAGNOSTIC = Ignored("only adds to vLLM's diagnostics")
-_ALWAYS = Ignored("tokenmill does this anyway")
-_LOG_LEVEL = Ignored("TOKENMILL_LOGGING_LEVEL sets the level")
-_FOR_SERVERS = Ignored("only a server uses it")
+_INTERNAL = Accepted("only tunes vLLM's internals")
+_DIAGNOSTIC = Accepted("only adds to vLLM's diagnostics")
+_ALWAYS = Accepted("tokenmill does this anyway")
+_LOG_LEVEL = Accepted("TOKENMILL_LOGGING_LEVEL sets the level")
+_FOR_SERVERS = Accepted("only a server uses it")
 _MISSING = Refused("tokenmill lacks this feature; remove it")
-_TEXT_ONLY = Ignored("only text is taken")
+_TEXT_ONLY = Accepted("only text is taken")
 _NO_PLUGINS = Refused("classes written for vLLM cannot run here; remove it")
 _MANY_HOSTS = (
     "one command starts every worker; to use several hosts, start Ray on them and set "
@@ -81,6 +81,8 @@ _HONOURED = Rules(
     *_rows(Renamed("quantization", "awq"), "quantization=awq|awq_marlin|auto_awq"),
     *_rows(Renamed("quantization", "gptq"), "quantization=gptq|gptq_marlin|auto_gptq"),
     *_rows(Renamed("gpu_memory_utilization"), "device_memory_utilization"),
+    *_rows(Renamed("hf_overrides.rope_scaling"), "rope_scaling"),
+    *_rows(Renamed("hf_overrides.rope_theta"), "rope_theta"),
     *_rows(Renamed("reasoning_parser"), "structured_outputs_config.reasoning_parser"),
     *_rows(Renamed("compilation_config.mode"), "compilation_config.level"),
     *_rows(Renamed("compilation_config.cudagraph_capture_sizes"), lists="cudagraph_capture_sizes"),
@@ -110,10 +112,10 @@ _ACCEPTED = Rules(
         structured_outputs_config.reasoning_parser=""",
     ),
     *_rows(
-        Ignored("a checkpoint's code never runs"), "code_revision", switches="trust_remote_code"
+        Accepted("a checkpoint's code never runs"), "code_revision", switches="trust_remote_code"
     ),
     *_rows(
-        Ignored("the checkpoint's files tell its format"),
+        Accepted("the checkpoint's files tell its format"),
         """load_format=safetensors|pt|hf|gguf|mistral|npcache|fastsafetensors|instanttensor
         load_format=runai_streamer config_format quantization=moe_wna16 model_impl""",
         switches="allow_deprecated_quantization",
@@ -124,20 +126,20 @@ _ACCEPTED = Rules(
         language_model_only""",
     ),
     *_rows(
-        Ignored("structured output always uses llguidance"),
+        Accepted("structured output always uses llguidance"),
         """guided_decoding_backend structured_outputs_config.backend
         structured_outputs_config.disable_fallback""",
         switches="guided_decoding_disable_fallback",
     ),
     *_rows(
-        Ignored("nothing is offloaded or swapped"),
+        Accepted("nothing is offloaded or swapped"),
         """swap_space cpu_offload_gb offload_backend offload_group_size offload_num_in_group
         offload_prefetch_step kv_offloading_size kv_offloading_backend preemption_mode""",
         lists="cpu_offload_params offload_params",
     ),
-    *_rows(Ignored("kv_cache_memory_bytes sizes the cache"), "num_gpu_blocks_override"),
+    *_rows(Accepted("kv_cache_memory_bytes sizes the cache"), "num_gpu_blocks_override"),
     *_rows(
-        Ignored("tensor_parallel_size splits the experts"),
+        Accepted("tensor_parallel_size splits the experts"),
         """all2all_backend all2all_timeout_seconds eplb_config expert_placement_strategy
         elastic_ep_max_dp_size num_redundant_experts eplb_window_size eplb_step_interval""",
         switches="enable_expert_parallel enable_ep_weight_filter enable_eplb eplb_log_balancedness",
@@ -177,7 +179,7 @@ _ACCEPTED = Rules(
         _INTERNAL,
         """block_size prefix_caching_hash_algo prefix_cache_retention_interval prefix_match_unit
         max_num_scheduled_tokens max_num_active_seqs max_num_partial_prefills
-        max_long_partial_prefills long_prefill_token_threshold pp_microbatch_min_tokens
+        max_long_partial_prefills pp_microbatch_min_tokens
         max_num_inflight_kv_loads max_async_kv_loads_per_step prefill_schedule_interval
         prefill_hold_ttft_weight prefill_hold_max_wait cache_aware_admission_window
         cache_aware_admission_threshold watermark async_scheduling_depth stream_interval
@@ -384,7 +386,7 @@ SERVE_RULES = _API_RULES + Rules(
     *_rows(_ALWAYS, switches="enable_offline_docs"),
     *_rows(_TEXT_ONLY, "mm_tensor_refs_config"),
     *_rows(_LOG_LEVEL, "uvicorn_log_level"),
-    *_rows(Ignored("only probes are left out of the log"), "disable_access_log_for_endpoints"),
+    *_rows(Accepted("only probes are left out of the log"), "disable_access_log_for_endpoints"),
     *_rows(
         _INTERNAL,
         """api_server_count h11_max_incomplete_event_size h11_max_header_count

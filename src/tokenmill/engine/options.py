@@ -136,7 +136,13 @@ def checkpoint_options(args: EngineArgs) -> CheckpointOptions:
         overrides = json.loads(json.dumps(dict(args.hf_overrides or {})))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"hf_overrides must hold only JSON values: {error}") from None
-    return CheckpointOptions(hub_access(args), args.tokenizer, args.tokenizer_revision, overrides)
+    return CheckpointOptions(
+        hub_access(args),
+        args.tokenizer,
+        args.tokenizer_revision,
+        overrides,
+        args.skip_tokenizer_init,
+    )
 
 
 def hub_access(args: EngineArgs) -> HubAccess:
@@ -226,7 +232,14 @@ def _without_effect(
             yield option, "enable_lora is off"
     if args.max_num_batched_tokens not in (None, tokens):
         yield "max_num_batched_tokens", f"this model takes prompts whole, of up to {tokens} tokens"
-    if args.revision and _is_local(args.model):
+    for option in ("tokenizer", "tokenizer_revision", "chat_template"):
+        if option in changed and args.skip_tokenizer_init:
+            yield option, "skip_tokenizer_init is on"
+    # The tokenizer's revision is `revision` too, unless it has its own.
+    fetches_tokenizer = args.tokenizer and not (
+        args.tokenizer_revision or _is_local(args.tokenizer)
+    )
+    if args.revision and _is_local(args.model) and not fetches_tokenizer:
         yield "revision", f"{args.model} is read from this machine, not from a hub"
     is_native = worker.device == "cpu" and worker.backend_name != "torch"
     if "dtype" in changed and worker.backend.quantization and is_native:

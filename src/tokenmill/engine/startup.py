@@ -99,7 +99,7 @@ def _check_draft_model(config: WorkerConfig, target: Checkpoint, spec: ModelSpec
         ) from error
     # Added tokens may differ: a base model lacks the chat markers of its tuned kin.
     ours, theirs = (c.text.tokenizer.get_vocab(with_added_tokens=False) for c in (target, draft))
-    if size != spec.vocab_size or ours != theirs:
+    if size != spec.vocab_size or (ours and ours != theirs):  # `ours` may have been skipped.
         sizes = f"{size} tokens against {spec.vocab_size}"
         raise ConfigError(
             f"speculative_config: the draft model {draft.name} has another vocabulary than "

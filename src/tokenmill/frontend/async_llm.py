@@ -67,12 +67,6 @@ class AsyncLLM(LoadedModel):
     def __init__(self, args: EngineArgs) -> None:
         self._start(args)
 
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        llm = cls.__new__(cls)
-        llm._start(engine_args)
-        return llm
-
     def _start(self, args: EngineArgs) -> None:
         step_timeout = read_step_timeout()
         self._engine = BackgroundEngine(self._load(args), step_timeout)

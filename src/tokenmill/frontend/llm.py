@@ -52,12 +52,6 @@ class LLM(LoadedModel):
     def __init__(self, args: EngineArgs) -> None:
         self._start(args)
 
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        llm = cls.__new__(cls)
-        llm._start(engine_args)
-        return llm
-
     def _start(self, args: EngineArgs) -> None:
         self._router = Router(self._load(args))
         self._lock = threading.RLock()

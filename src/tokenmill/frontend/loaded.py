@@ -1,8 +1,10 @@
 """Start-up, and the facts about a loaded model that `LLM` and `AsyncLLM` both offer."""
 
+import abc
 import dataclasses
 import hashlib
 import reprlib
+from typing import Self
 
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.interface import Engine
@@ -19,8 +21,18 @@ from tokenmill.models.registry import open_supported
 from tokenmill.version import __version__
 
 
-class LoadedModel:
+class LoadedModel(abc.ABC):
     """The base of `LLM` and `AsyncLLM`, which differ only in how they run the engine."""
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        llm = cls.__new__(cls)
+        llm._start(engine_args)
+        return llm
+
+    @abc.abstractmethod
+    def _start(self, args: EngineArgs) -> None:
+        """The constructor's work. It calls `_load`."""
 
     def _load(self, args: EngineArgs) -> Engine:
         """Set every attribute, and hand over the engine, which the caller must close."""

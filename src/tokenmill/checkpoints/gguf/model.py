@@ -14,7 +14,7 @@ from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Replacements, Source
-from tokenmill.checkpoints.text import load_text_assets, named_eos
+from tokenmill.checkpoints.text import named_eos, replaced_text
 from tokenmill.errors import CheckpointError
 from tokenmill.models.registry import find_gguf  # So `locate` must import this module lazily.
 
@@ -62,7 +62,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
     weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]
     tensors = {t.name: t for entry in weights for t in translate(entry, settings, architecture)}
     vocabulary = Vocabulary(metadata)
-    text = load_text_assets(given.tokenizer, config) if given.tokenizer else vocabulary.text()
+    text = replaced_text(given, config) or vocabulary.text()
     if expanded := sorted({entry.type.name for entry in weights if entry.type.expands}):
         logger.warning(
             "%s has %s tensors, which are expanded to floats and so take more memory and time. "

@@ -143,6 +143,8 @@ class RequestPreparer:
         reasoning_parser: str | None = None,
     ) -> PreparedRequest:
         """`params` must be a private copy. Raises `InvalidRequestError`, and queues nothing."""
+        if self._tokenizer.is_skipped:
+            params = self._without_text(prompt, params)
         turn, grammar_field = None, "structured_outputs" if params.structured_outputs else "tools"
         if isinstance(prompt, ChatPrompt):
             turn = self.turns.plan(prompt, params.structured_outputs)
@@ -210,6 +212,14 @@ class RequestPreparer:
             eos_token_ids,
             lora.request,
         )
+
+    def _without_text(self, prompt: object, params: SamplingParams) -> SamplingParams:
+        if isinstance(prompt, ChatPrompt):
+            self._tokenizer.require("messages")
+        for name in ("stop", "structured_outputs", "bad_words", "thinking_token_budget"):
+            if getattr(params, name) not in (None, "", [], ()):
+                self._tokenizer.require(name)
+        return dataclasses.replace(params, detokenize=False)
 
     def _constraint(
         self, sequence: EngineRequest, params: SamplingParams, reasoning_parser: str | None

@@ -29,6 +29,8 @@ class SpecialTokens(NamedTuple):
 
 
 def special_tokens_of(tokenizer: Tokenizer, *, pair: bool) -> SpecialTokens:
+    if tokenizer.is_skipped:
+        return NO_SPECIAL_TOKENS
     backend = tokenizer.backend_tokenizer
     # Unlike text, a special token has an id in any vocabulary.
     probe = next((token.content for token in backend.get_added_tokens_decoder().values()), "a")

@@ -38,6 +38,17 @@ class Tokenizer:
         self.bytes_by_id = TokenBytes(assets.tokenizer)
         self._templates = assets.chat_templates
         self._max_window = max_window
+        self.is_skipped = not assets.tokenizer.get_vocab_size(with_added_tokens=False)
+        """Under `skip_tokenizer_init` it has no tokens, and refuses all text."""
+
+    def require(self, param: str) -> None:
+        """For a request field that cannot do without a tokenizer."""
+        if self.is_skipped:
+            raise InvalidRequestError(
+                f"{param} needs the tokenizer, which skip_tokenizer_init left out; send token ids, "
+                "and nothing that concerns text",
+                param,
+            )
 
     def __len__(self) -> int:
         return self.backend_tokenizer.get_vocab_size()
@@ -108,6 +119,7 @@ class Tokenizer:
         return list(map(look_up, ids)) if isinstance(ids, Iterable) else look_up(ids)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self.require("prompt")
         check_unicode(text, "prompt")
         backend = self._unescaping if ESCAPE in text else self.backend_tokenizer
         if len(text) < _LONG_TEXT:
@@ -123,12 +135,14 @@ class Tokenizer:
     def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
         if sum(map(len, texts)) < _LONG_TEXT:
             return [self.encode(text, add_special_tokens) for text in texts]
+        self.require("prompt")
         for text in texts:
             check_unicode(text, "prompt")
         encode = self.backend_tokenizer.encode_batch_fast
         return [encoding.ids for encoding in encode(texts, add_special_tokens=add_special_tokens)]
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        self.require("tokens")
         ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
         return self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
@@ -165,6 +179,7 @@ class Tokenizer:
         """The text already has its special tokens: encode it with `add_special_tokens=False`."""
         from tokenmill.frontend.chat.template import render_chat  # Jinja is slow to import.
 
+        self.require("messages")
         source = self.find_chat_template(chat.chat_template, tools=bool(chat.tools))
         if source is None:
             raise InvalidRequestError(

@@ -38,7 +38,7 @@ def build_app(served: ServedModel, options: ServerOptions) -> FastAPI:
     app.state.responses = ResponseStore(options.response_store_bytes)
     for api in (chat, completions, responses, anthropic, pooling, tokens, info, playground):
         app.include_router(api.router)
-    app.include_router(responses.stored_router)
+    app.include_router(responses.bodiless_router)
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)
     install_error_handlers(app)

@@ -167,6 +167,7 @@ def test_a_foreign_or_broken_signature_has_no_text(signature):
         ({"tools": [READ, {"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         ({"messages": [{"role": "user", "content": [text("See"), PDF]}]}, "messages[0].content[1]"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "edits[0].type"),
+        ({"system": " a" * 3000}, "prompt is too long"),
         ({"thread": {"type": "create"}}, "thread"),
         ({"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget"),
     ],

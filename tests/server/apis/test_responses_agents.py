@@ -151,6 +151,18 @@ def test_a_custom_tool_can_be_forced_and_its_regex_is_enforced(server):
     assert re.fullmatch("[0-9]{3}|no", call["input"])
 
 
+def test_a_websocket_is_declined_with_the_status_that_ends_codexs_retries(server):
+    headers = {"connection": "Upgrade", "upgrade": "websocket"}
+    assert server.http.get(PATH, headers=headers).status_code == 426
+
+
+def test_an_output_that_answers_no_call_is_a_message(server):
+    with server.recording() as prompts:
+        for item in ({"type": "function_call_output", "output": "News"}, message("user", "News")):
+            server.post(PATH, input=[item], max_output_tokens=1)
+    assert prompts[0] == prompts[1]
+
+
 def test_two_tools_cannot_share_a_functions_name(server):
     tools = [TIME, {"type": "function", **CLOCK, "name": "time__clock"}]
     assert "time__clock" in server.refusal(PATH, input="?", tools=tools)["message"]

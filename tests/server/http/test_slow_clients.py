@@ -132,3 +132,5 @@ def test_the_official_clients_read_a_stream_with_comments(hasty, monkeypatch, ap
             case "messages":
                 text = stream.get_final_text()
     assert text == "Good day"
+    if heartbeat := {"responses": b"response.in_progress", "messages": b"ping"}.get(api):
+        assert sent[sent.index(KEEP_ALIVE) + 1].startswith(b"event: " + heartbeat)

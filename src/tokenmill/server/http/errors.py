@@ -23,6 +23,7 @@ from tokenmill.errors import (
 logger = logging.getLogger(__name__)
 
 _OVERLOADED = "server_overloaded"
+_TOO_LONG = "context_length_exceeded"
 _ANTHROPIC_KINDS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
@@ -65,7 +66,9 @@ class ApiError(TokenmillError):
         kind = "invalid_request_error" if self.status < 500 else "api_error"
         kind = _ANTHROPIC_KINDS.get(self.status, kind)
         kind = "overloaded_error" if self.code == _OVERLOADED else kind
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        # Anthropic's errors have no code. On these words, Claude Code compacts and tries again.
+        message = self.message + (" (prompt is too long)" if self.code == _TOO_LONG else "")
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -73,7 +76,7 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case ContextLengthError():
-            return ApiError(400, str(error), error.param, "context_length_exceeded")
+            return ApiError(400, str(error), error.param, _TOO_LONG)
         case InvalidRequestError():
             return ApiError(400, str(error), error.param)
         case HTTPException():

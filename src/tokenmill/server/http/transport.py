@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
 from typing import TypeVar, get_type_hints
 
@@ -106,13 +106,16 @@ def named_event(data: Mapping[str, object]) -> bytes:
 class EventStream(Response):
     """Sends encoded events as they come, and closes their generator however the reply ends.
 
-    Comments fill any long silence, which proxies and clients would take for a dead server.
+    Comments fill any long silence, which proxies and clients would take for a dead server. Some
+    clients wait only so long for an event, so what `heartbeat` gives follows each comment.
     """
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        self._events = events
+    def __init__(
+        self, events: AsyncGenerator[bytes, None], heartbeat: Callable[[], Iterable[bytes]] = tuple
+    ) -> None:
+        self._events, self._heartbeat = events, heartbeat
         self._sent_at = time.monotonic()
         self.status_code = 200
         self.background = None
@@ -139,6 +142,8 @@ class EventStream(Response):
                 await asyncio.sleep(left)
             else:
                 await self._send(send, KEEP_ALIVE)
+                for data in self._heartbeat():
+                    await self._send(send, data)
                 await asyncio.sleep(interval)
 
     async def _send(self, send: Send, data: bytes) -> None:

@@ -20,7 +20,7 @@ from tokenmill.server.apis.common.served import Served
 from tokenmill.server.apis.common.wire import FreeObject
 from tokenmill.server.http.errors import AnthropicError
 from tokenmill.server.http.offload import offload_if_large_body
-from tokenmill.server.http.transport import EventStream, JsonRoute, documented, json_response
+from tokenmill.server.http.transport import JsonRoute, documented, json_response
 
 _TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -39,7 +39,7 @@ async def create_message(body: MessagesRequest, served: Served) -> Response:
         job = await ChatJob.prepare(served, chat, tools.unlisted)
     omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
     writer = MessageWriter(job, shows_thinking=not omits_thinking)
-    return EventStream(writer.events()) if body.stream else json_response(await writer.response())
+    return await writer.respond(stream=body.stream)
 
 
 @router.post("/v1/messages/count_tokens", responses=documented(InputTokens, AnthropicError))

@@ -1,10 +1,11 @@
 """The request and reply types of Anthropic's `/v1/messages`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, Field, Tag
 from typing_extensions import TypedDict
 
+from tokenmill.frontend.types.field_rules import Rules
 from tokenmill.server.apis.chat.schema import TextPart
 from tokenmill.server.apis.chat.translation import HostedTool, by_type
 from tokenmill.server.apis.common.sampling import InlineJsonSchemaFormat, SamplingFields, TokenCount
@@ -31,7 +32,7 @@ class ClientTool(RequestModel):
     defer_loading: bool = False
     """Hide the tool until a `tool_reference` names it."""
 
-    refused = refusing(allowed_callers=(["direct"],))
+    refused = refusing("only the model itself calls tools here", allowed_callers=(["direct"],))
     ignored = frozenset({"cache_control", "eager_input_streaming"})
 
 
@@ -175,7 +176,7 @@ class OutputConfig(Effort):
     format: InlineJsonSchemaFormat | None = None
     """A JSON schema for the reply, which is enforced."""
 
-    refused = refusing(task_budget=())
+    refused = refusing("use max_tokens", task_budget=())
 
 
 class KeptThinking(RequestModel):
@@ -196,12 +197,15 @@ class ContextManagement(RequestModel):
 
 class CountTokensRequest(RequestModel):
     model: str | None = None
+    """By default, the model that is served."""
     messages: list[InputMessage]
     """A last message of the assistant is continued."""
     system: _Text | None = None
+    """Claude Code's billing header is dropped from it."""
     tools: list[MessagesTool] = Field(default_factory=list)
     """Tools that the client runs. Hosted ones are left out."""
     tool_choice: Annotated[ToolMode | OneTool, Field(discriminator="type")] = ToolMode(type="auto")
+    """`any` and `tool` are enforced."""
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: InlineJsonSchemaFormat | None = None
@@ -210,13 +214,11 @@ class CountTokensRequest(RequestModel):
     chat_template_kwargs: FreeObject | None = None
     """Further variables for the chat template."""
 
-    refused = refusing(
-        compaction=(),
-        container=(),
-        mcp_servers=([],),
-        resumption=({"type": "disabled"},),
-        thread=(),
-    )
+    refused: ClassVar[Rules] = {
+        **refusing("ask for a summary in a message", compaction=()),
+        **refusing("define tools that the client runs", container=(), mcp_servers=([],)),
+        **refusing("send the whole conversation", resumption=({"type": "disabled"},), thread=()),
+    }
     ignored = frozenset(
         {
             "cache_control",
@@ -232,7 +234,9 @@ class CountTokensRequest(RequestModel):
 
 class MessagesRequest(CountTokensRequest, SamplingFields):
     max_tokens: TokenCount
+    """An upper bound, thinking included."""
     stop_sequences: list[str] | None = None
+    """The reply ends before the first of these."""
 
 
 class TextOutput(TypedDict):

@@ -36,6 +36,9 @@ class MessageWriter(BlockWriter[Message]):
         self._shows_thinking = shows_thinking
         self._started = False
 
+    def _heartbeat(self) -> Iterator[WireEvent]:
+        yield {"type": "ping"}
+
     def _write(self, update: ChoiceUpdate) -> Iterator[WireEvent]:
         if not self._started:  # Only now is it known what the cache supplied.
             self._started, self._reply["usage"] = True, _usage(self._job.counts)

@@ -1,16 +1,18 @@
 """The base of the writers for responses and Anthropic's messages, whose replies are block lists."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Generic, TypeAlias, TypeVar
+
+from fastapi import Response
 
 from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Event
 from tokenmill.server.apis.chat.job import ChatJob, ChoiceUpdate
 from tokenmill.server.http.errors import ApiError, report_in_stream
-from tokenmill.server.http.transport import named_event
+from tokenmill.server.http.transport import EventStream, json_response, named_event
 
-_Reply = TypeVar("_Reply")
+_Reply = TypeVar("_Reply", bound=Mapping[str, object])
 
 WireEvent: TypeAlias = dict[str, object]
 """It refers to the reply as it grows, so it must be encoded before the next is made."""
@@ -25,13 +27,15 @@ class BlockWriter(ABC, Generic[_Reply]):
         self._previous: Event | None = None
         self._pieces: list[str] = []
 
-    async def response(self) -> _Reply:
+    async def respond(self, *, stream: bool) -> Response:
+        if stream:
+            return EventStream(self._events(), lambda: map(self._encode, self._heartbeat()))
         async with aclosing(self._run()) as events:
             async for _ in events:
                 pass
-        return self._reply
+        return json_response(self._reply)
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
+    async def _events(self) -> AsyncGenerator[bytes, None]:
         try:
             async with aclosing(self._run()) as events:
                 async for event in events:
@@ -72,6 +76,10 @@ class BlockWriter(ABC, Generic[_Reply]):
     def _begin(self) -> Iterable[WireEvent]:
         """What is sent before the model has run."""
         return ()
+
+    @abstractmethod
+    def _heartbeat(self) -> Iterable[WireEvent]:
+        """What breaks a long silence. It changes nothing in the reply."""
 
     @abstractmethod
     def _open(self, first: Event) -> Iterable[WireEvent]:

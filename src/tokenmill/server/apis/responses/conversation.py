@@ -31,6 +31,8 @@ def chat_messages(items: Sequence[Item], toolbox: Toolbox) -> Iterator[FreeObjec
             match item:
                 case MessageItem():
                     yield {"role": item.role, "content": text_of(item.content)}
+                case CallOutputItem(call_id=None):
+                    yield {"role": "user", "content": item.text()}
                 case CallOutputItem():
                     yield {"role": "tool", "tool_call_id": item.call_id, "content": item.text()}
                 case SearchOutputItem():

@@ -13,7 +13,16 @@ from tokenmill.server.apis.responses.tools import ResponsesTool
 class _Item(RequestModel):
     id: str | None = None
 
-    ignored = frozenset({"caller", "created_by", "parsed_arguments", "phase", "status"})
+    ignored = frozenset(
+        {
+            "caller",
+            "created_by",
+            "internal_chat_message_metadata_passthrough",
+            "parsed_arguments",
+            "phase",
+            "status",
+        }
+    )
 
 
 class MessageItem(_Item):
@@ -77,7 +86,8 @@ class MediaPart(BaseModel):
 
 class CallOutputItem(_Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
+    """Without one, the output answers no call, and the model reads it as a message of the user."""
     output: str | list[Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]]
 
     ignored = _Item.ignored | {"name", "namespace"}

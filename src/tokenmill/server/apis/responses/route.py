@@ -29,10 +29,10 @@ from tokenmill.server.apis.responses.writer import ResponseWriter
 from tokenmill.server.http.body import validate
 from tokenmill.server.http.errors import ApiError
 from tokenmill.server.http.offload import body_bytes, offload_if_large_body
-from tokenmill.server.http.transport import EventStream, JsonRoute, documented, json_response
+from tokenmill.server.http.transport import JsonRoute, documented, json_response
 
 router = APIRouter(route_class=JsonRoute)
-stored_router = APIRouter()
+bodiless_router = APIRouter()
 
 
 async def _store(request: Request) -> ResponseStore:
@@ -63,7 +63,7 @@ async def create_response(body: ResponsesRequest, served: Served, store: Store) 
             store.add(response, encoded)
 
     writer = ResponseWriter(body, job, toolbox.callees, on_finish)
-    return EventStream(writer.events()) if body.stream else json_response(await writer.response())
+    return await writer.respond(stream=body.stream)
 
 
 @router.post("/v1/responses/input_tokens", responses=documented(ResponseInputTokens))
@@ -79,14 +79,20 @@ async def count_input_tokens(body: InputTokensRequest, served: Served, store: St
     return json_response(ResponseInputTokens(object="response.input_tokens", input_tokens=count))
 
 
-@stored_router.get("/v1/responses/{response_id}", responses=documented(ResponseObject))
+@bodiless_router.get("/v1/responses", include_in_schema=False)
+async def decline_websocket() -> Response:
+    """Codex tries a WebSocket first. After this status it uses HTTP at once, with no retries."""
+    raise ApiError(426, "WebSockets are not supported; POST the request")
+
+
+@bodiless_router.get("/v1/responses/{response_id}", responses=documented(ResponseObject))
 async def retrieve_response(response_id: str, request: Request, store: Store) -> Response:
     """A stored response, as it was when it finished."""
     validate(RetrievalQuery, dict(request.query_params))
     return Response(store.get(response_id).body, media_type="application/json")
 
 
-@stored_router.get("/v1/responses/{response_id}/input_items", responses=documented(ItemList))
+@bodiless_router.get("/v1/responses/{response_id}/input_items", responses=documented(ItemList))
 async def list_input_items(response_id: str, request: Request, store: Store) -> Response:
     """A page of the conversation that a stored response answered, earlier responses included.
 
@@ -110,7 +116,7 @@ async def list_input_items(response_id: str, request: Request, store: Store) -> 
     )
 
 
-@stored_router.delete("/v1/responses/{response_id}", responses=documented(DeletedResponse))
+@bodiless_router.delete("/v1/responses/{response_id}", responses=documented(DeletedResponse))
 async def delete_response(response_id: str, store: Store) -> Response:
     """Forget a stored response. Those that continued it keep their copies of its items."""
     store.delete(response_id)

@@ -1,10 +1,11 @@
 """The request and reply types of `/v1/responses`."""
 
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, ClassVar, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from tokenmill.frontend.types.field_rules import CHAT_RULES, Rules
 from tokenmill.server.apis.common.openai import ACCOUNT_FIELDS
 from tokenmill.server.apis.common.sampling import (
     InlineJsonSchemaFormat,
@@ -26,7 +27,7 @@ class TextOptions(RequestModel):
     ] = TextFormat(type="text")
     """The form of the reply, which is enforced."""
 
-    ignored = frozenset({"verbosity"})
+    refused: ClassVar[Rules] = {"verbosity": CHAT_RULES["verbosity"]}
 
 
 class ReasoningOptions(RequestModel):
@@ -39,13 +40,13 @@ class ReasoningOptions(RequestModel):
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     """`current_turn` keeps earlier turns' reasoning from the template, which otherwise decides."""
 
-    refused = refusing(experimental=({},), mode=("standard",))
+    refused = refusing("use effort", experimental=({},), mode=("standard",))
 
 
 class PromptCacheOptions(RequestModel):
     """They change nothing, since every prompt is cached."""
 
-    refused = refusing(prewarm=(False,))
+    refused = refusing("set max_output_tokens to 0", prewarm=(False,))
     ignored = frozenset({"comparison_response_id", "mode", "ttl"})
 
 
@@ -71,7 +72,13 @@ class InputTokensRequest(RequestModel):
     chat_template_kwargs: FreeObject | None = None
     """Further variables for the chat template."""
 
-    refused = refusing(conversation=(), personality=(), truncation=("disabled",))
+    refused: ClassVar[Rules] = {
+        **refusing("use previous_response_id", conversation=()),
+        **refusing("use instructions", personality=(), prompt=()),
+        **refusing(
+            "shorten the input yourself", context_management=([],), truncation=("disabled",)
+        ),
+    }
 
 
 class ResponsesRequest(InputTokensRequest, SamplingFields):
@@ -97,20 +104,21 @@ class ResponsesRequest(InputTokensRequest, SamplingFields):
     """If false, the reply has no reasoning items."""
     prompt_cache_options: PromptCacheOptions | None = None
 
-    refused = refusing(
-        background=(False,),
-        context_management=([],),
-        enable_response_messages=(False,),
-        moderation=(),
-        previous_input_messages=([],),
-        prompt=(),
-        top_logprobs=(0,),
-    )
+    refused: ClassVar[Rules] = {
+        "moderation": CHAT_RULES["moderation"],
+        **refusing("wait for the reply, or stream it", background=(False,)),
+        **refusing("use /v1/chat/completions", top_logprobs=(0,)),
+        **refusing(
+            "use the items of input and output",
+            enable_response_messages=(False,),
+            previous_input_messages=([],),
+        ),
+    }
     ignored = ACCOUNT_FIELDS | {"client_metadata", "max_tool_calls", "stream_options"}
 
 
 class RetrievalQuery(RequestModel):
-    refused = refusing(starting_after=(), stream=("false",))
+    refused = refusing("retrieve the whole response", starting_after=(), stream=("false",))
     ignored = frozenset({"include", "include[]", "include_obfuscation"})
 
 

@@ -27,7 +27,8 @@ class _NamedTool(RequestModel):
     """Hide the tool until the client's `tool_search` returns it, if the client has one."""
 
     refused = refusing(
-        allowed_callers=(["direct"], ["direct", "programmatic"], ["programmatic", "direct"])
+        "only the model itself calls tools here",
+        allowed_callers=(["direct"], ["direct", "programmatic"], ["programmatic", "direct"]),
     )
     ignored = frozenset({"output_schema"})
 

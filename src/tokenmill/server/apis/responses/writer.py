@@ -69,7 +69,11 @@ class ResponseWriter(BlockWriter[ResponseObject]):
 
     def _begin(self) -> Iterator[WireEvent]:
         yield {"type": "response.created", "response": self._reply}
-        yield {"type": "response.in_progress", "response": self._reply}
+        yield from self._heartbeat()
+
+    def _heartbeat(self) -> Iterator[WireEvent]:
+        if self._reply["status"] == "in_progress":
+            yield {"type": "response.in_progress", "response": self._reply}
 
     def _write(self, update: ChoiceUpdate) -> Iterator[WireEvent]:
         self._token_ids += update.output.token_ids

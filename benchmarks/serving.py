@@ -69,8 +69,8 @@ def toy_model(**changes: object) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def serving(model: str, *flags: str) -> Iterator[Server]:
-    command = [sys.executable, "-m", "tokenmill", "serve", model, "--port=0", *flags]
+def serving(model: str, *flags: str, python: Path | None = None) -> Iterator[Server]:
+    command = [str(python or sys.executable), "-m", "tokenmill", "serve", model, "--port=0", *flags]
     environment = {name: text for name, text in os.environ.items() if not name.endswith("_API_KEY")}
     environment["TOKENMILL_LOGGING_LEVEL"] = "INFO"
     with tempfile.NamedTemporaryFile(suffix=".log") as file:

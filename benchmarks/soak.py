@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import re
 import sys
@@ -17,7 +18,15 @@ from cyclopts import App
 from safetensors.numpy import save_file
 
 from benchmarks.serving import Server, serving
-from benchmarks.soak_traffic import MAX_MODEL_LEN, Request, content_of, draw_request, fault_of
+from benchmarks.soak_faults import harm_replicas
+from benchmarks.soak_traffic import (
+    MAX_MODEL_LEN,
+    Request,
+    content_of,
+    draw_request,
+    fault_of,
+    was_lost_twice,
+)
 from tokenmill import LLM
 
 ADAPTERS = "first", "second", "third"
@@ -29,6 +38,7 @@ WARM_UP = 0.2
 """A share of the time."""
 MAX_GROWTH = 0.05
 SECONDS_PER_REQUEST = 300
+SECONDS_BETWEEN_FAULTS = 60
 
 app = App(name="python -m benchmarks.soak", version_flags=())
 
@@ -39,10 +49,14 @@ def soak(
     minutes: float = 15,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     clients: int = 200,
+    replicas: int = 2,
     num_threads: int | None = None,
     seed: int = 0,
 ) -> None:
-    """Load a server of its own, on loopback, and exit with status 1 if it breaks a promise."""
+    """Load a server of its own, on loopback, and exit with status 1 if it breaks a promise.
+
+    With several `replicas`, one of them is killed or stopped every minute.
+    """
     with tempfile.TemporaryDirectory() as folder:
         cache_bytes, modules = measure_model(model)
         common = [f"--max-model-len={MAX_MODEL_LEN}", "--enable-lora", "--lora-modules"]
@@ -54,11 +68,13 @@ def soak(
             *common,
             f"--kv-cache-memory-bytes={cache_bytes}",
             f"--max-num-queued-reqs={places}",
+            f"--data-parallel-size={replicas}",
+            *["--max-replica-restarts=1000"] * (replicas > 1),
             f"--max-loras={len(ADAPTERS) - 1}",
             '--speculative-config={"method": "ngram", "num_speculative_tokens": 4}',
         ) as server:
             load = Load(server, minutes * 60, seed)
-            asyncio.run(load.run(clients))
+            asyncio.run(load.run(clients, replicas))
             print("Requests:", ", ".join(f"{n} {outcome}" for outcome, n in load.outcomes.items()))
             faults = [*load.faults, *check_memory(load.memory), *check_rest(server, places)]
         with serving(model, *common, "--no-enable-prefix-caching") as server:
@@ -114,8 +130,16 @@ class Load:
             raise SystemExit(f"The server has died:\n{self._server.log.read_text()[-4000:]}")
         return (time.monotonic() - self._start) / self._seconds
 
-    async def run(self, clients: int) -> None:
-        await asyncio.gather(self._watch(), *map(self._client, range(clients)))
+    async def run(self, clients: int, replicas: int) -> None:
+        harms: Counter[str] = Counter()
+        pause = SECONDS_BETWEEN_FAULTS if replicas > 1 else math.inf
+        async with asyncio.TaskGroup() as tasks:
+            harming = tasks.create_task(harm_replicas(self._server, replicas, pause, harms))
+            for number in range(clients):
+                tasks.create_task(self._client(number))
+            await self._watch()
+            harming.cancel()
+        print(f"Replicas: {harms['kills']} kills and {harms['stops']} stops")
 
     async def _watch(self) -> None:
         tenths = 0
@@ -162,6 +186,8 @@ class Load:
             if patience < SECONDS_PER_REQUEST:
                 return "left"
             raise
+        if was_lost_twice(text):
+            return "failed with a second replica"
         if fault := fault_of(request, response, text):
             return self._failed(request, fault)
         if response.status_code != 200:
@@ -213,7 +239,8 @@ def check_rest(server: Server, places: int) -> Iterator[str]:
         yield f"at rest, a request for the whole queue got {reply.text}"
     if status := server.stop():
         yield f"the server stopped with status {status}"
-    if error := re.search(r"( ERROR |Traceback).{0,2000}", server.log.read_text(), re.DOTALL):
+    log = re.sub("(?m)^.*Out of service.*SIGKILL.*$", "", server.log.read_text())
+    if error := re.search(r"( ERROR |Traceback).{0,2000}", log, re.DOTALL):
         yield f"the server logged {error[0]}"
 
 

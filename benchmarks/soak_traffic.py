@@ -34,6 +34,7 @@ _TOOL = {
         "required": ["city"],
     },
 }
+_COSTLY = "long prompt", "many choices", "many prompts", "costly regex"
 _ENDINGS = '"message_stop"', '"response.completed"', '"response.incomplete"', "data: [DONE]"
 _VOLATILE = frozenset(
     [
@@ -89,6 +90,13 @@ def draw_request(rng: random.Random, adapters: Sequence[str]) -> Request:
         "echo": ("completions", {**plain, "echo": True, "logprobs": 2}),
         "n": ("chat/completions", {**chat, "n": rng.randint(2, 4)}),
         "prompts": ("completions", {**plain, "prompt": [text, phrase]}),
+        "long prompt": ("completions", {**plain, "prompt": rng.choices(range(99), k=800)}),
+        "many choices": ("completions", {**plain, "n": 48, "max_tokens": 3}),
+        "many prompts": (
+            "completions",
+            {"prompt": [[token, 7] for token in range(60)], "max_tokens": 2},
+        ),
+        "costly regex": ("completions", {**plain, "guided_regex": r"(\w+\s?){1,200}\."}),
         "stop": ("completions", {**plain, "stop": [rng.choice(_WORDS), ". R"]}),
         "penalties": ("completions", {**plain, "repetition_penalty": 1.2, "min_tokens": 4}),
         "schema": ("chat/completions", {**chat, "structured_outputs": {"json": schema}}),
@@ -101,7 +109,7 @@ def draw_request(rng: random.Random, adapters: Sequence[str]) -> Request:
         "responses": ("responses", {"input": text, "max_output_tokens": rng.randint(16, 40)}),
         "bad": ("completions", rng.choice([{"prompt": " a" * 2 * MAX_MODEL_LEN}, {"prompt": {}}])),
     }
-    kind = rng.choice(list(kinds))
+    (kind,) = rng.choices(list(kinds), [0.2 if kind in _COSTLY else 1 for kind in kinds])
     route, fields = kinds[kind]
     body = {
         "model": rng.choice(adapters) if adapters and rng.random() < 0.3 else None,
@@ -130,6 +138,11 @@ def fault_of(request: Request, response: httpx.Response, text: str) -> str | Non
     if status == 200 and request.body["stream"] and not any(end in text for end in _ENDINGS):
         return f"a stream without its end: {text[-300:]!r}"
     return None
+
+
+def was_lost_twice(text: str) -> bool:
+    """Whether a reply ends because the replica that it had moved to failed as well."""
+    return "the reply could not go on: replica" in text
 
 
 def content_of(text: str) -> dict[str, str]:

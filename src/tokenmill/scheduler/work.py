@@ -11,7 +11,7 @@ _CHUNK_MULTIPLE = 16
 """Shorter chunks would spend their time reading the KV cache, and others leave tiles part full."""
 _OVERRUN = 1.25
 """How far a prompt may exceed its allowance if it then needs no further step."""
-_PACED_SHARE = 4
+_PACED_SHARE = 8
 _LEAST_PACED_WORK = 64
 _WORK_PER_STREAM = 8
 

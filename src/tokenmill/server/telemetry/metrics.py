@@ -227,6 +227,15 @@ class _EngineCollector(Collector):
             family = CounterMetricFamily(f"vllm:{name}", text, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), total)
             yield family
+        if self._llm.args.data_parallel_size > 1:
+            names, values = list(self._labels), list(self._labels.values())
+            alive = GaugeMetricFamily("tokenmill:replicas", "Replicas that live.", labels=names)
+            alive.add_metric(values, stats.num_replicas)
+            restarts = CounterMetricFamily(
+                "tokenmill:replica_restarts", "Replicas that were started again.", labels=names
+            )
+            restarts.add_metric(values, stats.num_replica_restarts)
+            yield from (alive, restarts)
 
     def _gauge(self, name: str, text: str, value: float, **more: str) -> Metric:
         labels = {**self._labels, **more}

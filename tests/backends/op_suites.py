@@ -31,6 +31,7 @@ from tokenmill.backends.ops import (
     ShortConvSpec,
 )
 from tokenmill.config.sections import AdapterLimits
+from tokenmill.messages.adapter import TOKEN_EMBEDDING
 
 SHAPES = [(1, 7, 3), (2, 16, 32), (3, 33, 50), (7, 100, 257), (13, 64, 1000), (70, 47, 96)]
 """(rows, outputs, inputs)"""
@@ -182,6 +183,27 @@ class ProductSuite:
             actual, expected = (runner.forward(batch, unit_inputs(rows, 50)) for runner in runners)
             # A delta may be held in float16, whatever the weights are.
             assert error(actual, expected) < 2 * max(subject.product_bound, 4.5e-4)
+
+    def test_embedding_deltas(self, subject):
+        table = stored(weights(70, 50))
+
+        def build(ops):
+            look_up, add_deltas = ops.embedding(table, 3.0), ops.embedding_delta(table, 3.0)
+            return lambda batch, x: add_deltas(look_up(batch.token_ids), batch)
+
+        one_hot = projection(weights(50, 70), module=TOKEN_EMBEDDING)
+        adapters = {0: make_adapter(5, one_hot), 1: make_adapter(1), 2: make_adapter(20, one_hot)}
+        runner = subject.start(build, adapters=AdapterLimits(num_slots=3, max_rank=20))
+        for slot, adapter in [(0, adapters[2]), (1, adapters[2]), *adapters.items()]:
+            runner.load_adapter(slot, adapter)
+        ids, slots = np.arange(12) * 6 + 3, [2, NONE, 1, 0]
+        spans = [(span, 0, 3) for span in range(4)]
+        batch = make_batch(*spans, token_ids=ids, slots=slots)
+        expected = runner.forward(make_batch(*spans, token_ids=ids), None)
+        for slot in (0, 2):
+            down, up = adapters[slot].deltas[TOKEN_EMBEDDING]
+            expected += 3 * (up @ down[:, ids] * (batch.lora_slots == slot)).T
+        assert error(runner.forward(batch, None), expected) < 2 * subject.row_bound
 
 
 class RowSuite:

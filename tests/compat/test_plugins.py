@@ -10,7 +10,9 @@ from safetensors.numpy import save_file
 
 from tests.compat.checkpoint import CONFIG, PHI3, PHI3_ORIGINAL_LENGTH, WIDTH, write_checkpoint
 from tests.compat.stored import PROMPT, SMALL_ENGINE, STORED_TOKENS
+from tests.support.adapters import write_adapter
 from tokenmill import LLM, LoRARequest, SamplingParams
+from tokenmill.errors import InvalidRequestError
 
 NUM_STEPS = 8
 GREEDY = SamplingParams(temperature=0, max_tokens=NUM_STEPS, logprobs=0, ignore_eos=True)
@@ -131,6 +133,16 @@ class TestAWholeBackend:
         assert distance(expected[0], expected[1]) > 0.01
         assert distance(traffic(device=device), expected) < TOLERANCE
         assert (calls["load_adapter"], calls["copy_block"]) == (1, 1)
+
+    def test_never_ignores_an_adapter_on_the_embedding(self, calls, llama, tmp_path, device):
+        path = write_adapter(tmp_path, {"model.embed_tokens": (WIDTH, CONFIG["vocab_size"])})
+        adapters = [None, LoRARequest("adapter", 1, path)]
+        with engine(llama, enable_lora=True, device=device) as llm:
+            if device == "numpy":  # Its ops are its own, and older than `EmbeddingDeltas`.
+                with pytest.raises(InvalidRequestError, match="this device cannot"):
+                    generate(llm, [PROMPT, PROMPT], lora_request=adapters)
+            else:
+                assert distance(*generate(llm, [PROMPT, PROMPT], lora_request=adapters)) > 0.01
 
     def test_embeds(self, calls, llama, device):
         def embed(**options):

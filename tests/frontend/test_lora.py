@@ -84,7 +84,7 @@ def test_reading_an_adapter_pauses_no_other_request(tiny_model, adaptable, adapt
     expected = [alone(adaptable, adapter) for adapter in adapters[:2]]
     release, open_adapter = threading.Event(), store.open_adapter
 
-    def slow_open(place):
+    def slow_open(place, hub):
         assert place != adapters[0].path or release.wait(60)
         return open_adapter(place)
 

@@ -36,12 +36,18 @@ PATTERNS = {
 ONE_LAYER = {"target_modules": ["v_proj", "gate_proj"], "layers_to_transform": 1}
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def adapt(network, folder, save_embedding_layers=False, **config):
     torch.manual_seed(0)
     adapted = get_peft_model(network, LoraConfig(r=8, lora_alpha=12, **config)).eval()
     for name, weight in adapted.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.1)
+        if "lora_embedding_A" in name:
+            weight.data.normal_(std=0.01)
     adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return adapted, LoRARequest("a", 1, str(folder))
 
@@ -113,6 +119,33 @@ def test_a_saved_head_is_taken_if_it_is_the_models(tmp_path, family, targets, sa
         ours(model, adapter, backend=backend)
 
 
+@pytest.mark.filterwarnings(
+    "ignore:Setting `save_embedding_layers`", "ignore:.*tie_word_embeddings"
+)
+@pytest.mark.parametrize(
+    ("family", "config", "backend"),
+    [
+        slow("llama", {"target_modules": ["embed_tokens"]}, "cpu"),
+        ("qwen3", {"target_modules": ["embed_tokens", "q_proj", "lm_head"]}, "torch"),
+        slow("qwen3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, "cpu"),
+        ("gemma2", {"target_modules": ["embed_tokens"]}, "cpu"),  # These two scale the embedding.
+        slow("granite", {"target_modules": ["embed_tokens"], "use_rslora": True}, "torch"),
+        slow("gpt2", {"target_modules": ["wte"], "rank_pattern": {"wte": 3}}, "cpu"),
+    ],
+)
+def test_an_adapter_on_the_embedding_matches_peft(tmp_path, family, config, backend):
+    network = random_network(CONFIGS[family])
+    model, base = save(network, tmp_path / "model"), network_logprobs(network)
+    adapted, adapter = adapt(network, tmp_path / "adapter", "auto", **config)
+    expected = network_logprobs(adapted)
+    assert np.abs(expected - base).mean() > 0.05
+    with_adapter, without = ours(model, adapter, backend=backend)
+    assert np.abs(with_adapter - expected).mean() < 0.01
+    assert np.abs(without - base).mean() < 0.01
+    if backend == "cpu":
+        assert np.array_equal(ours(model, adapter, max_num_batched_tokens=1)[0], with_adapter)
+
+
 @pytest.mark.parametrize("method", ["act-order", "w8a8"])
 def test_quantized_weights_match_peft_on_their_floats(tmp_path, method):
     model = save(random_network(CONFIGS["llama"]), tmp_path / "model")
@@ -136,7 +169,8 @@ def test_quantized_weights_match_peft_on_their_floats(tmp_path, method):
 def test_an_encoders_embedding_matches_peft(tmp_path):
     network = random_network(ENCODER_CONFIGS["bert"], AutoModel)
     model = save(network, tmp_path / "model")
-    adapted, adapter = adapt(network, tmp_path / "adapter", **EVERYWHERE)
+    targets = ["word_embeddings", "query", "key", "value", "dense"]
+    adapted, adapter = adapt(network, tmp_path / "adapter", target_modules=targets)
     with torch.inference_mode():
         expected = adapted(torch.tensor([PROMPT])).last_hidden_state[0].mean(0).numpy()
     with open_llm(model, enable_lora=True) as llm:

@@ -77,7 +77,7 @@ def test_every_key_of_peft_passes_at_its_default(tmp_path):
 @pytest.mark.parametrize(
     ("extra", "complaint"),
     [
-        ("model.embed_tokens.lora_embedding_A", "embed_tokens.lora_embedding_A"),
+        ("model.embed_tokens.lora_embedding_A", "lacks the lora_B of model.embed_tokens"),
         (f"{QUERY}.base_layer.weight", "q_proj.base_layer.weight"),
         (f"{QUERY}.base_layer.bias", "no biases"),
         (f"{QUERY}.lora_magnitude_vector", "lora_magnitude_vector"),
@@ -201,3 +201,13 @@ def test_a_config_as_windows_saves_it_reads_the_same(tmp_path, encoding):
     expected, path = read(write_adapter(tmp_path, MODULES)), tmp_path / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert read(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("module", "tokens", "complaint"),
+    [("embed_tokens", 101, r"shape \(64, 101\), not \(64, 100\)"), ("wpe", 100, "can change only")],
+)
+def test_only_the_models_own_token_embedding_can_be_adapted(tmp_path, module, tokens, complaint):
+    write_adapter(tmp_path, {f"model.{module}": (64, tokens)})
+    with pytest.raises(CheckpointError, match=complaint):
+        read(tmp_path, embedding=StoredTensor("table", (100, 64), 0, None))

@@ -18,8 +18,9 @@ def write_adapter(folder, modules, *, seed=0, rank=4, targets=None, gain=0.3, **
         outputs, inputs = modules[name]
         down = rng.standard_normal((rank, inputs), np.float32) / inputs**0.5
         up = rng.standard_normal((outputs, rank), np.float32) * (gain / 2 / rank**0.5)
-        tensors[f"base_model.model.{name}.lora_A.weight"] = down
-        tensors[f"base_model.model.{name}.lora_B.weight"] = up
+        factor = "lora_embedding_{}" if name.endswith(("embed_tokens", "wpe")) else "lora_{}.weight"
+        tensors[f"base_model.model.{name}.{factor.format('A')}"] = down
+        tensors[f"base_model.model.{name}.{factor.format('B')}"] = up
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": names}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(settings | config))

@@ -7,7 +7,7 @@ next layer.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 from tokenmill.backends.batch import Axis, Floats, ForwardBatch, Input
 from tokenmill.backends.weights import Role
@@ -227,6 +227,19 @@ class Ops(Protocol[T]):
 
     def all_reduce(self, x: T) -> T:
         """The sum over the backend's group. `x` is not read again. Alone, a rank returns `x`."""
+
+
+@runtime_checkable
+class EmbeddingDeltas(Protocol[T]):
+    """`Ops` may have this method. Without it, adapters that change the embedding are refused."""
+
+    def embedding_delta(
+        self, table: StoredTensor, scale: float = 1.0
+    ) -> Callable[[T, ForwardBatch[T]], T]:
+        """(the rows of `embedding(table, scale)`, batch) to those rows plus their deltas.
+
+        A token whose slot's adapter has a `TOKEN_EMBEDDING` delta gets `scale * up @ down[:, id]`.
+        """
 
 
 class Program(Protocol[T]):

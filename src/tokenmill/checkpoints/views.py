@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -92,6 +92,18 @@ def plus_one(tensor: StoredTensor) -> StoredTensor:
     """In float32, where the sum loses none of a small weight's digits."""
     reader = Reader(lambda: tensor.read_float32() + 1, lambda: "float32")
     return StoredTensor(f"1+{tensor.name}", tensor.shape, 4 * math.prod(tensor.shape), reader)
+
+
+def sum_of_rows(tensor: StoredTensor, factors: Mapping[int, float]) -> StoredTensor:
+    """One row in float32: the sum of these rows of a matrix or a vector, each times its factor."""
+
+    def read() -> NDArray[np.float32]:
+        terms = [rows(tensor, range(at, at + 1)).read_float32() * by for at, by in factors.items()]
+        total: NDArray[np.float32] = np.sum(terms, axis=0, dtype=np.float32)
+        return total
+
+    name, shape = f"{tensor.name}.sum{dict(factors)}", (1, *tensor.shape[1:])
+    return StoredTensor(name, shape, 4 * math.prod(shape), Reader(read, lambda: "float32"))
 
 
 def are_equal(first: StoredTensor, second: StoredTensor) -> bool:

@@ -17,6 +17,7 @@ from tokenmill.config.choices import (
     SchedulingPolicy,
 )
 from tokenmill.config.compilation import CompilationConfig
+from tokenmill.config.json import JsonObject
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.speculation import DraftModelConfig, NgramConfig
 from tokenmill.config.transfer import KVTransferConfig
@@ -27,6 +28,16 @@ BLOCK_SIZE = 16
 
 Task = Literal["generate", "embed", "score"]
 """`embed` gives a vector for a text, and `score` class logits for a pair of texts."""
+
+
+@dataclass(frozen=True)
+class PairTemplate:
+    """A pair goes through the chat template, as messages with the roles `query` and `document`."""
+
+    structured: bool = False
+    """Whether a message's content is a list of parts, and not a string."""
+    variables: JsonObject = field(default_factory=dict)
+    """Such as `add_generation_prompt`."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,8 @@ class PoolingConfig:
     """Goes before every text."""
     has_token_types: bool = False
     """Whether `EngineRequest.second_text` may be set."""
+    pair_template: PairTemplate | None = None
+    """With one, `prompt` is a system message."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,8 @@ class ModelConfig:
     """None exactly when the task is `generate`."""
     linear_modules: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)
     """The (outputs, inputs) of each module that an adapter can change, by Transformers' name."""
+    adapts_embedding: bool = field(default=True, repr=False)
+    """Whether the device lets an adapter change the token embedding."""
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,15 @@ def _engine_config(
     length = options.limits.max_model_len
     if options.fits_model_len:
         length = min(length, scheduler.max_request_len)
-    model = ModelConfig(name, spec.vocab_size, length, spec.task, spec.pooling, spec.linear_modules)
+    model = ModelConfig(
+        name,
+        spec.vocab_size,
+        length,
+        spec.task,
+        spec.pooling,
+        spec.linear_modules,
+        reports[0].adapts_embedding,
+    )
     return EngineConfig(model, scheduler, adapters, _numerics(options, reports))
 
 

@@ -13,6 +13,7 @@ from tokenmill.engine.startup import start_engine
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import chat_settings, sampling_defaults, with_chat_template
 from tokenmill.frontend.generate.preparation import PreparedRequest, RequestPreparer
+from tokenmill.frontend.pooling.pair_prompt import pair_prompt
 from tokenmill.frontend.pooling.preparation import PoolingPreparer
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.sampling_params import SamplingParams
@@ -46,6 +47,11 @@ class LoadedModel(abc.ABC):
         """Its chat template is the one in use, the operator's if one was given."""
         self.tokenizer = Tokenizer(text, args.max_tokenizer_window)
         engine = start_engine(args, checkpoint)
+        try:
+            pairs = pair_prompt(engine.config.model, self.tokenizer, args)
+        except BaseException:
+            engine.close()
+            raise
 
         self.args = args
         self.config = engine.config
@@ -64,7 +70,9 @@ class LoadedModel(abc.ABC):
         self._preparer = RequestPreparer(args, engine.config, checkpoint, self.tokenizer)
         self._pooler = None
         if (pooling := engine.config.model.pooling) is not None:
-            self._pooler = PoolingPreparer(engine.config, pooling, self.tokenizer, self._preparer)
+            self._pooler = PoolingPreparer(
+                engine.config, pooling, self.tokenizer, self._preparer, pairs
+            )
         record_usage(args, checkpoint, engine.config)
         return engine
 

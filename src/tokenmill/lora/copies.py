@@ -13,8 +13,11 @@ from tokenmill.errors import CheckpointError
 TokenTables: TypeAlias = Callable[[], Mapping[Literal["embedding", "head"], StoredTensor]]
 """Returns the served model's embedding and head. It is lazy, as most adapters need neither."""
 
+EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings")
+"""What Transformers calls the module of the token embedding."""
+
 _COPY = re.compile(
-    r"(.*\.)?((?P<head>lm_head)|embed_tokens|wte|word_embeddings)(\.base_layer)?\.weight"
+    rf"(.*\.)?((?P<head>lm_head)|{'|'.join(EMBEDDING_NAMES)})(\.base_layer)?\.weight"
 )
 _ROWS_AT_ONCE = 4096
 _BFLOAT16_ROUNDING = 2.0**-8

@@ -11,11 +11,14 @@ from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import ModelConfig
 from tokenmill.errors import CheckpointError
 from tokenmill.lora.base_model import check_base_model
-from tokenmill.lora.copies import TokenTables, check_copies, is_copy
+from tokenmill.lora.copies import EMBEDDING_NAMES, TokenTables, check_copies, is_copy
 from tokenmill.lora.settings import LoraSettings, read_settings
-from tokenmill.messages.adapter import Adapter, Delta
+from tokenmill.messages.adapter import TOKEN_EMBEDDING, Adapter, Delta
 
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
+_FACTOR = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+)"
+    r"\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))"
+)
 # These depend on the class that held the model in training, such as `BertModel` or one with a head.
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta)\.)*")
 # Parts of a checkpoint that a text never passes through. Adapters often cover them all the same.
@@ -32,17 +35,17 @@ def read_adapter(
     deltas: dict[str, Delta] = {}
     for module, factors in _factors_by_module(files.tensors).items():
         bare = _WRAPPERS.sub("", module)
-        name = ours.get(bare)
+        is_embedding = module.rpartition(".")[2] in EMBEDDING_NAMES
+        name = TOKEN_EMBEDDING if is_embedding else ours.get(bare)
         if name is None and bare.startswith(_UNUSED_MODULES):
             continue
         if name is None or name in deltas:
             raise _unknown_module(module, settings, model)
         down, up = factors["A"], factors["B"]
         shape = up.shape[0], down.shape[1]
-        if shape != model.linear_modules[name]:
-            raise _other_base(
-                f"its {module} has the shape {shape}, not {model.linear_modules[name]}", settings
-            )
+        own = _embedding_shape(model, tables) if is_embedding else model.linear_modules[name]
+        if shape != own:
+            raise _other_base(f"its {module} has the shape {shape}, not {own}", settings)
         deltas[name] = _delta(module, down, up, settings, max_rank)
     if not deltas:
         raise CheckpointError("It changes no layer that a text passes through.")
@@ -54,6 +57,16 @@ def read_adapter(
     return Adapter(_digest(deltas), deltas)
 
 
+def _embedding_shape(model: ModelConfig, tables: TokenTables) -> tuple[int, ...]:
+    """As a linear layer's: (outputs, inputs)."""
+    if not model.adapts_embedding:
+        raise CheckpointError(
+            "It changes the token embedding, which this device cannot do. Serve what PEFT's "
+            "merge_and_unload makes of it."
+        )
+    return tables()["embedding"].shape[::-1]
+
+
 def _factors_by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
     modules: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in sorted(tensors.items()):
@@ -62,10 +75,10 @@ def _factors_by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[st
         match = _FACTOR.fullmatch(name)
         if match is None or len(tensor.shape) != 2:
             raise CheckpointError(
-                f"It holds {name}, but only the lora_A and lora_B weights of linear layers are "
-                "supported: no biases, embeddings or whole modules."
+                f"It holds {name}, but only the lora_A and lora_B weights of linear layers and of "
+                "the token embedding are supported: no biases or whole modules."
             )
-        modules.setdefault(match["module"], {})[match["factor"]] = tensor
+        modules.setdefault(match["module"], {})[match["linear"] or match["embedding"]] = tensor
     for module, factors in modules.items():
         for lacking in {"A", "B"} - factors.keys():
             raise CheckpointError(f"It lacks the lora_{lacking} of {module}.")
@@ -99,7 +112,8 @@ def _unknown_module(module: str, settings: LoraSettings, model: ModelConfig) -> 
         return _other_base(f"it changes {module}, which {model.name} lacks", settings)
     return CheckpointError(
         f"It changes {module}, but in {model.name} an adapter can change only "
-        f"{', '.join(kinds)}. It is for another base model, or must be merged into this one."
+        f"{', '.join(kinds)} and the token embedding. It is for another base model, or must "
+        "be merged into this one."
     )
 
 

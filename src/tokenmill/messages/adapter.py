@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+TOKEN_EMBEDDING = "embed_tokens"
+"""The key of the token embedding's delta, in any family. Its input is a token's one-hot vector."""
+
 
 class Delta(NamedTuple):
     """Adds `x @ down.T @ up.T` to a linear layer."""
@@ -22,4 +25,4 @@ class Adapter:
     digest: bytes
     """A hash of the deltas. It, not a name or path, identifies the adapter in slots and caches."""
     deltas: Mapping[str, Delta] = field(compare=False, repr=False)
-    """Keyed like `ModelConfig.linear_modules`."""
+    """Keyed like `ModelConfig.linear_modules`, or by `TOKEN_EMBEDDING`."""

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tokenmill.backends.ops import Activation, Pooling
+from tokenmill.backends.ops import Activation, Pooling, Projection
+from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.modules import Module, read_modules, read_settings
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.config.sections import PoolingConfig
+from tokenmill.config.json import Json
+from tokenmill.config.sections import PairTemplate, PoolingConfig
 from tokenmill.errors import CheckpointError
 from tokenmill.models.family import Family
 from tokenmill.models.heads import Dense, PoolerSpec
@@ -29,6 +31,9 @@ _ACTIVATIONS: Mapping[str, Activation | None] = {
 }
 _OUTER = "config_sentence_transformers.json"
 _INNER = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
+_LOGIT_SCORE = "LogitScore"
+_NOT_VARIABLES = ("chat_template", "continue_final_message", "truncation", "max_length")
+"""Keywords of `apply_chat_template` that change the input, but do not go to the template."""
 
 
 def embedder(checkpoint: Checkpoint, stack: DecoderSpec | EncoderSpec) -> Transformer:
@@ -63,11 +68,18 @@ def embedder(checkpoint: Checkpoint, stack: DecoderSpec | EncoderSpec) -> Transf
     return _model(checkpoint, stack, head, PoolingConfig(width, normalize=bool(normalizes)))
 
 
+def has_logit_score(checkpoint: Checkpoint) -> bool:
+    return any(module.kind == _LOGIT_SCORE for module in read_modules(checkpoint))
+
+
 def scorer(checkpoint: Checkpoint, family: Family, stack: DecoderSpec | EncoderSpec) -> Transformer:
     """A single label gets a sigmoid, unless the files name another activation."""
-    _refuse_rest(checkpoint, read_modules(checkpoint))
     config = Settings(checkpoint.name, checkpoint.config)
-    labels = len(config.section("id2label").values) or config.count("num_labels", 2)
+    if answers := _answer_tokens(checkpoint, family):
+        labels, head = 1, _logit_head(family, stack, answers)
+    else:
+        labels = len(config.section("id2label").values) or config.count("num_labels", 2)
+        head = family.classifier(stack.embedding.tokens.shape[1], labels)
     sigmoid = labels == 1
     # From the oldest place to the newest, which wins.
     for settings, key in (
@@ -77,9 +89,67 @@ def scorer(checkpoint: Checkpoint, family: Family, stack: DecoderSpec | EncoderS
     ):
         if settings.get(key):
             sigmoid = settings.choice(key, {_SIGMOID: True, _IDENTITY: False})
-    head = family.classifier(stack.embedding.tokens.shape[1], labels)
-    model = _model(checkpoint, stack, head, PoolingConfig(labels, sigmoid=sigmoid))
-    return replace(model, task="score")
+    pooling = PoolingConfig(labels, sigmoid=sigmoid, pair_template=_pair_template(checkpoint))
+    return replace(_model(checkpoint, stack, head, pooling), task="score")
+
+
+def _answer_tokens(checkpoint: Checkpoint, family: Family) -> list[int]:
+    """If the model scores with its own logits: the id of "yes", and then perhaps that of "no"."""
+    modules = read_modules(checkpoint)
+    module = modules.pop(0) if modules and modules[0].kind == _LOGIT_SCORE else None
+    _refuse_rest(checkpoint, modules)
+    if module:
+        settings = _config(checkpoint, module)
+        settings.require("module_input_name", "causal_logits")
+        true, false = settings.count("true_token_id", least=0), settings.get("false_token_id")
+        return [true] if false is None else [true, settings.count("false_token_id", least=0)]
+    # vLLM's users say the same in hf_overrides.
+    config = Settings(checkpoint.name, checkpoint.config)
+    tokens = config.items("classifier_from_token", str)
+    if not tokens or "score" in family.weights:
+        return []
+    config.require("method", "from_2_way_softmax" if len(tokens) > 1 else "no_post_processing")
+    ids = [
+        id for token in tokens if (id := checkpoint.text.tokenizer.token_to_id(token)) is not None
+    ]
+    if not len(ids) == len(tokens) <= 2:
+        raise config.refuse("classifier_from_token", 'tokens of its own, such as ["no", "yes"]')
+    return ids[::-1]
+
+
+def _logit_head(family: Family, stack: DecoderSpec | EncoderSpec, answers: list[int]) -> PoolerSpec:
+    """The first token's logit less the second's, which takes only one row of weights."""
+    if not isinstance(stack, DecoderSpec):
+        raise family.config.error("it is an encoder, and has no logits to score with")
+    head, size = family.head(stack.embedding.tokens), stack.embedding.tokens.shape[0]
+    if max(answers) >= size or len(set(answers)) < len(answers):
+        raise family.config.error(
+            f"it scores with the tokens {answers}, which must differ and be below {size}"
+        )
+    if head.soft_cap:
+        raise family.config.error("its logits are capped, and scoring with those is not supported")
+    factors = dict(zip(answers, (head.scale, -head.scale), strict=False))
+    weight, bias = head.projection.weight, head.projection.bias
+    row = Projection(views.sum_of_rows(weight, factors), bias and views.sum_of_rows(bias, factors))
+    return PoolerSpec("last", [Dense(row)])
+
+
+def _pair_template(checkpoint: Checkpoint) -> PairTemplate | None:
+    inner = _inner(checkpoint)
+    if "message" not in inner.section("modality_config").values:
+        return None
+    message = inner.section("modality_config").section("message")
+    variables = inner.section("processing_kwargs").section("chat_template")
+    for key in _NOT_VARIABLES:
+        variables.require(key, None)
+    return PairTemplate(
+        message.choice("format", {"flat": False, "structured": True}, "flat"), variables.values
+    )
+
+
+def _inner(checkpoint: Checkpoint) -> Settings:
+    files = (_file(checkpoint, name) for name in _INNER)
+    return next((file for file in files if file.values), _file(checkpoint, _INNER[0]))
 
 
 def _model(
@@ -89,12 +159,14 @@ def _model(
     pooling: PoolingConfig,
 ) -> Transformer:
     """Adds what the files say of the text that goes in."""
-    files = (_file(checkpoint, name) for name in _INNER)
-    inner = next((file for file in files if file.values), _file(checkpoint, _INNER[0]))
-    for key in ("processing_kwargs", "config_args", "config_kwargs"):
+    inner, template = _inner(checkpoint), pooling.pair_template
+    for key in ("config_args", "config_kwargs"):
         inner.require(key, {})
-    inner.require("transformer_task", "feature-extraction", "sequence-classification")
-    if "message" in inner.section("modality_config").values:
+    honoured: list[Json] = [{"chat_template": template.variables}] if template else []
+    inner.require("processing_kwargs", {}, *honoured)
+    logits = ["text-generation"] if has_logit_score(checkpoint) else []
+    inner.require("transformer_task", "feature-extraction", "sequence-classification", *logits)
+    if not template and "message" in inner.section("modality_config").values:
         raise inner.refuse("modality_config", "plain text, without a chat template")
     _file(checkpoint, _OUTER).require("truncate_dim", None)
     length = inner.optional_count("max_seq_length")
@@ -124,8 +196,8 @@ def _refuse_rest(checkpoint: Checkpoint, modules: list[Module]) -> None:
     if modules:
         raise CheckpointError(
             f"{checkpoint.name}: the module {modules[0].kind!r} in modules.json is not supported "
-            "there; tokenmill runs a classifier alone, or a Transformer and then Pooling, Dense "
-            "and Normalize in this order"
+            "there; tokenmill runs a classifier alone, or a Transformer and then either LogitScore "
+            "or Pooling, Dense and Normalize in this order"
         )
 
 

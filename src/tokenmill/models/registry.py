@@ -98,6 +98,7 @@ def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> Model
         architecture.endswith(_EMBEDS) and not architecture.endswith(_GENERATES)
     )
     pools = named_to_pool or has_modules(checkpoint) if runner == "auto" else runner == "pooling"
+    scores = scores or (pools and pooling.has_logit_score(checkpoint))
     family = kind(config, Weights(checkpoint, headless=pools and not scores))
     family.config.require("is_causal", True)
     family.config.require("per_layer_config", {})

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tokenmill.backends.backend import Backend, Runner, policy_of
 from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
-from tokenmill.backends.ops import Model, Ops, T
+from tokenmill.backends.ops import EmbeddingDeltas, Model, Ops, T
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.numerics import Numerics
@@ -50,6 +50,8 @@ class WorkerReport:
     """The most that its memory, or `kv_cache_memory_bytes`, allows."""
     weights: str
     """The `identity` of the checkpoint that it loaded."""
+    adapts_embedding: bool = False
+    """Whether its ops are `EmbeddingDeltas`."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class LoadedWorker:
     inputs: Sequence[Input]
     yields: Yield
     drafts: _Draft | NgramConfig | None
+    adapts_embedding: bool
 
     def measure(self, limits: StepLimits) -> WorkerReport:
         config, backend, drafts = self.job.config, self.backend, self.drafts
@@ -101,6 +104,7 @@ class LoadedWorker:
             block_bytes,
             max_blocks,
             self.checkpoint.identity,
+            self.adapts_embedding,
         )
 
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Worker:
@@ -136,7 +140,7 @@ def load_worker(
 ) -> LoadedWorker:
     config, shard = job.config, job.shard
     check_inputs(checkpoint.name, spec.inputs)
-    backend = _load(config, shard, checkpoint.name, spec, group)
+    backend, ops = _load(config, shard, checkpoint.name, spec, group)
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
     speculation = config.speculation if shard.is_last_stage and not shard.rank else None
     drafts = (
@@ -145,7 +149,13 @@ def load_worker(
         else speculation
     )
     return LoadedWorker(
-        job, checkpoint, backend, spec.inputs, yields if shard.is_last_stage else "hidden", drafts
+        job,
+        checkpoint,
+        backend,
+        spec.inputs,
+        yields if shard.is_last_stage else "hidden",
+        drafts,
+        isinstance(ops, EmbeddingDeltas),
     )
 
 
@@ -158,10 +168,14 @@ def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
         target.backend, quantization=draft.quantization, adapters=AdapterLimits()
     )
     config = dataclasses.replace(target, backend=own)
-    return _Draft(_load(config, Shard(), checkpoint.name, spec, Alone()), spec, draft.max_drafts)
+    backend, _ = _load(config, Shard(), checkpoint.name, spec, Alone())
+    return _Draft(backend, spec, draft.max_drafts)
 
 
-def _load(config: WorkerConfig, shard: Shard, name: str, spec: ModelSpec, group: Group) -> Backend:
+def _load(
+    config: WorkerConfig, shard: Shard, name: str, spec: ModelSpec, group: Group
+) -> tuple[Backend, object]:
+    """Returns the backend, and the `Ops` with which it built the model."""
     platform, settings = find_platform(config.device, config.backend_name), config.backend
     tensors = list(spec.tensors(shard))
     check_weights_fit(name, tensors, settings, policy_of(platform), platform.free_memory(settings))
@@ -172,7 +186,11 @@ def _load(config: WorkerConfig, shard: Shard, name: str, spec: ModelSpec, group:
             settings.quantization,
         )
 
+    used: object = None
+
     def build(ops: Ops[T], /) -> Model[T]:
+        nonlocal used
+        used = ops
         try:
             return spec.build(ops, shard)
         except AttributeError as error:
@@ -182,7 +200,8 @@ def _load(config: WorkerConfig, shard: Shard, name: str, spec: ModelSpec, group:
                 f"{name} needs the op {error.name}, which device={config.device!r} lacks"
             ) from None
 
-    return platform.load(settings, build, group)
+    backend = platform.load(settings, build, group)
+    return backend, used
 
 
 def _table(limits: StepLimits) -> RequestTable:

@@ -77,7 +77,9 @@ def test_replies_match(model, gpu, options):
 def test_adapters_and_drafts_run_in_graphs(model, gpu, tmp_path):
     def run(open_llm, **options):
         llm = open_llm(model, enable_lora=True, max_loras=2, max_lora_rank=4, **options)
-        path = write_adapter(tmp_path, llm.model_config.linear_modules)
+        modules = llm.model_config.linear_modules
+        embedding = {"model.embed_tokens": modules["lm_head"][::-1]}
+        path = write_adapter(tmp_path, modules | embedding)
         # The bias makes the reply continue the prompt's pattern, so that there are drafts.
         params = SamplingParams(temperature=0, max_tokens=4, logprobs=0, logit_bias={5: 50})
         adapters = [LoRARequest("a", 1, path), None]

@@ -6,12 +6,12 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.batch import Floats
+from tokenmill.backends.batch import Array, Floats, ForwardBatch
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.memory import padded, reserve
 from tokenmill.backends.ops import Projection
 from tokenmill.config.sections import AdapterLimits
-from tokenmill.messages.adapter import Adapter
+from tokenmill.messages.adapter import TOKEN_EMBEDDING, Adapter, Delta
 
 _Number = TypeVar("_Number", bound=np.generic)
 _STRIP = _native.ROW_ALIGNMENT
@@ -49,6 +49,30 @@ class ProjectionSlots:
         _write_strips(self._down[slot], delta.down / down_units, delta.down.shape[1])
         _write_strips(self._up[slot], delta.up / up_units, rank)
         self._ranks[slot] = rank
+
+
+class EmbeddingSlots:
+    """Every slot's delta for the token embedding. It is one row a token, so NumPy computes it."""
+
+    def __init__(self, scale: float) -> None:
+        self._scale = np.float32(scale)
+        self._deltas: dict[int, Delta] = {}
+
+    def load(self, slot: int, adapter: Adapter) -> None:
+        self._deltas.pop(slot, None)
+        if (delta := adapter.deltas.get(TOKEN_EMBEDDING)) is not None:
+            self._deltas[slot] = Delta(delta.down, np.asfortranarray(delta.up * self._scale))
+
+    def write(self, out: Floats, batch: ForwardBatch[Array]) -> None:
+        out[:] = 0
+        for slot, (down, up) in self._deltas.items():
+            rows = np.flatnonzero(batch.lora_slots == slot)
+            if len(rows):
+                # Summed in order of rank: a matmul's order would depend on the number of rows.
+                factors = down[:, batch.token_ids[rows].astype(np.intp), None]
+                out[rows] = sum(
+                    factor * column for factor, column in zip(factors, up.T, strict=True)
+                )
 
 
 def _zeros(shape: tuple[int, ...], dtype: type[_Number]) -> NDArray[_Number]:

@@ -74,7 +74,8 @@ class CpuBackend:
         trace, tape = self._ops.trace, _native.Tape(self._device)
         inputs = {i.name: Value(i.width, i.axis, i.name) for i in (*ROW_INPUTS, *program.inputs)}
         floats = {name: value for name, value in inputs.items() if value.width}
-        trace.record([], list(floats.values()))
+        for value in floats.values():
+            trace.given(value)
         layout = Value(0, "span")  # No op takes these two as operands; the tape reads them itself.
         outputs = program.forward(ForwardBatch(span_offsets=layout, block_tables=layout, **inputs))
         trace.record(list(outputs.values()), [])  # so that no later value takes their memory
@@ -84,4 +85,5 @@ class CpuBackend:
             program.inputs,
             {name: at[value] for name, value in floats.items()},
             [(name, at[value]) for name, value in outputs.items()],
+            [(at[v], slots) for v, slots in self._ops.embedding_deltas.items() if v in at],
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.backends.batch import USES_LONG_ROPE, Floats, ForwardBatch
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.adapters import ProjectionSlots
+from tokenmill.backends.cpu.adapters import EmbeddingSlots, ProjectionSlots
 from tokenmill.backends.cpu.cache import Cache
 from tokenmill.backends.cpu.packing import Packer
 from tokenmill.backends.cpu.trace import Buffer, Buffers, Trace, Value
@@ -42,7 +42,9 @@ class Recorder:
         self._adapters = adapters
         self._group = group
         self.trace = Trace()
-        self.slots: list[ProjectionSlots] = []
+        self.slots: list[ProjectionSlots | EmbeddingSlots] = []
+        self.embedding_deltas: dict[Value, EmbeddingSlots] = {}
+        """Values that their slots must write before each step."""
         self.caches: list[Cache] = []
         """One for each of `Model.caches`, added before any layer is called."""
 
@@ -55,6 +57,22 @@ class Recorder:
                 [], [out], lambda tape, at: tape.embed(matrix, ids.as_input(), scale, at[out])
             )
             return out
+
+        return layer
+
+    def embedding_delta(
+        self, table: StoredTensor, scale: float = 1.0
+    ) -> Callable[[Value, Batch], Value]:
+        if not self._adapters.num_slots:
+            return lambda x, batch: x
+        slots = EmbeddingSlots(scale)
+        self.slots.append(slots)
+
+        def layer(x: Value, batch: Batch) -> Value:
+            deltas = x.like()
+            self.trace.given(deltas)
+            self.embedding_deltas[deltas] = slots
+            return self.add(deltas, x)
 
         return layer
 
@@ -220,8 +238,8 @@ class Recorder:
                 self._packer.floats(part.bias, bias[start : start + part.weight.shape[0]])
             if self._adapters.num_slots and part.origin:
                 place = (0, start > 0) if gated else (start, False)
-                self.slots.append(ProjectionSlots(part, self._adapters, *place))
-                deltas.append(self.slots[-1].native)
+                self.slots.append(slots := ProjectionSlots(part, self._adapters, *place))
+                deltas.append(slots.native)
             start += part.weight.shape[0]
         return _Matmul(matrix, bias if any(part.bias for part in parts) else None, deltas)
 

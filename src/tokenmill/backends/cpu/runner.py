@@ -15,7 +15,7 @@ from tokenmill.backends.batch import (
     SamplingBatch,
 )
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.adapters import ProjectionSlots
+from tokenmill.backends.cpu.adapters import EmbeddingSlots, ProjectionSlots
 from tokenmill.backends.cpu.cache import Cache, read_blocks, write_blocks
 from tokenmill.backends.cpu.trace import Buffer
 from tokenmill.backends.programs import ProgramRunner, check_inputs
@@ -30,13 +30,14 @@ class TapedProgram:
     inputs: Sequence[Input]
     float_inputs: Mapping[str, Buffer]
     outputs: Sequence[tuple[str, Buffer]]
+    embedding_deltas: Sequence[tuple[Buffer, EmbeddingSlots]]
 
 
 @dataclass(frozen=True)
 class Recording:
     programs: Mapping[str, TapedProgram]
     caches: Sequence[Cache]
-    slots: Sequence[ProjectionSlots]
+    slots: Sequence[ProjectionSlots | EmbeddingSlots]
 
 
 class CpuRunner(ProgramRunner):
@@ -50,6 +51,8 @@ class CpuRunner(ProgramRunner):
         batch, shape = check_inputs(batch, taped.inputs)
         for name, buffer in taped.float_inputs.items():
             buffer.rows(shape.along(buffer.axis))[:] = batch.arrays[name]
+        for buffer, slots in taped.embedding_deltas:
+            slots.write(buffer.rows(shape.tokens), batch)
         wanted, sampled = taped.outputs, None
         if sampling is None:
             taped.tape.forward(batch, shape)

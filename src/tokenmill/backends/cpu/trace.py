@@ -60,6 +60,10 @@ class Trace:
         """`inputs` are the floats that it reads. Integers come from the batch, and need no room."""
         self.instructions.append(Instruction(inputs, outputs, emit))
 
+    def given(self, value: Value) -> None:
+        """The host writes this value before the tape runs, so it has memory from the start."""
+        self.instructions.insert(0, Instruction([], [value], lambda tape, at: None))
+
     def emit(self, tape: _native.Tape, largest: Shape) -> Buffers:
         """Move the instructions to `tape`, which leaves the trace empty for the next program."""
         buffers = {value: Buffer(memory, value) for value, memory in self._plan(largest).items()}

@@ -1,5 +1,6 @@
 """Preallocated LoRA slots. Loading an adapter moves no tensor, so captured graphs stay valid."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from tokenmill.backends.ops import Projection
 from tokenmill.config.sections import AdapterLimits
-from tokenmill.messages.adapter import Adapter
+from tokenmill.messages.adapter import TOKEN_EMBEDDING, Adapter, Delta
 
 
 class Slots(NamedTuple):
@@ -24,25 +25,35 @@ class AdapterSlots:
         self._shape = limits.num_slots, limits.max_rank
         self._dtype = dtype
         self._device = device
-        self._reserved: list[tuple[Projection, Slots]] = []
+        self._reserved: list[tuple[Callable[[Adapter], Delta | None], Slots]] = []
 
     def reserve(self, projection: Projection) -> Slots | None:
         """None if no adapter can change the projection."""
-        if not self._shape[0] or projection.origin is None:
+        if projection.origin is None:
             return None
         outputs, inputs = projection.weight.shape
-        slots = Slots(self._zeros(inputs), self._zeros(outputs))
-        self._reserved.append((projection, slots))
-        return slots
+        return self._reserve(projection.delta_in, inputs, outputs)
+
+    def reserve_embedding(self, vocab_size: int, width: int) -> Slots | None:
+        return self._reserve(lambda adapter: adapter.deltas.get(TOKEN_EMBEDDING), vocab_size, width)
 
     def load(self, slot: int, adapter: Adapter) -> None:
-        for projection, (down, up) in self._reserved:
+        for delta_in, (down, up) in self._reserved:
             down[slot] = 0
             up[slot] = 0
-            if (delta := projection.delta_in(adapter)) is not None:
+            if (delta := delta_in(adapter)) is not None:
                 rank = len(delta.down)
                 down[slot, :rank] = torch.tensor(delta.down)
                 up[slot, :rank] = torch.tensor(delta.up).T
+
+    def _reserve(
+        self, delta_in: Callable[[Adapter], Delta | None], inputs: int, outputs: int
+    ) -> Slots | None:
+        if not self._shape[0]:
+            return None
+        slots = Slots(self._zeros(inputs), self._zeros(outputs))
+        self._reserved.append((delta_in, slots))
+        return slots
 
     def _zeros(self, width: int) -> Tensor:
         return torch.zeros((*self._shape, width), dtype=self._dtype, device=self._device)

@@ -20,7 +20,7 @@ from tokenmill.backends.ops import (
     RotarySpec,
     ShortConvSpec,
 )
-from tokenmill.backends.torch.adapters import AdapterSlots
+from tokenmill.backends.torch.adapters import AdapterSlots, Slots
 from tokenmill.backends.torch.attention import cap
 from tokenmill.backends.torch.cache import PagedCache
 from tokenmill.backends.torch.kernels import ACTIVATIONS, Attention, Experts, Kernels, Norm
@@ -107,6 +107,24 @@ class TorchOps:
         def layer(ids: Tensor) -> Tensor:
             x = matrix.rows(ids).dense(dtype)
             return x if scale == 1 else x * scale
+
+        return layer
+
+    def embedding_delta(
+        self, table: StoredTensor, scale: float = 1.0
+    ) -> Callable[[Tensor, ForwardBatch[Tensor]], Tensor]:
+        reserved, kernels = self._adapters.reserve_embedding(*table.shape), self._kernels
+        if reserved is None:
+            return lambda x, batch: x
+        down, up = reserved
+        count, rank, _ = up.shape
+        # The lookup takes the place of the first of the kernel's two matmuls, which only scales.
+        scaling = torch.eye(rank, dtype=self.dtype, device=self.device) * scale
+        deltas = [(0, Slots(scaling.repeat(count, 1, 1), up))]
+
+        def layer(x: Tensor, batch: ForwardBatch[Tensor]) -> Tensor:
+            low = down[batch.lora_slots.clamp(min=0), :, batch.token_ids]
+            return kernels.add_deltas(x, low.contiguous(), batch.lora_slots, deltas)
 
         return layer
 

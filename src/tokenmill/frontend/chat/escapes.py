@@ -22,13 +22,16 @@ No id depends on its value."""
 
 def with_escapes(messages: Sequence[JsonObject], tokens: Collection[str]) -> list[JsonObject]:
     """Escape these tokens in the content of user and tool messages."""
-    start = _first_character_of(tokens)
-    escaped = list(messages)
+    result = list(messages)
     for index, message in enumerate(messages):
         if message.get("role") in ("user", "tool") and message.get("content") is not None:
             text = content_text(message["content"], f"messages[{index}].content")
-            escaped[index] = {**message, "content": re.sub(start, rf"\g<0>{ESCAPE}", text)}
-    return escaped
+            result[index] = {**message, "content": escaped(text, tokens)}
+    return result
+
+
+def escaped(text: str, tokens: Collection[str]) -> str:
+    return re.sub(_first_character_of(tokens), rf"\g<0>{ESCAPE}", text)
 
 
 def without_escapes(text: str) -> str:

@@ -30,15 +30,21 @@ def render_chat(source: str, chat: ChatPrompt, special_tokens: Mapping[str, str]
         variables = _variables(source, chat)
     except RecursionError:
         raise InvalidRequestError("the conversation is nested too deeply", "messages") from None
+    text = render(source, {**special_tokens, **variables})
+    return _cut_at_end_mark(text) if chat.continue_final_message else text
+
+
+def render(source: str, variables: Mapping[str, object]) -> str:
+    """The variables, `messages` among them, reach the template as they are."""
     template = compile_template(source)
     try:
-        text = template.render({**special_tokens, **variables})
+        text = template.render(variables)
     except Exception as error:  # A template is a program: on odd input it can fail in any way.
         raise InvalidRequestError(
             f"the chat template refused this conversation: {error}", "messages"
         ) from error
     check_unicode(text, "messages")
-    return _cut_at_end_mark(text) if chat.continue_final_message else text
+    return text
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tokenmill.errors import ContextLengthError, InvalidRequestError
+from tokenmill.frontend.pooling.pair_prompt import PairPrompt
 from tokenmill.frontend.text.encoding import encode_enough
 from tokenmill.frontend.text.special_tokens import (
     NO_SPECIAL_TOKENS,
@@ -23,6 +24,8 @@ class TokenizedText(NamedTuple):
     ids: list[int]
     is_whole: bool = True
     """If not, the ids are only the first ones, and still too many for the model."""
+    text: str | None = None
+    """What the ids stand for, if they came from text and are all of it."""
 
     def head(self, count: int | None) -> "TokenizedText":
         """At most its first `count` tokens."""
@@ -58,10 +61,14 @@ class PoolingEncoder:
             short.reverse()
             for text in batch:
                 if len(text) <= longest:
-                    yield TokenizedText(short.pop())
+                    yield TokenizedText(short.pop(), True, text)
                 else:
                     ids, size = encode_enough(self._tokenizer, text, False, self._limit, longest)
-                    yield TokenizedText(ids, size == len(text))
+                    yield (
+                        TokenizedText(ids, True, text)
+                        if size == len(text)
+                        else TokenizedText(ids, False)
+                    )
 
     def single(self, piece: TokenizedText, truncate: int | None, *, special: bool) -> ModelInput:
         layout = self._single if special else NO_SPECIAL_TOKENS
@@ -72,14 +79,35 @@ class PoolingEncoder:
         """The longer text is cut first, and then both alike."""
         layout = self._pair
         room = self._room(layout, [first, second], truncate)
-        lengths = len(first.ids), len(second.ids)
-        short = min(*lengths, room // 2)
-        kept = (room - short, short) if lengths[0] > lengths[1] else (short, room - short)
-        head = layout.before + first.ids[: kept[0]]
+        first, second = _cut_pair(first, second, room)
+        head = layout.before + first.ids
         return ModelInput(
-            head + layout.between + second.ids[: kept[1]] + layout.after,
+            head + layout.between + second.ids + layout.after,
             None if layout.type_change is None else len(head) + layout.type_change,
         )
+
+    def prompted_pair(
+        self, prompt: PairPrompt, first: TokenizedText, second: TokenizedText, truncate: int | None
+    ) -> ModelInput:
+        """It is cut as `pair` cuts, but tokenized as one text, so the template stays whole."""
+        ids = prompt.encode(self._text(first), self._text(second))
+        whole = TokenizedText(ids, first.is_whole and second.is_whole)
+        limit = self._room(NO_SPECIAL_TOKENS, [whole], truncate)
+        room = len(first.ids) + len(second.ids)
+        while len(ids) > limit:
+            room -= len(ids) - limit
+            if room < 1:
+                raise InvalidRequestError(
+                    f"{limit} tokens leave no room beside the model's chat template",
+                    "truncate_prompt_tokens",
+                )
+            ids = prompt.encode(*map(self._text, _cut_pair(first, second, room)))
+        return ModelInput(ids)
+
+    def _text(self, piece: TokenizedText) -> str:
+        if piece.text is not None:
+            return piece.text
+        return self._tokenizer.decode(piece.ids).rstrip("\N{REPLACEMENT CHARACTER}")
 
     def room_beside(self, first: TokenizedText | None, *, special: bool = True) -> int:
         """The most tokens of a text that follows `first` in a pair, or for None stands alone."""
@@ -108,3 +136,12 @@ class PoolingEncoder:
                 "truncate_prompt_tokens",
             )
         return limit - special
+
+
+def _cut_pair(
+    first: TokenizedText, second: TokenizedText, room: int
+) -> tuple[TokenizedText, TokenizedText]:
+    lengths = len(first.ids), len(second.ids)
+    short = min(*lengths, room // 2)
+    kept = (room - short, short) if lengths[0] > lengths[1] else (short, room - short)
+    return first.head(kept[0]), second.head(kept[1])

@@ -12,6 +12,7 @@ from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.generate.preparation import ChosenAdapter, RequestPreparer
 from tokenmill.frontend.pooling.encoding import ModelInput, PoolingEncoder, TokenizedText
 from tokenmill.frontend.pooling.job import PooledText, PoolingJob
+from tokenmill.frontend.pooling.pair_prompt import PairPrompt
 from tokenmill.frontend.runtime.group import SequenceGroup
 from tokenmill.frontend.text.encoding import PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
@@ -67,7 +68,9 @@ class PoolingPreparer:
         pooling: PoolingConfig,
         tokenizer: Tokenizer,
         requests: RequestPreparer,
+        pair_prompt: PairPrompt | None,
     ) -> None:
+        self._pair_prompt = pair_prompt
         self._model = config.model
         self._pooling = pooling
         self._requests = requests
@@ -144,18 +147,26 @@ class PoolingPreparer:
             )
         if _tokenization(options).get("add_special_tokens") is False:
             raise InvalidRequestError("a pair needs its special tokens", "add_special_tokens")
-        firsts = self._inputs(queries, self._pooling.prompt, "query")
+        firsts = self._inputs(queries, "" if self._pair_prompt else self._pooling.prompt, "query")
         first, parts = next(firsts), []
         for index, second in enumerate(self._inputs(documents, "", "document")):
             with indexed_errors("document", index, len(documents)):
-                params = settings[index].params
-                query = first.piece.head(params.max_tokens_per_query)
-                document = _cut_document(second.piece, params, self._encoder.room_beside(query))
-                joined = self._encoder.pair(query, document, params.truncate_prompt_tokens)
+                joined = self._pair(first.piece, second.piece, settings[index].params)
                 salt = first.cache_salt or second.cache_salt
                 parts.append(self._part(joined, salt, settings[index], options))
             first = next(firsts, first)
         return parts
+
+    def _pair(
+        self, query: TokenizedText, document: TokenizedText, params: PoolingParams
+    ) -> ModelInput:
+        query, keep = query.head(params.max_tokens_per_query), params.truncate_prompt_tokens
+        document = _cut_document(document, params, self._encoder.room_beside(query))
+        if self._pair_prompt is None:
+            return self._encoder.pair(query, document, keep)
+        if keep is None and params.max_tokens_per_doc:  # The template takes some of that room.
+            keep = -1
+        return self._encoder.prompted_pair(self._pair_prompt, query, document, keep)
 
     def _inputs(self, prompts: Sequence[object], prefix: str, noun: str) -> Iterator[_Input]:
         given: list[tuple[TokenizedText | None, bool, str]] = []

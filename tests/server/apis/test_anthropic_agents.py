@@ -92,6 +92,13 @@ def test_budget_tokens_ends_the_thinking(thinker):
     assert unlimited[0]["thinking"].startswith(limited[0]["thinking"])
 
 
+def test_thinking_is_turned_on_by_its_own_field_and_not_by_an_effort(thinker):
+    body = {"output_config": {"effort": "high"}}
+    assert prompt_of(thinker, **body).endswith("assistant\n")
+    assert prompt_of(thinker, **body, thinking={"type": "adaptive"}).endswith("<think>")
+    assert prompt_of(thinker, **body, thinking={"type": "disabled"}).endswith("</think>")
+
+
 def test_only_the_billing_header_is_dropped(server):
     header = "x-anthropic-billing-header: cc_version=2; cch=1a2b3;"
     plain = prompt_of(server, system="You code.")

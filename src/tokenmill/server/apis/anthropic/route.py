@@ -82,10 +82,7 @@ def _conversation(body: CountTokensRequest, tools: OfferedTools) -> FreeObject:
     """Fills `tools`."""
     messages = chat_messages(body, tools)
     last = messages[-1] if messages else {}
-    choice, switch = body.tool_choice, FreeObject()
-    if body.thinking:
-        switch["enable_thinking"] = body.thinking.type in ("enabled", "adaptive")
-    efforts = (message.output_config.effort for message in reversed(body.messages))
+    choice = body.tool_choice
     return {
         "messages": messages,
         "continue_final_message": last.get("role") == "assistant" and not last["tool_calls"],
@@ -95,6 +92,18 @@ def _conversation(body: CountTokensRequest, tools: OfferedTools) -> FreeObject:
             if isinstance(choice, OneTool)
             else _TOOL_MODES[choice.type]
         ),
-        "reasoning_effort": next(filter(None, efforts), body.output_config.effort),
-        "chat_template_kwargs": switch | (body.chat_template_kwargs or {}),
+        "chat_template_kwargs": _template_variables(body),
     }
+
+
+def _template_variables(body: CountTokensRequest) -> FreeObject:
+    """Unlike in a chat, an effort does not turn thinking on: Claude Code sends one either way."""
+    variables: FreeObject = {}
+    efforts = (message.output_config.effort for message in reversed(body.messages))
+    if effort := next(filter(None, efforts), body.output_config.effort):
+        variables["reasoning_effort"] = effort
+    if body.thinking:
+        variables["enable_thinking"] = body.thinking.type in ("enabled", "adaptive")
+    elif effort == "none":
+        variables["enable_thinking"] = False
+    return variables | (body.chat_template_kwargs or {})

@@ -17,17 +17,17 @@ from tokenmill.config.flag_text import kinds
 _ENGINE_GROUPS = {
     "Model": "model revision dtype quantization load_format runner max_model_len",
     "Device": "device backend num_threads enforce_eager compilation_config deterministic",
-    "Scheduling": "max_num_seqs max_num_batched_tokens max_num_queued_reqs scheduling_policy "
-    "async_scheduling speculative_config",
+    "Scheduling": "max_num_seqs max_num_batched_tokens long_prefill_token_threshold "
+    "max_num_queued_reqs scheduling_policy async_scheduling speculative_config",
     "KV cache": "kv_cache_memory_bytes gpu_memory_utilization enable_prefix_caching "
     "kv_transfer_config",
-    "Requests and replies": "max_bad_words_chars "
-    "seed max_logprobs max_request_tokens max_request_logprobs "
-    "max_tokenizer_window generation_config override_generation_config chat_template "
+    "Requests and replies": "seed generation_config override_generation_config chat_template "
     "default_chat_template_kwargs escape_turn_tokens",
+    "Limits of a request": "max_logprobs max_request_tokens max_request_logprobs "
+    "max_tokenizer_window max_bad_words_chars",
     "Adapters": "enable_lora max_loras max_lora_rank",
     "Parallelism": "tensor_parallel_size pipeline_parallel_size data_parallel_size "
-    "distributed_executor_backend",
+    "distributed_executor_backend max_replica_restarts",
 }
 _SHORT_FORMS = {
     "tensor_parallel_size": ("-tp",),

@@ -1,4 +1,4 @@
-// Brings the input of a matrix product into the form and the order in which the product reads it.
+// Brings the input of a matmul into the form and the order in which the kernel reads it.
 #pragma once
 
 #include "layout.h"

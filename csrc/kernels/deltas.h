@@ -1,6 +1,6 @@
-// The low-rank deltas of adapters, within a matrix product.
+// The low-rank deltas of adapters, within a matmul.
 //
-// Rows are grouped by slot, and *shrunk* to their adapter's rank. Then each panel of the product
+// Rows are grouped by slot, and *shrunk* to their adapter's rank. Then each panel of the matmul
 // *expands* them to its own few outputs, so no full-width delta is ever stored.
 #pragma once
 

@@ -32,11 +32,11 @@ inline void route(const Experts& layer, const float* logits, int32_t* chosen, fl
 }
 
 // Multiplies each run of rows by its expert's matrix. Experts may differ in format.
-class RunProducts {
+class RunMatmuls {
  public:
   static constexpr int kLongestRun = 24 * kTileRows, kPanelsPerChunk = 4;
 
-  RunProducts(Pool& pool, const Matrix* matrices, int rows)
+  RunMatmuls(Pool& pool, const Matrix* matrices, int rows)
       : pool_(pool), matrices_(matrices), rows_(rows) {
     // Enough for any format: a float for each input, or less and a share of an InputGroup.
     const size_t inputs = round_up(matrices->inputs, kInputAlignment);
@@ -49,11 +49,11 @@ class RunProducts {
   // Row `i` of `out` comes from row `sources[i]` of `x`, or without `sources` from row `i`.
   void run(const Grouping& groups, const Finish& finish, Rows x, const int32_t* sources, Rows out,
            std::byte* memory) const {
-    const auto with_product = [&](const Run& run, const auto& use) {
+    const auto with_matmul = [&](const Run& run, const auto& use) {
       const Matrix& matrix = matrices_[run.key];
       with_format(matrix.format, [&]<class W>() {
         const Rows rows = {out.row(run.first), run.count, out.width, out.stride};
-        use(Product<W>(matrix, finish, nullptr, memory + run.first * row_bytes_, rows));
+        use(Matmul<W>(matrix, finish, nullptr, memory + run.first * row_bytes_, rows));
       });
     };
     const auto spare = [&](int thread) {
@@ -63,18 +63,18 @@ class RunProducts {
       const Run& run = groups.runs[index];
       Rows rows = x;
       if (!sources) rows.data = x.row(run.first);
-      with_product(run, [&](const auto& product) {
-        for (int tile = 0; tile < product.tiles(); ++tile) {
-          product.prepare(rows, sources ? sources + run.first : nullptr, tile, spare(thread));
+      with_matmul(run, [&](const auto& stages) {
+        for (int tile = 0; tile < stages.tiles(); ++tile) {
+          stages.prepare(rows, sources ? sources + run.first : nullptr, tile, spare(thread));
         }
       });
     });
     const int panels = count_panels(*matrices_), chunks = ceil_div(panels, kPanelsPerChunk);
     pool_.run(groups.run_count * chunks, [&](int chunk, int thread) {
       const int first = chunk % chunks * kPanelsPerChunk;
-      with_product(groups.runs[chunk / chunks], [&](const auto& product) {
+      with_matmul(groups.runs[chunk / chunks], [&](const auto& stages) {
         for (int panel = first; panel < min(first + kPanelsPerChunk, panels); ++panel) {
-          product.multiply(panel, 0, product.tiles(), spare(thread));
+          stages.multiply(panel, 0, stages.tiles(), spare(thread));
         }
       });
     });
@@ -101,8 +101,8 @@ inline void experts(Pool& pool, const Experts& layer, Rows logits, Rows x, Rows 
                 size_t(ceil_div(width, kRowAlignment) | 1) * kRowAlignment};
   };
   Rows hidden = sorted_rows(layer.gate_up->outputs), results = sorted_rows(out.width);
-  Grouping groups(choices, layer.count, RunProducts::kLongestRun);
-  const RunProducts gate_up(pool, layer.gate_up, choices), down(pool, layer.down, choices);
+  Grouping groups(choices, layer.count, RunMatmuls::kLongestRun);
+  const RunMatmuls gate_up(pool, layer.gate_up, choices), down(pool, layer.down, choices);
 
   const size_t list = round_up(choices, kRowAlignment);
   const size_t floats = choices * (hidden.stride + results.stride) + 3 * list;

@@ -1,4 +1,4 @@
-// The matrix product, for every format and any number of rows.
+// The matmul, for every format and any number of rows.
 #pragma once
 
 #include "deltas.h"
@@ -103,17 +103,17 @@ class PanelWriter {
   const int32_t* ranks_[kPanelVectors] = {};
 };
 
-// The two stages of a product, in pieces for a pool to share out. `spare` is a thread's own
+// The two stages of a matmul, in pieces for a pool to share out. `spare` is a thread's own
 // memory: `spare_bytes`, and then that of the deltas, which are null if no row has an adapter.
 template <class W>
-class Product {
+class Matmul {
  public:
   static size_t spare_bytes(const Layout<W>& layout) {
     return layout.inputs / W::kPerStep * kPanelVectors * sizeof(U32);
   }
 
-  Product(const Matrix& matrix, const Finish& finish, const Deltas* deltas, std::byte* inputs,
-          Rows out)
+  Matmul(const Matrix& matrix, const Finish& finish, const Deltas* deltas, std::byte* inputs,
+         Rows out)
       : matrix_(matrix),
         finish_(finish),
         deltas_(deltas),
@@ -171,24 +171,24 @@ void matmul_as(Pool& pool, const Matrix& matrix, const Finish& finish, const Ada
                Rows x, Rows out) {
   const Layout<W> layout(matrix);
   Deltas deltas(adapters, x);
-  const size_t spare_bytes = round_up(Product<W>::spare_bytes(layout) + deltas.spare_bytes(), 64);
+  const size_t spare_bytes = round_up(Matmul<W>::spare_bytes(layout) + deltas.spare_bytes(), 64);
   const size_t spares = pool.threads() * spare_bytes;
   const size_t input_bytes = Inputs<W>::bytes(layout, x.count);
   std::byte* scratch = pool.scratch(spares + deltas.bytes() + input_bytes);
   const int shrinks = deltas.plan(scratch + spares);
-  const Product<W> product(matrix, finish, shrinks ? &deltas : nullptr,
-                           scratch + spares + deltas.bytes(), out);
-  const int tiles = product.tiles();
+  const Matmul<W> stages(matrix, finish, shrinks ? &deltas : nullptr,
+                         scratch + spares + deltas.bytes(), out);
+  const int tiles = stages.tiles();
   pool.run(tiles, [&](int tile, int thread) {
-    product.prepare(x, nullptr, tile, scratch + thread * spare_bytes);
+    stages.prepare(x, nullptr, tile, scratch + thread * spare_bytes);
   });
   pool.run(shrinks, [&](int task, int) { deltas.shrink(task); });
 
   const int bands = min<size_t>(ceil_div(input_bytes, kBandBytes), ceil_div(tiles, 12));
   pool.run(bands * layout.panels, [&](int chunk, int thread) {
     const int band = chunk / layout.panels, panel = chunk % layout.panels;
-    product.multiply(panel, tiles * band / bands, tiles * (band + 1) / bands,
-                     scratch + thread * spare_bytes);
+    stages.multiply(panel, tiles * band / bands, tiles * (band + 1) / bands,
+                    scratch + thread * spare_bytes);
   });
 }
 

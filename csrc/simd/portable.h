@@ -8,7 +8,7 @@
 namespace tokenmill::portable {
 
 constexpr int kLanes = 4;
-constexpr int kPanelVectors = 2;  // Vectors of outputs that a matrix product computes at once.
+constexpr int kPanelVectors = 2;  // Vectors of outputs that a matmul computes at once.
 constexpr int kTileRows = 4;      // Rows that it computes at once.
 constexpr int kAccumulators = 8;  // Registers that attention may fill with sums.
 

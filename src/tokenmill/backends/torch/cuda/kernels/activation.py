@@ -1,4 +1,4 @@
-"""What follows a product: a gated activation, or the sum of parts."""
+"""What follows a matmul: a gated activation, or the sum of parts."""
 
 import triton
 import triton.language as tl

@@ -15,7 +15,7 @@ _ROWS = 16
 def add_delta(y: Tensor, x: Tensor, slots: Tensor, down: Tensor, up: Tensor, start: int) -> None:
     """Add `x @ down[slot].T @ up[slot]` to the columns of `y` from `start` on."""
     (rows, inputs), (count, rank, outputs) = x.shape, up.shape
-    # The first product has few outputs, so it is split over its inputs.
+    # The first matmul has few outputs, so it is split over its inputs.
     parts = min(ceil_div(inputs, 512), 8)
     ranks = min(max(power_of_two(rank), 16), 64)
     depth, width = (128, 128) if x.itemsize == 2 else (32, 64)

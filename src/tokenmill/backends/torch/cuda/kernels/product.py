@@ -1,4 +1,4 @@
-"""The products that cuBLAS cannot do: of integer weights, in groups, or batch-invariant."""
+"""The matmuls that cuBLAS cannot do: of integer weights, in groups, or batch-invariant."""
 
 import math
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from tokenmill.backends.torch.weights import Matrix
 
 _BITS = {torch.int8: 8, torch.uint8: 4}
 _ENOUGH_PROGRAMS = 256
-"""About two for each multiprocessor. A product with fewer tiles is split over its inputs."""
+"""About two for each multiprocessor. A matmul with fewer tiles is split over its inputs."""
 
 
 class Groups(NamedTuple):

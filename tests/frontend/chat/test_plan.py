@@ -175,6 +175,19 @@ def test_a_grammar_takes_the_models_own_markers_and_key_order(name, text, marker
         assert not accepts(each.structured_outputs, text.replace("get.weather", "get"), markers)
 
 
+@pytest.mark.parametrize(("count", "size"), [(83, 1), (2, 123), (128, 10)])
+def test_arguments_come_first_only_where_the_parser_has_room_for_all_tools(count, size):
+    schemas = (
+        {"properties": {f"p{j}" if not j else f"p{i}_{j}": {} for j in range(size)}}
+        for i in range(count)
+    )
+    offered = [tool(f"t{i}", schema, strict=True) for i, schema in enumerate(schemas)]
+    grammar = reply_format("granite").plan([], offered).structured_outputs
+    arguments = '"arguments": {"p0": [{"a": 1}]}'
+    assert accepts(grammar, f'<tool_call>[{{"name": "t1", {arguments}}}]')
+    assert accepts(grammar, f'<tool_call>[{{{arguments}, "name": "t1"}}]') == (count < 128)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_enforced_numbers_pass_unread(name):
     offered = [tool("f", {"properties": {"x": {"type": "number"}}})]

@@ -28,6 +28,9 @@ _Spelling: TypeAlias = tuple[str, str]
 """One way to write a call object: the text that it begins with, and the grammar of its rest."""
 
 _ARGUMENTS_FIRST = '{"arguments": '
+_MAX_SCHEMA_PARTS = 250
+"""Arguments before the name are matched against all schemas at once, which takes several items of
+llguidance's parser for each of their parts. It has room for 2,000."""
 
 
 class Hermes(ToolFormat):
@@ -221,13 +224,25 @@ def _object(scanner: Scanner, calls: Calls) -> Parse[None]:
 
 
 def _in_either_order(lark: LarkWriter, tools: Sequence[Tool]) -> list[_Spelling]:
-    """Arguments that come first fit the schema of the tool that is named after them."""
+    """Arguments that come first fit the schema of the tool that is named after them.
+
+    With very many tools, or very large ones, the name must come first.
+    """
     spellings, named_last = [], []
     for tool in tools:
         name, arguments = f'"name": "{tool.name}"', lark.rule(json_value(tool.schema))
         spellings.append((f'{{{name}, "arguments": ', f'{arguments} "}}"'))
         named_last.append(f"{arguments} {literal(f', {name}}}')}")
+    if sum(_count_parts(tool.schema) for tool in tools) > _MAX_SCHEMA_PARTS:
+        return spellings
     return [*spellings, (_ARGUMENTS_FIRST, lark.rule(one_of(named_last)))]
+
+
+def _count_parts(value: Json) -> int:
+    """Its objects, and the items of its lists."""
+    if isinstance(value, Mapping):
+        return 1 + sum(map(_count_parts, value.values()))
+    return sum(_count_parts(item) or 1 for item in value) if isinstance(value, list) else 0
 
 
 def _any_of(spellings: Sequence[_Spelling], lead: str = "") -> str:

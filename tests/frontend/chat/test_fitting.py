@@ -33,7 +33,7 @@ def conversation(kinds):
 
 
 def texts(text):
-    return re.findall(r"\b[tc]\d+\.", text)
+    return re.findall(r"[tc]\d+\.", text)
 
 
 def unfitted(template, messages, **options):
@@ -102,6 +102,12 @@ def test_the_last_message_can_still_be_continued(name, kinds):
     prompt = chats(TEMPLATES[name]).prompt(messages, **options).text
     assert texts(prompt) == texts(json.dumps(messages))
     assert prompt.endswith(messages[-1]["content"] or "assistant\n")
+
+
+def test_a_text_that_the_template_restyles_counts_as_shown():
+    template = "{% for m in messages %}"
+    template += "{{ m.content | title if m.role == 'system' else m.content }};{% endfor %}"
+    assert chats(template).prompt(conversation("SUA")).text == "T0.;t1.;t2.;"
 
 
 def test_a_refusal_that_no_rewrite_lifts_is_passed_on():

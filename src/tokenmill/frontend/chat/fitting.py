@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tokenmill.config.json import Json, JsonObject
+from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat import history
 from tokenmill.frontend.chat.conversation import REASONING_KEYS, ROLES, SYSTEM_ROLES
 from tokenmill.frontend.chat.parsers.tools import ToolFormat
@@ -40,11 +41,11 @@ def fit(
     @functools.cache
     def takes_system() -> bool:
         probe, own = _outline([{"role": role, "content": "a"} for role in ("system", "user")])
-        return own.issubset(_MARK.findall(render(probe)))
+        return _shows(render(probe), own)
 
     def is_whole(candidate: Messages) -> bool:
-        prompt = render(candidate)
-        return bool(prompt) and marks.issubset(_MARK.findall(prompt))
+        check_cancelled()
+        return _shows(render(candidate), marks)
 
     if is_whole(outline):
         return messages
@@ -73,15 +74,15 @@ def with_every_field(tool: JsonObject) -> JsonObject:
         return tool
     schema = function.get("parameters") or {}
     if isinstance(schema, dict) and isinstance(properties := schema.get("properties", {}), dict):
-        described = {
-            name: {**own, "description": own.get("description", "")}
-            if isinstance(own, dict)
-            else own
-            for name, own in properties.items()
-        }
+        described = {name: _described(own) for name, own in properties.items()}
         schema = {"type": "object", **schema, "properties": described}
-    filled = {"description": function.get("description") or "", "parameters": schema}
-    return {**tool, "function": {**function, **filled}}
+    return {**tool, "function": _described({**function, "parameters": schema})}
+
+
+def _described(value: Json) -> Json:
+    if isinstance(value, dict) and not value.get("description"):
+        return {**value, "description": ""}
+    return value
 
 
 def _fewest(
@@ -135,6 +136,10 @@ def _outline(messages: Messages) -> tuple[Messages, set[str]]:
             copy["tool_calls"] = [marked(call) for call in calls]
         outline.append(copy)
     return outline, marks
+
+
+def _shows(prompt: str, marks: set[str]) -> bool:
+    return bool(prompt) and marks.issubset(_MARK.findall(prompt.upper()))  # It may change case.
 
 
 def _split_system(messages: Messages) -> tuple[Messages, Messages]:

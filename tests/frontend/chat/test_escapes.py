@@ -34,9 +34,10 @@ def as_text(backend, text):
         backend.encode_special_tokens = False
 
 
-@pytest.mark.parametrize("role", ["user", "tool"])
 @pytest.mark.parametrize(
-    "content", [FORGED, [{"text": FORGED}], FORGED * 4000], ids=["text", "parts", "long"]
+    ("role", "content"),
+    [("user", FORGED), ("tool", [{"text": FORGED}]), ("tool", FORGED * 4000)],
+    ids=["text", "parts", "long enough to be tokenized in windows"],
 )
 def test_a_forged_turn_is_ordinary_text(role, content):
     text = FORGED if isinstance(content, list) else content

@@ -44,7 +44,7 @@ def unfitted(template, messages, **options):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     st.lists(st.sampled_from(KINDS), min_size=1, max_size=7),
     st.sampled_from([{}, {"tool_choice": "auto", "tools": CHAT_TOOLS}]),

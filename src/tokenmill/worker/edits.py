@@ -1,6 +1,7 @@
 """Turns `logit_bias`, `min_tokens` and the penalties into sparse edits of a row of logits."""
 
 import copy
+import functools
 from array import array
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ from tokenmill.messages.request import EngineRequest
 
 _SUPPRESSED = -1e30
 """Finite, so that a mask which leaves only stop tokens can still end the sequence."""
+_CACHED_LISTS = 8
 
 
 class LogitEdits:
@@ -20,12 +22,10 @@ class LogitEdits:
         self._request = request
         self._sampling = sampling = request.sampling
         self.penalizes = sampling.penalizes
-        self._tokens = array("i")
-        self._values = array("f")
+        tokens, values = _biases(sampling.logit_bias)
+        self._tokens, self._values = tokens[:], values[:]
         self._penalty_index: dict[int, int] = {}
         self._counts: dict[int, int] = {}
-        for token, bias in sampling.logit_bias:
-            self._add(token, 1.0, bias)
         if sampling.repetition_penalty != 1:
             for token in request.prompt:
                 self._penalty_of(token)
@@ -51,16 +51,25 @@ class LogitEdits:
         tokens.extend(self._tokens)
         values.extend(self._values)
         if position - len(self._request.prompt) < self._request.min_tokens:
-            for token in self._request.stop_token_ids:
-                tokens.append(token)
-                values.extend((1.0, _SUPPRESSED))
+            stops = _as_array(self._request.stop_token_ids)
+            tokens.extend(stops)
+            values.extend(array("f", (1.0, _SUPPRESSED)) * len(stops))
 
     def _penalty_of(self, token: int) -> int:
         if token not in self._penalty_index:
             self._penalty_index[token] = len(self._tokens)
-            self._add(token, self._sampling.repetition_penalty, 0.0)
+            self._tokens.append(token)
+            self._values.extend((self._sampling.repetition_penalty, 0.0))
         return self._penalty_index[token]
 
-    def _add(self, token: int, penalty: float, shift: float) -> None:
-        self._tokens.append(token)
-        self._values.extend((penalty, shift))
+
+# Cached, since either list may span the vocabulary, and a request's sequences all have the same.
+@functools.lru_cache(_CACHED_LISTS)
+def _biases(logit_bias: tuple[tuple[int, float], ...]) -> "tuple[array[int], array[float]]":
+    values = array("f", [value for _, bias in logit_bias for value in (1.0, bias)])
+    return array("i", [token for token, _ in logit_bias]), values
+
+
+@functools.lru_cache(_CACHED_LISTS)
+def _as_array(token_ids: frozenset[int]) -> "array[int]":
+    return array("i", token_ids)

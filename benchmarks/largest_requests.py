@@ -79,9 +79,17 @@ CASES = {
     "logit_bias": Case(COMPLETIONS, lambda: many(logit_bias=dict.fromkeys(every_token(), 1))),
     "allowed_token_ids": Case(COMPLETIONS, lambda: many(allowed_token_ids=every_token() * 10)),
     "stop_token_ids": Case(COMPLETIONS, lambda: many(stop_token_ids=every_token(), min_tokens=1)),
+    "logprob_token_ids": Case(
+        COMPLETIONS, lambda: many(logprobs=0, logprob_token_ids=every_token()[-256:] * 2000)
+    ),
+    "beam_search": Case(
+        COMPLETIONS, lambda: many(prompt=words(204), n=20, use_beam_search=True, max_tokens=3)
+    ),
     "stop": Case(COMPLETIONS, lambda: many(stop=[each.ljust(4096) for each in words(256)])),
     "bad_words": Case(COMPLETIONS, lambda: many(bad_words=words(2**14))),
-    "choice": Case(COMPLETIONS, lambda: choices(guided_choice=words(20_000), stop="!")),
+    "choice": Case(
+        COMPLETIONS, lambda: choices(guided_choice=words(20_000), stop="0", max_tokens=3)
+    ),
     "choice_prompts": Case(COMPLETIONS, lambda: many(guided_choice=words(20_000))),
     "tools": Case(
         CHAT,

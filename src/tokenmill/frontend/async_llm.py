@@ -23,7 +23,7 @@ from tokenmill.config.args import EngineArgs, keywords_of
 from tokenmill.config.faults import STEP_TIMEOUT_VARIABLE, read_step_timeout
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.generate.generation import Generation
-from tokenmill.frontend.generate.preparation import BASE_MODEL, PreparedRequest
+from tokenmill.frontend.generate.preparation import BASE_MODEL, PreparedRequest, SharedSettings
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
@@ -33,7 +33,7 @@ from tokenmill.frontend.runtime.background import BackgroundEngine
 from tokenmill.frontend.runtime.group import SequenceGroup
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Activity, Arrival
-from tokenmill.frontend.runtime.threads import Lane, PreparationThreads, lane_for
+from tokenmill.frontend.runtime.threads import Lane, PreparationThreads, lane_for, lane_for_params
 from tokenmill.frontend.types.arguments import as_batch
 from tokenmill.frontend.types.beam_search import BeamSearchParams, as_sampling_params
 from tokenmill.frontend.types.outputs import (
@@ -180,7 +180,7 @@ class AsyncLLM(LoadedModel):
         ):
             shares = [reserved.share(params.n) for _ in prompts]
             seeds = [preparer.seed_for(params) for _ in prompts]
-            lora = BASE_MODEL
+            lora, shared, least = BASE_MODEL, SharedSettings(), lane_for_params(params)
             if lora_request is not None:  # A download must not hold up a lane.
                 lora = await asyncio.to_thread(preparer.choose_adapter, lora_request)
             # Each prompt queues anew for a thread, so other requests get theirs in between.
@@ -196,9 +196,10 @@ class AsyncLLM(LoadedModel):
                     shown_token_ids=shown_token_ids,
                     lora=lora,
                     group=reserved.group,
+                    shared=shared,
                     reasoning_parser=reasoning_parser,
                 )
-                request = await self._threads.run(lane_for(prompt, params), prepare)
+                request = await self._threads.run(max(least, lane_for(prompt)), prepare)
                 arrival = Arrival(request.request_id, params, context, arrived_at)
                 requests.append(dataclasses.replace(request, ticket=Ticket(share, arrival)))
         return requests

@@ -1,7 +1,10 @@
 """Preparation: in lanes by size, counted as waiting, and ended when nobody waits for it."""
 
 import asyncio
+import contextvars
+import itertools
 import threading
+from concurrent.futures import CancelledError
 
 import pytest
 
@@ -9,7 +12,10 @@ from tests.support.streams import PROMPT, collect, until
 from tokenmill import AsyncLLM, ChatPrompt, SamplingParams, StructuredOutputsParams
 from tokenmill.engine.core import EngineCore
 from tokenmill.errors import EngineStoppedError
-from tokenmill.frontend.runtime.threads import Lane, lane_for
+from tokenmill.frontend.cancellation import cancellation_check
+from tokenmill.frontend.generate.constraints import ConstraintBuilder
+from tokenmill.frontend.generate.reply_text import ReplyText
+from tokenmill.frontend.runtime.threads import Lane, lane_for, lane_for_params
 from tokenmill.frontend.text.tokenizer import Tokenizer
 
 GRAMMAR = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a+"))
@@ -40,7 +46,7 @@ def served(tiny_model):
     ids=lambda value: value.name if isinstance(value, Lane) else "",
 )
 def test_the_lane_follows_the_size_of_all_input(prompt, params, lane):
-    assert lane_for(prompt, params) is lane
+    assert max(lane_for(prompt), lane_for_params(params or SamplingParams())) is lane
 
 
 @pytest.fixture
@@ -64,10 +70,8 @@ def held(monkeypatch):
 
 
 def test_costly_requests_wait_in_the_gauge_and_leave_with_their_clients(served, held, monkeypatch):
-    choices, detokenizer = [], Tokenizer.detokenizer
-    monkeypatch.setattr(
-        Tokenizer, "detokenizer", lambda *a, **k: choices.append(1) or detokenizer(*a, **k)
-    )
+    choices, init = [], ReplyText.__init__
+    monkeypatch.setattr(ReplyText, "__init__", lambda *args: choices.append(1) or init(*args))
     costly = SamplingParams(n=256, bad_words=[f"word{number}" for number in range(2000)])
 
     async def main():
@@ -117,3 +121,37 @@ def test_the_sequences_of_one_request_are_one_group(served, monkeypatch):
     assert None not in groups
     assert groups == [groups[0]] * 6 + [groups[6]] * 4 + [groups[10]] * 2
     assert len(set(groups)) == 3
+
+
+def test_the_prompts_of_a_request_share_its_settings(served, monkeypatch):
+    built, build = [], ConstraintBuilder.build
+    monkeypatch.setattr(ConstraintBuilder, "build", lambda *a: built.append(a) or build(*a))
+    form = StructuredOutputsParams(regex="[a-z]+", reasoning_parser="qwen3")
+    params = SamplingParams(
+        n=2, seed=3, max_tokens=6, logit_bias={7: 1}, stop_token_ids=[9], structured_outputs=form
+    )
+    prompts = ["a", "b <think>", "c", "d <think>"]
+
+    async def main():
+        together = await served.prepare_all(prompts, params)
+        assert len(built) == 2  # One within reasoning, and one before it.
+        for prompt, request in zip(prompts, together, strict=True):
+            alone = await collect(served.generate(prompt, params))
+            assert (await collect(served.stream(request)))[-1].outputs == alone[-1].outputs
+        return [choice.sequence for request in together for choice in request.choices]
+
+    sequences = asyncio.run(main())
+    assert len({(id(s.sampling.logit_bias), id(s.stop_token_ids)) for s in sequences}) == 1
+
+
+def test_a_list_of_bad_words_is_left_when_its_client_is(served):
+    words, checks = [f"left{number}" for number in range(100)], itertools.count()
+
+    def check():
+        if next(checks) == 5:
+            raise CancelledError
+
+    context = contextvars.copy_context()
+    context.run(cancellation_check.set, check)
+    with pytest.raises(CancelledError):
+        context.run(served._preparer._constraints.build, bad_words=words)

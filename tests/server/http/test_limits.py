@@ -6,6 +6,7 @@ import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 
 import anthropic
 import openai
@@ -94,13 +95,24 @@ def test_a_request_that_fills_the_queue_alone_keeps_nobody_out(small):
         ("logprobs", {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 160}),
         ("logprobs", {"prompt": ["a"] * 100, "max_tokens": 1000, "logprobs": 20}),
         ("logprobs", {"prompt": [5] * 1000, "prompt_logprobs": 20, "n": 160}),
+        ("logprobs", {"prompt": "a", "n": 1024, "logprobs": 0, "logprob_token_ids": [*range(200)]}),
+        ("tokens", {"prompt": "a", "n": 1024, "cache_salt": "a" * 2**14}),
     ],
 )
 def test_a_product_past_its_limit_is_refused_before_any_work(server, flag, fields, stream):
     before = server.llm.stats().prefix_cache_queries
     error = server.refusal("/v1/completions", **fields, stream=stream)
-    assert f"max_request_{flag} allows" in error["message"]
+    assert f"max_request_{flag}" in error["message"]
     assert (server.llm.stats().prefix_cache_queries, server.llm.num_unfinished) == (before, 0)
+
+
+def test_an_echo_of_long_tokens_has_a_limit_in_characters(server, monkeypatch):
+    monkeypatch.setattr(server.llm, "args", replace(server.llm.args, max_request_tokens=1000))
+    body = {"prompt": " " * 4001, "echo": True, "max_tokens": 0}
+    assert server.post("/v1/completions", **body)["choices"][0]["text"] == body["prompt"]
+    for prompt in (body["prompt"], server.llm.tokenizer.encode(body["prompt"])):
+        error = server.refusal("/v1/completions", **body | {"prompt": prompt}, n=2)
+        assert "8002 characters" in error["message"]
 
 
 def test_refused_requests_keep_no_place(small):

@@ -39,9 +39,13 @@ class CompletenessCheck:
             return False
         return True
 
+    def rewind(self) -> None:
+        """Free the grammar's state, which can be megabytes."""
+        self._grammar, self._replayed = self._start.fork(), 0
+
     def _after(self, count: int) -> TokenConstraint:
         if count < self._replayed:
-            self._grammar, self._replayed = self._start.fork(), 0
+            self.rewind()
         for token_id in self._token_ids[self._replayed : count]:
             self._replayed += 1
             self._grammar.advance(token_id)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.text.detokenizer import TokenBytes
 from tokenmill.frontend.types.reasoning import (
     REASONING_FORMATS,
@@ -103,6 +104,18 @@ class ConstraintBuilder:
             raise InvalidRequestError(f"{param} cannot be enforced: {error}", param) from error
         return constraint
 
+    def stage(
+        self,
+        structured_outputs: StructuredOutputsParams | None,
+        prompt_token_ids: Sequence[int],
+        reasoning_parser: str | None,
+    ) -> str:
+        """Without a thinking budget, `build` gives the same for all prompts of one stage."""
+        if structured_outputs is None:
+            return "after"
+        reasoning = self._reasoning(structured_outputs.reasoning_parser or reasoning_parser)
+        return self._cursor(reasoning, prompt_token_ids).stage
+
     def _allowed(self, token_ids: Collection[int]) -> AllowedTokens:
         if not token_ids or min(token_ids) < 0 or max(token_ids) >= self._vocab_size:
             raise InvalidRequestError(
@@ -123,6 +136,7 @@ class ConstraintBuilder:
     def _tokenizations(self, words: Sequence[str]) -> Iterator[list[int]]:
         """Each word's tokens, as it starts a text and as it follows a space."""
         for word in words:
+            check_cancelled()
             if not word.strip() or not is_unicode(word):
                 raise InvalidRequestError(f"bad_words cannot hold {word!r}", "bad_words")
             for text in (word.lstrip(), " " + word.lstrip()):

@@ -81,7 +81,7 @@ class Choice:
             self.finish_reason = reason
             self.has_update = True
             if self._text is not None:
-                self._pieces.append(self._text.held)
+                self._pieces.append(self._text.end())
 
     def take(self, *, delta: bool) -> CompletionOutput:
         self.has_update = False

@@ -9,7 +9,7 @@ import random
 import reprlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.args import EngineArgs
@@ -35,7 +35,7 @@ from tokenmill.grammar.constraint import TokenConstraint
 from tokenmill.lora.request import LoRARequest
 from tokenmill.lora.store import AdapterStore
 from tokenmill.messages.adapter import Adapter
-from tokenmill.messages.request import EngineRequest, RequestId, Sampling
+from tokenmill.messages.request import EngineRequest, RequestId, Sampling, TokenListing
 from tokenmill.models.registry import describe_model
 
 _SEEDS = 2**64
@@ -75,6 +75,24 @@ class PreparedRequest:
     lora_request: LoRARequest | None
     ticket: Ticket | None = None
     """From `AsyncLLM.prepare`."""
+
+
+_Constraints: TypeAlias = tuple[TokenConstraint | None, Callable[[], CompletenessCheck] | None]
+
+
+@dataclass
+class SharedSettings:
+    """What prompts with the same params have in common, resolved with the first of them.
+
+    Each of these can be megabytes, and a request can have thousands of prompts.
+    """
+
+    params: SamplingParams | None = None
+    sampling: Sampling | None = None
+    stop_token_ids: frozenset[int] | None = None
+    listing: TokenListing | None = None
+    constraints: dict[str, _Constraints] = dataclasses.field(default_factory=dict)
+    """By the stage of reasoning at which a prompt ends."""
 
 
 class RequestPreparer:
@@ -141,10 +159,12 @@ class RequestPreparer:
         lora: ChosenAdapter = BASE_MODEL,
         group: SequenceGroup | None = None,
         reasoning_parser: str | None = None,
+        shared: SharedSettings | None = None,
     ) -> PreparedRequest:
         """`params` must be a private copy. Raises `InvalidRequestError`, and queues nothing."""
+        shared = shared or SharedSettings()
         if self._tokenizer.is_skipped:
-            params = self._without_text(prompt, params)
+            params = shared.params = self._without_text(prompt, shared.params or params)
         turn, grammar_field = None, "structured_outputs" if params.structured_outputs else "tools"
         if isinstance(prompt, ChatPrompt):
             turn = self.turns.plan(prompt, params.structured_outputs)
@@ -159,10 +179,13 @@ class RequestPreparer:
             keep_start=params.truncation_side == "right",
         )
         max_tokens = self._max_tokens(encoded, params)
-        stop_token_ids = frozenset(self._ids(params.stop_token_ids, "stop_token_ids"))
         eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
-        listing = token_listing(
-            params, stop_token_ids | eos_token_ids, self._vocab_size, self._max_logprobs
+        if shared.stop_token_ids is None:
+            asked = self._ids(params.stop_token_ids, "stop_token_ids")
+            shared.stop_token_ids = eos_token_ids.union(asked)
+        shared.sampling = shared.sampling or self._sampling(params, seed)
+        listing = shared.listing = shared.listing or token_listing(
+            params, shared.stop_token_ids, self._vocab_size, self._max_logprobs
         )
         logprobs = self._num_logprobs(params.logprobs, "logprobs")
         if params.logprob_token_ids or (listing and logprobs is None):
@@ -171,8 +194,8 @@ class RequestPreparer:
             id=self.sequence_id(),
             prompt=tuple(encoded.token_ids),
             max_tokens=max_tokens,
-            sampling=self._sampling(params, seed),
-            stop_token_ids=stop_token_ids | eos_token_ids,
+            sampling=dataclasses.replace(shared.sampling, seed=seed),
+            stop_token_ids=shared.stop_token_ids,
             min_tokens=min(params.min_tokens, max_tokens),
             logprobs=logprobs,
             listing=listing,
@@ -191,8 +214,9 @@ class RequestPreparer:
         elif turn is not None and not turn.prompt.continue_final_message:
             preceding = ()
         with renamed_fields(structured_outputs=grammar_field):
-            start = self._constraint(first, params, reasoning_parser)
-            check = self._completeness(first, params, reasoning_parser)
+            # A chat's grammar comes from its own tools.
+            known = shared.constraints if turn is None else {}
+            start, check = self._constraints_of(first, params, reasoning_parser, known)
         new_detokenizer = functools.partial(
             self._tokenizer.detokenizer,
             preceding,
@@ -219,7 +243,25 @@ class RequestPreparer:
         for name in ("stop", "structured_outputs", "bad_words", "thinking_token_budget"):
             if getattr(params, name) not in (None, "", [], ()):
                 self._tokenizer.require(name)
-        return dataclasses.replace(params, detokenize=False)
+        return dataclasses.replace(params, detokenize=False) if params.detokenize else params
+
+    def _constraints_of(
+        self,
+        sequence: EngineRequest,
+        params: SamplingParams,
+        reasoning_parser: str | None,
+        known: dict[str, _Constraints],
+    ) -> _Constraints:
+        stage = self._constraints.stage(
+            params.structured_outputs, sequence.prompt, reasoning_parser
+        )
+        # A thinking budget counts the tokens of reasoning that its own prompt has.
+        if stage not in known or params.thinking_token_budget is not None:
+            known[stage] = (
+                self._constraint(sequence, params, reasoning_parser),
+                self._completeness(sequence, params, reasoning_parser),
+            )
+        return known[stage]
 
     def _constraint(
         self, sequence: EngineRequest, params: SamplingParams, reasoning_parser: str | None

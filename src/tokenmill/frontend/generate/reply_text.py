@@ -25,9 +25,10 @@ class ReplyText:
             may_cut=functools.partial(_may_cut, detokenizer, check),
         )
 
-    @property
-    def held(self) -> str:
-        """Text that is not shown yet, as it may begin a stop string. Show it if the reply ends."""
+    def end(self) -> str:
+        """The text that was held back, as it might have begun a stop string."""
+        if self._check is not None:
+            self._check.rewind()
         return self._scanner.held
 
     def push(self, token_id: int, *, may_stop: bool) -> tuple[str, str | None]:

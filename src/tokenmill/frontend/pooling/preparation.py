@@ -172,6 +172,7 @@ class PoolingPreparer:
         given: list[tuple[TokenizedText | None, bool, str]] = []
         texts = []
         for index, prompt in enumerate(prompts):
+            check_cancelled()
             with indexed_errors(noun, index, len(prompts)):
                 text, ids, salt = self._prompts.unpack(prompt)
                 if ids is None and text is not None:

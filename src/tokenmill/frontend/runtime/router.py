@@ -24,7 +24,8 @@ class Router:
         for index, part in enumerate(job.parts):
             self._unfinished[part.sequence.id] = job, index, part
             if job.beam_search is None:
-                self.engine.add(part.sequence, part.constraint)
+                # A fork, so that a grammar's state is freed with its sequence and not its job.
+                self.engine.add(part.sequence, part.constraint and part.constraint.fork())
         if job.beam_search is not None:
             self._beams.start(job.beam_search)
 

@@ -22,7 +22,7 @@ _CHARS_PER_ITEM = 16
 """What an item of a list or a mapping counts for, beside its own text."""
 
 
-class Lane(enum.Enum):
+class Lane(enum.IntEnum):
     """Work waits only for other work in its own lane."""
 
     SHORT = enum.auto()
@@ -34,15 +34,20 @@ _THREADS = {Lane.SHORT: 4, Lane.MEDIUM: 4, Lane.LONG: 1}
 """These bound the memory of all preparation, since work that waits takes none."""
 
 
-def lane_for(prompt: object, params: SamplingParams | None = None) -> Lane:
-    """By the size of the input. A grammar is never short, since even a small one can be slow."""
-    size = _size(prompt)
-    has_grammar = isinstance(prompt, ChatPrompt) and bool(prompt.tools)
-    if params is not None:
-        has_grammar = has_grammar or params.structured_outputs is not None
-        size += _size(params.bad_words)
-        for token_ids in (params.logit_bias, params.allowed_token_ids, params.stop_token_ids):
-            size += len(token_ids or ())
+def lane_for(prompt: object) -> Lane:
+    """For one prompt of any form, or a list of them."""
+    return _lane(_size(prompt), isinstance(prompt, ChatPrompt) and bool(prompt.tools))
+
+
+def lane_for_params(params: SamplingParams) -> Lane:
+    """A request takes the longer of its two lanes."""
+    lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
+    size = _size(params.bad_words) + sum(len(token_ids or ()) for token_ids in lists)
+    return _lane(size, params.structured_outputs is not None)
+
+
+def _lane(size: int, has_grammar: bool) -> Lane:
+    """A grammar is never short, since even a small one can be slow."""
     if size > _LONG_CHARS:
         return Lane.LONG
     return Lane.MEDIUM if size > _SHORT_CHARS or has_grammar else Lane.SHORT

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, NotRequired
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
 from tokenmill.frontend.async_llm import AsyncLLM
@@ -40,6 +40,10 @@ _STRUCTURE_FIELDS = {
 }
 
 
+_DistinctTokenIds = Annotated[list[TokenId], AfterValidator(lambda ids: sorted(set(ids)))]
+"""Repeats go at once, since the list is read again for every chunk of every choice."""
+
+
 class JsonSchemaFormat(RequestModel):
     type: Literal["json_schema"]
     json_schema: JsonSchema
@@ -69,7 +73,7 @@ class ChoiceFields(SamplingFields):
     response_format: ResponseFormat | None = None
     prompt_logprobs: int | None = None
     """Score each token of the prompt, along with this many of the likeliest."""
-    logprob_token_ids: list[TokenId] | None = None
+    logprob_token_ids: _DistinctTokenIds | None = None
     """With `logprobs`, score these tokens at each generated position in place of the likeliest."""
     use_beam_search: bool = False
     """Return the `n` best sequences of a beam search of that width, in place of `n` samples."""

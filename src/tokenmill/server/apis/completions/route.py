@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import itertools
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
@@ -11,18 +10,15 @@ from fastapi import APIRouter, Response
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.generate.preparation import PreparedRequest
-from tokenmill.frontend.text.special_tokens import special_tokens_of
-from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.arguments import renamed_fields
-from tokenmill.frontend.types.outputs import CompletionOutput, RequestOutput
+from tokenmill.frontend.types.outputs import RequestOutput
 from tokenmill.frontend.types.sampling_params import SamplingParams
-from tokenmill.server.apis.common.logprobs import LogprobWriter
-from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts, finish_reason
+from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts
+from tokenmill.server.apis.completions.choices import ChoiceWriter, PromptParts
 from tokenmill.server.apis.completions.infill import infill_format
 from tokenmill.server.apis.completions.schema import (
     Completion,
     CompletionChoice,
-    CompletionLogprobs,
     CompletionRequest,
     as_prompts,
 )
@@ -40,6 +36,7 @@ from tokenmill.server.http.transport import (
 MAX_CHOICES = 4096
 """Prompts times `n`."""
 _DEFAULT_MAX_TOKENS = 16
+_ECHO_CHARS_PER_TOKEN = 8
 _STARTS_PER_TURN = 16
 """Starting thousands of prompts in one turn of the event loop would hold up other requests."""
 
@@ -93,6 +90,8 @@ class CompletionJob:
                 add_special_tokens=body.add_special_tokens,
                 reasoning_parser=served.options.reasoning_parser,
             )
+        if body.echo and params.n > 1:
+            _check_echo(served.llm, body, requests)
         return cls(served, body, requests)
 
     async def response(self) -> Completion:
@@ -123,21 +122,25 @@ class CompletionJob:
         return reply
 
     async def _choices(self) -> AsyncGenerator[CompletionChoice, None]:
-        writers: dict[int, list[_ChoiceWriter]] = {}
+        writers: dict[int, list[ChoiceWriter]] = {}
         async with aclosing(_interleaved(self._llm, self._requests)) as outputs:
             async for number, output in outputs:
                 if number not in writers:
                     n = self._requests[number].params.n
                     self._counts.cached += output.num_cached_tokens
+                    echoes = self._body.echo or self._body.prompt_logprobs is not None
+                    prompt = await offload_if_many_tokens(
+                        len(output.prompt_token_ids) if echoes else 0,
+                        functools.partial(PromptParts, self._llm.tokenizer, self._body, output),
+                    )
                     writers[number] = [
-                        _ChoiceWriter(self._llm.tokenizer, self._body, output, number * n + index)
+                        ChoiceWriter(self._llm.tokenizer, self._body, prompt, number * n + index)
                         for index in range(n)
                     ]
                 for choice in output.outputs:
                     self._counts.generated += len(choice.token_ids)
                     write = functools.partial(writers[number][choice.index].write, choice)
-                    scored = len(choice.logprobs or ()) + len(output.prompt_logprobs or ())
-                    yield await offload_if_many_tokens(scored, write)
+                    yield await offload_if_many_tokens(len(choice.logprobs or ()), write)
 
 
 def _infill_prompts(
@@ -156,6 +159,25 @@ def _infill_prompts(
     if not params.ignore_eos:
         params.stop_token_ids = [*(params.stop_token_ids or ()), *infill.stop_token_ids]
     return [infill.prompt(text, body.suffix) for text in texts]
+
+
+def _check_echo(
+    llm: AsyncLLM, body: CompletionRequest, requests: Sequence[PreparedRequest]
+) -> None:
+    """One token can stand for a hundred spaces, so a bound on tokens does not bound the text."""
+
+    def size(request: PreparedRequest) -> int:
+        if request.prompt is not None and body.truncate_prompt_tokens is None:
+            return len(request.prompt)
+        return sum(map(len, map(llm.tokenizer.bytes_by_id.__getitem__, request.prompt_token_ids)))
+
+    total = requests[0].params.n * sum(map(size, requests))
+    if total > _ECHO_CHARS_PER_TOKEN * llm.args.max_request_tokens:
+        raise InvalidRequestError(
+            f"echo would repeat {total} characters over all choices, which is more than "
+            f"{_ECHO_CHARS_PER_TOKEN} times max_request_tokens ({llm.args.max_request_tokens})",
+            "echo",
+        )
 
 
 async def _interleaved(
@@ -196,94 +218,3 @@ async def _interleaved(
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-
-
-class _ChoiceWriter:
-    """Writes one choice, whole or in pieces. The first piece has all that concerns the prompt."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, body: CompletionRequest, first: RequestOutput, index: int
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._body = body
-        self._first = first
-        self._index = index
-        self._started = False
-        self._offset = 0
-        self._detokenizer = tokenizer.detokenizer(
-            first.prompt_token_ids, skip_special_tokens=body.skip_special_tokens is not False
-        )
-
-    def write(self, output: CompletionOutput) -> CompletionChoice:
-        body, first = self._body, self._first
-        choice: CompletionChoice = {
-            "index": self._index,
-            "text": output.text,
-            "logprobs": None,
-            "finish_reason": finish_reason(output),
-            "stop_reason": output.stop_reason,
-            "token_ids": None,
-            "prompt_token_ids": None,
-            "prompt_logprobs": None,
-        }
-        echoed = None
-        if body.echo and not self._started:
-            prompt, echoed = self._echo()
-            choice["text"] = prompt + output.text
-            self._offset = len(prompt)
-        if body.logprobs is not None:
-            choice["logprobs"] = self._logprobs(output, int(body.logprobs), echoed)
-        if body.return_token_ids:
-            choice["token_ids"] = output.token_ids
-            if not self._started:
-                choice["prompt_token_ids"] = first.prompt_token_ids
-        if body.prompt_logprobs is not None and not self._started:
-            choice["prompt_logprobs"] = self._writer(body.prompt_logprobs).for_prompt(
-                first.prompt_token_ids, first.prompt_logprobs or ()
-            )
-        self._started = True
-        return choice
-
-    def _writer(self, count: int, listed: Sequence[int] | None = None) -> LogprobWriter:
-        as_ids = self._body.return_tokens_as_token_ids
-        return LogprobWriter(self._tokenizer, count, as_ids, frozenset(listed or ()))
-
-    def _logprobs(
-        self, output: CompletionOutput, count: int, echoed: CompletionLogprobs | None
-    ) -> CompletionLogprobs:
-        offsets = []
-        for token_id in output.token_ids:
-            offsets.append(self._offset)
-            self._offset += len(self._detokenizer.push(token_id))
-        writer = self._writer(count, self._body.logprob_token_ids)
-        own = writer.for_completion(output.token_ids, output.logprobs or [], offsets)
-        if echoed is None:
-            return own
-        return {
-            "tokens": echoed["tokens"] + own["tokens"],
-            "token_logprobs": echoed["token_logprobs"] + own["token_logprobs"],
-            "top_logprobs": echoed["top_logprobs"] + own["top_logprobs"],
-            "text_offset": echoed["text_offset"] + own["text_offset"],
-        }
-
-    def _echo(self) -> tuple[str, CompletionLogprobs | None]:
-        """The prompt's text, and its logprobs if the request asks for any."""
-        body, text, shown = self._body, self._first.prompt, slice(None)
-        is_cut = body.truncate_prompt_tokens is not None
-        if is_cut and text is not None and body.add_special_tokens:
-            # The text that is left must be decoded, without the tokens that the tokenizer added.
-            added = special_tokens_of(self._tokenizer, pair=False)
-            shown = slice(len(added.before), -len(added.after) or None)
-        token_ids = self._first.prompt_token_ids[shown]
-        detokenizer = self._tokenizer.detokenizer((), skip_special_tokens=False)
-        pieces = [detokenizer.push(token_id) for token_id in token_ids]
-        decoded = "".join(pieces)
-        if text is None or is_cut:
-            text = decoded
-        if body.logprobs is None:
-            return text, None
-        hidden = max(decoded.rfind(text), 0)  # Such as a BOS token, which the text does not show.
-        starts = list(itertools.accumulate(map(len, pieces), initial=0))[:-1]
-        offsets = [min(max(start - hidden, 0), len(text)) for start in starts]
-        positions = (self._first.prompt_logprobs or [])[shown]
-        return text, self._writer(int(body.logprobs)).for_completion(token_ids, positions, offsets)

@@ -153,3 +153,55 @@ def test_endless_urgent_traffic_starves_nobody(monkeypatch, is_running):
             break
         assert index < 40
     assert index > 16
+
+
+def test_a_short_prompt_overtakes_in_a_pipeline():
+    rig = roomy(num_stages=4)
+    rig.add(0, LONG)
+    rig.step()
+    rig.add(1, [201] * 5)
+    assert sizes(rig.step()) == {1: 5, 0: 16}
+
+
+def test_a_prompt_that_was_starving_can_still_be_overtaken(monkeypatch):
+    monkeypatch.setattr(waiting, "_ADMISSIONS_PER_EPOCH", 1)
+    rig = roomy(policy="priority", caching=False)
+    rig.add(0, LONG, priority=9)
+    for index in range(1, 4):
+        rig.add(index, [200] * 32)
+    while 0 not in sizes(rig.step()):
+        pass
+    assert rig.scheduler.stats().num_waiting == 1
+    rig.scheduler.abort(3)
+    rig.add(4, [201] * 64)
+    assert sizes(rig.step()) == {4: 16, 0: 16}
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_requests_that_wait_for_a_prefix_hold_up_no_other(count):
+    rig = roomy(policy="priority")
+    rig.add(0, LONG, priority=1)
+    rig.step()
+    for index in range(count):
+        rig.add(10 + index, [*LONG, index])
+    rig.add(1, [201] * 5)
+    assert sizes(rig.step()) == {1: 5, 0: 16}
+
+
+def test_a_request_that_waits_for_its_mask_holds_up_no_other():
+    rig = Rig()
+    rig.add(0, [1], max_tokens=5, reply=(2,))
+    rig.scheduler.set_paused(0, True)
+    rig.add(1, [3])
+    assert rig.step() == [(1, 0, 1)]
+    rig.scheduler.set_paused(0, False)
+    assert rig.step() == [(0, 0, 2)]
+
+
+def test_no_seat_is_reclaimed_for_a_request_that_could_not_take_it():
+    rig = Rig(seqs=32, blocks=400, policy="priority")
+    for index in range(44):
+        rig.add(index, [1], max_tokens=30, **({"group": 0} if index < 40 else {"priority": 5}))
+    rig.step()
+    rig.add(99, [2])
+    assert (99 in sizes(rig.step()), rig.scheduler.stats().num_preemptions) == (True, 1)

@@ -77,9 +77,13 @@ class Constraints:
         if constrained := self._active.pop(request_id, None):
             constrained.is_dropped = True
 
-    def close(self) -> None:
+    def clear(self) -> None:
         for request_id in list(self._active):
             self.drop(request_id)
+
+    def close(self) -> None:
+        self.clear()
+        self._threads.join()
 
     def restrict(self, plan: StepPlan) -> StepPlan:
         """The plan, with masks for each constrained span that samples."""

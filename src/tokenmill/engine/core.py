@@ -77,7 +77,7 @@ class EngineCore:
         match message:
             case Reset():
                 self._scheduler = Scheduler(self.config.scheduler, self._connector, self._totals)
-                self._constraints.close()
+                self._constraints.clear()
                 self._constraints = Constraints(self._scheduler)
                 self._in_flight.clear()
                 self._drained.clear()

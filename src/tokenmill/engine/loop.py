@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Protocol, TypeAlias
 
 from tokenmill.engine.interface import Engine
-from tokenmill.errors import EngineStoppedError
+from tokenmill.errors import EngineStoppedError, TokenmillError
 from tokenmill.messages.control import Control
 from tokenmill.messages.request import EngineOutput
 
@@ -110,3 +110,7 @@ class EngineLoop:
             while True:
                 if (call := self._inbox.get_nowait()) and (done := call[1]):
                     done.set_exception(EngineStoppedError("the engine has stopped"))
+
+
+def describe(failure: BaseException) -> str:
+    return str(failure) if isinstance(failure, TokenmillError) else repr(failure)

@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from tokenmill.config.machine import Machine
@@ -19,6 +20,7 @@ from tokenmill.config.machine import Machine
 _SHARE_OF_STEP = 0.25
 """The next step waits for jobs that together are expected to take this much of the last one."""
 _LEAST_SECONDS = 0.002
+"""A job up to this long never queues behind a slow one."""
 _GRACE_SECONDS = 0.02
 """How much longer it waits for a job that is slower than expected."""
 _IDLE_SECONDS = 0.005
@@ -39,12 +41,28 @@ class Job(Protocol):
 _Job = TypeVar("_Job", bound=Job)
 
 
+@dataclass(eq=False)
+class _Lane(Generic[_Job]):
+    """Jobs that are expected to be quick. Several threads may take from it, each job once."""
+
+    jobs: deque[_Job]
+    took_at: float = field(default_factory=time.monotonic)
+
+    def take(self) -> Iterator[_Job]:
+        with contextlib.suppress(IndexError):
+            while True:
+                job, self.took_at = self.jobs.popleft(), time.monotonic()
+                yield job
+
+
 class MaskThreads(Generic[_Job]):
     def __init__(self) -> None:
         self._done: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._num_uncollected = 0
-        self._awaited: list[tuple[threading.Thread, deque[_Job], float]] = []
-        """Each thread of quick jobs, with those that it has yet to begin, and its deadline."""
+        self._threads: list[threading.Thread] = []
+        self._lanes: list[_Lane[_Job]] = []
+        self._awaited: list[tuple[threading.Thread, float]] = []
+        """Each with its deadline."""
         self._lock = threading.Lock()
         self._slow: list[tuple[float, int, _Job]] = []
         self._order = itertools.count()
@@ -55,26 +73,43 @@ class MaskThreads(Generic[_Job]):
         allowance = max(_LEAST_SECONDS, _SHARE_OF_STEP * step_seconds)
         jobs = sorted(jobs, key=lambda job: job.seconds)
         totals = itertools.accumulate(job.seconds for job in jobs)
-        count = sum(total <= allowance for total in totals)
-        self._defer(jobs[count:])
-        if quick := deque(jobs[:count]):
-            thread = self._spawn(_drain(quick))
-            self._awaited.append((thread, quick, time.monotonic() + allowance + _GRACE_SECONDS))
+        num_awaited = sum(total <= allowance for total in totals)
+        num_quick = max(num_awaited, sum(job.seconds <= _LEAST_SECONDS for job in jobs))
+        if num_awaited:
+            deadline = time.monotonic() + allowance + _GRACE_SECONDS
+            self._awaited.append((self._open_lane(jobs[:num_awaited]), deadline))
+        if num_quick > num_awaited:
+            self._open_lane(jobs[num_awaited:num_quick])
+        self._defer(jobs[num_quick:])
 
     def collect(self, *, is_idle: bool) -> list[_Job]:
-        """The jobs that have ended, once the quick ones have or their time is up."""
+        """The jobs that have ended, once the awaited ones have or their time is up."""
         if not self._num_uncollected:
             return []
         while self._awaited:
-            thread, unbegun, deadline = self._awaited.pop()
+            thread, deadline = self._awaited.pop()
             thread.join(deadline - time.monotonic())
-            self._defer(_drain(unbegun))
+        self._lanes = [lane for lane in self._lanes if lane.jobs]
+        for lane in self._lanes:
+            if time.monotonic() - lane.took_at > _GRACE_SECONDS:  # A job has turned out slow.
+                lane.took_at = time.monotonic()
+                self._spawn(lane.take())
         done: list[_Job] = []
         with contextlib.suppress(queue.Empty):
             while True:
                 done.append(self._done.get(is_idle and not done, _IDLE_SECONDS))
         self._num_uncollected -= len(done)
         return done
+
+    def join(self) -> None:
+        """The interpreter must not end while a thread is in native code."""
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # The collector may call from any.
+                thread.join()
+
+    def _open_lane(self, jobs: Iterable[_Job]) -> threading.Thread:
+        self._lanes.append(_Lane(deque(jobs)))
+        return self._spawn(self._lanes[-1].take())
 
     def _defer(self, jobs: Iterable[_Job]) -> None:
         for job in jobs:
@@ -102,14 +137,7 @@ class MaskThreads(Generic[_Job]):
                 job.seconds = max(time.thread_time() - started, job.seconds / 2)
                 self._done.put(job)
 
-        # No daemon: the interpreter must not end while a thread is in native code.
-        thread = threading.Thread(target=work, name="tokenmill-masks", daemon=False)
+        thread = threading.Thread(target=work, name="tokenmill-masks", daemon=True)
         thread.start()
+        self._threads = [*(other for other in self._threads if other.is_alive()), thread]
         return thread
-
-
-def _drain(jobs: deque[_Job]) -> Iterator[_Job]:
-    """Two threads may drain one queue, and each job goes to one of them."""
-    with contextlib.suppress(IndexError):
-        while True:
-            yield jobs.popleft()

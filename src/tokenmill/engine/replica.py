@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from tokenmill.engine.interface import Engine
-from tokenmill.engine.loop import EngineLoop
-from tokenmill.errors import EngineStoppedError, TokenmillError
+from tokenmill.engine.loop import EngineLoop, describe
+from tokenmill.errors import EngineStoppedError
 from tokenmill.executor.interface import WorkerProcesses
 from tokenmill.messages.request import EngineOutput, EngineStats
 
@@ -50,7 +50,7 @@ class Life:
     def on_stop(self, error: BaseException | None) -> None:
         if error is None:
             return
-        cause = f"replica {self.index} failed: {_describe(error)}"
+        cause = f"replica {self.index} failed: {describe(error)}"
         is_expected = isinstance(error, EngineStoppedError)
         logger.error("Out of service: %s", cause, exc_info=None if is_expected else error)
         self.stats = dataclasses.replace(
@@ -151,11 +151,7 @@ class Replica:
                 on_failure.pop_all()
         except Exception as error:
             if not self._is_closed.is_set():
-                logger.error("Replica %d did not restart: %s", index, _describe(error))
+                logger.error("Replica %d did not restart: %s", index, describe(error))
             return False
         logger.info("Replica %d is back in service", index)
         return True
-
-
-def _describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, TokenmillError) else repr(error)

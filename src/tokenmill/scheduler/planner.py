@@ -10,19 +10,23 @@ order. An urgent request goes to the front of the queue but preempts nobody for 
 away only when memory forces it, or when one client request holds far more than its share.
 """
 
+import itertools
 import math
 from collections import deque
+from typing import Literal
 
 from tokenmill.config.sections import SchedulerConfig
 from tokenmill.messages.request import RequestId
 from tokenmill.messages.step import Admission, Span
 from tokenmill.scheduler.running import RunningBatch
-from tokenmill.scheduler.state import BlockTable, RequestState, Run
+from tokenmill.scheduler.state import BlockTable, Group, RequestState, Run
 from tokenmill.scheduler.transfers import Transfers
 from tokenmill.scheduler.waiting import WaitingQueue
 from tokenmill.scheduler.work import chunk_end, prompt_budget, work_of
 
 _NO_POSITIONS = range(0)
+_MOST_SET_ASIDE = 16
+"""In one step, since each costs a look-up in the prefix cache."""
 
 
 class StepPlanner:
@@ -50,51 +54,71 @@ class StepPlanner:
         self._work = 0.0
         self._prompts: list[RequestState] = []
         """The running requests with several positions to go, in queue order; then admitted ones."""
-        self._admits = True
+        self._lacks_room = False
+        """Whether a request has found no seat, blocks or adapter slot."""
+        self._set_aside: list[Group] = []
 
     def fill(self) -> None:
-        if self._queue:
-            self._reclaim_seats()
+        self._reclaim_seats()
         num_streams = self._schedule_decodes()
         if not (self._prompts or self._queue):
             return
         self._work = prompt_budget(self._config, num_streams)
-        if self._prompts and not self._waiter_precedes(self._prompts[0]):
-            self._let_short_prompts_overtake(self._prompts[0])
-        running = deque(self._prompts)
+        running, is_first = deque(self._prompts), True
         while self._has_room:
-            if self._waiter_precedes(running[0] if running else None):
-                # Nothing overtakes a request that lacks room, or it might never find any.
-                self._admits = self._admit(self._queue.first())
+            if waiter := self._waiter_before(running[0] if running else None):
+                self._admit_in_turn(waiter)
             elif not running:
                 break
-            elif (state := running.popleft()).request.id not in self.runs:
-                self._schedule_prompt(state)
+            else:
+                state = running.popleft()
+                if is_first:
+                    self._let_short_prompts_overtake(state)
+                if state.request.id not in self.runs:
+                    self._schedule_prompt(state)
+                is_first = False
+        for group in self._set_aside:
+            self._queue.update(group)
 
     @property
     def _has_room(self) -> bool:
-        return min(self._work, self._tokens, self._logit_rows, self._sampling_seqs) > 0
+        return min(self._work, self._tokens, self._logit_rows) > 0
 
     @property
     def _free_seats(self) -> int:
         num_loading = self._transfers.num_waiters if self._transfers else 0
         return self._config.max_running - len(self._batch.states) - num_loading
 
-    def _waiter_precedes(self, state: RequestState | None) -> bool:
-        if not (self._admits and self._queue):
-            return False
-        return state is None or self._queue.key_of(self._queue.first()) < state.queue_key
+    @property
+    def _admits(self) -> bool:
+        return not self._lacks_room and self._sampling_seqs > 0
+
+    def _waiter_before(self, state: RequestState | None) -> RequestState | None:
+        if not self._admits or len(self._set_aside) == _MOST_SET_ASIDE:
+            return None
+        first = self._queue.first()
+        is_before = first and (state is None or self._queue.key_of(first) < state.queue_key)
+        return first if is_before else None
+
+    def _admit_in_turn(self, state: RequestState) -> None:
+        match self._admit(state):
+            case "no room":  # Whoever came later would take the room that it waits for.
+                self._lacks_room = True
+            case "not yet":
+                self._queue.set_aside(state.group)
+                self._set_aside.append(state.group)
 
     def _reclaim_seats(self) -> None:
         """Preempt sequences of a large group until those that wait have room."""
-        batch, queue = self._batch, self._queue
-        first, wanted = queue.first(), min(max(1, len(queue.unserved)), queue.quantum)
-        if first.is_paused or not batch.slots.has_room_for(first.request.adapter):
+        batch, queue, first = self._batch, self._queue, self._queue.first()
+        if not first or first.is_paused or not batch.slots.has_room_for(first.request.adapter):
             return
-        while (victim := batch.find_surplus(first)) and (
-            self._free_seats < wanted
-            or batch.room_beside(first, self._cache.find_hits(first)) is None
-        ):
+        while victim := batch.find_surplus(first):
+            peers = (group for group in queue.unserved if group.priority <= first.group.priority)
+            wanted = max(1, len(list(itertools.islice(peers, queue.quantum))))
+            has_seats = self._free_seats >= wanted
+            if has_seats and batch.room_beside(first, self._cache.find_hits(first)) is not None:
+                return
             batch.preempt(victim)
 
     def _schedule_decodes(self) -> int:
@@ -124,12 +148,11 @@ class StepPlanner:
     def _let_short_prompts_overtake(self, first: RequestState) -> None:
         """Shortest first, within half of the step. Below half of `first`'s remaining work,
         overtaking saves a prompt more time than it costs `first`."""
-        if not self._has_room:
-            return
         queue, limit = self._queue, self._work_left(first) / 2
-        running = sorted(self._prompts[1:], key=self._work_left, reverse=True)
+        others = (state for state in self._prompts if state.request.id not in self.runs)
+        running = sorted(others, key=self._work_left, reverse=True)
         queue.estimate(self._estimate)
-        kept = self._work / 2, self._tokens // 2, self._logit_rows // 2, 1
+        kept = self._work / 2, -(-self._tokens // 2), -(-self._logit_rows // 2)
         self._reserve(*kept)
         num_spans = len(self.spans)
         while self._has_room:
@@ -139,29 +162,28 @@ class StepPlanner:
             if state is None or work > limit:
                 break
             # A less urgent prompt gets in only if this one step is all that it takes.
-            if state.group.priority > first.queue_key.priority and work > self._work:
+            if state.group.priority > first.group.priority and work > self._work:
                 if not is_running:
                     break
             elif is_running:
                 self._schedule_prompt(state)
-            elif not self._admit(state):
+            elif self._admit(state) != "admitted":
                 queue.forget_estimate(state)
-        self._reserve(-kept[0], -kept[1], -kept[2], -kept[3])
+        self._reserve(-kept[0], -kept[1], -kept[2])
         if num_replies := sum(span.samples for span in self.spans[num_spans:]):
             self._work = min(self._work, prompt_budget(self._config, num_replies))
 
-    def _reserve(self, work: float, tokens: int, logit_rows: int, sampling_seqs: int) -> None:
+    def _reserve(self, work: float, tokens: int, logit_rows: int) -> None:
         self._work -= work
         self._tokens -= tokens
         self._logit_rows -= logit_rows
-        self._sampling_seqs -= sampling_seqs
 
     def _shortest_waiter(self) -> tuple[RequestState, float] | None:
         """None if it would take a seat from a group that has fewer."""
         queue = self._queue
         if self._free_seats <= 0 or not (shortest := queue.shortest()):
             return None
-        is_due = queue.key_of(shortest[0]).tier <= queue.key_of(queue.first()).tier
+        is_due = queue.key_of(shortest[0]).tier <= queue.key_of(queue.first() or shortest[0]).tier
         return shortest if is_due else None
 
     def _work_left(self, state: RequestState) -> float:
@@ -188,28 +210,28 @@ class StepPlanner:
             for other in self._prompts
         )
 
-    def _admit(self, state: RequestState) -> bool:
-        """Start a waiting request, or a KV load for it. False if it must go on waiting."""
+    def _admit(self, state: RequestState) -> Literal["admitted", "no room", "not yet"]:
+        """Start a waiting request, or a KV load for it, unless it waits for a mask or a prefix."""
         batch = self._batch
         if (
             self._free_seats <= 0
-            or state.is_paused
             or not batch.slots.has_room_for(state.request.adapter)
             or (self._config.rules.whole_prompts and len(state.tokens) > self._tokens)
         ):
-            return False
+            return "no room"
         hits = self._cache.find_hits(state)
-        room = batch.room_beside(state, hits)
-        if room is None or self._follows_a_prompt(state, hits):
-            return False
+        if state.is_paused or self._follows_a_prompt(state, hits):
+            return "not yet"
+        if (room := batch.room_beside(state, hits)) is None:
+            return "no room"
         self._queue.remove(state)
         if self._transfers and self._transfers.load_for(state, hits, room):
-            return True
+            return "admitted"
         self.admissions.append(batch.start(state, hits))
         self._schedule_prompt(state)
         if batch.runs[state.request.id].cursor < len(state.tokens):
             self._prompts.append(state)
-        return True
+        return "admitted"
 
     def _schedule_prompt(self, state: RequestState) -> None:
         config, run = self._config, self._batch.runs.get(state.request.id)
@@ -281,7 +303,7 @@ class StepPlanner:
         """Preempt the last in the queue until a running request can grow. False if it cannot."""
         self._cache.slide(run)
         while self._cache.count_missing_blocks(state, run, end) > self._cache.pool.num_free:
-            self._admits = False
+            self._lacks_room = True
             victim = self._batch.states[-1]
             if victim.request.id in self.runs:  # Too late for this step. It ends sooner or later.
                 return False

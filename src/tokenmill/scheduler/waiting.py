@@ -63,7 +63,7 @@ class WaitingQueue:
     def remove(self, state: RequestState) -> None:
         self._num_waiting -= 1
         state.group.waiting.discard(state)
-        self._update(state.group)
+        self.update(state.group)
 
     def key_of(self, state: RequestState) -> QueueKey:
         group = state.group
@@ -74,8 +74,12 @@ class WaitingQueue:
             state.arrival,
         )
 
-    def first(self) -> RequestState:
-        return self._in_turn.first().waiting.first()
+    def first(self) -> RequestState | None:
+        return self._in_turn.first().waiting.first() if self._in_turn else None
+
+    def set_aside(self, group: Group) -> None:
+        """Hide a group from `first` until its next `update`."""
+        self._in_turn.discard(group)
 
     def shortest(self) -> tuple[RequestState, float] | None:
         """Of the groups with the fewest quanta running, the next sequence with the least work."""
@@ -94,11 +98,11 @@ class WaitingQueue:
             else:
                 del self._unestimated[group]
                 group.estimate = state, work
-                self._update(group)
+                self.update(group)
 
     def forget_estimate(self, state: RequestState) -> None:
         state.group.estimate = None
-        self._update(state.group)
+        self.update(state.group)
 
     def count_start(self, state: RequestState) -> None:
         group = state.group
@@ -109,11 +113,11 @@ class WaitingQueue:
             group.num_started += 1
             if group.num_started % self.quantum == 0:
                 group.turn = next(self._clock)
-        self._update(group)
+        self.update(group)
 
     def count_stop(self, state: RequestState) -> None:
         state.group.num_running -= 1
-        self._update(state.group)
+        self.update(state.group)
 
     def find_starving(self) -> Group | None:
         """At the end of each epoch, the oldest group that had no span in it."""
@@ -129,9 +133,10 @@ class WaitingQueue:
 
     def _place(self, state: RequestState) -> None:
         state.group.waiting.put(state, (not state.is_overdue, state.arrival))
-        self._update(state.group)
+        self.update(state.group)
 
-    def _update(self, group: Group) -> None:
+    def update(self, group: Group) -> None:
+        """Put a group in its place, after any change to it."""
         if group.waiting and not group.num_running:
             self.unserved.add(group)
         else:

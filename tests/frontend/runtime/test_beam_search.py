@@ -6,6 +6,14 @@ import pytest
 from tests.support.models import TINY_LLAMA, llama_tensors, write_llama
 from tokenmill import LLM, AsyncLLM, BeamSearchParams, SamplingParams, StructuredOutputsParams
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.runtime.beam_search import BeamSearch
+from tokenmill.messages.request import (
+    EngineOutput,
+    EngineRequest,
+    ListedToken,
+    TokenListing,
+    TokenScore,
+)
 
 PROMPTS = [[5, 6, 7], list(range(10, 45))]
 ENDS = [2, 3]
@@ -145,3 +153,15 @@ def test_the_async_engine_finds_the_same_beams_and_can_abort_a_search(model, sma
     (output,) = asyncio.run(main())
     (expected,) = small.generate(PROMPTS[0], beams(3, ignore_eos=True, logprobs=0))
     assert output.outputs == expected.outputs
+
+
+def test_a_beam_that_a_replica_loses_fails_the_search():
+    request = EngineRequest(0, (1,), 5, logprobs=0, listing=TokenListing(size=4, depth=9))
+    search = BeamSearch([request] * 2, None, 1.0)
+    listed = ListedToken(3, -1.0, 1), ListedToken(4, -2.0, 2)
+    good = EngineOutput(-1, (3,), (TokenScore(3, -1.0, 1, (), listed),), (), 0, "length")
+    search.advance([good])
+    assert len(search.next_round()) == 2
+    search.advance([good, EngineOutput(-2, (), (), (), 0, "error", "it died", retryable=True)])
+    assert not search.next_round()
+    assert {(each.error, each.retryable) for each in search.results()} == {("it died", True)}

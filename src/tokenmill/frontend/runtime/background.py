@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from tokenmill.engine.interface import Engine
-from tokenmill.engine.loop import EngineLoop
+from tokenmill.engine.loop import EngineLoop, describe
 from tokenmill.errors import EngineStoppedError
 from tokenmill.executor.children import check_not_forked
 from tokenmill.frontend.runtime.job import Job
@@ -65,7 +65,9 @@ class BackgroundEngine:
     def check(self) -> None:
         check_not_forked(self._owner, "an AsyncLLM")
         if self.failure is not None:
-            raise EngineStoppedError(f"the engine failed: {self.failure!r}") from self.failure
+            raise EngineStoppedError(
+                f"the engine failed: {describe(self.failure)}"
+            ) from self.failure
         if self._stopped:
             raise EngineStoppedError("the engine was shut down")
 

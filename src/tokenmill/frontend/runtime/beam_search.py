@@ -94,6 +94,11 @@ class BeamSearch:
 
     def advance(self, outputs: Sequence[EngineOutput]) -> None:
         """Take the last outputs of a round's sequences, in their order."""
+        if fault := next((output for output in outputs if output.retryable), None):
+            # Going on without that beam would give another answer.
+            self._first_output, self._error = fault, fault.error
+            self._running, self._finished = [], []
+            return
         self._first_output = self._first_output or outputs[0]
         length = len(self._running[0].scores) + 1
         candidates = sorted(self._candidates(outputs), key=lambda each: -each.logprob)

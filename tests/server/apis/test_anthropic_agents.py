@@ -131,7 +131,9 @@ def test_what_a_tool_returns_never_ends_the_run(server, block, expected):
 def test_a_deferred_tool_is_hidden_until_it_is_named_and_then_defined_once(server):
     assert "forecast" not in prompt_of(server, tools=[READ, DEFERRED])
     references = [{"type": "tool_reference", "tool_name": "weather"}] * 2
-    prompt = prompt_of(server, *after_a_call(references), tools=[READ, DEFERRED])
+    again = [{"type": kind, "tool": references[0]} for kind in ("tool_removal", "tool_addition")]
+    messages = [*after_a_call(references), {"role": "system", "content": again}]
+    prompt = prompt_of(server, *messages, tools=[READ, DEFERRED])
     assert prompt.count("forecast") == prompt.partition("Hello")[2].count("forecast") == 1
     search = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
     prompt = prompt_of(server, tools=[search, DEFERRED | {"input_examples": [{"days": 77}]}])

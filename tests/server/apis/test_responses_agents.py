@@ -163,6 +163,11 @@ def test_an_output_that_answers_no_call_is_a_message(server):
     assert prompts[0] == prompts[1]
 
 
+def test_a_faulty_tool_in_a_namespace_is_named(server):
+    faulty = TIME | {"tools": [FUNCTION | {"parameters": {"type": "string"}}]}
+    assert "time__weather" in server.refusal(PATH, input="?", tools=[TIME, faulty])["message"]
+
+
 def test_two_tools_cannot_share_a_functions_name(server):
     tools = [TIME, {"type": "function", **CLOCK, "name": "time__clock"}]
     assert "time__clock" in server.refusal(PATH, input="?", tools=tools)["message"]

@@ -5,6 +5,7 @@ import pytest
 from openai.types.responses import ResponseItem
 from pydantic import TypeAdapter
 
+from tests.support.server import running_server
 from tests.support.tools import WEATHER, call_text
 from tokenmill.server.apis.responses.items import MessageItem
 from tokenmill.server.apis.responses.store import ResponseStore, encode_items
@@ -91,6 +92,14 @@ def test_references_cannot_multiply_a_body_past_its_limit(server):
         [item] = server.post(PATH, input="Hi")["output"]
     references = [{"type": "item_reference", "id": item["id"]}] * 9000
     assert "--max-body-bytes" in server.refusal(PATH, 413, input=references)["message"]
+
+
+def test_a_store_of_no_bytes_keeps_nothing_and_says_so(tiny_model, caplog):
+    with running_server(tiny_model, {"response_store_bytes": 0}) as server:
+        first = server.post(PATH, **SHORT, input="Hi", store=True)
+        error = server.refusal(PATH, input="More", previous_response_id=first["id"])
+    assert "--response-store-bytes (0)" in error["message"]
+    assert "too large" not in caplog.text
 
 
 def add(store, name, *texts):

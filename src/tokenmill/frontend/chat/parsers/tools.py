@@ -96,7 +96,11 @@ def read_tools(definitions: Sequence[JsonObject]) -> dict[str, Tool]:
             if tools.setdefault(tool.name, tool) != tool:
                 raise ConstraintError(f"another tool is named {tool.name!r} too")
         except ConstraintError as error:
-            raise InvalidRequestError(f"tools[{index}]: {error}", "tools") from error
+            message = f"tools[{index}]: {error}"
+            match definition:  # An API may have left out or unpacked the tools before it.
+                case {"function": {"name": str(name)}}:
+                    message += f" (the function {name[:200]!r})"
+            raise InvalidRequestError(message, "tools") from error
     return tools
 
 

@@ -69,25 +69,26 @@ class OfferedTools:
     def __init__(self) -> None:
         self._listed: list[Function] = []
         self._loaded: dict[str, Function] = {}
-        self._current: dict[str, Function | None] = {}
-        """By name: the latest definition, or None after a withdrawal."""
+        self._defined: dict[str, Function] = {}
+        self._withdrawn: set[str] = set()
 
     def add(self, function: Function) -> None:
         self._listed.append(function)
-        self._current[function.name] = function
+        self._defined[function.name] = function
 
     def load(self, function: Function) -> str:
-        """Returns the text that tells the model of it."""
-        known = self._current.get(function.name)
+        """Returns the text that tells the model of it. A definition is never repeated."""
+        self._withdrawn.discard(function.name)
+        known = self._defined.get(function.name)
         if known is function or known == function:
             return f"You can call the function {function.name}."
-        self._current[function.name] = self._loaded[function.name] = function
+        self._defined[function.name] = self._loaded[function.name] = function
         definition = json.dumps(function.as_json(), ensure_ascii=False)
         return f"You can now call this function: {definition}"
 
     def withdraw(self, name: str) -> str:
         """Returns the text that tells the model so."""
-        self._current[name] = None
+        self._withdrawn.add(name)
         return f"The function {name} is not available."
 
     def for_chat(self) -> list[FreeObject]:
@@ -95,7 +96,7 @@ class OfferedTools:
         return [
             {"function": function.as_json()}
             for function in (*listed, *self._loaded.values())
-            if self._current[function.name]
+            if function.name not in self._withdrawn
         ]
 
     @property

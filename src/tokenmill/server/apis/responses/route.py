@@ -50,13 +50,13 @@ Store = Annotated[ResponseStore, Depends(_store)]
 async def create_response(body: ResponsesRequest, served: Served, store: Store) -> Response:
     """Reply to a conversation, with text or tool calls."""
     items, toolbox = await _read_conversation(body, served, store)
+    is_stored = body.store and store.capacity > 0
+    encoded = await offload_if_large_body(lambda: encode_items(items)) if is_stored else {}
     with renamed_fields(
         messages="input", max_tokens="max_output_tokens", response_format="text.format"
     ):
         chat = await offload_if_large_body(lambda: _as_chat(body, items, toolbox))
         job = await ChatJob.prepare(served, chat, toolbox.offered.unlisted)
-    is_stored = body.store and store.capacity > 0
-    encoded = await offload_if_large_body(lambda: encode_items(items)) if is_stored else {}
 
     def on_finish(response: ResponseObject) -> None:
         if is_stored:

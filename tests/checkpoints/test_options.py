@@ -167,6 +167,19 @@ def test_a_worker_process_gets_every_option(hub, folder, tmp_path, monkeypatch, 
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["data_parallel_size", "pipeline_parallel_size"])
+def test_every_replica_and_stage_gets_the_overrides(folder, tmp_path, split):
+    write_folder(tmp_path / "edited", rope_theta=50.0)
+    (folder / "tokenizer.json").unlink()
+    options = {"tokenizer": tmp_path / "edited", "hf_overrides": {"rope_theta": 50.0}, split: 2}
+    prompts = [[first, *PROMPT] for first in range(8)]
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=2)
+    with start(folder, **options) as llm, start(tmp_path / "edited") as edited:
+        ours, expected = (each.generate(prompts, params, use_tqdm=False) for each in (llm, edited))
+    assert [output.outputs for output in ours] == [output.outputs for output in expected]
+
+
 def test_the_token_may_be_the_users_own_or_none(hub, monkeypatch):
     write_folder(hub.root / "main")
     hub.token = TOKEN

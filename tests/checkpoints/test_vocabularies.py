@@ -60,7 +60,18 @@ def wordpiece_files():
     return {"vocab.txt": "\n".join([*words, *letters, ""]).encode()}
 
 
+def late_spaces():
+    """As in Llama's vocabulary, runs of spaces have early ids and the worst score."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    model = ModelProto.FromString(llama_pieces(allow_whitespace_only_pieces=True))
+    for piece in model.pieces:
+        piece.score = piece.score if piece.piece.strip("▁") else -1e9
+    return {"tokenizer.model": model.SerializeToString()}
+
+
 FILES = {
+    "late spaces": late_spaces,
     "wordpiece": wordpiece_files,
     "gpt2": lambda: byte_level_files("<|endoftext|>"),
     "roberta": lambda: byte_level_files("<pad>", "<mask>"),
@@ -110,7 +121,8 @@ def assert_same_as_auto_tokenizer(model):
         ("llama", "llama", LLAMA | ADDED),
         ("llama", "llama", LLAMA | {"legacy": True, "add_eos_token": True}),
         ("llama", "symbols", LLAMA | {"add_prefix_space": False}),
-        ("mistral", "llama", LLAMA),
+        ("llama", "late spaces", LLAMA),
+        ("mistral", "late spaces", LLAMA),
         ("mistral", "symbols", LLAMA | {"legacy": False}),
         ("phi3", "symbols", LLAMA | {"added_tokens_decoder": {"4": {"content": "<new>"}}}),
         ("llama", "no prefix", {}),
@@ -180,6 +192,7 @@ def test_vocabulary_files_may_be_saved_by_windows(folder, model_type, files):
             r"no tokenizer\.json, and no merges\.txt.*--tokenizer",
         ),
         ("gpt2", "gpt2", "merges.txt", lambda b: b + b"a zzz\n", "merges.txt, line 42: 'a zzz'"),
+        ("bert", "wordpiece", "vocab.txt", lambda b: b + b" \n" * 300 + b"z", "has 345 lines"),
         ("gpt2", "gpt2", "merges.txt", lambda b: b"", "has no merges"),
         ("gpt2", "gpt2", "vocab.json", lambda b: b'{"a": "1"}', "each token to its id"),
         ("llama", "llama", "tokenizer.model", lambda b: b[:3000], "is damaged"),

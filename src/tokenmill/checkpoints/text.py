@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
-from tokenizers.models import BPE
+from tokenizers.models import BPE, WordPiece
 from tokenizers.normalizers import BertNormalizer
 
 from tokenmill.checkpoints.checkpoint import TextAssets
@@ -72,7 +72,7 @@ def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
     tokenizer.encode_special_tokens = settings.get("split_special_tokens") is True
     special_tokens = _special_token_names(tokenizer, settings, config)
     if kind:
-        _check_ids(folder / kind.files[0], tokenizer, settings)
+        _check_ids(folder / kind.files[0], tokenizer, settings, config)
         kind.add_frame(tokenizer, _typed(source, settings), special_tokens)
     return TextAssets(tokenizer, special_tokens, _read_templates(folder, names, settings))
 
@@ -90,8 +90,15 @@ def _is_sentencepiece(tokenizer: Tokenizer) -> bool:
     return isinstance(tokenizer.model, BPE) and bool(tokenizer.model.byte_fallback)
 
 
-def _check_ids(file: Path, tokenizer: Tokenizer, settings: JsonObject) -> None:
+def _check_ids(file: Path, tokenizer: Tokenizer, settings: JsonObject, config: JsonObject) -> None:
     """In vocab.txt, a line too many or too few would silently shift every id after it."""
+    if isinstance(tokenizer.model, WordPiece) and isinstance(size := config.get("vocab_size"), int):
+        lines = max(tokenizer.get_vocab(with_added_tokens=False).values()) + 1
+        if lines > size:
+            raise CheckpointError(
+                f"{file} has {lines} lines, but the model has {size} tokens. A line's number is "
+                "its token's id, so remove any blank line or title."
+            )
     by_id = settings.get("added_tokens_decoder")
     for declared, value in by_id.items() if isinstance(by_id, dict) else ():
         if (token := _token(value)) and str(id := tokenizer.token_to_id(token.content)) != declared:

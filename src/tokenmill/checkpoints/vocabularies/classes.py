@@ -57,7 +57,7 @@ class TokenizerClass:
 
 def _read_wordpiece(paths: Sequence[Path], settings: Settings) -> Tokenizer:
     # A token's id is its line's number, and tokens such as U+2028 would end a line for splitlines.
-    tokens = [line.rstrip(" \t") for line in read_text(paths[0]).rstrip("\n").split("\n")]
+    tokens = [line.rstrip(" \t") for line in read_text(paths[0]).rstrip(" \t\n").split("\n")]
     named = settings.get("unk_token")
     unknown = named.get("content") if isinstance(named, Mapping) else named
     if not isinstance(unknown, str) or unknown not in tokens:
@@ -74,8 +74,11 @@ def _byte_level_reader(pre_tokenizer: str) -> _Read:
         vocabulary, listed = paths
         found = read_object(vocabulary)
         ids = {token: id for token, id in found.items() if type(id) is int and 0 <= id < 2**31}
-        if not ids or len(ids) < len(found):
-            raise CheckpointError(f"{vocabulary} must map each token to its id.")
+        for token in found.keys() - ids.keys():
+            raise CheckpointError(
+                f"{vocabulary} must map each token to its id, but {token!r:.80} has "
+                f"{found[token]!r:.80}."
+            )
         merges = []
         for number, line in enumerate(read_text(listed).split("\n"), 1):
             match line.split():

@@ -1,7 +1,7 @@
 """SentencePiece vocabularies, as pipelines of the `tokenizers` library."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +19,29 @@ SPACE = "▁"
 def scored_merges(scores: Mapping[str, float]) -> Merges:
     """SentencePiece joins the neighbours that make the best-scored piece, leftmost first."""
     # Runs of spaces share one score. A longer left side first makes them grow from the left.
-    ranked = sorted(
-        (-score, -cut, piece)
-        for piece, score in scores.items()
-        for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
-    )
+    ranked = sorted((-scores[piece], -cut, piece) for piece, cut in _cuts(scores))
     return [(piece[:-cut], piece[-cut:]) for _, cut, piece in ranked]
+
+
+def _cuts(pieces: Collection[str]) -> Iterator[tuple[str, int]]:
+    """Each piece, with each place where it splits into two others."""
+    for piece in pieces:
+        for cut in range(1, len(piece)):
+            if piece[:cut] in pieces and piece[cut:] in pieces:
+                yield piece, cut
+
+
+def _merges_by_score(model: SpmModel) -> Merges:
+    """As Transformers has them: unlike in `scored_merges`, equal scores go by id."""
+    scores = {piece.text: piece.score for piece in model.pieces if piece.type == TokenType.NORMAL}
+    ranked = sorted(_cuts(scores), key=lambda found: -scores[found[0]])
+    return [(piece[:cut], piece[cut:]) for piece, cut in ranked]
+
+
+def _merges_by_id(model: SpmModel) -> Merges:
+    """As `LlamaTokenizer` has them. Llama's runs of spaces have low ids, but the worst score."""
+    pieces = dict.fromkeys(piece.text for piece in model.pieces)
+    return [(piece[:cut], piece[cut:]) for piece, cut in _cuts(pieces)]
 
 
 def piece_decoder(*, has_prefix: bool) -> decoders.Decoder:
@@ -37,7 +53,7 @@ def piece_decoder(*, has_prefix: bool) -> decoders.Decoder:
 def read_generic(paths: Sequence[Path], settings: Settings) -> Tokenizer:
     """Encodes as the file says. With `legacy`, the text after an added token is a new text."""
     model = _renamed(read_spm(paths[0]), settings)
-    tokenizer, legacy = _tokenizer(paths[0], model), settings.flag("legacy", True)
+    tokenizer, legacy = _tokenizer(paths[0], model, _merges_by_score), settings.flag("legacy", True)
     normalize = _character_map(paths[0], model)
     if model.remove_extra_whitespaces:
         normalize.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
@@ -56,7 +72,7 @@ def read_generic(paths: Sequence[Path], settings: Settings) -> Tokenizer:
 
 def read_llama(paths: Sequence[Path], settings: Settings) -> Tokenizer:
     model = _renamed(read_spm(paths[0]), settings)
-    tokenizer = _tokenizer(paths[0], model)
+    tokenizer = _tokenizer(paths[0], model, _merges_by_id)
     set_llama_spaces(tokenizer, settings)
     whole = model.texts(TokenType.USER_DEFINED)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in whole])
@@ -97,7 +113,7 @@ def _renamed(model: SpmModel, settings: Settings) -> SpmModel:
     return replace(model, pieces=pieces)
 
 
-def _tokenizer(path: Path, model: SpmModel) -> Tokenizer:
+def _tokenizer(path: Path, model: SpmModel, merges: Callable[[SpmModel], Merges]) -> Tokenizer:
     """The vocabulary and its special tokens, without the steps before and after it."""
     if model.is_unigram:
         scored = [(piece.text, piece.score) for piece in model.pieces]
@@ -106,7 +122,7 @@ def _tokenizer(path: Path, model: SpmModel) -> Tokenizer:
         tokenizer = bpe(
             str(path),
             numbered([piece.text for piece in model.pieces]),
-            scored_merges({p.text: p.score for p in model.pieces if p.type == TokenType.NORMAL}),
+            merges(model),
             unk_token=model.pieces[model.unk_id].text,
             fuse_unk=True,
             byte_fallback=model.byte_fallback,

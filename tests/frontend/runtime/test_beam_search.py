@@ -165,3 +165,30 @@ def test_a_beam_that_a_replica_loses_fails_the_search():
     search.advance([good, EngineOutput(-2, (), (), (), 0, "error", "it died", retryable=True)])
     assert not search.next_round()
     assert {(each.error, each.retryable) for each in search.results()} == {("it died", True)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"async_scheduling": True},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+        {"enable_prefix_caching": False, "max_num_seqs": 1},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+@pytest.mark.slow
+def test_no_feature_changes_a_bit_of_beams_or_listed_tokens(model, small, options):
+    params = [
+        beams(3, logprobs=2, prompt_logprobs=1),
+        beams(3, logprobs=0, allowed_token_ids=[9, 20]),
+        SamplingParams(logprob_token_ids=[7, 40], allowed_token_ids=[9]),
+    ]
+
+    def run(llm):
+        return [
+            (each.prompt_logprobs, each.outputs) for each in llm.generate([[9] * 9] * 3, params)
+        ]
+
+    with LLM(model, max_model_len=128, num_threads=1, **options) as llm:
+        assert run(llm) == run(small)
+        assert bool(llm.stats().num_accepted_tokens) == ("speculative_config" in options)

@@ -109,6 +109,7 @@ def test_a_prompt_over_the_context_is_told_as_litellm_and_langchain_expect(serve
     error = server.refusal(path, **body)
     assert error["code"] == "context_length_exceeded"
     assert error["message"].startswith("This model's maximum context length is 2048 tokens")
+    assert "context_length_exceeded" in error["message"]
 
 
 @pytest.mark.parametrize(
@@ -180,6 +181,29 @@ def test_the_clients_stream_helper_joins_reasoning_across_the_nulls(thinker):
     ):
         message = stream.get_final_completion().choices[0].message
     assert (message.reasoning_content, message.content) == ("Let me see.", "Yes.")
+
+
+@pytest.mark.parametrize(
+    ("settings", "extras"),
+    [
+        ({"max_completion_tokens": 1, "stream": False}, {"content": None}),
+        ({"max_tokens": 1}, {"provider_specific_fields": {"refusal": None, "reasoning": None}}),
+    ],
+    ids=["langchain", "litellm"],
+)
+def test_a_tool_round_trip_as_frameworks_send_it(server, settings, extras):
+    function = {"arguments": '{"city": "Oslo"}', "name": "weather"}
+    calls = [{"type": "function", "id": "call_1", "function": function}]
+    messages = [
+        *HELLO,
+        {"role": "assistant", "tool_calls": calls, **extras},
+        {"content": "Hail", "role": "tool", "tool_call_id": "call_1"},
+    ]
+    reply = server.post(
+        CH, messages=messages, tools=CHAT_TOOLS, return_prompt_text=True, **settings
+    )
+    assert re.search("Oslo.*Hail", reply["prompt_text"], re.DOTALL)
+    assert "None" not in reply["prompt_text"]
 
 
 def test_continuous_usage_starts_at_zero_and_never_falls(server):

@@ -129,7 +129,7 @@ def test_a_long_input_is_cut_only_on_request(embedder):
     assert error["param"] == "input"
     assert error["code"] == "context_length_exceeded"
     assert error["message"].startswith("This model's maximum context length is 256 tokens")
-    assert error["message"].endswith("(input 1)")
+    assert "(input 1)" in error["message"]
     reply = embedder.post("/v1/embeddings", input="word " * 300, truncate_prompt_tokens=-1)
     assert reply["usage"]["total_tokens"] == 256
 

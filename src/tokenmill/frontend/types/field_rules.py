@@ -1,7 +1,7 @@
 """What becomes of the keywords and request fields of vLLM and SGLang that we do not declare.
 
 A field that we declare is honoured. Each of the others has one rule here, which holds both in
-Python and over HTTP.
+Python and over HTTP. `config/screening.py` does the same for options, whose errors name no field.
 """
 
 import functools
@@ -11,25 +11,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar, assert_never
 
 from tokenmill.config.fields import unknown_names
+from tokenmill.config.screening import Accepted, Renamed
 from tokenmill.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
 _Params = TypeVar("_Params")
-
-
-@dataclass(frozen=True)
-class Renamed:
-    """Another spelling of a field that is honoured."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class Accepted:
-    """No value of the field can change a reply here."""
-
-    reason: str
 
 
 @dataclass(frozen=True)

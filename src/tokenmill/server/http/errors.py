@@ -58,9 +58,9 @@ class ApiError(TokenmillError):
 
     def for_openai(self) -> OpenAIError:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
+        # LangChain looks for this code in the error's text, where OpenAI's client does not put it.
+        message = self.message + (f" ({_TOO_LONG})" if self.code == _TOO_LONG else "")
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def for_anthropic(self) -> AnthropicError:
         kind = "invalid_request_error" if self.status < 500 else "api_error"

@@ -6,7 +6,8 @@ from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict
 
-from tokenmill.frontend.types.field_rules import CHAT_RULES, Renamed, Rules
+from tokenmill.config.screening import Renamed
+from tokenmill.frontend.types.field_rules import CHAT_RULES, Rules
 from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, PromptLogprobs
 from tokenmill.server.apis.common.sampling import TokenCount
 from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing

@@ -71,8 +71,9 @@ def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
         tokenizer.add_tokens(added)
     tokenizer.encode_special_tokens = settings.get("split_special_tokens") is True
     special_tokens = _special_token_names(tokenizer, settings, config)
+    if kind and isinstance(tokenizer.model, WordPiece):
+        _check_lines(folder / kind.files[0], tokenizer, settings, config)
     if kind:
-        _check_ids(folder / kind.files[0], tokenizer, settings, config)
         kind.add_frame(tokenizer, _typed(source, settings), special_tokens)
     return TextAssets(tokenizer, special_tokens, _read_templates(folder, names, settings))
 
@@ -90,15 +91,16 @@ def _is_sentencepiece(tokenizer: Tokenizer) -> bool:
     return isinstance(tokenizer.model, BPE) and bool(tokenizer.model.byte_fallback)
 
 
-def _check_ids(file: Path, tokenizer: Tokenizer, settings: JsonObject, config: JsonObject) -> None:
+def _check_lines(
+    file: Path, tokenizer: Tokenizer, settings: JsonObject, config: JsonObject
+) -> None:
     """In vocab.txt, a line too many or too few would silently shift every id after it."""
-    if isinstance(tokenizer.model, WordPiece) and isinstance(size := config.get("vocab_size"), int):
-        lines = max(tokenizer.get_vocab(with_added_tokens=False).values()) + 1
-        if lines > size:
-            raise CheckpointError(
-                f"{file} has {lines} lines, but the model has {size} tokens. A line's number is "
-                "its token's id, so remove any blank line or title."
-            )
+    lines = max(tokenizer.get_vocab(with_added_tokens=False).values()) + 1
+    if isinstance(size := config.get("vocab_size"), int) and lines > size:
+        raise CheckpointError(
+            f"{file} has {lines} lines, but the model has {size} tokens. A line's number is its "
+            "token's id, so remove any blank line or title."
+        )
     by_id = settings.get("added_tokens_decoder")
     for declared, value in by_id.items() if isinstance(by_id, dict) else ():
         if (token := _token(value)) and str(id := tokenizer.token_to_id(token.content)) != declared:

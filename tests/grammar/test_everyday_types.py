@@ -97,10 +97,10 @@ def string(name, pattern):
             ["P2W", "P1DT2H", "PT5M"],
             ["P", "P1DT", "P1Y"],
         ),
-        (  # pydantic 2.12, for a Decimal of five digits with two after the point.
-            {"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"},
+        (  # A decimal of five digits, with up to two after the point.
+            {"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2})$"},
             ["-1.50", "007"],
-            ["", "+"],
+            ["", "+", "1.234", "1234"],
         ),
         (string("lowercase", "^[^A-Z]*$"), ["a b"], ["aB"]),
         (string("base64", "^$|^[a-zA-Z=]+$"), ["", "YQ=="], ["Y", "1234"]),

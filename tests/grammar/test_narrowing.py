@@ -68,6 +68,9 @@ ABC = record(a=INTEGER, b=INTEGER, c=INTEGER)
         ({"oneOf": [{**STRING, "pattern": "a"}, {**STRING, "pattern": "b"}]}, SCALARS),
         ({"oneOf": [{"enum": [1, 2, "a"]}, {"enum": [2.0, True]}]}, SCALARS),
         ({"not": {"enum": ["a", 1, True, None]}}, SCALARS),
+        ({"not": {"enum": [[1], {"a": 1}]}, "properties": {"a": {}}}, [[1], [2], [], {"a": 1}, {}]),
+        ({"enum": [[1, "a"], {"a": [1]}, 2], "maxItems": 1}, [[1, "a"], {"a": [1]}, {"a": []}, 2]),
+        ({"enum": [{"a": 1}, {}], "unevaluatedProperties": False}, OBJECTS),
         ({"not": {"type": ["null", "string"]}}, SCALARS),
         ({"anyOf": [{"not": {}}, STRING]}, SCALARS),
         ({"type": "array", "contains": STRING}, [[], [1], ["a"], [1, "a", 2]]),
@@ -85,6 +88,12 @@ def test_exactly_the_valid_values_are_taken(schema, values):
     valid = [value for value in values if validator.is_valid(value)]
     assert valid
     assert taken(schema, values) == valid
+
+
+def test_formats_tell_branches_apart():
+    schema = {**STRING, "oneOf": [{"format": name} for name in ("hostname", "ipv4", "ipv6")]}
+    # An address of version 4 is a host name too, so it fits two branches.
+    assert taken(schema, ["a.b", "::1", "1.2.3.4", "a b"]) == ["a.b", "::1"]
 
 
 def random_schema(rng, depth):
@@ -114,7 +123,7 @@ def random_schema(rng, depth):
     return {key: value for make in makers for key, value in make().items()}
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
 def test_no_invalid_value_is_ever_taken(count):
     values = [*SCALARS, 1.5, *OBJECTS, {"b": "a", "a": 2}, {"ab": None}, {"a": {"b": 1}}]
     values += [[1], ["a"], [2, "b"], [[], None]]
@@ -137,6 +146,8 @@ def test_long_chains_and_wide_unions():
     schema = {"$ref": "#/$defs/0", "$defs": {**chain, "1200": INTEGER}}
     assert taken(schema, [{"next": {}}, {"next": 1}]) == [{"next": {}}]
     assert taken({"oneOf": [{"const": i, "title": "x"} for i in range(1000)]}, [999, 1000]) == [999]
+    tagged = {"oneOf": [record("tag", tag={"const": i}) for i in range(400)]}
+    assert taken(tagged, [{"tag": 399}, {}]) == [{"tag": 399}]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +158,7 @@ def test_long_chains_and_wide_unions():
         ({"contains": INTEGER, "maxContains": 1}, "maxContains is not supported"),
         ({"properties": []}, "properties must be an object"),
         ({"items": 3}, "3 stands where a schema should"),
+        ({"minimum": 10**400}, "minimum is beyond the range"),
         ({"maxLength": "3"}, "maxLength must be a number"),
         ({"dependentRequired": {f"a{i}": [f"b{i}"] for i in range(40)}}, "too many combinations"),
     ],

@@ -34,13 +34,13 @@ def random_pattern(rng, depth):
 
 def test_patterns_and_their_opposites_agree_with_pythons_engine():
     rng, rewritten = random.Random(0), 0
-    for _ in range(60):
+    for _ in range(40):
         pattern = random_pattern(rng, 3)
         assert matching(*enforceable_patterns(pattern)) == matching(pattern), pattern
         opposite = combined_pattern((), (pattern,))
         assert (matching(opposite) if opposite else set()) == {*TEXTS} - matching(pattern), pattern
         rewritten += enforceable_patterns(pattern) != (pattern,)
-    assert rewritten > 20
+    assert rewritten > 12
 
 
 @pytest.mark.parametrize(

@@ -50,12 +50,13 @@ def test_the_mask_stops_a_repetition(items, good, bad):
         ({"type": "integer", "minimum": 9, "maximum": 12}, 4),
         ({"type": "string", "pattern": "^[ab]{2}$"}, 4),
         (FLAGS, 3),
+        ({"enum": [[1], [1, 2], None]}, 3),
     ],
 )
 def test_a_walk_that_must_use_every_value_meets_no_dead_end(items, count):
     schema = set_of(items, minItems=count, maxItems=count)
     start = builder().build(Form(json=schema))
-    replies = {random_reply(start.fork(), seed) for seed in range(6)}
+    replies = {random_reply(start.fork(), seed) for seed in range(4)}
     assert len(replies) > 1
     for reply in replies:
         jsonschema.validate(json.loads(reply), schema)

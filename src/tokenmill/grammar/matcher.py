@@ -30,6 +30,8 @@ _STACK_PER_LEVEL = 16 * 2**10
 """Three times what a level was seen to take. Only the pages that are touched cost memory."""
 _STACK_SIZE_LOCK = threading.Lock()
 _FORCED_BYTES = 256
+_SHALLOW_SCHEMA = 500
+"""A schema of fewer characters is checked on the caller's stack, which is far quicker."""
 
 
 def regex_expression(pattern: str) -> str:
@@ -194,6 +196,8 @@ def byte_constraint(schema: JsonObject) -> GrammarConstraint:
 
 def is_enforceable(schema: JsonObject) -> bool:
     """Whether llguidance takes the schema as it is."""
+    if len(text := json.dumps(schema)) < _SHALLOW_SCHEMA:
+        return not LLMatcher.validate_grammar(f"start: %json {text}")
     try:
         byte_constraint(schema)
     except ConstraintError:

@@ -41,10 +41,11 @@ class ReasoningCursor(NamedTuple):
 
 
 class ThinkingBudget:
-    """Allows every token until the reasoning has `budget` of them, and then only its closer.
+    """Ends the reasoning after `budget` tokens, and until then allows every token.
 
-    A character that the last token left unfinished is completed first, since a grammar takes only
-    whole characters.
+    The last of them is a line break: models learned the closer on a line of its own, and after one
+    in mid-sentence they write the next turn and no answer. An unfinished character is completed
+    first, since a grammar takes only whole characters.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class ThinkingBudget:
             self._left -= _count_after(start.opener, [vocabulary.tokens[i] for i in prompt])
 
     def mask(self) -> TokenMask:
-        if self._cursor.stage != "inside" or self._left > 0:
+        if self._cursor.stage != "inside" or self._left > 1:
             return self._vocabulary.all_tokens
         if not (token_ids := self._closing_tokens()):
             raise ConstraintError("the model has no tokens for the marker that ends its reasoning")
@@ -77,10 +78,13 @@ class ThinkingBudget:
         _, whole = codecs.utf_8_decode(tail, "replace", False)
         if whole < len(tail):
             return vocabulary.continuation_ids
-        if controls := [i for i in vocabulary.control_ids if vocabulary.tokens[i] == closer]:
-            return controls
+        controls = [i for i in vocabulary.control_ids if vocabulary.tokens[i] == closer]
         written = max(size for size in range(len(closer)) if tail.endswith(closer[:size]))
-        return vocabulary.tokenize(closer[written:])[:1]
+        if written and not controls:
+            return vocabulary.tokenize(closer[written:])[:1]
+        if self._left > 0 or (tail and not tail.endswith(b"\n")):
+            return vocabulary.tokenize(b"\n")
+        return controls or vocabulary.tokenize(closer)[:1]
 
 
 def _count_after(marker: bytes, tokens: Sequence[bytes]) -> int:

@@ -141,7 +141,7 @@ def test_text_that_spells_a_control_token_stays_text(llm):
         ({"json": "[]"}, "not a JSON object"),
         ({"json": {"type": "text"}}, "text"),
         ({"json": {"maxContains": 1, "x-guidance": {"lenient": True}}}, "maxContains"),
-        ({"json": {"type": "string", "not": {"format": "date"}}}, '"not"'),
+        ({"json": {"type": "integer", "not": {"multipleOf": 2}}}, '"not"'),
         ({"json": {"pattern": "(?<!a)b"}}, "(?<! is not supported"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json": {"$ref": "#/$defs/Missing"}}, "Missing"),

@@ -34,14 +34,14 @@ def forced(constraint, markers):
 @pytest.mark.parametrize(
     ("prompt", "text", "budget", "rest"),
     [
-        ("", "<think>a b", 3, ""),
-        ("", "<think>a b c", 3, "</think>"),
+        ("", "<think>a", 3, ""),
+        ("", "<think>a b", 3, "\n</think>"),
         ("", "<think>", 0, "</think>"),
         ("", "", 0, ""),
         ("", "<think>a</think>", 9, ""),
-        ("<think>", "a b", 2, "</think>"),
-        ("<think>a", " b", 3, ""),
-        ("<think>a", " b c", 3, "</think>"),
+        ("<think>", "a", 2, "\n</think>"),
+        ("<think>a", " b", 4, ""),
+        ("<think>a", " b c", 4, "\n</think>"),
         ("<think>a b c d", "", 3, "</think>"),
     ],
 )
@@ -51,7 +51,7 @@ def test_the_closer_is_forced_when_the_budget_is_spent(markers, form, prompt, te
 
 
 def test_a_closer_that_has_begun_is_finished():
-    assert forced(after("<think>a</", 2, False), False) == "think>"
+    assert forced(after("<think>a</", 3, False), False) == "think>"
 
 
 def test_a_marker_within_the_answer_is_text():
@@ -61,13 +61,13 @@ def test_a_marker_within_the_answer_is_text():
 
 def test_a_character_is_completed_before_the_closer():
     first, *rest = encode("𐍈")
-    constraint = after([first], 1, True, "<think>", Form(regex="[0-9]"))
+    constraint = after([first], 2, True, "<think>", Form(regex="[0-9]"))
     assert rest
     for token_id in rest:
         assert token_id in allowed(constraint)
         assert len(allowed(constraint)) <= 64
         constraint.advance(token_id)
-    assert forced(constraint, True) == "</think>"
+    assert forced(constraint, True) == "\n</think>"
 
 
 def test_a_budget_costs_nothing_where_no_reasoning_can_come():
@@ -93,7 +93,7 @@ def test_a_chat_with_a_schema_tools_and_drafts(tiny_model):
         )
         messages = [{"role": "user", "content": "</think> no"}]
         (output,) = llm.chat(messages, params, False, chat_template=TEMPLATE, **options)
-        assert output.outputs[0].reasoning == tokenizer().decode(encode(" hm")[:1] * 6)
+        assert output.outputs[0].reasoning == tokenizer().decode(encode(" hm")[:1] * 5) + "\n"
         return output.outputs[0]
 
     drafts = {"method": "ngram", "num_speculative_tokens": 4}

@@ -89,7 +89,7 @@ def test_budget_tokens_ends_the_thinking(thinker):
     unlimited = thinker.post(PATH, **body, thinking={"type": "adaptive"})["content"]
     assert [block["type"] for block in limited] == ["thinking", "text"]
     assert [block["type"] for block in unlimited] == ["thinking"]
-    assert unlimited[0]["thinking"].startswith(limited[0]["thinking"])
+    assert unlimited[0]["thinking"].startswith(limited[0]["thinking"].removesuffix("\n"))
 
 
 def test_thinking_is_turned_on_by_its_own_field_and_not_by_an_effort(thinker):

@@ -238,4 +238,6 @@ def test_the_reasoning_parser_flag_decides_where_a_grammar_starts(tiny_model):
     template = "{{ messages }}<think>"
     with running_server(tiny_model, {"reasoning_parser": "none"}, chat_template=template) as server:
         reply = server.post("/v1/completions", prompt="Well <think>", guided_choice=["yes"])
+        free = server.post("/v1/completions", prompt="<think>", thinking_token_budget=0, seed=1)
     assert reply["choices"][0]["text"] == "yes"
+    assert not free["choices"][0]["text"].startswith("</think>")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tokenmill.config.json import Json
-from tokenmill.grammar.narrowing.terms import ALL_TYPES, Keywords, Schema
+from tokenmill.grammar.narrowing.terms import ALL_TYPES, Keywords, Schema, Term, flatten
 from tokenmill.grammar.patterns.search import is_found
 from tokenmill.grammar.work import spend
 
@@ -18,8 +18,6 @@ _TYPE_OF: Mapping[type, str] = {
     bool: "boolean",
     int: "integer",
     str: "string",
-    list: "array",
-    dict: "object",
 }
 
 
@@ -36,6 +34,11 @@ def is_lower(limit: str) -> bool:
 @dataclass(frozen=True)
 class Case:
     parts: tuple[Keywords, ...]
+
+    @classmethod
+    def of(cls, terms: Iterable[Term]) -> "Case":
+        """The keywords among the terms. Their choices and negations are left out."""
+        return cls(tuple(term for term in flatten(terms) if isinstance(term, Keywords)))
 
     def __and__(self, part: Keywords) -> "Case":
         return Case((*self.parts, part))
@@ -118,16 +121,17 @@ class Case:
         kind = type_of(value)
         if kind not in self.types:
             return False
-        if isinstance(value, str | list | dict):
-            least, most = self.sizes(kind)
-            if not least <= len(value) <= most:
-                return False
         if isinstance(value, str):
+            least, most = self.sizes(kind)
             found = functools.partial(is_found, text=value)
-            return all(map(found, self.patterns)) and not any(map(found, self.absent_patterns))
+            return (
+                least <= len(value) <= most
+                and all(map(found, self.patterns))
+                and not any(map(found, self.absent_patterns))
+            )
         if isinstance(value, int | float) and kind != "boolean":
             return self.takes_numbers(value, value)
-        return not isinstance(value, dict) or all(name in value for name in self.required)
+        return True
 
 
 def _distinct(texts: Iterable[str | None]) -> tuple[str, ...]:

@@ -10,6 +10,17 @@ BUILT_IN = frozenset(
 EXCLUSIVE = BUILT_IN - {"hostname", "uri"}
 """No string has two of these."""
 
+OUTLINES: Mapping[str, str] = {
+    **dict.fromkeys(("date-time", "time", "ipv6", "uri"), ":"),
+    "date": "^[0-9-]+$",
+    "duration": "^P",
+    "email": "@",
+    "hostname": "^[^:@/ ]*$",
+    "ipv4": "^[0-9.]+$",
+    "uuid": "^[0-9a-fA-F]+-",
+}
+"""A string in which the pattern is not found does not have the format."""
+
 _HEX = "[0-9a-fA-F]"
 _BYTE = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4 = rf"(?:{_BYTE}\.){{3}}{_BYTE}"

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias, assert_never
 
 from tokenmill.grammar.constraint import ConstraintError
@@ -10,6 +10,7 @@ from tokenmill.grammar.narrowing.case import Case, type_of
 from tokenmill.grammar.narrowing.formats import EXCLUSIVE
 from tokenmill.grammar.narrowing.terms import (
     NUMBERS,
+    OBJECT,
     TYPES,
     Choice,
     Keywords,
@@ -66,12 +67,12 @@ class Logic:
 
     def _expand(self, terms: _Terms) -> Iterator[Case]:
         spend(len(terms))
-        case = Case(tuple(term for term in terms if isinstance(term, Keywords)))
+        case = Case.of(terms)
         if self.conflict(case.parts):
             return
         for index, term in enumerate(terms):
             if isinstance(term, Choice):
-                for option in _options(term):
+                for option in _options(term, case):
                     yield from self._expand(flatten([*terms[:index], *option, *terms[index + 1 :]]))
                 return
         # Negations come last, when the most is known, and most of them then hold already.
@@ -110,7 +111,7 @@ class Logic:
         return bool(self._split(schemas)[0])
 
     def _conflict(self, terms: _Terms, depth: int) -> str | None:
-        case = Case(tuple(term for term in terms if isinstance(term, Keywords)))
+        case = Case.of(terms)
         spend(1 + len(terms) * (4 + len(case.required)) // 8)
         types = case.types
         if case.values is not None:
@@ -159,20 +160,33 @@ def _exclude_each_other(patterns: tuple[str, str]) -> bool:
         return False
 
 
-def _options(choice: Choice) -> Iterator[Sequence[Term]]:
+def _options(choice: Choice, case: Case) -> Iterator[Sequence[Term]]:
     """For a `oneOf`, each option with the negation of its rivals."""
-    has_rivals = choice.is_exclusive and not _list_distinct_values(choice.options)
+    has_rivals = choice.is_exclusive and not _are_labelled(choice.options, case)
     for index, option in enumerate(choice.options):
         rivals = [*choice.options[:index], *choice.options[index + 1 :]] if has_rivals else []
         yield [option, *map(Not, rivals)]
 
 
-def _list_distinct_values(options: Sequence[Schema]) -> bool:
-    """A `oneOf` of constants can be far too long to compare in pairs."""
+def _are_labelled(options: Sequence[Schema], case: Case) -> bool:
+    """Whether the options differ by their values, or by those of a tag that all of them require.
+
+    Such a `oneOf` can be far too long to compare in pairs.
+    """
+    cases = [Case.of([*case.parts, option]) for option in options]
+    if _have_distinct_values(cases):
+        return True
+    return all(each.types == OBJECT for each in cases) and any(
+        all(tag in each.required for each in cases)
+        and _have_distinct_values(Case.of(each.of_property(tag)) for each in cases)
+        for tag in cases[0].required
+    )
+
+
+def _have_distinct_values(cases: Iterable[Case]) -> bool:
     keys: list[str] = []
-    for option in options:
-        values = Case(tuple(t for t in flatten([option]) if isinstance(t, Keywords))).values
-        if values is None:
+    for case in cases:
+        if case.values is None:
             return False
-        keys += values
+        keys += case.values
     return len(keys) == len(set(keys))

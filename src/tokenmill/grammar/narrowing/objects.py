@@ -65,7 +65,7 @@ def _with_unevaluated(case: Case) -> Case:
     """`unevaluatedProperties` as `additionalProperties`, now that the branches are chosen."""
     for value, owner in filter(None, (part.unevaluated_properties for part in case.parts)):
         below = set(_keywords_below(owner))
-        parts = [part for part in case.parts if part in below]
+        parts = [part for part in case.parts if part in below and not part.is_constant]
         if not any(part.additional_properties for part in parts):
             case &= Keywords(
                 properties={name: ALWAYS for part in parts for name in part.properties},

@@ -2,7 +2,9 @@
 
 import contextlib
 import reprlib
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from referencing import Registry
@@ -14,8 +16,10 @@ from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.narrowing.terms import (
     ALL_TYPES,
     ALWAYS,
+    ARRAY,
     NEVER,
     NUMBERS,
+    OBJECT,
     Choice,
     Keywords,
     Not,
@@ -39,7 +43,7 @@ _ASSERTIONS = {
     *_BOUNDS,
     *_BOUNDS.values(),
     *_UNSUPPORTED,
-    *("type", "enum", "multipleOf", "pattern", "format", "required", "propertyNames"),
+    *("type", "multipleOf", "pattern", "format", "required", "propertyNames"),
     *("prefixItems", "items", "contains", "uniqueItems", UNIQUE_ITEMS),
     *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"),
 }
@@ -113,7 +117,9 @@ class _Reader:
             if plain and key in ("properties", "additionalProperties"):
                 yield plain.pop()
             elif key == "const":
-                yield Keywords(values={canonical(value): value})
+                yield _listing([value])
+            elif key == "enum":
+                yield _listing(_get(source, key, list) or ())
             elif key == "allOf":
                 yield from self._list(source, key)
             elif key in ("anyOf", "oneOf"):
@@ -146,14 +152,12 @@ class _Reader:
 
     def _keywords(self, source: JsonObject, schema: Schema) -> Keywords:
         is_old_tuple = isinstance(source.get("items"), list)
-        values = _get(source, "enum", list)
         unevaluated = self._optional(source, "unevaluatedProperties")
         unsupported = [key for key in _UNSUPPORTED if source.get(key, True) is not True]
         if "contains" in source and source.get("minContains", 1) != 1:
             unsupported.append("minContains")
         return Keywords(
             types=_types(source),
-            values=None if values is None else {canonical(value): value for value in values},
             limits=_limits(source),
             multiple_of=_number(source, "multipleOf"),
             pattern=_get(source, "pattern", str),
@@ -181,6 +185,22 @@ def _resolving(reference: Json) -> Iterator[None]:
         raise ConstraintError(f"the reference {reference!r} is not within the schema") from error
 
 
+def _listing(values: Sequence[Json]) -> Schema:
+    """The schema of exactly these values. Arrays and objects are described part by part."""
+    scalars = {canonical(value): value for value in values if not isinstance(value, list | dict)}
+    options = [Keywords(values=scalars)] if scalars or not values else []
+    for value in values:
+        if isinstance(value, list):
+            size = {"minItems": len(value), "maxItems": len(value)}
+            items = [_listing([item]) for item in value]
+            options.append(Keywords(ARRAY, limits=size, prefix_items=items, items=NEVER))
+        elif isinstance(value, dict):
+            named = {name: _listing([item]) for name, item in value.items()}
+            exact = Keywords(OBJECT, properties=named, required=[*named], is_constant=True)
+            options.append(replace(exact, additional_properties=NEVER))
+    return Schema(options if len(options) == 1 else [Choice([Schema([o]) for o in options])])
+
+
 def _get(source: JsonObject, key: str, kind: type[_T]) -> _T | None:
     if key not in source:
         return None
@@ -191,9 +211,13 @@ def _get(source: JsonObject, key: str, kind: type[_T]) -> _T | None:
 
 def _number(source: JsonObject, key: str) -> float | None:
     value = source.get(key)
-    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
-        return value
-    raise ConstraintError(f"{key} must be a number, got {reprlib.repr(value)}")
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ConstraintError(f"{key} must be a number, got {reprlib.repr(value)}")
+    if abs(value) > sys.float_info.max:
+        raise ConstraintError(f"{key} is beyond the range of a float")
+    return value
 
 
 def _names(value: Json, key: str) -> list[str]:

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from tokenmill.config.json import JsonObject
 from tokenmill.grammar.constraint import ConstraintError
@@ -73,7 +72,7 @@ def _rewritten(text: str, *, loose: bool) -> JsonObject:
             return _Writer(loose).write(read_terms(json.loads(text), loose=loose))
     except RecursionError as error:
         raise ConstraintError(
-            "no text can satisfy a schema that is defined only by itself, or it is nested too deep"
+            "the schema is nested too deep, or refers to itself so that no text can satisfy it"
         ) from error
 
 
@@ -182,31 +181,42 @@ class _Writer:
             if least <= min(most, possible):
                 yield {**array, "prefixItems": prefix} if prefix else array
 
-    def _count(self, schemas: tuple[Schema, ...], depth: int) -> float:
-        """At least the number of values. A set must close when it has them all."""
-        count: float = 0
+    def _count(self, schemas: tuple[Schema, ...], depth: int) -> int:
+        """At least the number of values, up to `_MAX_COUNTED`. A set that has all must close."""
+        count = 0
+        listed: set[str] = set()
         for case in self._logic.cases(schemas):
             spend()
             if case.values is not None:
-                count += len(case.values)
+                listed.update(case.values)
                 continue
-            for kind in case.types:
-                low, high = case.integers()
-                count += {"null": 1, "boolean": 2, "integer": high - low + 1}.get(kind) or (
-                    self._count_objects(case, depth) if kind == "object" else math.inf
-                )
-        return min(count, _MAX_COUNTED)
+            count += sum(self._count_of_type(case, kind, depth) for kind in case.types)
+        return min(count + len(listed), _MAX_COUNTED)
 
-    def _count_objects(self, case: Case, depth: int) -> float:
-        if not depth or not any(
+    def _count_of_type(self, case: Case, kind: str, depth: int) -> int:
+        if kind in ("null", "boolean"):
+            return 1 if kind == "null" else 2
+        if kind == "integer":
+            low, high = case.integers()
+            return int(max(0, min(high - low + 1, _MAX_COUNTED)))
+        if kind == "array" and depth:
+            least, most = case.sizes(kind)
+            if least == most < _MAX_COUNTED:
+                return _product(self._count(case.of_item(i), depth - 1) for i in range(int(most)))
+        is_closed = any(
             part.additional_properties is NEVER and not part.pattern_properties
             for part in case.parts
-        ):
-            return math.inf
-        return math.prod(
-            self._count(case.of_property(name), depth - 1) + (name not in case.required)
-            for name in case.names
         )
+        if kind == "object" and depth and is_closed:
+            return _product(
+                self._count(case.of_property(name), depth - 1) + (name not in case.required)
+                for name in case.names
+            )
+        return _MAX_COUNTED
+
+
+def _product(counts: Iterable[int]) -> int:
+    return functools.reduce(lambda a, b: min(a * b, _MAX_COUNTED), counts, 1)
 
 
 def _sizes(case: Case, kind: str) -> dict[str, Draft]:

@@ -32,7 +32,7 @@ class Keywords:
     types: frozenset[str] = ALL_TYPES
     """With `number` it always has `integer`."""
     values: Mapping[str, Json] | None = None
-    """From `enum` or `const`, by their `canonical` text."""
+    """Scalars from `enum` or `const`, by their `canonical` text."""
     limits: Mapping[str, float] = field(default_factory=dict)
     """By keyword, such as `minimum` or `maxItems`."""
     multiple_of: float | None = None
@@ -51,6 +51,8 @@ class Keywords:
     property_names: Schema | None = None
     required: Sequence[str] = ()
     unsupported: Sequence[str] = ()
+    is_constant: bool = False
+    """It describes an object from `enum` or `const`, and so evaluates none of its properties."""
 
     def of_property(self, name: str) -> list[Schema]:
         spend(len(self.pattern_properties) // 2)
@@ -79,8 +81,8 @@ Term: TypeAlias = Schema | Keywords | Choice | Not
 
 ALWAYS = Schema()
 NEVER = Schema([Keywords(types=frozenset())])
-OBJECT = frozenset({"object"})
 ARRAY = frozenset({"array"})
+OBJECT = frozenset({"object"})
 
 
 def flatten(terms: Iterable[Term]) -> list[Keywords | Choice | Not]:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tokenmill.config.json import Json
 from tokenmill.grammar.narrowing.case import SIZE_OF, Case, is_lower
-from tokenmill.grammar.narrowing.formats import PATTERNS
+from tokenmill.grammar.narrowing.formats import OUTLINES, PATTERNS
 from tokenmill.grammar.narrowing.terms import (
     ALWAYS,
     NUMBERS,
@@ -62,7 +62,6 @@ def is_partly_opaque(case: Case, rule: Keywords) -> bool:
         or rule.unevaluated_properties
         or rule.unsupported
         or ("number" in case.types and rule.types & NUMBERS == {"integer"})
-        or any(isinstance(value, list | dict) for value in (rule.values or {}).values())
     )
 
 
@@ -80,6 +79,8 @@ def _within_type(
     if kind == "string":
         if rule.pattern is not None:
             yield Keywords(absent_pattern=rule.pattern)
+        if rule.format and rule.format in OUTLINES:
+            yield Keywords(absent_pattern=OUTLINES[rule.format])
         if rule.absent_pattern is not None:
             yield Keywords(pattern=rule.absent_pattern)
     elif kind == "array":

@@ -21,6 +21,7 @@ CONTEXT, VOCABULARY = 2**14, 49152
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 ONE_TOKEN = {"max_tokens": 1}
+POOLING = ("--runner=pooling",)
 
 app = App(name="python -m benchmarks.largest_requests", version_flags=())
 
@@ -62,6 +63,7 @@ CASES = {
         "/v1/messages/count_tokens",
         lambda: {"messages": [{"role": "user", "content": "1," * 2_000_000}]},
     ),
+    "detokenize": Case("/detokenize", lambda: {"tokens": every_token() * 21}),
     "echo": Case(
         COMPLETIONS, lambda: choices(prompt=[500] * (CONTEXT - 1), echo=True, return_token_ids=True)
     ),
@@ -101,7 +103,10 @@ CASES = {
             **ONE_TOKEN,
         },
     ),
-    "embeddings": Case("/v1/embeddings", lambda: {"input": words(4096)}, ("--runner=pooling",)),
+    "embeddings": Case("/v1/embeddings", lambda: {"input": words(4096)}, POOLING),
+    "rerank": Case(
+        "/v1/rerank", lambda: {"query": "a " * 8000, "documents": words(4095)}, POOLING
+    ),
 }
 
 
@@ -134,7 +139,7 @@ def run(*names: str, cap_bytes: int = 3 * 10**9) -> None:
 def measure(server: Server, case: Case) -> int:
     """Print the rest of a row, and return the status."""
     data, headers = json.dumps(case.body()), {"content-type": "application/json"}
-    short = case.path if "pooling" in "".join(case.flags) else COMPLETIONS
+    short = "/v1/embeddings" if case.flags == POOLING else COMPLETIONS
     with (
         httpx.Client(base_url=server.url, headers=headers, timeout=600, trust_env=False) as http,
         ThreadPoolExecutor(1) as sender,

@@ -104,9 +104,7 @@ CASES = {
         },
     ),
     "embeddings": Case("/v1/embeddings", lambda: {"input": words(4096)}, POOLING),
-    "rerank": Case(
-        "/v1/rerank", lambda: {"query": "a " * 8000, "documents": words(4095)}, POOLING
-    ),
+    "rerank": Case("/v1/rerank", lambda: {"query": "a " * 8000, "documents": words(4095)}, POOLING),
 }
 
 

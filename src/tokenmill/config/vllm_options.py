@@ -354,7 +354,7 @@ _API_RULES = ENGINE_RULES + Rules(
     *_rows(_LOG_LEVEL, "log_config_file"),
     *_rows(
         _INTERNAL,
-        "sse_keep_alive_interval cohere_format fingerprint_value",
+        "cohere_format fingerprint_value",
         switches="cohere_is_reasoning_model",
     ),
     *_rows(Refused("set it in each request"), switches="return_tokens_as_token_ids"),

@@ -9,7 +9,7 @@ import pytest
 from tokenmill.errors import InvalidRequestError, OverloadedError
 from tokenmill.frontend.runtime.admission import Capacity, Places
 from tokenmill.frontend.runtime.group import SequenceGroup
-from tokenmill.messages.request import EngineRequest
+from tokenmill.messages.request import EngineRequest, TokenListing
 
 LIMIT = 64
 
@@ -61,8 +61,11 @@ def test_a_group_adds_up_prompts_and_replies_of_all_choices():
         group.add(sequence(1, 0))
 
 
-def test_a_group_counts_each_scored_token_and_its_alternatives():
-    scored = sequence(10, 5, logprobs=3, prompt_logprobs=0)
+@pytest.mark.parametrize(
+    "fields", [{"logprobs": 3}, {"logprobs": 0, "listing": TokenListing(3, 99, (4, 5, 6))}]
+)
+def test_a_group_counts_each_scored_token_and_its_alternatives(fields):
+    scored = sequence(10, 5, prompt_logprobs=0, **fields)
     assert SequenceGroup(0, 2, 100, max_logprobs=60).add(scored, n=2)
     with pytest.raises(InvalidRequestError, match=r" 60 logprobs.*max_request_logprobs allows 59"):
         SequenceGroup(0, 2, 100, max_logprobs=59).add(scored, n=2)

@@ -144,6 +144,21 @@ def test_the_prompts_of_a_request_share_its_settings(served, monkeypatch):
     assert len({(id(s.sampling.logit_bias), id(s.stop_token_ids)) for s in sequences}) == 1
 
 
+def test_a_finished_choice_keeps_no_state_of_its_grammar(served):
+    params = SamplingParams(n=2, stop="b", structured_outputs=StructuredOutputsParams(regex="a+ba"))
+    params.logit_bias = {served.tokenizer.convert_tokens_to_ids("b"): 100}
+
+    async def main():
+        request = await served.prepare(PROMPT, params)
+        first = request.choices[0].constraint.mask()
+        assert (await collect(served.stream(request)))[-1].outputs[0].text.endswith("aba")
+        for choice in request.choices:
+            assert choice.constraint.mask() is first
+            assert choice.text._check._replayed == 0
+
+    asyncio.run(main())
+
+
 def test_a_list_of_bad_words_is_left_when_its_client_is(served):
     words, checks = [f"left{number}" for number in range(100)], itertools.count()
 

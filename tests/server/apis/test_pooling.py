@@ -1,4 +1,5 @@
 import base64
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -163,6 +164,14 @@ def test_a_long_input_is_cut_only_on_request(embedder):
 def test_a_refusal_names_its_field(embedder, path, body, param):
     assert embedder.refusal(path, **body)["param"] == param
     assert embedder.llm.num_unfinished == 0
+
+
+def test_a_query_counts_for_each_of_its_documents(reranker, monkeypatch):
+    monkeypatch.setattr(reranker.llm, "args", replace(reranker.llm.args, max_request_tokens=100))
+    query = "word " * 40
+    assert len(reranker.post("/v1/rerank", query=query, documents=["a", "b"])["results"]) == 2
+    error = reranker.refusal("/v1/rerank", query=query, documents=["a"] * 9)
+    assert "more than 132 tokens" in error["message"]
 
 
 def test_a_model_of_another_kind_says_what_it_does(server, reranker):

@@ -33,11 +33,9 @@ class SequenceGroup:
         # Echoed, the prompt's logprobs are repeated in every choice.
         prompt_logprobs = prompt * _per_token(sequence.prompt_logprobs)
         per_token = _per_token(sequence.logprobs)
-        if sequence.listing is not None and sequence.listing.token_ids is not None:
-            per_token += sequence.listing.size
-        prompt += len(sequence.cache_salt)  # It is hashed for every sequence, like a prompt.
         if sequence.listing and sequence.listing.token_ids:
             per_token += sequence.listing.size
+        prompt += len(sequence.cache_salt)  # It is hashed for every sequence, like a prompt.
         with self._lock:
             self._sequences += n
             size = max(self._size, self._sequences)

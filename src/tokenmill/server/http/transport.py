@@ -11,13 +11,13 @@ from typing import TypeVar, get_type_hints
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
-from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.http.body import parse_json, read_body, validate
 from tokenmill.server.http.errors import OpenAIError
 from tokenmill.server.http.offload import body_bytes, offload_if_large_body
+from tokenmill.server.http.reply import PiecewiseJson, encode
 from tokenmill.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
@@ -91,11 +91,13 @@ def documented(
 
 
 def json_response(body: Mapping[str, object]) -> Response:
-    return Response(to_json(body, inf_nan_mode="null"), media_type="application/json")
+    if any(isinstance(value, list) and len(value) > 1 for value in body.values()):
+        return PiecewiseJson(body)
+    return Response(encode(body), media_type=PiecewiseJson.media_type)
 
 
 def event(data: Mapping[str, object]) -> bytes:
-    return b"data: " + to_json(data, inf_nan_mode="null") + b"\n\n"
+    return b"data: " + encode(data) + b"\n\n"
 
 
 def named_event(data: Mapping[str, object]) -> bytes:

@@ -145,8 +145,8 @@ class EngineArgs:
     """The most unfinished requests that a server or an `AsyncLLM` holds; more are refused."""
 
     max_request_tokens: int = 2**24
-    """The most tokens of prompts and replies in one request of several sequences, to a server or
-    an `AsyncLLM`. Each of the `n` choices counts with its prompt and its `max_tokens`."""
+    """The most tokens of prompts and replies in one request to a server or an `AsyncLLM`. Each of
+    the `n` choices counts with its prompt and, unless it is the only one, its `max_tokens`."""
 
     max_request_logprobs: int = 2**21
     """The same for logprobs: each scored token counts, and each of its alternatives."""

@@ -57,7 +57,7 @@ def test_a_group_adds_up_prompts_and_replies_of_all_choices():
     group = SequenceGroup(7, 5, max_tokens=100, max_logprobs=1)
     assert group.add(sequence(10, 20), n=2) == sequence(10, 20, group=7)
     assert group.add(sequence(15, 5), n=2).group == 7
-    with pytest.raises(InvalidRequestError, match=r"5 sequences.* 101 tokens.*tokens allows 100"):
+    with pytest.raises(InvalidRequestError, match=r" 101 tokens.* are 5.*tokens allows 100"):
         group.add(sequence(1, 0))
 
 
@@ -82,6 +82,8 @@ def test_a_share_is_never_below_min_tokens():
         SequenceGroup(0, 4, 100, 1).add(sequence(10, 500, min_tokens=16), 4, open_ended=True)
 
 
-def test_a_lone_sequence_has_no_limit_but_the_context():
-    lone = SequenceGroup(0, 1, 1, 1).add(sequence(10, 500, logprobs=20), open_ended=True)
+def test_of_a_lone_sequence_only_the_prompt_counts():
+    lone = SequenceGroup(0, 1, 10, 1).add(sequence(10, 500, logprobs=20), open_ended=True)
     assert lone.max_tokens == 500
+    with pytest.raises(InvalidRequestError, match=" 210 logprobs"):
+        SequenceGroup(0, 1, 10, 209).add(sequence(10, 500, prompt_logprobs=20))

@@ -1,17 +1,23 @@
 """Too many connections, senders that stall, and streams with nothing to say."""
 
+import asyncio
 import contextlib
+import errno
 import http.client
+import resource
 import socket
 import time
 
 import anthropic
 import openai
+import psutil
 import pytest
 
 from tests.support.server import HeldEngine, running_server, wait_until
 from tokenmill.server.http import connection as connections
 from tokenmill.server.http.transport import KEEP_ALIVE, EventStream
+from tokenmill.server.process import acceptor
+from tokenmill.server.process.listener import connection_limit
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TIMEOUT = 0.5
@@ -56,6 +62,38 @@ def test_past_the_limit_new_connections_wait_and_open_ones_go_on(tiny_model, cap
         assert status_of(last) == 200
     (warning,) = [record for record in caplog.records if record.levelname != "INFO"]
     assert "3 are open" in warning.getMessage()
+
+
+@pytest.mark.parametrize("asked", [None, 10**6])
+def test_the_limit_leaves_spare_descriptors(monkeypatch, asked):
+    in_use = psutil.Process().num_fds()
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (in_use + 256, 10**6))
+    assert 256 - 70 < connection_limit(asked) <= 256 - 64
+    assert connection_limit(5) == 5
+
+
+def test_without_descriptors_accepting_pauses_and_then_goes_on(monkeypatch, caplog):
+    failures = [OSError(errno.EMFILE, "Too many open files")] * 3
+
+    class Listener(socket.socket):
+        def accept(self):
+            if failures:
+                raise failures.pop()
+            return super().accept()
+
+    async def main(listener):
+        accepted = asyncio.Queue()
+        with contextlib.closing(acceptor.Acceptor(listener, 5, accepted.put)):
+            (await accepted.get()).close()
+
+    monkeypatch.setattr(acceptor, "_RETRY_SECONDS", 0.01)
+    with Listener() as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        with socket.create_connection(listener.getsockname()):
+            asyncio.run(asyncio.wait_for(main(listener), 60))
+    (warning,) = caplog.messages
+    assert "Too many open files" in warning
 
 
 def test_a_client_that_owes_a_request_times_out(hasty):

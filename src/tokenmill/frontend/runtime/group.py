@@ -10,8 +10,8 @@ from tokenmill.messages.request import EngineRequest, RequestId
 class SequenceGroup:
     """Counts the most tokens and logprobs that a request of `size` sequences can come to hold.
 
-    A lone sequence is never refused, since the context and `max_logprobs` bound it already. Safe
-    to use from several threads.
+    A lone sequence's reply does not count: clients ask for the whole context there, and it grows
+    by only a token a step. Safe to use from several threads.
     """
 
     def __init__(self, id_: RequestId, size: int, max_tokens: int, max_logprobs: int) -> None:
@@ -44,10 +44,10 @@ class SequenceGroup:
                 if per_token:
                     share = min(share, (self._max_logprobs // size - prompt_logprobs) // per_token)
                 reply = min(reply, max(share, sequence.min_tokens, 1))
-            self._tokens += n * (prompt + reply)
-            self._logprobs += n * (prompt_logprobs + reply * per_token)
-            if size > 1:
-                self._check(size)
+            counted = reply if size > 1 else 0
+            self._tokens += n * (prompt + counted)
+            self._logprobs += n * (prompt_logprobs + counted * per_token)
+            self._check(size)
         return dataclasses.replace(sequence, max_tokens=reply, group=self._id)
 
     def _check(self, size: int) -> None:
@@ -58,9 +58,9 @@ class SequenceGroup:
             if count > limit:
                 more = "more than " if self._sequences < size else ""
                 raise InvalidRequestError(
-                    f"this request's {size} sequences (its inputs times n) can reach {more}{count} "
-                    f"{noun} in their prompts and replies, but max_request_{noun} allows {limit}; "
-                    "split it, or ask for fewer"
+                    f"this request can reach {more}{count} {noun} in its prompts and replies (its "
+                    f"inputs times n are {size}), but max_request_{noun} allows {limit}; split it, "
+                    "or ask for fewer"
                 )
 
 

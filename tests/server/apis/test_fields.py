@@ -82,6 +82,7 @@ def test_sglangs_other_spellings(server):
     with server.saying("a mill by"):
         reply = server.post(C, prompt="a", stop="mill", no_stop_trim=True, rid="mine")
     assert (reply["id"], reply["choices"][0]["text"]) == ("cmpl-mine", "a mill")
+    assert server.refusal(C, prompt="a", rid=["one", "two"])["param"] == "request_id"
     replies = [server.post(C, prompt=[9] * 40, max_tokens=0, extra_key=key) for key in "xyx"]
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
     assert [count > 0 for count in cached] == [False, False, True]

@@ -73,7 +73,7 @@ SAMPLING_RULES: Rules = {
     **_ANY_REQUEST,
     "guided_decoding": Renamed("structured_outputs"),
     "no_stop_trim": Renamed("include_stop_str_in_output"),
-    "best_of": Refused("ask for n replies with logprobs, or set use_beam_search", (1,), "n"),
+    "best_of": Refused("ask for n replies with logprobs, or n beams with use_beam_search", (1,), "n"),
     "guided_decoding_backend": STRUCTURED_RULES["backend"],
     "structural_tag": STRUCTURED_RULES["structural_tag"],
     **accepting(
@@ -102,7 +102,7 @@ SAMPLING_RULES: Rules = {
         custom_logit_processor=("",),
         custom_params=({},),
         extra_args=({},),
-        logits_processors=([],),
+        logits_processors=([], ()),
         vllm_xargs=({},),
     ),
     **refusing("use structured_outputs.whitespace_pattern", guided_whitespace_pattern=()),

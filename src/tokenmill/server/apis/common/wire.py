@@ -95,6 +95,8 @@ class RequestModel(BaseModel):
             _note_once(note)
         for name in result.unknown[: max(_MAX_LOGGED_FIELDS - len(_logged_fields), 0)]:
             _log_once(name)
+        # Errors look their field up in the body, so it must have the renamed ones too.
+        data.update(result.kept)
         return result.kept
 
     def as_json(self) -> FreeObject:

@@ -128,7 +128,7 @@ def test_truncation_keeps_the_start_and_the_special_tokens(embedder, options):
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [
-        (lambda e, r: e.embed([QUERY, LONG]), "input 1: .* 256 tokens, but the input has 752"),
+        (lambda e, r: e.embed([QUERY, LONG]), r"256 tokens, but the input has 752.*input 1\)"),
         (lambda e, r: r.score(QUERY, LONG), "512 tokens.*truncate_prompt_tokens"),
         (lambda e, r: e.embed([[5] * 257]), "has 257 tokens"),
         (lambda e, r: e.embed([[]]), "empty"),

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.support.constraints import checkpoint
+from tests.support.constraints import accepts, checkpoint
 from tests.support.replies import join_events
 from tests.support.templates import TEMPLATES, Chats, chats
 from tests.support.tools import CHAT_TOOLS, call_text
@@ -169,6 +169,18 @@ STABLE = [name for name in TEMPLATES if not name.startswith("shows")]
 def test_each_turn_of_a_loop_extends_the_last_prompt_and_its_reply(name):
     for ids, before in loop(TEMPLATES[name], [CALL, f"Next.\n{CALL}", f"{CALL}\n{CALL}", CALL]):
         assert ids[: len(before)] == before
+
+
+@pytest.mark.parametrize("name", ["takes anything", "knows no tools"])
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_narrows_the_calls_and_keeps_the_prompt(name, mode):
+    model, messages = chats(TEMPLATES[name]), conversation("SU")
+    choice = {"allowed_tools": {"mode": mode, "tools": [{"function": {"name": "clock"}}]}}
+    free, narrowed = ({"tools": CHAT_TOOLS, "tool_choice": each} for each in ("auto", choice))
+    assert model.prompt(messages, **narrowed) == model.prompt(messages, **free)
+    grammar = model.turn(messages, **narrowed).structured_outputs
+    replies = [call_text("clock"), CALL, "Hi"]
+    assert [accepts(grammar, reply) for reply in replies] == [True, False, mode == "auto"]
 
 
 def test_a_system_message_stays_where_the_template_had_it_before_the_call():

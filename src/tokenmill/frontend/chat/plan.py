@@ -24,7 +24,15 @@ class NamedTool:
     name: str
 
 
-ToolChoice: TypeAlias = Literal["none", "auto", "required"] | NamedTool
+@dataclass(frozen=True)
+class AllowedTools:
+    """Only these may be called. The prompt still lists all, so that it stays in the cache."""
+
+    names: frozenset[str]
+    required: bool
+
+
+ToolChoice: TypeAlias = Literal["none", "auto", "required"] | NamedTool | AllowedTools
 
 
 @dataclass(frozen=True)
@@ -89,8 +97,12 @@ class ReplyFormat:
         If there are `listed_tools`, the prompt lists only those, though all `tools` can be called.
         """
         check_size(tools, "tools")
-        choice = tool_choice or "auto"
-        offered = self._offered(read_tools(tools or ()), choice)
+        choice, known = tool_choice or "auto", read_tools(tools or ())
+        allowed = known
+        if isinstance(choice, AllowedTools):
+            allowed = _only(known, choice.names)
+            choice = "required" if choice.required else "auto"
+        offered = self._offered(allowed, choice)
         structured, syntax = response_format, None
         markers = [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
         if offered:
@@ -98,7 +110,8 @@ class ReplyFormat:
             syntax = CallSyntax(self.call_format, offered, tuple(start))
             markers += [*self.call_format.openers, *self.call_format.other_markers]
             strict = any(tool.strict for tool in offered.values())
-            if choice != "auto" or strict or not parallel_tool_calls or response_format:
+            narrowed = len(offered) < len(known)
+            if choice != "auto" or strict or narrowed or not parallel_tool_calls or response_format:
                 structured, syntax = self._enforce(
                     offered, choice, parallel_tool_calls, response_format
                 )
@@ -124,10 +137,8 @@ class ReplyFormat:
     def _offered(self, tools: Mapping[str, Tool], choice: ToolChoice) -> Mapping[str, Tool]:
         """The tools that the reply may call."""
         if isinstance(choice, NamedTool):
-            if choice.name in tools:
-                return {choice.name: tools[choice.name]}
-            complaint = f"names {choice.name!r}, which is not among the tools"
-        elif choice == "required" and not tools:
+            return _only(tools, frozenset([choice.name]))
+        if choice == "required" and not tools:
             complaint = "'required' needs tools"
         elif choice == "auto" and tools and self.reads_tools and self._known_format is None:
             complaint = (
@@ -209,6 +220,13 @@ class ReplyFormat:
     def _special_tokens(self) -> Mapping[str, int]:
         added = self._tokenizer.get_added_tokens_decoder()
         return {token.content: token_id for token_id, token in added.items() if token.special}
+
+
+def _only(tools: Mapping[str, Tool], names: frozenset[str]) -> dict[str, Tool]:
+    if unknown := names.difference(tools):
+        message = f"tool_choice names {min(unknown)!r}, which is not among the tools"
+        raise InvalidRequestError(message, "tool_choice")
+    return {name: tool for name, tool in tools.items() if name in names}
 
 
 def _expression(response_format: StructuredOutputsParams) -> str:

@@ -18,6 +18,7 @@ from tokenmill.frontend.chat.escapes import with_escapes
 from tokenmill.frontend.chat.fitting import fit, with_every_field
 from tokenmill.frontend.chat.history import with_reasoning_as_text
 from tokenmill.frontend.chat.plan import (
+    AllowedTools,
     NamedTool,
     ReplyFormat,
     ReplyPlan,
@@ -73,7 +74,7 @@ class TurnPlanner:
         if not isinstance(chat.parallel_tool_calls, bool | None):
             message = "parallel_tool_calls must be true or false"
             raise InvalidRequestError(message, "parallel_tool_calls")
-        tools, choice = _choose(_tools(chat, _FUNCTION_KEYS), chat.tool_choice)
+        tools, choice = _tools(chat, _FUNCTION_KEYS), _choice(chat.tool_choice)
         parallel = chat.parallel_tool_calls is not False
         listed = [tool for tool in tools if _name(tool) not in chat.unlisted_tools]
         plan = reply_format.plan(messages, tools, choice, parallel, structured, listed)
@@ -137,25 +138,19 @@ def _tools(chat: ChatPrompt, keys: Sequence[str]) -> list[JsonObject]:
     return tools
 
 
-def _choose(tools: list[JsonObject], tool_choice: object) -> tuple[list[JsonObject], ToolChoice]:
-    """Reads OpenAI's forms of `tool_choice`. `allowed_tools` narrows the list of tools."""
+def _choice(tool_choice: object) -> ToolChoice:
+    """Reads OpenAI's forms of `tool_choice`."""
     match choice := plain(tool_choice, "tool_choice"):
         case None | "auto":
-            return tools, "auto"
+            return "auto"
         case "none":
-            return tools, "none"
+            return "none"
         case "required":
-            return tools, "required"
+            return "required"
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
-            names = set(map(_name, allowed))
-            if unknown := names.difference(map(_name, tools)):
-                raise InvalidRequestError(
-                    f"tool_choice names {min(unknown)!r}, which is not among the tools",
-                    "tool_choice",
-                )
-            return _choose([tool for tool in tools if _name(tool) in names], mode)
+            return AllowedTools(frozenset(map(_name, allowed)), required=mode == "required")
         case {"function": {"name": str(name)}}:
-            return tools, NamedTool(name)
+            return NamedTool(name)
     raise InvalidRequestError(
         "tool_choice must be 'none', 'auto', 'required' or "
         f"{{'type': 'function', 'function': {{'name': ...}}}}, got {reprlib.repr(choice)}",

@@ -138,7 +138,7 @@ class ToolName(RequestModel):
 
 
 class AllowedToolNames(RequestModel):
-    """The model sees only these."""
+    """The model can call only these."""
 
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]

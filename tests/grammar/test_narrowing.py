@@ -11,6 +11,8 @@ from jsonschema.validators import validator_for
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.matcher import BYTES_END, byte_constraint
 from tokenmill.grammar.narrowing.rewrite import loosened, narrowed
+from tokenmill.grammar.schema import closed_everywhere
+from tokenmill.grammar.work import bounded_request
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
@@ -163,10 +165,53 @@ def test_long_chains_and_wide_unions():
         ({"dependentRequired": {f"a{i}": [f"b{i}"] for i in range(40)}}, "too many combinations"),
     ],
 )
-def test_refusals_name_their_cause(schema, cause, monkeypatch):
-    monkeypatch.setattr("tokenmill.grammar.work.MAX_STEPS", 10_000)
-    with pytest.raises(ConstraintError, match=re.escape(cause)):
+def test_refusals_name_their_cause(schema, cause):
+    with bounded_request(10_000), pytest.raises(ConstraintError, match=re.escape(cause)):
         narrowed(schema)
+
+
+def test_thousands_of_optional_keys_are_refused_before_they_are_compiled():
+    with pytest.raises(ConstraintError, match="more than 2000 optional properties"):
+        narrowed(record(**{f"p{i}": INTEGER for i in range(2001)}))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {**INTEGER, "minimum": 1, "format": None, "required": None, "items": None},
+        {"$ref": "http://json-schema.org/draft-07/schema#/definitions/nonNegativeInteger"},
+        {"anyOf": [{"$ref": "#"}, {**INTEGER, "minimum": 0}]},
+        {"anyOf": [{"const": i} for i in range(100)]},
+    ],
+)
+def test_a_schema_that_llguidance_takes_as_it_is_is_never_refused(schema):
+    with bounded_request(100):
+        assert taken(schema, [-1, 1, "a"]) == [1]
+
+
+def test_the_schemas_of_a_request_share_a_bound_whatever_is_cached():
+    schemas = [{"not": {"const": i}} for i in range(100)]
+    counts = []
+    for _ in range(2):
+        with bounded_request(200):
+            kept = [schema for schema in schemas if loosened(schema) == schema]
+            assert all(map(narrowed, kept))
+            counts.append(len(kept))
+    assert 1 < counts[0] == counts[1] < len(schemas)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [record("a", a=INTEGER), record("b", a=INTEGER, b=INTEGER)]},
+        {**ABC, "not": {"$ref": "#/$defs/a"}, "$defs": {"a": record("a", a=INTEGER)}},
+        {**ABC, "if": {"$ref": "#/$defs/a"}, "then": False, "$defs": {"a": record("a", a={})}},
+    ],
+)
+def test_closing_objects_lets_no_invalid_value_in(schema):
+    accepted = taken(closed_everywhere(schema), OBJECTS)
+    assert {"b": 1} in accepted
+    assert all(map(Draft202012Validator(schema).is_valid, accepted))
 
 
 def test_loosening_drops_only_what_cannot_be_enforced():

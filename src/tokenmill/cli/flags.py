@@ -24,7 +24,7 @@ _ENGINE_GROUPS = {
     "Requests and replies": "seed generation_config override_generation_config chat_template "
     "default_chat_template_kwargs escape_turn_tokens",
     "Limits of a request": "max_logprobs max_request_tokens max_request_logprobs "
-    "max_tokenizer_window max_bad_words_chars",
+    "max_tokenizer_window max_bad_words_chars max_schema_steps",
     "Adapters": "enable_lora max_loras max_lora_rank",
     "Parallelism": "tensor_parallel_size pipeline_parallel_size data_parallel_size "
     "distributed_executor_backend max_replica_restarts",

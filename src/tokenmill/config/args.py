@@ -35,6 +35,7 @@ _RANGES = {
     "kv_cache_memory_bytes": (1, 2**60),
     "max_logprobs": (0, 2**30),
     "max_bad_words_chars": (1, 2**30),
+    "max_schema_steps": (1, 2**40),
     "max_num_queued_reqs": (1, 2**30),
     "max_request_tokens": (1, 2**60),
     "max_request_logprobs": (1, 2**60),
@@ -169,6 +170,9 @@ class EngineArgs:
 
     max_bad_words_chars: int = 2**20
     """The most characters in all the `bad_words` of a request."""
+
+    max_schema_steps: int = 600_000
+    """The most work in rewriting a JSON schema for its grammar. A step is some microseconds."""
 
     generation_config: str = "auto"
     """Sampling defaults: `auto` takes the model's, `vllm` none; or a folder or JSON file."""

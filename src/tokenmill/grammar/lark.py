@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tokenmill.config.json import JsonObject
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.patterns.syntax import escape
+from tokenmill.grammar.schema import HAS_SETS, TOOL
 
 SOME_WHITESPACE = r"[ ]|\n[ ]{0,24}|\n\t{1,8}"
 """What may stand between two JSON tokens: a space, or one line break and its indentation."""
@@ -27,9 +28,10 @@ def any_text_of(texts: Iterable[str]) -> str:
     return f"/({'|'.join(map(escape, texts))})/"
 
 
-def json_value(schema: JsonObject, whitespace: str | None = None) -> str:
+def json_value(schema: JsonObject, whitespace: str | None = None, tool: str = "") -> str:
     """Matches what `schema` accepts; without a `whitespace` pattern, laid out as by `json.dumps`.
 
+    `tool` names the call object whose arguments these are, so that its sets bind no other tool.
     Raises `ConstraintError` if the schema cannot be enforced.
     """
     from tokenmill.grammar.narrowing.rewrite import narrowed  # Slow to import.
@@ -42,6 +44,8 @@ def json_value(schema: JsonObject, whitespace: str | None = None) -> str:
         else {"whitespace_pattern": whitespace.replace(r"\s", r"[ \t\n\r]")}
     )
     document = {**narrowed(schema), "x-guidance": options}
+    if tool and HAS_SETS in document:
+        document[TOOL] = tool
     return f"%json {json.dumps(document, ensure_ascii=False, allow_nan=False)}"
 
 

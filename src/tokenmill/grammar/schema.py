@@ -10,11 +10,16 @@ UNIQUE_ITEMS = "x-unique-items"
 """Stands for `uniqueItems` in a grammar: llguidance ignores it, and `sets` enforces it."""
 HAS_SETS = "x-has-sets"
 """The first key of a schema that has `UNIQUE_ITEMS` somewhere."""
+TOOL = "x-tool"
+"""In a schema that has sets: the tool whose arguments it describes."""
+CLOSED = "x-closed"
+"""Marks an `additionalProperties` that `closed` added, which does not count where a value must
+break the schema."""
 
 _MAX_DEPTH = 100
 _COMBINING = (
     *("allOf", "anyOf", "oneOf", "$ref", "then", "else", "dependencies", "dependentSchemas"),
-    *("patternProperties", "minProperties"),
+    *("patternProperties", "minProperties", "unevaluatedProperties"),
 )
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
@@ -87,8 +92,15 @@ def closed(schema: JsonObject) -> JsonObject:
         and all(isinstance(key, str) and key in properties for key in required)
         and not any(key in schema for key in ("additionalProperties", *_COMBINING))
     ):
-        return {**schema, "additionalProperties": False}
+        return {**schema, "additionalProperties": False, CLOSED: True}
     return schema
+
+
+def reopened(schema: JsonObject) -> JsonObject:
+    """Undoes `closed`."""
+    if schema.get(CLOSED) is not True:
+        return schema
+    return {key: schema[key] for key in schema if key not in (CLOSED, "additionalProperties")}
 
 
 def closed_everywhere(schema: JsonObject) -> JsonObject:

@@ -228,6 +228,17 @@ def test_a_set_stays_unique_in_every_format(name):
     assert not accepts(form, written(name, [("f", {"set": [1, 1]})]))
 
 
+@pytest.mark.parametrize("name", ["hermes", "llama3_json", "granite", "mistral"])
+def test_a_set_does_not_bind_the_list_of_another_tool(name):
+    offered = [
+        tool(each, {"properties": {"a": {"type": "array", "uniqueItems": each == "f"}}})
+        for each in "fg"
+    ]
+    form = reply_format(name).plan([USER], offered, "required").structured_outputs
+    assert accepts(form, written(name, [("f", {"a": [1]}), ("g", {"a": [1, 1]})]))
+    assert not accepts(form, written(name, [("g", {"a": [1]}), ("f", {"a": [1, 1]})]))
+
+
 def test_special_markers_are_named_for_the_detokenizer():
     plan = reply_format("mistral new", markers=True, reasoning="qwen3").plan([USER], tools())
     assert plan.marker_token_ids == set(encode("[TOOL_CALLS][CALL_ID][ARGS]", True))

@@ -25,6 +25,16 @@ def test_bad_words_are_built_once_for_all_choices_and_prompts_and_have_a_limit(t
         assert built.call_count == 1
 
 
+def test_max_schema_steps_bounds_formats_and_tools(tiny_model):
+    schema = {"properties": {"a": {"not": {"const": 1}}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    with LLM(tiny_model, kv_cache_memory_bytes=2**22, max_schema_steps=5) as llm:
+        with pytest.raises(InvalidRequestError, match="max_schema_steps"):
+            llm.generate("a", SamplingParams(structured_outputs=Form(json=schema)))
+        with pytest.raises(InvalidRequestError, match="max_schema_steps"):
+            llm.chat([{"role": "user", "content": "a"}], tools=[tool], tool_choice="required")
+
+
 def test_a_fork_copies_the_matcher_only_at_its_first_token():
     start = builder().build(Form(regex="a[0-9]"))
     fork = start.fork()

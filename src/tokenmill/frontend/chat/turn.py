@@ -28,6 +28,7 @@ from tokenmill.frontend.chat.plan import (
 from tokenmill.frontend.chat.traits import TemplateTraits, find_template
 from tokenmill.frontend.types.prompts import ChatPrompt
 from tokenmill.frontend.types.structured import StructuredOutputsParams, check_size
+from tokenmill.grammar.work import bounded_request
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class TurnPlanner:
 
     def __init__(self, checkpoint: Checkpoint, args: EngineArgs) -> None:
         self._templates = checkpoint.text.chat_templates
+        self._max_schema_steps = args.max_schema_steps
         self._escapes = args.escape_turn_tokens
         self._default_kwargs = template_kwargs(args.default_chat_template_kwargs)
         self._format = functools.lru_cache(16)(functools.partial(ReplyFormat, checkpoint))
@@ -77,7 +79,8 @@ class TurnPlanner:
         tools, choice = _tools(chat, _FUNCTION_KEYS), _choice(chat.tool_choice)
         parallel = chat.parallel_tool_calls is not False
         listed = [tool for tool in tools if _name(tool) not in chat.unlisted_tools]
-        plan = reply_format.plan(messages, tools, choice, parallel, structured, listed)
+        with bounded_request(self._max_schema_steps):
+            plan = reply_format.plan(messages, tools, choice, parallel, structured, listed)
         prompt = replace(
             chat,
             messages=plan.messages,

@@ -27,6 +27,7 @@ from tokenmill.grammar.sets.shapes import Root, roots_with_sets
 from tokenmill.grammar.thinking import ReasoningCursor, ThinkingBudget
 from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.grammar.words import AllowedTokens, BadWords
+from tokenmill.grammar.work import MAX_STEPS, bounded_request
 
 if TYPE_CHECKING:
     from tokenmill.grammar.matcher import GrammarCompiler
@@ -43,13 +44,18 @@ class ConstraintBuilder:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, vocab_size: int, max_bad_words_chars: int = MAX_STRUCTURE_SIZE
+        self,
+        checkpoint: Checkpoint,
+        vocab_size: int,
+        max_bad_words_chars: int = MAX_STRUCTURE_SIZE,
+        max_schema_steps: int = MAX_STEPS,
     ) -> None:
         self._tokenizer = checkpoint.text.tokenizer
         self._eos_token_ids = {i for i in checkpoint.eos_token_ids if 0 <= i < vocab_size}
         self._template = checkpoint.text.chat_templates.get("default", "")
         self._vocab_size = vocab_size
         self._max_bad_words_chars = max_bad_words_chars
+        self._max_schema_steps = max_schema_steps
         self._lock = threading.Lock()
         self._bad_words = functools.lru_cache(_CACHED_WORD_LISTS)(self._banned)
 
@@ -160,7 +166,8 @@ class ConstraintBuilder:
         cursor: ReasoningCursor,
     ) -> str:
         lark = LarkWriter(self._control_tokens)
-        start = lark.rule(lark_expression(params))
+        with bounded_request(self._max_schema_steps):
+            start = lark.rule(lark_expression(params))
         if reasoning is not None:
             start = f"{reasoning.grammar(lark, cursor.stage)} {start}"
         grammar = lark.grammar(start)

@@ -119,7 +119,7 @@ class RequestPreparer:
         self.turns = TurnPlanner(checkpoint, args)
         self._encoder = PromptEncoder(tokenizer, config.model)
         self._constraints = ConstraintBuilder(
-            checkpoint, self._vocab_size, args.max_bad_words_chars
+            checkpoint, self._vocab_size, args.max_bad_words_chars, args.max_schema_steps
         )
         self._seeds = (
             random.SystemRandom() if args.seed is None else random.Random(args.seed % _SEEDS)

@@ -162,9 +162,9 @@ def _exclude_each_other(patterns: tuple[str, str]) -> bool:
 
 def _options(choice: Choice, case: Case) -> Iterator[Sequence[Term]]:
     """For a `oneOf`, each option with the negation of its rivals."""
-    has_rivals = choice.is_exclusive and not _are_labelled(choice.options, case)
+    has_rivals = choice.rivals and not _are_labelled(choice.options, case)
     for index, option in enumerate(choice.options):
-        rivals = [*choice.options[:index], *choice.options[index + 1 :]] if has_rivals else []
+        rivals = [*choice.rivals[:index], *choice.rivals[index + 1 :]] if has_rivals else []
         yield [option, *map(Not, rivals)]
 
 

@@ -30,9 +30,15 @@ from tokenmill.grammar.work import spend
 _STRING = Schema([Keywords(frozenset({"string"}))])
 _MAX_KEY_CLASSES = 32
 _MAX_EXCLUDED_TEXT = 60
+_MAX_OPTIONAL_RUN = 2000
+"""llguidance's parser has room for no more next keys, and compiles them in quadratic time."""
 
 _KeyClass = tuple[tuple[str, ...], tuple[str, ...]]
 """The keys in which all of the first patterns are found, and none of the second."""
+
+
+class TooManyKeysError(ConstraintError):
+    """llguidance would fail on the object in any spelling, but only after a long time."""
 
 
 def write_objects(
@@ -49,6 +55,12 @@ def write_objects(
         properties[name] = is_legal and write(case.of_property(name))
     if any(properties[name] is False for name in case.required):
         return
+    names = (name for name, value in properties.items() if value is not False)
+    for is_required, run in itertools.groupby(names, case.required.__contains__):
+        if not is_required and len(list(run)) > _MAX_OPTIONAL_RUN:
+            raise TooManyKeysError(
+                f"an object has more than {_MAX_OPTIONAL_RUN} optional properties in a row"
+            )
     classes = [_key_class(keys) for keys in key_cases if keys.values is None]
     others = _other_keys(case, classes, write)
     for required, absent, rest in _counted(case, properties, others):

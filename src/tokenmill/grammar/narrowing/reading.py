@@ -1,6 +1,7 @@
 """Reads a schema of any draft into terms. Nothing is narrowed yet, so terms can be negated."""
 
 import contextlib
+import json
 import reprlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,12 +29,14 @@ from tokenmill.grammar.narrowing.terms import (
     having,
     lacking,
 )
-from tokenmill.grammar.schema import UNIQUE_ITEMS, canonical
+from tokenmill.grammar.schema import CLOSED, UNIQUE_ITEMS, canonical, reopened
+from tokenmill.grammar.work import spend
 
 if TYPE_CHECKING:
     from referencing._core import Resolver
 
 _T = TypeVar("_T")
+_STEPS_TO_READ = 5
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 _UNSUPPORTED = ("$dynamicRef", "$recursiveRef", "maxContains", "unevaluatedItems")
@@ -66,13 +69,17 @@ class _Reader:
         base = self._id(document) or ""
         # A registry without a way to retrieve documents reads no file and no URL.
         self._resolver = Registry[Json]().with_resource(base, root).resolver(base)
-        self._schemas: dict[int, Schema] = {}
-        self._queue: list[tuple[JsonObject, Schema, Resolver[Json]]] = []
+        self._has_closed = CLOSED in json.dumps(document)
+        self._reopens = False
+        self._schemas: dict[tuple[int, bool], Schema] = {}
+        self._queue: list[tuple[JsonObject, Schema, Resolver[Json], bool]] = []
 
     def read(self) -> Schema:
         root = self._schema(self._document, self._resolver)
         while self._queue:
-            source, schema, self._resolver = self._queue.pop()
+            source, schema, self._resolver, self._reopens = self._queue.pop()
+            spend(_STEPS_TO_READ)
+            source = reopened(source) if self._reopens else source
             try:
                 schema.terms = [*self._terms(source, schema), *self._conditions(source)]
             except ConstraintError:
@@ -84,22 +91,24 @@ class _Reader:
         named = all(isinstance(source.get(key, ""), str) for key in ("id", "$id"))
         return self._draft.create_resource(source).id() if named else None
 
-    def _schema(self, source: Json, resolver: "Resolver[Json]") -> Schema:
+    def _schema(self, source: Json, resolver: "Resolver[Json]", *, negated: bool = False) -> Schema:
+        """A schema that may be negated is read without `closed`, which makes it easier to break."""
         if isinstance(source, bool):
             return ALWAYS if source else NEVER
         if not isinstance(source, dict):
             raise ConstraintError(f"{reprlib.repr(source)} stands where a schema should")
-        if id(source) not in self._schemas:
-            self._schemas[id(source)] = schema = Schema()
-            self._queue.append((source, schema, resolver))
-        return self._schemas[id(source)]
+        reopens = self._reopens or (negated and self._has_closed)
+        if (key := (id(source), reopens)) not in self._schemas:
+            self._schemas[key] = schema = Schema()
+            self._queue.append((source, schema, resolver, reopens))
+        return self._schemas[key]
 
-    def _child(self, source: Json) -> Schema:
+    def _child(self, source: Json, *, negated: bool = False) -> Schema:
         resolver = self._resolver
         if isinstance(source, dict) and self._id(source):
             with _resolving(self._id(source)):
                 resolver = resolver.in_subresource(self._draft.create_resource(source))
-        return self._schema(source, resolver)
+        return self._schema(source, resolver, negated=negated)
 
     def _optional(self, source: JsonObject, key: str) -> Schema | None:
         return self._child(source[key]) if key in source else None
@@ -107,8 +116,8 @@ class _Reader:
     def _map(self, source: JsonObject, key: str) -> dict[str, Schema]:
         return {name: self._child(each) for name, each in (_get(source, key, dict) or {}).items()}
 
-    def _list(self, source: JsonObject, key: str) -> list[Schema]:
-        return [self._child(each) for each in _get(source, key, list) or ()]
+    def _list(self, source: JsonObject, key: str, *, negated: bool = False) -> list[Schema]:
+        return [self._child(each, negated=negated) for each in _get(source, key, list) or ()]
 
     def _terms(self, source: JsonObject, schema: Schema) -> Iterator[Term]:
         """In the order of the keywords. The plain ones are one term, where properties are named."""
@@ -122,8 +131,10 @@ class _Reader:
                 yield _listing(_get(source, key, list) or ())
             elif key == "allOf":
                 yield from self._list(source, key)
+            elif key == "oneOf" and not self._loose:
+                yield Choice(self._list(source, key), self._list(source, key, negated=True))
             elif key in ("anyOf", "oneOf"):
-                yield Choice(self._list(source, key), key == "oneOf" and not self._loose)
+                yield Choice(self._list(source, key))
             elif key == "$ref":
                 with _resolving(value):
                     target = self._resolver.lookup(_get(source, key, str) or "#")
@@ -137,9 +148,10 @@ class _Reader:
         if self._loose:
             return
         if "not" in source:
-            yield Not(self._child(source["not"]))
+            yield Not(self._child(source["not"], negated=True))
         if "if" in source and source.keys() & {"then", "else"}:
-            test, then, other = (self._child(source.get(k, True)) for k in ("if", "then", "else"))
+            test = self._child(source["if"], negated=True)
+            then, other = (self._child(source.get(key, True)) for key in ("then", "else"))
             yield Choice([Schema([test, then]), Schema([Not(test), other])])
         for key in ("dependencies", "dependentRequired", "dependentSchemas"):
             for name, needed in (_get(source, key, dict) or {}).items():

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tokenmill.config.json import JsonObject
 from tokenmill.grammar.constraint import ConstraintError
-from tokenmill.grammar.matcher import is_enforceable
+from tokenmill.grammar.matcher import byte_constraint
 from tokenmill.grammar.narrowing.case import SIZE_OF, Case, is_lower, type_of
 from tokenmill.grammar.narrowing.formats import BUILT_IN, PATTERNS
 from tokenmill.grammar.narrowing.graph import Draft, Node, document
 from tokenmill.grammar.narrowing.logic import Logic
-from tokenmill.grammar.narrowing.objects import write_objects
+from tokenmill.grammar.narrowing.objects import TooManyKeysError, write_objects
 from tokenmill.grammar.narrowing.reading import read_terms
 from tokenmill.grammar.narrowing.terms import (
     ALL_TYPES,
@@ -24,8 +24,8 @@ from tokenmill.grammar.narrowing.terms import (
     Schema,
 )
 from tokenmill.grammar.patterns.search import combined_pattern, enforceable_patterns
-from tokenmill.grammar.schema import HAS_SETS, UNIQUE_ITEMS
-from tokenmill.grammar.work import bounded_work, spend
+from tokenmill.grammar.schema import HAS_SETS, UNIQUE_ITEMS, reopened
+from tokenmill.grammar.work import bounded_work, charged, spend
 
 _CACHED = 256
 _CONTAINS_WITHIN = 4
@@ -47,33 +47,53 @@ def narrowed(schema: JsonObject) -> JsonObject:
 
     Raises `ConstraintError` if there is none to be found. Nobody may change the result.
     """
-    return _rewritten(json.dumps(schema), loose=False)
+    result = _outcome(json.dumps(schema), loose=False)
+    if isinstance(result, str):
+        raise ConstraintError(result)
+    return result
 
 
 def loosened(schema: JsonObject) -> JsonObject | None:
     """`schema` if it can be enforced; else a wider one, without what cannot; else None."""
-    return _loosened(json.dumps(schema))
-
-
-@functools.lru_cache(_CACHED)
-def _loosened(text: str) -> JsonObject | None:
+    text = json.dumps(schema)
     for loose in (False, True):
-        with contextlib.suppress(ConstraintError):
-            if is_enforceable(result := _rewritten(text, loose=loose)):
-                schema: JsonObject = result if loose else json.loads(text)
-                return schema
+        result = _outcome(text, loose=loose)
+        if not isinstance(result, str) and _compiles(json.dumps(result)):
+            return result if loose else schema
     return None
 
 
+def _outcome(text: str, *, loose: bool) -> JsonObject | str:
+    """The schema for llguidance, or why there is none."""
+    return charged((text, loose), lambda steps: _rewritten(text, steps, loose=loose))
+
+
 @functools.lru_cache(_CACHED)
-def _rewritten(text: str, *, loose: bool) -> JsonObject:
+def _rewritten(text: str, max_steps: int, *, loose: bool) -> tuple[JsonObject | str, int]:
+    """The outcome, and the steps that it took."""
+    with bounded_work(max_steps) as work:
+        try:
+            spend()
+            return _Writer(loose).write(read_terms(json.loads(text), loose=loose)), work.steps
+        except TooManyKeysError as error:
+            return str(error), work.steps
+        except ConstraintError as error:
+            reason = str(error)
+        except RecursionError:
+            reason = "it is nested too deep, or refers to itself so that no text can satisfy it"
+    # llguidance may need no rewriting. It refuses what it cannot enforce, and overlooks faults in
+    # keywords that do not apply. Its proof that a `oneOf` has no overlap must not rest on `closed`.
+    is_native = _compiles(json.dumps(json.loads(text, object_hook=reopened)))
+    return json.loads(text) if is_native else reason, work.steps
+
+
+@functools.lru_cache(_CACHED)
+def _compiles(text: str) -> bool:
     try:
-        with bounded_work():
-            return _Writer(loose).write(read_terms(json.loads(text), loose=loose))
-    except RecursionError as error:
-        raise ConstraintError(
-            "the schema is nested too deep, or refers to itself so that no text can satisfy it"
-        ) from error
+        byte_constraint(json.loads(text))
+    except ConstraintError:
+        return False
+    return True
 
 
 class _Writer:

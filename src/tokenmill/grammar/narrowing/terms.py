@@ -68,8 +68,8 @@ class Keywords:
 @dataclass(frozen=True, eq=False)
 class Choice:
     options: Sequence[Schema]
-    is_exclusive: bool = False
-    """`oneOf`, not `anyOf`."""
+    rivals: Sequence[Schema] = ()
+    """For a `oneOf`: each option again, in the form that the other options' values must break."""
 
 
 @dataclass(frozen=True, eq=False)

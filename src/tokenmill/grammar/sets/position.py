@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from tokenmill.grammar.sets.shapes import Root, Shape
 
 WHITESPACE = b" \t\r\n"
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_NAMED_CALL = re.compile(rb'[{,]"name":"([^"]+)","(?:arguments|parameters)":$')
+_MAX_CALL_HEAD = 256
 _WORDS = (b"true", b"false", b"null")
 _IN_SCALARS = frozenset(b"0123456789+-.E" + b"".join(_WORDS))
 _QUOTE, _BACKSLASH = b'"\\'
@@ -100,6 +103,8 @@ class Position:
         # A root without a lead is an outer value, or the arguments within a call's envelope.
         is_free = not self._frames or (byte == ord("{") and place in _ARGUMENT_KEYS)
         roots = [r for r in self._roots if (before.endswith(r.lead) if r.lead else is_free)]
+        if call := _NAMED_CALL.search(self._text[-_MAX_CALL_HEAD:]):
+            roots = [root for root in roots if root.tool == call[1]]
         if not self._frames and not roots:
             return
         shapes += [shape for root in roots for shape in root.shapes]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.grammar.constraint import ConstraintError
-from tokenmill.grammar.schema import HAS_SETS, UNIQUE_ITEMS
+from tokenmill.grammar.schema import HAS_SETS, TOOL, UNIQUE_ITEMS
 
 _SCHEMA = re.compile(rf'%json (?=\{{"{HAS_SETS}": true)')
 _LITERAL = re.compile(r'(?<!\\)("(?:\\.|[^"\\])*") $')
@@ -46,6 +46,8 @@ class Root:
     lead: bytes
     """The text before the value, as far as the grammar spells it out, such as a tool's name."""
     shapes: Sequence[Shape]
+    tool: bytes
+    """The name in the call object, if the value is its arguments."""
 
 
 @functools.lru_cache(16)
@@ -56,10 +58,11 @@ def roots_with_sets(grammar: str) -> Sequence[Root]:
         literal = _LITERAL.search(grammar, max(found.start() - _MAX_LEAD, 0), found.start())
         try:
             schema, _ = json.JSONDecoder().raw_decode(grammar, found.end())
+            tool = str(schema.get(TOOL, "")).encode()
             lead = json.loads(literal[1]).encode().rstrip() if literal else b""
         except (ValueError, RecursionError) as error:
             raise ConstraintError(f"{HAS_SETS} is reserved") from error
-        roots.append(Root(lead, root_shapes(schema)))
+        roots.append(Root(lead, root_shapes(schema), tool))
     return roots
 
 

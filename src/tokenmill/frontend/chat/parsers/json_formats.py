@@ -74,7 +74,7 @@ class Llama3(ToolFormat):
     def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
         spellings = []
         for tool in tools:
-            rest = lark.rule(f'{json_value(tool.schema)} "}}"')
+            rest = lark.rule(f'{json_value(tool.schema, tool=tool.name)} "}}"')
             spellings += [(f'{head}, "parameters": ', rest) for head in self.bare_prefixes([tool])]
         calls = repeated(lark, [_any_of(spellings)], '"; "', parallel)
         return dict.fromkeys([*self.openers, ""], calls)
@@ -230,7 +230,10 @@ def _in_either_order(lark: LarkWriter, tools: Sequence[Tool]) -> list[_Spelling]
     """
     spellings, named_last = [], []
     for tool in tools:
-        name, arguments = f'"name": "{tool.name}"', lark.rule(json_value(tool.schema))
+        name, arguments = (
+            f'"name": "{tool.name}"',
+            lark.rule(json_value(tool.schema, tool=tool.name)),
+        )
         spellings.append((f'{{{name}, "arguments": ', f'{arguments} "}}"'))
         named_last.append(f"{arguments} {literal(f', {name}}}')}")
     if sum(_count_parts(tool.schema) for tool in tools) > _MAX_SCHEMA_PARTS:

@@ -14,12 +14,12 @@ from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Event
 from tokenmill.frontend.chat.parsers.scanner import MismatchError, Parse, Scanner, dump_json
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import LarkWriter, literal, one_of
-from tokenmill.grammar.schema import closed, closed_everywhere, read_schema
+from tokenmill.grammar.schema import CLOSED, closed, closed_everywhere, read_schema
 
 NAME = re.compile(r"[\w.:/-]*")
 """What every format can carry as a tool's name."""
 
-_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment", CLOSED}
 _TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 _DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')

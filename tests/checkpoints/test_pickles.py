@@ -40,6 +40,15 @@ def test_a_pickle_holds_the_same_weights(tmp_path, options):
     assert np.array_equal(rows.read(), tensors["lm_head.weight"][7:9])
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_asking_for_safetensors_refuses_a_pickle(tmp_path, shards):
+    write_pickles(tmp_path, shards)
+    with pytest.raises(CheckpointError, match=r"load_format is 'safetensors', but .* pickle"):
+        LLM(tmp_path, load_format="safetensors")
+    tensors = write_folder(tmp_path)
+    assert_same_weights(open_checkpoint(str(tmp_path), load_format="safetensors"), tensors)
+
+
 def test_a_pickle_replies_as_its_safetensors_do(folder, tmp_path):
     write_pickles(tmp_path / "pickled")
     replies = []

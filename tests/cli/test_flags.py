@@ -130,6 +130,20 @@ def test_a_config_file_follows_the_same_rule(parse, caplog, tmp_path):
     assert "line 1: trust-remote-code" in line
 
 
+def test_a_files_unknown_key_and_an_unknown_flag_have_their_own_statuses(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("colour: red\n")
+    for flags, status in ((["--config", str(path)], "1"), (["--colour", "red"], "2")):
+        with pytest.raises(SystemExit, match=status):
+            main(["serve", "m", *flags])
+
+
+def test_a_truth_value_is_never_taken_for_text(parse, tmp_path):
+    (path := tmp_path / "config.yaml").write_text("hf-token: true\n")
+    flags = "--default-chat-template-kwargs.enable_thinking False --no-enable-prefix=false"
+    engine, _ = parse("m", "--port=0", "--config", str(path), *flags.split())
+    assert engine == EngineArgs("m", default_chat_template_kwargs={"enable_thinking": False})
+
+
 def test_one_error_names_all_of_the_command_line_and_the_file(fails, tmp_path):
     (path := tmp_path / "config.yaml").write_text("swap-space: 4\nuds: /a\ncolour: red\n")
     flags = "--kv-cache-dtype fp8 --frobnicate a b --load-format tensorizer -z --headless"
@@ -273,6 +287,7 @@ def test_a_bad_config_file_names_the_cause(fails, tmp_path, text, cause):
         (["serve", "m", "--max-num", "4"], "--max-num is not an option"),
         (["serve", "m", "--max-num-seqs", "4MB"], "whole number"),
         (["serve", "m", "--kv-cache-memory-bytes", "4 furlongs"], "a size such as"),
+        (["chat", "--seed", "1"], "--seed cannot be set for a running server"),
         (["chat", "--port", "1"], "--port is not an option"),
         (["serve", "m", "--speculative-config", "3"], "JSON object"),
         (["serve", "m", "-cc.mode=3", "-cc.mode.x=1"], "another flag"),

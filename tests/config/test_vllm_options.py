@@ -68,8 +68,9 @@ def test_one_line_names_all_that_are_accepted_without_effect(caplog):
         "trust_remote_code": True,
         "swap_space": 4,
         "block_size": 32,
+        "engine_use_ray": False,
         "kv_cache_dtype": "auto",
-        "load_format": "safetensors",
+        "load_format": "pt",
         "enable_prefix_caching": None,
         "enable_sleep_mode": False,
         "logits_processors": [],
@@ -175,3 +176,12 @@ def test_a_scripts_own_parser_gets_the_flags(caplog):
         compilation_config={"mode": 3},
     )
     assert "trust_remote_code" in caplog.text
+
+
+def test_flags_that_a_script_has_already_stay_its_own():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--backend", default="hf")
+    parser.add_argument("--task", default="summary")
+    parser.add_argument("-n", type=int)
+    args = EngineArgs.add_cli_args(parser).parse_args(["-n", "4", "-tp", "2"])
+    assert (args.backend, args.task, args.n, args.tensor_parallel_size) == ("hf", "summary", 4, 2)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import tokenmill
+from tokenmill.utils.print_utils import print_embeddings
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,6 +58,11 @@ def test_vllms_older_modules_run_the_commands(module, command, monkeypatch, caps
     monkeypatch.setattr("sys.argv", ["python", "--help"])
     runpy.run_module(f"tokenmill.entrypoints.openai.{module}", run_name="__main__")
     assert f"Usage: tokenmill {command}" in capsys.readouterr().out
+
+
+def test_vllms_helper_prints_the_start_of_a_vector(capsys):
+    print_embeddings([0.5] * 9, prefix="A")
+    assert capsys.readouterr().out == "A: [0.5, 0.5, 0.5, 0.5, ...] (size=9)\n"
 
 
 def test_the_version_is_that_of_the_project():

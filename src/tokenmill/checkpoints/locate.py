@@ -59,7 +59,7 @@ def open_checkpoint(
         from tokenmill.checkpoints.gguf.model import open_gguf_in
 
         return open_gguf_in(source, quant, model, given)
-    return open_pretrained(source, model, given, check)
+    return open_pretrained(source, model, given, check, takes_pickles=load_format != "safetensors")
 
 
 def _other_tokenizer(model: str, revision: str | None, options: CheckpointOptions) -> Source | None:

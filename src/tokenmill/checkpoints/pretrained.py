@@ -18,7 +18,12 @@ ConfigCheck: TypeAlias = Callable[[JsonObject], object]
 
 
 def open_pretrained(
-    source: Source, name: str, given: Replacements, check: ConfigCheck | None
+    source: Source,
+    name: str,
+    given: Replacements,
+    check: ConfigCheck | None,
+    *,
+    takes_pickles: bool,
 ) -> Checkpoint:
     """Checks the small files before it downloads any weights."""
     if "config.json" not in source.files:
@@ -28,7 +33,7 @@ def open_pretrained(
         check(config)
     build_tensors = _tensor_builder(source, config)
     generation_config = read_optional(source, "generation_config.json")
-    shards = find_shards(source)
+    shards = find_shards(source, takes_pickles)
     text = replaced_text(given, config) or load_text_assets(source, config)
     eos_token_ids = _eos_token_ids(source, config, generation_config, text)
     folder = source.fetch(shards.files)

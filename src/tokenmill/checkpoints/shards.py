@@ -50,7 +50,7 @@ def read_weights(path: Path, may_map: bool = True) -> dict[str, Entry]:
     return read_pickle(path, may_map) if path.suffix == ".bin" else read_entries(path, may_map)
 
 
-def find_shards(source: Source) -> Shards:
+def find_shards(source: Source, takes_pickles: bool) -> Shards:
     """It downloads only the index. Pickles are the last resort."""
     top = sorted(file for file in source.files if "/" not in file)
     autogptq = [f for f in top if f.startswith(_AUTOGPTQ) and f.endswith(".safetensors")]
@@ -59,6 +59,11 @@ def find_shards(source: Source) -> Shards:
         if single in top or index in top:
             files = {single: list[str]()} if single in top else _indexed_files(source, index)
             for pickle in [file for file in files if file.endswith(".bin")][:1]:
+                if not takes_pickles:
+                    raise CheckpointError(
+                        f"load_format is 'safetensors', but {source.name} keeps its weights in "
+                        f"the pickle {pickle}. Remove the option to load it."
+                    )
                 need_torch(source.name, pickle)
             return Shards(files, index)
     if others := [f for f in top if f.endswith(_OTHER_FORMATS) and f != "training_args.bin"]:

@@ -47,6 +47,8 @@ def read_config_file(
         elif option.name == "api_key" and (is_null or not node.value):
             # A template that was left unfilled must not open the server.
             raise ConfigError(f"{where} has no value")
+        elif option.name == "hf_token" and node.tag == "tag:yaml.org,2002:bool":
+            continue  # As in vLLM, this gives the flag without a value, or leaves it out.
         elif not is_null:
             own[option.name].tokens.extend(_tokens(where, option, node, own[option.name]))
 

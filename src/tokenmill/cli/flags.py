@@ -5,14 +5,15 @@ then its first positional argument, or `--model`. With `engine: OptionalEngineFl
 model may be left out.
 """
 
+import dataclasses
 import typing
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import Group, Parameter
+from cyclopts import App, ArgumentCollection, CycloptsError, Group, Parameter
 
 from tokenmill.config.args import EngineArgs
-from tokenmill.config.flag_text import kinds
+from tokenmill.config.flag_text import flag_of, kinds
 
 _ENGINE_GROUPS = {
     "Model": "model revision dtype quantization load_format runner max_model_len",
@@ -71,6 +72,18 @@ def as_flags(options: type, groups: Mapping[str, str], rank: int) -> type:
         "__get_pydantic_core_schema__": staticmethod(lambda *_: {"type": "any"}),
     }
     return type(f"{options.__name__}Flags", (options,), members)
+
+
+def need_model(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """A cyclopts configuration hook for a command that uses a server unless it is given a model."""
+    engine = {flag_of(field.name) for field in dataclasses.fields(EngineArgs)}
+    given = [each.name for each in arguments if each.tokens and each.name in engine]
+    is_optional = {*engine, "--url"} <= {each.name for each in arguments}
+    if is_optional and given and "--model" not in given:
+        raise CycloptsError(
+            msg=f"{', '.join(given)} cannot be set for a running server; name a model to load, "
+            "or give such flags to `tokenmill serve`"
+        )
 
 
 if TYPE_CHECKING:

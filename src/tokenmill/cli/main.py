@@ -13,6 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 from cyclopts.help import DefaultFormatter
 
 from tokenmill.cli.config_file import read_config_file
+from tokenmill.cli.flags import need_model
 from tokenmill.cli.help import help_columns
 from tokenmill.cli.values import read_integers, read_objects
 from tokenmill.cli.vllm_flags import VllmFlags
@@ -53,7 +54,7 @@ def _run(argv: Sequence[str]) -> None:
         flags = VllmFlags(commands[0], apps[-1].assemble_argument_collection())
         argv = [*commands, *flags.strip(words)]
         read_file = functools.partial(read_config_file, flags)
-        app.config = read_file, read_objects, flags.apply, read_integers
+        app.config = read_file, read_objects, flags.apply, read_integers, need_model
     app(argv, exit_on_error=False, print_error=False, result_action="return_none")
 
 

@@ -44,6 +44,7 @@ class VllmFlags:
         """The value of each option that was given, and that the command lacks."""
         self.places: dict[str, str] = {}
         """How a message names those that came from a file."""
+        self._has_typed_foreign = False
 
     def find(self, flag: str) -> Option:
         """`flag` may be cut short, as vLLM's parser allows, if only one name begins so."""
@@ -74,12 +75,15 @@ class VllmFlags:
                     kept.append(rest.popleft())
             elif (option := self.find(flag)).is_own:
                 full = ".".join([flag_of(option.name), *option.keys])
-                kept.append(f"{full}=false" if option.is_negated else full + equals + text)
+                if option.is_negated:
+                    equals, text = "=", str(not _truth(flag, text if equals else "true"))
+                kept.append(full + equals + text)
             else:
                 self._take(option, flag, text if equals else None, rest)
                 # A word here is the model, which a list before the removed flag must not absorb.
                 if rest and not rest[0].startswith("-"):
                     kept.insert(0, rest.popleft())
+        self._has_typed_foreign = bool(self.foreign)
         return [*kept, *rest]
 
     def _as_typed(self, flag: str) -> Argument | None:
@@ -96,9 +100,7 @@ class VllmFlags:
         if option.arity == "switch":
             if text is None:
                 text = rest.popleft() if rest and rest[0].lower() in _TRUTH else "true"
-            if text.lower() not in _TRUTH:
-                raise ConfigError(f"{flag} must be true or false, got {text!r}")
-            self.foreign[option.name] = _TRUTH[text.lower()] != option.is_negated
+            self.foreign[option.name] = _truth(flag, text) != option.is_negated
             return
         texts = [] if text is None else [text]
         takes_many = option.arity == "list" and not option.keys
@@ -124,12 +126,20 @@ class VllmFlags:
         try:
             kept = screen(given | self.foreign, own, self._rules, flag_of, self.places)
         except ConfigError as error:
+            if self.foreign and not self._has_typed_foreign:
+                raise  # A file's mistake has the exit status 1, and the command line's has 2.
             raise CycloptsError(msg=str(error)) from None
         for name, argument in own.items():
             if name in given and name not in kept:
                 argument.tokens.clear()
             elif name in kept and kept[name] != given.get(name, UNSET):
                 argument.tokens[:] = [Token(keyword=argument.name, implicit_value=kept[name])]
+
+
+def _truth(flag: str, text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ConfigError(f"{flag} must be true or false, got {text!r}")
+    return _TRUTH[text.lower()]
 
 
 def by_name(arguments: ArgumentCollection) -> dict[str, Argument]:

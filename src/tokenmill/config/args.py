@@ -106,7 +106,8 @@ class EngineArgs:
     checkpoint is already quantized."""
 
     load_format: LoadFormat = "auto"
-    """`dummy` makes random weights from the config alone, for benchmarks."""
+    """`safetensors` refuses a model whose weights are pickles. `dummy` makes random weights from
+    the config alone, for benchmarks."""
 
     runner: RunnerName = "auto"
     """`pooling` makes a decoder embed texts. By default the checkpoint's files decide."""
@@ -253,7 +254,8 @@ class EngineArgs:
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        """The options that such a parser has read. The script's own are left out."""
+        """The options that such a parser has read. The script's own are left out, unless they have
+        the name of an option."""
         names = {*(field.name for field in fields(cls)), *ENGINE_RULES.arities}
         return cls(**{name: value for name, value in vars(args).items() if name in names})
 

@@ -41,4 +41,5 @@ def json_or_text(text: str) -> object:
     try:
         return json.loads(re.sub(r"^\.(?=\d+$)", "0.", text))
     except (ValueError, RecursionError):
-        return None if text == "None" else text
+        # As text, "False" would be true to a chat template.
+        return {"None": None, "True": True, "False": False}.get(text, text)

@@ -34,11 +34,20 @@ class Accepted:
 
 @dataclass(frozen=True)
 class Refused:
-    """An option that is off, zero or empty asks for nothing, and is accepted instead."""
+    """It would change a result. With a value that asks for nothing, it is accepted instead."""
 
     way_out: str
-    unless_equal_to: str | None = None
-    """Another option. Repeating its value asks for nothing either."""
+    harmless: tuple[object, ...] = ()
+    """Values that ask for nothing, as None does."""
+    same_as: str | None = None
+    """Another name. Repeating its value asks for nothing either."""
+
+    def is_idle(self, value: object, given: Mapping[str, object]) -> bool:
+        other = given.get(self.same_as or "")
+        if value is None or value in self.harmless:
+            return True
+        # The value of a command's own flag is still text.
+        return other is not None and other == (str(value) if isinstance(other, str) else value)
 
 
 Verdict: TypeAlias = Renamed | Accepted | Refused
@@ -151,13 +160,12 @@ class _Screening:
         return (self._places.get(option) or self._spell(option)) + dot + key
 
     def _unless_idle(self, verdict: Verdict, value: object) -> Verdict:
-        is_off = value is None or value is False
+        """A refused option asks for nothing if it is off, zero or empty."""
         if not isinstance(verdict, Refused):
+            is_off = value is None or value is False
             return AT_DEFAULT if is_off and isinstance(verdict, Renamed) else verdict
         is_empty = isinstance(value, int | float | str | list | tuple | set | dict) and not value
-        other = self._given.get(verdict.unless_equal_to or "")
-        is_repeated = other is not None and str(other) == str(value)
-        return AT_DEFAULT if is_off or is_empty or is_repeated else verdict
+        return AT_DEFAULT if is_empty or verdict.is_idle(value, self._given) else verdict
 
     def _apply(self, verdict: Verdict, shown: str, value: object) -> None:
         match verdict:

@@ -80,6 +80,10 @@ _HONOURED = Rules(
     *_rows(Renamed("dtype", "float32"), "dtype=torch.float32"),
     *_rows(Renamed("quantization", "awq"), "quantization=awq|awq_marlin|auto_awq"),
     *_rows(Renamed("quantization", "gptq"), "quantization=gptq|gptq_marlin|auto_gptq"),
+    *_rows(
+        Renamed("load_format", "safetensors"),
+        "load_format=fastsafetensors|instanttensor|runai_streamer",
+    ),
     *_rows(Renamed("gpu_memory_utilization"), "device_memory_utilization"),
     *_rows(Renamed("hf_overrides.rope_scaling"), "rope_scaling"),
     *_rows(Renamed("hf_overrides.rope_theta"), "rope_theta"),
@@ -116,8 +120,8 @@ _ACCEPTED = Rules(
     ),
     *_rows(
         Accepted("the checkpoint's files tell its format"),
-        """load_format=safetensors|pt|hf|gguf|mistral|npcache|fastsafetensors|instanttensor
-        load_format=runai_streamer config_format quantization=moe_wna16 model_impl""",
+        """load_format=pt|hf|gguf|mistral|npcache config_format quantization=moe_wna16
+        model_impl""",
         switches="allow_deprecated_quantization",
     ),
     *_rows(
@@ -161,7 +165,8 @@ _ACCEPTED = Rules(
         encoder_cache_size ec_events_config ec_manager_config""",
         switches="""enable_mm_embeds interleave_mm_strings mm_encoder_fp8_scale_save_every_wrap
         skip_mm_profiling mm_device_do_normalize enable_tower_connector_lora
-        disable_chunked_mm_input enable_mm_processor_stats disable_mm_preprocessor_cache""",
+        disable_chunked_mm_input enable_mm_processor_stats disable_mm_preprocessor_cache
+        enable_multimodal_encoder_data_parallel""",
         lists="allowed_media_domains",
     ),
     *_rows(
@@ -230,6 +235,7 @@ _ACCEPTED = Rules(
         pt_load_map_location renderer_num_workers tokenizer_pool_size tokenizer_pool_type
         tokenizer_pool_extra_config max_cpu_loras lora_dtype max_expert_lora_rank
         lora_split_k_reduction max_lora_cls_labels lora_extra_vocab_size
+        max_prompt_adapters max_prompt_adapter_token override_neuron_config
         speculative_draft_tensor_parallel_size speculative_max_model_len
         speculative_disable_by_batch_size """
         + _within(
@@ -241,7 +247,7 @@ _ACCEPTED = Rules(
         ),
         switches="""release_weight_page_cache shuffle_safetensors_files fully_sharded_loras
         specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras
-        speculative_disable_mqa_scorer""",
+        speculative_disable_mqa_scorer disable_logprobs_during_spec_decoding""",
         lists="ignore_patterns",
     ),
     # Processes and their links.
@@ -255,7 +261,7 @@ _ACCEPTED = Rules(
         dbo_prefill_token_threshold fault_tolerance_config""",
         switches="""disable_custom_all_reduce numa_bind dcp_q_replicate enable_hc_sp enable_dbo
         enable_batch_sharded_sampling disable_nccl_for_dp_synchronization enable_shm_tensor_arena
-        enable_fault_tolerance""",
+        enable_fault_tolerance engine_use_ray""",
         lists="numa_bind_nodes numa_bind_cpus",
     ),
 )
@@ -318,7 +324,7 @@ _REFUSED = Rules(
         switches="""data_parallel_hybrid_lb data_parallel_external_lb
         data_parallel_multi_port_external_lb enable_elastic_ep""",
     ),
-    *_rows(Refused(_MANY_HOSTS, "data_parallel_size"), "data_parallel_size_local"),
+    *_rows(Refused(_MANY_HOSTS, same_as="data_parallel_size"), "data_parallel_size_local"),
     *_rows(
         _NO_PLUGINS,
         """worker_cls worker_extension_cls scheduler_cls model_class_overrides io_processor_plugin

@@ -92,7 +92,7 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         ),
         limits,
         Numerics(
-            args.load_format,
+            "dummy" if args.load_format == "dummy" else "auto",  # The others read the same weights.
             args.dtype,
             worker.backend.quantization,
             args.deterministic,

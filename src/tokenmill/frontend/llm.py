@@ -199,8 +199,6 @@ class LLM(LoadedModel):
 
         `concurrency_limit` has no effect, since the scheduler admits only what fits.
         """
-        if isinstance(priority, int):
-            priority = [priority] * len(as_batch(prompts))
         outputs = self.generate(
             prompts,
             as_sampling_params(params),

@@ -8,6 +8,7 @@ from tokenmill.server.lora_modules import read_lora_modules
 
 _LEAST = {
     "max_body_bytes": 1,
+    "response_store_bytes": 0,
     "max_queued_body_bytes": 1,
     "max_connections": 1,
     "read_timeout": 0.01,
@@ -120,10 +121,6 @@ class ServerOptions:
             value = getattr(self, name)
             if value is not None and not value >= least:
                 raise ConfigError(f"{name} must be at least {least}, got {value}")
-        if self.response_store_bytes < 0:
-            raise ConfigError(
-                f"response_store_bytes must be at least 0, got {self.response_store_bytes}"
-            )
         if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
             raise ConfigError("an API key must be visible ASCII characters, and not empty")
         read_lora_modules(self.lora_modules)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar, assert_never
 
 from tokenmill.config.fields import unknown_names
-from tokenmill.config.screening import Accepted, Renamed
+from tokenmill.config.screening import Accepted, Refused, Renamed, Verdict
 from tokenmill.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
@@ -19,18 +19,7 @@ logger = logging.getLogger(__name__)
 _Params = TypeVar("_Params")
 
 
-@dataclass(frozen=True)
-class Refused:
-    """The field would change the reply, unless its value asks for nothing."""
-
-    way_out: str
-    harmless: tuple[object, ...] = ()
-    same_as: str | None = None
-    """It also asks for nothing if it equals this other field."""
-
-
-Rule: TypeAlias = Renamed | Accepted | Refused
-Rules: TypeAlias = Mapping[str, Rule]
+Rules: TypeAlias = Mapping[str, Verdict]
 
 
 def accepting(reason: str, *names: str) -> Rules:
@@ -73,7 +62,9 @@ SAMPLING_RULES: Rules = {
     **_ANY_REQUEST,
     "guided_decoding": Renamed("structured_outputs"),
     "no_stop_trim": Renamed("include_stop_str_in_output"),
-    "best_of": Refused("ask for n replies with logprobs, or n beams with use_beam_search", (1,), "n"),
+    "best_of": Refused(
+        "ask for n replies with logprobs, or n beams with use_beam_search", (1,), "n"
+    ),
     "guided_decoding_backend": STRUCTURED_RULES["backend"],
     "structural_tag": STRUCTURED_RULES["structural_tag"],
     **accepting(
@@ -237,8 +228,7 @@ def screen(given: Mapping[str, object], declared: Collection[str], rules: Rules)
             case Accepted():
                 result.notes.append(f"{name} has no effect: {rule.reason}")
             case Refused():
-                twin = given.get(rule.same_as or "")
-                if value is None or value in rule.harmless or (twin and value == twin):
+                if rule.is_idle(value, given):
                     result.notes.append(f"{name} has no effect: its value asks for nothing")
                 else:
                     result.complaints[name] = f"{name} is not supported: {rule.way_out}"

@@ -106,6 +106,12 @@ def test_an_old_pytorch_is_not_trusted(tmp_path, monkeypatch):
         open_checkpoint(str(tmp_path))
 
 
+def test_a_single_number_may_be_a_view_with_any_stride(tmp_path):
+    write_json(tmp_path / "adapter_config.json", {})
+    torch.save({"one": torch.arange(9.0).view(3, 3)[1:2, 2]}, tmp_path / "adapter_model.bin")
+    assert open_adapter(str(tmp_path)).tensors["one"].read().tolist() == [5]
+
+
 def test_a_pickled_adapter_outlives_its_file(tmp_path):
     write_json(tmp_path / "adapter_config.json", {})
     torch.save({"large": torch.ones(512, 512)}, tmp_path / "adapter_model.bin")

@@ -87,6 +87,8 @@ def _entry(path: Path, name: str, tensor: "Tensor") -> Entry:
     code = _CODES.get(str(tensor.dtype))
     if code is None or tensor.layout != torch.strided or tensor.is_meta:
         raise CheckpointError(f"{path} stores {name} in a form that is not supported.")
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    # With one element or none, a tensor counts as contiguous whatever its strides are.
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    data = flat.view(torch.uint8).numpy()
     data.flags.writeable = False
     return _LoadedEntry(path, name, code, tuple(tensor.shape), 0, data.nbytes, data=data)

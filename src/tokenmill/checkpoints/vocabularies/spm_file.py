@@ -69,6 +69,8 @@ def _model(data: bytes) -> SpmModel:
     sections = dict(parts)
     if _NORMALIZER not in sections:
         raise ValueError("the file was cut before its last section")
+    if len({piece.text for piece in pieces}) < len(pieces):
+        raise ValueError("it lists a piece twice")
     trainer, normalizer = sections.get(_TRAINER, {}), sections[_NORMALIZER]
     model_type = _get(trainer, 3, _UNIGRAM)
     if model_type not in (_UNIGRAM, _BPE):

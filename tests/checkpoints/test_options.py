@@ -8,12 +8,14 @@ import pytest
 
 from tests.support.adapters import llama_modules, write_adapter
 from tests.support.connectors import transfer_config
+from tests.support.sentencepiece import sentencepiece_tokenizer
 from tests.support.small_models import CONFIG, write_folder, write_gguf, write_json
 from tokenmill import LLM, EngineArgs, LoRARequest, SamplingParams
 from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.engine.options import checkpoint_options
 from tokenmill.errors import CheckpointError, ConfigError
+from tokenmill.models.families.gemma import Gemma3
 from tokenmill.models.registry import open_supported
 from tokenmill.models.rotary import read_rotary
 
@@ -63,6 +65,30 @@ def test_another_tokenizer_brings_its_template_and_its_eos(folder, tmp_path):
     ):
         with pytest.raises(CheckpointError, match=message):
             open_with(folder, tokenizer=wrong)
+
+
+def test_a_gguf_file_needs_no_vocabulary_beside_a_tokenizer(folder, tmp_path):
+    absent = {f"tokenizer.ggml.{key}": None for key in ("model", "tokens", "token_type", "merges")}
+    gguf = write_gguf(tmp_path / "m.gguf", metadata=absent)
+    assert open_with(gguf, tokenizer=folder).eos_token_ids == {2}
+    assert open_with(gguf, skip_tokenizer_init=True).eos_token_ids == {2}
+
+
+def test_the_config_beside_a_tokenizer_decides_on_its_class(folder, tmp_path):
+    base = tmp_path / "base"
+    write_folder(base, model_type="mistral")
+    (base / "tokenizer.json").write_text(sentencepiece_tokenizer().to_str(), encoding="utf-8")
+    write_json(base / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
+    own, lent = open_with(base).text, open_with(folder, tokenizer=base).text
+    assert lent.tokenizer.encode("</s>a").ids == own.tokenizer.encode("</s>a").ids
+
+
+def test_a_tokenizer_that_is_too_large_gets_a_warning(folder, tmp_path, caplog):
+    write_folder(tmp_path / "small", vocab_size=299)
+    open_with(folder, tokenizer=tmp_path / "small")
+    assert not caplog.text
+    open_with(tmp_path / "small", tokenizer=folder)
+    assert "has 300 tokens, but the model has 299" in caplog.text
 
 
 def test_a_model_may_be_named_as_its_own_tokenizer(tmp_path):
@@ -127,12 +153,32 @@ def test_rotary_overrides_hold_in_either_spelling(own, overrides, meant):
     assert ours.magnitude == expected.magnitude
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"rope_theta": 9.0},
+        {"rope_scaling": None},
+        {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+    ],
+)
+def test_rotary_overrides_reach_the_global_layers_of_gemma_3(overrides):
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    by_kind = {"full_attention": scaling | {"rope_theta": 500.0}, "sliding_attention": {}}
+    old, new = (
+        Gemma3(Settings("", overridden(CONFIG | own, overrides)), None).rope.spec
+        for own in ({"rope_theta": 500.0, "rope_scaling": scaling}, {"rope_parameters": by_kind})
+    )
+    assert np.array_equal(old.frequencies, new.frequencies)
+    assert old.magnitude == new.magnitude
+
+
 def test_overrides_come_before_the_architecture_is_checked(tmp_path):
     write_folder(tmp_path, architectures=["MyOwnForCausalLM"])
     overrides = {"architectures": ("LlamaForCausalLM",), "eos_token_id": 7}
     assert open_with(tmp_path, hf_overrides=overrides).eos_token_ids == {2, 7}
-    gguf = open_with(write_gguf(tmp_path / "m.gguf"), hf_overrides={"max_position_embeddings": 9})
-    assert gguf.config["max_position_embeddings"] == 9
+    overrides = {"max_position_embeddings": 9, "eos_token_id": 7}
+    gguf = open_with(write_gguf(tmp_path / "m.gguf"), hf_overrides=overrides)
+    assert (gguf.config["max_position_embeddings"], gguf.eos_token_ids) == (9, {2, 3, 7})
 
 
 def test_only_overrides_that_change_the_config_miss_stored_blocks(folder, tmp_path):
@@ -143,6 +189,21 @@ def test_only_overrides_that_change_the_config_miss_stored_blocks(folder, tmp_pa
     assert run(folder, hf_overrides={"rope_theta": 50.0}, **disk) == (32, changed)
     assert run(folder, hf_overrides={"rope_theta": CONFIG["rope_theta"]}, **disk) == (32, plain)
     assert run(folder, **disk) == (32, plain)
+
+
+def test_an_adapter_on_the_embedding_hits_only_its_own_stored_blocks(folder, tmp_path):
+    table = {"model.embed_tokens": (CONFIG["hidden_size"], CONFIG["vocab_size"])}
+    first, second = (
+        LoRARequest(f"a{seed}", seed, write_adapter(tmp_path / f"a{seed}", table, seed=seed))
+        for seed in (1, 2)
+    )
+    disk = {"kv_transfer_config": transfer_config("disk", path=str(tmp_path / "kv"))}
+    with start(folder, enable_lora=True, **disk) as llm:
+        (_, plain), (cached, adapted) = ask(llm), ask(llm, lora_request=first)
+    assert (cached, adapted == plain) == (0, False)
+    with start(folder, enable_lora=True, **disk) as llm:
+        assert ask(llm, lora_request=second)[0] == 0
+        assert (ask(llm, lora_request=first), ask(llm)) == ((32, adapted), (32, plain))
 
 
 def test_a_worker_process_gets_every_option(hub, folder, tmp_path, monkeypatch, capfd, caplog):

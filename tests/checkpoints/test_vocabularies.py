@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
-from tokenizers import AddedToken
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from tests.support.sentencepiece import sentencepiece_tokenizer
 from tests.support.small_models import AWKWARD_TEXTS, CONFIG, small_tokenizer, write_json
@@ -171,6 +171,23 @@ def test_legacy_decides_on_the_space_after_a_special_token(folder, model_type, s
     assert tokens[-1] == ("▁a" if has_space else "a")
 
 
+@pytest.mark.parametrize(
+    ("normalizer", "split"),
+    [
+        (normalizers.Replace(" ", "▁"), None),  # Yi has no space in front.
+        (normalizers.Sequence([normalizers.NFKC(), normalizers.Replace(" ", "▁")]), None),
+        (normalizers.Sequence([]), pre_tokenizers.Metaspace("▁", "never", split=False)),
+        (normalizers.Prepend("▁"), pre_tokenizers.Split("b", "isolated")),
+    ],
+)
+def test_the_name_of_llamas_class_removes_no_step_and_adds_none(folder, normalizer, split):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, split
+    model = write(folder, "llama", {"tokenizer.json": tokenizer.to_str().encode()}, LLAMA)
+    text = "ab \ufb01 ab"
+    assert open_checkpoint(model).text.tokenizer.encode(text).ids == tokenizer.encode(text).ids
+
+
 @pytest.mark.parametrize(("model_type", "files"), [("bert", "wordpiece"), ("gpt2", "gpt2")])
 def test_vocabulary_files_may_be_saved_by_windows(folder, model_type, files):
     clean = open_checkpoint(write(folder, model_type, FILES[files](), {})).text.tokenizer.to_str()
@@ -197,6 +214,7 @@ def test_vocabulary_files_may_be_saved_by_windows(folder, model_type, files):
         ("gpt2", "gpt2", "vocab.json", lambda b: b'{"a": "1"}', "each token to its id"),
         ("llama", "llama", "tokenizer.model", lambda b: b[:3000], "is damaged"),
         ("llama", "llama", "tokenizer.model", lambda b: b"", "is damaged"),
+        ("llama", "llama", "tokenizer.model", lambda b: b + b, "is damaged"),
         ("llama", "llama", "tokenizer.model", lambda b: b"IQ== 0\nIg== 1\n", "not a SentencePiece"),
         (
             *("bert", "wordpiece", "tokenizer_config.json"),

@@ -11,7 +11,7 @@ _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 
 def overridden(config: JsonObject, overrides: JsonObject, *, deep: bool = False) -> JsonObject:
     """As in vLLM, an object replaces the config's own, but `text_config` is merged at any depth."""
-    result = _with_rope_spelt_as(config, overrides)
+    result = _with_rope_spelt_as(_without_hiding_rope(config, overrides), overrides)
     for key, value in overrides.items():
         own, merges = result.get(key), deep or key == "text_config"
         if merges and isinstance(value, Mapping) and isinstance(own, Mapping):
@@ -19,6 +19,19 @@ def overridden(config: JsonObject, overrides: JsonObject, *, deep: bool = False)
         else:
             result[key] = value
     return result
+
+
+def _without_hiding_rope(config: JsonObject, overrides: JsonObject) -> JsonObject:
+    """Where each kind of layer has its own settings, plain ones stand for `full_attention`'s."""
+    by_kind = config.get("rope_parameters")
+    if not isinstance(by_kind, dict) or not isinstance(full := by_kind.get("full_attention"), dict):
+        return config
+    kept = {
+        key: value
+        for key, value in full.items()
+        if (key if key in _ROPE_BASICS else "rope_scaling") not in overrides
+    }
+    return {**config, "rope_parameters": by_kind | {"full_attention": kept}}
 
 
 def _with_rope_spelt_as(config: JsonObject, overrides: JsonObject) -> dict[str, Json]:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from tokenmill.checkpoints import dummy
-from tokenmill.checkpoints.checkpoint import Checkpoint, TextAssets
+from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.digest import fingerprint, lazy_digest
 from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.quantized.methods import TensorBuilder, quantized_builder
 from tokenmill.checkpoints.shards import find_shards
 from tokenmill.checkpoints.source import Replacements, Source, read_optional
-from tokenmill.checkpoints.text import load_text_assets, named_eos, replaced_text
+from tokenmill.checkpoints.text import find_eos_ids, load_text_assets, replaced_text
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
 
@@ -35,7 +35,7 @@ def open_pretrained(
     generation_config = read_optional(source, "generation_config.json")
     shards = find_shards(source, takes_pickles)
     text = replaced_text(given, config) or load_text_assets(source, config)
-    eos_token_ids = _eos_token_ids(source, config, generation_config, text)
+    eos_token_ids = find_eos_ids(source.name, config, generation_config, text)
     folder = source.fetch(shards.files)
     entries = shards.read(folder)
     layout = [file for file in (shards.index, "quantize_config.json") if (folder / file).is_file()]
@@ -69,7 +69,7 @@ def open_dummy(source: Source, name: str, given: Replacements) -> Checkpoint:
         name=name,
         config=config,
         generation_config=generation_config,
-        eos_token_ids=_eos_token_ids(source, config, generation_config, text),
+        eos_token_ids=find_eos_ids(source.name, config, generation_config, text),
         text=text,
         tensors={},
         identity=identity,
@@ -98,23 +98,3 @@ def _no_config(source: Source) -> str:
             f"{source.name} has no config.json, but its folder {inner[0].rpartition('/')[0]} has."
         )
     return f"{source.name} is not a model: it has no config.json and no GGUF file."
-
-
-def _eos_token_ids(
-    source: Source, config: JsonObject, generation_config: JsonObject, text: TextAssets
-) -> frozenset[int]:
-    ids: list[int | None] = []
-    for file, section in (
-        ("config.json", config),
-        ("config.json", config.get("text_config")),
-        ("generation_config.json", generation_config),
-    ):
-        declared = section.get("eos_token_id") if isinstance(section, dict) else None
-        for value in declared if isinstance(declared, list) else [declared]:
-            if value is not None and type(value) is not int:
-                raise CheckpointError(
-                    f"eos_token_id in {file} of {source.name} must be an integer or a list of "
-                    f"integers, not {declared!r}."
-                )
-            ids.append(value)
-    return frozenset(id for id in ids if id is not None and id >= 0) | named_eos(text)

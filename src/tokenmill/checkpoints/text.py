@@ -1,5 +1,6 @@
 """The tokenizer, special tokens and chat templates of a Transformers folder."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -9,12 +10,14 @@ from tokenizers.normalizers import BertNormalizer
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.checkpoints.source import Replacements, Source
+from tokenmill.checkpoints.source import Replacements, Source, read_optional
 from tokenmill.checkpoints.vocabularies.classes import LLAMA, class_name, find_class
-from tokenmill.checkpoints.vocabularies.sentencepiece import set_llama_spaces
+from tokenmill.checkpoints.vocabularies.sentencepiece import follow_llama_settings
 from tokenmill.config.json import Json, JsonObject, read_object
 from tokenmill.errors import CheckpointError
 from tokenmill.files import read_text
+
+logger = logging.getLogger(__name__)
 
 _FILES = (
     "tokenizer.json",
@@ -38,17 +41,45 @@ _BERT_SETTINGS = {
 }
 
 
-def named_eos(text: TextAssets) -> frozenset[int]:
-    """The id of the tokenizer's `eos_token`, if it has one."""
-    id = text.tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))
-    return frozenset(() if id is None else (id,))
+def find_eos_ids(
+    name: str, config: JsonObject, generation_config: JsonObject, text: TextAssets
+) -> frozenset[int]:
+    """All that the configs and the tokenizer name."""
+    ids = [text.tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))]
+    for file, section in (
+        ("config.json", config),
+        ("config.json", config.get("text_config")),
+        ("generation_config.json", generation_config),
+    ):
+        declared = section.get("eos_token_id") if isinstance(section, dict) else None
+        for value in declared if isinstance(declared, list) else [declared]:
+            if value is not None and type(value) is not int:
+                raise CheckpointError(
+                    f"eos_token_id in {file} of {name} must be an integer or a list of "
+                    f"integers, not {declared!r}."
+                )
+            ids.append(value)
+    return frozenset(id for id in ids if id is not None and id >= 0)
 
 
 def replaced_text(given: Replacements, config: JsonObject) -> TextAssets | None:
     """What the operator puts in place of the model's own tokenizer, if anything."""
     if given.skips_tokenizer:
         return TextAssets(Tokenizer(BPE()), {}, {})
-    return load_text_assets(given.tokenizer, config) if given.tokenizer else None
+    if given.tokenizer is None:
+        return None
+    # As in `AutoTokenizer`, the config beside a tokenizer decides on its class.
+    own_config = read_optional(given.tokenizer, "config.json")
+    text = load_text_assets(given.tokenizer, own_config or config)
+    size, most = text.tokenizer.get_vocab_size(with_added_tokens=False), config.get("vocab_size")
+    if isinstance(most, int) and size > most:
+        logger.warning(
+            "The tokenizer of %s has %d tokens, but the model has %d. Is it another model's?",
+            given.tokenizer.name,
+            size,
+            most,
+        )
+    return text
 
 
 def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
@@ -58,8 +89,8 @@ def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
     if "tokenizer.json" in names:
         tokenizer = _read_tokenizer(folder / "tokenizer.json")
         settings = _read_settings(folder, names, _added_tokens(tokenizer))
-        if class_name(settings, config) == LLAMA and _is_sentencepiece(tokenizer):
-            set_llama_spaces(tokenizer, _typed(source, settings))
+        if class_name(settings, config) == LLAMA:
+            follow_llama_settings(tokenizer, _typed(source, settings))
     else:
         settings = _read_settings(folder, names, ())
         kind = find_class(source, class_name(settings, config))
@@ -84,11 +115,6 @@ def _typed(source: Source, settings: JsonObject) -> Settings:
 
 def _added_tokens(tokenizer: Tokenizer) -> dict[str, AddedToken]:
     return {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
-
-
-def _is_sentencepiece(tokenizer: Tokenizer) -> bool:
-    """Some byte-level tokenizers name `LlamaTokenizer` too."""
-    return isinstance(tokenizer.model, BPE) and bool(tokenizer.model.byte_fallback)
 
 
 def _check_lines(

@@ -14,7 +14,7 @@ from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Replacements, Source
-from tokenmill.checkpoints.text import named_eos, replaced_text
+from tokenmill.checkpoints.text import find_eos_ids, replaced_text
 from tokenmill.errors import CheckpointError
 from tokenmill.models.registry import find_gguf  # So `locate` must import this module lazily.
 
@@ -61,8 +61,10 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
     config = overridden(model_config(metadata, settings, architecture, entries), given.config)
     weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]
     tensors = {t.name: t for entry in weights for t in translate(entry, settings, architecture)}
-    vocabulary = Vocabulary(metadata)
-    text = replaced_text(given, config) or vocabulary.text()
+    text, endings = replaced_text(given, config), frozenset[int]()
+    if text is None or metadata.get("tokenizer.ggml.tokens"):
+        vocabulary = Vocabulary(metadata)
+        text, endings = text or vocabulary.text(), vocabulary.eos_ids
     if expanded := sorted({entry.type.name for entry in weights if entry.type.expands}):
         logger.warning(
             "%s has %s tensors, which are expanded to floats and so take more memory and time. "
@@ -74,7 +76,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
         name=name,
         config=config,
         generation_config=generation_config(metadata),
-        eos_token_ids=vocabulary.eos_ids | named_eos(text),
+        eos_token_ids=endings | find_eos_ids(name, config, {}, text),
         text=text,
         tensors=tensors,
         identity=fingerprint(paths, config),

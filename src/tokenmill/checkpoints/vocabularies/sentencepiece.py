@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
-from tokenizers.models import Unigram
+from tokenizers.models import BPE, Unigram
 
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.vocabularies.assembly import Merges, bpe, numbered
@@ -14,6 +14,7 @@ from tokenmill.checkpoints.vocabularies.spm_file import SpmModel, TokenType, rea
 from tokenmill.errors import CheckpointError
 
 SPACE = "▁"
+_SPACE_MARKERS = ([normalizers.Prepend, normalizers.Replace], [normalizers.Replace])
 
 
 def scored_merges(scores: Mapping[str, float]) -> Merges:
@@ -73,15 +74,30 @@ def read_generic(paths: Sequence[Path], settings: Settings) -> Tokenizer:
 def read_llama(paths: Sequence[Path], settings: Settings) -> Tokenizer:
     model = _renamed(read_spm(paths[0]), settings)
     tokenizer = _tokenizer(paths[0], model, _merges_by_id)
-    set_llama_spaces(tokenizer, settings)
+    _set_llama_spaces(tokenizer, settings, by_default=True)
     whole = model.texts(TokenType.USER_DEFINED)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in whole])
     return tokenizer
 
 
-def set_llama_spaces(tokenizer: Tokenizer, settings: Settings) -> None:
+def follow_llama_settings(tokenizer: Tokenizer, settings: Settings) -> None:
+    """They overrule a tokenizer.json only if all that it does to a text is to mark its spaces."""
+    if not (isinstance(tokenizer.model, BPE) and tokenizer.model.byte_fallback):
+        return
+    normalizer, split = tokenizer.normalizer, tokenizer.pre_tokenizer
+    if isinstance(normalizer, normalizers.Sequence):
+        steps = [type(normalizer[index]) for index in range(len(normalizer))]
+    else:
+        steps = [] if normalizer is None else [type(normalizer)]
+    if isinstance(split, pre_tokenizers.Metaspace) and not steps:
+        _set_llama_spaces(tokenizer, settings, by_default=split.prepend_scheme != "never")
+    elif split is None and steps in _SPACE_MARKERS:
+        _set_llama_spaces(tokenizer, settings, by_default=normalizers.Prepend in steps)
+
+
+def _set_llama_spaces(tokenizer: Tokenizer, settings: Settings, *, by_default: bool) -> None:
     """`LlamaTokenizer` puts a space before a text, and only with `legacy` after added tokens."""
-    has_prefix = settings.flag("add_prefix_space", True)
+    has_prefix = settings.flag("add_prefix_space", by_default)
     scheme = "never" if not has_prefix else "always" if settings.flag("legacy") else "first"
     tokenizer.normalizer = normalizers.Sequence([])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)

@@ -51,6 +51,10 @@ def choices(**fields: object) -> Mapping[str, object]:
     return {"prompt": list("abcd"), "n": 1024, **ONE_TOKEN, **fields}
 
 
+def chat(text: str, **fields: object) -> Mapping[str, object]:
+    return {"messages": [{"role": "user", "content": text}], **ONE_TOKEN, **fields}
+
+
 def every_token() -> list[int]:
     return list(range(VOCABULARY))
 
@@ -94,15 +98,11 @@ CASES = {
     ),
     "choice_prompts": Case(COMPLETIONS, lambda: many(guided_choice=words(20_000))),
     "tools": Case(
-        CHAT,
-        lambda: {
-            "messages": HELLO,
-            "n": 1024,
-            "tools": list(map(tool, words(200))),
-            "tool_choice": "required",
-            **ONE_TOKEN,
-        },
+        CHAT, lambda: chat("a", n=1024, tools=list(map(tool, words(200))), tool_choice="required")
     ),
+    "chat_choices": Case(CHAT, lambda: chat("a " * 16_000, n=1024, repetition_penalty=1.1)),
+    "messages": Case("/tokenize", lambda: {"messages": HELLO * 32_000}),
+    "documents": Case(CHAT, lambda: chat("a", n=1024, documents=[{"text": "a" * 400}] * 32_000)),
     "embeddings": Case("/v1/embeddings", lambda: {"input": words(4096)}, POOLING),
     "rerank": Case("/v1/rerank", lambda: {"query": "a " * 8000, "documents": words(4095)}, POOLING),
 }

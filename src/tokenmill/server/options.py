@@ -58,7 +58,7 @@ class ServerOptions:
     """Memory for stored responses of `/v1/responses`. Past it, the least recently used are
     forgotten. 0 stores none."""
 
-    max_queued_body_bytes: int = 2**30
+    max_queued_body_bytes: int = 2**29
     """The most bytes in the bodies of all unfinished requests. Past it, a large one gets a 503."""
 
     max_connections: int | None = None

@@ -1,7 +1,9 @@
 """While a large request is worked on, another is answered from start to end."""
 
+import asyncio
 import contextlib
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +13,7 @@ from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.server.apis.anthropic import route as messages
 from tokenmill.server.apis.common.logprobs import LogprobWriter
 from tokenmill.server.apis.responses import route as responses
-from tokenmill.server.http import transport
+from tokenmill.server.http import offload, transport
 
 LARGE = [{"role": "user", "content": "-" * 2**14}]
 SHORT = [{"role": "user", "content": "Hello"}]
@@ -61,6 +63,46 @@ def test_a_large_body_or_reply_pauses_no_stream(server, monkeypatch, owner, name
         assert server.events("/v1/completions", prompt="a")[-1]["choices"][0]["finish_reason"]
     with contextlib.closing(large):
         assert large.getresponse().status == 200
+
+
+def test_a_huge_body_holds_up_no_merely_large_one(server, monkeypatch):
+    def is_huge(_, fields):
+        return len(fields["prompt"]) == 1
+
+    with held(monkeypatch, transport, "validate", is_huge) as calls:
+        huge = server.send("/tokenize", prompt="a", user="a" * 2**20)
+        wait_until(lambda: calls)
+        assert server.post("/tokenize", prompt="-" * 2**14)["tokens"]
+    with contextlib.closing(huge):
+        assert huge.getresponse().status == 200
+
+
+def test_a_body_whose_client_has_left_is_never_parsed(server, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    with held(monkeypatch, transport, "parse_json", lambda data: len(data) > 2**14) as calls:
+        first = server.send("/tokenize", messages=LARGE)
+        wait_until(lambda: calls)
+        server.send("/tokenize", messages=LARGE).close()
+        wait_until(lambda: "/tokenize 499" in caplog.text)
+    with contextlib.closing(first):
+        assert first.getresponse().status == 200
+    server.post("/tokenize", messages=LARGE)
+    assert len(calls) == 2
+
+
+def test_the_thread_of_huge_bodies_rests_as_long_as_it_works(monkeypatch):
+    clock, rests = SimpleNamespace(now=0), []
+    fake = SimpleNamespace(monotonic=lambda: clock.now, sleep=rests.append)
+    monkeypatch.setattr(offload, "time", fake)
+
+    async def main():
+        thread = offload._PacedThread()
+        await thread.run(lambda: setattr(clock, "now", 3))
+        clock.now += 1
+        await thread.run(lambda: None)
+
+    asyncio.run(main())
+    assert rests == [0, 2]
 
 
 def test_long_texts_are_counted_one_at_a_time(server, monkeypatch):

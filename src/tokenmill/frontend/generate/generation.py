@@ -81,7 +81,8 @@ class Choice:
             self.finish_reason = reason
             self.has_update = True
             if self._text is not None:
-                self._pieces.append(self._text.end())
+                # Joined now, since a string for each token would stay until the last choice ends.
+                self._pieces = ["".join(self._pieces) + self._text.end()]
 
     def take(self, *, delta: bool) -> CompletionOutput:
         self.has_update = False

@@ -36,10 +36,14 @@ _CLIENT_LEFT = 499
 class _JsonRequest(Request):
     """A request that checks its body before FastAPI sees it, which then passes it on as it is."""
 
+    async def read(self) -> None:
+        options: ServerOptions = self.app.state.options
+        self._data = await read_body(self, options.max_body_bytes)
+        body_bytes.set(len(self._data))
+
     async def parse(self, schema: type[BaseModel]) -> None:
         options: ServerOptions = self.app.state.options
-        data = await read_body(self, options.max_body_bytes)
-        body_bytes.set(len(data))
+        data, self._data = self._data, b""
 
         def check() -> BaseModel:
             fields = parse_json(data)
@@ -63,13 +67,17 @@ class JsonRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[object, object, Response]]:
         handler, schema = super().get_route_handler(), get_type_hints(self.endpoint)["body"]
 
+        async def answer(request: _JsonRequest) -> Response:
+            await request.parse(schema)
+            return await handler(request)
+
         async def handle(original: Request) -> Response:
             request = _JsonRequest(original.scope, original.receive)
             try:
-                await request.parse(schema)
+                await request.read()
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_LEFT)
-            response = await _while_connected(handler(request), request.receive)
+            response = await _while_connected(answer(request), request.receive)
             return response or Response(status_code=_CLIENT_LEFT)
 
         return handle

@@ -92,6 +92,15 @@ def test_exactly_the_valid_values_are_taken(schema, values):
     assert taken(schema, values) == valid
 
 
+def test_only_draft_3_requires_a_property_from_within():
+    schema, draft_3 = (
+        {"properties": {"a": {"required": True}}},
+        "http://json-schema.org/draft-03/schema#",
+    )
+    assert taken(schema, OBJECTS[:2]) == [{}, {"a": 1}]
+    assert taken({**schema, "$schema": draft_3}, OBJECTS[:2]) == [{"a": 1}]
+
+
 def test_formats_tell_branches_apart():
     schema = {**STRING, "oneOf": [{"format": name} for name in ("hostname", "ipv4", "ipv6")]}
     # An address of version 4 is a host name too, so it fits two branches.

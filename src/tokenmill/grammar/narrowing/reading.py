@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from referencing import Registry
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT4, DRAFT202012, specification_with
+from referencing.jsonschema import DRAFT3, DRAFT4, DRAFT202012, specification_with
 
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.grammar.constraint import ConstraintError
@@ -183,7 +183,7 @@ class _Reader:
             additional_properties=self._optional(source, "additionalProperties"),
             unevaluated_properties=(unevaluated, schema) if unevaluated else None,
             property_names=self._optional(source, "propertyNames"),
-            required=_required(source),
+            required=_required(source, is_draft_3=self._draft is DRAFT3),
             unsupported=() if self._loose else unsupported,
         )
 
@@ -238,13 +238,13 @@ def _names(value: Json, key: str) -> list[str]:
     return value
 
 
-def _required(source: JsonObject) -> Sequence[str]:
+def _required(source: JsonObject, *, is_draft_3: bool) -> Sequence[str]:
     """Draft 3 marks a property as required within the property's own schema."""
     listed = source.get("required", [])
     marked = [
         name
         for name, schema in (_get(source, "properties", dict) or {}).items()
-        if isinstance(schema, dict) and schema.get("required") is True
+        if is_draft_3 and isinstance(schema, dict) and schema.get("required") is True
     ]
     return marked if isinstance(listed, bool) else [*_names(listed, "required"), *marked]
 

@@ -78,6 +78,7 @@ REPLIES = [
     ("qwen3_coder", "Ok.\n\n" + xml("weather", **WEATHER[1]) + "\n" + xml("now"), "Ok.", 2),
     ("qwen3_coder", xml("weather", **WEATHER[1]).replace("</parameter>\n", ""), "", 1),
     ("qwen3_coder", "Ok.\n" + xml("weather", **WEATHER[1]).replace("<tool_call>", ""), "Ok.", 1),
+    ("granite", f"<tool_call>[{CALL}]</tool_call>\n<tool_call>\n{BARE}\n</tool_call>", "", 2),
     ("phi4_mini_json", f"Ok. functools[{CALL}, {BARE}]", "Ok.", 2),
     ("phi4_mini_json", f"<|tool_call|>[{CALL}]<|/tool_call|>", "", 1),
     ("lfm2", f"<|tool_call_start|>[weather(**{ARGS}), now()]<|tool_call_end|>Ok.", "Ok.", 2),

@@ -98,6 +98,8 @@ class Granite(ToolFormat):
 
     def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from _objects(scanner, calls)
+        if opener == "<tool_call>" and (yield from scanner.token("</tool_call>")):
+            scanner.release()
 
     def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
         spellings = _in_either_order(lark, tools)

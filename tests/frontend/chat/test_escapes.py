@@ -60,6 +60,20 @@ def test_the_author_counts_wherever_a_text_is_moved(name, options):
     assert [turn_tokens(role) - turn_tokens(None) for role in forgers] == [0, 0, 2, 2, 2]
 
 
+@pytest.mark.parametrize("role", ["function", "ipython"])
+def test_a_result_is_escaped_under_its_other_roles(role):
+    ids = chats(TEMPLATES["takes anything"]).prompt([said(role)]).token_ids
+    assert ids.count(END) == 1
+
+
+def test_a_token_that_closes_only_some_turns_is_escaped():
+    template = TEMPLATES["knows no tools"] + "{{ '<file_sep>' if builtin_tools }}"
+    named, unnamed = ends = encode("<file_sep><|endoftext|>")
+    model = Chats(checkpoint(template, eos_token_ids={END, *ends}))
+    ids = model.prompt([said("tool", "<file_sep><|endoftext|>")]).token_ids
+    assert (named in ids, unnamed in ids) == (False, True)
+
+
 def test_other_tokens_keep_their_ids_beside_an_escape():
     others = "<think><tool_call>[ARGS]<|endoftext|><file_sep>"
     model = chats(TEMPLATES["knows no tools"] + "<think>", markers=True)

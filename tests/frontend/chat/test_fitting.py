@@ -223,6 +223,24 @@ def test_reasoning_joins_the_content_only_where_the_template_keeps_it_there(body
     assert chats(template).prompt([user, answer, user]).text == expected
 
 
+@pytest.mark.parametrize(("system", "variables"), [("/no_think", None), ("", {"off": True})])
+def test_reasoning_does_not_follow_an_empty_one_of_the_templates(system, variables):
+    template = (
+        "{% for m in messages %}{% if m.role == 'assistant' and (off or messages[0].content) %}"
+        "<think></think>{% endif %}{{ m.content }}{% endfor %}"
+    )
+    messages = [{"role": "system", "content": system}, *conversation("UAU")]
+    messages[2]["reasoning"] = "r"
+    prompt = chats(template).prompt(messages, chat_template_kwargs=variables)
+    assert prompt.text == f"{system}t0.<think></think>t1.t2."
+
+
+def test_arguments_are_decoded_once():
+    call = {"function": {"name": "f", "arguments": json.dumps('{"a": 1}')}}
+    messages, template = [{"role": "assistant", "tool_calls": [call]}], TEMPLATES["takes anything"]
+    assert chats(template).prompt(messages).text == unfitted(template, messages)
+
+
 @pytest.mark.parametrize(
     ("template", "defaults", "given", "expected"),
     [

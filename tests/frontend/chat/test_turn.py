@@ -321,6 +321,7 @@ DOUBLED = {"properties": {"a": {"pattern": r"(.)\1"}}}
             "^tools cannot be enforced: the pattern",
         ),
         ({"messages": ["Hi"], "tool_choice": "auto"}, "messages", "list of objects"),
+        ({"messages": ASK * 10_000}, "messages", "context length .* has 10000 messages"),
     ],
 )
 def test_bad_input_is_refused_by_name(llm, options, param, cause):

@@ -19,12 +19,15 @@ ESCAPE = secrets.token_hex(8)
 """Random, so that no text holds it; letters and digits, so that no filter of a template alters it.
 No id depends on its value."""
 
+_ESCAPED_ROLES = ("user", "tool", "function", "ipython")
+"""The last two are a tool's role in OpenAI's older API and in Llama 3."""
+
 
 def with_escapes(messages: Sequence[JsonObject], tokens: Collection[str]) -> list[JsonObject]:
     """Escape these tokens in the content of user and tool messages."""
     result = list(messages)
     for index, message in enumerate(messages):
-        if message.get("role") in ("user", "tool") and message.get("content") is not None:
+        if message.get("role") in _ESCAPED_ROLES and message.get("content") is not None:
             text = content_text(message["content"], f"messages[{index}].content")
             result[index] = {**message, "content": escaped(text, tokens)}
     return result

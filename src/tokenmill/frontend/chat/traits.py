@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.chat.conversation import SYSTEM_ROLES
 from tokenmill.frontend.types.prompts import ChatPrompt
 from tokenmill.frontend.types.reasoning import REASONING_FORMATS, ReasoningFormat, control_tokens
 
@@ -16,7 +17,7 @@ _SYSTEM, _USER, _ASSISTANT = (
 )
 _RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "a"}
 _CALL: JsonObject = {"id": "abcdefghi", "type": "function", "function": {"name": "f"}}
-_THOUGHT = "THOUGHTMARK"
+_QUESTION, _THOUGHT = "QUESTIONMARK", "THOUGHTMARK"
 _NO_OPTIONS = ChatPrompt(())
 
 
@@ -44,9 +45,10 @@ def reads_variable(chat_template: str, name: str) -> bool:
 class TemplateTraits:
     """Of one template with one model's tokenizer."""
 
-    def __init__(self, text: TextAssets, source: str) -> None:
+    def __init__(self, text: TextAssets, source: str, eos_token_ids: Collection[int] = ()) -> None:
         self.source = source
         self._text = text
+        self._eos_token_ids = eos_token_ids
 
     def render(self, messages: Sequence[JsonObject], chat: ChatPrompt = _NO_OPTIONS) -> str:
         """The prompt for `chat` with these messages, or "" if the template refuses them."""
@@ -75,7 +77,8 @@ class TemplateTraits:
     def turn_tokens(self) -> frozenset[str]:
         """The tokens with which the template opens and closes turns."""
         tokenizer, named = self._text.tokenizer, self._text.special_tokens
-        special = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
+        added = tokenizer.get_added_tokens_decoder()
+        special = {token.content for token in added.values() if token.special}
         turns = [_USER, _ASSISTANT, _USER]
         if prompt := self.render([_SYSTEM, *turns]) or self.render(turns):
             # BOS opens a turn only if it comes again, as in Llama 2.
@@ -88,15 +91,28 @@ class TemplateTraits:
         with_result = self.render([_USER, _RESULT, _ASSISTANT])
         without = self.render([_USER, _ASSISTANT])
         found.update(token for token in special if with_result.count(token) > without.count(token))
+        # Some tokens close only certain turns, as Llama 3's `<|eom_id|>` does after a call.
+        endings = (added[id_].content for id_ in self._eos_token_ids if id_ in added)
+        found.update(token for token in endings if token in self.source)
         for reasoning in filter(None, REASONING_FORMATS.values()):
             found -= {reasoning.opener, reasoning.closer}
         return frozenset(token for token in found if len(token.strip()) > 1)
 
-    def keeps_reasoning_in_content(self, reasoning: ReasoningFormat) -> bool:
-        """Whether earlier reasoning reaches the prompt within `content`, and in no other way."""
+    def keeps_reasoning_in_content(
+        self, reasoning: ReasoningFormat, first: JsonObject, chat: ChatPrompt
+    ) -> bool:
+        """Whether earlier reasoning reaches the prompt within `content`, and in no other way.
+
+        Not if the template writes an empty one there itself, as SmolLM3's does once `chat`'s
+        variables or its `first` message turn thinking off.
+        """
         apart = {**_ASSISTANT, "reasoning_content": _THOUGHT}
         calling: JsonObject = {**apart, "content": "", "tool_calls": [_CALL]}
         if _THOUGHT in self.render([_USER, apart]) + self.render([_USER, calling, _RESULT]):
             return False
         within = {**_ASSISTANT, "content": f"{reasoning.opener}{_THOUGHT}{reasoning.closer}a"}
-        return _THOUGHT in self.render([_USER, within, _USER])
+        system = [first] if first["role"] in SYSTEM_ROLES else []
+        messages = [*system, {**_USER, "content": _QUESTION}, within, _USER]
+        prompt = self.render(messages, replace(chat, continue_final_message=False))
+        lead, thought, _ = prompt.partition(_QUESTION)[2].partition(_THOUGHT)
+        return bool(thought) and reasoning.closer not in lead

@@ -55,7 +55,9 @@ class TurnPlanner:
         self._escapes = args.escape_turn_tokens
         self._default_kwargs = template_kwargs(args.default_chat_template_kwargs)
         self._format = functools.lru_cache(16)(functools.partial(ReplyFormat, checkpoint))
-        self._traits = functools.lru_cache(16)(functools.partial(TemplateTraits, checkpoint.text))
+        self._traits = functools.lru_cache(16)(
+            lambda source: TemplateTraits(checkpoint.text, source, checkpoint.eos_token_ids)
+        )
         self._warn_once = functools.lru_cache(16)(logger.warning)
 
     def plan(self, chat: ChatPrompt, structured: StructuredOutputsParams | None) -> ChatTurn:
@@ -107,17 +109,21 @@ class TurnPlanner:
         chat = replace(chat, chat_template_kwargs=given)
         if chat.tools and not template.takes_tools(chat):
             chat = replace(chat, tools=list(map(with_every_field, records(chat.tools, "tools"))))
+        normalized = template_messages(chat.messages, template.source)
         messages = fit(
-            template_messages(chat.messages, template.source),
+            normalized,
             functools.partial(template.render, chat=chat),
             reply_format.call_format,
             continued=chat.continue_final_message,
         )
         reasoning = reply_format.reasoning
-        has_thoughts = any("reasoning_content" in message for message in messages)
-        if reasoning and has_thoughts and template.keeps_reasoning_in_content(reasoning):
+        if (
+            reasoning
+            and any("reasoning_content" in message for message in messages)
+            and template.keeps_reasoning_in_content(reasoning, messages[0], chat)
+        ):
             messages = with_reasoning_as_text(messages, reasoning)
-        return replace(chat, messages=messages)
+        return chat if messages is normalized else replace(chat, messages=messages)
 
     def _parse_only(self, reply_format: ReplyFormat, chat: ChatPrompt) -> ReplyPlan:
         """Tools may then have any form that the template takes, so none is refused."""

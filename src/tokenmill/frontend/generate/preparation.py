@@ -167,6 +167,8 @@ class RequestPreparer:
             params = shared.params = self._without_text(prompt, shared.params or params)
         turn, grammar_field = None, "structured_outputs" if params.structured_outputs else "tools"
         if isinstance(prompt, ChatPrompt):
+            if params.truncate_prompt_tokens is None:
+                self._encoder.check_message_count(prompt)
             turn = self.turns.plan(prompt, params.structured_outputs)
             prompt, shown_token_ids = turn.prompt, turn.shown_token_ids.union(shown_token_ids)
             reasoning_parser = turn.plan.reasoning_parser

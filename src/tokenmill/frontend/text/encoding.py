@@ -60,6 +60,13 @@ class PromptEncoder:
         ids = checked_token_ids(token_ids, self._model.vocab_size, param)
         return EncodedPrompt(text, added.cut(ids, keep, keep_start) if keep else ids, salt, param)
 
+    def check_message_count(self, chat: ChatPrompt) -> None:
+        """Call it before the conversation is fitted, since that renders it many times."""
+        limit = self._model.max_model_len
+        if isinstance(chat.messages, list | tuple) and len(chat.messages) > limit:
+            excess = f"the conversation has {len(chat.messages)} messages"
+            raise ContextLengthError.of(limit, excess, "messages")
+
     def unpack(self, prompt: object) -> tuple[str | None, object, str]:
         """Its text, its unchecked ids and its cache salt. One of the first two may be None."""
         if isinstance(prompt, str):

@@ -104,7 +104,9 @@ def test_a_call_that_is_cut_short_keeps_what_it_has(claude, server):
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {"city": "Oslo"})
 
 
-@pytest.mark.parametrize("arguments", ["{'city': 'Oslo'}", '{"days": 1,}', '{"days": NaN}'])
+@pytest.mark.parametrize(
+    "arguments", ["{'city': 'Oslo'}", '{"days": 1,}', '{"days": NaN}', '{"city": "A "B" C"}']
+)
 def test_arguments_that_are_not_json_are_kept(claude, server, arguments):
     with server.saying(f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'):
         message = claude.messages.create(model="tiny", messages=HELLO, tools=TOOLS, max_tokens=99)

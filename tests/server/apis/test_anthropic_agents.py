@@ -115,6 +115,10 @@ def test_only_the_billing_header_is_dropped(server):
         (PDF | {"title": "Plan"}, "Plan\n[The document was left out"),
         ({"type": "document", "source": {"type": "text", "data": "Dear Ada"}}, "Dear Ada"),
         (
+            {"type": "document", "source": {"type": "content", "content": [text("Ada"), IMAGE]}},
+            "Ada\n[The image was left out",
+        ),
+        (
             {"type": "search_result", "title": "T", "source": "S", "content": [text("Found")]},
             "T\nS\nFound",
         ),

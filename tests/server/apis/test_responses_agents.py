@@ -178,14 +178,33 @@ def test_two_tools_cannot_share_a_functions_name(server):
     [
         ('{"why": "b", "input": "a"}', "a"),
         ('{"patch": "a"}', "a"),
-        ('{"input": "cut sho', "cut sho"),
+        ('{"input": "say "hi" now"}', '{"input": "say "hi" now"}'),
         ("{}", ""),
         ('{"input": 3}', '{"input": 3}'),
         ("{'input': 'a'}", "{'input': 'a'}"),
     ],
 )
 def test_a_custom_tools_input_is_never_lost(arguments, expected):
-    assert custom_input(arguments) == expected
+    assert custom_input(arguments, cut=False) == expected
+
+
+def test_a_custom_call_that_is_cut_short_keeps_what_it_has():
+    assert custom_input('{"input": "cut sho', cut=True) == "cut sho"
+
+
+def test_a_hosted_tool_is_left_out_of_the_allowed_ones_too(server):
+    hosted = {"type": "web_search"}
+    allowed = [{"type": "function", "name": "weather"}, hosted]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": allowed}
+    with server.saying(call_text("weather", city="Oslo", days=1)):
+        reply = server.post(PATH, input="?", tools=[FUNCTION, TIME, hosted], tool_choice=choice)
+    assert [call["name"] for call in reply["output"]] == ["weather"]
+    assert reply["tool_choice"] == choice
+
+
+def test_a_hosted_tools_call_is_refused_by_its_own_type(server):
+    item = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
+    assert "type 'web_search_call'" in server.refusal(PATH, input=[item])["message"]
 
 
 def test_a_strict_loop_with_stored_turns_is_a_prefix_hit(thinker):

@@ -80,6 +80,7 @@ def test_a_reference_stands_for_a_stored_item(thinker):
     with thinker.saying("<think>Hm.</think>Yes."):
         output = thinker.post(PATH, input="Hi")["output"]
     references = [{"type": "item_reference", "id": item["id"]} for item in output]
+    del references[1]["type"]
     with thinker.recording() as prompts:
         thinker.post(PATH, **SHORT, input=[user("Hi"), *references, user("More")])
     assert "assistant\n<think>Hm.</think>Yes.<|im_end|>" in prompts[0]

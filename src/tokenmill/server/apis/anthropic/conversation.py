@@ -76,7 +76,7 @@ def _as_blocks(content: str | Sequence[Block]) -> Sequence[Block]:
 
 
 def _is_media(block: Block) -> bool:
-    is_file = isinstance(block, DocumentBlock) and block.source.type != "text"
+    is_file = isinstance(block, DocumentBlock) and block.source.type not in ("text", "content")
     return is_file or isinstance(block, ImageBlock)
 
 
@@ -144,8 +144,9 @@ class _BlockReader:
             case ImageBlock():
                 return omitted(block.type)
             case DocumentBlock():
-                text = omitted(block.type) if _is_media(block) else block.source.data
-                return "\n".join(filter(None, [block.title, block.context, text]))
+                content = _as_blocks(block.source.content or block.source.data)
+                texts = [omitted(block.type)] if _is_media(block) else self._texts(content)
+                return "\n".join(filter(None, [block.title, block.context, *texts]))
             case SearchResultBlock():
                 return "\n".join([block.title, block.source, text_of(block.content)])
             case ToolReferenceBlock():

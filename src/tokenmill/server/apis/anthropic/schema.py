@@ -68,12 +68,13 @@ class ImageBlock(_Block):
 class DocumentSource(RequestModel):
     type: str
     data: str = ""
+    content: str | list[Annotated[TextPart | ImageBlock, Field(discriminator="type")]] = ""
 
-    ignored = frozenset({"content", "file_id", "media_type", "url"})
+    ignored = frozenset({"file_id", "media_type", "url"})
 
 
 class DocumentBlock(_Block):
-    """The model reads a source of the type `text`. Any other is treated as an image is."""
+    """The model reads a `text` or `content` source. Any other is treated as an image is."""
 
     type: Literal["document"]
     source: DocumentSource

@@ -75,7 +75,7 @@ class MessageWriter(BlockWriter[Message]):
             block["thinking"], block["signature"] = shown, write_signature(hidden)
             yield self._delta("signature_delta", "signature", block["signature"])
         else:
-            block["input"] = read_arguments(text)
+            block["input"] = read_arguments(text, cut=cut)
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
 
     def _finish(self, last: ChoiceUpdate) -> Iterator[WireEvent]:

@@ -80,9 +80,10 @@ class OfferedTools:
         """Returns the text that tells the model of it. A definition is never repeated."""
         self._withdrawn.discard(function.name)
         known = self._defined.get(function.name)
+        self._defined[function.name] = function  # So that a schema is compared only once.
         if known is function or known == function:
             return f"You can call the function {function.name}."
-        self._defined[function.name] = self._loaded[function.name] = function
+        self._loaded[function.name] = function
         definition = json.dumps(function.as_json(), ensure_ascii=False)
         return f"You can now call this function: {definition}"
 
@@ -112,10 +113,13 @@ def forget_reasoning(messages: Sequence[FreeObject], kept_turns: int) -> None:
         kept_turns -= message["role"] == "user"
 
 
-def read_arguments(text: str) -> FreeObject:
-    """Of a call that was cut short, what a client would make of its stream."""
+def read_arguments(text: str, *, cut: bool) -> FreeObject:
+    """Of a call that was `cut` short, what a client would make of its stream.
+
+    Any other must be whole: a partial parse also stops at a stray quote, and drops the rest.
+    """
     try:
-        arguments: FreeObject = from_json(text or "{}", allow_partial=True, allow_inf_nan=False)
+        arguments: FreeObject = from_json(text or "{}", allow_partial=cut, allow_inf_nan=False)
     except ValueError:
         return unreadable_arguments(text)
     return arguments

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, Tag
+from pydantic import BaseModel, Discriminator, Field, Tag
 
 from tokenmill.server.apis.chat.schema import Content, RefusalPart, TextPart, text_of
-from tokenmill.server.apis.chat.translation import by_type, omitted
+from tokenmill.server.apis.chat.translation import omitted
 from tokenmill.server.apis.common.wire import FreeObject, RequestModel
 from tokenmill.server.apis.responses.tools import ResponsesTool
 
@@ -128,8 +128,15 @@ class AdditionalToolsItem(_ToolsItem):
 class ItemReference(RequestModel):
     """Stands for an item in the output of a stored response."""
 
-    type: Literal["item_reference"]
+    type: Literal["item_reference"] = "item_reference"
     id: str
+
+
+def _item_type(item: object) -> str:
+    """A message and a reference may both leave their type out."""
+    fields = item if isinstance(item, dict) else getattr(item, "__dict__", {})
+    is_reference = fields.keys() - {"type"} == {"id"}
+    return str(fields.get("type") or ("item_reference" if is_reference else "message"))
 
 
 _Tagged = (
@@ -143,5 +150,7 @@ _Tagged = (
     | Annotated[SearchOutputItem, Tag("tool_search_output")]
     | Annotated[AdditionalToolsItem, Tag("additional_tools")]
 )
-Item = Annotated[_Tagged, by_type("message")]
-InputItem = Annotated[_Tagged | Annotated[ItemReference, Tag("item_reference")], by_type("message")]
+Item = Annotated[_Tagged, Discriminator(_item_type)]
+InputItem = Annotated[
+    _Tagged | Annotated[ItemReference, Tag("item_reference")], Discriminator(_item_type)
+]

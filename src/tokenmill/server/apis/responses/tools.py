@@ -86,10 +86,10 @@ class CustomTool(_NamedTool):
         )
 
 
-def custom_input(arguments: str) -> str:
+def custom_input(arguments: str, *, cut: bool) -> str:
     """The one string in a custom tool's arguments, under any key; failing that, all their text."""
     try:
-        parsed: FreeObject = from_json(arguments or "{}", allow_partial="trailing-strings")
+        parsed: FreeObject = from_json(arguments or "{}", allow_partial=cut and "trailing-strings")
     except ValueError:
         return arguments
     values = [parsed["input"]] if "input" in parsed else list(parsed.values()) or [""]
@@ -142,7 +142,14 @@ class AllowedToolNames(RequestModel):
 
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[ToolName]
+    tools: list[
+        Annotated[
+            Annotated[ToolName, Tag("function")]
+            | Annotated[ToolName, Tag("custom")]
+            | Annotated[HostedTool, Tag("hosted")],
+            by_type("function"),
+        ]
+    ]
 
 
 ToolChoice = (
@@ -160,7 +167,8 @@ def chat_choice(choice: ToolChoice) -> str | FreeObject:
         return {"function": {"name": function_name(tool.namespace, tool.name)}}
 
     if isinstance(choice, AllowedToolNames):
-        allowed: FreeObject = {"mode": choice.mode, "tools": [*map(named, choice.tools)]}
+        names = [tool for tool in choice.tools if isinstance(tool, ToolName)]
+        allowed: FreeObject = {"mode": choice.mode, "tools": [*map(named, names)]}
         return {"type": "allowed_tools", "allowed_tools": allowed}
     return choice if isinstance(choice, str) else named(choice)
 

@@ -148,11 +148,11 @@ class ResponseWriter(BlockWriter[ResponseObject]):
             item["arguments"] = text
             yield self._event("function_call_arguments.done", name=item["name"], arguments=text)
         elif item["type"] == "custom_tool_call":
-            item["input"] = custom_input(text)
+            item["input"] = custom_input(text, cut=cut)
             yield self._event("custom_tool_call_input.delta", delta=item["input"])
             yield self._event("custom_tool_call_input.done", input=item["input"])
         else:
-            item["arguments"] = read_arguments(text)
+            item["arguments"] = read_arguments(text, cut=cut)
         yield self._item_event("done")
 
     def _new_item(self, first: Event) -> OutputItem:

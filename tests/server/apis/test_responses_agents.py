@@ -192,7 +192,7 @@ def test_a_custom_call_that_is_cut_short_keeps_what_it_has():
     assert custom_input('{"input": "cut sho', cut=True) == "cut sho"
 
 
-def test_a_hosted_tool_is_left_out_of_the_allowed_ones_too(server):
+def test_a_hosted_tool_is_left_out_of_the_allowed_ones_too(server, caplog):
     hosted = {"type": "web_search"}
     allowed = [{"type": "function", "name": "weather"}, hosted]
     choice = {"type": "allowed_tools", "mode": "auto", "tools": allowed}
@@ -200,6 +200,7 @@ def test_a_hosted_tool_is_left_out_of_the_allowed_ones_too(server):
         reply = server.post(PATH, input="?", tools=[FUNCTION, TIME, hosted], tool_choice=choice)
     assert [call["name"] for call in reply["output"]] == ["weather"]
     assert reply["tool_choice"] == choice
+    assert "unknown request field" not in caplog.text
 
 
 def test_a_hosted_tools_call_is_refused_by_its_own_type(server):

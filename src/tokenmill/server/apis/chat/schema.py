@@ -88,7 +88,12 @@ class ChatTool(RequestModel):
     function: Function
 
 
-class NamedToolChoice(RequestModel):
+class _ToolChoice(RequestModel):
+    # A choice is tried as each kind, so the other kind's field is not an unknown one.
+    ignored = frozenset({"allowed_tools", "function"})
+
+
+class NamedToolChoice(_ToolChoice):
     type: Literal["function"] = "function"
     function: Function
 
@@ -98,7 +103,7 @@ class AllowedTools(RequestModel):
     tools: list[NamedToolChoice]
 
 
-class AllowedToolsChoice(RequestModel):
+class AllowedToolsChoice(_ToolChoice):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 

@@ -304,7 +304,9 @@ _REFUSED = Rules(
     ),
     *_rows(
         Refused("set it in each request's structured_outputs"),
-        "structured_outputs_config",
+        """structured_outputs_config guided_decoding_backend=xgrammar:disable-any-whitespace
+        guided_decoding_backend=guidance:disable-any-whitespace
+        guided_decoding_backend=guidance:no-additional-properties""",
         switches="""guided_decoding_disable_any_whitespace
         guided_decoding_disable_additional_properties""",
     ),

@@ -17,6 +17,8 @@ from tokenmill.messages.request import (
 
 PROMPTS = [[5, 6, 7], list(range(10, 45))]
 ENDS = [2, 3]
+RECORDED = {(0.7, 0): [2, 4, 10, 12, 12], (2.0, 0): [12, 12, 12], (0.0, 5): [10, 12, 12, 12]}
+"""The lengths of Transformers' beams for the first prompt, by length penalty and `min_tokens`."""
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +67,20 @@ def beams(width, **settings):
     return SamplingParams(**{"use_beam_search": True, "n": width, "max_tokens": 12, **settings})
 
 
+def test_beams_end_and_are_ranked_as_recorded_from_transformers(small):
+    for (penalty, least), lengths in RECORDED.items():
+        params = beams(len(lengths), length_penalty=penalty, min_tokens=least)
+        (output,) = small.generate([PROMPTS[0]], params)
+        assert [len(beam.token_ids) for beam in output.outputs] == lengths
+
+
+@pytest.mark.slow
 def test_the_beams_are_those_of_transformers(small, reference):
+    for (penalty, least), lengths in RECORDED.items():
+        replies, _ = reference(
+            PROMPTS[0], len(lengths), length_penalty=penalty, min_new_tokens=least
+        )
+        assert list(map(len, replies)) == lengths
     reasons = set()
     for width, penalty, least in [(2, 1.0, 0), (4, 0.0, 0), (4, 0.0, 5), (5, 0.7, 0), (3, 2.0, 0)]:
         params = beams(width, length_penalty=penalty, min_tokens=least, logprobs=0)
@@ -124,6 +139,7 @@ def test_a_search_that_cannot_go_on_ends_in_an_error(llm, tokenizer):
     ("make", "named"),
     [
         (lambda: beams(2, stop="a", repetition_penalty=1.1), "stop, repetition_penalty"),
+        (lambda: beams(2, early_stopping=True), "early_stopping"),
         (lambda: beams(2, max_tokens=0), "max_tokens"),
         (lambda: beams(2, length_penalty=1e9), "length_penalty"),
         (lambda: SamplingParams(length_penalty=2), "length_penalty needs use_beam_search"),

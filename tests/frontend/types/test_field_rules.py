@@ -59,5 +59,5 @@ def test_from_optional_reads_none_as_the_default():
 def test_the_manual_names_every_field_that_has_a_rule():
     page = (Path(__file__).parents[3] / "docs" / "request-fields.md").read_text("utf-8")
     tables = [rules for name, rules in vars(field_rules).items() if name.endswith("_RULES")]
-    assert len(tables) == 4
+    assert len(tables) == 8
     assert not [name for rules in tables for name in rules if f"`{name}`" not in page]

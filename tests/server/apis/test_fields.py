@@ -55,6 +55,20 @@ def test_one_error_names_every_refused_field_with_its_way_out(server, path, prom
     )
 
 
+@pytest.mark.parametrize(
+    "idle",
+    [
+        {"early_stopping": True, "watermarking": True, "watermark": False},
+        {"regex": "", "ebnf": "", "json_schema": "", "extra_key": "", "input_ids": []},
+        {"no_stop_trim": False, "include_stop_str_in_output": True},
+        {"rid": ["one"], "reasoning": True},
+        {"rid": "one", "request_id": "two"},
+    ],
+)
+def test_what_could_change_no_reply_is_not_refused(server, idle):
+    assert choice(server, CH, messages=HELLO, **idle) == choice(server, CH, messages=HELLO)
+
+
 def test_a_field_without_effect_is_logged_once(server, caplog):
     wire._note_once.cache_clear()
     idle = {"store": True, "verbosity": "low", "stream_interval": 4, "return_hidden_states": False}
@@ -82,7 +96,7 @@ def test_sglangs_other_spellings(server):
     with server.saying("a mill by"):
         reply = server.post(C, prompt="a", stop="mill", no_stop_trim=True, rid="mine")
     assert (reply["id"], reply["choices"][0]["text"]) == ("cmpl-mine", "a mill")
-    assert server.refusal(C, prompt="a", rid=["one", "two"])["param"] == "request_id"
+    assert server.refusal(C, prompt="a", rid=5)["param"] == "request_id"
     replies = [server.post(C, prompt=[9] * 40, max_tokens=0, extra_key=key) for key in "xyx"]
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
     assert [count > 0 for count in cached] == [False, False, True]
@@ -250,3 +264,11 @@ def test_beam_search_returns_distinct_beams_best_first(server, path, prompt):
     assert totals == sorted(totals, reverse=True)
     streamed = [c["choices"][0] for c in server.events(path, **body, return_token_ids=True)]
     assert [tuple(each["token_ids"]) for each in streamed if each["token_ids"]] == beams
+
+
+def test_beams_add_no_zeros_to_the_time_for_each_token(server):
+    ended, timed = "request_generation_tokens_count", "request_time_per_output_token_seconds_count"
+    before = server.metrics()
+    choice(server, prompt="a", use_beam_search=True, n=2)
+    after = server.metrics()
+    assert (after[ended] - before[ended], after[timed] - before[timed]) == (2, 0)

@@ -166,6 +166,13 @@ def test_a_refusal_names_its_field(embedder, path, body, param):
     assert embedder.llm.num_unfinished == 0
 
 
+def test_a_field_of_another_route_changes_nothing(embedder):
+    idle = {"temperature": 0, "task": "retrieval.query", "add_generation_prompt": True}
+    plain = embedder.post("/v1/embeddings", input="a")
+    assert embedder.post("/v1/embeddings", input="a", **idle)["data"] == plain["data"]
+    assert embedder.post("/v1/rerank", query="a", documents="b", embed_dtype="float16", **idle)
+
+
 def test_a_query_counts_for_each_of_its_documents(reranker, monkeypatch):
     monkeypatch.setattr(reranker.llm, "args", replace(reranker.llm.args, max_request_tokens=100))
     query = "word " * 40

@@ -27,11 +27,12 @@ def accepting(reason: str, *names: str) -> Rules:
 
 
 def refusing(way_out: str = "leave it out", /, **harmless: tuple[object, ...]) -> Rules:
-    """Each keyword is a field, with the values that ask for nothing."""
+    """Each keyword is a field, with the values that ask for nothing, as "" and [] always do."""
     return {name: Refused(way_out, values) for name, values in harmless.items()}
 
 
 _TUNING = "it only tunes the internals of another engine"
+_ONE_RESULT = "an input gives one vector or score, so split it yourself"
 _NO_MEDIA = accepting(
     "it concerns only images, audio and video",
     "images_config",
@@ -49,7 +50,7 @@ _ANY_REQUEST: Rules = {
     "extra_key": Renamed("cache_salt"),
     **_NO_MEDIA,
     **accepting("the prefix cache changes no reply", "skip_reading_prefix_cache"),
-    **refusing("name the adapter as the model, or in lora_request", lora_path=("",)),
+    **refusing("name the adapter as the model, or in lora_request", lora_path=()),
 }
 
 STRUCTURED_RULES: Rules = {
@@ -90,17 +91,18 @@ SAMPLING_RULES: Rules = {
     ),
     **refusing(
         "use logit_bias, allowed_token_ids, bad_words or structured_outputs",
-        custom_logit_processor=("",),
+        custom_logit_processor=(),
         custom_params=({},),
         extra_args=({},),
-        logits_processors=([], ()),
+        logits_processors=(),
         vllm_xargs=({},),
     ),
     **refusing("use structured_outputs.whitespace_pattern", guided_whitespace_pattern=()),
-    **refusing("use stop, with literal strings", stop_regex=("", [])),
+    **refusing("use stop, with literal strings", stop_regex=()),
     **refusing("use max_tokens, or a penalty", repetition_detection=({},)),
     **refusing("a beam search ends once no beam can improve", early_stopping=(False,)),
-    **refusing("replies have no watermark", watermark=({},), watermarking=(False,)),
+    **refusing("replies have no watermark", watermark=({}, False)),
+    **accepting("it switches the engine's watermark, and there is none", "watermarking"),
     **refusing(
         "use prompt_logprobs, which scores the whole prompt",
         prompt_logprob_start=(0,),
@@ -134,14 +136,14 @@ SAMPLING_RULES: Rules = {
         return_weight_versions=(False,),
         sampling_logprobs_mode=(),
     ),
-    **refusing("send text or token ids", prompt_embeds=([],)),
+    **refusing("send text or token ids", prompt_embeds=()),
 }
 
 CHAT_RULES: Rules = {
     **accepting("chat completions are not stored", "store"),
     **accepting("no chat template takes it", "verbosity"),
     **accepting("it only speeds up another engine", "prediction"),
-    **refusing("use tools and tool_choice", function_call=("none",), functions=([],)),
+    **refusing("use tools and tool_choice", function_call=("none",), functions=()),
     **refusing("replies are text", audio=(), modalities=(["text"],)),
     **refusing("offer a function that does it", moderation=(), web_search_options=()),
     **refusing("prepend the last message yourself, or use /v1/completions", echo=(False,)),
@@ -154,47 +156,56 @@ POOLING_RULES: Rules = {
     **_ANY_REQUEST,
     "activation": Renamed("use_activation"),
     "softmax": Renamed("use_activation"),
+    **accepting("it concerns only messages", "add_generation_prompt", "continue_final_message"),
+    **refusing("a text keeps its start, so cut it yourself", truncation_side=("right",)),
+    **refusing("inputs are never padded", padding=("do_not_pad", False)),
+    **refusing(
+        "put the whole text in the input",
+        chat_template=(),
+        chat_template_kwargs=({},),
+        embed_overrides=(),
+        instruct=(),
+        instruction=(),
+        item_embed_overrides=(),
+        query_embed_overrides=(),
+    ),
+    **accepting("it concerns only embed_overrides", "embed_override_token_id"),
+    **refusing(
+        _ONE_RESULT,
+        late_chunking_params=(),
+        return_pooled_hidden_states=(False,),
+        score_extraction_token=(),
+    ),
+}
+"""For all of pooling. Each table below adds to it, so that no request is refused for a field that
+means something only on another route."""
+
+POOLING_KEYWORD_RULES: Rules = {
     **accepting("there is one output, at the end", "output_kind"),
     **accepting(_TUNING, "requires_token_ids"),
     **refusing("call embed or score", task=("embed", "score", "classify")),
-    **refusing("a text keeps its start, so cut it yourself", truncation_side=("right",)),
-    **refusing("inputs are never padded", padding=("do_not_pad",)),
+    **refusing("put the whole text in the input", extra_kwargs=({},)),
+    **refusing(_ONE_RESULT, late_interaction_params=(), returned_token_ids=(), step_tag_id=()),
+}
+
+EMBEDDING_RULES: Rules = {
+    **refusing("put the whole text in the input", messages=()),
     **refusing("vectors are little-endian float32", embed_dtype=("float32",)),
     **refusing("vectors are little-endian float32", endianness=("native", "little")),
-    **refusing(
-        "put the whole text in the input",
-        add_generation_prompt=(False,),
-        chat_template=(),
-        chat_template_kwargs=({},),
-        continue_final_message=(False,),
-        embed_override_token_id=(),
-        embed_overrides=(),
-        extra_kwargs=({},),
-        instruct=("",),
-        instruction=("",),
-        item_embed_overrides=(),
-        messages=(),
-        query_embed_overrides=(),
-        rank_fields=(["text"],),
-    ),
-    **refusing(
-        "an input gives one vector or score, so split it yourself",
-        late_chunking_params=(),
-        late_interaction_params=(),
-        max_chunks_per_doc=(1,),
-        return_pooled_hidden_states=(False,),
-        returned_token_ids=(),
-        score_extraction_token=(),
-        step_tag_id=(),
-    ),
-    **refusing(
-        "score labels with logprob_token_ids on /v1/completions",
-        apply_softmax=(False,),
-        item_first=(False,),
-        label_token_ids=(),
-        return_token_logprobs=(False,),
-        temperature=(1,),
-    ),
+}
+
+SCORE_RULES: Rules = refusing(
+    "score labels with logprob_token_ids on /v1/completions",
+    apply_softmax=(False,),
+    item_first=(False,),
+    label_token_ids=(),
+    return_token_logprobs=(False,),
+    temperature=(1,),
+)
+
+RERANK_RULES: Rules = {
+    **refusing("put the whole text in the input", rank_fields=(["text"],)),
+    **refusing(_ONE_RESULT, max_chunks_per_doc=(1,)),
 }
 
 
@@ -217,6 +228,8 @@ def screen(given: Mapping[str, object], declared: Collection[str], rules: Rules)
         if name in declared:
             continue
         match rule := rules.get(name):
+            case Renamed() | Refused() if _is_moot(name, given):
+                result.notes.append(f"{name} has no effect: its value asks for nothing")
             case Renamed() if rule.name in declared:
                 other = result.kept.get(rule.name)
                 if value is not None and other is None:
@@ -235,6 +248,18 @@ def screen(given: Mapping[str, object], declared: Collection[str], rules: Rules)
             case _:
                 assert_never(rule)
     return result
+
+
+def _is_moot(name: str, given: Mapping[str, object]) -> bool:
+    """Whether a field could change no reply, so that it is neither renamed nor refused."""
+    match name, given[name]:
+        case (_, "" | []) | ("no_stop_trim", False):
+            return True
+        case "rid", value:  # A list has one for each prompt, where a reply here has one id.
+            return isinstance(value, list) or "request_id" in given
+        case "early_stopping", _:
+            return not given.get("use_beam_search")
+    return False
 
 
 def screens_keywords(rules: Rules) -> Callable[[type[_Params]], type[_Params]]:

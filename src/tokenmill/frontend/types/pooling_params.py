@@ -6,11 +6,15 @@ from typing import Self
 
 from tokenmill.config.fields import mistyped_fields, simplify_fields
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.types.field_rules import POOLING_RULES, screens_keywords
+from tokenmill.frontend.types.field_rules import (
+    POOLING_KEYWORD_RULES,
+    POOLING_RULES,
+    screens_keywords,
+)
 from tokenmill.frontend.types.sampling_params import check_truncation
 
 
-@screens_keywords(POOLING_RULES)
+@screens_keywords({**POOLING_RULES, **POOLING_KEYWORD_RULES})
 @dataclass(kw_only=True, slots=True)
 class PoolingParams:
     """Under vLLM's names. For None, the model's own files decide. Public."""

@@ -140,7 +140,8 @@ class Metrics:
         phases = durations(record)
         for phase, seconds in phases.items():
             self._phases[phase](seconds)
-        if record.num_generated_tokens > 1:
+        # A reply that comes in one piece, as a beam does, has no time between its tokens.
+        if record.num_generated_tokens > 1 and phases["decode"]:
             self._mean_token(phases["decode"] / (record.num_generated_tokens - 1))
 
     def _observe_request(self, record: SequenceRecord) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, NotRequired, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict
 
@@ -122,6 +122,10 @@ class ReasoningOptions(RequestModel):
     }
 
 
+def _only_objects(value: object) -> object:
+    return value if isinstance(value, dict) else None
+
+
 class ConversationFields(RequestModel):
     """What decides a chat's prompt."""
 
@@ -138,8 +142,8 @@ class ConversationFields(RequestModel):
     chat_template_kwargs: FreeObject | None = None
     reasoning_effort: str | None = None
     """Handed to the chat template; `none` also sets its `enable_thinking` to false."""
-    reasoning: ReasoningOptions | None = None
-    """SGLang's way to say the same."""
+    reasoning: Annotated[ReasoningOptions | None, BeforeValidator(_only_objects)] = None
+    """SGLang's way to say the same. A value that is no object has no effect."""
 
     # A template is a program, and only the operator chooses what the server runs.
     refused = refusing("start the server with --chat-template", chat_template=())

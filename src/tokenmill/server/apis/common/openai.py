@@ -39,6 +39,7 @@ _STRUCTURE_FIELDS = {
     "ebnf": "grammar",
 }
 
+_EMPTY_IS_ABSENT = AfterValidator(lambda value: None if value == "" else value)
 
 _DistinctTokenIds = Annotated[list[TokenId], AfterValidator(lambda ids: sorted(set(ids)))]
 """Repeats go at once, since the list is read again for every chunk of every choice."""
@@ -91,10 +92,10 @@ class ChoiceFields(SamplingFields):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
 
-    json_schema: str | FreeObject | None = None
+    json_schema: Annotated[str | FreeObject | None, _EMPTY_IS_ABSENT] = None
     """This and the next two are SGLang's spellings of `structured_outputs`."""
-    regex: str | None = None
-    ebnf: str | None = None
+    regex: Annotated[str | None, _EMPTY_IS_ABSENT] = None
+    ebnf: Annotated[str | None, _EMPTY_IS_ABSENT] = None
 
     ignored = ACCOUNT_FIELDS
 

@@ -6,7 +6,12 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.types.field_rules import POOLING_RULES
+from tokenmill.frontend.types.field_rules import (
+    EMBEDDING_RULES,
+    POOLING_RULES,
+    RERANK_RULES,
+    SCORE_RULES,
+)
 from tokenmill.server.apis.common.wire import RequestModel, TokenId
 
 Texts = str | Annotated[list[str], Field(min_length=1)]
@@ -40,6 +45,8 @@ class EmbeddingRequest(PoolingFields):
     normalize: bool | None = None
     """The older name of `use_activation`."""
 
+    refused = EMBEDDING_RULES
+
 
 class ScoringFields(PoolingFields):
     max_tokens_per_query: int = Field(0, ge=0)
@@ -59,6 +66,8 @@ class ScoreRequest(ScoringFields):
     """This, `data_2` and `items` are other names of `documents`."""
     data_2: Texts | None = None
     items: Texts | None = None
+
+    refused = SCORE_RULES
 
     def sides(self) -> tuple[tuple[str, Texts], tuple[str, Texts]]:
         """The queries and the documents, each with the name that the client used."""
@@ -88,6 +97,8 @@ class RerankRequest(ScoringFields):
     top_n: int = Field(0, ge=0)
     """Return only the best documents; 0 returns all."""
     return_documents: bool = True
+
+    refused = RERANK_RULES
 
 
 class PoolingUsage(TypedDict):

@@ -96,6 +96,14 @@ def test_digits_and_commas_never_take_a_larger_window(tokenizer, sizes, monkeypa
     assert set(sizes) == {WINDOW}
 
 
+def test_a_batch_is_cut_into_calls_and_its_long_text_into_windows(tokenizer, sizes, monkeypatch):
+    monkeypatch.setattr("tokenmill.frontend.text.tokenizer._MAX_CHARS_PER_CALL", 4 * WINDOW)
+    texts = [f"{number}, " * 100 for number in range(20)] + ["1,23," * 2000, ""]
+    expected = [tokenizer.backend_tokenizer.encode(text).ids for text in texts]
+    assert tokenizer.encode_batch(texts) == expected
+    assert set(sizes) == {WINDOW}
+
+
 def test_a_stretch_that_cannot_be_cut_is_refused_past_the_limit(sizes):
     text = "the " * 500 + "a" * 5000 + " the"
     with pytest.raises(InvalidRequestError, match="max_tokenizer_window is 3000"):

@@ -8,6 +8,7 @@ import tokenizers
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat.escapes import ESCAPE, unescaping
 from tokenmill.frontend.chat.traits import find_template
 from tokenmill.frontend.text.detokenizer import Detokenizer, TokenBytes
@@ -133,8 +134,13 @@ class Tokenizer:
         return unescaping(self.backend_tokenizer)
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
-        if sum(map(len, texts)) < _LONG_TEXT:
+        check_cancelled()
+        size, half = sum(map(len, texts)), len(texts) // 2
+        if size < _LONG_TEXT or not half:
             return [self.encode(text, add_special_tokens) for text in texts]
+        if size > _MAX_CHARS_PER_CALL:
+            first = self.encode_batch(texts[:half], add_special_tokens)
+            return first + self.encode_batch(texts[half:], add_special_tokens)
         self.require("prompt")
         for text in texts:
             check_unicode(text, "prompt")

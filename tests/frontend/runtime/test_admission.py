@@ -71,10 +71,16 @@ def test_a_group_counts_each_scored_token_and_its_alternatives(fields):
         SequenceGroup(0, 2, 100, max_logprobs=59).add(scored, n=2)
 
 
-@pytest.mark.parametrize(("logprobs", "reply"), [(None, 240), (0, 100), (4, 20)])
+@pytest.mark.parametrize(("logprobs", "reply"), [(None, 250), (0, 100), (4, 20)])
 def test_without_max_tokens_a_reply_ends_at_its_share(logprobs, reply):
     group = SequenceGroup(0, 4, max_tokens=1000, max_logprobs=400)
     assert group.add(sequence(10, 500, logprobs=logprobs), 4, open_ended=True).max_tokens == reply
+
+
+def test_a_long_prompt_among_short_ones_gets_as_long_a_reply():
+    group = SequenceGroup(0, 4, max_tokens=1000, max_logprobs=1)
+    members = [group.add(sequence(size, 500), open_ended=True) for size in (10, 600, 10, 10)]
+    assert [member.max_tokens for member in members] == [250] * 4
 
 
 def test_a_share_is_never_below_min_tokens():

@@ -26,8 +26,9 @@ class SequenceGroup:
     ) -> EngineRequest:
         """Count `n` choices like `sequence`, and return it as a member of this group.
 
-        An `open_ended` one gave no `max_tokens`, and gets no more than its share of the limits.
-        Raises `InvalidRequestError` if the request has passed one.
+        An `open_ended` one gave no `max_tokens`. Its reply gets an equal share of the tokens,
+        however long its prompt is, and what its prompt leaves of a share of the logprobs.
+        Raises `InvalidRequestError` if the request has passed a limit.
         """
         prompt, reply = len(sequence.prompt), sequence.max_tokens
         # Echoed, the prompt's logprobs are repeated in every choice.
@@ -40,12 +41,14 @@ class SequenceGroup:
             self._sequences += n
             size = max(self._size, self._sequences)
             if open_ended and size > 1:
-                share = self._max_tokens // size - prompt
+                share = self._max_tokens // size
                 if per_token:
                     share = min(share, (self._max_logprobs // size - prompt_logprobs) // per_token)
                 reply = min(reply, max(share, sequence.min_tokens, 1))
             counted = reply if size > 1 else 0
-            self._tokens += n * (prompt + counted)
+            self._tokens += n * (
+                prompt + (min(counted, sequence.min_tokens) if open_ended else counted)
+            )
             self._logprobs += n * (prompt_logprobs + counted * per_token)
             self._check(size)
         return dataclasses.replace(sequence, max_tokens=reply, group=self._id)

@@ -72,7 +72,7 @@ def test_preemption_changes_no_bit(tiny_model, baseline, caching):
         tiny_model, kv_cache_memory_bytes=memory, enable_prefix_caching=caching, **weights
     ) as llm:
         # The short prompts are all admitted at once, and their replies outgrow the cache.
-        order = [0] * 8 + [3, 4, *range(len(requests))]
+        order = [0] * 14 + [3, 4, *range(len(requests))]
         assert bits(llm, [requests[index] for index in order]) == [expected[i] for i in order]
         assert llm.stats().num_preemptions > 2
 

@@ -111,6 +111,16 @@ def test_a_short_request_does_not_wait_for_many_choices(seqs, blocks):
     assert (finished[0], len(finished)) == (100, 101)
 
 
+def test_a_first_token_does_not_wait_for_a_whole_step_of_a_list():
+    rig = Rig(seqs=64, tokens=256, blocks=400, caching=False)
+    for index in range(200):
+        rig.add(index, [1] * 8, group=0)
+    assert len(rig.step()) == 32
+    rig.add(200, [2] * 5)
+    assert list(sizes(rig.step())) == [*range(32, 40), 200]
+    assert len(rig.step()) == 32
+
+
 def test_a_list_of_prompts_takes_turns_with_a_later_one():
     rig = Rig(seqs=1)
     for index in range(6):

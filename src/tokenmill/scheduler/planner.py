@@ -52,6 +52,9 @@ class StepPlanner:
         self._sampling_seqs = -(-min(num_requests, config.max_running) // config.num_stages)
         """How many more requests may sample, so that requests spread over the pipeline stages."""
         self._work = 0.0
+        self._beyond_paced = 0.0
+        """What a step gives up of that work if a small group's token waits for its end."""
+        self._ends_small_prompt = False
         self._prompts: list[RequestState] = []
         """The running requests with several positions to go, in queue order; then admitted ones."""
         self._lacks_room = False
@@ -64,6 +67,7 @@ class StepPlanner:
         if not (self._prompts or self._queue):
             return
         self._work = prompt_budget(self._config, num_streams)
+        self._beyond_paced = self._work - prompt_budget(self._config, max(1, num_streams))
         running, is_first = deque(self._prompts), True
         while self._has_room:
             if waiter := self._waiter_before(running[0] if running else None):
@@ -101,6 +105,10 @@ class StepPlanner:
         return first if is_before else None
 
     def _admit_in_turn(self, state: RequestState) -> None:
+        if self._ends_small_prompt and state.group.num_unfinished > self._queue.quantum:
+            self._work, self._beyond_paced = self._work - self._beyond_paced, 0.0
+            if not self._has_room:
+                return
         match self._admit(state):
             case "no room":  # Whoever came later would take the room that it waits for.
                 self._lacks_room = True
@@ -170,8 +178,8 @@ class StepPlanner:
             elif self._admit(state) != "admitted":
                 queue.forget_estimate(state)
         self._reserve(-kept[0], -kept[1], -kept[2])
-        if num_replies := sum(span.samples for span in self.spans[num_spans:]):
-            self._work = min(self._work, prompt_budget(self._config, num_replies))
+        if any(span.samples for span in self.spans[num_spans:]):
+            self._work = min(self._work, prompt_budget(self._config, 1))
 
     def _reserve(self, work: float, tokens: int, logit_rows: int) -> None:
         self._work -= work
@@ -243,6 +251,8 @@ class StepPlanner:
             wanted = min(end, start + (config.long_prefill_token_threshold or end))
             end = chunk_end(config, start, wanted, self._work)
         self._schedule_span(state, run, end, spare=0)
+        is_small = state.group.num_unfinished <= self._queue.quantum
+        self._ends_small_prompt |= is_small and run.cursor == len(state.tokens)
         # What rounding leaves of the budget would admit the next request for only a few tokens.
         is_cut = run.cursor == end < wanted
         self._work = 0.0 if is_cut else max(0.0, self._work - work_of(config, start, run.cursor))

@@ -43,9 +43,7 @@ def unknown_names(cls: type, names: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 def simplify_fields(instance: object) -> None:
     """Replace paths by strings, and numpy's integers, whose arithmetic wraps, by Python's."""
-    cls: type = type(instance)
-    for name in _annotations(cls):
-        value = getattr(instance, name)
+    for name, value in _changed_fields(instance):
         if isinstance(value, os.PathLike):
             object.__setattr__(instance, name, os.fspath(value))
         elif not isinstance(value, int) and isinstance(value, numbers.Integral):
@@ -55,12 +53,19 @@ def simplify_fields(instance: object) -> None:
 def mistyped_fields(instance: object) -> Iterator[tuple[str, str]]:
     """Yield (name, complaint) for each field whose value does not fit its annotation."""
     cls: type = type(instance)
-    for name, annotation in _annotations(cls).items():
-        value = getattr(instance, name)
-        if not _fits(value, annotation):
+    for name, value in _changed_fields(instance):
+        if not _fits(value, annotation := _annotations(cls)[name]):
             is_secret = any(f.name == name and not f.repr for f in dataclasses.fields(cls))
             shown = f"a {type(value).__name__}" if is_secret else reprlib.repr(value)
             yield name, f"{name} must be {_describe(annotation)}, got {shown}"
+
+
+def _changed_fields(instance: object) -> Iterator[tuple[str, object]]:
+    """A default needs no check, and a request leaves most fields at theirs."""
+    cls: type = type(instance)
+    for field in dataclasses.fields(cls):
+        if (value := getattr(instance, field.name)) is not field.default:
+            yield field.name, value
 
 
 @functools.cache

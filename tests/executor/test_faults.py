@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import importlib.util
+import json
 import re
 import shutil
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -184,6 +186,39 @@ def test_a_stopped_replica_holds_up_no_request_and_no_shutdown(traffic, caplog):
         llm.step_timeout = 300
         llm.shutdown()
     assert_all_end(workers)
+
+
+def test_a_batch_loses_no_line_with_a_replica(tiny_model, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    body = {"prompt": "a", "max_tokens": 60, "ignore_eos": True, "seed": 0}
+    line = {"url": "/v1/completions", "body": body}
+    source.write_text("".join(json.dumps(line | {"custom_id": str(n)}) + "\n" for n in range(60)))
+    command = [sys.executable, "-m", "tokenmill", "run-batch", tiny_model, "-dp", "2"]
+    command += ["--max-num-seqs", "2", "-i", source, "-o", target]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as batch:
+        worker = psutil.Process(int(read_until(batch, r"replica 0 \(pid (\d+)")[1]))
+        wait_until(lambda: target.exists() and target.stat().st_size)
+        worker.kill()
+        assert "Out of service: replica 0" in batch.communicate(timeout=120)[1]
+    replies = [json.loads(line)["response"]["body"] for line in target.read_text().splitlines()]
+    assert (batch.returncode, len(replies)) == (0, 60)
+    assert len({reply["choices"][0]["text"] for reply in replies}) == 1
+
+
+def test_a_request_that_loses_two_replicas_gets_a_503(traffic):
+    body = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
+    with serving(traffic.model, "-dp", "3", "--max-replica-restarts", "0") as server:
+        pids = [read_until(server, rf"replica {n} \(pid (\d+)")[1] for n in range(3)]
+        url = read_until(server, r"at (http://\S+)/v1")[1]
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(httpx.post, f"{url}/v1/completions", json=body, timeout=120)
+            for count, pid in enumerate(pids[:2]):
+                wanted = rf"(?s)requests_running\S* 1.*tokenmill:replicas\S* {3 - count}"
+                wait_until(lambda w=wanted: re.search(w, httpx.get(f"{url}/metrics").text))
+                psutil.Process(int(pid)).kill()
+        assert reply.result().status_code == 503
+        assert "replica 1 failed" in reply.result().text
+        assert httpx.get(f"{url}/health").status_code == 200
 
 
 def test_a_replica_is_not_restarted_on_files_that_have_changed(tiny_model, tmp_path, caplog):

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.server import running_server
 from tokenmill import LLM, SamplingParams
+from tokenmill.frontend.generate.generation import Generation
+from tokenmill.messages.request import EngineOutput
 
 PATH = "/v1/completions"
 PROMPT = "The capital of France is"
@@ -241,3 +243,17 @@ def test_the_reasoning_parser_flag_decides_where_a_grammar_starts(tiny_model):
         free = server.post("/v1/completions", prompt="<think>", thinking_token_budget=0, seed=1)
     assert reply["choices"][0]["text"] == "yes"
     assert not free["choices"][0]["text"].startswith("</think>")
+
+
+@pytest.mark.parametrize("scores", [{"echo": True, "logprobs": 1}, {"prompt_logprobs": 1}])
+def test_a_request_that_fails_before_its_prompt_is_scored_names_the_cause(
+    server, monkeypatch, scores
+):
+    def lose(self, index, output, update=Generation.update):
+        lost = EngineOutput(output.request_id, (), (), (), 0, "error", "it died", retryable=True)
+        update(self, index, lost)
+
+    monkeypatch.setattr(Generation, "update", lose)
+    body = {"prompt": PROMPT, "max_tokens": 1, **scores}
+    assert "it died" in server.refusal(PATH, 503, **body)["message"]
+    assert "it died" in server.events(PATH, **body)[-1]["error"]["message"]

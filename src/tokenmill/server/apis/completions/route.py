@@ -13,7 +13,7 @@ from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.frontend.types.outputs import RequestOutput
 from tokenmill.frontend.types.sampling_params import SamplingParams
-from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts
+from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts, finish_reason
 from tokenmill.server.apis.completions.choices import ChoiceWriter, PromptParts
 from tokenmill.server.apis.completions.infill import infill_format
 from tokenmill.server.apis.completions.schema import (
@@ -126,6 +126,8 @@ class CompletionJob:
         async with aclosing(_interleaved(self._llm, self._requests)) as outputs:
             async for number, output in outputs:
                 if number not in writers:
+                    for choice in output.outputs:
+                        finish_reason(choice)  # It raises for one that failed within its prompt.
                     n = self._requests[number].params.n
                     self._counts.cached += output.num_cached_tokens
                     echoes = self._body.echo or self._body.prompt_logprobs is not None

@@ -37,6 +37,8 @@ SAMPLES_PER_KIND = 8
 WARM_UP = 0.2
 """A share of the time."""
 MAX_GROWTH = 0.05
+WARM_UP_GRAMMARS = 100
+"""More than the server caches."""
 SECONDS_PER_REQUEST = 300
 SECONDS_BETWEEN_FAULTS = 60
 
@@ -73,6 +75,7 @@ def soak(
             f"--max-loras={len(ADAPTERS) - 1}",
             '--speculative-config={"method": "ngram", "num_speculative_tokens": 4}',
         ) as server:
+            fill_grammar_cache(server, seed)
             load = Load(server, minutes * 60, seed)
             asyncio.run(load.run(clients, replicas))
             print("Requests:", ", ".join(f"{n} {outcome}" for outcome, n in load.outcomes.items()))
@@ -110,6 +113,19 @@ def write_adapter(folder: Path, modules: Mapping[str, tuple[int, int]], rank: in
     return folder
 
 
+def fill_grammar_cache(server: Server, seed: int) -> None:
+    """It is full at about 20 MiB. On a slow machine the clients would still be filling it after the
+    warm-up, which would count as growth."""
+    rng, count = random.Random(seed), 0
+    with httpx.Client(base_url=server.url, timeout=SECONDS_PER_REQUEST, trust_env=False) as http:
+        while count < WARM_UP_GRAMMARS:
+            drawn = draw_request(rng, ()).body
+            for key in drawn.keys() & {"structured_outputs", "guided_regex"}:
+                body = {"prompt": "Hi", "max_tokens": 1, key: drawn[key]}
+                http.post("/v1/completions", json=body).raise_for_status()
+                count += 1
+
+
 class Load:
     """Clients that each send one request after another until the time is up."""
 
@@ -119,7 +135,7 @@ class Load:
         self.samples: dict[str, list[tuple[Request, str]]] = defaultdict(list)
         """Of each kind of request, an even draw from all that were answered."""
         self.memory: list[float] = []
-        """The server's resident bytes, from the end of the warm-up on."""
+        """The HTTP process's resident bytes, from the end of the warm-up on."""
         self._answered: Counter[str] = Counter()
         self._server, self._seconds, self._seed = server, seconds, seed
         self._start = time.monotonic()

@@ -4,11 +4,33 @@ The peers' Python imports this, and has no tokenmill.
 """
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Literal, Self, TypeAlias
 
-Engine: TypeAlias = Literal["tokenmill", "llama.cpp", "llama.cpp-unified", "openvino"]
+Engine: TypeAlias = Literal[
+    "tokenmill",
+    "llama.cpp-split",
+    "llama.cpp-unified",
+    "ik_llama.cpp-split",
+    "ik_llama.cpp-unified",
+    "openvino",
+]
+"""With `split` each sequence has a KV cache of its own, and with `unified` they share one."""
+Product: TypeAlias = Literal["tokenmill", "llama.cpp", "ik_llama.cpp", "openvino"]
 Width: TypeAlias = Literal["16-bit", "int8", "int4"]
+Weights: TypeAlias = Width | Literal["GGUF"]
+"""`GGUF` is one file that every engine reads."""
+
+
+def product_of(engine: Engine) -> str:
+    return engine.partition("-")[0]
+
+
+def common_length(prompts: Sequence[Sequence[int]]) -> int:
+    """The length of the common prefix, short of any prompt's last token."""
+    limit = max(min(map(len, prompts)) - 1, 0)
+    return next((i for i in range(limit) if len({prompt[i] for prompt in prompts}) > 1), limit)
 
 
 @dataclass(frozen=True)
@@ -18,17 +40,35 @@ class Batch:
     name: str
     prompts: list[list[int]]
     output_lens: list[int]
+    follow_ups: list[list[list[int]]] = field(default_factory=list)
+    """For each later turn, what each request adds to its prompt and reply of the turn before."""
+
+    @property
+    def num_turns(self) -> int:
+        return 1 + len(self.follow_ups)
 
     @property
     def counted_tokens(self) -> int:
         """What the rate counts: the output, or the prompts where each gets a single token."""
         if max(self.output_lens) == 1:
             return sum(map(len, self.prompts))
-        return sum(self.output_lens)
+        return self.num_turns * sum(self.output_lens)
 
     @property
     def lengths(self) -> list[int]:
-        return [len(p) + n for p, n in zip(self.prompts, self.output_lens, strict=True)]
+        """Of each sequence at the end."""
+        parts = zip(self.output_lens, self.prompts, *self.follow_ups, strict=True)
+        return [self.num_turns * count + sum(map(len, given)) for count, *given in parts]
+
+    def play(self, generate: Callable[["Batch"], list[list[int]]]) -> None:
+        """Hand `generate` one turn after the other. A turn's prompts hold the earlier replies."""
+        history: list[list[int]] = [[] for _ in self.prompts]
+        for additions in (self.prompts, *self.follow_ups):
+            prompts = [old + new for old, new in zip(history, additions, strict=True)]
+            replies = generate(Batch(self.name, prompts, self.output_lens))
+            if list(map(len, replies)) != self.output_lens:
+                raise RuntimeError(f"{self.name}: the replies do not have the requested lengths")
+            history = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -40,6 +80,8 @@ class Job:
     """Timed one after the other. A later one may reuse the prefix of an earlier one."""
     options: str = "{}"
     """Further keywords of tokenmill's `LLM`, as JSON."""
+    library: str = ""
+    """For ik_llama.cpp, the compiled `engines/ik_bridge.cpp`."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -58,3 +100,5 @@ class Result:
     peak_bytes: int
     rates: dict[str, float]
     """Tokens per second, by batch."""
+    prompt_tokens: dict[str, int]
+    """Those that the engine computed, and did not find in its cache, by batch."""

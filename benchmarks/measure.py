@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import assert_never
 
 from benchmarks.engines import Runner
+from benchmarks.engines.slots import SlotRunner
 from benchmarks.job import Batch, Job, Result
 
 
@@ -19,10 +20,14 @@ def start(job: Job) -> Runner:
             from benchmarks.engines.tokenmill import TokenmillRunner
 
             return TokenmillRunner(job)
-        case "llama.cpp" | "llama.cpp-unified":
-            from benchmarks.engines.llamacpp import LlamaCppRunner
+        case "llama.cpp-split" | "llama.cpp-unified":
+            from benchmarks.engines.llamacpp import LlamaCppSlots
 
-            return LlamaCppRunner(job)
+            return SlotRunner(LlamaCppSlots(job))
+        case "ik_llama.cpp-split" | "ik_llama.cpp-unified":
+            from benchmarks.engines.ik_llamacpp import IkLlamaCppSlots
+
+            return SlotRunner(IkLlamaCppSlots(job))
         case "openvino":
             from benchmarks.engines.openvino import OpenVinoRunner
 
@@ -47,14 +52,13 @@ def measure(job: Job) -> Result:
     prompts = [list(range(first, first + 64)) for first in range(400, 400 + count)]
     runner.generate(Batch("warm-up", prompts, [4] * count))
 
-    rates = {}
+    rates, prompt_tokens = {}, {}
     for batch in job.batches:
-        began = time.perf_counter()
-        outputs = runner.generate(batch)
+        began, before = time.perf_counter(), runner.prompt_tokens
+        batch.play(runner.generate)
         rates[batch.name] = batch.counted_tokens / (time.perf_counter() - began)
-        if list(map(len, outputs)) != batch.output_lens:
-            raise RuntimeError(f"{batch.name}: the replies do not have the requested lengths")
-    return Result(runner.version, first_token_at, peak_bytes(), rates)
+        prompt_tokens[batch.name] = runner.prompt_tokens - before
+    return Result(runner.version, first_token_at, peak_bytes(), rates, prompt_tokens)
 
 
 if __name__ == "__main__":

@@ -14,16 +14,22 @@ from tokenmill import LLM, SamplingParams, TokensPrompt
 
 def run(llm: LLM, batch: Batch, logprobs: int | None) -> tuple[float, str]:
     """Tokens per second from an empty prefix cache, and a digest of every token and logprob."""
-    prompts = [TokensPrompt(prompt_token_ids=prompt) for prompt in batch.prompts]
     params = [
         SamplingParams(seed=index, max_tokens=length, ignore_eos=True, logprobs=logprobs)
         for index, length in enumerate(batch.output_lens)
     ]
+    replies: list[object] = []
+
+    def generate(turn: Batch) -> list[list[int]]:
+        prompts = [TokensPrompt(prompt_token_ids=prompt) for prompt in turn.prompts]
+        outputs = [each.outputs[0] for each in llm.generate(prompts, params, use_tqdm=False)]
+        replies.extend((list(output.token_ids), output.logprobs) for output in outputs)
+        return [list(output.token_ids) for output in outputs]
+
     llm.reset_prefix_cache()
     began = time.perf_counter()
-    outputs = llm.generate(prompts, params, use_tqdm=False)
+    batch.play(generate)
     rate = batch.counted_tokens / (time.perf_counter() - began)
-    replies = [(list(o.outputs[0].token_ids), o.outputs[0].logprobs) for o in outputs]
     return rate, hashlib.sha256(repr(replies).encode()).hexdigest()
 
 

@@ -1,75 +1,117 @@
-"""From single runs to medians, and to ratios against the best peer."""
+"""From single runs to medians with their spread, and to ratios against the best peer."""
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import Self, get_args
 
 from rich import box
 from rich.table import Column, Table
 
-from benchmarks.job import Engine, Width
+from benchmarks.job import Engine, Product, Weights, product_of
+from benchmarks.roofline import Bound
 
-_WIDTHS = get_args(Width)
 _OURS = "tokenmill"
-_LAUNCH = "launch (s)"
 
 
 @dataclass(frozen=True)
 class Run:
     """One process."""
 
-    width: Width
+    width: Weights
     workload: str
     engine: Engine
     version: str
     launch_seconds: float
     peak_bytes: int
     rates: dict[str, float]
+    prompt_tokens: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float
+    high: float
+    count: int
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Self:
+        return cls(statistics.median(samples), min(samples), max(samples), len(samples))
+
+    def __str__(self) -> str:
+        """Two significant digits, or three if half the range is less than a unit of the second."""
+        second_digit = math.floor(math.log10(self.median)) - 1
+        is_steady = self.count > 2 and (self.high - self.low) / 2 < 10**second_digit
+        places = is_steady - second_digit
+        median, low, high = (
+            f"{round(value, places):,.{max(places, 0)}f}"
+            for value in (self.median, self.low, self.high)
+        )
+        return f"{median} ({low} to {high})" if self.count > 1 else f"{median} (one run)"
 
 
 @dataclass(frozen=True)
 class Row:
-    width: Width
+    width: Weights
     figure: str
-    medians: dict[str, float]
-    """By engine. llama.cpp has the better of its cache modes."""
-    ratio: float | None
-    """How many times better tokenmill is than the best peer; below 1 it is behind."""
+    values: dict[str, Spread]
+    """By product. Each llama.cpp has the better of its cache modes."""
+    lead: Spread | None
+    """How many times better tokenmill's median is than the best peer's; below 1 it is behind.
+    The range is that of the same ratio within each turn."""
+    bound: Bound | None
 
 
-def summarize(runs: Iterable[Run]) -> list[Row]:
+def summarize(
+    runs: Iterable[Run], bounds: Mapping[tuple[Weights, str], Bound] | None = None
+) -> list[Row]:
     """For each width: the rates, then launch to first token, then peak memory by workload."""
-    values: defaultdict[tuple[Width, int, str], defaultdict[Engine, list[float]]]
-    values = defaultdict(lambda: defaultdict(list))
+    cells: defaultdict[tuple[Weights, int, str], defaultdict[Engine, list[float]]]
+    cells = defaultdict(lambda: defaultdict(list))
     for run in runs:
         for batch, rate in run.rates.items():
-            values[run.width, 0, f"{batch} (tokens/s)"][run.engine].append(rate)
-        values[run.width, 1, _LAUNCH][run.engine].append(run.launch_seconds)
-        values[run.width, 2, f"{run.workload} peak (MB)"][run.engine].append(run.peak_bytes / 1e6)
+            cells[run.width, 0, batch][run.engine].append(rate)
+        cells[run.width, 1, "launch"][run.engine].append(run.launch_seconds)
+        cells[run.width, 2, f"{run.workload} peak"][run.engine].append(run.peak_bytes / 1e6)
 
-    rows = []
-    for width, section, figure in sorted(values, key=lambda key: (_WIDTHS.index(key[0]), key[1])):
+    rows, widths = [], [width for width, _, _ in cells]
+    for width, section, name in sorted(cells, key=lambda key: (widths.index(key[0]), key[1])):
         best = min if section else max
-        medians: dict[str, float] = {}
-        for engine, samples in values[width, section, figure].items():
-            name, median = engine.removesuffix("-unified"), statistics.median(samples)
-            medians[name] = best(medians.get(name, median), median)
-        peers = [value for name, value in medians.items() if name != _OURS]
-        ratio = None
-        if peers and _OURS in medians:
-            ratio = best(peers) / medians[_OURS] if section else medians[_OURS] / best(peers)
-        rows.append(Row(width, figure, medians, ratio))
+        samples: dict[str, list[float]] = {}
+        for engine, own in cells[width, section, name].items():
+            product = product_of(engine)
+            samples[product] = best(samples.get(product, own), own, key=statistics.median)
+        lead = None
+        if _OURS in samples and (peers := [s for each, s in samples.items() if each != _OURS]):
+            pair = samples[_OURS], best(peers, key=statistics.median)
+            lead = _ratio(*(reversed(pair) if section else pair))
+        figure = f"{name} ({('tokens/s', 's', 'MB')[section]})"
+        values = {product: Spread.of(own) for product, own in samples.items()}
+        rows.append(Row(width, figure, values, lead, (bounds or {}).get((width, name))))
     return rows
 
 
+def _ratio(above: Sequence[float], below: Sequence[float]) -> Spread:
+    ratio = statistics.median(above) / statistics.median(below)
+    turns = [a / b for a, b in zip(above, below, strict=False)]
+    return Spread(ratio, min(ratio, *turns), max(ratio, *turns), len(turns))
+
+
 def as_table(rows: Sequence[Row]) -> Table:
-    engines = sorted({name for row in rows for name in row.medians}, key=lambda n: (n != _OURS, n))
-    numbers = (Column(name, justify="right") for name in (*engines, "Lead"))
+    products = [name for name in get_args(Product) if any(name in row.values for row in rows)]
+    has_limits = any(row.bound for row in rows)
+    names = *products, "Lead", *(("Limit", "Share", "Bandwidth") if has_limits else ())
+    numbers = (Column(name, justify="right") for name in names)
     table = Table("Weights", "Figure", *numbers, box=box.MARKDOWN)
     for row in rows:
-        digits = 2 if row.figure == _LAUNCH else 1
-        cells = [f"{row.medians[n]:,.{digits}f}" if n in row.medians else "" for n in engines]
-        table.add_row(row.width, row.figure, *cells, f"{row.ratio:.2f}" if row.ratio else "")
+        cells = [str(row.values.get(name, "")) for name in products] + [str(row.lead or "")]
+        if row.bound:
+            cells.append(f"{float(f'{row.bound.limit:.2g}'):,g}")
+            if ours := row.values.get(_OURS):
+                limits = row.bound.limit, row.bound.bandwidth_limit
+                cells += [f"{ours.median / limit:.0%}" for limit in limits if limit]
+        table.add_row(row.width, row.figure, *cells)
     return table

@@ -10,7 +10,7 @@ from tokenmill.bench.datasets import read_samples
 from tokenmill.bench.files import DataError, read_text
 from tokenmill.frontend.text.tokenizer import Tokenizer
 
-WorkloadName: TypeAlias = Literal["decode", "prefill", "batch", "shared", "long"]
+WorkloadName: TypeAlias = Literal["decode", "prefill", "batch", "shared", "stream", "long", "agent"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Data:
     """MT-Bench's question.jsonl, for `decode` and `batch`."""
 
     text: Path | None = None
-    """WikiText-2's test.txt, for `prefill` and `long`."""
+    """WikiText-2's test.txt, for `prefill`, `long` and `agent`."""
 
     gsm8k: Path | None = None
     """GSM8K's test.jsonl, with train*.jsonl beside it, for `shared`."""
@@ -62,9 +62,18 @@ def build(name: WorkloadName, data: Data, tokenizer: Tokenizer) -> list[Batch]:
             texts = [gsm8k.text_prompt(examples, problem.question) for problem in problems]
             prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
             return [Batch(name, prompts, [48] * len(prompts))]
+        case "stream":
+            # With a prompt of one token, every step is a decode step.
+            return [Batch(name, [tokenizer.encode("The", add_special_tokens=False)[:1]], [128])]
         case "long":
             # The second batch finds all but its last token cached, so it times decoding alone.
-            ids = article(8001)
+            ids = article(7001)
             return [Batch("long prefill", [ids[:-1]], [1]), Batch("long decode", [ids], [128])]
+        case "agent":
+            # Every passage is another part of the text, as the results of an agent's tools differ.
+            ids = article(2000 + 8 * 4 * 500)
+            system, passages = ids[:2000], [ids[i : i + 500] for i in range(2000, len(ids), 500)]
+            first, *later = [passages[i : i + 4] for i in range(0, len(passages), 4)]
+            return [Batch(name, [system + passage for passage in first], [40] * 4, later)]
         case _:
             assert_never(name)

@@ -8,7 +8,7 @@ from tokenmill import LLM, SamplingParams, TokensPrompt, __version__
 
 class TokenmillRunner:
     def __init__(self, job: Job) -> None:
-        self.version = __version__
+        self.version, self.prompt_tokens = __version__, 0
         self._llm = LLM(job.model, **{"num_threads": job.threads, **json.loads(job.options)})
 
     def generate(self, batch: Batch) -> list[list[int]]:
@@ -20,4 +20,6 @@ class TokenmillRunner:
             ],
             use_tqdm=False,
         )
+        cached = sum(output.num_cached_tokens for output in outputs)
+        self.prompt_tokens += sum(map(len, batch.prompts)) - cached
         return [output.outputs[0].token_ids for output in outputs]

@@ -12,7 +12,11 @@ class SchedulerConfig:
 class GenerationConfig:
     def __init__(self, *, max_new_tokens: int, ignore_eos: bool) -> None: ...
 
+class PerfMetrics:
+    def get_num_prefix_cache_hit_tokens(self) -> int: ...
+
 class EncodedGenerationResult:
+    perf_metrics: PerfMetrics
     m_generation_ids: list[list[int]]
 
 class ContinuousBatchingPipeline:

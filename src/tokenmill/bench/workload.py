@@ -19,7 +19,7 @@ _DEFAULT_OUTPUT_LEN = 128
 _log = logging.getLogger(__name__)
 
 
-def require_at_least(least: int, **flags: int | None) -> None:
+def require_at_least(least: int, **flags: float | None) -> None:
     for name, value in flags.items():
         if value is not None and value < least:
             raise ConfigError(f"--{name.replace('_', '-')} must be at least {least}, got {value}")

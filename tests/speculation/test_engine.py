@@ -83,7 +83,7 @@ def test_a_draft_model_with_a_shorter_context_stops_there(tiny_model, tmp_path):
         ({"model": "some/draft"}, "needs num_speculative_tokens"),
         ({"method": "ngram"}, "needs num_speculative_tokens"),
         ({"method": "draft_model", "num_speculative_tokens": 3}, "needs model"),
-        ({"method": "eagle", "num_speculative_tokens": 3}, "'ngram', 'draft_model'.*'eagle'"),
+        ({"method": "guess", "num_speculative_tokens": 3}, "'ngram', 'draft_model'.*'guess'"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "from 1 to 64"),
         ({"method": "ngram", "num_speculative_tokens": "3"}, "must be an integer"),
         ({"method": "ngram", "num_speculative_tokens": 3, "model": "a/b"}, "no use for model"),
@@ -96,8 +96,13 @@ def test_a_wrong_config_is_refused_by_name(tiny_model, config, complaint):
         LLM(tiny_model, speculative_config=config)
 
 
+def test_a_method_that_only_vllm_has_is_refused_with_ours(tiny_model):
+    with pytest.raises(ConfigError, match=r"method=eagle is refused: .*ngram or draft_model"):
+        LLM(tiny_model, speculative_config={"method": "eagle", "num_speculative_tokens": 3})
+
+
 def test_a_length_outside_the_config_is_pointed_there(tiny_model):
-    with pytest.raises(ConfigError, match=r"num_speculative_tokens .* use speculative_config"):
+    with pytest.raises(ConfigError, match="speculative_config: num_speculative_tokens alone"):
         LLM(tiny_model, num_speculative_tokens=3)
 
 

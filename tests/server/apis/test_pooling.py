@@ -114,6 +114,7 @@ def test_a_chunk_of_llamaindexs_default_size_is_cut_under_auto_truncate(reranker
 
 def test_token_ids_as_langchain_sends_them_name_its_switch(embedder, caplog):
     _warn_of_token_ids.cache_clear()
+    caplog.set_level("WARNING")  # The access log may be on.
     body = {"model": "tiny", "encoding_format": "base64"}
     embedder.post("/v1/embeddings", input=["A mill."], **body)
     assert not caplog.messages

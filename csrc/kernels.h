@@ -138,12 +138,21 @@ struct Addition {
   float scale;
 };
 
-// The cache is [KV head][block][keys, values], in float16. Keys are [dim][token], so that tokens
-// lie in the vector lanes, and values are [token][dim].
+// How keys and values are held. kernels/cache.h has the layouts.
+enum class CacheFormat { kFloat16, kInt16, kInt8 };
+
+// The size of one KV head's part of a block: its keys, its values, and any scales.
+__attribute__((always_inline)) constexpr size_t block_bytes(CacheFormat format, size_t head_dim) {
+  const size_t codes = (head_dim + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
+  const size_t scale_bytes = format == CacheFormat::kFloat16 ? 0 : 2;
+  return 2 * kBlockSize * (codes * (format == CacheFormat::kInt8 ? 1 : 2) + scale_bytes);
+}
+
 struct Attention {
   int heads, kv_heads, head_dim;
   float scale;
-  Half* cache;
+  CacheFormat format;
+  std::byte* cache;  // [KV head][block][block_bytes]
   int blocks;
   int window = 0;      // 0 for none.
   float soft_cap = 0;  // 0 for none.
@@ -152,12 +161,14 @@ struct Attention {
 };
 
 // Some channels of a `ShortConvSpec` (backends/ops.py). It keeps its inputs in an attention cache's
-// memory, as float16 [page][block][token][page_width], with the channels running across the pages.
+// memory, which is [page][block][block_stride]. A block starts with float16 [token][page_width],
+// and the channels run across the pages.
 struct ShortConv {
   int first_channel, channels, taps;
   const float *weight, *bias;  // [taps][all channels], and [all channels] or null.
   Half* cache;
   int blocks, page_width;  // The latter is a multiple of kRowAlignment.
+  size_t block_stride;
 };
 
 // See `SamplingBatch` and `SamplerOutput` in backends/batch.py.

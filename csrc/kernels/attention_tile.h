@@ -1,172 +1,211 @@
 // A few queries against one tile of the context. No query's result depends on the others.
 #pragma once
 
-#include "cache.h"
-#include "nonlinear.h"
+#include "attention_softmax.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
-// Tiles start at multiples of this position.
-constexpr int kContextTile = 128;
-constexpr int kTileBlocks = kContextTile / kBlockSize;
 constexpr int kQueryRows = min(6, kAccumulators / 2);
 
-// A softmax over part of the context is `dim` weighted sums of values, followed by this.
-struct Normalizer {
-  float largest;  // The highest score; weights are 2^(score - largest).
-  float total;    // Of the weights.
-};
-
-// Tokens of a tile.
-struct Visible {
-  int begin, end;
-};
-
 // Before a window and past the end of a context, the nearest block within repeats.
+template <class F>
 struct TileBlocks {
-  const Half* keys[kTileBlocks];
+  typename F::Code* keys[kTileBlocks];
 };
 
+template <class F>
 struct ContextTile {
-  TileBlocks blocks, upcoming;
-  size_t dim, values_offset;
+  Cache<F> cache;
+  TileBlocks<F> blocks, upcoming;
+  int key_steps;   // Those that cover a key.
   float soft_cap;  // In the units of the scores; 0 for none.
 };
 
 // Fetches the upcoming tile at the pace at which this one is read, a line from each block in turn,
 // so that memory sees several streams.
+template <class F>
 class Lookahead {
  public:
-  explicit Lookahead(const ContextTile& tile) : blocks_(tile.upcoming) {}
+  explicit Lookahead(const ContextTile<F>& tile) : blocks_(tile.upcoming) {
+    if constexpr (F::kInteger) {
+      for (auto* keys : blocks_.keys) __builtin_prefetch(tile.cache.scales(keys), 0, 2);
+    }
+  }
 
   template <int Vectors>
   INLINE void advance() {
-    constexpr size_t kBytes = Vectors * kLanes * sizeof(Half), kLine = 64;
+    constexpr size_t kBytes = Vectors * kLanes * F::kPerStep * sizeof(typename F::Code), kLine = 64;
     UNROLL
     for (size_t i = 0; i < kBytes; i += kLine) {
       const size_t line = (bytes_ + i) / kLine;
-      const Half* block = blocks_.keys[line % kTileBlocks];
-      __builtin_prefetch(block + line / kTileBlocks * (kLine / sizeof(Half)), 0, 2);
+      const auto* block = reinterpret_cast<const std::byte*>(blocks_.keys[line % kTileBlocks]);
+      __builtin_prefetch(block + line / kTileBlocks * kLine, 0, 2);
     }
     bytes_ += kBytes;
   }
 
  private:
-  const TileBlocks& blocks_;
+  const TileBlocks<F>& blocks_;
   size_t bytes_ = 0;
 };
 
-// For the later queries of a run, which find the upcoming tile already fetched.
+// For the later queries of a piece, which find the upcoming tile already fetched.
 struct NoLookahead {
-  explicit NoLookahead(const ContextTile&) {}
+  template <class Tile>
+  explicit NoLookahead(const Tile&) {}
 
   template <int Vectors>
   INLINE void advance() {}
 };
 
-// The most vectors, a power of two, that each of `rows` queries can accumulate in registers.
+// The most vectors, a power of two, that each of `rows` queries can accumulate in registers. An
+// integer product may need a register more than a float one.
+template <class F>
 constexpr int vectors_for(int rows) {
   int vectors = 8;
-  while (vectors * rows > kAccumulators) vectors /= 2;
+  while (vectors * rows + (F::kInteger && rows < vectors) > kAccumulators) vectors /= 2;
   return vectors;
 }
 
-template <int Rows, class Ahead>
-INLINE void score_keys(const ContextTile& tile, Ahead& ahead, const float* queries, int head_dim,
-                       Visible seen, float (*scores)[kContextTile]) {
-  constexpr int kVectors = vectors_for(Rows), kPerBlock = kBlockSize / kLanes;
-  constexpr int kBlocks = ceil_div(kVectors, kPerBlock);
-  const size_t dim = tile.dim;
-  for (int first = seen.begin & -(kVectors * kLanes); first < seen.end;
-       first += kVectors * kLanes) {
-    const Half* keys[kBlocks];
-    UNROLL
-    for (int i = 0; i < kBlocks; ++i) {
-      keys[i] = tile.blocks.keys[first / kBlockSize + i] + first % kBlockSize;
-    }
-    F32 sums[Rows][kVectors] = {};
-    for (const float *query = queries, *end = queries + head_dim; query < end; ++query) {
-      add_outer_product(
-          sums, [&](int row) { return query[row * dim]; },
-          [&](int v) { return load_half(keys[v / kPerBlock] + v % kPerBlock * kLanes); });
-      UNROLL
-      for (int i = 0; i < kBlocks; ++i) keys[i] += kBlockSize;
-      ahead.template advance<kVectors>();
-    }
-    each<Rows, kVectors>(
-        [&](int row, int v) { store(scores[row] + first + v * kLanes, sums[row][v]); });
-  }
+template <class F>
+using Sum = std::conditional_t<F::kInteger, U32, F32>;
+
+// One step: `inputs` is a lane's worth for the first row, and `codes(v)` a vector's worth.
+template <class F, int Rows, int Vectors, class Codes>
+INLINE void add_step(Sum<F> (&sums)[Rows][Vectors], const void* inputs, size_t row_bytes,
+                     const Codes& codes) {
+  const auto* first = static_cast<const std::byte*>(inputs);
+  const auto input = [&](int row) { return load<uint32_t>(first + row * row_bytes); };
+  add_outer_product(
+      sums, [&](int row) { return Sum<F>(splat_bits(input(row))); },
+      [&](int v) { return F::load(codes(v)); },
+      [](Sum<F> sum, Sum<F> a, Sum<F> b) {
+        if constexpr (F::kInteger) {
+          return dot_words(sum, a, b);
+        } else {
+          return fma(a, b, sum);
+        }
+      });
 }
 
-// Turns the `seen` scores into weights, which are zero for the tokens that are not `visible`.
-INLINE Normalizer weigh(float* scores, Visible visible, Visible seen, float cap) {
-  const int begin = seen.begin & -kLanes, end = round_up(seen.end, kLanes);
-  for (int token = begin; cap && token < end; token += kLanes) {
-    store(scores + token, soft_cap(load(scores + token), cap));
+// The scales of some tokens of a block: from 0 on those of the keys, and then those of the values.
+template <class F>
+INLINE F32 load_scales(const ContextTile<F>& tile, unsigned token, int offset) {
+  const Half* scales = tile.cache.scales(tile.blocks.keys[token / kBlockSize]);
+  return F32(load_u16(scales + offset + token % kBlockSize) << 16);
+}
+
+template <class F, int Rows, class Ahead>
+INLINE void score_keys(const ContextTile<F>& tile, Ahead& ahead, const float* queries, Visible seen,
+                       float (*scores)[kContextTile]) {
+  constexpr int kVectors = vectors_for<F>(Rows), kPerBlock = kBlockSize / kLanes;
+  constexpr int kBlocks = ceil_div(kVectors, kPerBlock);
+  const size_t stride = tile.cache.query_stride();
+  for (int first = seen.begin & -(kVectors * kLanes); first < seen.end;
+       first += kVectors * kLanes) {
+    const typename F::Code* keys[kBlocks];
+    UNROLL
+    for (int i = 0; i < kBlocks; ++i) {
+      keys[i] = tile.blocks.keys[first / kBlockSize + i] + first % kBlockSize * F::kPerStep;
+    }
+    Sum<F> sums[Rows][kVectors] = {};
+    const float* query = queries;
+    for (const float* end = queries + tile.key_steps; query < end; ++query) {
+      add_step<F>(sums, query, stride * sizeof(float), [&](int v) {
+        return keys[v / kPerBlock] + v % kPerBlock * kLanes * F::kPerStep;
+      });
+      UNROLL
+      for (int i = 0; i < kBlocks; ++i) keys[i] += kBlockSize * F::kPerStep;
+      ahead.template advance<kVectors>();
+    }
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int token = first + v * kLanes;
+      const F32 key_scales = F::kInteger ? load_scales(tile, token, 0) : F32{};
+      UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const Sum<F> sum = sums[row][v];
+        store(scores[row] + token,
+              F::kInteger ? to_float(I32(sum)) * key_scales * query[row * stride] : F32(sum));
+      }
+    }
   }
-  for (int token = begin; token < visible.begin; ++token) scores[token] = -kInfinity;
-  for (int token = visible.end; token < end; ++token) scores[token] = -kInfinity;
-  F32 highest = splat(-kInfinity), total = {};
-  for (int token = begin; token < end; token += kLanes)
-    highest = max(load(scores + token), highest);
-  const float largest = max_of(highest);
-  for (int token = begin; token < end; token += kLanes) {
-    const F32 weights = exp2(load(scores + token) - largest);
-    store(scores + token, weights);
-    total += weights;
-  }
-  return {largest, sum_of(total)};
 }
 
 // Dimensions from `first` on, in runs of Vectors vectors, then of half as many for what is left.
-template <int Rows, int Vectors, class Ahead>
-INLINE void sum_values(const ContextTile& tile, Ahead& ahead, const float (*weights)[kContextTile],
+// `scales` has one for each row of integer weights.
+template <class F, int Rows, int Vectors, class Ahead>
+INLINE void sum_values(const ContextTile<F>& tile, Ahead& ahead,
+                       const typename F::Input (*weights)[kContextTile], const float* scales,
                        Visible seen, size_t first, float* partials, size_t stride) {
-  for (; first + Vectors * kLanes <= tile.dim; first += Vectors * kLanes) {
-    F32 sums[Rows][Vectors] = {};
-    for (int token = seen.begin; token < seen.end;) {
+  const size_t dim = tile.cache.dim;
+  for (; first + Vectors * kLanes <= dim; first += Vectors * kLanes) {
+    Sum<F> sums[Rows][Vectors] = {};
+    for (int token = seen.begin & -F::kPerStep; token < seen.end;) {
       const unsigned block = token / unsigned(kBlockSize), slot = token % unsigned(kBlockSize);
-      const Half* values = tile.blocks.keys[block] + tile.values_offset + slot * tile.dim + first;
-      for (const int end = min<int>(seen.end, (block + 1) * kBlockSize); token < end; ++token) {
-        add_outer_product(
-            sums, [&](int row) { return weights[row][token]; },
-            [&](int v) { return load_half(values + v * kLanes); });
+      const auto* values =
+          tile.cache.values(tile.blocks.keys[block]) + slot * dim + first * F::kPerStep;
+      for (const int end = min<int>(seen.end, (block + 1) * kBlockSize); token < end;
+           token += F::kPerStep) {
+        add_step<F>(sums, weights[0] + token, sizeof *weights,
+                    [&](int v) { return values + v * kLanes * F::kPerStep; });
         ahead.template advance<Vectors>();
-        values += tile.dim;
+        values += dim * F::kPerStep;
       }
     }
-    each<Rows, Vectors>(
-        [&](int row, int v) { store(partials + row * stride + first + v * kLanes, sums[row][v]); });
+    each<Rows, Vectors>([&](int row, int v) {
+      const Sum<F> sum = sums[row][v];
+      store(partials + row * stride + first + v * kLanes,
+            F::kInteger ? to_float(I32(sum)) * scales[row] : F32(sum));
+    });
   }
   if constexpr (Vectors * kLanes > kRowAlignment) {
-    sum_values<Rows, Vectors / 2>(tile, ahead, weights, seen, first, partials, stride);
+    sum_values<F, Rows, Vectors / 2>(tile, ahead, weights, scales, seen, first, partials, stride);
   }
 }
 
-// Both ends of `visible` ascend from query to query. No value is read that none of them sees.
-template <int Rows, class Ahead>
-KERNEL void attend_tile(const ContextTile& tile, const float* queries, int head_dim,
-                        const Visible* visible, float* partials, size_t stride) {
+// Both ends of `visible` ascend from query to query. No float value is read that none of them sees.
+template <class F, int Rows, class Ahead>
+KERNEL void attend_tile(const ContextTile<F>& tile, const float* queries, const Visible* visible,
+                        float* partials, size_t stride) {
+  constexpr int kVectors = vectors_for<F>(Rows);
   alignas(64) float scores[Rows][kContextTile];
-  const Visible seen = {visible[0].begin, visible[Rows - 1].end};
+  const Visible seen = {visible[0].begin, visible[Rows - 1].end}, covered = in_vectors(seen);
   Ahead ahead(tile);
-  score_keys<Rows>(tile, ahead, queries, head_dim, seen, scores);
-  for (int row = 0; row < Rows; ++row) {
-    store(partials + row * stride + tile.dim,
-          weigh(scores[row], visible[row], seen, tile.soft_cap));
-  }
-  sum_values<Rows, vectors_for(Rows)>(tile, ahead, scores, seen, 0, partials, stride);
-}
+  score_keys<F, Rows>(tile, ahead, queries, seen, scores);
 
-// Extends the softmax in `state` by the next tile's.
-INLINE void merge(float* state, const float* partial, size_t dim) {
-  const auto old = load<Normalizer>(state + dim), added = load<Normalizer>(partial + dim);
-  const float largest = max(old.largest, added.largest);
-  const F32 keep = exp2(splat(old.largest - largest)), take = exp2(splat(added.largest - largest));
-  for (size_t k = 0; k < dim; k += kLanes) {
-    store(state + k, fma(load(state + k), keep, load(partial + k) * take));
+  // Each pass ends in a long chain of instructions, which overlaps with the next row's pass.
+  Normalizer normalizers[Rows];
+  for (int row = 0; row < Rows; ++row) {
+    normalizers[row].largest = mask_scores(scores[row], visible[row], covered, tile.soft_cap);
   }
-  store(state + dim, Normalizer{largest, old.total * keep[0] + added.total * take[0]});
+  if constexpr (F::kInteger) {
+    alignas(64) float value_scales[kContextTile];
+    alignas(64) int16_t codes[Rows][kContextTile];
+    float scales[Rows];
+    for (int token = covered.begin; token < covered.end; token += kLanes) {
+      // A slot that holds no token may hold anything.
+      store(value_scales + token, clamp(load_scales(tile, token, kBlockSize), 0, 65504));
+    }
+    for (int row = 0; row < Rows; ++row) {
+      const WeightSums sums =
+          weigh_scaled(scores[row], covered, normalizers[row].largest, value_scales);
+      normalizers[row].total = sums.total;
+      scales[row] = sums.norm;
+    }
+    for (int row = 0; row < Rows; ++row) {
+      scales[row] = round_weights(scores[row], covered, scales[row], codes[row]);
+    }
+    sum_values<F, Rows, kVectors>(tile, ahead, codes, scales, seen, 0, partials, stride);
+  } else {
+    for (int row = 0; row < Rows; ++row) {
+      normalizers[row].total = weigh(scores[row], covered, normalizers[row].largest);
+    }
+    sum_values<F, Rows, kVectors>(tile, ahead, scores, nullptr, seen, 0, partials, stride);
+  }
+  for (int row = 0; row < Rows; ++row) {
+    store(partials + row * stride + tile.cache.dim, normalizers[row]);
+  }
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

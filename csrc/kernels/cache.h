@@ -1,87 +1,81 @@
-// The paged cache of one layer, and writing a batch to it.
+// The paged cache of one layer: its formats, and how they lie in memory.
+//
+// A *step* multiplies kPerStep numbers that lie side by side in a lane, as in formats.h. One KV
+// head's part of a block is:
+//   keys    [dim / kPerStep][token][kPerStep], so that tokens lie in the lanes
+//   values  [token / kPerStep][dim][kPerStep], so that dimensions do
+//   scales  [keys, values][token] in bfloat16, if the format is an integer one
 #pragma once
 
-#include "norm.h"
+#include "formats.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
-struct Cache {
-  explicit Cache(const Attention& layer)
-      : data(layer.cache), blocks(layer.blocks), dim(round_up(layer.head_dim, kRowAlignment)) {}
+// Attention takes the context in tiles, which start at multiples of this position.
+constexpr int kContextTile = 128;
+constexpr int kTileBlocks = kContextTile / kBlockSize;
 
-  Half* keys(int kv_head, int block) const {
-    return data + (kv_head * blocks + block) * 2 * kBlockSize * dim;
+struct HalfCache : FloatProducts {
+  using Code = Half;
+  static INLINE F32 load(const Code* codes) { return load_half(codes); }
+};
+
+// About as precise as float16. No sum can overflow, by the Cauchy-Schwarz inequality. Queries and
+// keys have norms of at most kLargestNorm. In the other product, a tile's
+// weights have a norm of at most kLargestInput, and a dimension of its values sqrt(128) * 5800.
+struct WordCache : WordProducts {
+  using Code = int16_t;
+  static constexpr float kLargestKey = kLargestInput, kLargestValue = 5800;
+  static_assert(kContextTile == 128 && (kLargestInput + 6) * 11.314 * kLargestValue < 0x1p31);
+  static INLINE U32 load(const Code* codes) { return TOKENMILL_ISA::load<U32>(codes); }
+};
+
+// Queries and weights keep 16 bits. Only what is stored has 8.
+struct ByteCache : WordProducts {
+  using Code = int8_t;
+  static constexpr float kLargestKey = 127, kLargestValue = 127;
+  static INLINE U32 load(const Code* codes) { return load_widened(codes); }
+};
+
+// Calls `f.operator()<F>()` with the format's type.
+template <class Function>
+INLINE void with_cache_format(CacheFormat format, const Function& f) {
+  switch (format) {
+    case CacheFormat::kFloat16:
+      return f.template operator()<HalfCache>();
+    case CacheFormat::kInt16:
+      return f.template operator()<WordCache>();
+    case CacheFormat::kInt8:
+      return f.template operator()<ByteCache>();
+  }
+}
+
+template <class F>
+struct Cache {
+  using Code = typename F::Code;
+
+  explicit Cache(const Attention& layer)
+      : data(layer.cache),
+        blocks(layer.blocks),
+        bytes(block_bytes(layer.format, layer.head_dim)),
+        dim(round_up(layer.head_dim, kRowAlignment)) {}
+
+  Code* keys(int kv_head, int block) const {
+    return reinterpret_cast<Code*>(data + (kv_head * blocks + block) * bytes);
   }
 
-  // From a block's keys to its values.
-  size_t values_offset() const { return kBlockSize * dim; }
+  Code* values(Code* keys) const { return keys + kBlockSize * dim; }
+  Half* scales(Code* keys) const { return reinterpret_cast<Half*>(keys + 2 * kBlockSize * dim); }
 
-  Half* data;
-  size_t blocks, dim;
+  // In floats. A query is `dim` inputs, followed by their scale if they are integers.
+  size_t query_stride() const { return F::kInteger ? dim / 2 + kRowAlignment / 2 : dim; }
+
+  std::byte* data;
+  size_t blocks, bytes, dim;
 };
 
 inline const int32_t* block_table(const Batch& batch, int span) {
   return batch.block_tables + size_t(batch.span_tables[span]) * batch.table_width;
-}
-
-// `angles` is `pairs` cosines, then as many sines.
-INLINE void rotate(float* head, const float* angles, int pairs) {
-  for (int i = 0; i < pairs; i += kLanes) {
-    const int count = pairs - i;
-    const F32 cos = load_first(angles + i, count), sin = load_first(angles + pairs + i, count);
-    const F32 a = load_first(head + i, count), b = load_first(head + pairs + i, count);
-    store_first(head + i, a * cos - b * sin, count);
-    store_first(head + pairs + i, b * cos + a * sin, count);
-  }
-}
-
-// Norms, rotates and caches the keys, and caches the values, of all tokens. `queries` becomes [KV
-// head][token][query head of that KV head][padded dim], scaled so that a score is a power of two.
-// `spare` is a padded head for each thread.
-inline void write_cache(Pool& pool, const Attention& layer, const Batch& batch, Rows qkv,
-                        Rows angles, float* queries, float* spare) {
-  constexpr int kTokensPerChunk = 32, kFewTokens = 4;
-  const Cache cache(layer);
-  const int dim = layer.head_dim, sharing = layer.heads / layer.kv_heads;
-  const auto write = [&](int kv_head, int token, const int32_t* table, float* key) {
-    const auto head = [&](int index) { return qkv.row(token) + index * dim; };
-    const auto prepare = [&](const float* source, const Norm& norm, float scale, float* target) {
-      if (norm.gain) {
-        normalize(norm, source, dim, target);
-        source = target;
-      }
-      for (int k = 0; k < dim; k += kLanes)
-        store(target + k, load_first(source + k, dim - k) * scale);
-      rotate(target, angles.row(token), angles.width / 2);
-    };
-    for (int i = 0; i < sharing; ++i) {
-      float* query = queries + ((size_t(kv_head) * batch.tokens + token) * sharing + i) * cache.dim;
-      prepare(head(kv_head * sharing + i), layer.query_norm, layer.scale * kLog2E, query);
-    }
-    prepare(head(layer.heads + kv_head), layer.key_norm, 1, key);
-    const float* value = head(layer.heads + layer.kv_heads + kv_head);
-
-    // Values are kept finite, since a query multiplies those that it cannot see by zero.
-    const int position = batch.positions[token], slot = position % kBlockSize;
-    Half* keys = cache.keys(kv_head, table[position / kBlockSize]);
-    Half* values = keys + cache.values_offset() + slot * cache.dim;
-    for (int k = 0; k < dim; k += kLanes) {
-      Half halves[kLanes];
-      store_half(halves, clamp_to_half(load(key + k)));
-      for (int i = 0; i < kLanes; ++i) keys[(k + i) * kBlockSize + slot] = halves[i];
-      store_half(values + k, clamp_to_half(load_first(value + k, dim - k)));
-    }
-  };
-  const int runs = ceil_div(batch.tokens, kTokensPerChunk);
-  const auto write_run = [&](int chunk, int thread) {
-    const int begin = chunk % runs * kTokensPerChunk;
-    for (int token = begin, span = 0; token < min(begin + kTokensPerChunk, batch.tokens); ++token) {
-      while (batch.span_offsets[span + 1] <= token) ++span;
-      write(chunk / runs, token, block_table(batch, span), spare + thread * cache.dim);
-    }
-  };
-  if (batch.tokens > kFewTokens) return pool.run(layer.kv_heads * runs, write_run);
-  for (int kv_head = 0; kv_head < layer.kv_heads; ++kv_head) write_run(kv_head, 0);
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

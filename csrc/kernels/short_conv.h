@@ -14,7 +14,7 @@ inline void short_conv(Pool& pool, const ShortConv& layer, const Batch& batch, R
 
   const auto cached = [&](const int32_t* table, int position, int page) {
     const size_t block = size_t(page) * layer.blocks + table[position / kBlockSize];
-    return layer.cache + (block * kBlockSize + position % kBlockSize) * layer.page_width;
+    return layer.cache + block * layer.block_stride + position % kBlockSize * layer.page_width;
   };
   // Calls `visit(token, table, page, first channel, channels)` for each token's share of each page.
   const auto for_each_row = [&](const auto& visit) {

@@ -42,6 +42,10 @@ inline void store_narrow(int8_t* target, I32 x) {
   _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packs_epi16(to_words(x), to_words(x)));
 }
 
+inline U32 load_widened(const int8_t* source) {
+  return U32(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
+}
+
 inline F32 load_half(const void* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(source)));
 }
@@ -51,17 +55,17 @@ inline void store_half(void* target, F32 x) {
 }
 
 // Integer addition is associative, so a compiler would regroup a long sum and run out of registers.
-inline U32 pinned(__m256i sum) {
+inline U32 pinned(U32 sum) {
   asm("" : "+x"(sum));
-  return U32(sum);
+  return sum;
 }
 
 inline U32 dot_words(U32 sum, U32 w, U32 x) {
-  return pinned(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(w), __m256i(x))));
+  return pinned(sum + U32(_mm256_madd_epi16(__m256i(w), __m256i(x))));
 }
 
 inline U32 dot_bytes(U32 sum, U32 w, U32 x) {
-  return pinned(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
+  return pinned(U32(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x)))));
 }
 
 inline I32 finish_bytes(U32 sum) {

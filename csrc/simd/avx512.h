@@ -37,6 +37,10 @@ inline void store_narrow(int8_t* target, I32 x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtepi32_epi8(__m512i(x)));
 }
 
+inline U32 load_widened(const int8_t* source) {
+  return U32(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(source))));
+}
+
 inline F32 load_half(const void* source) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(source)));
 }

@@ -43,6 +43,8 @@ inline void store_narrow(int8_t* target, I32 x) {
   std::memcpy(target, &bytes, kLanes);
 }
 
+inline U32 load_widened(const int8_t* source) { return U32(vmovl_s8(vld1_s8(source))); }
+
 inline F32 load_half(const void* source) {
   return F32(vcvt_f32_f16(vreinterpret_f16_u16(load_four(source))));
 }

@@ -48,6 +48,12 @@ inline void store_narrow(int8_t* target, I32 x) {
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = x[lane];
 }
 
+// Two signed bytes from memory into each lane, as 16-bit numbers.
+inline U32 load_widened(const int8_t* source) {
+  const U32 pair = load_u16(source);
+  return (U32(I32(pair << 24) >> 24) & 0xFFFF) | U32(I32(pair << 16) >> 24) << 16;
+}
+
 inline F32 load_half(const void* source) {
   const U32 bits = load_u16(source), rest = (bits & 0x7FFF) << 13;
   const U32 magnitude = rest >= 0x0F800000 ? rest | 0x7F800000 : U32(F32(rest) * 0x1p112f);

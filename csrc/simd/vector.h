@@ -90,24 +90,34 @@ INLINE U32 splat_bits(uint32_t x) { return x + U32{}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 INLINE F32 abs(F32 x) { return F32(U32(x) & 0x7FFFFFFF); }
 
-// sums[row][v] += scalar(row) * vector(v). The shorter side is held in registers.
+// sums[row][v] += scalar(row) * vector(v), where `scalar` fills a vector, and `multiply_add(sum, a,
+// b)` is symmetric in its factors. The shorter side is held in registers.
+template <class V, int Rows, int Vectors, class Scalar, class Vector, class MultiplyAdd>
+INLINE void add_outer_product(V (&sums)[Rows][Vectors], const Scalar& scalar, const Vector& vector,
+                              const MultiplyAdd& multiply_add) {
+  constexpr bool kHoldRows = Rows < Vectors;
+  constexpr int kHeld = min(Rows, Vectors), kPassing = max(Rows, Vectors);
+  V held[kHeld];
+  UNROLL
+  for (int i = 0; i < kHeld; ++i) held[i] = kHoldRows ? scalar(i) : vector(i);
+  UNROLL
+  for (int j = 0; j < kPassing; ++j) {
+    const V passing = kHoldRows ? vector(j) : scalar(j);
+    UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      V& sum = kHoldRows ? sums[i][j] : sums[j][i];
+      sum = multiply_add(sum, held[i], passing);
+    }
+  }
+}
+
+// The same for floats, where `scalar` gives one.
 template <int Rows, int Vectors, class Scalar, class Vector>
 INLINE void add_outer_product(F32 (&sums)[Rows][Vectors], const Scalar& scalar,
                               const Vector& vector) {
-  constexpr bool kHoldRows = Rows < Vectors;
-  constexpr int kHeld = min(Rows, Vectors), kPassing = max(Rows, Vectors);
-  F32 held[kHeld];
-  UNROLL
-  for (int i = 0; i < kHeld; ++i) held[i] = kHoldRows ? splat(scalar(i)) : vector(i);
-  UNROLL
-  for (int j = 0; j < kPassing; ++j) {
-    const F32 passing = kHoldRows ? vector(j) : splat(scalar(j));
-    UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      F32& sum = kHoldRows ? sums[i][j] : sums[j][i];
-      sum = fma(held[i], passing, sum);
-    }
-  }
+  add_outer_product(
+      sums, [&](int row) { return splat(scalar(row)); }, vector,
+      [](F32 sum, F32 a, F32 b) { return fma(a, b, sum); });
 }
 
 // A NaN becomes `low`.

@@ -8,6 +8,7 @@ import pytest
 
 from tests.backends import op_suites
 from tests.support.ops import (
+    NATIVE_CACHES,
     NATIVE_FORMATS,
     Subject,
     error,
@@ -21,6 +22,7 @@ from tests.support.ops import (
     tokens,
     weights,
 )
+from tokenmill.backends.ops import AttentionSpec
 from tokenmill.checkpoints.checkpoint import QuantizedMatrix
 from tokenmill.config.sections import AdapterLimits
 from tokenmill.errors import CheckpointError
@@ -36,10 +38,55 @@ class TestProducts(op_suites.ProductSuite):
         return NATIVE_FORMATS[request.param]
 
 
-class TestOtherOps(op_suites.RowSuite, op_suites.AttentionSuite, op_suites.ShortConvSuite):
+class TestOtherOps(op_suites.RowSuite, op_suites.ShortConvSuite):
     @pytest.fixture
     def subject(self):
         return NATIVE
+
+
+class TestAttention(op_suites.AttentionSuite):
+    @pytest.fixture(params=NATIVE_CACHES)
+    def subject(self, request):
+        return NATIVE_CACHES[request.param]
+
+    @pytest.mark.parametrize("dim", [16, 256])
+    @pytest.mark.parametrize("size", [1e-3, -1.0, 6e4])
+    def test_equal_numbers_fill_every_sum_without_overflow(self, subject, dim, size):
+        """Every key is parallel to every query, and every value has the same weight."""
+        piece = op_suites.attention(AttentionSpec(1, 1, dim, 1e-3), 0)
+        qkv = np.full((300, 3 * dim), size, np.float16).astype(np.float32)
+        actual = subject.start(*piece).forward(tokens(300), qkv)
+        assert error(actual, qkv[:, :dim]) < 2 * subject.attention_bound
+
+    def test_the_key_that_matches_a_query_exactly_wins(self, subject):
+        piece = op_suites.attention(AttentionSpec(1, 1, 64, 2.0), 0)
+        signs, values = np.sign(normal(200, 64)), normal(200, 64, seed=1)
+        actual = subject.start(*piece).forward(tokens(200), np.hstack([signs, signs, values]))
+        assert error(actual, values.astype(subject.cache_dtype)) < subject.attention_bound
+
+    def test_zeros_attend_to_zeros(self, subject):
+        piece = op_suites.attention(AttentionSpec(2, 1, 16, 1.0), 8)
+        assert not subject.start(*piece).forward(tokens(140), np.zeros((140, 64), "f4")).any()
+
+    def test_a_sink_with_a_tiny_value_leaves_the_others_their_precision(self, subject):
+        """The first token takes nearly all the weight, as in trained models, and adds little."""
+        piece = op_suites.attention(AttentionSpec(1, 1, 64, 0.125), 0)
+        qkv = normal(128, 192)
+        qkv[:, 0], qkv[:, 64], qkv[0, 64] = 8, 0, 10
+        qkv[0, 128:] *= 1e-3
+        runners = subject.start(*piece), subject.reference(*piece)
+        actual, expected = (runner.forward(tokens(128), qkv) for runner in runners)
+        assert error(actual, expected) < subject.attention_bound
+
+
+def test_a_large_dimension_of_the_keys_does_not_take_up_their_eight_bits():
+    """Without spreading it out, the other dimensions would get steps of 30 / 127, and err by 7%."""
+    subject, piece = NATIVE_CACHES["int8"], op_suites.attention(AttentionSpec(1, 1, 64, 0.125), 0)
+    qkv = normal(200, 192)
+    qkv[:, 64 + 5] += 30
+    runners = subject.start(*piece), subject.reference(*piece)
+    actual, expected = (runner.forward(tokens(200), qkv) for runner in runners)
+    assert error(actual, expected) < 0.025
 
 
 def product(*matrices):

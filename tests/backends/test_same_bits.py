@@ -7,6 +7,7 @@ import pytest
 
 from tests.backends.op_suites import CAUSAL, adapted, attention, experts, mixture, unit_inputs
 from tests.support.ops import (
+    NATIVE_CACHES,
     NATIVE_FORMATS,
     NUM_BLOCKS,
     Subject,
@@ -30,6 +31,11 @@ NATIVE = Subject()
 @pytest.fixture(params=NATIVE_FORMATS)
 def subject(request):
     return NATIVE_FORMATS[request.param]
+
+
+@pytest.fixture(params=NATIVE_CACHES)
+def cached(request):
+    return NATIVE_CACHES[request.param]
 
 
 def spoil(runner, blocks):
@@ -90,12 +96,12 @@ def test_adapters_in_a_batch_of_several_bands():
 
 
 @pytest.mark.parametrize("case", CAUSAL)
-def test_attention_for_any_chunks_threads_and_contents_of_unseen_blocks(case):
+def test_attention_for_any_chunks_threads_and_contents_of_unseen_blocks(cached, case):
     spec, pairs = CAUSAL[case]
     piece = attention(spec, pairs)
     qkv = normal(400, piece[1])
-    whole = NATIVE.start(*piece, num_threads=1).forward(tokens(400), qkv)
-    runner = NATIVE.start(*piece, num_threads=3)
+    whole = cached.start(*piece, num_threads=1).forward(tokens(400), qkv)
+    runner = cached.start(*piece, num_threads=3)
     spoil(runner, range(NUM_BLOCKS))
     ends = [0, 1, 3, 50, 127, 128, 129, 260, 261, 263, 383, 386, 390, 391, 399, 400]
     for start, end in itertools.pairwise(ends):
@@ -105,10 +111,42 @@ def test_attention_for_any_chunks_threads_and_contents_of_unseen_blocks(case):
         assert runner.forward(batch, qkv[start:end]).tobytes() == whole[start:end].tobytes()
 
 
-def test_a_whole_sequence_with_any_neighbours():
+@pytest.mark.parametrize("threads", [1, 9])
+@pytest.mark.parametrize("case", ["15 of 64", "2 of 128", "soft cap", "window of 263"])
+def test_sequences_that_share_a_prefix_have_the_bits_that_they_have_alone(cached, case, threads):
+    """They share three tiles and a bit, then two, and then none. Some end within what is shared."""
+    piece = attention(*CAUSAL[case])
+    lengths, shared = [520, 410, 300, 260], [0, 400, 256, 0]
+    runner = cached.start(*piece, num_threads=threads)
+    spoil(runner, range(NUM_BLOCKS))
+    tables = tokens(1).block_tables
+    for table in range(1, 4):
+        blocks = shared[table] // BLOCK_SIZE
+        tables[0, table, :blocks] = tables[0, table - 1, :blocks]
+
+    def forward(spans):
+        batch = make_batch(*spans)
+        batch.block_tables[:] = tables
+        rows = [inputs[table][start:end] for table, start, end in spans]
+        return runner.forward(batch, np.vstack(rows))
+
+    inputs, whole = [normal(n, piece[1], seed=seed) for seed, n in enumerate(lengths)], []
+    for table, length in enumerate(lengths):
+        inputs[table][: shared[table]] = inputs[table - 1][: shared[table]]
+        whole.append(forward([(table, 0, length)]))
+    for spans in (
+        [(0, 519, 520), (1, 409, 410), (2, 299, 300), (3, 259, 260)],
+        [(2, 256, 257), (1, 400, 403), (0, 510, 514)],
+        [(0, 130, 131), (1, 405, 406), (0, 383, 385), (2, 298, 300)],
+    ):
+        expected = np.vstack([whole[table][start:end] for table, start, end in spans])
+        assert forward(spans).tobytes() == expected.tobytes()
+
+
+def test_a_whole_sequence_with_any_neighbours(cached):
     piece = attention(AttentionSpec(2, 2, 32, 0.2, causal=False), 0)
     qkv = normal(330, piece[1])
-    runner = NATIVE.start(*piece, num_threads=3)
+    runner = cached.start(*piece, num_threads=3)
     spoil(runner, range(NUM_BLOCKS))
     together = runner.forward(make_batch((0, 0, 7), (1, 0, 300), (2, 0, 23)), qkv)
     for start, end in itertools.pairwise([0, 7, 307, 330]):

@@ -79,7 +79,7 @@ def test_help_breaks_no_flag_across_lines(capsys, monkeypatch, columns):
 def test_flags_that_ask_for_nothing_are_named_in_one_line(parse, caplog):
     before = "--trust-remote-code m --port 0 --disable-log-requests --enable-chunked-prefill False"
     after = (
-        "--swap_space=4 --kv-cache-dtype auto --limit-mm-per-prompt.image 0 -ep --no-numa-bind "
+        "--swap_space=4 --tokenizer-mode auto --limit-mm-per-prompt.image 0 -ep --no-numa-bind "
         "--allowed-media-domains a b --uvicorn-log-level warning "
         "--distributed-executor-backend uni "
         '--no-enable-auto-tool-choice --allowed-methods ["*"] -cc.custom_ops+=a,b'
@@ -146,10 +146,10 @@ def test_a_truth_value_is_never_taken_for_text(parse, tmp_path):
 
 def test_one_error_names_all_of_the_command_line_and_the_file(fails, tmp_path):
     (path := tmp_path / "config.yaml").write_text("swap-space: 4\nuds: /a\ncolour: red\n")
-    flags = "--kv-cache-dtype fp8 --frobnicate a b --load-format tensorizer -z --headless"
+    flags = "--quantization quark --frobnicate a b --load-format tensorizer -z --headless"
     line = fails("serve", "m", "--config", str(path), *flags.split())
     for part in (
-        "--kv-cache-dtype is refused: the KV cache has 16 bits",
+        "--quantization=quark is refused: load the 16-bit model",
         "--load-format=tensorizer is refused",
         "--headless is refused",
         "line 2: uds is refused",

@@ -19,6 +19,12 @@ FORMATS = {
     "int4": {"quantization": "int4"},
 }
 KV_FORMATS = "auto", "half", "int4"
+LATER_OPTIONS = {
+    "float16 cache": {"kv_cache_dtype": "float16"},
+    "int8 cache": {"kv_cache_dtype": "int8"},
+    "dummy": {"load_format": "dummy"},
+}
+"""A job's format may go on with one of these, as in "int4+int8 cache"."""
 PROMPT = "Two whole blocks of this prompt are kept."
 STORED_TOKENS = 32
 PARAMS = SamplingParams(max_tokens=12, seed=7, logprobs=0, ignore_eos=True)
@@ -44,7 +50,9 @@ def _reply(model, instruction_set, weight_format, kv_folder=None, kv_role="kv_co
     None if this CPU lacks the instruction set.
     """
     os.environ["TOKENMILL_CPU_ISA"] = instruction_set
-    options = SMALL_ENGINE | (FORMATS | {"dummy": {"load_format": "dummy"}})[weight_format]
+    options = dict(SMALL_ENGINE)
+    for name in weight_format.split("+"):
+        options |= (FORMATS | LATER_OPTIONS)[name]
     if kv_folder is not None:
         options["kv_transfer_config"] = {
             "kv_connector": "disk",

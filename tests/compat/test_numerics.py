@@ -25,21 +25,36 @@ MISSED = (
 )
 
 
+INTEGER_CACHES = {"auto": "b99411929635", "auto+int8 cache": "cfbd3f151f40"}
+"""Digests of the replies on AVX2 with the caches that the release did not have."""
+
+
 @pytest.fixture(scope="module")
 def now(llama, tmp_path_factory):
-    """The replies of this source, under the same headings."""
+    """The replies of this source, by instruction set and format."""
     kv = shutil.copytree(RELEASE / "kv", tmp_path_factory.mktemp("stored") / "kv")
-    jobs = [("avx2", name) for name in FORMATS]
+    jobs = [("avx2", f"{name}+float16 cache") for name in FORMATS]
+    jobs += [("avx2", name) for name in ("half", *INTEGER_CACHES)]
     jobs += [("portable", name, kv / name) for name in KV_FORMATS]
     return {" ".join(job[:2]): reply for job, reply in zip(jobs, replies(llama, jobs), strict=True)}
 
 
-@pytest.mark.parametrize("name", [f"avx2 {name}" for name in FORMATS])
-def test_the_avx2_kernels_give_the_released_bits(now, name):
-    if now[name] is None:
-        pytest.skip("this CPU has no AVX2")
-    _, tokens = now[name]
-    assert tokens == REPLIES[name], CHANGED_BITS
+def on_avx2(now, name):
+    return now[f"avx2 {name}"] or pytest.skip("this CPU has no AVX2")
+
+
+def digest(reply):
+    return hashlib.sha256(json.dumps(reply).encode()).hexdigest()[:12]
+
+
+@pytest.mark.parametrize("name", ["half", *(f"{name}+float16 cache" for name in FORMATS)])
+def test_the_avx2_kernels_give_the_released_bits_with_a_float16_cache(now, name):
+    _, tokens = on_avx2(now, name)
+    assert tokens == REPLIES[f"avx2 {name.partition('+')[0]}"], CHANGED_BITS
+
+
+def test_the_integer_caches_keep_their_bits(now):
+    assert {name: digest(on_avx2(now, name)) for name in INTEGER_CACHES} == INTEGER_CACHES
 
 
 @pytest.mark.parametrize("name", [f"portable {name}" for name in KV_FORMATS])
@@ -54,8 +69,7 @@ def family_digests(folder):
         (folder / case).mkdir()
         (folder / case / "config.json").write_text(json.dumps(config))
     found = replies(None, [(folder / case, "portable", "dummy") for case in CONFIGS])
-    digests = (hashlib.sha256(json.dumps(reply).encode()).hexdigest()[:12] for reply in found)
-    return dict(zip(CONFIGS, digests, strict=True))
+    return dict(zip(CONFIGS, map(digest, found), strict=True))
 
 
 def test_every_family_keeps_its_bits(tmp_path):

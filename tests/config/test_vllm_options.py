@@ -69,7 +69,7 @@ def test_one_line_names_all_that_are_accepted_without_effect(caplog):
         "swap_space": 4,
         "block_size": 32,
         "engine_use_ray": False,
-        "kv_cache_dtype": "auto",
+        "tokenizer_mode": "auto",
         "load_format": "pt",
         "enable_prefix_caching": None,
         "enable_sleep_mode": False,
@@ -92,7 +92,7 @@ def test_one_error_names_all_that_are_refused_or_unknown(caplog):
         EngineArgs(
             "m",
             swap_space=4,
-            kv_cache_dtype="fp8",
+            quantization="bitsandbytes",
             load_format="tensorizer",
             data_parallel_size=4,
             data_parallel_size_local=2,
@@ -105,7 +105,7 @@ def test_one_error_names_all_that_are_refused_or_unknown(caplog):
             frobnicate=None,
         )
     for part in (
-        "kv_cache_dtype is refused: the KV cache has 16 bits",
+        "quantization=bitsandbytes is refused: load the 16-bit model",
         "load_format=tensorizer is refused: save the model as safetensors",
         "data_parallel_size_local, data_parallel_rank=0 are refused: one command starts",
         "speculative_config.method=eagle3 is refused",
@@ -120,7 +120,7 @@ def test_one_error_names_all_that_are_refused_or_unknown(caplog):
 
 
 def test_an_option_that_we_gain_is_honoured_whatever_the_table_says():
-    given = {"kv_cache_dtype": "fp8", "block_size": 32}
+    given = {"enable_sleep_mode": True, "block_size": 32}
     assert screen(given, set(given), ENGINE_RULES) == given
 
 

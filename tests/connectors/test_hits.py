@@ -91,7 +91,12 @@ def test_another_config_never_hits(filled, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"quantization": "int8"}, {"dtype": "float16"}, {"backend": "torch"}],
+    [
+        {"quantization": "int8"},
+        {"dtype": "float16"},
+        {"kv_cache_dtype": "int8"},
+        {"backend": "torch"},
+    ],
     ids=str,
 )
 def test_other_arithmetic_hits_only_its_own_entries(tiny_model, filled, options):

@@ -42,6 +42,7 @@ class Model:
     """The share of a block's bytes that the larger of two stages holds."""
     quick: tuple[str, ...] | None = None
     """If given, only the pairs among these features are outside the slow suite."""
+    kv_cache_dtype: str = "auto"
 
 
 def family(case, **changes):
@@ -65,6 +66,12 @@ MODELS = {
         long_reply=110,
         stage_share=1,
         quick=("chunks", "preemption", "ngram", "connector"),
+    ),
+    "llama with an 8-bit cache": Model(
+        lambda folder: write_llama(folder, vocab_size=VOCAB_SIZE),
+        8 * 2048,
+        quick=("chunks", "preemption", "ngram", "connector"),
+        kv_cache_dtype="int8",
     ),
     "cohere": Model(family("cohere"), 8 * 4096, quick=("chunks", "preemption", "ngram")),
 }
@@ -220,7 +227,7 @@ def traffic(request, tmp_path_factory):
     path = model.write(folder / "model")
     cut_tokenizer(path)
     mixed, long = make_requests(model.long_reply)
-    with LLM(path, enable_prefix_caching=False, **BASE) as llm:
+    with LLM(path, enable_prefix_caching=False, kv_cache_dtype=model.kv_cache_dtype, **BASE) as llm:
         modules = llm.model_config.linear_modules
         adapters = [
             LoRARequest(f"a{n}", n, write_adapter(folder / str(n), modules, seed=n)) for n in (1, 2)
@@ -280,7 +287,7 @@ def test_no_bit_changes(traffic, pair, replicas, tmp_path, caplog):
     first, second = (
         FEATURES[name].options(Setup(model, path, str(tmp_path), pair)) for name in pair
     )
-    with LLM(path, **BASE | first | second) as llm:
+    with LLM(path, kv_cache_dtype=model.kv_cache_dtype, **BASE | first | second) as llm:
         assert bits(llm, requests, lora_request=adapters) == expected
         used, hits = list(replicas.values()), llm.stats().prefix_cache_hits
         if "connector" in pair:
@@ -288,5 +295,6 @@ def test_no_bit_changes(traffic, pair, replicas, tmp_path, caplog):
             assert bits(llm, requests, lora_request=adapters) == expected
         run = Run(llm.stats(), used, caplog.text)
     assert run.stats.num_free_blocks == run.stats.num_blocks
+    assert ("int8 keys and values" in run.log) == (model.kv_cache_dtype == "int8")
     assert hits or "no prefix cache" in pair
     assert not [name for name in pair if not FEATURES[name].was_active(run)], run.stats

@@ -160,11 +160,12 @@ Floats normalize(const Kernels& kernels, Pool& pool, bool centered) {
 }
 
 // A prompt, then steps of one and two tokens over several tiles of context.
-Floats attend(const Kernels& kernels, Pool& pool, int heads, int kv_heads, int dim, int window) {
+Floats attend(const Kernels& kernels, Pool& pool, CacheFormat format, int heads, int kv_heads,
+              int dim, int window) {
   constexpr int kBlocks = 20;
-  std::vector<Half> cache(kv_heads * kBlocks * 2 * kBlockSize * padded(dim), 0x7E00);
-  Attention layer = {heads,        kv_heads, dim,   1 / std::sqrt(float(dim)),
-                     cache.data(), kBlocks,  window};
+  std::vector<std::byte> cache(kv_heads * kBlocks * block_bytes(format, dim), std::byte{0xFF});
+  Attention layer = {heads,  kv_heads,     dim,     1 / std::sqrt(float(dim)),
+                     format, cache.data(), kBlocks, window};
   const Floats gain = normal(dim, 2);
   if (window) {
     layer.soft_cap = 4;
@@ -205,8 +206,9 @@ Floats convolve(const Kernels& kernels, Pool& pool) {
   const Batch batch = {kTokens,      1, 2, positions.data(), offsets.data(), tables.data(),
                        blocks.data()};
   const Table gated(kTokens, 3 * kWidth, 3), out(kTokens, kWidth);
-  kernels.short_conv(pool, {13, 77, kTaps, weight.data(), bias.data(), cache.data(), 2, 32}, batch,
-                     gated.rows, out.rows);
+  kernels.short_conv(
+      pool, {13, 77, kTaps, weight.data(), bias.data(), cache.data(), 2, 32, kBlockSize * 32},
+      batch, gated.rows, out.rows);
   Floats results;
   out.append_to(results);
   return results;
@@ -295,10 +297,15 @@ int compare(const Kernels& fast, const Kernels& portable) {
   check("experts", 1e-5, mix_experts);
   check("norm", 1e-6, normalize, false);
   check("centered norm", 1e-6, normalize, true);
-  check("attention, 4 heads of 16", 1e-5, attend, 4, 2, 16, 0);
-  check("attention, 3 heads of 64", 1e-5, attend, 3, 1, 64, 0);
-  check("attention, 5 heads of 40", 1e-5, attend, 5, 1, 40, 0);
-  check("attention in a window", 1e-5, attend, 2, 1, 40, 75);
+  constexpr CacheFormat kHalves = CacheFormat::kFloat16;
+  check("attention, 4 heads of 16", 1e-5, attend, kHalves, 4, 2, 16, 0);
+  check("attention, 3 heads of 64", 1e-5, attend, kHalves, 3, 1, 64, 0);
+  check("attention, 5 heads of 40", 1e-5, attend, kHalves, 5, 1, 40, 0);
+  // A weight's code may round either way, which is a 2,900th of its size when all are equal.
+  check("attention on words", 1e-4, attend, CacheFormat::kInt16, 3, 1, 64, 0);
+  check("attention on words in a window", 1e-4, attend, CacheFormat::kInt16, 2, 1, 40, 75);
+  check("attention on bytes", 1e-4, attend, CacheFormat::kInt8, 3, 1, 64, 0);
+  check("attention in a window", 1e-5, attend, kHalves, 2, 1, 40, 75);
   check("short convolution", 1e-6, convolve);
   check("sampling", 1e-6, sample);
   std::printf("%s: %d passed, %d failed\n", fast.name, passed, failed);

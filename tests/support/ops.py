@@ -167,6 +167,19 @@ class Subject:
         return backend, backend.start(LIMITS, NUM_BLOCKS)
 
 
+NATIVE_CACHES = {
+    "float16": Subject(options={"kv_cache_dtype": "float16"}),
+    "int16": Subject(
+        options={"kv_cache_dtype": "int16"}, attention_bound=3.3e-4, cache_dtype="float32"
+    ),
+    "int8": Subject(
+        options={"kv_cache_dtype": "int8"}, attention_bound=1.7e-2, cache_dtype="float32"
+    ),
+}
+"""The integer caches are held against one that does not round. Each bound is what the steps of the
+codes predict, with half as much again to spare. A step is a 5,800th or a 127th of a head's largest
+number, which is about 2.6 deviations, and a key's error reaches the output 1.5 times as large."""
+
 NATIVE_FORMATS = {
     "float32": Subject(options={"dtype": "float32"}, product_bound=2e-6),
     "float16": Subject(options={"dtype": "float16"}, product_bound=2e-6),

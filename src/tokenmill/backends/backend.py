@@ -68,6 +68,15 @@ class Backend(Protocol):
     def start(self, limits: StepLimits, num_blocks: int) -> Runner: ...
 
 
+@runtime_checkable
+class ScaledCache(Protocol):
+    """A `Backend` whose keys and values have scales."""
+
+    @property
+    def scale_bytes(self) -> int:
+        """Their part of `block_bytes`, which comes on top of the size that a cache is given."""
+
+
 @dataclass(frozen=True)
 class DevicePolicy:
     """The defaults that suit a kind of device."""
@@ -77,6 +86,8 @@ class DevicePolicy:
     max_num_batched_tokens: int
     auto_weight_bytes: int = 2
     """The size of a weight under `dtype="auto"`."""
+    chooses_kv_cache_dtype: bool = False
+    """Whether its backends honour `BackendConfig.kv_cache_dtype`."""
 
 
 HOST = DevicePolicy(is_host=True, max_num_batched_tokens=512)

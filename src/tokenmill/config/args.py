@@ -12,6 +12,7 @@ from tokenmill.config.choices import (
     BackendName,
     Dtype,
     ExecutorName,
+    KVCacheDtype,
     LoadFormat,
     Quantization,
     RunnerName,
@@ -136,9 +137,14 @@ class EngineArgs:
     long_prefill_token_threshold: int = 0
     """The most tokens of any one prompt in a step; the rest goes to others. 0 sets no limit."""
 
+    kv_cache_dtype: KVCacheDtype = "auto"
+    """How the native CPU kernels hold keys and values. `int8` takes half the memory. `auto` is
+    `int16` on x86, unless `dtype` names a float type for the weights, and else `float16`."""
+
     kv_cache_memory_bytes: int | None = None
-    """The size of each worker's KV cache. By default, up to half of the host memory that is left
-    after loading, or what `gpu_memory_utilization` leaves."""
+    """The size of each worker's KV cache, apart from the scales of an integer one. By default, up
+    to half of the host memory that is left after loading, or what `gpu_memory_utilization`
+    leaves."""
 
     gpu_memory_utilization: float = 0.9
     """The share of an accelerator's memory for weights, buffers and the KV cache together."""

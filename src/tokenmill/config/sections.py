@@ -11,6 +11,7 @@ from tokenmill.config.choices import (
     BackendName,
     Dtype,
     ExecutorName,
+    KVCacheDtype,
     LoadFormat,
     Quantization,
     RunnerName,
@@ -117,6 +118,7 @@ class BackendConfig:
     enforce_eager: bool = False
     deterministic: bool = False
     memory_utilization: float = 0.9
+    kv_cache_dtype: KVCacheDtype = "auto"
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,11 @@ _HONOURED = Rules(
     *_rows(Renamed("dtype", "bfloat16"), "dtype=torch.bfloat16"),
     *_rows(Renamed("dtype", "float16"), "dtype=torch.float16"),
     *_rows(Renamed("dtype", "float32"), "dtype=torch.float32"),
+    *_rows(Renamed("kv_cache_dtype", "float16"), "kv_cache_dtype=bfloat16"),
+    *_rows(
+        Renamed("kv_cache_dtype", "int8"),
+        "kv_cache_dtype=fp8|fp8_e4m3|fp8_e5m2|fp8_per_token_head|int8_per_token_head",
+    ),
     *_rows(Renamed("quantization", "awq"), "quantization=awq|awq_marlin|auto_awq"),
     *_rows(Renamed("quantization", "gptq"), "quantization=gptq|gptq_marlin|auto_gptq"),
     *_rows(
@@ -109,7 +114,7 @@ _ACCEPTED = Rules(
     *_rows(
         AT_DEFAULT,
         """task=auto convert=auto|none tokenizer_mode=auto|hf|slow|fast
-        kv_cache_dtype=auto|float16|bfloat16 logprobs_mode=raw_logprobs worker_cls=auto nnodes=1
+        logprobs_mode=raw_logprobs worker_cls=auto nnodes=1
         per_request_spec_decode_metrics=none distributed_executor_backend=uni
         chat_template_content_format=auto|string enable_prefix_caching=none enable_lora=none
         enforce_eager=none max_num_seqs=none max_num_queued_reqs=none gpu_memory_utilization=none
@@ -271,7 +276,6 @@ _REFUSED = Rules(
         Refused("a model can generate, embed or score; set runner to generate or pooling"),
         "task convert runner=draft",
     ),
-    *_rows(Refused("the KV cache has 16 bits; remove it"), "kv_cache_dtype"),
     *_rows(
         Refused("load the 16-bit model with quantization int8 or int4"),
         """quantization_config quantization_param_path

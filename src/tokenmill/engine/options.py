@@ -70,6 +70,11 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
     if worker.transfer and spec.cache_rules.whole_prompts:
         raise ConfigError("kv_transfer_config has nothing to move: this model reuses no KV cache")
     policy = policy_of(find_platform(worker.device, worker.backend_name))
+    if args.kv_cache_dtype in ("int16", "int8") and not policy.chooses_kv_cache_dtype:
+        raise ConfigError(
+            "a KV cache of 8 bits or of integers needs the native CPU kernels; "
+            "remove kv_cache_dtype"
+        )
     limits = _step_limits(args, name, spec, policy)
     for option, cause in _without_effect(args, worker, spec, policy, limits):
         logger.warning("%s=%r has no effect: %s", option, getattr(args, option), cause)
@@ -166,6 +171,7 @@ def _worker_config(args: EngineArgs) -> WorkerConfig:
         enforce_eager=args.enforce_eager,
         deterministic=args.deterministic,
         memory_utilization=args.gpu_memory_utilization,
+        kv_cache_dtype=args.kv_cache_dtype,
     )
     transfer = args.kv_transfer_config
     return WorkerConfig(
@@ -223,6 +229,8 @@ def _without_effect(
         yield "async_scheduling", cause
     if "gpu_memory_utilization" in changed and policy.is_host:
         yield "gpu_memory_utilization", "the model runs on the CPU; see kv_cache_memory_bytes"
+    if "kv_cache_dtype" in changed and not policy.chooses_kv_cache_dtype:
+        yield "kv_cache_dtype", "on this backend, the KV cache follows dtype"
     if "max_replica_restarts" in changed and args.data_parallel_size == 1:
         yield "max_replica_restarts", "the engine ends with its only replica"
     if args.long_prefill_token_threshold and spec.cache_rules.whole_prompts:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.backends.backend import Backend, Runner, policy_of
+from tokenmill.backends.backend import Backend, Runner, ScaledCache, policy_of
 from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import EmbeddingDeltas, Model, Ops, T
@@ -90,13 +90,15 @@ class LoadedWorker:
 
     def measure(self, limits: StepLimits) -> WorkerReport:
         config, backend, drafts = self.job.config, self.backend, self.drafts
-        block_bytes, spare = backend.block_bytes, backend.spare_memory(limits)
+        shares, spare = [(backend, 1.0)], backend.spare_memory(limits)
         if isinstance(drafts, _Draft):
-            block_bytes += int(drafts.backend.block_bytes * drafts.blocks_per_target_block(limits))
+            shares.append((drafts.backend, drafts.blocks_per_target_block(limits)))
             spare = min(spare, drafts.backend.spare_memory(drafts.limits(limits)))
+        block_bytes = sum(int(each.block_bytes * share) for each, share in shares)
+        counted_bytes = sum(int(_unscaled_bytes(each) * share) for each, share in shares)
         policy = policy_of(find_platform(config.device, config.backend_name))
         spare //= self.job.num_sharers
-        max_blocks = count_blocks(config.kv_cache_bytes, policy, limits, block_bytes, spare)
+        max_blocks = count_blocks(config.kv_cache_bytes, policy, limits, counted_bytes, spare)
         return WorkerReport(
             config.backend.num_threads,
             backend.arithmetic,
@@ -202,6 +204,11 @@ def _load(
 
     backend = platform.load(settings, build, group)
     return backend, used
+
+
+def _unscaled_bytes(backend: Backend) -> int:
+    """A cache of one size holds the same tokens in any 16-bit type, and twice as many in 8 bits."""
+    return backend.block_bytes - (backend.scale_bytes if isinstance(backend, ScaledCache) else 0)
 
 
 def _table(limits: StepLimits) -> RequestTable:

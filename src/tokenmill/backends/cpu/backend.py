@@ -6,7 +6,8 @@ from collections import Counter
 
 from tokenmill.backends.batch import ROW_INPUTS, ForwardBatch, Shape
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.cache import block_bytes, reserve_cache
+from tokenmill.backends.cpu.cache import block_bytes, reserve_cache, scale_bytes
+from tokenmill.backends.cpu.formats import choose_cache_format
 from tokenmill.backends.cpu.packing import Packer
 from tokenmill.backends.cpu.recorder import Recorder
 from tokenmill.backends.cpu.runner import CpuRunner, Recording, TapedProgram
@@ -39,7 +40,8 @@ class CpuBackend:
         except RuntimeError as error:
             raise ConfigError(f"cannot start {config.num_threads} threads: {error}") from None
         self._packer = Packer(self._device, config, self._instruction_set)
-        self._ops = Recorder(self._packer, config.adapters, group)
+        self._cache_format = choose_cache_format(config, self._instruction_set)
+        self._ops = Recorder(self._packer, config.adapters, group, self._cache_format)
         self._model = build(self._ops)
         self.weights = self._packer.weights
         self.weights.fill()
@@ -52,20 +54,27 @@ class CpuBackend:
                 counts[weight.encoding] += sum(math.prod(source.shape) for source in weight.sources)
         encodings = (encoding for encoding, _ in counts.most_common())
         size = self._packer.arena.used / 2**20
-        return (
+        name = (
             f"{self._instruction_set} kernels, {' and '.join(encodings)} weights ({size:,.0f} MiB)"
         )
+        if self._cache_format == _native.CacheFormat.FLOAT16:
+            return name  # The keys of stored float16 entries do not name it.
+        return f"{name}, {self._cache_format.name.lower()} keys and values"
 
     @property
     def block_bytes(self) -> int:
-        return block_bytes(self._model.caches)
+        return block_bytes(self._model.caches, self._cache_format)
+
+    @property
+    def scale_bytes(self) -> int:
+        return scale_bytes(self._model.caches, self._cache_format)
 
     def spare_memory(self, limits: StepLimits) -> int:
         return Machine().available_memory()
 
     def start(self, limits: StepLimits, num_blocks: int) -> CpuRunner:
         model, ops = self._model, self._ops
-        ops.caches += [reserve_cache(spec, num_blocks) for spec in model.caches]
+        ops.caches += [reserve_cache(spec, self._cache_format, num_blocks) for spec in model.caches]
         largest = Shape.largest(limits)
         taped = {name: self._tape(p, largest) for name, p in programs_of(model).items()}
         return CpuRunner(Recording(taped, ops.caches, ops.slots))

@@ -7,23 +7,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.memory import padded, reserve
+from tokenmill.backends.cpu.memory import reserve
 from tokenmill.backends.ops import CacheSpec
 from tokenmill.config.sections import BLOCK_SIZE
 
 assert _native.BLOCK_SIZE == BLOCK_SIZE
 
 Cache = NDArray[np.uint16]
-"""[KV heads, blocks, the keys and values of one head in one block]"""
+"""[KV heads, blocks, one head's keys, values and scales as opaque pairs of bytes]"""
 
 
-def block_bytes(specs: Sequence[CacheSpec]) -> int:
-    return sum(2 * spec.num_kv_heads * _head_numbers(spec) for spec in specs)
+def block_bytes(specs: Sequence[CacheSpec], cache_format: _native.CacheFormat) -> int:
+    return sum(s.num_kv_heads * _native.block_bytes(cache_format, s.head_dim) for s in specs)
 
 
-def reserve_cache(spec: CacheSpec, num_blocks: int) -> Cache:
-    memory = reserve(num_blocks * block_bytes([spec]))
-    return memory.view(np.uint16).reshape(spec.num_kv_heads, num_blocks, _head_numbers(spec))
+def scale_bytes(specs: Sequence[CacheSpec], cache_format: _native.CacheFormat) -> int:
+    """The part of `block_bytes` that does not grow with a head's size."""
+    return sum(spec.num_kv_heads for spec in specs) * _native.block_bytes(cache_format, 0)
+
+
+def reserve_cache(spec: CacheSpec, cache_format: _native.CacheFormat, num_blocks: int) -> Cache:
+    memory = reserve(num_blocks * block_bytes([spec], cache_format))
+    return memory.view(np.uint16).reshape(spec.num_kv_heads, num_blocks, -1)
 
 
 def read_blocks(caches: Sequence[Cache], blocks: Sequence[int]) -> NDArray[np.uint8]:
@@ -51,7 +56,3 @@ def _shares(caches: Sequence[Cache], data: NDArray[np.uint8]) -> list[Cache]:
         .swapaxes(0, 1)
         for cache, start in zip(caches, starts, strict=False)
     ]
-
-
-def _head_numbers(spec: CacheSpec) -> int:
-    return 2 * BLOCK_SIZE * padded(spec.head_dim)

@@ -1,9 +1,9 @@
-"""Which form each matrix takes in memory."""
+"""Which form each matrix, and the KV cache, takes in memory."""
 
 import math
 from dataclasses import dataclass
 
-from tokenmill.backends.cpu._native import Format
+from tokenmill.backends.cpu._native import CacheFormat, Format
 from tokenmill.backends.weights import Role
 from tokenmill.checkpoints.checkpoint import QuantizedFormat, WeightFormat
 from tokenmill.config.sections import BackendConfig
@@ -44,9 +44,22 @@ def choose_encoding(
         return Encoding(Format.INT8, 64)
     if config.dtype != "auto":
         return Encoding(FLOAT_FORMATS[config.dtype])
-    if instruction_set in ("avx2", "avx512"):
+    if _multiplies_words_fast(instruction_set):
         return WORDS
     return Encoding(Format.BFLOAT16 if stored == "bfloat16" else Format.FLOAT16)
+
+
+def choose_cache_format(config: BackendConfig, instruction_set: str) -> CacheFormat:
+    if config.kv_cache_dtype != "auto":
+        return CacheFormat[config.kv_cache_dtype.upper()]
+    asks_for_floats = config.dtype != "auto" and not config.quantization
+    if _multiplies_words_fast(instruction_set) and not asks_for_floats:
+        return CacheFormat.INT16
+    return CacheFormat.FLOAT16
+
+
+def _multiplies_words_fast(instruction_set: str) -> bool:
+    return instruction_set.startswith("avx")
 
 
 def _same_grid(stored: QuantizedFormat) -> Encoding:

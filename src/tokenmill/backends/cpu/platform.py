@@ -1,6 +1,6 @@
 """The host's cores as a kind of device. Importing this does not load the kernels."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from tokenmill.backends.backend import HOST, Backend
 from tokenmill.backends.group import Group
@@ -15,7 +15,7 @@ class CpuPlatform:
     collectives = "gloo"
     visible_devices = None
     ray_resource = "CPU"
-    policy = HOST
+    policy = replace(HOST, chooses_kv_cache_dtype=True)
 
     def count_devices(self) -> int:
         return 1

@@ -25,6 +25,7 @@ from tokenmill.backends.ops import (
 )
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import AdapterLimits
+from tokenmill.errors import ConfigError
 
 Batch = ForwardBatch[Value]
 Linear = Callable[[Value, Value | None], Value]
@@ -37,10 +38,17 @@ class _Matmul(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, packer: Packer, adapters: AdapterLimits, group: Group) -> None:
+    def __init__(
+        self,
+        packer: Packer,
+        adapters: AdapterLimits,
+        group: Group,
+        cache_format: _native.CacheFormat,
+    ) -> None:
         self._packer = packer
         self._adapters = adapters
         self._group = group
+        self._cache_format = cache_format
         self.trace = Trace()
         self.slots: list[ProjectionSlots | EmbeddingSlots] = []
         self.embedding_deltas: dict[Value, EmbeddingSlots] = {}
@@ -161,6 +169,7 @@ class Recorder:
             def emit(tape: _native.Tape, at: Buffers) -> None:
                 tape.attend(
                     self.caches[place.cache],
+                    self._cache_format,
                     place.group,
                     heads=spec.num_heads,
                     kv_heads=spec.num_kv_heads,
@@ -184,6 +193,11 @@ class Recorder:
     def short_conv(
         self, spec: ShortConvSpec, places: Sequence[CachePlace]
     ) -> Callable[[Value, Batch], Value]:
+        if self._cache_format == _native.CacheFormat.INT8:
+            raise ConfigError(
+                "this model's convolutions keep 16-bit numbers in the KV cache, "
+                "which therefore cannot have 8 bits; remove kv_cache_dtype"
+            )
         weight = np.zeros(spec.weight.shape[::-1], np.float32)  # Channels go in the vector lanes.
         self._packer.floats(spec.weight, weight.T)
         bias = self._packer.floats(spec.bias) if spec.bias else None

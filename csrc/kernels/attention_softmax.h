@@ -1,0 +1,103 @@
+// The softmax of a few queries over one tile of the context, and the merging of tiles.
+#pragma once
+
+#include "cache.h"
+#include "nonlinear.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+// A softmax over part of the context is `dim` weighted sums of values, followed by this.
+struct Normalizer {
+  float largest;  // The highest score; weights are 2^(score - largest).
+  float total;    // Of the weights.
+};
+
+// Positions, or tokens of a tile.
+struct Visible {
+  int begin, end;
+};
+
+// The whole vectors that cover some tokens.
+INLINE Visible in_vectors(Visible seen) {
+  return {seen.begin & -kLanes, round_up(seen.end, kLanes)};
+}
+
+// Caps the `covered` scores, hides those that are not `visible`, and returns the highest.
+INLINE float mask_scores(float* scores, Visible visible, Visible covered, float cap) {
+  const auto [begin, end] = covered;
+  for (int token = begin; cap && token < end; token += kLanes) {
+    store(scores + token, soft_cap(load(scores + token), cap));
+  }
+  for (int token = begin; token < visible.begin; ++token) scores[token] = -kInfinity;
+  for (int token = visible.end; token < end; ++token) scores[token] = -kInfinity;
+  F32 highest = splat(-kInfinity);
+  for (int token = begin; token < end; token += kLanes) {
+    highest = max(load(scores + token), highest);
+  }
+  return max_of(highest);
+}
+
+// Turns masked scores into weights, and returns their total.
+INLINE float weigh(float* scores, Visible covered, float largest) {
+  F32 total = {};
+  for (int token = covered.begin; token < covered.end; token += kLanes) {
+    const F32 weights = exp2(load(scores + token) - largest);
+    store(scores + token, weights);
+    total += weights;
+  }
+  return sum_of(total);
+}
+
+// Within 4e-6 of 2^x, for x up to 0, which is enough for weights that get 16 bits. It is 0 from -40
+// down and for a NaN, so that no product becomes subnormal.
+INLINE F32 rough_exp2(F32 x) {
+  const F32 shifted = x + 0x1.8p23f;  // Its low bits are the nearest integer.
+  const F32 fraction = x - (shifted - 0x1.8p23f);
+  constexpr float kSeries[] = {9.5700967e-3f, 5.5917860e-2f, 2.4024745e-1f, 6.9312181e-1f,
+                               9.9999926e-1f};  // A minimax fit.
+  F32 power = splat(kSeries[0]);
+  UNROLL
+  for (int n = 1; n < 5; ++n) power = fma(power, fraction, splat(kSeries[n]));
+  return F32((U32(power) + (U32(shifted) << 23)) & U32(x > -40));
+}
+
+struct WeightSums {
+  float total;  // Of the weights.
+  float norm;   // Of the weights times the values' scales.
+};
+
+// Turns masked scores into weights times the values' scales, which are finite.
+INLINE WeightSums weigh_scaled(float* scores, Visible covered, float largest, const float* scales) {
+  F32 total = {}, squares = splat(0x1p-110f);
+  for (int token = covered.begin; token < covered.end; token += kLanes) {
+    const F32 weights = rough_exp2(load(scores + token) - largest);
+    const F32 scaled = weights * load(scales + token);
+    store(scores + token, scaled);
+    total += weights;
+    squares = fma(scaled, scaled, squares);
+  }
+  return {sum_of(total), __builtin_sqrtf(sum_of(squares))};
+}
+
+// Rounds weights to codes whose norm is kLargestInput, and returns their scale.
+INLINE float round_weights(const float* weights, Visible covered, float norm, int16_t* codes) {
+  const float inverse = WordProducts::kLargestInput / norm;
+  for (int token = covered.begin; token < covered.end; token += kLanes) {
+    store_narrow(codes + token, round_to_int(load(weights + token) * inverse));
+  }
+  return norm * (1 / WordProducts::kLargestInput);
+}
+
+// Extends the softmax in `state` by the next tile's.
+INLINE void merge(float* state, const float* partial, size_t dim) {
+  const auto old = load<Normalizer>(state + dim), added = load<Normalizer>(partial + dim);
+  const float largest = max(old.largest, added.largest);
+  const F32 factors = exp2((lane_indices() == 0 ? splat(old.largest) : added.largest) - largest);
+  const F32 keep = splat(factors[0]), take = splat(factors[1]);
+  for (size_t k = 0; k < dim; k += kLanes) {
+    store(state + k, fma(load(state + k), keep, load(partial + k) * take));
+  }
+  store(state + dim, Normalizer{largest, old.total * keep[0] + added.total * take[0]});
+}
+
+}  // namespace tokenmill::TOKENMILL_ISA

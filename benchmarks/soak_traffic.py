@@ -149,6 +149,8 @@ def content_of(text: str) -> dict[str, str]:
     """All that a reply says, field by field, however it was cut into chunks."""
     content: dict[str, str] = defaultdict(str)
     for each in _objects(text):
+        if each.get("type") == "response.in_progress":  # It is repeated to keep a stream alive.
+            continue
         choices = each.get("choices")
         parts = [(c["index"], c) for c in choices] if isinstance(choices, list) else [(0, each)]
         for index, part in parts:

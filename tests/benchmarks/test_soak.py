@@ -46,6 +46,12 @@ def test_replies_are_compared_by_what_they_say_and_not_by_their_chunks():
     assert content_of(stream(piece("ab", -1.0, -2.0), other | {"index": 0})) != whole
 
 
+def test_keep_alive_events_are_no_part_of_a_reply():
+    waiting = 'data: {"type": "response.in_progress", "response": {"top_p": 1}}\n\n'
+    done = 'data: {"type": "response.completed", "response": {"top_p": 1}}\n\n'
+    assert content_of(3 * waiting + done) == content_of(waiting + done) != content_of(waiting)
+
+
 def test_memory_may_not_grow_even_for_a_while():
     assert not list(check_memory([100, 104, 99]))
     assert list(check_memory([100, 106, 100]))

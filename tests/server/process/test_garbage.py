@@ -1,5 +1,6 @@
 import gc
 import platform
+import subprocess
 import sys
 
 import psutil
@@ -31,3 +32,22 @@ def test_holes_in_the_heap_go_back_to_the_system():
     before = psutil.Process().memory_info().rss
     return_free_pages()
     assert before - psutil.Process().memory_info().rss > 16 * 2**20
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has arenas")
+def test_threads_share_one_heap_unless_the_environment_says_otherwise(monkeypatch):
+    script = """
+import ctypes, threading
+from tokenmill.server.process.garbage import share_one_heap
+share_one_heap()
+threading.Thread(target=lambda: bytes(4096) and ctypes.CDLL(None).malloc_stats()).start()
+"""
+
+    def count_heaps():
+        run = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+        return run.stderr.count(b"Arena ")
+
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    assert count_heaps() == 1
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "4")
+    assert count_heaps() > 1

@@ -2,10 +2,14 @@
 
 import ctypes
 import gc
+import os
+import platform
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 
 _PROCESS = ctypes.CDLL(None)
+_M_ARENA_MAX = -8
+"""From glibc's malloc.h."""
 _REQUESTS_PER_ROUND = 16
 """A round of the middle generation comes after 7,700 new objects, and a request has about 300."""
 
@@ -30,6 +34,15 @@ def rare_full_collections(requests: Sized) -> Iterator[None]:
         gc.callbacks.remove(adjust)
         gc.set_threshold(young, middle, old)
         gc.unfreeze()
+
+
+def share_one_heap() -> None:
+    """Call it before threads start. glibc would give each a heap of its own, whose free memory no
+    other can use and `return_free_pages` cannot fully return. Compiled grammars and their copies
+    pass through many threads, and would leave holes in all those heaps.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        _PROCESS.mallopt(_M_ARENA_MAX, 1)
 
 
 def return_free_pages() -> None:

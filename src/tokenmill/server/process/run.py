@@ -20,7 +20,11 @@ from tokenmill.server.http.connection import HttpConnection
 from tokenmill.server.http.middleware import RequestIds
 from tokenmill.server.options import ServerOptions
 from tokenmill.server.process.acceptor import Acceptor
-from tokenmill.server.process.garbage import rare_full_collections, return_free_pages
+from tokenmill.server.process.garbage import (
+    rare_full_collections,
+    return_free_pages,
+    share_one_heap,
+)
 from tokenmill.server.process.listener import (
     allow_many_connections,
     connection_limit,
@@ -138,6 +142,7 @@ def run_server(
             options.host,
         )
     allow_many_connections(options.max_connections)
+    share_one_heap()
     with ExitStack() as stack:
         trace = _start_tracing(stack, options, args.model)
         llm = stack.enter_context(AsyncLLM.from_engine_args(args))

@@ -2,6 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "all_ops.h"
@@ -31,6 +32,19 @@ void add_input_shares(Device& device, Array<const uint8_t, 2> rows, Format forma
   nb::gil_scoped_release unlocked;
   device.kernels.add_input_shares(device.pool, source,
                                   {shares.data(), int(shares.shape(0)), inputs, stride});
+}
+
+using JobTimes = std::vector<std::tuple<std::string, int, std::vector<double>>>;
+
+JobTimes time_jobs(Device& device, nb::typed<nb::callable, nb::object()> work) {
+  std::vector<Pool::Timing> timings;
+  const auto stop = [](Pool* pool) { pool->time_jobs(nullptr); };
+  const std::unique_ptr<Pool, decltype(stop)> timed(&device.pool);
+  timed->time_jobs(&timings);
+  work();
+  JobTimes jobs;
+  for (const auto& [file, line, seconds] : timings) jobs.emplace_back(file, line, seconds);
+  return jobs;
 }
 
 void make_buffer(Buffer* self, Array<float, 2> memory, int width, Axis axis) {
@@ -77,6 +91,10 @@ NB_MODULE(_native, module) {
 
   nb::class_<Device>(module, "Device", "A set of kernels and a thread pool.")
       .def("__init__", make_device)
+      .def("time_jobs", time_jobs,
+           "Call `work`, and run the pool's jobs on one thread meanwhile. Returns each job's "
+           "source\n"
+           "file and line, and the seconds of each of its chunks.")
       .def("add_input_shares", add_input_shares,
            "Add each weight's share of its row's sum of squares to its column of `shares`, which\n"
            "is [any number of partial sums, `inputs` padded to ROW_ALIGNMENT].");

@@ -1,15 +1,22 @@
+// No cache line is written by every thread. Threads stand in *teams* of eight: the caller posts a
+// job by writing one line, and waking, stealing and counting chunks all go through the teams.
 #include "pool.h"
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
+#include <ctime>
 #include <memory>
-#include <mutex>
 #include <thread>
-#include <vector>
+#include <utility>
+
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#endif
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -19,74 +26,151 @@ namespace tokenmill {
 namespace {
 
 using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
 
-void relax() {
+constexpr int kTeam = 8;
+
+// Returns whether the condition came true within this many pauses, each of 10 to 50 ns.
+template <class Ready>
+bool spin(int pauses, const Ready& ready) {
+  for (; pauses > 0; --pauses) {
+    if (ready()) return true;
 #if defined(__x86_64__)
-  __builtin_ia32_pause();
+    __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("isb");
+    asm volatile("isb");
 #endif
+  }
+  return false;
 }
 
-// Waits for a condition on atomics: by spinning, since most waits are microseconds; then by
-// yielding, which bridges the gap between steps without holding a core that is wanted; then asleep.
-class alignas(64) Signal {
+// Where one thread sleeps. Waking it takes no lock, and only the first attempt makes a system call.
+class alignas(64) Sleeper {
  public:
   template <class Ready>
-  void await(std::chrono::microseconds patience, const Ready& ready) {
-    for (int spin = 0; spin < 512; ++spin) {
-      if (ready()) return;
-      relax();
+  void sleep_until(const Ready& ready) {
+    if (ready()) return;
+    for (asleep_ = 1; !ready(); asleep_ = 1) {
+#ifdef __linux__  // The standard library's wait yields first, which can cost a time slice.
+      syscall(SYS_futex, &asleep_, FUTEX_WAIT_PRIVATE, 1, nullptr);
+#else
+      asleep_.wait(1);
+#endif
     }
-    const auto deadline = std::chrono::steady_clock::now() + patience;
-    while (std::chrono::steady_clock::now() < deadline) {
-      if (ready()) return;
-      std::this_thread::yield();
-    }
-    std::unique_lock lock(mutex_);
-    ++sleepers_;
-    wakeup_.wait(lock, ready);
-    --sleepers_;
+    asleep_ = 0;
   }
 
-  // Call after making the condition true with a sequentially consistent write.
-  void notify() {
-    if (sleepers_ == 0) return;
-    std::lock_guard lock(mutex_);
-    wakeup_.notify_all();
+  // Call after making, or seeing, the condition true in a sequentially consistent way.
+  void wake() {
+    if (!asleep_ || !asleep_.exchange(0)) return;
+#ifdef __linux__
+    syscall(SYS_futex, &asleep_, FUTEX_WAKE_PRIVATE, 1);
+#else
+    asleep_.notify_one();
+#endif
   }
 
  private:
-  std::atomic<int> sleepers_ = 0;
-  std::mutex mutex_;
-  std::condition_variable wakeup_;
+  std::atomic<int> asleep_ = 0;
 };
 
-// Unclaimed chunks. The owner takes from the front and thieves from the back.
+// All that a thread needs to claim chunks, in one word. The serial number may wrap.
+struct Job {
+  static constexpr int kMostChunks = (1 << 24) - 1;
+  bool operator==(const Job&) const = default;
+  uint64_t serial : 40, chunks : 24;
+};
+
+// How a job's chunks are dealt to its first `width` threads. The others sit it out.
+struct Deal {
+  Deal(Job job, int threads)
+      : job(job),
+        width(std::min<int>(job.chunks, threads)),
+        size(int(job.chunks) / width),
+        larger(int(job.chunks) % width) {}
+
+  int first_chunk(int thread) const {
+    return std::min(thread, width) * size + std::min(thread, larger);
+  }
+  int chunks(int thread, int count) const {
+    return first_chunk(thread + count) - first_chunk(thread);
+  }
+
+  Job job;
+  int width, size, larger;  // The first `larger` threads have a chunk more than `size`.
+};
+
+// The unclaimed chunks of one thread. The owner takes from the front and thieves from the back.
+// Whoever comes first in a job fills it, so the caller need not.
 class alignas(64) Range {
  public:
-  void assign(uint32_t begin, uint32_t end) {
-    bounds_.store({begin, end}, std::memory_order_release);
-  }
+  static constexpr int kMostChunks = (1 << 12) - 1;
 
-  // Returns -1 when none is left.
-  int claim(bool front) {
-    Bounds seen = bounds_.load(std::memory_order_relaxed);
-    while (seen.begin < seen.end) {
-      const Bounds rest = {seen.begin + front, seen.end - !front};
-      if (bounds_.compare_exchange_weak(seen, rest, std::memory_order_acquire)) {
-        return front ? seen.begin : rest.end;
+  // Returns an index below `size`, or -1 when none is left or `job` is no longer `posted`.
+  int claim(Job job, const std::atomic<Job>& posted, unsigned size, bool front) {
+    Bounds seen = bounds_.load(std::memory_order_acquire);
+    while (true) {
+      Bounds rest = seen;
+      if (seen.serial != job.serial) {
+        if (posted.load(std::memory_order_relaxed) != job) return -1;
+        rest = {job.serial, 0, size};
       }
+      if (rest.begin == rest.end) return -1;
+      const int index = front ? rest.begin++ : --rest.end;
+      if (bounds_.compare_exchange_weak(seen, rest, std::memory_order_acq_rel)) return index;
     }
-    return -1;
   }
 
  private:
-  struct alignas(8) Bounds {
-    uint32_t begin, end;
+  struct Bounds {
+    uint64_t serial : 40, begin : 12, end : 12;
   };
-  std::atomic<Bounds> bounds_{Bounds{0, 0}};
+  std::atomic<Bounds> bounds_{Bounds{}};
 };
+
+struct alignas(64) Counter {
+  std::atomic<int> value = 0;
+};
+
+// A worker's time on its core. If the system took the core away within a chunk, the job would stand
+// still for a whole time slice. So the worker offers it between chunks, before its slice runs out.
+class Turn {
+ public:
+  void begin() { end_ = Clock::now() + 500us; }
+
+  void yield() {
+    std::this_thread::yield();
+    begin();
+  }
+
+  void start_job() { countdown_ = stride_ = 1; }
+
+  // Call after each chunk. The shorter they are, the more seldom this reads the clock.
+  bool is_over() {
+    if (--countdown_ > 0) return false;
+    const auto now = Clock::now();
+    countdown_ = stride_ = now - checked_ < 20us ? 2 * stride_ : 1;
+    checked_ = now;
+    return now >= end_;
+  }
+
+ private:
+  Clock::time_point checked_, end_;
+  int stride_ = 1, countdown_ = 1;
+};
+
+// The wall clock also counts time off the core, and the thread's clock the cost of reading it.
+template <class Work>
+double seconds_of(const Work& work) {
+  timespec before, after;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &before);
+  const auto start = Clock::now();
+  work();
+  const std::chrono::duration<double> wall = Clock::now() - start;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &after);
+  return std::min(wall.count(),
+                  after.tv_sec - before.tv_sec + (after.tv_nsec - before.tv_nsec) * 1e-9);
+}
 
 struct alignas(64) CacheLine {
   std::byte bytes[64];
@@ -95,47 +179,122 @@ struct alignas(64) CacheLine {
 }  // namespace
 
 struct Pool::State {
-  explicit State(int threads) : ranges(threads) {}
+  explicit State(int threads)
+      : threads(threads), ranges(threads), sleepers(threads), team_counts(threads / kTeam + 1) {}
 
   ~State() {
     stopping = true;
-    posted.notify();
+    for (Sleeper& sleeper : sleepers) sleeper.wake();
     for (std::thread& worker : workers) worker.join();
   }
 
-  // The job is read only after a claim: it cannot end, or be replaced, until that chunk is counted.
-  void drain(int thread) {
-    const int threads = ranges.size();
+  // The caller wakes the first thread of each team, and each of those wakes the rest of its team.
+  void wake_others(const Deal& deal, int thread) {
+    if (thread % kTeam) return;
+    for (int other = kTeam; thread == 0 && other < deal.width; other += kTeam)
+      sleepers[other].wake();
+    for (int other = thread + 1; other < std::min(thread + kTeam, deal.width); ++other) {
+      sleepers[other].wake();
+    }
+  }
+
+  // Counts chunks of `owner`'s team as done. Only a whole team's reach the caller's counter.
+  void report(const Deal& deal, int owner, int done) {
+    if (done == 0) return;
+    if (deal.width > kTeam) {
+      std::atomic<int>& count = team_counts[owner / kTeam].value;
+      const int all = deal.chunks(owner - owner % kTeam, kTeam);
+      if (count.fetch_add(done, std::memory_order_acq_rel) + done < all) return;
+      count.store(0, std::memory_order_relaxed);
+      done = all;
+    }
+    if ((unfinished.value -= done) == 0) sleepers[0].wake();
+  }
+
+  // Runs what is left of `owner`'s range. The function is read only after a claim: its job cannot
+  // end, or be replaced, until that chunk is reported.
+  void drain(const Deal& deal, int owner, int thread, Turn* turn) {
+    const int first = deal.first_chunk(owner), size = deal.chunks(owner, 1);
     int done = 0;
-    for (int turn = 0; turn < threads; ++turn) {
-      Range& range = ranges[(thread + turn) % threads];
-      for (int chunk; (chunk = range.claim(turn == 0)) >= 0; ++done) {
-        function(context, chunk, thread);
+    for (int index; (index = ranges[owner].claim(deal.job, posted, size, owner == thread)) >= 0;) {
+      function(context, offset + first + index, thread);
+      ++done;
+      if (turn && turn->is_over()) {
+        report(deal, owner, std::exchange(done, 0));
+        turn->yield();
       }
     }
-    if (done > 0 && (unfinished -= done) == 0) finished.notify();
+    report(deal, owner, done);
+  }
+
+  // A thread steals from its own team, and then from its counterpart in each other team.
+  void take_part(const Deal& deal, int thread, Turn* turn) {
+    wake_others(deal, thread);
+    const int place = thread % kTeam, teams = (deal.width + kTeam - 1) / kTeam;
+    for (int i = 0; i < kTeam; ++i) {
+      const int owner = thread - place + (place + i) % kTeam;
+      if (owner < deal.width) drain(deal, owner, thread, turn);
+    }
+    for (int i = 1; i < teams; ++i) {
+      const int owner = (thread + i * kTeam) % (teams * kTeam);
+      if (owner < deal.width) drain(deal, owner, thread, turn);
+    }
   }
 
   void serve(int thread) {
-    for (uint64_t seen = 0; !stopping;) {
-      posted.await(1000us, [&] { return jobs != seen || stopping; });
-      seen = jobs;
-      drain(thread);
+    Turn turn;
+    Job seen = {};
+    const auto ready = [&] { return posted.load() != seen || stopping; };
+    while (true) {
+      // Most waits take microseconds. Yielding bridges the gap between steps, and holds no core
+      // that is wanted.
+      if (!spin(512, ready)) {
+        for (const auto deadline = Clock::now() + 1ms; !ready() && Clock::now() < deadline;) {
+          turn.yield();
+        }
+        sleepers[thread].sleep_until(ready);
+        turn.begin();
+      }
+      if (stopping) return;
+      seen = posted;
+      turn.start_job();
+      if (thread < int(seen.chunks)) take_part(Deal(seen, threads), thread, &turn);
     }
   }
 
+  void lead(int chunks) {
+    const Job job = {posted.load(std::memory_order_relaxed).serial + 1u, unsigned(chunks)};
+    const Deal deal(job, threads);
+    unfinished.value.store(chunks, std::memory_order_relaxed);
+    posted = job;
+    take_part(deal, 0, nullptr);
+    const auto ready = [&] { return unfinished.value == 0; };
+    if (spin(64, ready)) return;
+    // Some ranges may be out of the reach of every thread that is running.
+    for (int owner = kTeam; owner < deal.width && !ready(); ++owner) drain(deal, owner, 0, nullptr);
+    // The caller never yields: nothing goes on without it, and it would lose a whole time slice.
+    for (const auto deadline = Clock::now() + 100us; Clock::now() < deadline;) {
+      if (spin(64, ready)) return;
+    }
+    sleepers[0].sleep_until(ready);
+  }
+
+  const int threads;
   std::vector<Range> ranges;
+  std::vector<Sleeper> sleepers;
+  std::vector<Counter> team_counts;
   std::vector<std::thread> workers;
   std::unique_ptr<CacheLine[]> scratch;
   size_t scratch_lines = 0;
+  std::vector<Timing>* timings = nullptr;
   const pid_t process = getpid();
 
-  alignas(64) std::atomic<uint64_t> jobs = 0;
+  alignas(64) std::atomic<Job> posted{Job{}};
   std::atomic<bool> stopping = false;
   Function function = nullptr;
   const void* context = nullptr;
-  alignas(64) std::atomic<int> unfinished = 0;
-  Signal posted, finished;
+  int offset = 0;  // Of the posted chunks, when a job is too large to post at once.
+  Counter unfinished;
 };
 
 Pool::Pool(int threads) {
@@ -151,26 +310,33 @@ Pool::~Pool() {
   if (state_->process == getpid()) delete state_;
 }
 
-int Pool::threads() const { return state_->ranges.size(); }
+int Pool::threads() const { return state_->threads; }
 
-void Pool::dispatch(int chunks, const void* context, Function function) {
+int Pool::chunks_for_balance(size_t most) const {
+  return std::clamp<size_t>(most, 1, threads() > 1 ? 4 * threads() : 1);
+}
+
+void Pool::time_jobs(std::vector<Timing>* timings) { state_->timings = timings; }
+
+void Pool::dispatch(int chunks, const void* context, Function function, const char* file,
+                    int line) {
   State& state = *state_;
-  const int64_t count = threads();
-  if (chunks <= 1 || count == 1) {
+  if (state.timings && chunks > 0) {
+    Timing timing = {file, line, std::vector<double>(chunks)};
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      timing.seconds[chunk] = seconds_of([&] { function(context, chunk, 0); });
+    }
+    return state.timings->push_back(std::move(timing));
+  }
+  if (chunks <= 1 || state.threads == 1) {
     for (int chunk = 0; chunk < chunks; ++chunk) function(context, chunk, 0);
     return;
   }
+  const int most = std::min<int64_t>(int64_t(Range::kMostChunks) * state.threads, Job::kMostChunks);
   state.function = function;
   state.context = context;
-  state.unfinished.store(chunks, std::memory_order_relaxed);
-  for (int64_t thread = 0; thread < count; ++thread) {
-    state.ranges[thread].assign(chunks * thread / count, chunks * (thread + 1) / count);
-  }
-  ++state.jobs;
-  state.posted.notify();
-  state.drain(0);
-  // A long wait means that a thread was preempted within a chunk. Sleeping frees this core for it.
-  state.finished.await(100us, [&] { return state.unfinished == 0; });
+  for (state.offset = 0; chunks - state.offset > most; state.offset += most) state.lead(most);
+  state.lead(chunks - state.offset);
 }
 
 std::byte* Pool::scratch(size_t bytes) {

@@ -112,16 +112,27 @@ INLINE InputGroup quantize_group(const Read& read, int begin, int end, typename 
   return {scale, scale * int32_t(sum_of(sums)), cancel_zero<W>(sums)};
 }
 
-// Row `i` is row `sources[i]` of `x`, or without `sources` row `i`. `spare` has room for one.
+// Into how many parts to cut each of `blocks` blocks of rows, to prepare `rows` rows in all.
+inline int count_parts(const Pool& pool, int blocks, size_t rows, int inputs) {
+  return ceil_div(pool.chunks_for_balance(rows * inputs / Pool::kLeastNumbers), blocks);
+}
+
+// Prepares one of `parts` stretches of a tile's inputs, which end where groups do. Row `i` is row
+// `sources[i]` of `x`, or without `sources` row `i`. `spare` has room for one.
 template <class W>
 KERNEL void prepare_tile(const Matrix& matrix, const Layout<W>& layout, Rows x,
-                         const int32_t* sources, InputTile<W> tile, float* spare) {
+                         const int32_t* sources, InputTile<W> tile, int part, int parts,
+                         float* spare) {
   const int size = W::kFixedGroup ? W::kFixedGroup : layout.group, inputs = layout.inputs;
+  const int unit = W::kInteger ? size : kInputAlignment;
+  const int64_t units = ceil_div(inputs, unit);
+  const int first = units * part / parts * unit;
+  const int last = min<int>(units * (part + 1) / parts * unit, inputs);
   const float* input_scales = matrix.input_scales;
   for (int row = 0; row < tile.rows; ++row) {
     const float* source = x.row(sources ? sources[tile.first_row + row] : tile.first_row + row);
     if (matrix.input_order) {
-      for (int k = 0; k < x.width; ++k) spare[k] = source[matrix.input_order[k]];
+      for (int k = first; k < min(last, x.width); ++k) spare[k] = source[matrix.input_order[k]];
       source = spare;
     }
     const auto whole = [&](int k) { return load(source + k) * load(input_scales + k); };
@@ -130,14 +141,14 @@ KERNEL void prepare_tile(const Matrix& matrix, const Layout<W>& layout, Rows x,
     };
     typename W::Input* codes = tile.codes + row * W::kDepth;
     if constexpr (W::kInteger) {
-      InputGroup* group = tile.groups + row;
-      for (int begin = 0; begin < inputs; begin += size, group += tile.rows) {
+      InputGroup* group = tile.groups + first / size * tile.rows + row;
+      for (int begin = first; begin < last; begin += size, group += tile.rows) {
         const int end = W::kFixedGroup ? begin + size : min(begin + size, inputs);
         *group = end <= x.width ? quantize_group<W>(whole, begin, end, codes, tile.rows)
                                 : quantize_group<W>(padded, begin, end, codes, tile.rows);
       }
     } else {
-      for (int k = 0; k < inputs; k += kLanes) {
+      for (int k = first; k < last; k += kLanes) {
         float values[kLanes];
         store(values, padded(k));
         store_inputs<W>(codes, tile.rows, k, values);

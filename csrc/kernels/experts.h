@@ -34,7 +34,7 @@ inline void route(const Experts& layer, const float* logits, int32_t* chosen, fl
 // Multiplies each run of rows by its expert's matrix. Experts may differ in format.
 class RunMatmuls {
  public:
-  static constexpr int kLongestRun = 24 * kTileRows, kPanelsPerChunk = 4;
+  static constexpr int kLongestRun = 24 * kTileRows, kMostPanelsPerChunk = 4;
 
   RunMatmuls(Pool& pool, const Matrix* matrices, int rows)
       : pool_(pool), matrices_(matrices), rows_(rows) {
@@ -59,21 +59,25 @@ class RunMatmuls {
     const auto spare = [&](int thread) {
       return memory + rows_ * row_bytes_ + thread * spare_bytes_;
     };
-    pool_.run(groups.run_count, [&](int index, int thread) {
-      const Run& run = groups.runs[index];
+    const int parts = count_parts(pool_, groups.run_count, rows_, x.width);
+    pool_.run(groups.run_count * parts, [&](int chunk, int thread) {
+      const Run& run = groups.runs[chunk / parts];
       Rows rows = x;
       if (!sources) rows.data = x.row(run.first);
       with_matmul(run, [&](const auto& stages) {
         for (int tile = 0; tile < stages.tiles(); ++tile) {
-          stages.prepare(rows, sources ? sources + run.first : nullptr, tile, spare(thread));
+          stages.prepare(rows, sources ? sources + run.first : nullptr, tile, chunk % parts, parts,
+                         spare(thread));
         }
       });
     });
-    const int panels = count_panels(*matrices_), chunks = ceil_div(panels, kPanelsPerChunk);
+    const int panels = count_panels(*matrices_), all_panels = groups.run_count * panels;
+    const int size = min(all_panels / pool_.chunks_for_balance(all_panels), kMostPanelsPerChunk);
+    const int chunks = ceil_div(panels, size);
     pool_.run(groups.run_count * chunks, [&](int chunk, int thread) {
-      const int first = chunk % chunks * kPanelsPerChunk;
+      const int first = chunk % chunks * size;
       with_matmul(groups.runs[chunk / chunks], [&](const auto& stages) {
-        for (int panel = first; panel < min(first + kPanelsPerChunk, panels); ++panel) {
+        for (int panel = first; panel < min(first + size, panels); ++panel) {
           stages.multiply(panel, 0, stages.tiles(), spare(thread));
         }
       });
@@ -87,15 +91,8 @@ class RunMatmuls {
 };
 
 inline void experts(Pool& pool, const Experts& layer, Rows logits, Rows x, Rows out) {
-  constexpr int kTokensPerChunk = 8;
   if (x.count == 0) return;
   const int top_k = layer.top_k, choices = x.count * top_k;
-  const auto for_each_token = [&](const auto& visit) {
-    pool.run(ceil_div(x.count, kTokensPerChunk), [&](int chunk, int) {
-      const int end = min((chunk + 1) * kTokensPerChunk, x.count);
-      for (int token = chunk * kTokensPerChunk; token < end; ++token) visit(token);
-    });
-  };
   const auto sorted_rows = [&](int width) {
     return Rows{nullptr, choices, width,
                 size_t(ceil_div(width, kRowAlignment) | 1) * kRowAlignment};
@@ -114,7 +111,8 @@ inline void experts(Pool& pool, const Experts& layer, Rows logits, Rows x, Rows 
   int32_t *chosen = reinterpret_cast<int32_t*>(weights + list), *places = chosen + list;
   scratch += sizeof(float) * floats;
 
-  for_each_token([&](int token) {
+  // Weighing one expert takes about as long as a pass over 32 numbers.
+  pool.for_each(x.count, 32 * layer.count, [&](int token) {
     route(layer, logits.row(token), chosen + token * top_k, weights + token * top_k);
   });
   groups.sort(chosen, scratch);
@@ -126,7 +124,7 @@ inline void experts(Pool& pool, const Experts& layer, Rows logits, Rows x, Rows 
   }
   gate_up.run(groups, {.activation = layer.activation}, x, tokens, hidden, scratch);
   down.run(groups, {}, hidden, nullptr, results, scratch);
-  for_each_token([&](int token) {
+  pool.for_each(x.count, size_t(top_k) * out.width, [&](int token) {
     float* sum = out.row(token);
     for (int i = 0; i < top_k; ++i) {
       const float* result = results.row(places[token * top_k + i]);

@@ -123,8 +123,10 @@ class Matmul {
 
   int tiles() const { return inputs_.tiles; }
 
-  void prepare(Rows x, const int32_t* sources, int tile, std::byte* spare) const {
-    prepare_tile(matrix_, layout_, x, sources, inputs_[tile], reinterpret_cast<float*>(spare));
+  void prepare(Rows x, const int32_t* sources, int tile, int part, int parts,
+               std::byte* spare) const {
+    prepare_tile(matrix_, layout_, x, sources, inputs_[tile], part, parts,
+                 reinterpret_cast<float*>(spare));
   }
 
   // Tiles `begin` to `end` times one panel.
@@ -166,6 +168,14 @@ class Matmul {
 // Rows are taken in bands of about this size, which stay in cache while the weights pass by.
 constexpr size_t kBandBytes = 1 << 20;
 
+// Each band reads the weights again, so a band is short only if threads would otherwise be idle.
+inline int count_bands(const Pool& pool, int tiles, int panels, size_t input_bytes) {
+  const int for_cache = ceil_div(input_bytes, kBandBytes);
+  const int for_balance = ceil_div(pool.chunks_for_balance(size_t(tiles) * panels), panels);
+  const int long_bands = min(max(for_cache, for_balance), ceil_div(tiles, 12));
+  return max(long_bands, min(pool.threads() / panels, tiles));
+}
+
 template <class W>
 void matmul_as(Pool& pool, const Matrix& matrix, const Finish& finish, const Adapters& adapters,
                Rows x, Rows out) {
@@ -178,13 +188,13 @@ void matmul_as(Pool& pool, const Matrix& matrix, const Finish& finish, const Ada
   const int shrinks = deltas.plan(scratch + spares);
   const Matmul<W> stages(matrix, finish, shrinks ? &deltas : nullptr,
                          scratch + spares + deltas.bytes(), out);
-  const int tiles = stages.tiles();
-  pool.run(tiles, [&](int tile, int thread) {
-    stages.prepare(x, nullptr, tile, scratch + thread * spare_bytes);
+  const int tiles = stages.tiles(), parts = count_parts(pool, tiles, x.count, x.width);
+  pool.run(tiles * parts, [&](int chunk, int thread) {
+    stages.prepare(x, nullptr, chunk / parts, chunk % parts, parts, scratch + thread * spare_bytes);
   });
   pool.run(shrinks, [&](int task, int) { deltas.shrink(task); });
 
-  const int bands = min<size_t>(ceil_div(input_bytes, kBandBytes), ceil_div(tiles, 12));
+  const int bands = count_bands(pool, tiles, layout.panels, input_bytes);
   pool.run(bands * layout.panels, [&](int chunk, int thread) {
     const int band = chunk / layout.panels, panel = chunk % layout.panels;
     stages.multiply(panel, tiles * band / bands, tiles * (band + 1) / bands,

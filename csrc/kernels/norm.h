@@ -31,23 +31,20 @@ INLINE void normalize(const Norm& layer, const float* source, int width, float* 
 
 // Without `sum.data` it only normalizes, and without `out.data` it only adds.
 inline void add_norm(Pool& pool, const Norm& layer, Rows x, const Addition& addition, Rows out) {
-  constexpr int kRowsPerChunk = 8;
   const int width = x.width;
-  pool.run(ceil_div(x.count, kRowsPerChunk), [&](int chunk, int) {
-    for (int row = chunk * kRowsPerChunk; row < min((chunk + 1) * kRowsPerChunk, x.count); ++row) {
-      const float* source = x.row(row);
-      if (addition.sum.data) {
-        const float* residual = addition.residual.row(row);
-        float* sum = addition.sum.row(row);
-        const float scale = addition.scale;
-        for (int k = 0; k < width; k += kLanes) {
-          const F32 scaled = load_first(source + k, width - k) * scale;
-          store(sum + k, load_first(residual + k, width - k) + scaled);
-        }
-        source = sum;
+  pool.for_each(x.count, width, [&](int row) {
+    const float* source = x.row(row);
+    if (addition.sum.data) {
+      const float* residual = addition.residual.row(row);
+      float* sum = addition.sum.row(row);
+      const float scale = addition.scale;
+      for (int k = 0; k < width; k += kLanes) {
+        const F32 scaled = load_first(source + k, width - k) * scale;
+        store(sum + k, load_first(residual + k, width - k) + scaled);
       }
-      if (out.data) normalize(layer, source, width, out.row(row));
+      source = sum;
     }
+    if (out.data) normalize(layer, source, width, out.row(row));
   });
 }
 

@@ -10,24 +10,81 @@ namespace tokenmill::TOKENMILL_ISA {
 
 constexpr float kLargestLogit = 1e30f;
 
+struct Winner {
+  double score;
+  int token;
+};
+
+// A stretch of the vocabulary, which starts at a multiple of kRowAlignment.
+struct Part {
+  template <class Visit>
+  INLINE void scan(const Visit& visit) const {
+    for (int token = begin; token < end; token += kLanes) visit(token, load(values + token));
+  }
+
+  const float* values;
+  int begin, end;
+};
+
 // One number per token. Those from `size` to the next multiple of kLanes never win anything.
 struct Row {
+  static constexpr int kMostParts = 32;
+
   float* values;
   int size;
+  Pool* pool;  // If not null, its threads share the passes whose results do not depend on order.
 
   template <class Visit>
   INLINE void scan(const Visit& visit) const {
-    for (int token = 0; token < size; token += kLanes) visit(token, load(values + token));
+    Part{values, 0, size}.scan(visit);
   }
 
-  float largest() const {
-    F32 best = splat(-kInfinity);
-    scan([&](int, F32 x) { best = max(x, best); });
-    return max_of(best);
+  // Calls `visit(part, index)` for parts that cover the row in order, and returns their number.
+  template <class Visit>
+  int share(const Visit& visit) const {
+    if (!pool) {
+      visit(Part{values, 0, size}, 0);
+      return 1;
+    }
+    const int parts = pool->chunks_for_balance(min<int>(size / Pool::kLeastNumbers, kMostParts));
+    const int length = round_up(ceil_div(size, parts), kRowAlignment);
+    pool->run(parts, [&](int index, int) {
+      visit(Part{values, index * length, min((index + 1) * length, size)}, index);
+    });
+    return parts;
   }
 
-  int first_equal(float value) const {
-    int token = 0;
+  // Replaces each vector by `change(first token, vector)`.
+  template <class Change>
+  void transform(const Change& change) const {
+    share([&](Part part, int) {
+      part.scan(
+          [change, target = values](int token, F32 x) { store(target + token, change(token, x)); });
+    });
+  }
+
+  // The first token with the highest score, where `best_of(part)` gives that of a part.
+  template <class BestOf>
+  Winner best(const BestOf& best_of) const {
+    Winner winners[kMostParts];
+    const int parts = share([&](Part part, int index) { winners[index] = best_of(part); });
+    Winner winner = winners[0];
+    for (int index = 1; index < parts; ++index) {
+      if (winners[index].score > winner.score) winner = winners[index];
+    }
+    return winner;
+  }
+
+  // The largest number, and the start of the first part that has it.
+  Winner largest() const {
+    return best([](Part part) {
+      F32 most = splat(-kInfinity);
+      part.scan([&](int, F32 x) { most = max(x, most); });
+      return Winner{max_of(most), part.begin};
+    });
+  }
+
+  int first_equal(float value, int token) const {
     while (token + kLanes < size && !any(load(values + token) == value)) token += kLanes;
     while (token + 1 < size && values[token] != value) ++token;
     return token;
@@ -72,7 +129,7 @@ INLINE U32 mix(U32 x) {
 }
 
 // The token with the highest weight / noise, among those whose weight is above `floor`.
-inline int race(Row weights, float floor, uint64_t key) {
+inline Winner race(Part weights, float floor, uint64_t key) {
   double best = 0;
   int winner = 0;
   F32 bar = {};
@@ -90,7 +147,11 @@ inline int race(Row weights, float floor, uint64_t key) {
     }
     bar = splat(best * 0x1.FFFp-32);
   });
-  return winner;
+  return {best, winner};
+}
+
+inline int race(Row weights, float floor, uint64_t key) {
+  return weights.best([&](Part part) { return race(part, floor, key); }).token;
 }
 
 inline float just_below(float x) { return x > 0 ? __builtin_nextafterf(x, 0) : 0; }
@@ -104,17 +165,18 @@ inline int draw(Row row, const SamplingBatch& draws, int index, Candidate* heap)
   }
   if (draws.mask_rows[index] >= 0) {
     const uint32_t* mask = draws.masks + size_t(draws.mask_rows[index]) * ceil_div(row.size, 32);
-    row.scan([&](int token, F32 x) {
+    row.transform([=](int token, F32 x) {
       const U32 bits = splat_bits(mask[token / 32] >> token % 32) >> U32(lane_indices());
-      store(row.values + token, (bits & 1) != 0 ? x : splat(-kInfinity));
+      return (bits & 1) != 0 ? x : splat(-kInfinity);
     });
   }
-  const float largest = row.largest(), temperature = draws.temperatures[index];
+  const Winner top = row.largest();
+  const float largest = top.score, temperature = draws.temperatures[index];
   const int top_k = draws.top_ks[index];
-  if (temperature == 0 || top_k == 1) return row.first_equal(largest);
+  if (temperature == 0 || top_k == 1) return row.first_equal(largest, top.token);
 
   const float slope = kLog2E / temperature;
-  row.scan([&](int token, F32 x) { store(row.values + token, exp2((x - largest) * slope)); });
+  row.transform([=](int, F32 x) { return exp2((x - largest) * slope); });
   float floor = just_below(draws.min_ps[index]);
   if (top_k > 0 && top_k < row.size) {
     select_best(row, top_k, heap);
@@ -134,7 +196,7 @@ inline int draw(Row row, const SamplingBatch& draws, int index, Candidate* heap)
 
 inline void score(Row row, int index, int num_top, const SamplerOutput& drawn, Candidate* heap) {
   const int token = drawn.token_ids[index];
-  const float largest = row.largest(), own = row.values[token];
+  const float largest = row.largest().score, own = row.values[token];
   F32 total = {};
   I32 ahead = {};
   row.scan([&](int first, F32 x) {
@@ -158,11 +220,9 @@ inline void sample(Pool& pool, Rows logits, const SamplingBatch& draws,
   const size_t padded = round_up(logits.width, kRowAlignment);
   const size_t per_thread = padded * (sizeof(float) + sizeof(Candidate));
   std::byte* scratch = pool.scratch(per_thread * pool.threads());
-  pool.run(logits.count, [&](int index, int thread) {
-    const Row raw = {logits.data + index * logits.stride, logits.width};
-    raw.scan([&](int token, F32 x) {
-      store(raw.values + token, clamp(x, -kLargestLogit, kLargestLogit));
-    });
+  const auto sample_row = [&](int index, int thread, Pool* shared) {
+    const Row raw = {logits.data + index * logits.stride, logits.width, shared};
+    raw.transform([](int, F32 x) { return clamp(x, -kLargestLogit, kLargestLogit); });
     for (size_t token = raw.size; token < padded; ++token) raw.values[token] = -kInfinity;
 
     float* copy = reinterpret_cast<float*>(scratch + per_thread * thread);
@@ -171,11 +231,13 @@ inline void sample(Pool& pool, Rows logits, const SamplingBatch& draws,
     int token = draws.targets[index];
     if (token < 0) {
       if (scored) std::memcpy(copy, raw.values, padded * sizeof(float));
-      token = draw(scored ? Row{copy, raw.size} : raw, draws, index, heap);
+      token = draw(scored ? Row{copy, raw.size, shared} : raw, draws, index, heap);
     }
     drawn.token_ids[index] = token;
     if (scored) score(raw, index, draws.num_top[index], drawn, heap);
-  });
+  };
+  if (logits.count == 1) return sample_row(0, 0, &pool);
+  pool.run(logits.count, [&](int index, int thread) { sample_row(index, thread, nullptr); });
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

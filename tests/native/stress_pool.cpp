@@ -43,7 +43,7 @@ int run_job(Pool& pool, int chunks, bool stall) {
 int run_jobs(Pool& pool, int jobs, std::mt19937& random) {
   int shared = 0;
   for (int job = 0; job < jobs; ++job) {
-    const int chunks = random() % (job % 16 ? 8 : 200);
+    const int chunks = random() % (job % 16 ? std::max(8, 2 * pool.threads()) : 500);
     shared += run_job(pool, chunks, chunks < 8 && random() % 100 == 0);
     // Gaps on both sides of the time at which workers fall asleep.
     if (random() % 100 == 0) std::this_thread::sleep_for(random() % 3000 * 1us);
@@ -51,13 +51,31 @@ int run_jobs(Pool& pool, int jobs, std::mt19937& random) {
   return shared;
 }
 
-// No chunk ends before all have begun, so every worker must wake.
-void meet(Pool& pool) {
+// No chunk ends before all have begun, so as many threads must wake, and no others take part.
+void meet(Pool& pool, int threads) {
   std::atomic<int> arrived = 0;
-  pool.run(pool.threads(), [&](int, int) {
+  pool.run(threads, [&](int, int thread) {
+    expect(thread < threads, "a small job leaves the later threads alone");
     arrived.fetch_add(1, std::memory_order_relaxed);
-    while (arrived.load(std::memory_order_relaxed) < pool.threads()) std::this_thread::yield();
+    while (arrived.load(std::memory_order_relaxed) < threads) std::this_thread::yield();
   });
+}
+
+// Each worker stops in its first chunk until the caller has run all the others, in every team.
+void leave_to_caller(Pool& pool) {
+  const int chunks = 5 * pool.threads();
+  std::atomic<int> begun = 0;
+  pool.run(chunks, [&](int, int thread) {
+    begun.fetch_add(1, std::memory_order_relaxed);
+    while (thread && begun.load(std::memory_order_relaxed) < chunks)
+      std::this_thread::sleep_for(1ms);
+  });
+}
+
+void visit_items(Pool& pool, int items, size_t numbers) {
+  std::vector<int> visits(items);
+  pool.for_each(items, numbers, [&](int item) { ++visits[item]; });
+  expect(std::count(visits.begin(), visits.end(), 1) == items, "each item is visited once");
 }
 
 }  // namespace
@@ -65,20 +83,25 @@ void meet(Pool& pool) {
 int main() {
   alarm(240);
   std::mt19937 random(0);
-  const int crowd = 2 * std::max(std::thread::hardware_concurrency(), 4u) + 1;
 
-  for (const int threads : {1, 2, 3, crowd}) {
+  // One team, a second of one thread, a last one that is not full, and eight.
+  for (const int threads : {1, 2, 3, 9, 21, 64}) {
     Pool pool(threads);
-    expect((run_jobs(pool, 10000, random) > 0) == (threads > 1), "workers take part");
+    const int jobs = threads < 10 ? 10000 : 3000;
+    expect((run_jobs(pool, jobs, random) > 0) == (threads > 1), "workers take part");
     for (int round = 0; round < 100; ++round) {
       std::this_thread::sleep_for(random() % 3000 * 1us);
-      meet(pool);
+      meet(pool, round % 2 ? threads : 1 + random() % threads);
+      if (round % 10 == 0) leave_to_caller(pool);
+      visit_items(pool, random() % 300, random() % 5000);
     }
+    // Around the most chunks that are posted at once.
+    for (const int extra : {0, 1, 4095 * threads + 2}) run_job(pool, 4095 * threads + extra, false);
   }
 
   // Destroyed while its workers start, spin or sleep.
   for (int round = 0; round < 300; ++round) {
-    Pool pool(1 + round % 5);
+    Pool pool(round % 50 ? 1 + round % 5 : 64);
     run_jobs(pool, round % 3, random);
     if (round % 7 == 0) std::this_thread::sleep_for(2ms);
   }

@@ -36,10 +36,10 @@ class CpuBackend:
     def __init__(self, config: BackendConfig, build: ModelBuilder, group: Group) -> None:
         self._instruction_set = choose_instruction_set()
         try:
-            self._device = _native.Device(self._instruction_set, config.num_threads)
+            self.device = _native.Device(self._instruction_set, config.num_threads)
         except RuntimeError as error:
             raise ConfigError(f"cannot start {config.num_threads} threads: {error}") from None
-        self._packer = Packer(self._device, config, self._instruction_set)
+        self._packer = Packer(self.device, config, self._instruction_set)
         self._cache_format = choose_cache_format(config, self._instruction_set)
         self._ops = Recorder(self._packer, config.adapters, group, self._cache_format)
         self._model = build(self._ops)
@@ -80,7 +80,7 @@ class CpuBackend:
         return CpuRunner(Recording(taped, ops.caches, ops.slots))
 
     def _tape(self, program: Program[Value], largest: Shape) -> TapedProgram:
-        trace, tape = self._ops.trace, _native.Tape(self._device)
+        trace, tape = self._ops.trace, _native.Tape(self.device)
         inputs = {i.name: Value(i.width, i.axis, i.name) for i in (*ROW_INPUTS, *program.inputs)}
         floats = {name: value for name, value in inputs.items() if value.width}
         for value in floats.values():

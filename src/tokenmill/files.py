@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tokenmill.errors import CheckpointError, ConfigError
+
+IMPORTED_AT_NS = time.time_ns()
+"""A source file that has changed since may not be the code that this process runs."""
 
 _LFS_POINTER = b"version https://git-lfs"
 _NOT_TEXT = {

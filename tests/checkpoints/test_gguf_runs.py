@@ -65,6 +65,15 @@ def test_a_file_scores_as_its_floats_do_and_keeps_its_bits(tmp_path, types):
     assert (logprobs(packed, max_num_batched_tokens=7, num_threads=3) == ours).all()
 
 
+def test_a_file_keeps_its_bits_in_the_weight_cache(tmp_path, caplog):
+    caplog.set_level("INFO", "tokenmill")
+    packed, _ = write_pair(tmp_path, ["Q4_K", "Q6_K", "Q5_1", "Q3_K", "F16"])
+    plain = logprobs(packed)
+    for line in ("Kept the packed weights", "the packed weights from"):
+        assert (logprobs(packed, weight_cache=tmp_path) == plain).all()
+        assert line in caplog.text
+
+
 def test_quantization_says_when_the_file_overrules_it(tmp_path, caplog):
     caplog.set_level("WARNING", "tokenmill")
     packed, floats = write_pair(tmp_path, ["Q8_0"])

@@ -316,6 +316,12 @@ def test_a_mistake_is_one_line(fails, argv, cause):
     assert cause in fails(*argv)
 
 
+def test_the_weight_cache_is_a_flag_and_a_key_of_a_config_file(parse, tmp_path):
+    (file := tmp_path / "options.yaml").write_text("weight-cache: packed\n")
+    for flags in (["--weight-cache", "packed"], ["--config", str(file)]):
+        assert parse("m", *flags)[0].weight_cache == "packed"
+
+
 def test_the_options_that_replace_files(parse):
     flags = "--tokenizer base --tokenizer-revision 1.10 --download-dir d --hf-token 123"
     engine, _ = parse("m", *flags.split(), "--hf-overrides.rope_parameters.factor", "4")

@@ -22,6 +22,7 @@ def modules_after(code):
 def test_importing_loads_only_what_is_used():
     assert not modules_after("import tokenmill") & {"numpy", "tokenizers", "asyncio"}
     heavy = {"torch", "transformers", "pydantic", "fastapi", "jinja2", "llguidance", "rich"}
+    heavy |= {"xxhash", "tokenmill.speculation.draft_model"}
     assert not modules_after("from tokenmill import *") & heavy
 
 

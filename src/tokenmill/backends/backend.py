@@ -132,3 +132,13 @@ def policy_of(platform: Platform) -> DevicePolicy:
     if isinstance(platform, _HasPolicy) and isinstance(platform.policy, DevicePolicy):
         return platform.policy
     return HOST if platform.visible_devices is None else ACCELERATOR
+
+
+@runtime_checkable
+class _MapsWeights(Protocol):
+    mapped_bytes: int
+
+
+def mapped_bytes(backend: Backend) -> int:
+    """Its weights that lie in the page cache, which the system counts as available memory."""
+    return backend.mapped_bytes if isinstance(backend, _MapsWeights) else 0

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from tokenmill.checkpoints.digest import Digest
 from tokenmill.checkpoints.source import Source
 from tokenmill.config.json import JsonObject
 
@@ -165,7 +166,7 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     identity: str
     """A digest that changes when the weights may have; cheap, as it does not read them."""
-    digest: Callable[[], str]
+    digest: Digest
     """Hashes the files' contents, so it is equal on every machine. It is cached on disk."""
     source: Source | None = None
     """The files beside the config, if the format has any."""

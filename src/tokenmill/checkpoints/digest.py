@@ -6,10 +6,12 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
+from typing import Protocol
 
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
@@ -21,6 +23,11 @@ _SETTLED_NS = 2 * 10**9
 """File times are coarse: a file that changed more recently could change again unnoticed."""
 
 
+class Digest(Protocol):
+    def __call__(self, folder: Path | None = None, /) -> str:
+        """`folder` keeps each file's hash for later calls, in place of tokenmill's own cache."""
+
+
 def fingerprint(paths: Iterable[Path], config: JsonObject) -> str:
     """A digest of a config and of its weight files' paths, sizes and modification times."""
     stats = [(str(path.resolve()), path.stat()) for path in paths]
@@ -28,34 +35,35 @@ def fingerprint(paths: Iterable[Path], config: JsonObject) -> str:
     return hashlib.sha256(json.dumps([facts, config], sort_keys=True).encode()).hexdigest()
 
 
-def lazy_digest(paths: Iterable[Path], config: JsonObject) -> Callable[[], str]:
+def lazy_digest(paths: Iterable[Path], config: JsonObject) -> Digest:
     """Returns a function that hashes the files' contents, which is the same for every copy.
 
     Call it after reading the weights: it fails if the files have changed since this call.
     """
     opened = {path: path.stat() for path in paths}
 
-    def digest() -> str:
+    def digest(folder: Path | None = None) -> str:
+        folders = repeat(folder or cache_folder("digests"))
         with ThreadPoolExecutor(4) as pool:
-            files = list(pool.map(_file_digest, opened, opened.values()))
+            files = list(pool.map(_file_digest, opened, opened.values(), folders))
         return hashlib.sha256(json.dumps([files, config], sort_keys=True).encode()).hexdigest()
 
     return digest
 
 
-def _file_digest(path: Path, opened: os.stat_result) -> str:
+def _file_digest(path: Path, opened: os.stat_result, folder: Path) -> str:
     """The result is cached under the file's metadata, with the ctime, which no tool can set."""
     with open_file(path) as file:
         facts = os.fstat(file.fileno())
         is_settled = time.time_ns() - facts.st_ctime_ns > _SETTLED_NS
-        cached = _cache_file(path, facts)
+        cached = folder / _cache_name(path, facts)
         digest = ""
         with suppress(CheckpointError):
             digest = read_text(cached)
         is_new = not re.fullmatch("[0-9a-f]{64}", digest)
         if is_new:
             if facts.st_size > 2**30:
-                logger.info("Reading %s once, to name it in the KV connector's keys", path)
+                logger.info("Reading %s once, to name it in a cache's keys", path)
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if _version(os.fstat(file.fileno())) != _version(opened):
             raise CheckpointError(f"{path} changed while the model was loading.")
@@ -68,6 +76,6 @@ def _version(facts: os.stat_result) -> tuple[int, ...]:
     return facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns
 
 
-def _cache_file(path: Path, facts: os.stat_result) -> Path:
+def _cache_name(path: Path, facts: os.stat_result) -> str:
     stamp = json.dumps([str(path.resolve()), *_version(facts), facts.st_ctime_ns])
-    return cache_folder("digests") / hashlib.sha256(stamp.encode()).hexdigest()
+    return hashlib.sha256(stamp.encode()).hexdigest()

@@ -1,7 +1,6 @@
 """Weights that `torch.save` wrote, read by PyTorch's restricted unpickler, which runs no code."""
 
 import pickle
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -74,6 +73,8 @@ def read_pickle(path: Path, may_map: bool = True) -> dict[str, Entry]:
 
 def _is_plain_zip(path: Path) -> bool:
     """PyTorch before 1.6 wrote no zip archives, and it maps a compressed one as if it were not."""
+    import zipfile
+
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return False

@@ -73,7 +73,7 @@ def open_dummy(source: Source, name: str, given: Replacements) -> Checkpoint:
         text=text,
         tensors={},
         identity=identity,
-        digest=lambda: identity,
+        digest=lambda folder=None: identity,
         source=source,
         invent=dummy.inventor(name, config),
     )

@@ -16,7 +16,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.flag_text import flag_of, kinds
 
 _ENGINE_GROUPS = {
-    "Model": "model revision dtype quantization load_format runner max_model_len",
+    "Model": "model revision dtype quantization load_format weight_cache runner max_model_len",
     "Device": "device backend num_threads enforce_eager compilation_config deterministic",
     "Scheduling": "max_num_seqs max_num_batched_tokens long_prefill_token_threshold "
     "max_num_queued_reqs scheduling_policy async_scheduling speculative_config",

@@ -110,6 +110,10 @@ class EngineArgs:
     """`safetensors` refuses a model whose weights are pickles. `dummy` makes random weights from
     the config alone, for benchmarks."""
 
+    weight_cache: str | None = None
+    """A folder that keeps the weights as the CPU kernels pack them, so that later launches are
+    quick. An entry takes as much disk as the weights take memory."""
+
     runner: RunnerName = "auto"
     """`pooling` makes a decoder embed texts. By default the checkpoint's files decide."""
 

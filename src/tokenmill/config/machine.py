@@ -33,14 +33,15 @@ class Machine:
 
         Empty where a process cannot choose its cores.
         """
-        affinity = getattr(os, "sched_getaffinity", None)
-        nodes: dict[str, list[tuple[int, int]]] = {}
-        for cpu in sorted(affinity(0)) if affinity else ():
-            folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
-            node = next((link.name for link in folder.glob("node[0-9]*")), "")
+        nodes: dict[int | None, list[tuple[int, int]]] = {}
+        for cpu, folder, node in self._cpus():
             siblings = re.match(r"\d+", _read(folder / "topology/thread_siblings_list"))
             nodes.setdefault(node, []).append((int(siblings[0]) if siblings else cpu, cpu))
         return tuple(tuple(cpu for _, cpu in sorted(cpus)) for cpus in nodes.values())
+
+    def numa_nodes(self) -> tuple[int, ...]:
+        """Those that have a CPU of the affinity mask."""
+        return tuple(sorted({node for _, _, node in self._cpus() if node is not None}))
 
     def identity(self) -> str:
         """Equal for processes that see each other in `proc`, and reach each other on loopback."""
@@ -67,6 +68,14 @@ class Machine:
                     )
                     limits.append(limit - max(0, _number(group / usage_file) - cached))
         return max(0, min(limits))
+
+    def _cpus(self) -> Iterator[tuple[int, Path, int | None]]:
+        """Each CPU of the affinity mask, with its folder in `sys` and its NUMA node."""
+        affinity = getattr(os, "sched_getaffinity", None)
+        for cpu in sorted(affinity(0)) if affinity else ():
+            folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
+            links = folder.glob("node[0-9]*")
+            yield cpu, folder, next((int(link.name.removeprefix("node")) for link in links), None)
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
         """Our group and its ancestors, in version 1 and 2 hierarchies; some may not exist."""

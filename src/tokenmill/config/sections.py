@@ -2,8 +2,9 @@
 
 import bisect
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from tokenmill.config.checkpoint import CheckpointOptions
@@ -108,6 +109,26 @@ class AdapterLimits:
 
 
 @dataclass(frozen=True)
+class WeightCachePlace:
+    """What names an entry of the weight cache, apart from the backend's own settings."""
+
+    folder: str
+    model: str
+    """A hub name or an absolute path."""
+    variant: str
+    """Tells apart the entries of one model that should not replace each other, such as shards."""
+
+
+@dataclass(frozen=True)
+class WeightCacheConfig:
+    place: WeightCachePlace
+    digest: Callable[[Path], str]
+    """`Checkpoint.digest`."""
+    family_files: tuple[Path, ...] = ()
+    """The source of the model's family, which may be in another package."""
+
+
+@dataclass(frozen=True)
 class BackendConfig:
     dtype: Dtype
     quantization: Quantization | None
@@ -119,6 +140,8 @@ class BackendConfig:
     deterministic: bool = False
     memory_utilization: float = 0.9
     kv_cache_dtype: KVCacheDtype = "auto"
+    weight_cache: WeightCacheConfig | None = None
+    """Only the native CPU backend is given one."""
 
 
 @dataclass(frozen=True)
@@ -147,6 +170,8 @@ class WorkerConfig:
     kv_cache_bytes: int | None
     speculation: NgramConfig | DraftModelConfig | None
     transfer: KVTransferConfig | None
+    weight_cache: str | None = None
+    """An absolute path."""
 
     def placed(self, num_threads: int, device_index: int = 0) -> "WorkerConfig":
         """With one worker's share of its host."""

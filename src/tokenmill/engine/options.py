@@ -62,7 +62,7 @@ class Options:
 def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
     """For the model `name`. It reads no weight."""
     spec.check_split(args.pipeline_parallel_size, args.tensor_parallel_size)
-    worker = _worker_config(args)
+    worker = worker_config(args)
     if worker.speculation and spec.task != "generate":
         raise ConfigError(f"speculative_config needs a model that generates; {name} pools")
     if worker.transfer and not args.enable_prefix_caching:
@@ -160,7 +160,7 @@ def hub_access(args: EngineArgs) -> HubAccess:
     return HubAccess(str(option_path("download_dir", folder).absolute()) if folder else None, token)
 
 
-def _worker_config(args: EngineArgs) -> WorkerConfig:
+def worker_config(args: EngineArgs) -> WorkerConfig:
     adapters = AdapterLimits(args.max_loras, args.max_lora_rank)
     backend = BackendConfig(
         dtype=_DTYPE_ALIASES.get(args.dtype, args.dtype),
@@ -173,18 +173,35 @@ def _worker_config(args: EngineArgs) -> WorkerConfig:
         memory_utilization=args.gpu_memory_utilization,
         kv_cache_dtype=args.kv_cache_dtype,
     )
-    transfer = args.kv_transfer_config
+    transfer, device = args.kv_transfer_config, choose_device(args.device, args.backend)
+    weight_cache = _weight_cache(args)
     return WorkerConfig(
         ModelSource(
             args.model, args.revision, args.load_format, args.runner, checkpoint_options(args)
         ),
-        choose_device(args.device, args.backend),
+        device,
         args.backend,
         backend,
         args.kv_cache_memory_bytes,
         read_speculation(args.speculative_config),
         None if transfer is None else read_transfer(transfer),
+        weight_cache if _is_native(device, args) else None,
     )
+
+
+def _is_native(device: str, args: EngineArgs) -> bool:
+    return device == "cpu" and args.backend != "torch"
+
+
+def _weight_cache(args: EngineArgs) -> str | None:
+    if args.weight_cache is None:
+        return None
+    folder = option_path("weight_cache", args.weight_cache).absolute()
+    # Unlike pathlib's, these do not raise without permission.
+    is_other = os.path.exists(folder) and not os.path.isdir(folder)  # noqa: PTH110, PTH112
+    if is_other or not args.weight_cache:
+        raise ConfigError(f"weight_cache must name a folder, which {args.weight_cache!r} is not")
+    return str(folder)
 
 
 def _step_limits(args: EngineArgs, name: str, spec: ModelSpec, policy: DevicePolicy) -> StepLimits:
@@ -249,7 +266,9 @@ def _without_effect(
     )
     if args.revision and _is_local(args.model) and not fetches_tokenizer:
         yield "revision", f"{args.model} is read from this machine, not from a hub"
-    is_native = worker.device == "cpu" and worker.backend_name != "torch"
+    is_native = _is_native(worker.device, args)
+    if args.weight_cache and not is_native:
+        yield "weight_cache", "it keeps only the weights that the native CPU kernels pack"
     if "dtype" in changed and worker.backend.quantization and is_native:
         yield "dtype", "quantization decides how the native CPU kernels hold the weights"
 

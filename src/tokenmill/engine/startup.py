@@ -22,15 +22,29 @@ from tokenmill.config.speculation import DraftModelConfig
 from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.interface import Engine
-from tokenmill.engine.options import Options, check_stored_quantization, resolve_options
+from tokenmill.engine.options import (
+    Options,
+    check_stored_quantization,
+    resolve_options,
+    worker_config,
+)
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.executor.inline import InlineWorkers
 from tokenmill.executor.interface import LoadedWorkers, WorkerProcesses
 from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import ModelSpec
-from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker
+from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker, verifying_weight_cache
 
 logger = logging.getLogger(__name__)
+
+
+def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
+    """Begins the work that needs no checkpoint. Open that, and `start_engine`, within the block."""
+    sizes = args.tensor_parallel_size, args.pipeline_parallel_size, args.data_parallel_size
+    if args.weight_cache is None or max(sizes) > 1 or args.distributed_executor_backend:
+        return contextlib.nullcontext()
+    num_threads = args.num_threads or Machine().num_threads()
+    return verifying_weight_cache(worker_config(args).placed(num_threads))
 
 
 def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:

@@ -9,7 +9,7 @@ from typing import Self
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.options import checkpoint_options
-from tokenmill.engine.startup import start_engine
+from tokenmill.engine.startup import head_start, start_engine
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import chat_settings, sampling_defaults, with_chat_template
 from tokenmill.frontend.generate.preparation import PreparedRequest, RequestPreparer
@@ -38,15 +38,16 @@ class LoadedModel(abc.ABC):
     def _load(self, args: EngineArgs) -> Engine:
         """Set every attribute, and hand over the engine, which the caller must close."""
         files = checkpoint_options(args)
-        checkpoint = open_supported(args.model, args.revision, args.load_format, files)
-        # Options are checked before the weights are loaded, so that a mistake is quick to show.
-        defaults = sampling_defaults(args, checkpoint.generation_config)
-        chat = chat_settings(args)
-        text = with_chat_template(checkpoint.text, args.chat_template)
-        self.checkpoint = checkpoint = dataclasses.replace(checkpoint, text=text)
-        """Its chat template is the one in use, the operator's if one was given."""
-        self.tokenizer = Tokenizer(text, args.max_tokenizer_window)
-        engine = start_engine(args, checkpoint)
+        with head_start(args):
+            checkpoint = open_supported(args.model, args.revision, args.load_format, files)
+            # Options are checked before the weights load, so that a mistake is quick to show.
+            defaults = sampling_defaults(args, checkpoint.generation_config)
+            chat = chat_settings(args)
+            text = with_chat_template(checkpoint.text, args.chat_template)
+            self.checkpoint = checkpoint = dataclasses.replace(checkpoint, text=text)
+            """Its chat template is the one in use, the operator's if one was given."""
+            self.tokenizer = Tokenizer(text, args.max_tokenizer_window)
+            engine = start_engine(args, checkpoint)
         try:
             pairs = pair_prompt(engine.config.model, self.tokenizer, args)
         except BaseException:

@@ -2,7 +2,9 @@
 
 import logging
 import re
+import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
@@ -114,6 +116,14 @@ def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> Model
     return (
         pooling.scorer(checkpoint, family, stack) if scores else pooling.embedder(checkpoint, stack)
     )
+
+
+def family_files(checkpoint: Checkpoint) -> tuple[Path, ...]:
+    """The modules that define the checkpoint's family and its bases."""
+    config = Settings(checkpoint.name, checkpoint.config)
+    kind = _find_family(checkpoint.name, _architecture(config))
+    files = (getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__)
+    return tuple(map(Path, dict.fromkeys(filter(None, files))))
 
 
 def _architecture(config: Settings) -> str:

@@ -2,23 +2,32 @@
 
 import dataclasses
 import logging
+import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from tokenmill.backends.backend import Backend, Runner, ScaledCache, policy_of
+from tokenmill.backends.backend import Backend, Runner, ScaledCache, mapped_bytes, policy_of
 from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import EmbeddingDeltas, Model, Ops, T
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.numerics import Numerics
-from tokenmill.config.sections import AdapterLimits, Shard, StepLimits, WorkerConfig
+from tokenmill.config.sections import (
+    AdapterLimits,
+    ModelSource,
+    Shard,
+    StepLimits,
+    WeightCacheConfig,
+    WeightCachePlace,
+    WorkerConfig,
+)
 from tokenmill.config.speculation import DraftModelConfig, NgramConfig
 from tokenmill.connectors.interface import WorkerConnector
 from tokenmill.errors import ConfigError
-from tokenmill.models.registry import describe_model, open_supported
+from tokenmill.models.registry import describe_model, family_files, open_supported
 from tokenmill.models.spec import ModelSpec
-from tokenmill.speculation.draft_model import DraftModelProposer
 from tokenmill.speculation.ngram import NgramProposer
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import check_inputs
@@ -71,6 +80,8 @@ class _Draft:
         return len(self.spec.cache_rules.windows) / target.num_groups
 
     def start(self, target: StepLimits, target_blocks: int) -> Speculator:
+        from tokenmill.speculation.draft_model import DraftModelProposer
+
         limits = self.limits(target)
         num_blocks = max(1, int(target_blocks * self.blocks_per_target_block(target)))
         worker = Worker(self.backend.start(limits, num_blocks), _table(limits), self.spec.inputs)
@@ -97,7 +108,8 @@ class LoadedWorker:
         block_bytes = sum(int(each.block_bytes * share) for each, share in shares)
         counted_bytes = sum(int(_unscaled_bytes(each) * share) for each, share in shares)
         policy = policy_of(find_platform(config.device, config.backend_name))
-        spare //= self.job.num_sharers
+        mapped = sum(mapped_bytes(each) for each, _ in shares)
+        spare = max(0, spare // self.job.num_sharers - mapped)
         max_blocks = count_blocks(config.kv_cache_bytes, policy, limits, counted_bytes, spare)
         return WorkerReport(
             config.backend.num_threads,
@@ -142,7 +154,8 @@ def load_worker(
 ) -> LoadedWorker:
     config, shard = job.config, job.shard
     check_inputs(checkpoint.name, spec.inputs)
-    backend, ops = _load(config, shard, checkpoint.name, spec, group)
+    cached = _with_weight_cache(config, checkpoint, shard)
+    backend, ops = _load(cached, shard, checkpoint.name, spec, group)
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
     speculation = config.speculation if shard.is_last_stage and not shard.rank else None
     drafts = (
@@ -169,9 +182,40 @@ def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
     own = dataclasses.replace(
         target.backend, quantization=draft.quantization, adapters=AdapterLimits()
     )
-    config = dataclasses.replace(target, backend=own)
+    source = ModelSource(draft.model, draft.revision, load_format, "generate", options)
+    config = dataclasses.replace(target, source=source, backend=own)
+    config = _with_weight_cache(config, checkpoint, Shard())
     backend, _ = _load(config, Shard(), checkpoint.name, spec, Alone())
     return _Draft(backend, spec, draft.max_drafts)
+
+
+def verifying_weight_cache(config: WorkerConfig) -> AbstractContextManager[None]:
+    """Put this around opening a whole model and loading it, so that the two overlap."""
+    if config.weight_cache is None:
+        return nullcontext()
+    from tokenmill.backends.cpu.backend import choose_instruction_set
+    from tokenmill.backends.cpu.weight_cache import verifying_ahead
+
+    place = _cache_place(config.weight_cache, config.source, Shard())
+    return verifying_ahead(place, config.backend, choose_instruction_set())
+
+
+def _with_weight_cache(config: WorkerConfig, checkpoint: Checkpoint, shard: Shard) -> WorkerConfig:
+    if config.weight_cache is None:
+        return config
+    place = _cache_place(config.weight_cache, config.source, shard)
+    cache = WeightCacheConfig(place, checkpoint.digest, family_files(checkpoint))
+    backend = dataclasses.replace(config.backend, weight_cache=cache)
+    return dataclasses.replace(config, backend=backend)
+
+
+def _cache_place(folder: str, source: ModelSource, shard: Shard) -> WeightCachePlace:
+    # Unlike pathlib's, these do not raise for a name that cannot be a path.
+    path = os.path.abspath(os.path.expanduser(source.model))  # noqa: PTH100, PTH111
+    model = path if os.path.exists(path) else source.model  # noqa: PTH110
+    is_dummy = source.load_format == "dummy"
+    variant = source.revision, is_dummy, source.runner, source.options.overrides, shard
+    return WeightCachePlace(folder, model, repr(variant))
 
 
 def _load(

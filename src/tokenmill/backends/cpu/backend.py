@@ -44,7 +44,16 @@ class CpuBackend:
         self._ops = Recorder(self._packer, config.adapters, group, self._cache_format)
         self._model = build(self._ops)
         self.weights = self._packer.weights
-        self.weights.fill()
+        self.mapped_bytes = self._fill(config)
+
+    def _fill(self, config: BackendConfig) -> int:
+        if config.weight_cache is None:
+            self.weights.fill()
+            return 0
+        from tokenmill.backends.cpu.weight_cache import WeightCache
+
+        memory = self.weights, self._packer.arena
+        return WeightCache(config.weight_cache, config, self._instruction_set, *memory).fill()
 
     @property
     def arithmetic(self) -> str:

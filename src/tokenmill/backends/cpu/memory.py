@@ -1,17 +1,31 @@
 """Zeroed memory that costs nothing until it is touched, and returns to the system when dropped."""
 
 import contextlib
+import ctypes
+import errno
 import mmap
+import os
+import re
 import sys
+from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.cpu._native import ROW_ALIGNMENT
+from tokenmill.backends.cpu.numa import interleave
 from tokenmill.errors import ConfigError
 
 _HUGE_PAGE = 2 << 20
 _ARENA_CHUNK = 256 << 20
+_MAP_FIXED = 0x10
+_MADV_POPULATE_READ = 22
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def padded(width: int) -> int:
@@ -32,17 +46,62 @@ def reserve(size: int, *, huge_pages: bool = False) -> NDArray[np.uint8]:
     return memory[start : start + size]
 
 
+def map_over(memory: NDArray[np.uint8], file: int, offset: int) -> None:
+    """Put a file's pages at the addresses of memory from `reserve`.
+
+    The mapping is private: a write copies its page, and never reaches the file.
+    """
+    address, access = memory.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED
+    if _libc.mmap(address, memory.nbytes, access, flags, file, offset) != address:
+        raise ConfigError(f"cannot map the cached weights: {os.strerror(ctypes.get_errno())}")
+    if sys.platform == "linux":
+        _libc.madvise(address, memory.nbytes, mmap.MADV_HUGEPAGE)
+
+
+def prefault(memory: NDArray[np.uint8]) -> None:
+    """Bring in a mapped file's pages. One that cannot be read is an `OSError`, not a SIGBUS."""
+    place = memory.ctypes.data, memory.nbytes
+    failed = sys.platform == "linux" and _libc.madvise(*place, _MADV_POPULATE_READ)
+    if failed and ctypes.get_errno() in (errno.EFAULT, errno.EIO):  # EINVAL before Linux 5.14
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+
+def lacks_huge_pages(mapped: NDArray[np.uint8]) -> bool:
+    """Whether a file's mapping has mostly small pages, where `reserve` would give huge ones."""
+    try:
+        setting = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        mappings = Path("/proc/self/smaps").read_bytes()
+    except OSError:
+        return False
+    own = mappings.partition(b"\n%08x-" % mapped.ctypes.data)[2].partition(b"VmFlags")[0]
+    huge = 1024 * sum(map(int, re.findall(rb"PmdMapped: *(\d+) kB", own)))
+    return "[never]" not in setting and huge < 0.75 * mapped.nbytes
+
+
 class Arena:
     """Hands out adjacent pieces, so that matrices smaller than a huge page still lie in one."""
 
-    def __init__(self) -> None:
-        self._rest: NDArray[np.uint8] = np.zeros(0, np.uint8)
+    def __init__(self, nodes: Collection[int] = ()) -> None:
+        self.nodes = nodes
+        """The NUMA nodes over which its pages are interleaved, if any."""
+        self.segments: list[NDArray[np.uint8]] = []
+        """All that it has handed out. Each starts at a huge page."""
         self.used = 0
+        self._chunk: NDArray[np.uint8] = np.zeros(0, np.uint8)
+        self._start = 0
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         size += -size % 64
-        if size > len(self._rest):
-            self._rest = reserve(max(size, _ARENA_CHUNK), huge_pages=True)
-        piece, self._rest = self._rest[:size], self._rest[size:]
+        if self._start + size > len(self._chunk):
+            self._chunk, self._start = reserve(max(size, _ARENA_CHUNK), huge_pages=True), 0
+            if self.nodes and not interleave(self._chunk, self.nodes):
+                self.nodes = ()
+            self.segments.append(self._chunk)
+        start, self._start = self._start, self._start + size
+        self.segments[-1] = self._chunk[: self._start]
         self.used += size
-        return piece
+        return self._chunk[start : self._start]
+
+    def holds(self, memory: NDArray[np.generic]) -> bool:
+        return any(np.may_share_memory(segment, memory) for segment in self.segments)

@@ -12,9 +12,11 @@ from tokenmill.backends.batch import Floats, Ints
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.formats import FLOAT_FORMATS, WORDS, Encoding, choose_encoding
 from tokenmill.backends.cpu.memory import Arena, padded
+from tokenmill.backends.cpu.numa import nodes_to_interleave
 from tokenmill.backends.ops import Projection
 from tokenmill.backends.weights import Role, Weight, WeightTable
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
+from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BackendConfig
 from tokenmill.errors import CheckpointError
 
@@ -58,7 +60,7 @@ class Packer:
         self._config = config
         self._instruction_set = instruction_set
         self._tables: dict[str, _native.Matrix] = {}
-        self.arena = Arena()
+        self.arena = Arena(nodes_to_interleave(Machine()))
         self.weights: WeightTable[NDArray[np.generic]] = WeightTable()
 
     def floats(self, tensor: StoredTensor, memory: Floats | None = None) -> Floats:

@@ -1,0 +1,168 @@
+"""Fills the weight table from the weight cache, or else from the checkpoint and then stores it."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128, xxh3_128_digest
+
+from tokenmill.backends.cpu import _native, weight_file, weight_folder
+from tokenmill.backends.cpu.memory import Arena, reserve
+from tokenmill.backends.cpu.weight_file import Entry, Stamp, UnusableEntryError
+from tokenmill.backends.weights import WeightTable
+from tokenmill.config.sections import BackendConfig, WeightCacheConfig, WeightCachePlace
+from tokenmill.errors import CheckpointError
+from tokenmill.files import IMPORTED_AT_NS
+from tokenmill.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parents[2]
+_PACKING_CODE = ("backends/cpu", "checkpoints", "models")
+"""The folders whose code stands between a checkpoint's bytes and the kernels."""
+
+_opened_ahead: ContextVar[tuple[Path, Entry] | None] = ContextVar("opened_ahead", default=None)
+
+
+@contextmanager
+def verifying_ahead(
+    place: WeightCachePlace, config: BackendConfig, instruction_set: str
+) -> Iterator[None]:
+    """Hashes an entry on the idle cores, for a `WeightCache` that is made within the block."""
+    path = _entry_path(place, config, instruction_set)
+    with ExitStack() as stack:
+        with suppress(OSError, UnusableEntryError):  # `WeightCache` will meet it too, and log it.
+            entry = stack.enter_context(closing(Entry(path)))
+            entry.start_hashing(max(1, config.num_threads - 1))
+            stack.callback(_opened_ahead.reset, _opened_ahead.set((path, entry)))
+        yield
+
+
+class WeightCache:
+    """The entry of one weight table, whose memory is reserved and not yet filled."""
+
+    def __init__(
+        self,
+        cache: WeightCacheConfig,
+        config: BackendConfig,
+        instruction_set: str,
+        table: WeightTable[NDArray[np.generic]],
+        arena: Arena,
+    ) -> None:
+        self._cache, self._table, self._arena = cache, table, arena
+        self._num_threads = config.num_threads
+        self._path = _entry_path(cache.place, config, instruction_set)
+        self._folder = self._path.parent
+        self._vectors = [m for weight in table for m in weight.memory if not arena.holds(m)]
+        """Norms, biases and input scales. They are scattered, so they are stored joined."""
+        self._joined = reserve(sum(vector.nbytes for vector in self._vectors))
+        self._parts = [self._joined, *arena.segments]
+
+        weights = [(w.role, w.encoding, [(s.name, s.shape) for s in w.sources]) for w in table]
+        layout = _digest(self._path.name, weights)
+        self._stamp = Stamp(layout, self._checkpoint_digest(), self._code_digest())
+        self._refused: tuple[int, int] | None = None
+        """The `_version` of the file that was found unusable."""
+
+    def fill(self) -> int:
+        """Returns the bytes that are mapped from the entry, and so lie in the page cache."""
+        try:
+            return self._load()
+        except (FileNotFoundError, NotADirectoryError):
+            logger.info("Packing the weights, as %s does not exist yet", self._path)
+        except (OSError, UnusableEntryError) as error:
+            logger.warning("Rebuilding %s: %s", self._path, _reason(error))
+        self._table.fill()
+        try:
+            self._store()
+        except (OSError, UnusableEntryError) as error:
+            logger.warning("Cannot keep the packed weights in %s: %s", self._folder, _reason(error))
+        return 0
+
+    def _load(self) -> int:
+        may_map = not self._arena.nodes  # A file's pages stay on the node that read them first.
+        with closing(self._open()) as entry:
+            self._refused = _version(entry)
+            is_mapped = entry.load(self._stamp, self._parts, self._num_threads, may_map)
+            weight_folder.mark_used(entry.file)
+        for vector, stored in self._vectors_and_copies():
+            vector[...] = stored
+        logger.info("%s the packed weights from %s", "Mapped" if is_mapped else "Read", self._path)
+        return self._arena.used if is_mapped else 0
+
+    def _open(self) -> Entry:
+        ahead = _opened_ahead.get()
+        _opened_ahead.set(None)
+        return ahead[1] if ahead and ahead[0] == self._path else Entry(self._path)
+
+    def _store(self) -> None:
+        if weight_folder.is_being_written(self._path) or self._has_arrived():
+            logger.info("Another process has packed the same weights for %s", self._path)
+            return
+        for vector, stored in self._vectors_and_copies():
+            stored[...] = vector
+        size = weight_file.entry_bytes(self._parts)
+        with weight_folder.new_entry(self._path, size) as file:
+            if self._checkpoint_digest() != self._stamp.checkpoint:
+                raise CheckpointError(
+                    f"{self._cache.place.model} changed while the model was loading."
+                )
+            weight_file.write_entry(file, self._stamp, self._parts, self._num_threads)
+        logger.info("Kept the packed weights in %s (%s MiB)", self._path, f"{size >> 20:,}")
+
+    def _has_arrived(self) -> bool:
+        """Whether another process has stored this entry since `_load`."""
+        try:
+            with closing(Entry(self._path)) as entry:
+                entry.check_header(self._stamp, self._parts)
+                return _version(entry) != self._refused
+        except (OSError, UnusableEntryError):
+            return False
+
+    def _vectors_and_copies(self) -> Iterator[tuple[NDArray[np.generic], NDArray[np.generic]]]:
+        rest = self._joined
+        for vector in self._vectors:
+            copy, rest = rest[: vector.nbytes], rest[vector.nbytes :]
+            yield vector, copy.view(vector.dtype).reshape(vector.shape)
+
+    def _checkpoint_digest(self) -> bytes:
+        return _digest(self._cache.digest(self._folder / weight_folder.DIGESTS))
+
+    def _code_digest(self) -> bytes:
+        """So no change to a layout, a quantizer or a reader needs a version number."""
+        sources = [path for part in _PACKING_CODE for path in (_PACKAGE / part).rglob("*.py")]
+        digest = xxh3_128(_digest(__version__, np.__version__))
+        for path in (Path(_native.__file__), *sorted(sources), *self._cache.family_files):
+            try:
+                digest.update(path.read_bytes())
+                is_what_runs = not IMPORTED_AT_NS <= path.stat().st_ctime_ns <= time.time_ns()
+            except OSError:
+                is_what_runs = False
+            if not is_what_runs:  # Upgraded under this process, which now shares no entry.
+                return _digest(IMPORTED_AT_NS, os.getpid())
+        return digest.digest()
+
+
+def _digest(*facts: object) -> bytes:
+    return xxh3_128_digest(ascii(facts).encode())
+
+
+def _entry_path(place: WeightCachePlace, config: BackendConfig, instruction_set: str) -> Path:
+    """It follows from the options alone, so an entry replaces the one that it makes obsolete."""
+    key = _digest(place.model, place.variant, config.dtype, config.quantization, instruction_set)
+    return weight_folder.entry_path(Path(place.folder), place.model, key)
+
+
+def _version(entry: Entry) -> tuple[int, int]:
+    facts = os.fstat(entry.file)
+    return facts.st_ino, facts.st_ctime_ns
+
+
+def _reason(error: Exception) -> object:
+    return error.strerror or error if isinstance(error, OSError) else error

@@ -56,12 +56,11 @@ class AttentionStep {
       float* states = states_ + own_states() * thread;
       float* partials = states + plan_.most_rows * stride_;
       const auto state = [&](int query) { return states + (query - run.first) * stride_; };
-      attend(task, run.first_tile, run.end_tile, [&](int tile, int first, int rows, auto&& kernel) {
-        kernel(partials);
-        for (int row = 0; row < rows; ++row) {
-          extend(run.span, first + row, tile, state(first + row), partials + row * stride_);
-        }
-      });
+      attend(task, run.first_tile, run.end_tile,
+             [&](int tile, int first, int rows, const Visible* sights, auto&& kernel) {
+               kernel(partials);
+               extend(tile, sights, rows, state(first), partials);
+             });
       for (int query = run.first; query < run.first + run.count; ++query) {
         finish(task, query, state(query));
       }
@@ -77,8 +76,9 @@ class AttentionStep {
     };
     pool_.run(tasks_ * tiles, [&](int chunk, int) {
       const int task = chunk / tiles, tile = run_of(task).first_tile + chunk % tiles;
-      attend(task, tile, tile + 1,
-             [&](int, int first, int, auto&& kernel) { kernel(partials(task, tile, first)); });
+      attend(task, tile, tile + 1, [&](int, int first, int, const Visible*, auto&& kernel) {
+        kernel(partials(task, tile, first));
+      });
     });
     pool_.run(tasks_ * rows, [&](int chunk, int) {
       const int task = chunk / rows;
@@ -86,8 +86,9 @@ class AttentionStep {
       if (chunk % rows >= run.count) return;
       const int query = run.first + chunk % rows;
       float* state = partials(task, run.first_tile, query);
+      const Visible sight = plan_.sight(run.span, query);
       for (int tile = run.first_tile + 1; tile < run.end_tile; ++tile) {
-        extend(run.span, query, tile, state, partials(task, tile, query));
+        extend(tile, &sight, 1, state, partials(task, tile, query));
       }
       finish(task, query, state);
     });
@@ -113,13 +114,15 @@ class AttentionStep {
     return blocks_of(task, plan_.first_piece(run_of(task), run_of(task).first_tile));
   }
 
-  // Calls `use(tile, first query, queries, kernel)` for a task's queries and some of its tiles.
+  // Calls `use(tile, first query, queries, their sights, kernel)` for some tiles of a task.
   // `kernel(partials)` writes their softmaxes. A query that cannot see a tile may be left out.
   template <class Use>
   void attend(int task, int first_tile, int end_tile, const Use& use) const {
     const QueryRun& run = run_of(task);
     Piece piece = plan_.first_piece(run, first_tile);
     if (!piece.count) return;
+    Visible sights[AttentionPlan::kMostRunRows];
+    for (int row = 0; row < run.count; ++row) sights[row] = plan_.sight(run.span, run.first + row);
     const int key_steps = F::kInteger ? cache_.dim / F::kPerStep : layer_.head_dim;
     ContextTile<F> tile = {cache_, {}, blocks_of(task, piece), key_steps, layer_.soft_cap * kLog2E};
     while (piece.count && piece.tile < end_tile) {
@@ -127,27 +130,26 @@ class AttentionStep {
       tile.blocks = tile.upcoming;
       tile.upcoming =
           next.count ? blocks_of(task, next) : first_blocks_of(min(task + 1, tasks_ - 1));
-      attend_piece(kv_head_of(task), piece, tile, use);
+      attend_piece(kv_head_of(task), piece, sights + piece.first - run.first, tile, use);
       piece = next;
     }
   }
 
   template <class Use>
-  void attend_piece(size_t kv_head, const Piece& piece, const ContextTile<F>& tile,
-                    const Use& use) const {
+  void attend_piece(size_t kv_head, const Piece& piece, const Visible* sights,
+                    const ContextTile<F>& tile, const Use& use) const {
     const int start = piece.tile * kContextTile, end = piece.first + piece.count;
     const auto within = [&](int position) { return min(max(position - start, 0), kContextTile); };
     const int height = ceil_div(piece.count, ceil_div(piece.count, kQueryRows));
-    for (int first = piece.first; first < end; first += height) {
+    for (int first = piece.first; first < end; first += height, sights += height) {
       const int rows = min(height, end - first);
       Visible visible[kQueryRows] = {};
       for (int row = 0; row < rows; ++row) {
-        const Visible sight = plan_.sight(piece.span, first + row);
-        visible[row] = {within(sight.begin), within(sight.end)};
+        visible[row] = {within(sights[row].begin), within(sights[row].end)};
       }
       if (visible[0].begin >= visible[rows - 1].end) continue;
       const size_t query = kv_head * batch_.tokens * plan_.sharing + first;
-      use(piece.tile, first, rows, [&](float* partials) {
+      use(piece.tile, first, rows, sights, [&](float* partials) {
         with_constant<kQueryRows>(rows, [&]<int Rows>() {
           const auto kernel = first == piece.first ? attend_tile<F, Rows, Lookahead<F>>
                                                    : attend_tile<F, Rows, NoLookahead>;
@@ -157,13 +159,26 @@ class AttentionStep {
     }
   }
 
-  // Takes a tile's softmax into a query's state, if the query sees any of that tile.
-  INLINE void extend(int span, int query, int tile, float* state, const float* partial) const {
-    const auto [begin, end] = plan_.sight(span, query);
+  // Takes a tile's softmaxes into the states of those of a few queries that see any of it.
+  INLINE void extend(int tile, const Visible* sights, int rows, float* states,
+                     const float* partials) const {
+    const size_t dim = cache_.dim, stride = stride_;
     const int start = tile * kContextTile;
-    if (end <= start || begin >= start + kContextTile) return;
-    if (begin < start) return merge(state, partial, cache_.dim);
-    std::memcpy(state, partial, sizeof(float) * cache_.dim + sizeof(Normalizer));
+    const auto goes_on = [&](int row) {
+      return sights[row].begin < start && start < sights[row].end;
+    };
+    MergeFactors factors[kQueryRows] = {};
+    for (int row = 0; row < rows; ++row) {
+      if (!goes_on(row)) continue;
+      factors[row] = merge_normalizers(states + row * stride, partials + row * stride, dim);
+    }
+    for (int row = 0; row < rows; ++row, states += stride, partials += stride) {
+      if (goes_on(row)) {
+        merge_sums(states, partials, dim, factors[row]);
+      } else if (sights[row].begin / kContextTile == tile) {
+        std::memcpy(states, partials, sizeof(float) * dim + sizeof(Normalizer));
+      }
+    }
   }
 
   void finish(int task, int query, const float* state) const {

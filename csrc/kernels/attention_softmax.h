@@ -17,13 +17,13 @@ struct Visible {
   int begin, end;
 };
 
-// The whole vectors that cover some tokens.
-INLINE Visible in_vectors(Visible seen) {
-  return {seen.begin & -kLanes, round_up(seen.end, kLanes)};
+// To multiples of a power of two.
+INLINE Visible widened(Visible seen, int multiple) {
+  return {seen.begin & -multiple, round_up(seen.end, multiple)};
 }
 
-// Caps the `covered` scores, hides those that are not `visible`, and returns the highest.
-INLINE float mask_scores(float* scores, Visible visible, Visible covered, float cap) {
+// Caps the `covered` scores, hides those that are not `visible`, and returns each lane's highest.
+INLINE F32 mask_scores(float* scores, Visible visible, Visible covered, float cap) {
   const auto [begin, end] = covered;
   for (int token = begin; cap && token < end; token += kLanes) {
     store(scores + token, soft_cap(load(scores + token), cap));
@@ -34,7 +34,7 @@ INLINE float mask_scores(float* scores, Visible visible, Visible covered, float 
   for (int token = begin; token < end; token += kLanes) {
     highest = max(load(scores + token), highest);
   }
-  return max_of(highest);
+  return highest;
 }
 
 // Turns masked scores into weights, and returns their total.
@@ -61,9 +61,10 @@ INLINE F32 rough_exp2(F32 x) {
   return F32((U32(power) + (U32(shifted) << 23)) & U32(x > -40));
 }
 
+// For each lane.
 struct WeightSums {
-  float total;  // Of the weights.
-  float norm;   // Of the weights times the values' scales.
+  F32 total;    // Of the weights.
+  F32 squares;  // Of the weights times the values' scales.
 };
 
 // Turns masked scores into weights times the values' scales, which are finite.
@@ -76,28 +77,37 @@ INLINE WeightSums weigh_scaled(float* scores, Visible covered, float largest, co
     total += weights;
     squares = fma(scaled, scaled, squares);
   }
-  return {sum_of(total), __builtin_sqrtf(sum_of(squares))};
+  return {total, squares};
 }
 
-// Rounds weights to codes whose norm is kLargestInput, and returns their scale.
-INLINE float round_weights(const float* weights, Visible covered, float norm, int16_t* codes) {
-  const float inverse = WordProducts::kLargestInput / norm;
+INLINE void round_weights(const float* weights, Visible covered, float per_step, int16_t* codes) {
   for (int token = covered.begin; token < covered.end; token += kLanes) {
-    store_narrow(codes + token, round_to_int(load(weights + token) * inverse));
+    store_narrow(codes + token, round_to_int(load(weights + token) * per_step));
   }
-  return norm * (1 / WordProducts::kLargestInput);
 }
 
-// Extends the softmax in `state` by the next tile's.
-INLINE void merge(float* state, const float* partial, size_t dim) {
+// What the sums of a state, and those of the next tile, are multiplied by as they are added.
+struct MergeFactors {
+  float keep, take;
+};
+
+// Extends a state's normalizer by the next tile's.
+INLINE MergeFactors merge_normalizers(float* state, const float* partial, size_t dim) {
   const auto old = load<Normalizer>(state + dim), added = load<Normalizer>(partial + dim);
   const float largest = max(old.largest, added.largest);
   const F32 factors = exp2((lane_indices() == 0 ? splat(old.largest) : added.largest) - largest);
-  const F32 keep = splat(factors[0]), take = splat(factors[1]);
-  for (size_t k = 0; k < dim; k += kLanes) {
-    store(state + k, fma(load(state + k), keep, load(partial + k) * take));
+  store(state + dim, Normalizer{largest, old.total * factors[0] + added.total * factors[1]});
+  return {factors[0], factors[1]};
+}
+
+INLINE void merge_sums(float* state, const float* partial, size_t dim, MergeFactors factors) {
+  for (size_t first = 0; first < dim; first += kRowAlignment) {
+    UNROLL
+    for (int i = 0; i < kRowAlignment; i += kLanes) {
+      const size_t k = first + i;
+      store(state + k, fma(load(state + k), splat(factors.keep), load(partial + k) * factors.take));
+    }
   }
-  store(state + dim, Normalizer{largest, old.total * keep[0] + added.total * take[0]});
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -7,6 +7,11 @@ namespace tokenmill::TOKENMILL_ISA {
 
 constexpr int kQueryRows = min(6, kAccumulators / 2);
 
+// Inner loops take this many steps at once: 16 dimensions of integer keys, or a block of values.
+template <class F>
+constexpr int kSteps = F::kInteger ? kBlockSize / F::kPerStep : 1;
+static_assert(kBlockSize == kRowAlignment);
+
 // Before a window and past the end of a context, the nearest block within repeats.
 template <class F>
 struct TileBlocks {
@@ -34,19 +39,21 @@ class Lookahead {
 
   template <int Vectors>
   INLINE void advance() {
-    constexpr size_t kBytes = Vectors * kLanes * F::kPerStep * sizeof(typename F::Code), kLine = 64;
+    constexpr size_t kCodes = kSteps<F> * Vectors * kLanes * F::kPerStep;
+    constexpr size_t kBytes = kCodes * sizeof(typename F::Code), kLine = 64;
+    constexpr size_t kLines = ceil_div(kBytes, kLine);
+    const size_t first = calls_++ * kBytes / kLine;
     UNROLL
-    for (size_t i = 0; i < kBytes; i += kLine) {
-      const size_t line = (bytes_ + i) / kLine;
+    for (size_t i = 0; i < kLines; ++i) {
+      const size_t line = first + i;
       const auto* block = reinterpret_cast<const std::byte*>(blocks_.keys[line % kTileBlocks]);
       __builtin_prefetch(block + line / kTileBlocks * kLine, 0, 2);
     }
-    bytes_ += kBytes;
   }
 
  private:
   const TileBlocks<F>& blocks_;
-  size_t bytes_ = 0;
+  size_t calls_ = 0;
 };
 
 // For the later queries of a piece, which find the upcoming tile already fetched.
@@ -110,12 +117,15 @@ INLINE void score_keys(const ContextTile<F>& tile, Ahead& ahead, const float* qu
     }
     Sum<F> sums[Rows][kVectors] = {};
     const float* query = queries;
-    for (const float* end = queries + tile.key_steps; query < end; ++query) {
-      add_step<F>(sums, query, stride * sizeof(float), [&](int v) {
-        return keys[v / kPerBlock] + v % kPerBlock * kLanes * F::kPerStep;
-      });
+    for (const float* end = queries + tile.key_steps; query < end;) {
       UNROLL
-      for (int i = 0; i < kBlocks; ++i) keys[i] += kBlockSize * F::kPerStep;
+      for (int step = 0; step < kSteps<F>; ++step, ++query) {
+        add_step<F>(sums, query, stride * sizeof(float), [&](int v) {
+          return keys[v / kPerBlock] + v % kPerBlock * kLanes * F::kPerStep;
+        });
+        UNROLL
+        for (int i = 0; i < kBlocks; ++i) keys[i] += kBlockSize * F::kPerStep;
+      }
       ahead.template advance<kVectors>();
     }
     UNROLL
@@ -133,7 +143,7 @@ INLINE void score_keys(const ContextTile<F>& tile, Ahead& ahead, const float* qu
 }
 
 // Dimensions from `first` on, in runs of Vectors vectors, then of half as many for what is left.
-// `scales` has one for each row of integer weights.
+// Integer weights have a scale for each row, and cover whole blocks.
 template <class F, int Rows, int Vectors, class Ahead>
 INLINE void sum_values(const ContextTile<F>& tile, Ahead& ahead,
                        const typename F::Input (*weights)[kContextTile], const float* scales,
@@ -141,16 +151,20 @@ INLINE void sum_values(const ContextTile<F>& tile, Ahead& ahead,
   const size_t dim = tile.cache.dim;
   for (; first + Vectors * kLanes <= dim; first += Vectors * kLanes) {
     Sum<F> sums[Rows][Vectors] = {};
-    for (int token = seen.begin & -F::kPerStep; token < seen.end;) {
+    for (int token = seen.begin; token < seen.end;) {
       const unsigned block = token / unsigned(kBlockSize), slot = token % unsigned(kBlockSize);
       const auto* values =
           tile.cache.values(tile.blocks.keys[block]) + slot * dim + first * F::kPerStep;
-      for (const int end = min<int>(seen.end, (block + 1) * kBlockSize); token < end;
-           token += F::kPerStep) {
-        add_step<F>(sums, weights[0] + token, sizeof *weights,
-                    [&](int v) { return values + v * kLanes * F::kPerStep; });
+      const int end =
+          F::kInteger ? token + kBlockSize : min<int>(seen.end, (block + 1) * kBlockSize);
+      while (token < end) {
+        UNROLL
+        for (int step = 0; step < kSteps<F>; ++step, token += F::kPerStep) {
+          add_step<F>(sums, weights[0] + token, sizeof *weights,
+                      [&](int v) { return values + v * kLanes * F::kPerStep; });
+          values += dim * F::kPerStep;
+        }
         ahead.template advance<Vectors>();
-        values += dim * F::kPerStep;
       }
     }
     each<Rows, Vectors>([&](int row, int v) {
@@ -170,33 +184,42 @@ KERNEL void attend_tile(const ContextTile<F>& tile, const float* queries, const 
                         float* partials, size_t stride) {
   constexpr int kVectors = vectors_for<F>(Rows);
   alignas(64) float scores[Rows][kContextTile];
-  const Visible seen = {visible[0].begin, visible[Rows - 1].end}, covered = in_vectors(seen);
+  const Visible seen = {visible[0].begin, visible[Rows - 1].end};
+  const Visible covered = widened(seen, F::kInteger ? kBlockSize : kLanes);
   Ahead ahead(tile);
-  score_keys<F, Rows>(tile, ahead, queries, seen, scores);
+  score_keys<F, Rows>(tile, ahead, queries, covered, scores);
 
-  // Each pass ends in a long chain of instructions, which overlaps with the next row's pass.
+  // Folding a vector is a long chain of instructions, so the rows' folds come together.
   Normalizer normalizers[Rows];
+  F32 highest[Rows];
   for (int row = 0; row < Rows; ++row) {
-    normalizers[row].largest = mask_scores(scores[row], visible[row], covered, tile.soft_cap);
+    highest[row] = mask_scores(scores[row], visible[row], covered, tile.soft_cap);
   }
+  UNROLL
+  for (int row = 0; row < Rows; ++row) normalizers[row].largest = max_of(highest[row]);
   if constexpr (F::kInteger) {
     alignas(64) float value_scales[kContextTile];
     alignas(64) int16_t codes[Rows][kContextTile];
-    float scales[Rows];
     for (int token = covered.begin; token < covered.end; token += kLanes) {
       // A slot that holds no token may hold anything.
       store(value_scales + token, clamp(load_scales(tile, token, kBlockSize), 0, 65504));
     }
+    WeightSums sums[Rows];
     for (int row = 0; row < Rows; ++row) {
-      const WeightSums sums =
-          weigh_scaled(scores[row], covered, normalizers[row].largest, value_scales);
-      normalizers[row].total = sums.total;
-      scales[row] = sums.norm;
+      sums[row] = weigh_scaled(scores[row], covered, normalizers[row].largest, value_scales);
+    }
+    float scales[Rows], inverses[Rows];
+    UNROLL
+    for (int row = 0; row < Rows; ++row) {  // A row's codes get a norm of kLargestInput.
+      const float norm = __builtin_sqrtf(sum_of(sums[row].squares));
+      normalizers[row].total = sum_of(sums[row].total);
+      scales[row] = norm * (1 / F::kLargestInput);
+      inverses[row] = F::kLargestInput / norm;
     }
     for (int row = 0; row < Rows; ++row) {
-      scales[row] = round_weights(scores[row], covered, scales[row], codes[row]);
+      round_weights(scores[row], covered, inverses[row], codes[row]);
     }
-    sum_values<F, Rows, kVectors>(tile, ahead, codes, scales, seen, 0, partials, stride);
+    sum_values<F, Rows, kVectors>(tile, ahead, codes, scales, covered, 0, partials, stride);
   } else {
     for (int row = 0; row < Rows; ++row) {
       normalizers[row].total = weigh(scores[row], covered, normalizers[row].largest);

@@ -143,6 +143,16 @@ def test_sequences_that_share_a_prefix_have_the_bits_that_they_have_alone(cached
         assert forward(spans).tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize(("shared_blocks", "tasks"), [(7, 4), (8, 1)])
+def test_sequences_that_share_a_whole_tile_are_one_task(shared_blocks, tasks):
+    build, width, caches = attention(*CAUSAL["soft cap"])
+    backend, runner = NATIVE._start(build, width, caches, None, {"num_threads": 1})
+    batch = make_batch(*[(table, 200, 201) for table in range(4)])
+    batch.block_tables[0, :, :shared_blocks] = batch.block_tables[0, 0, :shared_blocks]
+    jobs = backend._device.time_jobs(lambda: runner.forward(batch, normal(4, width)))
+    assert [len(chunks) for file, _, chunks in jobs if file.endswith("attention.h")] == [tasks]
+
+
 def test_a_whole_sequence_with_any_neighbours(cached):
     piece = attention(AttentionSpec(2, 2, 32, 0.2, causal=False), 0)
     qkv = normal(330, piece[1])

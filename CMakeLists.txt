@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.20)
 project(tokenmill LANGUAGES CXX)
 
-set(TOKENMILL_SKIP "" CACHE STRING "Instruction sets to leave out, of avx2, avx512 and neon")
-option(TOKENMILL_EMULATE "For tests: the AVX-512 and NEON kernels, translated to AVX2" OFF)
+set(TOKENMILL_SKIP "" CACHE STRING "Instruction sets to leave out, such as avx512;avxvnni")
+option(TOKENMILL_EMULATE "For tests: the kernels of other CPUs, translated to AVX2" OFF)
 option(TOKENMILL_DRIVERS "For tests: the programs of tests/native, and no Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -29,15 +29,15 @@ foreach(folder kernels ops)
 endforeach()
 include_directories(${PROJECT_BINARY_DIR}/generated)
 
-add_library(kernels STATIC)
+add_library(kernels STATIC csrc/dispatch.cpp)
 target_link_libraries(kernels PUBLIC pool)
 
-# The same kernels, once per instruction set.
+# The same kernels, once per instruction set. Add the fastest first.
 function(add_kernels name)
   if(name IN_LIST TOKENMILL_SKIP)
-    target_compile_definitions(kernels PRIVATE TOKENMILL_SKIP_${name})
     return()
   endif()
+  set_property(GLOBAL APPEND_STRING PROPERTY instruction_sets " X(${name})")
   add_library(kernels_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/kernels/table.cpp)
   target_include_directories(kernels_${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_compile_definitions(kernels_${name} PRIVATE TOKENMILL_ISA=${name} $<$<CONFIG:Debug>:UNROLL=>)
@@ -45,22 +45,45 @@ function(add_kernels name)
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
+# Leaves a set out unless the compiler and the assembler can build this use of it.
+include(CheckCXXSourceCompiles)
+function(add_newer_kernels name probe flag)
+  set(CMAKE_REQUIRED_FLAGS ${flag})
+  check_cxx_source_compiles("${probe}\nint main() {}" BUILDS_${name})
+  if(BUILDS_${name})
+    add_kernels(${name} ${flag} ${ARGN})
+  else()
+    message(WARNING "This compiler cannot build the ${name} kernels, so they are left out")
+  endif()
+endfunction()
+
 if(TOKENMILL_EMULATE)
   add_subdirectory(tests/native/emulation)
 else()
-  target_sources(kernels PRIVATE csrc/dispatch.cpp)
-  add_kernels(portable)
+  # GCC's partial redundancy elimination keeps a tile's sums in two types at once, and they spill.
+  set(no_pre $<$<CXX_COMPILER_ID:GNU>:-fno-tree-pre>)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     # The default tuning splits unaligned 256-bit loads in two.
-    add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+    set(x86 -mavx2 -mfma -mf16c -mtune=skylake)
     # GCC 12 warns about its own AVX-512 headers.
-    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
-      -mtune=skylake -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni ${x86}
+      -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    add_newer_kernels(avxvnni
+      "#include <immintrin.h>\n__m256i f(__m256i x) { return _mm256_dpbusd_avx_epi32(x, x, x); }"
+      -mavxvnni ${x86} ${no_pre})
+    add_kernels(avx2 ${x86})
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
     # Scheduling before register allocation hoists a whole tile's loads, and the sums then spill.
-    add_kernels(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+    set(arm $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns> ${no_pre})
+    add_newer_kernels(i8mm
+      "#include <arm_neon.h>\nint32x4_t f(int32x4_t s, int8x16_t x) { return vmmlaq_s32(s, x, x); }"
+      -march=armv8.2-a+dotprod+i8mm ${arm})
+    add_kernels(neon -march=armv8.2-a+dotprod ${arm})
   endif()
+  add_kernels(portable)
 endif()
+get_property(sets GLOBAL PROPERTY instruction_sets)
+file(CONFIGURE OUTPUT generated/instruction_sets.h CONTENT "#define TOKENMILL_SETS(X)${sets}\n")
 
 if(TOKENMILL_DRIVERS)
   add_subdirectory(tests/native)

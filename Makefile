@@ -60,21 +60,22 @@ test-gpu:
 
 test-emulated: test-simde test-arm
 
-# The op tests and the models' tests on the AVX-512 and NEON kernels, translated to AVX2.
+# The op tests and the models' tests on the kernels of other CPUs, translated to AVX2.
 test-simde: .venv/.dev
 	$(CONFIGURE) build/simde $(MODULE) -DTOKENMILL_EMULATE=ON
 	$(BUILD) build/simde
 	$(KERNEL_TESTS) --native=build/simde
-	for set in avx512 neon; do TOKENMILL_CPU_ISA=$$set $(BIN)/python -m pytest -p tests.native.plugin \
+	for set in avx512 avxvnni i8mm neon; do TOKENMILL_CPU_ISA=$$set $(BIN)/python -m pytest -p tests.native.plugin \
 		--native=build/simde $(MODEL_TESTS) $(ARGS) || exit; done
 
-# Real Arm instructions, on a core with the dot product and on one without.
+# Real Arm instructions, on cores with i8mm, with only the dot product, and with neither.
 test-arm: .venv/.dev
 	$(call need,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)
 	$(call need,qemu-aarch64,qemu-user)
 	$(CONFIGURE) build/arm -DTOKENMILL_DRIVERS=ON -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_EXE_LINKER_FLAGS=-static
 	$(BUILD) build/arm --target compare_kernels
+	qemu-aarch64 -cpu max build/arm/tests/native/compare_kernels i8mm
 	qemu-aarch64 -cpu neoverse-n1 build/arm/tests/native/compare_kernels neon
 	qemu-aarch64 -cpu cortex-a53 build/arm/tests/native/compare_kernels portable
 
@@ -83,11 +84,12 @@ sanitize: sanitize-pool sanitize-kernels
 # Python is not instrumented, so the runtime is preloaded, with the C++ library whose exceptions it
 # intercepts. pytest must leave the error stream alone, or a report dies with the process.
 sanitize-kernels: FOLDER = build/asan-emulate-$(EMULATE)
-sanitize-kernels: SKIP = $(shell test $(EMULATE) = ON || grep -qs avx512_vnni /proc/cpuinfo || echo avx512)
+sanitize-kernels: lacks = $(shell test $(EMULATE) = ON || grep -qs $(1) /proc/cpuinfo || echo $(2))
+sanitize-kernels: SKIP = $(call lacks,avx512_vnni,avx512);$(call lacks,avx_vnni,avxvnni)
 sanitize-kernels: .venv/.dev
 	$(call need,g++,g++)
 	$(CONFIGURE) $(FOLDER) $(MODULE) -DTOKENMILL_EMULATE=$(EMULATE) -DCMAKE_CXX_COMPILER=g++ \
-		-DCMAKE_CXX_FLAGS='$(SANITIZERS)' -DTOKENMILL_SKIP=$(SKIP)
+		-DCMAKE_CXX_FLAGS='$(SANITIZERS)' -DTOKENMILL_SKIP='$(SKIP)'
 	$(BUILD) $(FOLDER)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \

@@ -114,7 +114,8 @@ INLINE InputGroup quantize_group(const Read& read, int begin, int end, typename 
 
 // Into how many parts to cut each of `blocks` blocks of rows, to prepare `rows` rows in all.
 inline int count_parts(const Pool& pool, int blocks, size_t rows, int inputs) {
-  return ceil_div(pool.chunks_for_balance(rows * inputs / Pool::kLeastNumbers), blocks);
+  const size_t most = rows * inputs / Pool::kLeastNumbers;
+  return most < 4 ? 1 : ceil_div(pool.chunks_for_balance(most), blocks);  // Fewer save no time.
 }
 
 // Prepares one of `parts` stretches of a tile's inputs, which end where groups do. Row `i` is row

@@ -1,7 +1,7 @@
 // A few rows times one panel of weights, with the sums in registers.
 #pragma once
 
-#include "activations.h"
+#include "matmul_pairs.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -10,7 +10,7 @@ namespace tokenmill::TOKENMILL_ISA {
 enum class Operands { kUnpack, kUnpackAndSave, kSaved };
 
 template <class W>
-constexpr bool kTakesUnpacking = W::kBits * W::kPerStep < 32;
+constexpr bool kTakesUnpacking = W::kBits * W::kPerStep < 32 || PairedSums<W, kTileRows>::kUsed;
 
 template <class W, int Rows, Operands From>
 INLINE void multiply_slice(const std::byte* slice, U32* saved, const typename W::Input* codes,
@@ -65,6 +65,7 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
     each<Rows, kPanelVectors>([&](int row, int v) {
       sums[row][v] = W::kInteger ? splat_bits(inputs[row].start) : U32{};
     });
+    PairedSums<W, Rows> paired(inputs);
     const auto next_slice = [&](size_t at) __attribute__((always_inline)) {
       const std::byte* slice = layout.slice(at);
       constexpr size_t kFetched = From == Operands::kSaved ? 0 : Layout<W>::kSliceBytes;
@@ -72,7 +73,11 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
       for (size_t line = 0; line < kFetched; line += 64) {
         __builtin_prefetch(slice + layout.kSliceBytes + line);  // This plane's next slice.
       }
-      multiply_slice<W, Rows, From>(slice, saved, codes, sums);
+      if constexpr (PairedSums<W, Rows>::kUsed) {
+        paired.template multiply_slice<From != Operands::kSaved, From == Operands::kUnpackAndSave>(slice, saved, codes);
+      } else {
+        multiply_slice<W, Rows, From>(slice, saved, codes, sums);
+      }
       saved += W::kDepth / W::kPerStep * kPanelVectors;
       codes += Rows * W::kDepth;
     };
@@ -84,6 +89,7 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
         next_slice(index);
       }
     }
+    if constexpr (PairedSums<W, Rows>::kUsed) paired.separate(sums);
     if constexpr (!W::kInteger) {
       each<Rows, kPanelVectors>([&](int row, int v) { totals[row][v] = F32(sums[row][v]); });
     } else if (layout.has_offsets) {

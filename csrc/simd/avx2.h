@@ -1,11 +1,12 @@
-// AVX2 with FMA and F16C. portable.h says what each name means.
+// AVX2 with FMA and F16C. portable.h says what each name means. avxvnni.h shares all but the
+// dot products.
 #pragma once
 
 #include <immintrin.h>
 
 #include "kernels.h"
 
-namespace tokenmill::avx2 {
+namespace tokenmill::TOKENMILL_ISA {
 
 constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
@@ -13,7 +14,6 @@ constexpr int kTileRows = 6;
 constexpr int kAccumulators = 12;
 
 enum class ByteDot { kUnsigned, kSigned, kHalves };
-constexpr ByteDot kByteDot = ByteDot::kHalves;
 
 using F32 = float __attribute__((vector_size(32)));
 using I32 = int32_t __attribute__((vector_size(32)));
@@ -60,6 +60,9 @@ inline U32 pinned(U32 sum) {
   return sum;
 }
 
+#ifndef TOKENMILL_VNNI
+constexpr ByteDot kByteDot = ByteDot::kHalves;
+
 inline U32 dot_words(U32 sum, U32 w, U32 x) {
   return pinned(sum + U32(_mm256_madd_epi16(__m256i(w), __m256i(x))));
 }
@@ -71,5 +74,6 @@ inline U32 dot_bytes(U32 sum, U32 w, U32 x) {
 inline I32 finish_bytes(U32 sum) {
   return I32(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 }
+#endif
 
-}  // namespace tokenmill::avx2
+}  // namespace tokenmill::TOKENMILL_ISA

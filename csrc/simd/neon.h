@@ -1,4 +1,4 @@
-// NEON with the dot product extension. portable.h says what each name means.
+// NEON with the dot product extension. portable.h says what each name means. i8mm.h adds to it.
 #pragma once
 
 #include <arm_neon.h>
@@ -7,11 +7,15 @@
 
 #include "kernels.h"
 
-namespace tokenmill::neon {
+namespace tokenmill::TOKENMILL_ISA {
 
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
+#ifdef TOKENMILL_I8MM
+constexpr int kTileRows = 6;  // Rows go in pairs.
+#else
 constexpr int kTileRows = 5;
+#endif
 constexpr int kAccumulators = 24;
 
 enum class ByteDot { kUnsigned, kSigned, kHalves };
@@ -64,4 +68,4 @@ inline U32 dot_bytes(U32 sum, U32 w, U32 x) {
 
 inline I32 finish_bytes(U32 sum) { return I32(sum); }
 
-}  // namespace tokenmill::neon
+}  // namespace tokenmill::TOKENMILL_ISA

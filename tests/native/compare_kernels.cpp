@@ -1,10 +1,12 @@
 // Holds the fastest kernels that the CPU has against the portable ones. It needs no Python, so it
 // runs cross-compiled under an emulator. Usage: compare_kernels SET, the set that must be chosen.
+// i8mm is also held against NEON, whose bits it must have.
 // Not for AVX2, which rounds the inputs of its 8-bit products in another way.
 #include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <deque>
+#include <limits>
 #include <numeric>
 #include <random>
 #include <string>
@@ -259,12 +261,13 @@ double relative_error(const Floats& actual, const Floats& expected) {
   return std::sqrt(difference / size);
 }
 
-int compare(const Kernels& fast, const Kernels& portable) {
+int compare(const Kernels& fast, const Kernels& other, bool exactly) {
   Pool pool(3);
   int passed = 0, failed = 0;
   const auto check = [&](const std::string& name, double bound, const auto& op, auto... arguments) {
     const double error =
-        relative_error(op(fast, pool, arguments...), op(portable, pool, arguments...));
+        relative_error(op(fast, pool, arguments...), op(other, pool, arguments...));
+    if (exactly) bound = std::numeric_limits<double>::min();
     ++(error < bound ? passed : failed);
     if (!(error < bound)) std::printf("%s: error %.1e, bound %.1e\n", name.c_str(), error, bound);
   };
@@ -308,7 +311,7 @@ int compare(const Kernels& fast, const Kernels& portable) {
   check("attention in a window", 1e-5, attend, kHalves, 2, 1, 40, 75);
   check("short convolution", 1e-6, convolve);
   check("sampling", 1e-6, sample);
-  std::printf("%s: %d passed, %d failed\n", fast.name, passed, failed);
+  std::printf("%s against %s: %d passed, %d failed\n", fast.name, other.name, passed, failed);
   return failed > 0;
 }
 
@@ -323,5 +326,6 @@ int main(int count, char** arguments) {
   }
   const auto* last = tables;
   while (last[1]) ++last;
-  return tokenmill::compare(**tables, **last);
+  if (std::strcmp(tables[0]->name, "i8mm") == 0 && tokenmill::compare(*tables[0], *tables[1], true)) return 1;
+  return tokenmill::compare(**tables, **last, false);
 }

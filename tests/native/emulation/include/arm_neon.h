@@ -14,6 +14,20 @@ inline int32x4_t vcvtnq_s32_f32(float32x4_t x) {
 }
 #endif
 
+#ifndef vmmlaq_s32
+inline int32x4_t vmmlaq_s32(int32x4_t sum, int8x16_t a, int8x16_t b) {
+  const auto dot = [&](int i, int j) {
+    const auto row = [](int8x16_t x, int index) {
+      return _mm_cvtepi8_epi16(index ? _mm_srli_si128(__m128i(x), 8) : __m128i(x));
+    };
+    return _mm_madd_epi16(row(a, i), row(b, j));
+  };
+  const __m128i first = _mm_hadd_epi32(dot(0, 0), dot(0, 1));
+  const __m128i second = _mm_hadd_epi32(dot(1, 0), dot(1, 1));
+  return int32x4_t(_mm_add_epi32(__m128i(sum), _mm_hadd_epi32(first, second)));
+}
+#endif
+
 #ifndef vreinterpret_u16_u8
 #define vreinterpret_u16_u8 simde_vreinterpret_u16_u8
 #endif

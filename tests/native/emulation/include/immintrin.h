@@ -1,4 +1,5 @@
-// AVX-512 on an AVX2 machine. No include guard: SIMDe includes this name too, for the real header.
+// AVX-512 and AVX-VNNI on an AVX2 machine.
+// No include guard: SIMDe includes this name too, for the real header.
 #include_next <immintrin.h>
 
 #ifndef TOKENMILL_EMULATED_X86
@@ -66,5 +67,11 @@ inline __m128i cvtepi32_epi8(__m512i x) {
 #define _mm512_cvtps_ph(x, rounding) emulated::cvtps_ph<rounding>(x)
 #define _mm512_cvtepi32_epi16 emulated::cvtepi32_epi16
 #define _mm512_cvtepi32_epi8 emulated::cvtepi32_epi8
+
+// AVX-VNNI is another encoding of AVX-512's instructions.
+#undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #endif
 #endif

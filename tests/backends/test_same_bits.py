@@ -149,7 +149,7 @@ def test_sequences_that_share_a_whole_tile_are_one_task(shared_blocks, tasks):
     backend, runner = NATIVE._start(build, width, caches, None, {"num_threads": 1})
     batch = make_batch(*[(table, 200, 201) for table in range(4)])
     batch.block_tables[0, :, :shared_blocks] = batch.block_tables[0, 0, :shared_blocks]
-    jobs = backend._device.time_jobs(lambda: runner.forward(batch, normal(4, width)))
+    jobs = backend.device.time_jobs(lambda: runner.forward(batch, normal(4, width)))
     assert [len(chunks) for file, _, chunks in jobs if file.endswith("attention.h")] == [tasks]
 
 

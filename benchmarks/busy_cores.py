@@ -64,7 +64,7 @@ def main(
         rate(llm, 256, 2)
     for count in busy:
         with busy_processes(count):
-            for name, lengths in {"decode": (1, 32), "prefill": (256, 1)}.items():
+            for name, lengths in {"decode": (1, 64), "prefill": (256, 1)}.items():
                 print(f"{name}, beside {count} busy processes")
                 contenders = {
                     f"num_threads={threads}": functools.partial(rate, llm, *lengths)

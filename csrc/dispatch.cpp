@@ -48,8 +48,8 @@ Features detect() {
 }  // namespace
 
 // TOKENMILL_SETS(X) is X(name) for each set that the build compiled, fastest first.
-#define TOKENMILL_DECLARE(name) \
-  namespace name {              \
+#define TOKENMILL_DECLARE(name)  \
+  namespace name {               \
   extern const Kernels kKernels; \
   }
 TOKENMILL_SETS(TOKENMILL_DECLARE)

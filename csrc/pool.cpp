@@ -8,6 +8,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <cstdio>
 #include <ctime>
 #include <memory>
 #include <thread>
@@ -76,16 +77,16 @@ class alignas(64) Sleeper {
 
 // All that a thread needs to claim chunks, in one word. The serial number may wrap.
 struct Job {
-  static constexpr int kMostChunks = (1 << 24) - 1;
+  static constexpr int kMostChunks = (1 << 16) - 1, kMostThreads = (1 << 11) - 1;
   bool operator==(const Job&) const = default;
-  uint64_t serial : 40, chunks : 24;
+  uint64_t serial : 37, chunks : 16, threads : 11;  // The threads that are not parked.
 };
 
 // How a job's chunks are dealt to its first `width` threads. The others sit it out.
 struct Deal {
-  Deal(Job job, int threads)
+  explicit Deal(Job job)
       : job(job),
-        width(std::min<int>(job.chunks, threads)),
+        width(std::min<int>(job.chunks, job.threads)),
         size(int(job.chunks) / width),
         larger(int(job.chunks) % width) {}
 
@@ -100,24 +101,29 @@ struct Deal {
   int width, size, larger;  // The first `larger` threads have a chunk more than `size`.
 };
 
-// The unclaimed chunks of one thread. The owner takes from the front and thieves from the back.
-// Whoever comes first in a job fills it, so the caller need not.
+// The unclaimed chunks of one thread. Whoever comes first in a job fills it, so the caller need
+// not. That thread takes from the front even if it is a thief, since reading weights backwards
+// defeats prefetching. The others take from the back.
 class alignas(64) Range {
  public:
   static constexpr int kMostChunks = (1 << 12) - 1;
 
   // Returns an index below `size`, or -1 when none is left or `job` is no longer `posted`.
-  int claim(Job job, const std::atomic<Job>& posted, unsigned size, bool front) {
+  int claim(Job job, const std::atomic<Job>& posted, unsigned size, bool& came_first) {
     Bounds seen = bounds_.load(std::memory_order_acquire);
     while (true) {
       Bounds rest = seen;
-      if (seen.serial != job.serial) {
+      const bool fills = seen.serial != job.serial;
+      if (fills) {
         if (posted.load(std::memory_order_relaxed) != job) return -1;
         rest = {job.serial, 0, size};
       }
       if (rest.begin == rest.end) return -1;
-      const int index = front ? rest.begin++ : --rest.end;
-      if (bounds_.compare_exchange_weak(seen, rest, std::memory_order_acq_rel)) return index;
+      const int index = fills || came_first ? rest.begin++ : --rest.end;
+      if (bounds_.compare_exchange_weak(seen, rest, std::memory_order_acq_rel)) {
+        came_first |= fills;
+        return index;
+      }
     }
   }
 
@@ -136,7 +142,7 @@ struct alignas(64) Counter {
 // still for a whole time slice. So the worker offers it between chunks, before its slice runs out.
 class Turn {
  public:
-  void begin() { end_ = Clock::now() + 500us; }
+  void begin() { end_ = Clock::now() + 1ms; }
 
   void yield() {
     std::this_thread::yield();
@@ -149,7 +155,7 @@ class Turn {
   bool is_over() {
     if (--countdown_ > 0) return false;
     const auto now = Clock::now();
-    countdown_ = stride_ = now - checked_ < 20us ? 2 * stride_ : 1;
+    countdown_ = stride_ = now - checked_ < 20us ? 8 * stride_ : 1;
     checked_ = now;
     return now >= end_;
   }
@@ -157,6 +163,59 @@ class Turn {
  private:
   Clock::time_point checked_, end_;
   int stride_ = 1, countdown_ = 1;
+};
+
+// How long this thread has waited for a core in all. Zero where the system does not say.
+std::chrono::nanoseconds time_without_core() {
+  long long running = 0, waiting = 0;
+  if (std::FILE* file = std::fopen("/proc/thread-self/schedstat", "re")) {
+    if (std::fscanf(file, "%lld %lld", &running, &waiting) != 2) waiting = 0;
+    std::fclose(file);
+  }
+  return waiting * 1ns;
+}
+
+// Decides how many threads take part. Short jobs stop whenever the caller is off its core, and the
+// system will not move it to a core that a worker keeps busy. So while the caller has to share its
+// core, up to half of the threads are parked. Long jobs gain from any time that a worker gets.
+class Crowding {
+ public:
+  explicit Crowding(int threads) : all_(std::min(threads, Job::kMostThreads)), active_(all_) {}
+
+  int threads_for_next_job() {
+    const auto now = Clock::now();
+    const bool resumed = now - std::exchange(last_job_, now) > kWindow;
+    const auto window = now - window_start_;
+    ++jobs_;
+    if (window < kWindow) return active_;
+    const auto waited = time_without_core() + stalled_;
+    const int step = (all_ + 7) / 8;
+    if (resumed || window > jobs_ * 1ms || caller_ != std::this_thread::get_id()) {
+      active_ = all_;
+    } else if (4 * (waited - waited_) > window) {
+      active_ = std::max(active_ - step, (all_ + 1) / 2);
+      crowded_at_ = now;
+    } else if (now - crowded_at_ > 10 * kWindow) {
+      active_ = std::min(active_ + step, all_);
+    }
+    caller_ = std::this_thread::get_id();
+    window_start_ = now;
+    waited_ = waited;
+    jobs_ = 0;
+    return active_;
+  }
+
+  // The caller slept, which in a short job means that a worker lost its core within a chunk.
+  void add_stall(Clock::duration time) { stalled_ += time; }
+
+ private:
+  static constexpr auto kWindow = 30ms;
+
+  const int all_;
+  int active_, jobs_ = 0;
+  Clock::time_point last_job_, window_start_, crowded_at_;
+  std::chrono::nanoseconds waited_{}, stalled_{};
+  std::thread::id caller_;
 };
 
 // The wall clock also counts time off the core, and the thread's clock the cost of reading it.
@@ -180,7 +239,11 @@ struct alignas(64) CacheLine {
 
 struct Pool::State {
   explicit State(int threads)
-      : threads(threads), ranges(threads), sleepers(threads), team_counts(threads / kTeam + 1) {}
+      : threads(threads),
+        ranges(threads),
+        sleepers(threads),
+        team_counts(threads / kTeam + 1),
+        crowding(threads) {}
 
   ~State() {
     stopping = true;
@@ -216,7 +279,8 @@ struct Pool::State {
   void drain(const Deal& deal, int owner, int thread, Turn* turn) {
     const int first = deal.first_chunk(owner), size = deal.chunks(owner, 1);
     int done = 0;
-    for (int index; (index = ranges[owner].claim(deal.job, posted, size, owner == thread)) >= 0;) {
+    bool came_first = false;
+    for (int index; (index = ranges[owner].claim(deal.job, posted, size, came_first)) >= 0;) {
       function(context, offset + first + index, thread);
       ++done;
       if (turn && turn->is_over()) {
@@ -258,13 +322,19 @@ struct Pool::State {
       if (stopping) return;
       seen = posted;
       turn.start_job();
-      if (thread < int(seen.chunks)) take_part(Deal(seen, threads), thread, &turn);
+      if (thread >= int(seen.threads)) {
+        sleepers[thread].sleep_until(
+            [&] { return thread < int(posted.load().threads) || stopping; });
+      } else if (thread < int(seen.chunks)) {
+        take_part(Deal(seen), thread, &turn);
+      }
     }
   }
 
-  void lead(int chunks) {
-    const Job job = {posted.load(std::memory_order_relaxed).serial + 1u, unsigned(chunks)};
-    const Deal deal(job, threads);
+  void lead(int chunks, int active) {
+    const Job job = {posted.load(std::memory_order_relaxed).serial + uint64_t(1), unsigned(chunks),
+                     unsigned(active)};
+    const Deal deal(job);
     unfinished.value.store(chunks, std::memory_order_relaxed);
     posted = job;
     take_part(deal, 0, nullptr);
@@ -276,7 +346,9 @@ struct Pool::State {
     for (const auto deadline = Clock::now() + 100us; Clock::now() < deadline;) {
       if (spin(64, ready)) return;
     }
+    const auto asleep_at = Clock::now();
     sleepers[0].sleep_until(ready);
+    crowding.add_stall(Clock::now() - asleep_at);
   }
 
   const int threads;
@@ -295,6 +367,7 @@ struct Pool::State {
   const void* context = nullptr;
   int offset = 0;  // Of the posted chunks, when a job is too large to post at once.
   Counter unfinished;
+  Crowding crowding;
 };
 
 Pool::Pool(int threads) {
@@ -328,15 +401,17 @@ void Pool::dispatch(int chunks, const void* context, Function function, const ch
     }
     return state.timings->push_back(std::move(timing));
   }
-  if (chunks <= 1 || state.threads == 1) {
+  const int active = chunks > 1 && state.threads > 1 ? state.crowding.threads_for_next_job() : 1;
+  if (active == 1) {
     for (int chunk = 0; chunk < chunks; ++chunk) function(context, chunk, 0);
     return;
   }
-  const int most = std::min<int64_t>(int64_t(Range::kMostChunks) * state.threads, Job::kMostChunks);
+  const int most = std::min(Range::kMostChunks * active, Job::kMostChunks);
   state.function = function;
   state.context = context;
-  for (state.offset = 0; chunks - state.offset > most; state.offset += most) state.lead(most);
-  state.lead(chunks - state.offset);
+  for (state.offset = 0; chunks - state.offset > most; state.offset += most)
+    state.lead(most, active);
+  state.lead(chunks - state.offset, active);
 }
 
 std::byte* Pool::scratch(size_t bytes) {

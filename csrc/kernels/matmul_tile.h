@@ -74,7 +74,8 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
         __builtin_prefetch(slice + layout.kSliceBytes + line);  // This plane's next slice.
       }
       if constexpr (PairedSums<W, Rows>::kUsed) {
-        paired.template multiply_slice<From != Operands::kSaved, From == Operands::kUnpackAndSave>(slice, saved, codes);
+        paired.template multiply_slice<From != Operands::kSaved, From == Operands::kUnpackAndSave>(
+            slice, saved, codes);
       } else {
         multiply_slice<W, Rows, From>(slice, saved, codes, sums);
       }

@@ -326,6 +326,7 @@ int main(int count, char** arguments) {
   }
   const auto* last = tables;
   while (last[1]) ++last;
-  if (std::strcmp(tables[0]->name, "i8mm") == 0 && tokenmill::compare(*tables[0], *tables[1], true)) return 1;
+  if (std::strcmp(tables[0]->name, "i8mm") == 0 && tokenmill::compare(*tables[0], *tables[1], true))
+    return 1;
   return tokenmill::compare(**tables, **last, false);
 }

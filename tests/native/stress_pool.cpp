@@ -1,5 +1,6 @@
 // Drives the thread pool through its races. The memory that jobs share is plain, so that
 // ThreadSanitizer reports any ordering that the pool fails to give; a lost wake-up hangs.
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -72,6 +73,44 @@ void leave_to_caller(Pool& pool) {
   });
 }
 
+// Shares one core between the caller and two busy threads, until the last worker is parked: every
+// chunk of a job sleeps, and yet that worker takes none. After a pause it must take part again.
+void crowd_the_caller(int threads) {
+  Pool pool(threads);
+  cpu_set_t all, one;
+  sched_getaffinity(0, sizeof all, &all);
+  CPU_ZERO(&one);
+  CPU_SET(sched_getcpu(), &one);
+  sched_setaffinity(0, sizeof one, &one);
+  {
+    const auto burn = [](std::stop_token stop) {
+      while (!stop.stop_requested()) continue;
+    };
+    const std::jthread first(burn), second(burn);
+    for (std::atomic<bool> took_part = true; took_part.exchange(false);) {
+      for (int job = 0; job < 2000; ++job) run_job(pool, 4 * threads, false);
+      pool.run(threads, [&](int, int thread) {
+        if (thread == threads - 1) took_part = true;
+        std::this_thread::sleep_for(20ms);
+      });
+    }
+  }
+  sched_setaffinity(0, sizeof all, &all);
+  std::this_thread::sleep_for(35ms);
+  meet(pool, threads);
+}
+
+// A job so short that sleeping workers mostly come too late for it.
+void take_in_order(Pool& pool) {
+  std::vector<int> taken;
+  std::atomic<bool> worker_came = false;
+  pool.run(8, [&](int chunk, int thread) {
+    if (thread == 0) taken.push_back(chunk);
+    if (thread != 0) worker_came = true;
+  });
+  expect(worker_came || std::ranges::is_sorted(taken), "a caller on its own goes forwards");
+}
+
 void visit_items(Pool& pool, int items, size_t numbers) {
   std::vector<int> visits(items);
   pool.for_each(items, numbers, [&](int item) { ++visits[item]; });
@@ -90,13 +129,25 @@ int main() {
     const int jobs = threads < 10 ? 10000 : 3000;
     expect((run_jobs(pool, jobs, random) > 0) == (threads > 1), "workers take part");
     for (int round = 0; round < 100; ++round) {
-      std::this_thread::sleep_for(random() % 3000 * 1us);
-      meet(pool, round % 2 ? threads : 1 + random() % threads);
+      // On busy cores half of the threads may be parked, but none is after a pause.
+      const bool pause = round % 8 == 0;
+      std::this_thread::sleep_for(pause ? 35ms : random() % 3000 * 1us);
+      meet(pool, pause ? threads : 1 + random() % ((threads + 1) / 2));
       if (round % 10 == 0) leave_to_caller(pool);
       visit_items(pool, random() % 300, random() % 5000);
     }
     // Around the most chunks that are posted at once.
     for (const int extra : {0, 1, 4095 * threads + 2}) run_job(pool, 4095 * threads + extra, false);
+  }
+
+  if (access("/proc/thread-self/schedstat", R_OK) == 0) {
+    for (const int threads : {2, 9}) crowd_the_caller(threads);
+  }
+
+  Pool pair(2);
+  for (int round = 0; round < 50; ++round) {
+    std::this_thread::sleep_for(3ms);
+    take_in_order(pair);
   }
 
   // Destroyed while its workers start, spin or sleep.

@@ -22,6 +22,8 @@ constexpr int kRowAlignment = 16;
 // A packed matrix pads its inputs with zeros to a multiple of this.
 constexpr int kInputAlignment = 32;
 
+constexpr int kMostPlanes = 8;
+
 // The rank of an adapter is padded with zeros to a multiple of this.
 constexpr int kRankAlignment = 2;
 
@@ -49,6 +51,7 @@ struct Matrix {
   std::byte* data;
   const float* input_scales;   // Padded with ones.
   const int32_t* input_order;  // Column j multiplies input `input_order[j]`. Null for in order.
+  int planes = kMostPlanes;    // A power of two; see kernels/layout.h. No bit depends on it.
 };
 
 // A row-major [rows, inputs] source of weights, possibly unaligned.

@@ -27,9 +27,11 @@ struct PackedMatrix {
   using Allocate = nb::typed<nb::callable, Array<uint8_t>(size_t)>;
 
   PackedMatrix(Device& device, Format format, int outputs, int inputs, int group, bool has_offsets,
-               bool gated, Array<const float> scales, Maybe<int32_t> order, Allocate allocate)
+               bool gated, Array<const float> scales, Maybe<int32_t> order, int planes,
+               Allocate allocate)
       : device(&device),
-        matrix{format, outputs, inputs, group, has_offsets, gated, nullptr, scales.data(), nullptr},
+        matrix{format, outputs, inputs,        group,   has_offsets,
+               gated,  nullptr, scales.data(), nullptr, planes},
         input_scales(scales) {
     require(outputs > 0 && inputs > 0 && outputs < 1 << 28 && inputs < 1 << 28, "wrong shape");
     const int fixed = format == Format::kInt6 ? 16 : format > Format::kInt8 ? 32 : 0;
@@ -38,6 +40,7 @@ struct PackedMatrix {
             "this format has no such group size");
     require(!has_offsets || (format > Format::kInt16 && format != Format::kBoundedInt8),
             "this format has no offsets");
+    require(planes > 0 && kMostPlanes % planes == 0, "wrong number of planes");
     require(scales.size() == padded(inputs, kInputAlignment), "wrong input scales");
     if (order) {  // Copied, since it is checked only here.
       require(order->size() == size_t(inputs) && within(order->data(), inputs, 0, inputs),

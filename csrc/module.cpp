@@ -105,11 +105,11 @@ NB_MODULE(_native, module) {
       "`group` is 16 for INT6, 32 for INT4, INT5 and BOUNDED_INT8, else a multiple of 16 up to\n"
       "512. For an integer format, `pack_floats` divides each input's weights by `input_scales`,\n"
       "which is padded with ones to INPUT_ALIGNMENT, and a matmul undoes that. Column j\n"
-      "multiplies input `input_order[j]`.")
+      "multiplies input `input_order[j]`. `planes` is 1, 2, 4 or 8, and changes only speed.")
       .def(nb::init<Device&, Format, int, int, int, bool, bool, Array<const float>, Maybe<int32_t>,
-                    PackedMatrix::Allocate>(),
+                    int, PackedMatrix::Allocate>(),
            "device"_a, "format"_a, "outputs"_a, "inputs"_a, "group"_a, "has_offsets"_a, "gated"_a,
-           "input_scales"_a.noconvert(), "input_order"_a.none(), "allocate"_a,
+           "input_scales"_a.noconvert(), "input_order"_a.none(), "planes"_a, "allocate"_a,
            nb::keep_alive<1, 2>())
       .def_prop_ro("outputs", [](const PackedMatrix& self) { return self.matrix.outputs; })
       .def_prop_ro("inputs", [](const PackedMatrix& self) { return self.matrix.inputs; })

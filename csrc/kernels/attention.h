@@ -42,29 +42,36 @@ class AttentionStep {
   }
 
   void run(Rows qkv, Rows angles) const {
-    CacheWriter<F>(layer_, batch_, qkv, angles, queries_).run(pool_, spare_);
-    share_tiles_ ? run_by_tile() : run_by_task();
+    const CacheWriter<F> writer(layer_, batch_, qkv, angles, queries_);
+    if (plan_.run_count == 1 && !share_tiles_) {
+      // No other task reads this KV head, so its task can write it.
+      return pool_.run(tasks_, [&](int task, int thread) {
+        writer.write_tokens(task, 0, batch_.tokens, spare_ + thread * cache_.dim);
+        run_task(task, thread);
+      });
+    }
+    writer.run(pool_, spare_);
+    if (share_tiles_) return run_by_tile();
+    pool_.run(tasks_, [&](int task, int thread) { run_task(task, thread); });
   }
 
  private:
   // A thread's floats: a state for each query of a run, and the partials of one kernel call.
   size_t own_states() const { return (plan_.most_rows + kQueryRows) * stride_; }
 
-  void run_by_task() const {
-    pool_.run(tasks_, [&](int task, int thread) {
-      const QueryRun& run = run_of(task);
-      float* states = states_ + own_states() * thread;
-      float* partials = states + plan_.most_rows * stride_;
-      const auto state = [&](int query) { return states + (query - run.first) * stride_; };
-      attend(task, run.first_tile, run.end_tile,
-             [&](int tile, int first, int rows, const Visible* sights, auto&& kernel) {
-               kernel(partials);
-               extend(tile, sights, rows, state(first), partials);
-             });
-      for (int query = run.first; query < run.first + run.count; ++query) {
-        finish(task, query, state(query));
-      }
-    });
+  void run_task(int task, int thread) const {
+    const QueryRun& run = run_of(task);
+    float* states = states_ + own_states() * thread;
+    float* partials = states + plan_.most_rows * stride_;
+    const auto state = [&](int query) { return states + (query - run.first) * stride_; };
+    attend(task, run.first_tile, run.end_tile,
+           [&](int tile, int first, int rows, const Visible* sights, auto&& kernel) {
+             kernel(partials);
+             extend(tile, sights, rows, state(first), partials);
+           });
+    for (int query = run.first; query < run.first + run.count; ++query) {
+      finish(task, query, state(query));
+    }
   }
 
   void run_by_tile() const {

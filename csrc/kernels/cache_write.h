@@ -97,13 +97,17 @@ class CacheWriter {
     const int runs = ceil_div(tokens, size);
     const auto write_run = [&](int chunk, int thread) {
       const int begin = chunk % runs * size;
-      for (int token = begin, span = 0; token < min(begin + size, tokens); ++token) {
-        while (batch_.span_offsets[span + 1] <= token) ++span;
-        write(chunk / runs, token, block_table(batch_, span), spare + thread * cache_.dim);
-      }
+      write_tokens(chunk / runs, begin, min(begin + size, tokens), spare + thread * cache_.dim);
     };
     if (tokens > kFewTokens) return pool.run(kv_heads * runs, write_run);
     for (int chunk = 0; chunk < kv_heads * runs; ++chunk) write_run(chunk, 0);
+  }
+
+  void write_tokens(int kv_head, int begin, int end, float* spare) const {
+    for (int token = begin, span = 0; token < end; ++token) {
+      while (batch_.span_offsets[span + 1] <= token) ++span;
+      write(kv_head, token, block_table(batch_, span), spare);
+    }
   }
 
  private:

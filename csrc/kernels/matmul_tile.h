@@ -58,6 +58,7 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
   const typename W::Input* codes = tile.codes;
   const InputGroup* inputs = tile.groups;
   const Half* scales = layout.scales(panel, 0);
+  const size_t lookahead = layout.lookahead();
   const size_t end = (panel + 1) * layout.slices, group_slices = layout.group / W::kDepth;
   F32 totals[Rows][kPanelVectors] = {};
   for (size_t index = panel * layout.slices; index < end;) {
@@ -71,7 +72,7 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
       constexpr size_t kFetched = From == Operands::kSaved ? 0 : Layout<W>::kSliceBytes;
       UNROLL
       for (size_t line = 0; line < kFetched; line += 64) {
-        __builtin_prefetch(slice + layout.kSliceBytes + line);  // This plane's next slice.
+        __builtin_prefetch(slice + lookahead + line);
       }
       if constexpr (PairedSums<W, Rows>::kUsed) {
         paired.template multiply_slice<From != Operands::kSaved, From == Operands::kUnpackAndSave>(
@@ -98,6 +99,7 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
     } else {
       add_group<W, Rows, false>(scales, inputs, sums, totals);
     }
+    if constexpr (W::kInteger) __builtin_prefetch(scales + 256);
     scales += layout.group_bytes / sizeof(Half);
     inputs += Rows;
   }

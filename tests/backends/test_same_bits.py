@@ -21,7 +21,7 @@ from tests.support.ops import (
     weights,
 )
 from tokenmill.backends.batch import NONE
-from tokenmill.backends.ops import AttentionSpec, NormSpec
+from tokenmill.backends.ops import AttentionSpec, NormSpec, Projection
 from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -54,6 +54,22 @@ def test_a_product_for_any_rows_and_threads(subject):
     part = projection(weights(40, 3000), bias=True)
     build = linear(lambda ops: ops.linear(part, activation="gelu"))
     assert_rows_stand_alone(subject, build, normal(400, 3000))
+
+
+def test_a_product_and_an_embedding_in_any_number_of_planes(subject, monkeypatch):
+    table = stored(weights(70, 300))
+
+    def build(ops):
+        embed, head = ops.embedding(table), ops.head(Projection(table))
+        return lambda batch, _: head(embed(batch.token_ids), batch.lora_slots)
+
+    results, layouts = set(), set()
+    for planes in "1248":
+        monkeypatch.setenv("TOKENMILL_CPU_PLANES", planes)
+        backend, runner = subject._start(build, 0, (), None, {})
+        results.add(runner.forward(make_batch((0, 0, 9), token_ids=range(61, 70)), None).tobytes())
+        layouts.add(b"".join(part.tobytes() for w in backend.weights for part in w.memory))
+    assert (len(results), len(layouts), len(set(map(len, layouts)))) == (1, 4, 1)
 
 
 def test_experts_for_any_rows_and_threads(subject):

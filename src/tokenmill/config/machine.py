@@ -43,6 +43,14 @@ class Machine:
         """Those that have a CPU of the affinity mask."""
         return tuple(sorted({node for _, _, node in self._cpus() if node is not None}))
 
+    def cpu_family(self) -> tuple[str, int]:
+        """An x86 CPU's vendor and family, such as ("AuthenticAMD", 25), or ("", 0)."""
+        with contextlib.suppress(OSError), (self.root / "proc/cpuinfo").open() as file:
+            # The kernel takes long to describe every CPU, and the first will do.
+            if found := re.search(r"vendor_id\s*: (\S+)\ncpu family\s*: (\d+)", file.read(256)):
+                return found[1], int(found[2])
+        return "", 0
+
     def identity(self) -> str:
         """Equal for processes that see each other in `proc`, and reach each other on loopback."""
         marks = [socket.gethostname(), *_words(self.root / "proc/sys/kernel/random/boot_id")]

@@ -20,6 +20,10 @@ class Encoding:
     balanced: bool = False
     """Whether each input gets a scale of its own before the weights are rounded."""
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.format in (code_format for _, _, code_format in _CODE_FORMATS)
+
     def __str__(self) -> str:
         return self.format.name.lower().removeprefix("bounded_")
 

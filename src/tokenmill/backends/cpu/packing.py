@@ -13,6 +13,7 @@ from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.formats import FLOAT_FORMATS, WORDS, Encoding, choose_encoding
 from tokenmill.backends.cpu.memory import Arena, padded
 from tokenmill.backends.cpu.numa import nodes_to_interleave
+from tokenmill.backends.cpu.tuning import count_planes
 from tokenmill.backends.ops import Projection
 from tokenmill.backends.weights import Role, Weight, WeightTable
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
@@ -59,6 +60,7 @@ class Packer:
         self._device = device
         self._config = config
         self._instruction_set = instruction_set
+        self._planes = count_planes()
         self._tables: dict[str, _native.Matrix] = {}
         self.arena = Arena(nodes_to_interleave(Machine()))
         self.weights: WeightTable[NDArray[np.generic]] = WeightTable()
@@ -124,6 +126,7 @@ class Packer:
             gated,
             scales,
             first.input_order,
+            self._planes.narrow if encoding.is_narrow else self._planes.wide,
             allocate,
         )
         fill = functools.partial(_pack, self._device, matrix, scales, first, gated)

@@ -14,6 +14,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from tokenmill.backends.cpu import _native, weight_file, weight_folder
 from tokenmill.backends.cpu.memory import Arena, reserve
+from tokenmill.backends.cpu.tuning import count_planes
 from tokenmill.backends.cpu.weight_file import Entry, Stamp, UnusableEntryError
 from tokenmill.backends.weights import WeightTable
 from tokenmill.config.sections import BackendConfig, WeightCacheConfig, WeightCachePlace
@@ -154,8 +155,9 @@ def _digest(*facts: object) -> bytes:
 
 
 def _entry_path(place: WeightCachePlace, config: BackendConfig, instruction_set: str) -> Path:
-    """It follows from the options alone, so an entry replaces the one that it makes obsolete."""
-    key = _digest(place.model, place.variant, config.dtype, config.quantization, instruction_set)
+    """It follows from the options and the CPU, so an entry replaces one that it makes obsolete."""
+    cpu = instruction_set, count_planes()
+    key = _digest(place.model, place.variant, config.dtype, config.quantization, *cpu)
     return weight_folder.entry_path(Path(place.folder), place.model, key)
 
 

@@ -8,7 +8,6 @@ import json
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 TOY = {
@@ -33,15 +32,14 @@ def write_requests(path: Path, count: int) -> None:
 
 
 def run(folder: Path, source: Path, target: Path) -> tuple[float, float]:
-    """The seconds, and the peak of resident megabytes."""
+    """The CPU seconds, and the peak of resident megabytes."""
     command = ["-m", "tokenmill", "run-batch", str(folder), "-i", str(source), "-o", str(target)]
     quiet = {**os.environ, "TOKENMILL_LOGGING_LEVEL": "WARNING"}
-    start = time.perf_counter()
     process = os.posix_spawn(sys.executable, [sys.executable, *command, *FLAGS], quiet)
     _, status, usage = os.wait4(process, 0)
     if status:
         sys.exit("The run failed")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
 def main(usual: str = "5000") -> None:
@@ -57,7 +55,7 @@ def main(usual: str = "5000") -> None:
                     sys.exit("Not every request was answered")
             checking, _ = run(folder, source, target)
             print(
-                f"{count:6} lines, {source.stat().st_size / 1e6:3.0f} MB: {seconds:5.1f} s, "
+                f"{count:6} lines, {source.stat().st_size / 1e6:3.0f} MB: {seconds:5.1f} CPU s, "
                 f"{megabytes:.0f} MB at the peak; {checking:.1f} s to find it finished"
             )
 

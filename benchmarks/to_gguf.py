@@ -86,6 +86,8 @@ def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) 
         [gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in range(size)]
     )
     writer.add_token_merges([" ".join(pair) for pair in spec["model"]["merges"]])
+    if template := checkpoint.text.chat_templates.get("default"):
+        writer.add_chat_template(template)
     if checkpoint.eos_token_ids:
         writer.add_eos_token_id(min(checkpoint.eos_token_ids))
 

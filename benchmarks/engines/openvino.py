@@ -1,5 +1,7 @@
 """OpenVINO GenAI's continuous batching pipeline, with its prefix cache on."""
 
+import itertools
+
 import numpy as np
 from openvino import Tensor
 from openvino_genai import (
@@ -11,17 +13,23 @@ from openvino_genai import (
 
 from benchmarks.job import Batch, Job, common_length
 
+_TOKENS_PER_STEP = 512
+
 
 class OpenVinoRunner:
+    """It reports no cache hits. But a step that leaves a prompt unfinished was full, so counting
+    those steps gives `prompt_tokens`, short by less than one step for each batch."""
+
     def __init__(self, job: Job) -> None:
         self.version, self.prompt_tokens = __version__, 0
         config = SchedulerConfig()
         config.enable_prefix_caching = True
-        config.max_num_batched_tokens = 512
+        config.max_num_batched_tokens = _TOKENS_PER_STEP
         config.cache_size = 4  # GB
         properties = {"INFERENCE_NUM_THREADS": job.threads}
         self._pipeline = ContinuousBatchingPipeline(job.model, config, "CPU", properties)
         self._primed: list[int] = []
+        self._ids = itertools.count()
 
     def generate(self, batch: Batch) -> list[list[int]]:
         # Requests that arrive together do not share a prefix unless it is cached already.
@@ -32,10 +40,18 @@ class OpenVinoRunner:
         return self._submit(batch.prompts, batch.output_lens)
 
     def _submit(self, prompts: list[list[int]], output_lens: list[int]) -> list[list[int]]:
-        results = self._pipeline.generate(
-            [Tensor(np.array([prompt], np.int64)) for prompt in prompts],
-            [GenerationConfig(max_new_tokens=count, ignore_eos=True) for count in output_lens],
-        )
-        cached = sum(result.perf_metrics.get_num_prefix_cache_hit_tokens() for result in results)
-        self.prompt_tokens += sum(map(len, prompts)) - cached
-        return [result.m_generation_ids[0] for result in results]
+        handles = [
+            self._pipeline.add_request(
+                next(self._ids),
+                Tensor(np.array([prompt], np.int64)),
+                GenerationConfig(max_new_tokens=count, ignore_eos=True),
+            )
+            for prompt, count in zip(prompts, output_lens, strict=True)
+        ]
+        answering = 0
+        while self._pipeline.has_non_finished_requests():
+            self._pipeline.step()
+            earlier, answering = answering, sum(handle.can_read() for handle in handles)
+            if answering < len(handles):
+                self.prompt_tokens += _TOKENS_PER_STEP - earlier
+        return [handle.read_all()[0].generated_ids for handle in handles]

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from openvino import Tensor
 
@@ -12,12 +12,12 @@ class SchedulerConfig:
 class GenerationConfig:
     def __init__(self, *, max_new_tokens: int, ignore_eos: bool) -> None: ...
 
-class PerfMetrics:
-    def get_num_prefix_cache_hit_tokens(self) -> int: ...
+class GenerationOutput:
+    generated_ids: list[int]
 
-class EncodedGenerationResult:
-    perf_metrics: PerfMetrics
-    m_generation_ids: list[list[int]]
+class GenerationHandle:
+    def can_read(self) -> bool: ...
+    def read_all(self) -> list[GenerationOutput]: ...
 
 class ContinuousBatchingPipeline:
     def __init__(
@@ -27,6 +27,8 @@ class ContinuousBatchingPipeline:
         device: str,
         properties: Mapping[str, object],
     ) -> None: ...
-    def generate(
-        self, input_ids: Sequence[Tensor], generation_config: Sequence[GenerationConfig]
-    ) -> list[EncodedGenerationResult]: ...
+    def add_request(
+        self, request_id: int, input_ids: Tensor, generation_config: GenerationConfig
+    ) -> GenerationHandle: ...
+    def has_non_finished_requests(self) -> bool: ...
+    def step(self) -> None: ...

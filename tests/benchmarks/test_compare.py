@@ -151,7 +151,10 @@ def test_what_is_missing_is_named_before_anything_runs(tiny_model, tmp_path, key
 
 def test_a_converted_model_reads_back(tiny_model, tmp_path) -> None:
     convert(tiny_model, tmp_path / "model.gguf", "f16")
-    converted = open_supported(str(tmp_path / "model.gguf")).tensors
+    checkpoint = open_supported(str(tmp_path / "model.gguf"))
+    template = open_supported(tiny_model).text.chat_templates["default"]
+    assert checkpoint.text.chat_templates["default"] == template
+    converted = checkpoint.tensors
     for name, tensor in open_supported(tiny_model).tensors.items():
         expected = tensor.read_float32().astype(np.float16)
         np.testing.assert_array_equal(converted[name].read_float32().astype(np.float16), expected)

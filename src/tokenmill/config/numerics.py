@@ -43,8 +43,10 @@ class Numerics:
         options = self.load_format, self.dtype, self.quantization, self.deterministic
         stages, ranks = len(self.kernels) // self.num_ranks, self.num_ranks
         shard = f"Shard(stage={stage}, num_stages={stages}, rank={rank}, num_ranks={ranks})"
+        # These two instruction sets have the same bits, so they share their entries.
+        kernels = tuple(name.replace("i8mm kernels", "neon kernels") for name in self.kernels)
         text = (
             f"({REVISION!r}, {weights!r}, {options!r}, {block_bytes}, {self.compilation_mode}, "
-            f"({shard}, {self.kernels!r}))"
+            f"({shard}, {kernels!r}))"
         )
         return hashlib.sha256(text.encode()).digest()

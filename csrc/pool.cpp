@@ -1,5 +1,5 @@
-// No cache line is written by every thread. Threads stand in *teams* of eight: the caller posts a
-// job by writing one line, and waking, stealing and counting chunks all go through the teams.
+// Threads stand in *teams* of eight, so that few cores write to any one cache line. The caller
+// posts a job in one word, and waking, stealing and counting chunks all go through the teams.
 #include "pool.h"
 
 #include <unistd.h>

@@ -21,8 +21,8 @@ struct HalfCache : FloatProducts {
 };
 
 // About as precise as float16. No sum can overflow, by the Cauchy-Schwarz inequality. Queries and
-// keys have norms of at most kLargestNorm. In the other product, a tile's
-// weights have a norm of at most kLargestInput, and a dimension of its values sqrt(128) * 5800.
+// keys have norms of at most kLargestNorm. A tile's weights have a norm of at most kLargestInput,
+// plus 6 from rounding, and one dimension of its values at most sqrt(128) * kLargestValue.
 struct WordCache : WordProducts {
   using Code = int16_t;
   static constexpr float kLargestKey = kLargestInput, kLargestValue = 5800;

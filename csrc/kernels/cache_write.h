@@ -80,7 +80,7 @@ class CacheWriter {
   using Code = typename F::Code;
 
   // `queries` becomes [KV head][token][query head of that KV head][Cache::query_stride], scaled so
-  // that a score is a power of two.
+  // that a score is the base-2 logarithm of a weight.
   CacheWriter(const Attention& layer, const Batch& batch, Rows qkv, Rows angles, float* queries)
       : layer_(layer),
         batch_(batch),

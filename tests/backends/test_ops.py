@@ -49,7 +49,7 @@ class TestAttention(op_suites.AttentionSuite):
     def subject(self, request):
         return NATIVE_CACHES[request.param]
 
-    @pytest.mark.parametrize("dim", [16, 256])
+    @pytest.mark.parametrize("dim", [16, 256, 512])
     @pytest.mark.parametrize("size", [1e-3, -1.0, 6e4])
     def test_equal_numbers_fill_every_sum_without_overflow(self, subject, dim, size):
         """Every key is parallel to every query, and every value has the same weight."""

@@ -20,6 +20,7 @@ from tests.support.families import CONFIGS, PROMPT, random_network, save
 from tests.support.models import TINY_LLAMA, llama_tensors, write_llama
 from tests.support.numa import fake_machine, policy_at, real_node
 from tests.support.packing import write_quantized
+from tests.support.small_models import write_json
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu import _native, backend, memory, weight_cache, weight_file
 from tokenmill.backends.weights import WeightTable
@@ -64,7 +65,7 @@ class Launcher:
 
     @property
     def entries(self):
-        return sorted(self.folder.glob("*.weights"))
+        return sorted(self.folder.glob("*-*.weights"))
 
 
 def bits(llm):
@@ -156,11 +157,9 @@ def test_replicas_share_an_entry_and_shards_do_not(launch, model, layout, count)
 
     expected, first = launch(model, **layout, num_threads=1), inodes()
     assert len(first) == count
-    for entry in launch.entries:
-        os.utime(entry, (1, 1))
     assert launch(model, **layout, num_threads=1) == expected
     assert inodes() == first
-    assert all(entry.stat().st_mtime > 1 for entry in launch.entries), "It was not used."
+    assert len(list(launch.folder.glob("*.used"))) == count
     assert not list(launch.folder.glob("*.draft"))
 
 
@@ -206,6 +205,32 @@ def test_new_weights_of_the_same_size_and_time_replace_the_entry(launch, model, 
     assert len(launch.entries) == 1
 
 
+def test_new_weights_of_a_dense_module_replace_the_entry(launch, model):
+    kinds = {"": "Transformer", "pool": "Pooling", "dense": "Dense"}
+    listed = [{"path": path, "type": f"sentence_transformers.{k}"} for path, k in kinds.items()]
+    write_json(Path(model, "modules.json"), listed)
+    for path, config in ("pool", {"pooling_mode": "mean"}), ("dense", {"out_features": 8}):
+        Path(model, path).mkdir()
+        write_json(Path(model, path, "config.json"), config | {"bias": False})
+
+    def write_dense(seed):
+        weight = np.random.default_rng(seed).standard_normal((8, TINY_LLAMA["hidden_size"]), "f")
+        save_file({"linear.weight": weight / 100}, f"{model}/dense/model.safetensors")
+
+    def embed(**options):
+        with launch.start(model, **options) as llm:
+            (output,) = llm.embed([PROMPT[:20]], use_tqdm=False)
+        return list(output.outputs.embedding)
+
+    write_dense(0)
+    old = embed()
+    assert embed() == old
+    assert not launch.num_packed
+    write_dense(1)
+    assert old != embed(weight_cache=None) == embed()
+    assert "the checkpoint has changed" in launch.log
+
+
 def test_weights_that_change_while_they_are_packed_are_not_kept(launch, model, monkeypatch):
     fill = WeightTable.fill
     monkeypatch.setattr(WeightTable, "fill", lambda table: (write_weights(model, 1), fill(table)))
@@ -228,10 +253,30 @@ def test_other_code_makes_an_entry_stale(launch, model, tmp_path, monkeypatch, c
         launch(model)
         assert launch.num_packed == is_stale
     assert "another build of tokenmill" in launch.log
-    # A process that started before that upgrade runs the old code.
-    monkeypatch.setattr(weight_cache, "IMPORTED_AT_NS", 0)
+
+
+@pytest.mark.parametrize("reason", ["has changed since this process started", "cannot be read"])
+def test_a_process_whose_code_is_unknown_leaves_the_entry_alone(
+    launch, model, tmp_path, monkeypatch, reason
+):
+    expected, (entry,) = launch(model), launch.entries
+    whole = entry.read_bytes()
+    if reason == "cannot be read":
+        monkeypatch.setattr(_native, "__file__", str(tmp_path / "uninstalled"))
+    else:
+        monkeypatch.setattr(weight_cache, "IMPORTED_AT_NS", 0)
+    assert launch(model) == expected
+    assert launch.num_packed
+    assert f"{_native.__file__} {reason}" in launch.log
+    assert entry.read_bytes() == whole
+
+
+def test_using_an_entry_leaves_its_times(launch, model):
     launch(model)
-    assert "another build of tokenmill" in launch.log
+    os.utime(launch.entries[0], (1, 1))
+    launch(model)
+    assert not launch.num_packed
+    assert launch.entries[0].stat().st_mtime == 1
 
 
 def test_a_running_model_and_its_entry_do_not_change_each_other(launch, model, tmp_path):
@@ -320,7 +365,7 @@ def test_a_page_that_cannot_be_read_is_an_error_and_no_signal(tmp_path):
 def test_a_live_writer_is_left_to_it_and_a_killed_one_is_cleared_away(launch, model):
     launch(model)
     (entry,) = launch.entries
-    draft = entry.rename(f"{entry}.0123.draft")
+    draft = entry.rename(f"{entry}.0123456789abcdef.draft")
     os.utime(draft, (1, 1))
     with draft.open("ab") as writer:
         fcntl.flock(writer, fcntl.LOCK_EX)
@@ -348,14 +393,19 @@ def test_entries_unused_for_a_month_go_when_another_is_written(launch, model):
     launch(model)
     (unused,) = launch.entries
     launch(model, quantization="int8")
-    (notes := launch.folder / "notes.txt").touch()
-    for path in (*launch.entries, notes):
+    launch(model)
+    foreign = [launch.folder / name for name in ("yolo.weights", "notes.draft", "digests/notes")]
+    for path in foreign:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    for path in launch.folder.rglob("*"):
         os.utime(path, (time.time() - 31 * 86400,) * 2)
     launch(model, quantization="int8")
     launch(model, quantization="int4")
     assert len(launch.entries) == 2
     assert not unused.exists()
-    assert notes.exists()
+    assert not Path(f"{unused}.used").exists()
+    assert all(path.exists() for path in foreign)
 
 
 @pytest.mark.parametrize("case", ["no room", "fills up", "read-only", "under a file"])

@@ -123,7 +123,7 @@ class WeightCachePlace:
 class WeightCacheConfig:
     place: WeightCachePlace
     digest: Callable[[Path], str]
-    """`Checkpoint.digest`."""
+    """Hashes every file that holds weights, as `Checkpoint.digest` does."""
     family_files: tuple[Path, ...] = ()
     """The source of the model's family, which may be in another package."""
 

@@ -13,6 +13,7 @@ from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import EmbeddingDeltas, Model, Ops, T
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import Checkpoint
+from tokenmill.checkpoints.modules import digest_with_modules
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import (
     AdapterLimits,
@@ -154,7 +155,7 @@ def load_worker(
 ) -> LoadedWorker:
     config, shard = job.config, job.shard
     check_inputs(checkpoint.name, spec.inputs)
-    cached = _with_weight_cache(config, checkpoint, shard)
+    cached = _with_weight_cache(config, checkpoint, spec, shard)
     backend, ops = _load(cached, shard, checkpoint.name, spec, group)
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
     speculation = config.speculation if shard.is_last_stage and not shard.rank else None
@@ -184,7 +185,7 @@ def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
     )
     source = ModelSource(draft.model, draft.revision, load_format, "generate", options)
     config = dataclasses.replace(target, source=source, backend=own)
-    config = _with_weight_cache(config, checkpoint, Shard())
+    config = _with_weight_cache(config, checkpoint, spec, Shard())
     backend, _ = _load(config, Shard(), checkpoint.name, spec, Alone())
     return _Draft(backend, spec, draft.max_drafts)
 
@@ -200,11 +201,14 @@ def verifying_weight_cache(config: WorkerConfig) -> AbstractContextManager[None]
     return verifying_ahead(place, config.backend, choose_instruction_set())
 
 
-def _with_weight_cache(config: WorkerConfig, checkpoint: Checkpoint, shard: Shard) -> WorkerConfig:
+def _with_weight_cache(
+    config: WorkerConfig, checkpoint: Checkpoint, spec: ModelSpec, shard: Shard
+) -> WorkerConfig:
     if config.weight_cache is None:
         return config
     place = _cache_place(config.weight_cache, config.source, shard)
-    cache = WeightCacheConfig(place, checkpoint.digest, family_files(checkpoint))
+    digest = checkpoint.digest if spec.task == "generate" else digest_with_modules(checkpoint)
+    cache = WeightCacheConfig(place, digest, family_files(checkpoint))
     backend = dataclasses.replace(config.backend, weight_cache=cache)
     return dataclasses.replace(config, backend=backend)
 

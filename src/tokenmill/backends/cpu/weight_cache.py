@@ -31,6 +31,10 @@ _PACKING_CODE = ("backends/cpu", "checkpoints", "models")
 _opened_ahead: ContextVar[tuple[Path, Entry] | None] = ContextVar("opened_ahead", default=None)
 
 
+class _UnknownCodeError(Exception):
+    """The files on disk do not tell which code this process runs, so no entry can match it."""
+
+
 @contextmanager
 def verifying_ahead(
     place: WeightCachePlace, config: BackendConfig, instruction_set: str
@@ -64,34 +68,41 @@ class WeightCache:
         """Norms, biases and input scales. They are scattered, so they are stored joined."""
         self._joined = reserve(sum(vector.nbytes for vector in self._vectors))
         self._parts = [self._joined, *arena.segments]
-
-        weights = [(w.role, w.encoding, [(s.name, s.shape) for s in w.sources]) for w in table]
-        layout = _digest(self._path.name, weights)
-        self._stamp = Stamp(layout, self._checkpoint_digest(), self._code_digest())
         self._refused: tuple[int, int] | None = None
         """The `_version` of the file that was found unusable."""
 
     def fill(self) -> int:
         """Returns the bytes that are mapped from the entry, and so lie in the page cache."""
         try:
-            return self._load()
+            stamp = self._stamp()
+        except _UnknownCodeError as error:
+            logger.warning("The weight cache is not used, as %s", error)
+            self._table.fill()
+            return 0
+        try:
+            return self._load(stamp)
         except (FileNotFoundError, NotADirectoryError):
             logger.info("Packing the weights, as %s does not exist yet", self._path)
         except (OSError, UnusableEntryError) as error:
             logger.warning("Rebuilding %s: %s", self._path, _reason(error))
         self._table.fill()
         try:
-            self._store()
+            self._store(stamp)
         except (OSError, UnusableEntryError) as error:
             logger.warning("Cannot keep the packed weights in %s: %s", self._folder, _reason(error))
         return 0
 
-    def _load(self) -> int:
+    def _stamp(self) -> Stamp:
+        code = self._code_digest()
+        table = [(w.role, w.encoding, [(s.name, s.shape) for s in w.sources]) for w in self._table]
+        return Stamp(_digest(self._path.name, table), self._checkpoint_digest(), code)
+
+    def _load(self, stamp: Stamp) -> int:
         may_map = not self._arena.nodes  # A file's pages stay on the node that read them first.
         with closing(self._open()) as entry:
             self._refused = _version(entry)
-            is_mapped = entry.load(self._stamp, self._parts, self._num_threads, may_map)
-            weight_folder.mark_used(entry.file)
+            is_mapped = entry.load(stamp, self._parts, self._num_threads, may_map)
+        weight_folder.mark_used(self._path)
         for vector, stored in self._vectors_and_copies():
             vector[...] = stored
         logger.info("%s the packed weights from %s", "Mapped" if is_mapped else "Read", self._path)
@@ -102,26 +113,26 @@ class WeightCache:
         _opened_ahead.set(None)
         return ahead[1] if ahead and ahead[0] == self._path else Entry(self._path)
 
-    def _store(self) -> None:
-        if weight_folder.is_being_written(self._path) or self._has_arrived():
+    def _store(self, stamp: Stamp) -> None:
+        if weight_folder.is_being_written(self._path) or self._has_arrived(stamp):
             logger.info("Another process has packed the same weights for %s", self._path)
             return
         for vector, stored in self._vectors_and_copies():
             stored[...] = vector
         size = weight_file.entry_bytes(self._parts)
         with weight_folder.new_entry(self._path, size) as file:
-            if self._checkpoint_digest() != self._stamp.checkpoint:
+            if self._checkpoint_digest() != stamp.checkpoint:
                 raise CheckpointError(
                     f"{self._cache.place.model} changed while the model was loading."
                 )
-            weight_file.write_entry(file, self._stamp, self._parts, self._num_threads)
+            weight_file.write_entry(file, stamp, self._parts, self._num_threads)
         logger.info("Kept the packed weights in %s (%s MiB)", self._path, f"{size >> 20:,}")
 
-    def _has_arrived(self) -> bool:
+    def _has_arrived(self, stamp: Stamp) -> bool:
         """Whether another process has stored this entry since `_load`."""
         try:
             with closing(Entry(self._path)) as entry:
-                entry.check_header(self._stamp, self._parts)
+                entry.check_header(stamp, self._parts)
                 return _version(entry) != self._refused
         except (OSError, UnusableEntryError):
             return False
@@ -142,11 +153,11 @@ class WeightCache:
         for path in (Path(_native.__file__), *sorted(sources), *self._cache.family_files):
             try:
                 digest.update(path.read_bytes())
-                is_what_runs = not IMPORTED_AT_NS <= path.stat().st_ctime_ns <= time.time_ns()
-            except OSError:
-                is_what_runs = False
-            if not is_what_runs:  # Upgraded under this process, which now shares no entry.
-                return _digest(IMPORTED_AT_NS, os.getpid())
+                changed_at = path.stat().st_ctime_ns
+            except OSError as error:
+                raise _UnknownCodeError(f"{path} cannot be read: {_reason(error)}") from None
+            if IMPORTED_AT_NS <= changed_at <= time.time_ns():
+                raise _UnknownCodeError(f"{path} has changed since this process started")
         return digest.digest()
 
 

@@ -1,4 +1,4 @@
-"""The stored form of one worker's packed weights. docs/checkpoints.md specifies it.
+"""The stored form of one worker's packed weights. docs/weight-cache.md specifies it.
 
 A change to the header, the offsets or the checksum needs a new `VERSION`. A change to what the
 parts hold does not, since `Stamp.code` notices it.

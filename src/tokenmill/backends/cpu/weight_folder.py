@@ -16,12 +16,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tokenmill.files import atomic_write
+from tokenmill.files import atomic_write, write_cache
 
 logger = logging.getLogger(__name__)
 
 FOLDER = "tokenmill-weights"
 DIGESTS = "digests"
+_ENTRY = r"[\w.-]+-[0-9a-f]{16}\.weights"
 _KEPT_DAYS = 30
 _UNLOCKED_SECONDS = 1
 """A live draft has no lock just after it is created, and just before it is renamed."""
@@ -52,23 +53,35 @@ def new_entry(entry: Path, size: int) -> Iterator[BinaryIO]:
         yield file
 
 
-def mark_used(file: int) -> None:
-    with suppress(OSError):  # A read-only folder still serves.
-        os.utime(file)
+def mark_used(entry: Path) -> None:
+    """The entry's own times stay. To set them, overlayfs would copy it out of a container image."""
+    write_cache(_use_mark(entry), "")
+
+
+def _use_mark(entry: Path) -> Path:
+    return entry.with_name(f"{entry.name}.used")
 
 
 def _sweep(folder: Path) -> None:
     """Remove the drafts of killed writers, and what has not been used for long."""
-    for draft in folder.glob("*.draft"):
+    kept_seconds = _KEPT_DAYS * 86400
+    for draft in _named(folder, _ENTRY + r"\.[0-9a-f]{16}\.draft"):
         with suppress(OSError):
             if _age(draft) > _UNLOCKED_SECONDS and not _is_locked(draft):
                 draft.unlink()
-    for path in (*folder.glob("*.weights"), *folder.glob(f"{DIGESTS}/*")):
+    for path in (*_named(folder, _ENTRY + r"\.used"), *_named(folder / DIGESTS, "[0-9a-f]{64}")):
         with suppress(OSError):
-            if _age(path) > _KEPT_DAYS * 86400:
+            if _age(path) > kept_seconds:
                 path.unlink()
-                if path.parent == folder:
-                    logger.info("Removed %s, which was unused for %d days", path, _KEPT_DAYS)
+    for entry in _named(folder, _ENTRY):
+        with suppress(OSError):
+            if _age(entry) > kept_seconds and not _use_mark(entry).exists():
+                entry.unlink()
+                logger.info("Removed %s, which was unused for %d days", entry, _KEPT_DAYS)
+
+
+def _named(folder: Path, pattern: str) -> list[Path]:
+    return [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]
 
 
 def _age(path: Path) -> float:

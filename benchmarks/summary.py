@@ -71,10 +71,13 @@ def summarize(
     """For each width: the rates, then launch to first token, then peak memory by workload."""
     cells: defaultdict[tuple[Weights, int, str], defaultdict[Engine, list[float]]]
     cells = defaultdict(lambda: defaultdict(list))
+    first_workloads: dict[Weights, str] = {}
     for run in runs:
         for batch, rate in run.rates.items():
             cells[run.width, 0, batch][run.engine].append(rate)
-        cells[run.width, 1, "launch"][run.engine].append(run.launch_seconds)
+        # From one workload, so that every engine has one sample a turn.
+        if first_workloads.setdefault(run.width, run.workload) == run.workload:
+            cells[run.width, 1, "launch"][run.engine].append(run.launch_seconds)
         cells[run.width, 2, f"{run.workload} peak"][run.engine].append(run.peak_bytes / 1e6)
 
     rows, widths = [], [width for width, _, _ in cells]

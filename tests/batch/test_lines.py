@@ -44,7 +44,8 @@ def test_a_line_beyond_the_limit_is_cut_and_the_next_keeps_its_number(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(gzip.compress(b"{}"), "gzip"), (b'[\n  {"a": 1}\n]', "JSON list")]
+    ("data", "message"),
+    [(gzip.compress(b"{}", mtime=0), "gzip"), (b'[\n  {"a": 1}\n]', "JSON list")],
 )
 def test_another_kind_of_file_is_refused_as_a_whole(tmp_path, data, message):
     with pytest.raises(BatchError, match=message):

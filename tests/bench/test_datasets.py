@@ -71,7 +71,7 @@ def test_a_trace_from_a_spreadsheet(tmp_path: Path, text: str) -> None:
         ("[]", "holds no requests"),
         (HEADER, "holds no requests"),
         ("a,b\n1,2\n", "has no header"),
-        (gzip.compress(b"x"), "gzip"),
+        (gzip.compress(b"x", mtime=0), "gzip"),
         (QUESTIONS.encode() + b'{"turns": ["\xe9"]}', "line 3: not Unicode"),
         (QUESTIONS + '\n{"turns": ["x"\n', "line 4: not valid JSON"),
         (QUESTIONS + '{"turns": []}', 'line 3: "turns" must'),

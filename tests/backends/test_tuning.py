@@ -10,7 +10,7 @@ from tokenmill.errors import ConfigError
     [
         ("processor\t: 0\nvendor_id\t: AuthenticAMD\ncpu family\t: 23\nmodel\t\t: 49\n", (8, 8)),
         ("processor\t: 0\nvendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel\t\t: 1\n", (8, 4)),
-        ("processor\t: 0\nvendor_id\t: AuthenticAMD\ncpu family\t: 26\nmodel\t\t: 2\n", (4, 4)),
+        ("processor\t: 0\nvendor_id\t: AuthenticAMD\ncpu family\t: 26\nmodel\t\t: 2\n", (1, 1)),
         ("processor\t: 0\nvendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 85\n", (8, 8)),
         ("processor\t: 0\nBogoMIPS\t: 243.75\nCPU implementer\t: 0x41\n", (8, 8)),
         (None, (8, 8)),

@@ -25,4 +25,4 @@ def count_planes(machine: Machine | None = None) -> Planes:
     vendor, family = (machine or Machine()).cpu_family()
     if vendor != "AuthenticAMD" or family < _ZEN_3:
         return Planes(8, 8)
-    return Planes(8 if family < _ZEN_5 else 4, 4)
+    return Planes(8, 4) if family < _ZEN_5 else Planes(1, 1)

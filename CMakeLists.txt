@@ -66,7 +66,7 @@ else()
     # The default tuning splits unaligned 256-bit loads in two.
     set(x86 -mavx2 -mfma -mf16c -mtune=skylake)
     # GCC 12 warns about its own AVX-512 headers.
-    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni ${x86}
+    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni ${x86} ${no_pre}
       -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
     add_newer_kernels(avxvnni
       "#include <immintrin.h>\n__m256i f(__m256i x) { return _mm256_dpbusd_avx_epi32(x, x, x); }"

@@ -63,53 +63,63 @@ INLINE void store_inputs(typename W::Input* row, int tile_rows, int k,
   }
 }
 
-template <class W>
-INLINE uint32_t cancel_zero(U32 code_sums) {
-  if constexpr (W::kPerStep == 4 && kByteDot == ByteDot::kHalves) {
-    // Of every four inputs, the first two are summed in the low half, the others in the high half.
-    const U32 sums = fold<4>(code_sums, [](U32 a, U32 b) { return a + b; }) * -W::kZero;
-    return ((sums[0] + sums[1]) & 0xFFFF) | (sums[2] + sums[3]) << 16;
-  }
-  return sum_of(code_sums) * -W::kZero;
-}
-
-// The finest scale that the format allows for inputs `begin` to `end`.
-template <class W, class Read>
-INLINE float choose_scale(int begin, int end, const Read& read) {
+// The finest scales that the format allows for up to kLanes groups, one in each lane.
+// `scan(i, visit)` calls `visit(first input, values)` for each vector of group `i`.
+template <class W, class Scan>
+INLINE F32 choose_scales(int count, const Scan& scan) {
   constexpr bool kBounded = std::is_same_v<W, BoundedBytes>;
   const auto with_neighbour = [](F32 x) { return x + shuffle<partner<1>>(x, x); };
-  F32 largest = splat(1e-28f), squares = {};
-  for (int k = begin; k < end; k += kLanes) {
-    const F32 values = read(k);
-    largest = max(abs(values), largest);
-    if constexpr (kBounded) largest = max(abs(with_neighbour(values)), largest);
-    squares = fma(values, values, squares);
+  F32 largest[kLanes], squares[kLanes];
+  for (int i = 0; i < count; ++i) {
+    F32 highest = splat(1e-28f), sum = {};
+    scan(i, [&](int, F32 values) {
+      highest = max(abs(values), highest);
+      if constexpr (kBounded) highest = max(abs(with_neighbour(values)), highest);
+      sum = fma(values, values, sum);
+    });
+    if constexpr (kBounded) sum = with_neighbour(fold<4>(sum, [](F32 a, F32 b) { return a + b; }));
+    largest[i] = highest;
+    squares[i] = sum;
   }
-  const float scale = max_of(largest) * (1 / W::kLargestInput);
+  const F32 scales = max_of_each(largest, count) * (1 / W::kLargestInput);
   if constexpr (kBounded) {
-    const F32 halves = with_neighbour(fold<4>(squares, [](F32 a, F32 b) { return a + b; }));
-    return max(__builtin_sqrtf(max(halves[0], halves[2])) * (1 / W::kInputNorm), scale);
+    return max(sqrt(max_of_each(squares, count)) * (1 / W::kInputNorm), scales);
   } else if constexpr (W::kPerStep == 2) {
-    return max(__builtin_sqrtf(sum_of(squares)) * (1 / W::kLargestNorm), scale);
+    return max(sqrt(sum_of_each(squares, count)) * (1 / W::kLargestNorm), scales);
   }
-  return scale;
+  return scales;
 }
 
-// `read(k)` gives the inputs from k on.
-template <class W, class Read>
-INLINE InputGroup quantize_group(const Read& read, int begin, int end, typename W::Input* row,
-                                 int tile_rows) {
-  const float scale = choose_scale<W>(begin, end, read);
-  const float inverse = 1 / scale;
-  U32 sums = {};
-  for (int k = begin; k < end; k += kLanes) {
-    const I32 codes = round_to_int(read(k) * inverse);
-    typename W::Input narrow[kLanes];
-    store_narrow(narrow, codes);
-    store_inputs<W>(row, tile_rows, k, narrow);
-    sums += U32(codes);
+// Rounds up to kLanes groups of one row of a tile.
+template <class W, class Scan>
+INLINE void quantize_groups(int count, const Scan& scan, typename W::Input* row, int tile_rows,
+                            InputGroup* groups) {
+  // Of every four inputs, such a CPU sums the first two in the low half of a lane.
+  constexpr bool kHalves = W::kPerStep == 4 && kByteDot == ByteDot::kHalves;
+  const F32 scales = choose_scales<W>(count, scan);
+  float inverses[kLanes];
+  store(inverses, 1 / scales);
+  U32 sums[kLanes], high_sums[kLanes];
+  for (int i = 0; i < count; ++i) {
+    U32 sum = {};
+    scan(i, [&, inverse = inverses[i]](int k, F32 values) {
+      const I32 codes = round_to_int(values * inverse);
+      typename W::Input narrow[kLanes];
+      store_narrow(narrow, codes);
+      store_inputs<W>(row, tile_rows, k, narrow);
+      sum += U32(codes);
+    });
+    sums[i] = sum;
+    high_sums[i] = sum & U32((lane_indices() & 2) != 0);
   }
-  return {scale, scale * int32_t(sum_of(sums)), cancel_zero<W>(sums)};
+  const U32 totals = sum_of_each(sums, count);
+  U32 starts = totals * -W::kZero;
+  if constexpr (kHalves) {
+    const U32 high = sum_of_each(high_sums, count) * -W::kZero;
+    starts = ((starts - high) & 0xFFFF) | high << 16;
+  }
+  const F32 values = scales * to_float(I32(totals));
+  for (int i = 0; i < count; ++i) groups[i * tile_rows] = {scales[i], values[i], starts[i]};
 }
 
 // Into how many parts to cut each of `blocks` blocks of rows, to prepare `rows` rows in all.
@@ -136,17 +146,28 @@ KERNEL void prepare_tile(const Matrix& matrix, const Layout<W>& layout, Rows x,
       for (int k = first; k < min(last, x.width); ++k) spare[k] = source[matrix.input_order[k]];
       source = spare;
     }
-    const auto whole = [&](int k) { return load(source + k) * load(input_scales + k); };
+    const auto whole = [&](int k) {
+      // The next row, since a prompt's rows outgrow the second-level cache.
+      __builtin_prefetch(source + k + x.stride, 0, 2);
+      return load(source + k) * load(input_scales + k);
+    };
     const auto padded = [&](int k) {
       return k < x.width ? load_first(source + k, x.width - k) * load(input_scales + k) : F32{};
     };
     typename W::Input* codes = tile.codes + row * W::kDepth;
     if constexpr (W::kInteger) {
-      InputGroup* group = tile.groups + first / size * tile.rows + row;
-      for (int begin = first; begin < last; begin += size, group += tile.rows) {
-        const int end = W::kFixedGroup ? begin + size : min(begin + size, inputs);
-        *group = end <= x.width ? quantize_group<W>(whole, begin, end, codes, tile.rows)
-                                : quantize_group<W>(padded, begin, end, codes, tile.rows);
+      for (int start = first; start < last; start += kLanes * size) {
+        const auto scan = [&](int i, const auto& visit) {
+          const int begin = start + i * size;
+          const int end = W::kFixedGroup ? begin + size : min(begin + size, inputs);
+          if (end <= x.width) {
+            for (int k = begin; k < end; k += kLanes) visit(k, whole(k));
+          } else {
+            for (int k = begin; k < end; k += kLanes) visit(k, padded(k));
+          }
+        };
+        quantize_groups<W>(min(ceil_div(last - start, size), kLanes), scan, codes, tile.rows,
+                           tile.groups + start / size * tile.rows + row);
       }
     } else {
       for (int k = first; k < last; k += kLanes) {

@@ -132,7 +132,7 @@ class Matmul {
   // Tiles `begin` to `end` times one panel.
   __attribute__((noinline)) void multiply(int panel, int begin, int end, std::byte* spare) const {
     const float* units = W::kInteger ? layout_.units(panel) : nullptr;
-    if constexpr (W::kInteger) __builtin_prefetch(units);
+    if constexpr (W::kInteger) prefetch(units, kPanelWidth * sizeof *units);
     PanelWriter writer(matrix_, finish_, units, panel, out_);
     if (deltas_) {
       writer.expand(*deltas_, inputs_[begin].first_row, inputs_[end].first_row,
@@ -144,14 +144,14 @@ class Matmul {
       F32 totals[kTileRows][kPanelVectors];
       with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
         auto kernel = multiply_tile<W, Rows, Operands::kUnpack>;
-        // Tiles are nearly equal, so there are no small ones when there are several.
-        if constexpr (kTakesUnpacking<W> && 2 * Rows >= kTileRows) {
+        if constexpr (kTakesUnpacking<W> && kMayShare<Rows>) {
           if (end - begin > 1) {
             kernel = index == begin ? multiply_tile<W, Rows, Operands::kUnpackAndSave>
                                     : multiply_tile<W, Rows, Operands::kSaved>;
           }
         }
-        kernel(layout_, panel, tile, reinterpret_cast<U32*>(spare), totals);
+        const NextPanel next(layout_, panel, index - begin, end - begin);
+        kernel(layout_, panel, tile, next, reinterpret_cast<U32*>(spare), totals);
       });
       writer.write(totals, tile.first_row, tile.rows);
     }

@@ -9,8 +9,35 @@ namespace tokenmill::TOKENMILL_ISA {
 // first saves the operands for the others.
 enum class Operands { kUnpack, kUnpackAndSave, kSaved };
 
+// Tiles are nearly equal, so there are no small ones when there are several.
+template <int Rows>
+constexpr bool kMayShare = 2 * Rows >= kTileRows;
+
 template <class W>
 constexpr bool kTakesUnpacking = W::kBits * W::kPerStep < 32 || PairedSums<W, kTileRows>::kUsed;
+
+// Where several tiles share a panel, only the first would read from memory, and wait for it. So
+// each fetches its part of the next panel into the second-level cache, at an even pace.
+class NextPanel {
+ public:
+  template <class W>
+  INLINE NextPanel(const Layout<W>& layout, size_t panel, int tile, int tiles)
+      : slice_((panel + 1) * layout.slices + size_t(layout.slices) * tile / tiles),
+        tiles_(tiles),
+        wait_(tiles > 1 ? 1 : layout.slices + 1) {}
+
+  // Call once for each slice of this panel.
+  template <class W>
+  INLINE void advance(const Layout<W>& layout) {
+    if (--wait_) return;
+    wait_ = tiles_;
+    prefetch<2>(layout.slice(slice_++), Layout<W>::kSliceBytes);
+  }
+
+ private:
+  size_t slice_;
+  int tiles_, wait_;
+};
 
 template <class W, int Rows, Operands From>
 INLINE void multiply_slice(const std::byte* slice, U32* saved, const typename W::Input* codes,
@@ -53,7 +80,7 @@ INLINE void add_group(const Half* scales, const InputGroup* inputs,
 // result[row] = one tile of inputs times one panel.
 template <class W, int Rows, Operands From>
 KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const InputTile<W>& tile,
-                          U32* saved, F32 (*result)[kPanelVectors]) {
+                          NextPanel next, U32* saved, F32 (*result)[kPanelVectors]) {
   const Layout<W> layout = shared_layout;
   const typename W::Input* codes = tile.codes;
   const InputGroup* inputs = tile.groups;
@@ -69,11 +96,8 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
     PairedSums<W, Rows> paired(inputs);
     const auto next_slice = [&](size_t at) __attribute__((always_inline)) {
       const std::byte* slice = layout.slice(at);
-      constexpr size_t kFetched = From == Operands::kSaved ? 0 : Layout<W>::kSliceBytes;
-      UNROLL
-      for (size_t line = 0; line < kFetched; line += 64) {
-        __builtin_prefetch(slice + lookahead + line);
-      }
+      if constexpr (From != Operands::kSaved) prefetch(slice + lookahead, Layout<W>::kSliceBytes);
+      if constexpr (kMayShare<Rows>) next.advance(layout);
       if constexpr (PairedSums<W, Rows>::kUsed) {
         paired.template multiply_slice<From != Operands::kSaved, From == Operands::kUnpackAndSave>(
             slice, saved, codes);
@@ -99,7 +123,7 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
     } else {
       add_group<W, Rows, false>(scales, inputs, sums, totals);
     }
-    if constexpr (W::kInteger) __builtin_prefetch(scales + 256);
+    if constexpr (W::kInteger) prefetch(scales + 256, 2 * kPanelWidth * sizeof *scales);
     scales += layout.group_bytes / sizeof(Half);
     inputs += Rows;
   }

@@ -72,6 +72,16 @@ INLINE void store(void* target, V vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
+// Asks for the cache lines of a range. `Locality` is 3 for the first level, and 2 for the second.
+// GCC drops the call of a function that only prefetches, so no such caller may be left uninlined.
+template <int Locality = 3>
+INLINE void prefetch(const void* first, size_t bytes) {
+  UNROLL
+  for (size_t line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(static_cast<const std::byte*>(first) + line, 0, Locality);
+  }
+}
+
 // Lanes from `count` on are zero, or are left alone in memory.
 INLINE F32 load_first(const float* source, int count) {
   if (count >= kLanes) return load(source);
@@ -89,6 +99,11 @@ INLINE F32 splat(float x) { return x - F32{}; }
 INLINE U32 splat_bits(uint32_t x) { return x + U32{}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 INLINE F32 abs(F32 x) { return F32(U32(x) & 0x7FFFFFFF); }
+
+INLINE F32 sqrt(F32 x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
 
 // sums[row][v] += scalar(row) * vector(v), where `scalar` fills a vector, and `multiply_add(sum, a,
 // b)` is symmetric in its factors. The shorter side is held in registers.
@@ -183,6 +198,37 @@ INLINE void transpose(F32 (&rows)[kLanes]) {
     rows[row + Distance] = shuffle<exchanged<Distance, true>>(a, b);
   }
   if constexpr (Distance > 1) transpose<Distance / 2>(rows);
+}
+
+constexpr int with_bits_reversed(int lane) {
+  int reversed = 0;
+  for (int bit = 1; bit < kLanes; bit *= 2) reversed = 2 * reversed + !!(lane & bit);
+  return reversed;
+}
+
+// Folds up to kLanes rows, which it overwrites. Lane `i` gets the bits that `fold` gives for row
+// `i`, in a fraction of the instructions. Lanes from `count` on repeat some of those.
+template <int Distance = kLanes / 2, class V, class Combine>
+INLINE V fold_each(V* rows, int count, const Combine& combine) {
+  const int pairs = ceil_div(count, 2);
+  UNROLL
+  for (int i = 0; i < Distance; ++i) {
+    if (i >= pairs) break;
+    const V a = rows[2 * i], b = rows[min(2 * i + 1, count - 1)];
+    rows[i] = combine(shuffle<exchanged<Distance, false>>(a, b),
+                      shuffle<exchanged<Distance, true>>(a, b));
+  }
+  if constexpr (Distance > 1) return fold_each<Distance / 2>(rows, pairs, combine);
+  return shuffle<with_bits_reversed>(rows[0], rows[0]);
+}
+
+template <class V>
+INLINE V sum_of_each(V* rows, int count) {
+  return fold_each(rows, count, [](V a, V b) { return a + b; });
+}
+
+INLINE F32 max_of_each(F32* rows, int count) {
+  return fold_each(rows, count, [](F32 a, F32 b) { return max(a, b); });
 }
 
 // Within 2e-7 of 2^x, for x up to 126. Below -80 it is 0, so that no product becomes subnormal.

@@ -174,16 +174,13 @@ class AttentionStep {
     const auto goes_on = [&](int row) {
       return sights[row].begin < start && start < sights[row].end;
     };
-    MergeFactors factors[kQueryRows] = {};
-    for (int row = 0; row < rows; ++row) {
-      if (!goes_on(row)) continue;
-      factors[row] = merge_normalizers(states + row * stride, partials + row * stride, dim);
-    }
-    for (int row = 0; row < rows; ++row, states += stride, partials += stride) {
-      if (goes_on(row)) {
-        merge_sums(states, partials, dim, factors[row]);
+    for (int row = 0, count; row < rows; row += max(count, 1)) {
+      for (count = 0; count < min(rows - row, kLanes) && goes_on(row + count);) ++count;
+      if (count) {
+        merge_tile(states + row * stride, partials + row * stride, count, dim, stride);
       } else if (sights[row].begin / kContextTile == tile) {
-        std::memcpy(states, partials, sizeof(float) * dim + sizeof(Normalizer));
+        std::memcpy(states + row * stride, partials + row * stride,
+                    sizeof(float) * dim + sizeof(Normalizer));
       }
     }
   }

@@ -86,26 +86,22 @@ INLINE void round_weights(const float* weights, Visible covered, float per_step,
   }
 }
 
-// What the sums of a state, and those of the next tile, are multiplied by as they are added.
-struct MergeFactors {
-  float keep, take;
-};
-
-// Extends a state's normalizer by the next tile's.
-INLINE MergeFactors merge_normalizers(float* state, const float* partial, size_t dim) {
-  const auto old = load<Normalizer>(state + dim), added = load<Normalizer>(partial + dim);
-  const float largest = max(old.largest, added.largest);
-  const F32 factors = exp2((lane_indices() == 0 ? splat(old.largest) : added.largest) - largest);
-  store(state + dim, Normalizer{largest, old.total * factors[0] + added.total * factors[1]});
-  return {factors[0], factors[1]};
-}
-
-INLINE void merge_sums(float* state, const float* partial, size_t dim, MergeFactors factors) {
-  for (size_t first = 0; first < dim; first += kRowAlignment) {
-    UNROLL
-    for (int i = 0; i < kRowAlignment; i += kLanes) {
-      const size_t k = first + i;
-      store(state + k, fma(load(state + k), splat(factors.keep), load(partial + k) * factors.take));
+// Takes the softmaxes over one more tile into the states of up to kLanes consecutive queries.
+INLINE void merge_tile(float* states, const float* partials, int count, size_t dim, size_t stride) {
+  F32 old = {}, added = {};
+  for (int i = 0; i < count; ++i) {
+    const I32 lane = lane_indices() == i;
+    old = lane ? splat(load<Normalizer>(states + i * stride + dim).largest) : old;
+    added = lane ? splat(load<Normalizer>(partials + i * stride + dim).largest) : added;
+  }
+  const F32 largest = max(old, added), keep = exp2(old - largest), take = exp2(added - largest);
+  for (int i = 0; i < count; ++i, states += stride, partials += stride) {
+    const float kept = keep[i], taken = take[i];
+    const float total = load<Normalizer>(states + dim).total * kept +
+                        load<Normalizer>(partials + dim).total * taken;
+    store(states + dim, Normalizer{largest[i], total});
+    for (size_t k = 0; k < dim; k += kLanes) {
+      store(states + k, fma(load(states + k), splat(kept), load(partials + k) * taken));
     }
   }
 }

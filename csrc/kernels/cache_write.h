@@ -106,12 +106,29 @@ class CacheWriter {
   void write_tokens(int kv_head, int begin, int end, float* spare) const {
     for (int token = begin, span = 0; token < end; ++token) {
       while (batch_.span_offsets[span + 1] <= token) ++span;
+      if (token + 1 < end) fetch(kv_head, token + 1, span);
       write(kv_head, token, block_table(batch_, span), spare);
     }
   }
 
  private:
   static constexpr int kPerStep = F::kPerStep;
+
+  // A token's heads lie far from those of the token before, and so may its block. It is in `span`
+  // or in the next.
+  INLINE void fetch(int kv_head, int token, int span) const {
+    const int sharing = layer_.heads / layer_.kv_heads, dim = layer_.head_dim;
+    const float* row = qkv_.row(token);
+    prefetch(row + kv_head * sharing * dim, sharing * dim * sizeof(float));
+    prefetch(row + (layer_.heads + kv_head) * dim, dim * sizeof(float));
+    prefetch(row + (layer_.heads + layer_.kv_heads + kv_head) * dim, dim * sizeof(float));
+    const bool starts_span = batch_.span_offsets[span + 1] == token;
+    const int position = batch_.positions[token];
+    if (starts_span || position % kBlockSize == 0) {
+      const int block = block_table(batch_, span + starts_span)[position / kBlockSize];
+      prefetch(cache_.keys(kv_head, block), cache_.bytes);
+    }
+  }
 
   KERNEL void write(int kv_head, int token, const int32_t* table, float* head) const {
     const int sharing = layer_.heads / layer_.kv_heads;

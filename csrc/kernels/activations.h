@@ -94,7 +94,8 @@ INLINE F32 choose_scales(int count, const Scan& scan) {
 template <class W, class Scan>
 INLINE void quantize_groups(int count, const Scan& scan, typename W::Input* row, int tile_rows,
                             InputGroup* groups) {
-  // Of every four inputs, such a CPU sums the first two in the low half of a lane.
+  // Of every four inputs, the first two are then summed in a lane's low half, the others in its
+  // high half.
   constexpr bool kHalves = W::kPerStep == 4 && kByteDot == ByteDot::kHalves;
   const F32 scales = choose_scales<W>(count, scan);
   float inverses[kLanes];
@@ -147,7 +148,7 @@ KERNEL void prepare_tile(const Matrix& matrix, const Layout<W>& layout, Rows x,
       source = spare;
     }
     const auto whole = [&](int k) {
-      // The next row, since a prompt's rows outgrow the second-level cache.
+      // Usually the next row. A prompt's rows outgrow the second-level cache.
       __builtin_prefetch(source + k + x.stride, 0, 2);
       return load(source + k) * load(input_scales + k);
     };

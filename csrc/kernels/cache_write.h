@@ -114,8 +114,8 @@ class CacheWriter {
  private:
   static constexpr int kPerStep = F::kPerStep;
 
-  // A token's heads lie far from those of the token before, and so may its block. It is in `span`
-  // or in the next.
+  // Prefetches a token's heads and any new block, which lie far from those of the token before.
+  // That one is in `span`, and no span is empty.
   INLINE void fetch(int kv_head, int token, int span) const {
     const int sharing = layer_.heads / layer_.kv_heads, dim = layer_.head_dim;
     const float* row = qkv_.row(token);

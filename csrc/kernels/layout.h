@@ -10,7 +10,7 @@ INLINE int count_panels(const Matrix& matrix) {
 }
 
 // Slices are dealt in turn into a few planes, so that reading one panel runs as many hardware
-// prefetch streams. A core draws far more bandwidth from several streams than from one.
+// prefetch streams. Many CPUs draw far more bandwidth from several streams than from one.
 //
 // Memory has the planes; then [panel][group] the float16 scales, each followed by any offsets; then
 // a float32 power of two for each output, which keeps its scales within the range of a float16.

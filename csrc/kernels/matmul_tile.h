@@ -9,7 +9,7 @@ namespace tokenmill::TOKENMILL_ISA {
 // first saves the operands for the others.
 enum class Operands { kUnpack, kUnpackAndSave, kSaved };
 
-// Tiles are nearly equal, so there are no small ones when there are several.
+// Whether a tile can be one of several on a panel. Those are nearly equal, so none is small.
 template <int Rows>
 constexpr bool kMayShare = 2 * Rows >= kTileRows;
 
@@ -24,7 +24,7 @@ class NextPanel {
   INLINE NextPanel(const Layout<W>& layout, size_t panel, int tile, int tiles)
       : slice_((panel + 1) * layout.slices + size_t(layout.slices) * tile / tiles),
         tiles_(tiles),
-        wait_(tiles > 1 ? 1 : layout.slices + 1) {}
+        wait_(tiles > 1 ? 1 : layout.slices + 1) {}  // A lone tile waits past the end.
 
   // Call once for each slice of this panel.
   template <class W>
@@ -123,6 +123,7 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
     } else {
       add_group<W, Rows, false>(scales, inputs, sums, totals);
     }
+    // As much as one group's scales and offsets, a few groups ahead.
     if constexpr (W::kInteger) prefetch(scales + 256, 2 * kPanelWidth * sizeof *scales);
     scales += layout.group_bytes / sizeof(Half);
     inputs += Rows;

@@ -73,7 +73,7 @@ INLINE void store(void* target, V vector) {
 }
 
 // Asks for the cache lines of a range. `Locality` is 3 for the first level, and 2 for the second.
-// GCC drops the call of a function that only prefetches, so no such caller may be left uninlined.
+// GCC drops the call of a function that only prefetches, so such a function must be INLINE.
 template <int Locality = 3>
 INLINE void prefetch(const void* first, size_t bytes) {
   UNROLL
@@ -206,8 +206,8 @@ constexpr int with_bits_reversed(int lane) {
   return reversed;
 }
 
-// Folds up to kLanes rows, which it overwrites. Lane `i` gets the bits that `fold` gives for row
-// `i`, in a fraction of the instructions. Lanes from `count` on repeat some of those.
+// Folds 1 to kLanes rows, which it overwrites. Lane `i` gets the bits of `fold(rows[i])[0]`, in a
+// fraction of the instructions. Lanes from `count` on repeat some of those.
 template <int Distance = kLanes / 2, class V, class Combine>
 INLINE V fold_each(V* rows, int count, const Combine& combine) {
   const int pairs = ceil_div(count, 2);

@@ -18,6 +18,7 @@ class Planes(NamedTuple):
 
 
 def count_planes(machine: Machine | None = None) -> Planes:
+    """docs/kernels.md has the measurements behind these numbers."""
     if asked := os.environ.get("TOKENMILL_CPU_PLANES", "").strip():
         if asked not in ("1", "2", "4", "8"):
             raise ConfigError(f"TOKENMILL_CPU_PLANES must be 1, 2, 4 or 8, got {asked!r}")

@@ -19,7 +19,6 @@ from tests.support.ops import (
     tokens,
     weights,
 )
-from tokenmill.backends.cpu.platform import CPU
 from tokenmill.backends.ops import NormSpec
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -29,12 +28,8 @@ class Pools:
     """One piece on one thread and on 64."""
 
     def __init__(self, subject, build, width):
-        def load(*arguments):
-            self.backend = CPU.load(*arguments)
-            return self.backend
-
         self.one = subject.start(build, width, num_threads=1)
-        self.many = dataclasses.replace(subject, load=load).start(build, width, num_threads=64)
+        self.backend, self.many = subject._start(build, width, (), None, {"num_threads": 64})
 
     def compare(self, step):
         """Returns the number of chunks in each job of `step(runner)`."""

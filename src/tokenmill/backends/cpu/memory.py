@@ -87,21 +87,22 @@ class Arena:
         """The NUMA nodes over which its pages are interleaved, if any."""
         self.segments: list[NDArray[np.uint8]] = []
         """All that it has handed out. Each starts at a huge page."""
-        self.used = 0
         self._chunk: NDArray[np.uint8] = np.zeros(0, np.uint8)
-        self._start = 0
+
+    @property
+    def used(self) -> int:
+        return sum(map(len, self.segments))
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         size += -size % 64
-        if self._start + size > len(self._chunk):
-            self._chunk, self._start = reserve(max(size, _ARENA_CHUNK), huge_pages=True), 0
+        if not self.segments or len(self.segments[-1]) + size > len(self._chunk):
+            self._chunk = reserve(max(size, _ARENA_CHUNK), huge_pages=True)
             if self.nodes and not interleave(self._chunk, self.nodes):
                 self.nodes = ()
-            self.segments.append(self._chunk)
-        start, self._start = self._start, self._start + size
-        self.segments[-1] = self._chunk[: self._start]
-        self.used += size
-        return self._chunk[start : self._start]
+            self.segments.append(self._chunk[:0])
+        start = len(self.segments[-1])
+        self.segments[-1] = self._chunk[: start + size]
+        return self.segments[-1][start:]
 
     def holds(self, memory: NDArray[np.generic]) -> bool:
         return any(np.may_share_memory(segment, memory) for segment in self.segments)

@@ -77,6 +77,28 @@ class ScaledCache(Protocol):
         """Their part of `block_bytes`, which comes on top of the size that a cache is given."""
 
 
+@runtime_checkable
+class _KeepsState(Protocol):
+    state_bytes: int
+
+
+def state_bytes(backend: Backend) -> int:
+    """The memory of one slot of recurrent state, which a backend has as an attribute if it has
+    `Ops.recurrence`. It starts with `StepLimits.num_state_slots`, and its runner is `StateSlots`.
+    """
+    return backend.state_bytes if isinstance(backend, _KeepsState) else 0
+
+
+@runtime_checkable
+class StateSlots(Protocol):
+    """A `Runner` with recurrent state. A slot's bytes are in the backend's own layout."""
+
+    def read_state(self, slot: int, start: int, stop: int) -> NDArray[np.uint8]:
+        """A copy of some of a slot's bytes in host memory."""
+
+    def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None: ...
+
+
 @dataclass(frozen=True)
 class DevicePolicy:
     """The defaults that suit a kind of device."""

@@ -49,6 +49,15 @@ ROW_INPUTS = (
 USES_LONG_ROPE = Input("uses_long_rope", "token")
 """1 in a sequence that is long enough for LongRoPE's long factors, else 0."""
 
+STATE_SOURCES = Input("state_sources", "span", padding=NONE)
+"""The slot that holds the recurrent state before a span's first token, or NONE for all zeros."""
+
+STATE_TARGETS = Input("state_targets", "token", padding=NONE)
+"""The slot that gets the recurrent state after a token, or NONE.
+
+A span's targets may include its own source. No other span of the batch reads or writes them.
+"""
+
 HIDDEN_STATES = "hidden_states"
 """Names what one pipeline stage passes to the next, and a pooling model's vectors."""
 

@@ -5,6 +5,7 @@ backend's type `T`, each [rows, width], and a model does nothing with a tensor b
 next layer.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar, runtime_checkable
@@ -160,6 +161,52 @@ class ShortConvSpec:
         return [(p, at, min(size, channels - at)) for p, at in zip(places, starts, strict=False)]
 
 
+@dataclass(frozen=True)
+class RecurrenceSpec:
+    """Linear attention: each head keeps a [key_dim, value_dim] matrix `S` in place of a KV cache.
+
+    A token brings, side by side: queries and keys (`num_key_heads * key_dim` each), values and
+    gates (`num_heads * value_dim` each), and a step for each head. Under the delta rule, a beta for
+    each head follows. Head `h` uses key head `h // (num_heads // num_key_heads)`.
+
+    Queries, keys and values first pass through a causal convolution, channel by channel, and SiLU.
+    With `step = clip(softplus(step + step_bias), *step_range)`, `S` is multiplied by
+    `exp(-exp(log_rate) * step)`. Then, by the rule:
+
+    - `delta` (Gated DeltaNet): `q` and `k` are divided by `sqrt(sum of squares + 1e-6)`, and `q`
+      also by `sqrt(key_dim)`. `S += outer(k, sigmoid(beta) * (v - k @ S))`. The output is
+      `norm(q @ S) * silu(gate)`.
+    - `mamba` (Mamba-2, whose C, B and x are `q`, `k` and `v`): `S += outer(k, step * v)`. The
+      output is `norm((q @ S + skip * v) * silu(gate))`.
+
+    The state is `S` and the convolution's latest inputs, all in float32.
+    """
+
+    rule: Literal["delta", "mamba"]
+    num_heads: int
+    num_key_heads: int
+    key_dim: int
+    value_dim: int
+    conv_weights: Sequence[StoredTensor]
+    """For queries, keys and values, [channels, taps]. The last tap is for the token itself."""
+    conv_biases: Sequence[StoredTensor]
+    """Likewise, or empty."""
+    log_rate: StoredTensor
+    """[heads], like `step_bias` and `skip`."""
+    step_bias: StoredTensor
+    norm: NormSpec | None
+    """RMS normalization without a bias. Its weight is for one head, or for all of them."""
+    norm_group: int
+    """How many neighbouring outputs share one mean: a multiple of `value_dim`."""
+    skip: StoredTensor | None = None
+    step_range: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def num_channels(self) -> int:
+        """Of the convolution."""
+        return 2 * self.num_key_heads * self.key_dim + self.num_heads * self.value_dim
+
+
 class Ops(Protocol[T]):
     """Linear layers take `(x, slots)`, where `slots` is the batch's `lora_slots` or `logit_slots`
     as the rows of `x` require. Each row gets the delta of its slot's adapter, before activation.
@@ -215,6 +262,22 @@ class Ops(Protocol[T]):
         Like attention, it writes the whole batch to the cache before it reads.
         """
         raise AttributeError(name="short_conv", obj=self)
+
+    def recurrence(self, spec: RecurrenceSpec) -> Callable[[T, ForwardBatch[T]], T]:
+        """(the inputs side by side, batch) to the heads' outputs.
+
+        The layer reserves its part of every state slot. It reads and writes the slots that the
+        batch's `STATE_SOURCES` and `STATE_TARGETS` name. An unwritten slot holds arbitrary bytes.
+        """
+        raise AttributeError(name="recurrence", obj=self)
+
+    def sigmoid_gate(self) -> Callable[[T, T], T]:
+        """(x, gates) to `x * sigmoid(gates)`. The gates are as wide as `x`, or one for a row."""
+        raise AttributeError(name="sigmoid_gate", obj=self)
+
+    def norm_across_ranks(self, spec: NormSpec) -> Callable[[T], T]:
+        """RMS normalization of rows of which every rank holds an equal share, as of the weight."""
+        raise AttributeError(name="norm_across_ranks", obj=self)
 
     def add(self, x: T, residual: T, scale: float = 1.0) -> T:
         """`residual + x * scale`."""

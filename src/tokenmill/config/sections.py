@@ -84,6 +84,8 @@ class CacheRules:
     """A prompt must be one span, and its blocks are of no use afterwards."""
     long_after: int | None = None
     """Longer sequences use LongRoPE's long factors."""
+    is_recurrent: bool = False
+    """Some layers keep a state, so a request can start only where there is a snapshot of it."""
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,8 @@ class StepLimits:
     num_groups: int = 1
     """Block tables are [`num_groups`, `max_num_seqs`, at most `table_width`]."""
     max_num_patches: int = 0
+    num_state_slots: int = 0
+    """Of recurrent state. It is chosen with the number of blocks, after the weights are loaded."""
 
     @property
     def max_rows(self) -> int:

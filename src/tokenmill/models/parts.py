@@ -25,6 +25,11 @@ class PagedCache:
     """False if a token's entry depends on later tokens, so that it serves only its own step."""
 
 
+@dataclass(frozen=True)
+class RecurrentState:
+    """Something for each sequence, kept in a slot. Its op reserves the room."""
+
+
 class Step(NamedTuple, Generic[T]):
     """What all blocks of a forward pass share."""
 
@@ -75,11 +80,11 @@ class Part(Protocol):
 @runtime_checkable
 class Mixer(Part, Protocol):
     @property
-    def cache(self) -> PagedCache | None: ...
+    def cache(self) -> PagedCache | RecurrentState | None: ...
 
     @property
     def inputs(self) -> Sequence[Input]:
-        """What it reads besides the fields of `ForwardBatch`: so far, only `USES_LONG_ROPE`."""
+        """What it reads besides the fields of `ForwardBatch`, such as `USES_LONG_ROPE`."""
 
     def build(
         self, ops: Ops[T], places: Sequence[CachePlace], rotaries: Rotaries[T]

@@ -14,7 +14,7 @@ from tokenmill.errors import ConfigError
 from tokenmill.models.blocks import Block, PostNormBlock, SequentialBlock
 from tokenmill.models.caches import CacheLayout
 from tokenmill.models.heads import HeadSpec, PoolerSpec
-from tokenmill.models.parts import Mixer
+from tokenmill.models.parts import Mixer, PagedCache, RecurrentState
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
 from tokenmill.models.stage import Stage, StageSpec
 from tokenmill.models.weights import count_weights, find_all
@@ -57,7 +57,8 @@ class Transformer:
     @property
     def cache_rules(self) -> CacheRules:
         long_after = self.stack.long_after if isinstance(self.stack, DecoderSpec) else None
-        return CacheRules(self._layout.windows, self._whole_prompts, long_after)
+        is_recurrent = any(isinstance(m.cache, RecurrentState) for m in _mixers(self._blocks))
+        return CacheRules(self._layout.windows, self._whole_prompts, long_after, is_recurrent)
 
     @property
     def inputs(self) -> Sequence[Input]:
@@ -104,19 +105,18 @@ class Transformer:
     @cached_property
     def _whole_prompts(self) -> bool:
         reads_last = isinstance(self.head, HeadSpec) or self.head.pooling == "last"
-        caches = [mixer.cache for mixer in _mixers(self._blocks)]
-        return not (reads_last and all(cache.reusable for cache in caches if cache))
+        return not (reads_last and all(cache.reusable for cache in _paged(self._blocks) if cache))
 
     @cached_property
     def _layout(self) -> CacheLayout:
-        needs = [mixer.cache for mixer in _mixers(self._blocks)]
+        needs = _paged(self._blocks)
         return CacheLayout.of(needs, self.context_length, is_scratch=self._whole_prompts)
 
     def _stage(self, shard: Shard) -> StageSpec:
         stack, blocks = self.stack, [block.shard(shard) for block in self._blocks]
         start, stop = (self._first_layer(shard, stage) for stage in (shard.stage, shard.stage + 1))
         mixers = range(len(_mixers(blocks[:start])), len(_mixers(blocks[:stop])))
-        caches, places = self._layout.for_shard([m.cache for m in _mixers(blocks)], mixers)
+        caches, places = self._layout.for_shard(_paged(blocks), mixers)
         hidden = Input(HIDDEN_STATES, "token", stack.embedding.tokens.shape[1])
         decoder = stack if isinstance(stack, DecoderSpec) else None
         return StageSpec(
@@ -141,3 +141,7 @@ class Transformer:
 
 def _mixers(blocks: Sequence[Block]) -> list[Mixer]:
     return [mixer for block in blocks for mixer in block.mixers]
+
+
+def _paged(blocks: Sequence[Block]) -> list[PagedCache | None]:
+    return [m.cache if isinstance(m.cache, PagedCache) else None for m in _mixers(blocks)]

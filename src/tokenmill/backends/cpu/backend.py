@@ -78,15 +78,20 @@ class CpuBackend:
     def scale_bytes(self) -> int:
         return scale_bytes(self._model.caches, self._cache_format)
 
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self._ops.states.width
+
     def spare_memory(self, limits: StepLimits) -> int:
         return Machine().available_memory()
 
     def start(self, limits: StepLimits, num_blocks: int) -> CpuRunner:
         model, ops = self._model, self._ops
         ops.caches += [reserve_cache(spec, self._cache_format, num_blocks) for spec in model.caches]
+        ops.states.allocate(limits.num_state_slots)
         largest = Shape.largest(limits)
         taped = {name: self._tape(p, largest) for name, p in programs_of(model).items()}
-        return CpuRunner(Recording(taped, ops.caches, ops.slots))
+        return CpuRunner(Recording(taped, ops.caches, ops.slots, ops.states.slots))
 
     def _tape(self, program: Program[Value], largest: Shape) -> TapedProgram:
         trace, tape = self._ops.trace, _native.Tape(self.device)

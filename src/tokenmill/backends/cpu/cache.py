@@ -1,4 +1,4 @@
-"""The memory of the paged caches."""
+"""The memory of the paged caches and of the recurrent state."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends.batch import Floats
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.memory import reserve
+from tokenmill.backends.cpu.memory import padded, reserve
 from tokenmill.backends.ops import CacheSpec
 from tokenmill.config.sections import BLOCK_SIZE
 
@@ -56,3 +57,22 @@ def _shares(caches: Sequence[Cache], data: NDArray[np.uint8]) -> list[Cache]:
         .swapaxes(0, 1)
         for cache, start in zip(caches, starts, strict=False)
     ]
+
+
+class States:
+    """The slots of recurrent state. A slot holds every layer's part, one after another."""
+
+    def __init__(self) -> None:
+        self.width = 0
+        self.slots: Floats = np.zeros((0, 0), np.float32)
+        """[slots, `width`], once allocated."""
+
+    def reserve(self, count: int) -> int:
+        """Room for this many numbers in each slot. Returns its offset, a whole cache line."""
+        offset = self.width
+        self.width += padded(count)
+        return offset
+
+    def allocate(self, num_slots: int) -> None:
+        memory = reserve(4 * num_slots * self.width, huge_pages=True)
+        self.slots = memory.view(np.float32).reshape(num_slots, self.width)

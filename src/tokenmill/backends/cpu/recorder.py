@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill.backends.batch import USES_LONG_ROPE, Floats, ForwardBatch
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import EmbeddingSlots, ProjectionSlots
-from tokenmill.backends.cpu.cache import Cache
+from tokenmill.backends.cpu.cache import Cache, States
 from tokenmill.backends.cpu.packing import Packer
 from tokenmill.backends.cpu.trace import Buffer, Buffers, Trace, Value
 from tokenmill.backends.group import Group
@@ -55,6 +55,7 @@ class Recorder:
         """Values that their slots must write before each step."""
         self.caches: list[Cache] = []
         """One for each of `Model.caches`, added before any layer is called."""
+        self.states = States()
 
     def embedding(self, table: StoredTensor, scale: float = 1.0) -> Callable[[Value], Value]:
         matrix = self._packer.table(table)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.batch import (
     Array,
+    Floats,
     ForwardBatch,
     Input,
     Outputs,
@@ -38,6 +39,7 @@ class Recording:
     programs: Mapping[str, TapedProgram]
     caches: Sequence[Cache]
     slots: Sequence[ProjectionSlots | EmbeddingSlots]
+    states: Floats
 
 
 class CpuRunner(ProgramRunner):
@@ -76,6 +78,12 @@ class CpuRunner(ProgramRunner):
 
     def write_blocks(self, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
         write_blocks(self._open().caches, blocks, data)
+
+    def read_state(self, slot: int, start: int, stop: int) -> NDArray[np.uint8]:
+        return self._open().states[slot].view(np.uint8)[start:stop].copy()
+
+    def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
+        self._open().states[slot].view(np.uint8)[start : start + len(data)] = data
 
     def close(self) -> None:
         self._recording = None

@@ -90,6 +90,10 @@ class TorchBackend:
     def block_bytes(self) -> int:
         return block_bytes(self.model.caches, self.ops.dtype)
 
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.ops.states.width
+
     def spare_memory(self, limits: StepLimits) -> int:
         """Less an estimate, since PyTorch allocates as it goes."""
         weights = self.ops.weights
@@ -108,6 +112,7 @@ class TorchBackend:
             has_graphs=False,
         )
         self.ops.allocate_caches(self.model.caches, num_blocks)
+        self.ops.states.allocate(limits.num_state_slots)
         with self._working():
             programs = programs_of(self.model).items()
             compiled = {name: CompiledProgram(each, plan, self.ops) for name, each in programs}
@@ -145,9 +150,16 @@ class TorchRunner(ProgramRunner):
     def write_blocks(self, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
         self._open()[1].cache.write_blocks(blocks, data)
 
+    def read_state(self, slot: int, start: int, stop: int) -> NDArray[np.uint8]:
+        return self._open()[1].states.read(slot, start, stop)
+
+    def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
+        self._open()[1].states.write(slot, start, data)
+
     def close(self) -> None:
         if self._loaded is not None:
             self._loaded[1].cache.pools.clear()
+            self._loaded[1].states.allocate(0)
         self._loaded = None
 
     def _open(self) -> tuple[Mapping[str, CompiledProgram], TorchOps]:

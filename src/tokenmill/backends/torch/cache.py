@@ -1,4 +1,4 @@
-"""The paged KV cache on a device."""
+"""The paged KV cache and the recurrent state on a device."""
 
 from collections.abc import Sequence
 
@@ -50,3 +50,30 @@ class PagedCache:
 
     def _indices(self, blocks: Sequence[int]) -> Tensor:
         return torch.tensor(blocks, dtype=torch.long, device=self._device)
+
+
+class States:
+    """The slots of recurrent state. A slot holds every layer's part, one after another."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.width = 0
+        self.slots = torch.empty(0, 0, dtype=torch.float32, device=device)
+        """[slots, `width`] in float32, once allocated."""
+
+    def reserve(self, count: int) -> int:
+        """Room for this many numbers in each slot. Returns its offset, aligned to 64 bytes."""
+        offset = self.width
+        self.width += count + -count % 16
+        return offset
+
+    def allocate(self, num_slots: int) -> None:
+        """Replace any earlier slots. They are not cleared."""
+        self.slots = self.slots.new_empty((0, 0))
+        self.slots = self.slots.new_empty((num_slots, self.width))
+
+    def read(self, slot: int, start: int, stop: int) -> NDArray[np.uint8]:
+        data: NDArray[np.uint8] = self.slots[slot].view(torch.uint8)[start:stop].cpu().numpy()
+        return data.copy()
+
+    def write(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
+        self.slots[slot].view(torch.uint8)[start : start + len(data)] = torch.tensor(data)

@@ -22,7 +22,7 @@ from tokenmill.backends.ops import (
 )
 from tokenmill.backends.torch.adapters import AdapterSlots, Slots
 from tokenmill.backends.torch.attention import cap
-from tokenmill.backends.torch.cache import PagedCache
+from tokenmill.backends.torch.cache import PagedCache, States
 from tokenmill.backends.torch.kernels import ACTIVATIONS, Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.rows import gather_rows, pool
@@ -85,6 +85,7 @@ class TorchOps:
         self.device = torch.device(device)
         self.weights = Weights(dtype, self.device, quantization)
         self.cache = PagedCache(self.device)
+        self.states = States(self.device)
         self.num_groups = 1
         """How many block tables the layers index."""
         self._adapters = AdapterSlots(adapters or AdapterLimits(), dtype, self.device)

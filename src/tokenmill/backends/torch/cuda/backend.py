@@ -56,6 +56,10 @@ class CudaBackend:
     def block_bytes(self) -> int:
         return block_bytes(self.model.caches, self.ops.dtype)
 
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.ops.states.width
+
     def spare_memory(self, limits: StepLimits) -> int:
         """What a step allocates depends on its shape alone, so padding shows the peak."""
         plan, gpu = self._plan(limits), self._gpu
@@ -69,6 +73,7 @@ class CudaBackend:
 
         with self._working("trying the largest step"), torch.inference_mode():
             self.ops.allocate_caches(self.model.caches, 1)
+            self.ops.states.allocate(1)
             needed = max(peak(program, _largest_shape(limits)) for program in programs)
             for program in programs if plan.capture_sizes else ():  # graphs have pools of their own
                 needed += peak(program, mixed_shape(plan.capture_sizes[-1], limits))
@@ -82,6 +87,7 @@ class CudaBackend:
         plan = self._plan(limits)
         with self._working("allocating the KV cache"):
             self.ops.allocate_caches(self.model.caches, num_blocks)
+            self.ops.states.allocate(limits.num_state_slots)
         with self._working("warming up"), torch.inference_mode():
             programs = programs_of(self.model).items()
             captured = {name: self._capture(program, plan, limits) for name, program in programs}

@@ -80,11 +80,20 @@ class CudaRunner(ProgramRunner):
         with self._open() as ops:
             ops.cache.write_blocks(blocks, data)
 
+    def read_state(self, slot: int, start: int, stop: int) -> NDArray[np.uint8]:
+        with self._open() as ops:
+            return ops.states.read(slot, start, stop)
+
+    def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
+        with self._open() as ops:
+            ops.states.write(slot, start, data)
+
     def close(self) -> None:
         if self._ops is None:
             return
         with self._gpu.current():
             self._ops.cache.pools.clear()
+            self._ops.states.allocate(0)
             self._ops, self._programs = None, {}
             gc.collect()  # compiled pieces hold the weights and their graphs in cycles
             with contextlib.suppress(RuntimeError):  # after a fault, every call repeats it

@@ -80,7 +80,7 @@ class CpuRunner(ProgramRunner):
         write_blocks(self._open().caches, blocks, data)
 
     def read_state(self, slot: int, start: int, stop: int) -> NDArray[np.uint8]:
-        return self._open().states[slot].view(np.uint8)[start:stop].copy()
+        return np.array(self._open().states[slot].view(np.uint8)[start:stop], np.uint8)
 
     def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
         self._open().states[slot].view(np.uint8)[start : start + len(data)] = data

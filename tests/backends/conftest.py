@@ -2,7 +2,9 @@ import pytest
 
 from tokenmill.backends.cpu import _native
 
-pytest.register_assert_rewrite("tests.backends.op_suites", "tests.support.ops")
+pytest.register_assert_rewrite(
+    "tests.backends.op_suites", "tests.backends.recurrence_suite", "tests.support.ops"
+)
 
 
 @pytest.fixture(params=_native.instruction_sets())

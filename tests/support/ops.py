@@ -26,6 +26,7 @@ LIMITS = StepLimits(
     max_logit_rows=700,
     max_model_len=NUM_BLOCKS // 4 * BLOCK_SIZE,
     num_groups=2,
+    num_state_slots=8,
 )
 _names = itertools.count()
 

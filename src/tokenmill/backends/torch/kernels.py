@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill.backends.batch import ForwardBatch
+from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, ForwardBatch
 from tokenmill.backends.ops import Activation, AttentionSpec
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.attention import paged_attention, rotate
 from tokenmill.backends.torch.opaque import opaque
+from tokenmill.backends.torch.recurrence import Recurrence, gated_norm, scan
 from tokenmill.backends.torch.weights import Matrix
 
 ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
@@ -59,12 +60,19 @@ class Experts(NamedTuple):
 class Kernels:
     """Methods are traced once for all counts of rows, so only `opaque` code may depend on one."""
 
+    _scan = staticmethod(scan)
+    _gated_norm = staticmethod(gated_norm)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
         if norm.centered:
             wide = wide - wide.mean(dim=-1, keepdim=True)
         wide = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
         return (wide if norm.bias is None else wide + norm.bias).to(x.dtype)
+
+    def sum_squares(self, x: Tensor) -> Tensor:
+        """[rows, 1], in float32."""
+        return x.float().square().sum(dim=-1, keepdim=True)
 
     def add(self, x: Tensor, residual: Tensor, scale: float) -> Tensor:
         return residual + (x if scale == 1 else x * scale)
@@ -110,6 +118,30 @@ class Kernels:
         grids = [field for stack in stacks for field in stack[1:]]
         _mix(out, x, weights, chosen, [s.values for s in stacks], grids, experts.activation)
         return out
+
+    def recurrence(
+        self, x: Tensor, batch: ForwardBatch[Tensor], slots: Tensor, layer: Recurrence
+    ) -> Tensor:
+        spec = layer.spec
+        y = x.new_empty((x.shape[0], spec.num_heads * spec.value_dim), dtype=torch.float32)
+        self._scan(
+            y,
+            slots,
+            x,
+            batch.span_offsets,
+            batch.arrays[STATE_SOURCES.name],
+            batch.arrays[STATE_TARGETS.name],
+            layer.conv_weight,
+            layer.conv_bias,
+            layer.log_rate,
+            layer.step_bias,
+            layer.skip,
+            layer.offset,
+            spec.key_dim,
+            [float(bound) for bound in spec.step_range],
+            spec.rule == "delta",
+        )
+        return self._gated_norm(y, x, layer)
 
     def attention(
         self,

@@ -17,6 +17,7 @@ from tokenmill.backends.ops import (
     NormSpec,
     Pooling,
     Projection,
+    RecurrenceSpec,
     RotarySpec,
     ShortConvSpec,
 )
@@ -25,6 +26,7 @@ from tokenmill.backends.torch.attention import cap
 from tokenmill.backends.torch.cache import PagedCache, States
 from tokenmill.backends.torch.kernels import ACTIVATIONS, Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.opaque import opaque
+from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.rows import gather_rows, pool
 from tokenmill.backends.torch.weights import Matrix, Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
@@ -91,6 +93,7 @@ class TorchOps:
         self._adapters = AdapterSlots(adapters or AdapterLimits(), dtype, self.device)
         self._kernels = kernels or Kernels()
         group = group or Alone()
+        self._num_ranks = group.size
         self._group_name = group.name if group.size > 1 else None
 
     def allocate_caches(
@@ -209,6 +212,24 @@ class TorchOps:
                 cache = pools[place.cache]
                 convolve(out, gated, weight, bias, cache, *spans, place.group, first, count)
             return out
+
+        return layer
+
+    def recurrence(self, spec: RecurrenceSpec) -> Callable[[Tensor, ForwardBatch[Tensor]], Tensor]:
+        kernels, states = self._kernels, self.states
+        layer = Recurrence.load(spec, self.weights, states)
+        return lambda x, batch: kernels.recurrence(x, batch, states.slots, layer)
+
+    def sigmoid_gate(self) -> Callable[[Tensor, Tensor], Tensor]:
+        return lambda x, gates: (x * gates.float().sigmoid()).to(x.dtype)
+
+    def norm_across_ranks(self, spec: NormSpec) -> Callable[[Tensor], Tensor]:
+        kernels, norm = self._kernels, self._norm(spec)
+        width = len(norm.weight) * self._num_ranks
+
+        def layer(x: Tensor) -> Tensor:
+            mean = self.all_reduce(kernels.sum_squares(x)) / width
+            return (x * torch.rsqrt(mean + norm.eps) * norm.weight).to(x.dtype)
 
         return layer
 

@@ -87,11 +87,15 @@ def test_an_empty_config_has_the_defaults_of_transformers(tmp_path, model_type):
     def described():
         return plain(describe_model(open_checkpoint(str(tmp_path), load_format="dummy")))
 
-    empty = {"text_config": {}} if model_type == "gemma3" else {}
+    empty = {"text_config": {}} if model_type in ("gemma3", "qwen3_5", "qwen3_5_moe") else {}
     write_json(tmp_path / "config.json", {"model_type": model_type, **empty})
     ours = described()
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     assert ours == described()
+
+
+def is_text(name):
+    return not any(part in name for part in ("vision", "visual", "modal"))
 
 
 @pytest.mark.parametrize("case", CONFIGS)
@@ -101,8 +105,8 @@ def test_modules_and_weights_are_those_of_transformers(family, case):
     expected = {
         name: tuple(module.weight.shape[:: 1 if isinstance(module, torch.nn.Linear) else -1])
         for name, module in network.named_modules()
-        if type(module).__name__ in ("Linear", "Conv1D") and "vision" not in name
+        if type(module).__name__ in ("Linear", "Conv1D") and is_text(name)
     }
     assert spec.linear_modules == expected
-    text = [p for n, p in network.named_parameters() if "vision" not in n and "modal" not in n]
+    text = [p for n, p in network.named_parameters() if is_text(n)]
     assert sum(np.prod(t.shape) for t in spec.tensors(Shard())) == sum(p.numel() for p in text)

@@ -10,7 +10,7 @@ from transformers import AutoModel
 from tests.support.families import CONFIGS, ENCODER_CONFIGS, PROMPT, random_network, save
 from tests.support.packing import METHODS, write_quantized
 from tests.support.small_models import write_json
-from tokenmill.backends.batch import NONE, ForwardBatch
+from tokenmill.backends.batch import NONE, STATE_SOURCES, STATE_TARGETS, ForwardBatch
 from tokenmill.backends.group import Alone
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import open_checkpoint
@@ -46,6 +46,9 @@ def run(spec, backend="cpu", stages=1, ranks=1, adapter=None):
     arrays = PROMPT[:LENGTH], range(LENGTH), [0] * LENGTH, [slot] * LENGTH, [0, LENGTH], [0]
     arrays += np.arange(groups * BLOCKS).reshape(groups, 1, BLOCKS), rows, [slot] * len(rows)
     batch = ForwardBatch(*(np.array(array, np.int32) for array in arrays))
+    if spec.cache_rules.is_recurrent:
+        states = {STATE_SOURCES.name: [NONE], STATE_TARGETS.name: [NONE] * LENGTH}
+        batch = ForwardBatch(**batch.arrays, **{k: np.int32(v) for k, v in states.items()})
     config = BackendConfig("auto", None, 1, adapters=AdapterLimits(int(bool(adapter)), 8))
 
     def start(shard, group):
@@ -55,7 +58,8 @@ def run(spec, backend="cpu", stages=1, ranks=1, adapter=None):
             return spec.build(ops, shard)
 
         loaded = find_platform("cpu", backend).load(config, build, group)
-        runner = loaded.start(StepLimits(1, LENGTH, LENGTH, LENGTH, groups), groups * BLOCKS)
+        limits = StepLimits(1, LENGTH, LENGTH, LENGTH, groups, num_state_slots=1)
+        runner = loaded.start(limits, groups * BLOCKS)
         if adapter:
             runner.load_adapter(0, adapter)
         return runner

@@ -30,6 +30,11 @@ GPT2 = {"vocab_size": 320, "n_embd": 128, "n_layer": 2, "n_head": 4}
 GPT2 |= {"bos_token_id": 1, "eos_token_id": 2}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+QWEN_VISION |= {"patch_size": 4, "out_hidden_size": 128, "num_position_embeddings": 4}
+DELTA = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
+MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "rope_theta": 100.0}
 
 
 def _decoder(model_type, **keys):
@@ -82,6 +87,15 @@ CONFIGS = {
     | {"block_auto_adjust_ff_dim": False, "tie_embedding": False},
     "cohere": _decoder("cohere", logit_scale=0.5, attention_bias=True),
     "cohere2": _decoder("cohere2", num_hidden_layers=4, sliding_window=20, logit_scale=1.0),
+    "qwen3.5": _decoder("qwen3_5_text", num_hidden_layers=3, **DELTA),
+    "qwen3.5-multimodal": {
+        "model_type": "qwen3_5",
+        "text_config": _decoder("qwen3_5_text", attention_bias=True, **DELTA)
+        | {"linear_num_key_heads": 4, "linear_conv_kernel_dim": 3, "tie_word_embeddings": True}
+        | {"rope_parameters": {"rope_type": "default", **MROPE}},
+        "vision_config": QWEN_VISION,
+        "tie_word_embeddings": True,
+    },
     "gpt2": {"model_type": "gpt2", **GPT2},
     "gpt2-scaled": {"model_type": "gpt2", **GPT2, "n_inner": 96, "activation_function": "relu"}
     | {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
@@ -99,16 +113,22 @@ PROMPT = np.random.default_rng(0).integers(4, 300, size=100).tolist()
 def random_network(config, auto_class=transformers.AutoModelForCausalLM):
     """Weights are exact in 16 bits, and large enough that every part of the model matters."""
     parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    if "vision_config" in config and auto_class is transformers.AutoModelForCausalLM:
+        auto_class = transformers.AutoModelForImageTextToText
     network = auto_class.from_config(parsed, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(0)
     for name, weight in network.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
-        if name.endswith("conv.conv.weight"):
+        if name.endswith(("conv.conv.weight", "conv1d.weight")):
             values *= weight.shape[-1] ** -0.5
+        elif name.endswith("A_log"):  # Some heads forget within a token, and some over hundreds.
+            values = torch.linspace(-5, 0, len(values)) + values * 0.25
         elif weight.ndim > 1:
             values *= 1.2 / max(weight.shape[-1], 100) ** 0.5
         else:
             is_scale = name.endswith("weight") and "gemma" not in config["model_type"]
+            if config["model_type"].startswith(("qwen3_5", "qwen3_next")):
+                is_scale = name.endswith("linear_attn.norm.weight")
             values = values * 0.25 + is_scale
         weight.data.copy_(values.bfloat16())
     return network

@@ -1,6 +1,7 @@
 """Tensors derived from stored ones. Making a view reads nothing, and it has its own name."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +31,12 @@ def rows(tensor: StoredTensor, span: range) -> StoredTensor:
     if narrowed := tensor.narrow(span):
         return replace(narrowed, name=name)
     return _taken_rows(tensor, name, span)
+
+
+def split_rows(tensor: StoredTensor, *counts: int) -> list[StoredTensor]:
+    """One run of rows after another."""
+    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [rows(tensor, range(start, stop)) for start, stop in bounds]
 
 
 def permuted_rows(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:

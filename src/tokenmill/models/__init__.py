@@ -4,7 +4,7 @@ The names here are public, for packages that add a family through the entry poin
 `tokenmill.models`.
 """
 
-from tokenmill.backends.batch import USES_LONG_ROPE, Input
+from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, USES_LONG_ROPE, Input
 from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
@@ -14,6 +14,7 @@ from tokenmill.backends.ops import (
     NormSpec,
     Ops,
     Projection,
+    RecurrenceSpec,
     RotarySpec,
 )
 from tokenmill.checkpoints import views
@@ -36,14 +37,25 @@ from tokenmill.models.feedforward.experts import Experts, read_experts
 from tokenmill.models.feedforward.mlp import Mlp
 from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
 from tokenmill.models.mixers.attention import Attention
-from tokenmill.models.parts import FeedForward, Mixer, MixerLayers, PagedCache, Rotaries, Step
+from tokenmill.models.mixers.recurrence import Recurrence, read_taps
+from tokenmill.models.parts import (
+    FeedForward,
+    Mixer,
+    MixerLayers,
+    PagedCache,
+    RecurrentState,
+    Rotaries,
+    Step,
+)
 from tokenmill.models.rotary import Rotary, read_rotary
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
-from tokenmill.models.weights import Weights, permute_outputs, split
+from tokenmill.models.weights import Weights, permute_outputs, split, split_interleaved
 
 __all__ = [
     "ACTIVATIONS",
     "GGUF_BLOCK",
+    "STATE_SOURCES",
+    "STATE_TARGETS",
     "USES_LONG_ROPE",
     "Attention",
     "AttentionSpec",
@@ -75,6 +87,9 @@ __all__ = [
     "PagedCache",
     "PoolerSpec",
     "Projection",
+    "Recurrence",
+    "RecurrenceSpec",
+    "RecurrentState",
     "Rotaries",
     "Rotary",
     "RotarySpec",
@@ -88,6 +103,8 @@ __all__ = [
     "permute_outputs",
     "read_experts",
     "read_rotary",
+    "read_taps",
     "split",
+    "split_interleaved",
     "views",
 ]

@@ -94,3 +94,14 @@ class Mixer(Part, Protocol):
 class FeedForward(Part, Protocol):
     def build(self, ops: Ops[T]) -> Callable[[T, T], T]:
         """(x, adapter slots) to this rank's term of the output."""
+
+
+def can_share_heads(heads: int, key_heads: int, num_ranks: int) -> bool:
+    """Whether each rank can take whole heads, together with the key heads that they use."""
+    return heads % num_ranks == 0 and (key_heads % num_ranks == 0 or num_ranks % key_heads == 0)
+
+
+def share_of_heads(heads: int, size: int, shard: Shard) -> range:
+    """A rank's dimensions. With fewer heads than ranks, neighbouring ranks hold the same one."""
+    first, count = shard.rank * heads // shard.num_ranks, max(heads // shard.num_ranks, 1)
+    return range(first * size, (first + count) * size)

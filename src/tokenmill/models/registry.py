@@ -27,6 +27,7 @@ from tokenmill.models.families import (
     mistral,
     phi,
     qwen,
+    qwen3_5,
     smollm3,
 )
 from tokenmill.models.family import Family
@@ -65,6 +66,7 @@ FAMILIES: Mapping[str, type[Family]] = {
     "Lfm2ForCausalLM": lfm2.Lfm2,
     "CohereForCausalLM": cohere.Cohere,
     "Cohere2ForCausalLM": cohere.Cohere2,
+    "Qwen3_5ForCausalLM": qwen3_5.Qwen35,
 }
 """By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
+
 from tokenmill.backends.ops import NormSpec, Origin, Projection
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
@@ -147,6 +149,14 @@ def split(fused: Projection, *widths: int) -> list[Projection]:
     """The projections that one module holds side by side."""
     starts = [sum(widths[:index]) for index in range(len(widths))]
     return [output_part(fused, range(at, at + n)) for at, n in zip(starts, widths, strict=True)]
+
+
+def split_interleaved(fused: Projection, *widths: int) -> list[Projection]:
+    """Likewise, where the module holds `widths` outputs of each for one head after another."""
+    heads = np.arange(fused.weight.shape[0]).reshape(-1, sum(widths))
+    parts = np.split(heads, np.cumsum(widths[:-1]), axis=1)
+    order: list[int] = np.concatenate(parts, axis=None).tolist()
+    return split(permute_outputs(fused, order), *(part.size for part in parts))
 
 
 def find_all(kind: type[_Kind], spec: object) -> Iterator[_Kind]:

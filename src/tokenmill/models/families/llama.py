@@ -1,8 +1,8 @@
 """Llama 2 and 3, and SmolLM2. Most other decoders override a method or two of `Llama`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from tokenmill.backends.ops import (
     Activation,
@@ -23,6 +23,10 @@ from tokenmill.models.mixers.attention import Attention
 from tokenmill.models.rotary import Rotary, read_rotary
 from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
+
+_V = TypeVar("_V")
+
+_SLIDES = {"full_attention": False, "sliding_attention": True}
 
 
 class Llama(Family):
@@ -119,14 +123,18 @@ class Llama(Family):
 
     def sliding_window(self, index: int, by_default: bool) -> int | None:
         """The config's window if the layer slides, which `layer_types` decides if it is there."""
-        kinds, known = self.config.get("layer_types"), ("full_attention", "sliding_attention")
-        if kinds is None:
-            slides = by_default
-        elif isinstance(kinds, list) and len(kinds) == self.num_layers and kinds[index] in known:
-            slides = kinds[index] == "sliding_attention"
-        else:
-            raise self.config.refuse("layer_types", f"{' or '.join(known)} for each layer")
+        slides = self.layer_type(index, _SLIDES, by_default)
         return self.config.optional_count("sliding_window") if slides else None
+
+    def layer_type(self, index: int, meanings: Mapping[str, _V], by_default: _V) -> _V:
+        """What the layer's name in `layer_types` means."""
+        kinds = self.config.get("layer_types")
+        if kinds is None:
+            return by_default
+        kind = kinds[index] if isinstance(kinds, list) and len(kinds) == self.num_layers else None
+        if isinstance(kind, str) and kind in meanings:
+            return meanings[kind]
+        raise self.config.refuse("layer_types", f"{' or '.join(meanings)} for each layer")
 
     @cached_property
     def rope(self) -> Rotary:

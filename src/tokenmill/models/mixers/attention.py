@@ -14,7 +14,14 @@ from tokenmill.backends.ops import (
     T,
 )
 from tokenmill.config.sections import Shard
-from tokenmill.models.parts import MixerLayers, PagedCache, Rotaries, Step
+from tokenmill.models.parts import (
+    MixerLayers,
+    PagedCache,
+    Rotaries,
+    Step,
+    can_share_heads,
+    share_of_heads,
+)
 from tokenmill.models.weights import count_weights, input_part, output_part, sensitive
 
 
@@ -26,6 +33,8 @@ class Attention:
     output: Projection
     rotary: RotarySpec | None = None
     """Layers that hold the same object share its angles."""
+    gate: Projection | None = None
+    """The sigmoid of its outputs multiplies those of the heads."""
 
     @property
     def cache(self) -> PagedCache:
@@ -38,28 +47,24 @@ class Attention:
 
     @property
     def num_active_weights(self) -> int:
-        return count_weights((self.qkv, self.output))
+        return count_weights((self.qkv, self.output, self.gate))
 
     def indivisible(self, num_ranks: int) -> str | None:
         heads, kv_heads = self.spec.num_heads, self.spec.num_kv_heads
-        if heads % num_ranks == 0 and (kv_heads % num_ranks == 0 or num_ranks % kv_heads == 0):
+        if can_share_heads(heads, kv_heads, num_ranks):
             return None
         return f"the {heads} heads and {kv_heads} KV heads"
 
     def shard(self, shard: Shard) -> "Attention":
         size = self.spec.head_dim
-
-        def dimensions(heads: int) -> range:
-            """With fewer heads than ranks, neighbouring ranks hold the same one."""
-            first, count = shard.rank * heads // shard.num_ranks, max(heads // shard.num_ranks, 1)
-            return range(first * size, (first + count) * size)
-
-        queries, keys = dimensions(self.spec.num_heads), dimensions(self.spec.num_kv_heads)
+        queries = share_of_heads(self.spec.num_heads, size, shard)
+        keys = share_of_heads(self.spec.num_kv_heads, size, shard)
         return replace(
             self,
             qkv=[output_part(*part) for part in zip(self.qkv, (queries, keys, keys), strict=True)],
             spec=replace(self.spec, num_heads=len(queries) // size, num_kv_heads=len(keys) // size),
             output=input_part(self.output, queries),
+            gate=self.gate and output_part(self.gate, queries),
         )
 
     def build(
@@ -73,4 +78,10 @@ class Attention:
             angles = None if rotary is None else step.angles[rotary]
             return attend(qkv(x, step.batch.lora_slots), angles, step.batch)
 
-        return MixerLayers(mix, ops.linear(sensitive(self.output)))
+        project = ops.linear(sensitive(self.output))
+        if self.gate is None:
+            return MixerLayers(mix, project)
+        gates, gated = ops.linear(self.gate), ops.sigmoid_gate()
+        return MixerLayers(
+            lambda x, step: gated(mix(x, step), gates(x, step.batch.lora_slots)), project
+        )

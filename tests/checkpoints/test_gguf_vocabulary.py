@@ -194,3 +194,40 @@ def test_every_pre_tokenizer_loses_no_text():
         tokenizer = byte_level("file", model["vocab"], merges, preset)
         expected = unicodedata.normalize("NFC", text) if preset.nfc else text
         assert tokenizer.decode(tokenizer.encode(text).ids) == expected
+
+
+def test_gemma4_gives_the_ids_of_transformers(tmp_path):
+    from transformers import GemmaTokenizer
+
+    merges = [("▁", "a"), ("a", "b"), ("▁a", "b"), ("\n", "\n"), ("▁", "▁"), ("b", "▁a")]
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<turn|>", "<|tool_response>"]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab\n"]
+    tokens += map("".join, merges)
+    original = GemmaTokenizer({token: id for id, token in enumerate(tokens)}, merges)
+    values = {"model": "gemma4", "tokens": tokens, "merges": list(map(" ".join, merges))}
+    values |= {"token_type": [3] * 6 + [4] + [6] * 256 + [1] * 10, "add_bos_token": False}
+    values |= {"bos_token_id": 2, "eos_token_id": 1, "unknown_token_id": 3}
+    checkpoint = open_with(tmp_path, {f"tokenizer.ggml.{key}": v for key, v in values.items()})
+    assert checkpoint.eos_token_ids == {1, 5, 6}
+    for text in [*AWKWARD_TEXTS, "ab ab   a\n\n\nb a"]:
+        ids = checkpoint.text.tokenizer.encode(text).ids
+        assert ids == [2, *original.encode(text, add_special_tokens=False)]
+        assert checkpoint.text.tokenizer.decode(ids[1:], False) == original.decode(ids[1:])
+
+
+@pytest.mark.parametrize(
+    ("markers", "endings"),
+    [(["<|end|>", "<|return|>", "<|call|>"], {301, 302}), (["<|end|>", "<|call|>"], {300})],
+)
+def test_the_end_of_a_harmony_message_does_not_end_the_reply(tmp_path, markers, endings):
+    metadata = bpe_metadata(small_tokenizer(), "gpt-4o")
+    metadata["tokenizer.ggml.tokens"] += markers
+    metadata["tokenizer.ggml.token_type"] += [3] * len(markers)
+    assert open_with(tmp_path, metadata).eos_token_ids == {2, 3, *endings}
+
+
+@pytest.mark.parametrize("nfc", [None, True])
+def test_a_file_may_ask_for_composed_characters(tmp_path, nfc):
+    metadata = {"tokenizer.ggml.pre": "minimax-m2", "tokenizer.ggml.normalizer.nfc": nfc}
+    tokenizer = open_with(tmp_path, metadata).text.tokenizer
+    assert tokenizer.decode(tokenizer.encode("e\u0301").ids) == ("\xe9" if nfc else "e\u0301")

@@ -4,6 +4,8 @@ from tokenizers.processors import TemplateProcessing
 
 from tests.support.small_models import AWKWARD_TEXTS, small_tokenizer, write_json
 from tokenmill.checkpoints import open_checkpoint
+from tokenmill.checkpoints.checkpoint import TextAssets
+from tokenmill.checkpoints.text import find_eos_ids
 
 TEXTS = [*AWKWARD_TEXTS, "<s>a <|im_end|> b</s> c", "x <new> y<tool>z <|pad|>"]
 
@@ -115,3 +117,12 @@ def test_config_ids_stand_in_for_unnamed_tokens(folder):
 def test_a_processor_template_is_the_last_resort(folder):
     write_json(folder / "chat_template.json", {"chat_template": "one"})
     assert open_checkpoint(str(folder)).text.chat_templates == {"default": "one"}
+
+
+@pytest.mark.parametrize("markers", [("<|return|>", "<|call|>"), ("<turn|>", "<|tool_response>")])
+def test_the_token_that_ends_a_call_ends_a_reply_though_no_config_lists_it(markers):
+    tokenizer = Tokenizer.from_str(small_tokenizer())
+    tokenizer.add_special_tokens(list(markers))
+    text = TextAssets(tokenizer, {}, {})
+    assert find_eos_ids("m", {}, {"eos_token_id": 300}, text) == {300, 301}
+    assert find_eos_ids("m", {}, {"eos_token_id": 2}, text) == {2}

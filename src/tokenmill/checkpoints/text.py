@@ -34,6 +34,8 @@ _STANDARD_NAMES: JsonObject = {
 }
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_CALL_ENDINGS = {"<|return|>": "<|call|>", "<turn|>": "<|tool_response>"}
+"""gpt-oss and Gemma 4 end a tool call with a token of its own, which not every config lists."""
 _BERT_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -44,7 +46,7 @@ _BERT_SETTINGS = {
 def find_eos_ids(
     name: str, config: JsonObject, generation_config: JsonObject, text: TextAssets
 ) -> frozenset[int]:
-    """All that the configs and the tokenizer name."""
+    """All that the configs and the tokenizer name, and any that takes their place after a call."""
     ids = [text.tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))]
     for file, section in (
         ("config.json", config),
@@ -59,6 +61,9 @@ def find_eos_ids(
                     f"integers, not {declared!r}."
                 )
             ids.append(value)
+    for ending, after_call in _CALL_ENDINGS.items():
+        if (id := text.tokenizer.token_to_id(ending)) is not None and id in ids:
+            ids.append(text.tokenizer.token_to_id(after_call))
     return frozenset(id for id in ids if id is not None and id >= 0)
 
 

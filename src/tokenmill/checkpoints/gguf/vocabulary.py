@@ -2,12 +2,19 @@
 
 import logging
 import re
+from dataclasses import replace
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.checkpoints.vocabularies.assembly import add_bos_and_eos, bpe, numbered
+from tokenmill.checkpoints.vocabularies.assembly import (
+    Merges,
+    add_bos_and_eos,
+    bpe,
+    merges_by_rank,
+    numbered,
+)
 from tokenmill.checkpoints.vocabularies.byte_level import PRE_TOKENIZERS, byte_level
 from tokenmill.checkpoints.vocabularies.sentencepiece import SPACE, piece_decoder, scored_merges
 from tokenmill.checkpoints.vocabularies.spm_file import TokenType
@@ -24,9 +31,11 @@ _NAMED_IDS = {
 # GGUF keeps one of a model's EOS ids, so llama.cpp recognizes the others by their text.
 _EOS_TOKENS = frozenset(
     ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"]
-) | {"<end_of_turn>", "<eos>"}
+) | {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "[EOS]", "[EOT]", "[e~["}
+_HARMONY_ENDINGS = frozenset(["<|return|>", "<|call|>"])
+"""Where a vocabulary has both, as gpt-oss's does, `<|end|>` only ends one message of a reply."""
 _TURN_OPENERS = frozenset(
-    ["<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end_header_id|>"]
+    ["<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end_header_id|>", "<|turn>"]
 )
 _MARKER = re.compile(r"<.+>|\[.+\]")
 _OTHER_TOKENIZER = "Name its original model with tokenizer=... (--tokenizer)"
@@ -52,13 +61,16 @@ class Vocabulary:
 
         # Fine-tuning tools type some markers as normal tokens, which text would never encode to.
         named = {tokens[id] for id in self._ids.values() if _MARKER.fullmatch(tokens[id])}
-        markers = named | _EOS_TOKENS | _TURN_OPENERS
+        endings = _EOS_TOKENS
+        if _HARMONY_ENDINGS.issubset(tokens):
+            endings = (endings | _HARMONY_ENDINGS) - {"<|end|>"}
+        markers = named | endings | _TURN_OPENERS
         found = [id for id in range(size) if tokens[id] in markers]
         for id in found:
             if types[id] == TokenType.NORMAL:
                 types[id] = TokenType.CONTROL
         declared = [id for role, id in self._ids.items() if role in ("eos", "eot", "eom")]
-        self.eos_ids = frozenset([*declared, *(id for id in found if tokens[id] in _EOS_TOKENS)])
+        self.eos_ids = frozenset([*declared, *(id for id in found if tokens[id] in endings)])
         """The ids that end a reply."""
 
     def text(self) -> TextAssets:
@@ -67,9 +79,11 @@ class Vocabulary:
             tokenizer, usual_bos = self._byte_level()
         elif self._model == "llama":
             tokenizer, usual_bos = self._sentencepiece(), True
+        elif self._model == "gemma4":
+            tokenizer, usual_bos = self._pieces(self._merges(), has_prefix=False), True
         else:
             raise metadata.error(
-                f"its tokenizer is {self._model!r}; 'gpt2' and 'llama' are supported. "
+                f"its tokenizer is {self._model!r}; 'gpt2', 'llama' and 'gemma4' are supported. "
                 f"{_OTHER_TOKENIZER}"
             )
         whole = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
@@ -88,9 +102,11 @@ class Vocabulary:
         )
         ids = self._ids
         named = {name: tokens[ids[role]] for name, role in _NAMED_IDS.items() if role in ids}
+        # Early conversions of Gemma 4 say that it takes no BOS, which llama.cpp overrules too.
+        adds_bos = self._model == "gemma4" or self._adds("bos_token", usual_bos)
         add_bos_and_eos(
             tokenizer,
-            named.get("bos_token") if self._adds("bos_token", usual_bos) else None,
+            named.get("bos_token") if adds_bos else None,
             named.get("eos_token") if self._adds("eos_token") else None,
         )
         return TextAssets(tokenizer, named, _templates(metadata))
@@ -111,11 +127,17 @@ class Vocabulary:
             name = "gpt-2"
         if name not in PRE_TOKENIZERS:
             raise metadata.error(f"its pre-tokenizer {name!r} is not known. {_OTHER_TOKENIZER}")
-        merges = [line.partition(" ")[::2] for line in metadata.items("tokenizer.ggml.merges", str)]
-        if not merges:
-            raise metadata.error("tokenizer.ggml.merges is missing")
         preset = PRE_TOKENIZERS[name]
+        if metadata.flag("tokenizer.ggml.normalizer.nfc"):
+            preset = replace(preset, nfc=True)
+        # Kimi's is a tiktoken vocabulary, whose ids are its ranks. Not every file lists merges.
+        merges = merges_by_rank(self._tokens) if name == "kimi-k2" else self._merges()
         return byte_level(metadata.source, numbered(self._tokens), merges, preset), preset.bos
+
+    def _merges(self) -> Merges:
+        if lines := self._metadata.items("tokenizer.ggml.merges", str):
+            return [line.partition(" ")[::2] for line in lines]
+        raise self._metadata.error("tokenizer.ggml.merges is missing")
 
     def _sentencepiece(self) -> Tokenizer:
         metadata, tokens, types = self._metadata, self._tokens, self._types
@@ -125,15 +147,18 @@ class Vocabulary:
         normal = {
             text: scores[id] for id, text in enumerate(tokens) if types[id] == TokenType.NORMAL
         }
+        return self._pieces(scored_merges(normal), has_prefix=self._adds("space_prefix", True))
+
+    def _pieces(self, merges: Merges, *, has_prefix: bool) -> Tokenizer:
+        """BPE over whole characters, with a mark for each space, and bytes for what is unknown."""
         tokenizer = bpe(
-            metadata.source,
-            numbered(tokens),
-            scored_merges(normal),
-            unk_token=tokens[self._ids["unknown"]],
+            self._metadata.source,
+            numbered(self._tokens),
+            merges,
+            unk_token=self._tokens[self._ids.get("unknown", 0)],
             fuse_unk=True,
             byte_fallback=True,
         )
-        has_prefix = self._adds("space_prefix", True)
         prefix = [normalizers.Prepend(SPACE)] if has_prefix else []
         tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
         tokenizer.decoder = piece_decoder(has_prefix=has_prefix)

@@ -1,6 +1,6 @@
 """The steps that every kind of vocabulary shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
@@ -13,6 +13,19 @@ Merges = list[tuple[str, str]]
 
 def numbered(tokens: Sequence[str]) -> dict[str, int]:
     return dict(zip(tokens, range(len(tokens)), strict=True))
+
+
+def cuts(pieces: Collection[str]) -> Iterator[tuple[str, int]]:
+    """Each piece, with each place where it splits into two others."""
+    for piece in pieces:
+        for cut in range(1, len(piece)):
+            if piece[:cut] in pieces and piece[cut:] in pieces:
+                yield piece, cut
+
+
+def merges_by_rank(tokens: Sequence[str]) -> Merges:
+    """Joins the neighbours that make the earliest of `tokens`, as tiktoken does."""
+    return [(piece[:cut], piece[cut:]) for piece, cut in cuts(dict.fromkeys(tokens))]
 
 
 def bpe(file: str, ids: dict[str, int], merges: Merges, **options: bool | str) -> Tokenizer:

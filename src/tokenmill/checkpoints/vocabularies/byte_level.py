@@ -19,6 +19,12 @@ class PreTokenizer:
     """Whether BOS is added when a GGUF file does not say."""
 
 
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+CHARACTER_OF_BYTE: Mapping[int, str] = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(0x100 + index) for index, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
+}
+"""Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
+
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -48,8 +54,8 @@ def _gpt4(digits: str, letter: str = r"\p{L}", symbols: str = _SYMBOLS) -> str:
     return f"{_CONTRACTION}|{_LEAD}{letter}+|{digits}|{symbols}|{_SPACES}"
 
 
-def _cased_words(suffix: str = "") -> str:
-    return f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+def _cased_words(suffix: str = "", upper: str = _UPPER, lower: str = _LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
 
 
 def _cased(digits: str, suffix: str = "") -> str:
@@ -63,6 +69,7 @@ def _split(
 
 
 _GPT4O = _cased(_DIGITS, f"{_CONTRACTION}?")
+_KIMI_WORDS = _cased_words(f"{_CONTRACTION}?", *(rf"[{c}&&\P{{Han}}]" for c in (_UPPER, _LOWER)))
 _BY_NAMES = {
     "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum exaone4 jais trillion": _split(_GPT2),
     "mpt olmo": _split(_GPT2, nfc=True),
@@ -88,6 +95,9 @@ _BY_NAMES = {
     ),
     "gpt-4o inkling2": _split(_GPT4O, ignore_merges=True),
     "llama4 kanana2 minimax-m2 talkie": _split(_GPT4O),
+    "kimi-k2": _split(
+        rf"\p{{Han}}+|{_KIMI_WORDS}|{_DIGITS}|{_SYMBOLS}|{_SPACES}", ignore_merges=True
+    ),
     "tiny_aya cohere2moe": _split(r"\d{1,3}(?=(?:\d{3})*\b)", _GPT4O),
     "flint": _split(_DIGITS, _CJK, f"{_cased_words(f'{_CONTRACTION}?')}|{_PUNCTUATION}|{_SPACES}"),
     "deepseek-llm": _split(*_DEEPSEEK_LLM),

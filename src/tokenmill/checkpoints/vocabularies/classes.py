@@ -9,7 +9,7 @@ from tokenizers.models import WordPiece
 
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Source
-from tokenmill.checkpoints.vocabularies import sentencepiece
+from tokenmill.checkpoints.vocabularies import sentencepiece, tiktoken
 from tokenmill.checkpoints.vocabularies.assembly import add_bos_and_eos, frame, numbered
 from tokenmill.checkpoints.vocabularies.byte_level import PRE_TOKENIZERS, byte_level
 from tokenmill.config.json import JsonObject, read_object
@@ -135,6 +135,7 @@ _CLASSES: Mapping[str, TokenizerClass] = {
     ),
     LLAMA: TokenizerClass(_SENTENCEPIECE_FILES, sentencepiece.read_llama, _LLAMA_TOKENS),
     "GemmaTokenizer": _SENTENCEPIECE,
+    "TikTokenTokenizer": TokenizerClass(("tiktoken.model",), tiktoken.read_kimi),
     GENERIC: _SENTENCEPIECE,
 }
 _OF_MODEL_TYPE = {

@@ -1,7 +1,7 @@
 """SentencePiece vocabularies, as pipelines of the `tokenizers` library."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE, Unigram
 
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.checkpoints.vocabularies.assembly import Merges, bpe, numbered
+from tokenmill.checkpoints.vocabularies.assembly import Merges, bpe, cuts, merges_by_rank, numbered
 from tokenmill.checkpoints.vocabularies.spm_file import SpmModel, TokenType, read_spm
 from tokenmill.errors import CheckpointError
 
@@ -20,29 +20,20 @@ _SPACE_MARKERS = ([normalizers.Prepend, normalizers.Replace], [normalizers.Repla
 def scored_merges(scores: Mapping[str, float]) -> Merges:
     """SentencePiece joins the neighbours that make the best-scored piece, leftmost first."""
     # Runs of spaces share one score. A longer left side first makes them grow from the left.
-    ranked = sorted((-scores[piece], -cut, piece) for piece, cut in _cuts(scores))
+    ranked = sorted((-scores[piece], -cut, piece) for piece, cut in cuts(scores))
     return [(piece[:-cut], piece[-cut:]) for _, cut, piece in ranked]
-
-
-def _cuts(pieces: Collection[str]) -> Iterator[tuple[str, int]]:
-    """Each piece, with each place where it splits into two others."""
-    for piece in pieces:
-        for cut in range(1, len(piece)):
-            if piece[:cut] in pieces and piece[cut:] in pieces:
-                yield piece, cut
 
 
 def _merges_by_score(model: SpmModel) -> Merges:
     """As Transformers has them: unlike in `scored_merges`, equal scores go by id."""
     scores = {piece.text: piece.score for piece in model.pieces if piece.type == TokenType.NORMAL}
-    ranked = sorted(_cuts(scores), key=lambda found: -scores[found[0]])
+    ranked = sorted(cuts(scores), key=lambda found: -scores[found[0]])
     return [(piece[:cut], piece[cut:]) for piece, cut in ranked]
 
 
 def _merges_by_id(model: SpmModel) -> Merges:
     """As `LlamaTokenizer` has them. Llama's runs of spaces have low ids, but the worst score."""
-    pieces = dict.fromkeys(piece.text for piece in model.pieces)
-    return [(piece[:cut], piece[cut:]) for piece, cut in _cuts(pieces)]
+    return merges_by_rank([piece.text for piece in model.pieces])
 
 
 def piece_decoder(*, has_prefix: bool) -> decoders.Decoder:

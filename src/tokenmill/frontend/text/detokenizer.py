@@ -7,24 +7,14 @@ look-up, and the text does not depend on how the tokens were grouped on their wa
 import codecs
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import tokenizers
 
+from tokenmill.checkpoints.vocabularies.byte_level import CHARACTER_OF_BYTE
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> Mapping[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(0x100)).difference(printable))
-    return {chr(byte): byte for byte in printable} | {
-        chr(0x100 + index): byte for index, byte in enumerate(others)
-    }
-
-
-_BYTE_OF_CHARACTER = _byte_level_alphabet()
-_CHARACTER_OF_BYTE = {byte: char for char, byte in _BYTE_OF_CHARACTER.items()}
+_BYTE_OF_CHARACTER = {char: byte for byte, char in CHARACTER_OF_BYTE.items()}
 
 
 class TokenBytes(dict[int, bytes]):
@@ -50,7 +40,7 @@ class TokenBytes(dict[int, bytes]):
 
     def token_of_byte(self, byte: int) -> int | None:
         """The token that stands for this byte alone, if there is one."""
-        name = _CHARACTER_OF_BYTE[byte] if self._byte_level else f"<0x{byte:02X}>"
+        name = CHARACTER_OF_BYTE[byte] if self._byte_level else f"<0x{byte:02X}>"
         return self._tokenizer.token_to_id(name)
 
     def _decode(self, token_id: int) -> bytes:

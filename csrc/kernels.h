@@ -174,6 +174,34 @@ struct ShortConv {
   size_t block_stride;
 };
 
+// See `RecurrenceSpec` in backends/ops.py. Its state is each head's matrix, and then the
+// convolution's latest inputs as [taps - 1][channels].
+struct Recurrence {
+  __attribute__((always_inline)) int channels() const {
+    return 2 * key_heads * key_dim + heads * value_dim;
+  }
+  __attribute__((always_inline)) size_t head_floats() const {
+    return size_t(key_dim) * ((value_dim + kRowAlignment - 1) / kRowAlignment * kRowAlignment);
+  }
+  __attribute__((always_inline)) size_t matrix_floats() const { return heads * head_floats(); }
+
+  bool delta;  // Or else Mamba's rule.
+  int heads, key_heads, key_dim, value_dim, taps;
+  const float *conv_weight, *conv_bias;      // [taps][channels], and [channels] or null.
+  const float *log_rate, *step_bias, *skip;  // [heads]. The last may be null.
+  float least_step, most_step;
+  const float* gain;  // The norm's, [heads * value_dim], or null for no norm.
+  float eps;
+  int norm_group;
+};
+
+// One layer's part of the slots. See `STATE_SOURCES` and `STATE_TARGETS` in backends/batch.py.
+struct StateSlots {
+  float* data;
+  size_t stride;
+  const int32_t *sources, *targets;
+};
+
 // See `SamplingBatch` and `SamplerOutput` in backends/batch.py.
 struct SamplingBatch {
   const int32_t *targets, *num_top, *top_ks, *edit_offsets, *edit_tokens, *mask_rows;
@@ -189,17 +217,19 @@ struct SamplerOutput {
 };
 
 // Every kernel, as X(result, name, parameters...). Each is defined by a header in kernels/.
-#define TOKENMILL_KERNELS(X)                                                              \
-  X(size_t, packed_bytes, const Matrix&)                                                  \
-  X(void, add_input_shares, Pool&, const FloatSource&, Rows shares)                       \
-  X(bool, pack_floats, Pool&, const Matrix&, const FloatSource&, Placement)               \
-  X(void, pack_codes, Pool&, const Matrix&, const CodeSource&, Placement)                 \
-  X(void, embed, Pool&, const Matrix&, const int32_t* ids, float scale, Rows out)         \
-  X(void, matmul, Pool&, const Matrix&, const Finish&, const Adapters&, Rows x, Rows out) \
-  X(void, experts, Pool&, const Experts&, Rows router_logits, Rows x, Rows out)           \
-  X(void, add_norm, Pool&, const Norm&, Rows x, const Addition&, Rows out)                \
-  X(void, attend, Pool&, const Attention&, const Batch&, Rows qkv, Rows angles, Rows out) \
-  X(void, short_conv, Pool&, const ShortConv&, const Batch&, Rows gated, Rows out)        \
+#define TOKENMILL_KERNELS(X)                                                                       \
+  X(size_t, packed_bytes, const Matrix&)                                                           \
+  X(void, add_input_shares, Pool&, const FloatSource&, Rows shares)                                \
+  X(bool, pack_floats, Pool&, const Matrix&, const FloatSource&, Placement)                        \
+  X(void, pack_codes, Pool&, const Matrix&, const CodeSource&, Placement)                          \
+  X(void, embed, Pool&, const Matrix&, const int32_t* ids, float scale, Rows out)                  \
+  X(void, matmul, Pool&, const Matrix&, const Finish&, const Adapters&, Rows x, Rows out)          \
+  X(void, experts, Pool&, const Experts&, Rows router_logits, Rows x, Rows out)                    \
+  X(void, add_norm, Pool&, const Norm&, Rows x, const Addition&, Rows out)                         \
+  X(void, attend, Pool&, const Attention&, const Batch&, Rows qkv, Rows angles, Rows out)          \
+  X(void, short_conv, Pool&, const ShortConv&, const Batch&, Rows gated, Rows out)                 \
+  X(void, recurrence, Pool&, const Recurrence&, const StateSlots&, const Batch&, Rows x, Rows out) \
+  X(void, sigmoid_gate, Pool&, Rows x, Rows gates, Rows out)                                       \
   X(void, sample, Pool&, Rows logits, const SamplingBatch&, const SamplerOutput&)
 
 struct Kernels {

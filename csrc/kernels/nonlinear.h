@@ -14,6 +14,15 @@ INLINE F32 tanh(F32 x) {
   return F32(U32(magnitude) | (U32(x) & 0x80000000)) + x * 0;  // A NaN stays one.
 }
 
+// log(1 + e^x), by the series of log((1 + z) / (1 - z)) for z up to a third.
+INLINE F32 softplus(F32 x) {
+  const F32 small = exp2(abs(x) * -kLog2E), z = small / (2 + small);
+  F32 sum = splat(2.f / 13);
+  UNROLL
+  for (int n = 11; n > 0; n -= 2) sum = fma(sum, z * z, splat(2.f / n));
+  return fma(sum, z, max(splat(0), x));
+}
+
 INLINE F32 soft_cap(F32 x, float cap) { return tanh(x * (1 / cap)) * cap; }
 
 // The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun.

@@ -5,11 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.backends.batch import USES_LONG_ROPE, Floats, ForwardBatch
+from tokenmill.backends.batch import (
+    STATE_SOURCES,
+    STATE_TARGETS,
+    USES_LONG_ROPE,
+    Floats,
+    ForwardBatch,
+)
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import EmbeddingSlots, ProjectionSlots
 from tokenmill.backends.cpu.cache import Cache, States
 from tokenmill.backends.cpu.packing import Packer
+from tokenmill.backends.cpu.recurrence import reserve_recurrence
 from tokenmill.backends.cpu.trace import Buffer, Buffers, Trace, Value
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import (
@@ -20,6 +27,7 @@ from tokenmill.backends.ops import (
     NormSpec,
     Pooling,
     Projection,
+    RecurrenceSpec,
     RotarySpec,
     ShortConvSpec,
 )
@@ -216,6 +224,53 @@ class Recorder:
 
         return layer
 
+    def recurrence(self, spec: RecurrenceSpec) -> Callable[[Value, Batch], Value]:
+        weights = reserve_recurrence(self._packer, spec)
+        offset = self.states.reserve(weights.state_width)
+
+        def layer(x: Value, batch: Batch) -> Value:
+            out = x.like(spec.num_heads * spec.value_dim)
+            sources, targets = (
+                batch.arrays[given.name].as_input() for given in (STATE_SOURCES, STATE_TARGETS)
+            )
+
+            def emit(tape: _native.Tape, at: Buffers) -> None:
+                state = self.states.slots, offset, sources, targets
+                tape.recurrence(weights, *state, at[x], at[out])
+
+            self.trace.record([x], [out], emit)
+            return out
+
+        return layer
+
+    def sigmoid_gate(self) -> Callable[[Value, Value], Value]:
+        def layer(x: Value, gates: Value) -> Value:
+            out = x.like()
+            self.trace.record(
+                [x, gates], [out], lambda tape, at: tape.sigmoid_gate(at[x], at[gates], at[out])
+            )
+            return out
+
+        return layer
+
+    def norm_across_ranks(self, spec: NormSpec) -> Callable[[Value], Value]:
+        assert not spec.bias
+        assert not spec.centered
+        if (group := self._group).size == 1:
+            return self.norm(spec)
+        gain = self._packer.floats(spec.weight)
+
+        def layer(x: Value) -> Value:
+            out = x.like()
+
+            def emit(tape: _native.Tape, at: Buffers) -> None:
+                tape.callback(at[x], _normalize(group, gain, spec.eps, at[x], at[out]))
+
+            self.trace.record([x], [out], emit)
+            return out
+
+        return layer
+
     def add(self, x: Value, residual: Value, scale: float = 1.0) -> Value:
         out = x.like()
         self.trace.record(
@@ -296,3 +351,16 @@ def _sum(group: Group, buffer: Buffer) -> Callable[[int], None]:
             rows[:] = values
 
     return all_reduce
+
+
+def _normalize(
+    group: Group, gain: Floats, eps: float, x: Buffer, out: Buffer
+) -> Callable[[int], None]:
+    def normalize(count: int) -> None:
+        if count:
+            rows = x.rows(count)
+            squares = np.square(rows).sum(axis=1, keepdims=True)
+            group.all_reduce(squares)
+            out.rows(count)[:] = rows / np.sqrt(squares / (x.width * group.size) + eps) * gain
+
+    return normalize

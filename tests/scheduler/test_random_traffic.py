@@ -22,16 +22,24 @@ def _short_epochs(monkeypatch):
     monkeypatch.setattr(waiting, "_ADMISSIONS_PER_EPOCH", 6)
 
 
-def random_config(rng: random.Random) -> SchedulerConfig:
+def random_config(rng: random.Random, is_recurrent: bool) -> SchedulerConfig:
     windows = rng.choice([(None,), (None,), (2,), (7,), (None, 3), (5, None, 5), (2, 9)])
     num_stages, runs_ahead = rng.choice([(1, False), (1, False), (1, True), (2, False), (3, False)])
     return SchedulerConfig(
-        StepLimits(rng.choice([1, 3, 8, 8]), rng.choice([1, 5, 16, 64]), rng.choice([1, 4, 9, 32])),
+        StepLimits(
+            rng.choice([1, 3, 8, 8]),
+            rng.choice([1, 5, 16, 64]),
+            rng.choice([1, 4, 9, 32]),
+            num_state_slots=is_recurrent and rng.choice([1, 2, 3, 5, 9, 40]),
+            blocks_per_state=2 * is_recurrent,
+        ),
         num_blocks=rng.choice([1, 4, 8, 12, 16, 60]) * len(windows),
         enable_prefix_caching=rng.random() < 0.8,
         policy=rng.choice(["fcfs", "priority"]),
         block_size=rng.choice([1, 2, 4]),
-        rules=CacheRules(windows, long_after=rng.choice([None, None, 11])),
+        rules=CacheRules(
+            windows, long_after=rng.choice([None, None, 11]), is_recurrent=is_recurrent
+        ),
         num_adapter_slots=rng.choice([1, 2, 3]),
         num_stages=num_stages,
         runs_ahead=runs_ahead,
@@ -97,9 +105,9 @@ def check_outputs(
     assert outputs[0].num_cached_tokens < len(prompt)
 
 
-def run_traffic(seed: int) -> Counter[str]:
+def run_traffic(seed: int, is_recurrent: bool) -> Counter[str]:
     rng = random.Random(seed)
-    config = random_config(rng)
+    config = random_config(rng, is_recurrent)
     requests = random_requests(rng, config.max_request_len)
     oracles = {request.id: Oracle(request, config.rules.long_after) for request in requests}
     store = rng.choice([None, FakeStore(rng, loss=0.05, holds_replies=rng.random() < 0.5)])
@@ -135,6 +143,10 @@ def run_traffic(seed: int) -> Counter[str]:
             assert scheduler.stats().num_running == len(worker.held)
             assert not any(span.request_id in paused for span in plan.spans)
             seen.update(copies=len(plan.copies), overlapped=len(in_flight) > 1)
+            seen["loaded_states"] += sum(
+                transfer.direction == "load" and transfer.blocks[0] >= config.num_blocks
+                for transfer in plan.transfers
+            )
             disturb()
         assert len(in_flight) <= config.max_plans_in_flight
         plan, result = in_flight.popleft()
@@ -157,6 +169,7 @@ def run_traffic(seed: int) -> Counter[str]:
     assert not live
     assert not worker.held
     assert scheduler.stats().num_free_blocks == config.num_blocks
+    assert scheduler.stats().num_free_state_slots == config.limits.num_state_slots
     for request in requests:
         check_outputs(request, oracles[request.id], outputs[request.id], request.id in aborted)
     stats = scheduler.stats()
@@ -166,22 +179,24 @@ def run_traffic(seed: int) -> Counter[str]:
 
 
 @pytest.mark.parametrize("count", [200, pytest.param(6000, marks=pytest.mark.slow)])
-def test_every_request_ends_as_it_would_alone(count: int) -> None:
+@pytest.mark.parametrize("is_recurrent", [False, True], ids=["paged", "recurrent"])
+def test_every_request_ends_as_it_would_alone(count: int, is_recurrent: bool) -> None:
     seen = Counter()
     for seed in range(count):
         try:
-            seen += run_traffic(seed)
+            seen += run_traffic(seed, is_recurrent)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
     assert len(seen) == 9
+    assert ("copies" if is_recurrent else "loaded_states") not in seen
     assert min(seen.values()) > 100
 
 
 def outlast_flood(seed: int) -> int:
     """Some requests, beside others that never stop coming. How many of those ended meanwhile."""
     rng = random.Random(seed)
-    config = random_config(rng)
+    config = random_config(rng, is_recurrent=seed % 2 == 1)
     scheduler, worker, in_flight = Scheduler(config), FakeWorker(config), deque()
     kinds = random_requests(rng, config.max_request_len)
     victims, ids = {request.id for request in kinds[:5]}, itertools.count(100)

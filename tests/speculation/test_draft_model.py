@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from tests.support.fake_worker import VOCAB_SIZE, FakeRunner, Oracle
-from tokenmill.backends.batch import USES_LONG_ROPE
+from tests.support.fake_worker import VOCAB_SIZE, FakeRunner, Oracle, fake_inputs
 from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
 from tokenmill.messages.request import EngineRequest, Sampling
 from tokenmill.speculation.draft_model import DraftModelProposer
@@ -14,15 +13,19 @@ from tokenmill.worker.table import RequestTable
 from tokenmill.worker.worker import Worker
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_every_guess_is_what_the_model_would_draw_after_those_before(seed):
+@pytest.mark.parametrize(
+    ("seed", "num_slots"),
+    [(seed, 0) for seed in range(12)] + [(seed, slots) for seed in range(4) for slots in (5, 30)],
+)
+def test_every_guess_is_what_the_model_would_draw_after_those_before(seed, num_slots):
     rng = random.Random(seed)
     windows = rng.choice([(None,), (None, 5)])
-    limits = StepLimits(4, rng.choice([4, 9, 64]), 4, 60, len(windows))
+    limits = StepLimits(4, rng.choice([4, 9, 64]), 4, 60, len(windows), 0, num_slots, 1)
+    rules = CacheRules(windows, long_after=30, is_recurrent=num_slots > 0)
     num_blocks = rng.choice([3, 6, 16]) * len(windows)
-    config = SchedulerConfig(limits, num_blocks, False, "fcfs", rules=CacheRules(windows))
-    worker = Worker(FakeRunner(config), RequestTable(len(windows), 4, 4), [USES_LONG_ROPE])
-    proposer = DraftModelProposer(worker, limits, num_blocks, long_after=30)
+    config = SchedulerConfig(limits, num_blocks, False, "fcfs", rules=rules)
+    worker = Worker(FakeRunner(config), RequestTable(len(windows), 4, 4), fake_inputs(config))
+    proposer = DraftModelProposer(worker, limits, num_blocks, rules)
     contexts, num_guesses = {}, 0
     for _ in range(150):
         number = rng.randrange(4)

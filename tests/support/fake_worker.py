@@ -7,7 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tokenmill.backends.batch import NONE, USES_LONG_ROPE, SamplerOutput
+from tokenmill.backends.batch import (
+    NONE,
+    STATE_SOURCES,
+    STATE_TARGETS,
+    USES_LONG_ROPE,
+    SamplerOutput,
+)
 from tokenmill.backends.noise import noise_key
 from tokenmill.config.sections import SchedulerConfig
 from tokenmill.messages.request import EngineRequest, TokenScore
@@ -107,11 +113,43 @@ class FakeRunner:
             for group, window in enumerate(config.rules.windows):
                 for position in range(max(0, start + 1 - window) if window else 0, end):
                     assert self._slot(tables[group], position) == (group, state[: position + 3])
+        if config.rules.is_recurrent:
+            self._move_states(batch, states)
         return states
+
+    def _move_states(self, batch, states):
+        """A slot holds the whole prefix too. Spans run at once, so none may touch another's."""
+        sources, targets = (batch.arrays[i.name].tolist() for i in (STATE_SOURCES, STATE_TARGETS))
+        spans = list(zip(sources, pairwise(batch.span_offsets), strict=True))
+        for source, (first, stop) in spans:
+            assert (source == NONE) == (batch.positions[first] == 0)
+            if source != NONE:
+                assert self._state(source) == states[first][:-1]
+                assert source not in targets[:first] + targets[stop:]
+        written = {slot: state for slot, state in zip(targets, states, strict=True) if slot != NONE}
+        assert len(written) == len(targets) - targets.count(NONE)
+        for slot, state in written.items():
+            assert 0 <= slot < self._config.limits.num_state_slots
+            for part in self._parts(slot):
+                self._blocks[part] = {"state": state}
+
+    def _state(self, slot):
+        (state,) = {self._blocks[part]["state"] for part in self._parts(slot)}
+        return state
+
+    def _parts(self, slot):
+        """The blocks that a connector takes a slot for."""
+        count = self._config.limits.blocks_per_state
+        first = self._config.num_blocks + slot * count
+        return range(first, first + count)
 
     def _slot(self, table, position):
         index, offset = divmod(position, self._config.block_size)
         return self._blocks[table[index]][offset]
+
+
+def fake_inputs(config: SchedulerConfig):
+    return [USES_LONG_ROPE, *[STATE_SOURCES, STATE_TARGETS] * config.rules.is_recurrent]
 
 
 class FakeWorker(Worker):
@@ -119,7 +157,7 @@ class FakeWorker(Worker):
         self.runner = FakeRunner(config)
         table = RequestTable(len(config.rules.windows), config.limits.max_num_seqs, 64)
         connector = store and store.attach(self.runner)
-        super().__init__(self.runner, table, [USES_LONG_ROPE], connector=connector, **options)
+        super().__init__(self.runner, table, fake_inputs(config), connector=connector, **options)
         self.held = set()
 
     def begin(self, plan: StepPlan, incoming=None):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tests.support.fake_worker import FakeWorker
-from tokenmill.config.sections import SchedulerConfig, StepLimits
+from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
 from tokenmill.messages.request import EngineOutput, EngineRequest
 from tokenmill.scheduler.scheduler import Scheduler
 
@@ -12,9 +12,21 @@ class Rig:
     """A scheduler with blocks of 4 tokens, and a fake worker."""
 
     def __init__(
-        self, seqs=8, tokens=64, rows=64, blocks=64, caching=True, policy="fcfs", store=None, **more
+        self,
+        seqs=8,
+        tokens=64,
+        rows=64,
+        blocks=64,
+        caching=True,
+        policy="fcfs",
+        store=None,
+        slots=0,
+        **more,
     ) -> None:
-        config = SchedulerConfig(StepLimits(seqs, tokens, rows), blocks, caching, policy, 4, **more)
+        """With state `slots`, the model is recurrent."""
+        limits = StepLimits(seqs, tokens, rows, num_state_slots=slots, blocks_per_state=2)
+        more.setdefault("rules", CacheRules(is_recurrent=slots > 0))
+        config = SchedulerConfig(limits, blocks, caching, policy, 4, **more)
         self.scheduler, self.worker = Scheduler(config, store), FakeWorker(config, store=store)
         self.outputs: list[EngineOutput] = []
         self.drafts: tuple[int, ...] = ()

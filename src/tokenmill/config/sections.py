@@ -197,7 +197,7 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class StepLimits:
-    """Bounds on one step. The scheduler keeps to them, and buffers are sized by them."""
+    """Bounds on a step and its caches. The scheduler keeps to them, and they size the buffers."""
 
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -209,6 +209,8 @@ class StepLimits:
     max_num_patches: int = 0
     num_state_slots: int = 0
     """Of recurrent state. It is chosen with the number of blocks, after the weights are loaded."""
+    blocks_per_state: int = 0
+    """A KV connector moves a slot as this many blocks."""
 
     @property
     def max_rows(self) -> int:
@@ -244,9 +246,16 @@ class SchedulerConfig:
 
     @functools.cached_property
     def max_running(self) -> int:
-        """No more may run than can each have a position and a row of logits."""
+        """No more may run than can each have a position, a row of logits and any state slot."""
         limits = self.limits
-        return min(limits.max_num_seqs, limits.max_num_batched_tokens, limits.max_logit_rows)
+        most = min(limits.max_num_seqs, limits.max_num_batched_tokens, limits.max_logit_rows)
+        slots = limits.num_state_slots - self.num_snapshot_slots
+        return min(most, slots) if self.rules.is_recurrent else most
+
+    @property
+    def num_snapshot_slots(self) -> int:
+        """Kept from the running requests, so that a full batch does not empty the prefix cache."""
+        return self.limits.num_state_slots // 4 if self.caches_prefixes else 0
 
     @functools.cached_property
     def long_after(self) -> int:

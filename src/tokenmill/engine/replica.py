@@ -60,6 +60,8 @@ class Life:
             num_free_blocks=0,
             num_blocks=0,
             num_replicas=0,
+            num_state_slots=0,
+            num_free_state_slots=0,
         )
         self.cause_of_death = cause
         self._news.put(News(self, None))

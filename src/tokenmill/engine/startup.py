@@ -16,6 +16,7 @@ from tokenmill.config.sections import (
     ModelConfig,
     SchedulerConfig,
     Shard,
+    StepLimits,
     WorkerConfig,
 )
 from tokenmill.config.speculation import DraftModelConfig
@@ -36,6 +37,9 @@ from tokenmill.models.spec import ModelSpec
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker, verifying_weight_cache
 
 logger = logging.getLogger(__name__)
+
+_BLOCKS_PER_STATE = 256
+"""If no worker has both a KV cache and recurrent state, so that no size is given."""
 
 
 def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
@@ -96,7 +100,7 @@ def _start(
     connector: SchedulerConnector | None,
 ) -> Engine:
     numerics = _numerics(options, reports)
-    executor = workers.start(options.limits, config.scheduler.num_blocks, numerics)
+    executor = workers.start(config.scheduler.limits, config.scheduler.num_blocks, numerics)
     return EngineCore(config, executor, connector)
 
 
@@ -138,12 +142,25 @@ def _numerics(options: Options, reports: Sequence[WorkerReport]) -> Numerics:
     return dataclasses.replace(options.numerics, kernels=tuple(r.kernels for r in reports))
 
 
+def _with_state_slots(
+    limits: StepLimits, spec: ModelSpec, reports: Sequence[WorkerReport]
+) -> StepLimits:
+    """A draft model may need slots though its target does not."""
+    counts = [report.max_state_slots for report in reports if report.max_state_slots is not None]
+    parts = max(report.blocks_per_state for report in reports) or _BLOCKS_PER_STATE
+    return dataclasses.replace(
+        limits,
+        num_state_slots=min(counts, default=0),
+        blocks_per_state=parts if spec.cache_rules.is_recurrent else 0,
+    )
+
+
 def _engine_config(
     options: Options, name: str, spec: ModelSpec, reports: Sequence[WorkerReport]
 ) -> EngineConfig:
     adapters, asked = options.worker.backend.adapters, options.async_scheduling
     scheduler = SchedulerConfig(
-        options.limits,
+        _with_state_slots(options.limits, spec, reports),
         min(report.max_blocks for report in reports),
         options.enable_prefix_caching,
         options.policy,
@@ -185,6 +202,14 @@ def _announce(config: EngineConfig, reports: Sequence[WorkerReport]) -> None:
         f"{scheduler.num_blocks // max(1, tables) * BLOCK_SIZE:,}",
         scheduler.num_blocks * sum(report.block_bytes for report in reports) / 2**30,
     )
+    if scheduler.rules.is_recurrent:
+        slots = scheduler.limits.num_state_slots
+        logger.info(
+            "Recurrent state has %d slots (%.2f GiB), for up to %d running requests",
+            slots,
+            slots * sum(report.state_bytes for report in reports) / 2**30,
+            scheduler.max_running,
+        )
     if scheduler.max_request_len < model.max_model_len:
         logger.warning(
             "The KV cache holds requests of up to %d tokens, fewer than max_model_len (%d)",

@@ -146,3 +146,7 @@ class EngineStats:
     num_replica_restarts: int = 0
     num_replicas: int = 1
     """How many are alive now."""
+    num_state_slots: int = 0
+    """Of a model with recurrent state."""
+    num_free_state_slots: int = 0
+    """Those that no request holds now; snapshots among them can still be hit."""

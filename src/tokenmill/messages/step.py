@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, NewType, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,18 @@ class Admission(NamedTuple):
     """See `CacheRules.long_after`."""
 
 
+StateSlot = NewType("StateSlot", int)
+
+
+class StateMoves(NamedTuple):
+    """Where a span's recurrent state comes from, and where it goes."""
+
+    source: StateSlot | None
+    """None at position 0."""
+    targets: tuple[tuple[int, StateSlot], ...]
+    """Each slot gets the state after that many positions of the sequence."""
+
+
 class Span(NamedTuple):
     """The positions `start <= p < end` of one request, to be computed in this step.
 
@@ -47,6 +59,8 @@ class Span(NamedTuple):
     """The reply's tokens since the request's last span."""
     drafts: tuple[int, ...] = ()
     """Draft tokens in the last positions. Each is accepted if the position before samples it."""
+    state: StateMoves | None = None
+    """For a model with recurrent state."""
 
 
 class BlockCopy(NamedTuple):

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from tokenmill.config.sections import SchedulerConfig
-from tokenmill.messages.step import BlockCopy
+from tokenmill.messages.step import BlockCopy, StateSlot
 from tokenmill.messages.transfer import BlockHash, BlockId
 from tokenmill.scheduler.blocks import BlockPool, in_group
-from tokenmill.scheduler.state import BlockTable, RequestState, Run
+from tokenmill.scheduler.snapshots import StateCache
+from tokenmill.scheduler.state import BlockTable, Hit, RequestState, Run
 
 _NULL_BLOCK = BlockId(0)
 """Fills a block table's entries before the sliding window. No query reads it."""
@@ -23,6 +24,7 @@ class KVCacheManager:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.pool = BlockPool(config.num_blocks)
+        self.states = StateCache(config) if config.rules.is_recurrent else None
         self._size = config.block_size
         self._windows = config.rules.windows
         self._caches_prefixes = config.caches_prefixes
@@ -36,8 +38,8 @@ class KVCacheManager:
             return 0
         return state.unscored.start if state.unscored else len(state.tokens) - 1
 
-    def find_hits(self, state: RequestState) -> list[BlockTable]:
-        """Block tables for the longest prefix that is cached in every group. It holds no block."""
+    def find_hit(self, state: RequestState) -> Hit:
+        """The longest prefix that is cached in every group, and ends in any state's snapshot."""
         size, pool = self._size, self.pool
         count = self.reusable(state) // size
         whole: dict[int, list[BlockId]] = {}
@@ -47,29 +49,33 @@ class KVCacheManager:
                 whole[group] = pool.find_prefix(hashes)
                 count = len(whole[group])
         longest, visible = count, dict[int, list[BlockId]]()
+        count, snapshot = self._with_snapshot(state, count)
         while len(whole) + len(visible) < len(self._windows):
             group = next(g for g in range(len(self._windows)) if g not in whole | visible)
             first = self._first_visible_block(group, count * size)
             hashes = (in_group(hash_, group) for hash_ in state.block_hashes(first, count, size))
             visible[group] = found = pool.find_prefix(hashes)
             if first + len(found) < count:  # A miss: start again with the prefix before it.
-                count, visible = first + len(found), {}
+                (count, snapshot), visible = self._with_snapshot(state, first + len(found)), {}
         tables = {group: BlockTable(blocks[:count]) for group, blocks in whole.items()}
         prompt_end = len(state.request.prompt) // size
         points = count, longest, prompt_end - 1, prompt_end
         for group, found in visible.items():
             first = count - len(found)
             tables[group] = BlockTable([_NULL_BLOCK] * first + found, first, branch_points=points)
-        return [tables[group] for group in range(len(tables))]
+        return Hit([tables[group] for group in range(len(tables))], snapshot, longest)
 
-    def start(self, state: RequestState, hits: list[BlockTable]) -> Run:
+    def start(self, state: RequestState, hit: Hit) -> Run:
         """Hold the cached blocks, and allocate the next block of each table. There must be room."""
-        size, count = self._size, len(hits[0].blocks)
-        self.pool.hold(held_blocks(hits))
+        size, count, hits = self._size, hit.num_blocks, hit.tables
+        self.pool.hold(hit.blocks)
         run = Run(hits, count * size, len(state.tokens), count, state.unscored)
         targets = [self.pool.allocate() for _ in hits]
         for table, target in zip(hits, targets, strict=True):
             table.blocks.append(target)
+        if self.states:
+            run.slots = self.states.start(state, hit.snapshot, run.cursor, hit.num_matched)
+            return run
 
         # A partial hit: the common prefix ends within a block, which must be copied, not shared.
         parent = state.parent_hash(count, size)
@@ -120,6 +126,7 @@ class KVCacheManager:
                     published.append((block, name))
                     if run.publishes:
                         self.pool.publish(block, name)
+                    if run.publishes and not self.states:  # A state has no partial hits.
                         self._filled.append((block, in_group(parent, group), tokens))
             parent = block_hash
         return published
@@ -135,12 +142,22 @@ class KVCacheManager:
 
         Copies run before spans, so a block that this plan fills can be a source only in later ones.
         """
+        if self.states:
+            self.states.end_plan()
         for filled in self._filled:
             self.pool.mark_computed(*filled)
         self._filled.clear()
         copies = tuple(self._copies)
         self._copies.clear()
         return copies
+
+    def forget_all(self) -> None:
+        self.pool.forget_all()
+        if self.states:
+            self.states.pool.forget_all()
+
+    def _with_snapshot(self, state: RequestState, count: int) -> tuple[int, StateSlot | None]:
+        return self.states.find(state, count) if self.states else (count, None)
 
     def _release_until(self, stop: int, group: int, table: BlockTable) -> None:
         """A hit needs only one block of a window that fits in a block, such as a convolution's.
@@ -171,7 +188,3 @@ class KVCacheManager:
             max(0, -(-(end if window else whole) // self._size) - len(table.blocks))
             for window, table in zip(self._windows, run.tables, strict=True)
         ]
-
-
-def held_blocks(tables: Sequence[BlockTable]) -> list[BlockId]:
-    return [block for table in tables for block in table.blocks[table.first :]]

@@ -12,6 +12,7 @@ away only when memory forces it, or when one client request holds far more than 
 
 import itertools
 import math
+import operator
 from collections import deque
 from typing import Literal
 
@@ -19,7 +20,8 @@ from tokenmill.config.sections import SchedulerConfig
 from tokenmill.messages.request import RequestId
 from tokenmill.messages.step import Admission, Span
 from tokenmill.scheduler.running import RunningBatch
-from tokenmill.scheduler.state import BlockTable, Group, RequestState, Run
+from tokenmill.scheduler.snapshots import StateCache
+from tokenmill.scheduler.state import Group, Hit, RequestState, Run
 from tokenmill.scheduler.transfers import Transfers
 from tokenmill.scheduler.waiting import WaitingQueue
 from tokenmill.scheduler.work import chunk_end, prompt_budget, work_of
@@ -64,8 +66,12 @@ class StepPlanner:
     def fill(self) -> None:
         self._reclaim_seats()
         num_streams = self._schedule_decodes()
-        if not (self._prompts or self._queue):
-            return
+        if self._prompts or self._queue:
+            self._schedule_prompts(num_streams)
+        if states := self._cache.states:
+            self._place_states(states)
+
+    def _schedule_prompts(self, num_streams: int) -> None:
         self._work = prompt_budget(self._config, num_streams)
         self._beyond_paced = self._work - prompt_budget(self._config, max(1, num_streams))
         running, is_first = deque(self._prompts), True
@@ -83,6 +89,16 @@ class StepPlanner:
                 is_first = False
         for group in self._set_aside:
             self._queue.update(group)
+
+    def _place_states(self, states: StateCache) -> None:
+        """Last, since admissions come before snapshots, and may ask for some."""
+        requests = {state.request.id: state for state in self._batch.states}
+        for index, span in enumerate(self.spans):
+            state = requests[span.request_id]
+            moves, snapshots = states.plan(state, self.runs[span.request_id], span)
+            self.spans[index] = span._replace(state=moves)
+            if self._transfers:
+                self._transfers.save_snapshots(state, snapshots)
 
     @property
     def _has_room(self) -> bool:
@@ -125,7 +141,7 @@ class StepPlanner:
             peers = (group for group in queue.unserved if group.priority <= first.group.priority)
             wanted = max(1, len(list(itertools.islice(peers, queue.quantum))))
             has_seats = self._free_seats >= wanted
-            if has_seats and batch.room_beside(first, self._cache.find_hits(first)) is not None:
+            if has_seats and batch.room_beside(first, self._cache.find_hit(first)) is not None:
                 return
             batch.preempt(victim)
 
@@ -199,17 +215,19 @@ class StepPlanner:
         return work_of(self._config, run.cursor, len(state.tokens)) if run else math.inf
 
     def _estimate(self, state: RequestState) -> float | None:
-        hits = self._cache.find_hits(state)
-        if self._follows_a_prompt(state, hits):
+        hit = self._cache.find_hit(state)
+        if self._follows_a_prompt(state, hit):
             return None
-        start = len(hits[0].blocks) * self._config.block_size
+        start = hit.num_blocks * self._config.block_size
         return work_of(self._config, start, len(state.tokens))
 
-    def _follows_a_prompt(self, state: RequestState, hits: list[BlockTable]) -> bool:
+    def _follows_a_prompt(self, state: RequestState, hit: Hit) -> bool:
         """Whether a running prompt has yet to compute the first block that `state` lacks."""
-        size, count = self._config.block_size, len(hits[0].blocks) + 1
-        if not self._prompts or count * size > self._cache.reusable(state):
+        size, count = self._config.block_size, hit.num_blocks + 1
+        if count * size > self._cache.reusable(state):
             return False
+        if self._cache.states:
+            return self._ask_for_snapshot(state, count)
         return any(
             (run := self._batch.runs.get(other.request.id))
             and run.publishes
@@ -217,6 +235,27 @@ class StepPlanner:
             and other.parent_hash(count, size) == state.parent_hash(count, size)
             for other in self._prompts
         )
+
+    def _ask_for_snapshot(self, state: RequestState, least: int) -> bool:
+        """Have a running prompt take one where it parts from `state`, after `least` blocks or more.
+
+        This plan's spans can still do so. False if no prompt has that point ahead.
+        """
+        size, asked = self._config.block_size, False
+        name = state.parent_hash(least, size)
+        for other in self._batch.states:
+            run = self._batch.runs[other.request.id]
+            if not (run.slots and run.publishes and run.slots.position + 1 < len(other.tokens)):
+                continue
+            most = min(self._cache.reusable(state), len(other.tokens) - 1) // size
+            if most < least or other.parent_hash(least, size) != name:
+                continue
+            theirs, ours = (each.block_hashes(least, most, size) for each in (other, state))
+            point = (least + sum(map(operator.eq, theirs, ours))) * size
+            if run.slots.position < point:
+                run.slots.points.add(point)
+                asked = True
+        return asked
 
     def _admit(self, state: RequestState) -> Literal["admitted", "no room", "not yet"]:
         """Start a waiting request, or a KV load for it, unless it waits for a mask or a prefix."""
@@ -227,15 +266,15 @@ class StepPlanner:
             or (self._config.rules.whole_prompts and len(state.tokens) > self._tokens)
         ):
             return "no room"
-        hits = self._cache.find_hits(state)
-        if state.is_paused or self._follows_a_prompt(state, hits):
+        hit = self._cache.find_hit(state)
+        if state.is_paused or self._follows_a_prompt(state, hit):
             return "not yet"
-        if (room := batch.room_beside(state, hits)) is None:
+        if (room := batch.room_beside(state, hit)) is None:
             return "no room"
         self._queue.remove(state)
-        if self._transfers and self._transfers.load_for(state, hits, room):
+        if self._transfers and self._transfers.load_for(state, hit, room):
             return "admitted"
-        self.admissions.append(batch.start(state, hits))
+        self.admissions.append(batch.start(state, hit))
         self._schedule_prompt(state)
         if batch.runs[state.request.id].cursor < len(state.tokens):
             self._prompts.append(state)
@@ -271,6 +310,8 @@ class StepPlanner:
         is_complete = end == len(state.tokens) + run.num_output_placeholders
         samples = is_complete and (request.max_tokens > 0 or self._config.pools)
         end += len(drafts)
+        if drafts and run.slots and self._cache.states:
+            self._cache.states.reserve_drafts(run.slots, len(drafts))
         new_blocks = self._cache.grow(state, run, end) if end > run.capacity else ()
         new_tokens = tuple(state.tokens[run.num_sent :])
         run.num_sent += len(new_tokens)
@@ -302,6 +343,7 @@ class StepPlanner:
             min(self._tokens, self._logit_rows) - spare - min(len(self._queue), admissible) - 1,
             len(request.prompt) + request.max_tokens - length - 1,
             len(run.drafts) if state.uses_long_rope else config.long_after - length,
+            self._cache.states.num_spare if self._cache.states else len(run.drafts),
         )
         if length + count > run.capacity:
             missing = self._cache.count_missing_blocks(state, run, length + count)

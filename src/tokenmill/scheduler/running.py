@@ -9,16 +9,24 @@ from collections import Counter
 from tokenmill.config.sections import SchedulerConfig
 from tokenmill.messages.request import RequestId
 from tokenmill.messages.step import Admission
-from tokenmill.scheduler.cache import KVCacheManager, held_blocks
+from tokenmill.scheduler.cache import KVCacheManager
 from tokenmill.scheduler.slots import AdapterSlots
-from tokenmill.scheduler.state import BlockTable, QueueKey, RequestState, Run
+from tokenmill.scheduler.state import Hit, QueueKey, RequestState, Run
+from tokenmill.scheduler.transfers import Transfers
 from tokenmill.scheduler.waiting import WaitingQueue
 
 
 class RunningBatch:
-    def __init__(self, config: SchedulerConfig, queue: WaitingQueue, totals: Counter[str]) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        queue: WaitingQueue,
+        cache: KVCacheManager,
+        transfers: Transfers | None,
+        totals: Counter[str],
+    ) -> None:
         self._config, self._queue, self._totals = config, queue, totals
-        self.cache = KVCacheManager(config)
+        self.cache, self._transfers = cache, transfers
         self.slots = AdapterSlots(config.num_adapter_slots)
         self.states: list[RequestState] = []
         """Sorted by queue key."""
@@ -26,19 +34,21 @@ class RunningBatch:
         self.releases: list[RequestId] = []
         """Requests that the workers still hold and must drop in the next plan."""
 
-    def room_beside(self, state: RequestState, hits: list[BlockTable]) -> int | None:
+    def room_beside(self, state: RequestState, hit: Hit) -> int | None:
         """The blocks that a waiting request may take besides its hits. None if it needs more."""
-        pool, held = self.cache.pool, held_blocks(hits)
+        pool, held = self.cache.pool, hit.blocks
+        if self.cache.states and not self.cache.states.has_room_beside(hit.snapshot):
+            return None
         # A spare block for each table avoids preemption for a block's worth of steps.
         # A request alone needs no margin, and fits once the loads under way have ended.
-        margin = (len(self.states) + 1) * len(hits) if self.states else 0
+        margin = (len(self.states) + 1) * len(hit.tables) if self.states else 0
         room = pool.num_free - pool.count_free(held) - margin
         return room if self._config.most_blocks(len(state.tokens)) - len(held) <= room else None
 
-    def start(self, state: RequestState, hits: list[BlockTable]) -> Admission:
+    def start(self, state: RequestState, hit: Hit) -> Admission:
         """Admit a request that has left the waiting queue. There must be room."""
         request = state.request
-        run = self.runs[request.id] = self.cache.start(state, hits)
+        run = self.runs[request.id] = self.cache.start(state, hit)
         state.queue_key = self._queue.key_of(state)
         bisect.insort(self.states, state, key=_queue_key)
         self._queue.count_start(state)
@@ -52,10 +62,23 @@ class RunningBatch:
         reply = tuple(state.tokens[len(request.prompt) :])
         return Admission(request, reply, slot, state.uses_long_rope)
 
+    def finish(self, state: RequestState) -> None:
+        """Release a request that has ended. Its last snapshot needs all blocks before it."""
+        if self.cache.states:
+            filled = self.cache.publish(state, self.runs[state.request.id])
+            if self._transfers:
+                self._transfers.save(state, filled, hold=True)
+        self.release(state)
+
     def release(self, state: RequestState) -> None:
         """Take a request out of the batch. Its results in flight will be ignored."""
         self._unlist(state)
-        self.cache.release(self.runs.pop(state.request.id).tables)
+        run = self.runs.pop(state.request.id)
+        self.cache.release(run.tables)
+        if self.cache.states:
+            snapshots = self.cache.states.release(state, run)
+            if self._transfers:
+                self._transfers.save_snapshots(state, snapshots)
         self.slots.release(state.request.adapter)
         self.releases.append(state.request.id)
         self._queue.count_stop(state)

@@ -8,6 +8,7 @@ from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.errors import InvalidRequestError
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 from tokenmill.messages.step import StepPlan, StepResult
+from tokenmill.scheduler.cache import KVCacheManager
 from tokenmill.scheduler.planner import StepPlanner
 from tokenmill.scheduler.running import RunningBatch
 from tokenmill.scheduler.state import RequestState, Run
@@ -37,10 +38,12 @@ class Scheduler:
         self._config = config
         self._totals = Counter[str]() if totals is None else totals
         self._waiting = WaitingQueue(min(_MOST_QUANTUM, -(-config.max_running // _LEAST_QUANTA)))
-        self._batch = RunningBatch(config, self._waiting, self._totals)
-        self._cache = self._batch.cache
+        self._cache = KVCacheManager(config)
         self._transfers = (
             Transfers(config, self._cache, connector, self._totals) if connector else None
+        )
+        self._batch = RunningBatch(
+            config, self._waiting, self._cache, self._transfers, self._totals
         )
         self._states: dict[RequestId, RequestState] = {}
         self._in_flight: deque[Collection[Run]] = deque()
@@ -51,7 +54,7 @@ class Scheduler:
         return bool(self._states or self._batch.releases or self._in_flight or transferring)
 
     def stats(self) -> EngineStats:
-        totals = self._totals
+        totals, states = self._totals, self._cache.states
         return EngineStats(
             num_running=len(self._batch.states),
             num_waiting=len(self._states) - len(self._batch.states),
@@ -65,6 +68,8 @@ class Scheduler:
             num_draft_tokens=totals["drafted"],
             num_accepted_tokens=totals["accepted"],
             num_computed_prompt_tokens=totals["prompt"],
+            num_state_slots=states.pool.num_blocks if states else 0,
+            num_free_state_slots=states.pool.num_free if states else 0,
         )
 
     def add(self, request: EngineRequest, is_constrained: bool = False) -> None:
@@ -120,7 +125,7 @@ class Scheduler:
             run.publishes = False
         if self._transfers:
             self._transfers.discard_loads()
-        self._cache.pool.forget_all()
+        self._cache.forget_all()
 
     def schedule(self) -> StepPlan | None:
         """The next plan. None if a plan in flight must be committed first."""
@@ -166,11 +171,14 @@ class Scheduler:
                 run.cursor -= len(span.drafts) - accepted
                 self._totals.update(drafts=1, drafted=len(span.drafts), accepted=accepted)
             output = state.record(span, outcome)
+            if span.drafts and run.slots and self._cache.states:
+                # A draft after a stop token is accepted, but not kept.
+                self._cache.states.accept(run.slots, len(state.tokens) - 1 - run.slots.position)
             if output is None:
                 continue
             if output.finish_reason:
                 self._waiting.leave(self._states.pop(span.request_id))
-                self._batch.release(state)
+                self._batch.finish(state)
                 if self._transfers and self._transfers.holds_back(output):
                     continue
             elif len(state.tokens) > self._config.long_after and not state.uses_long_rope:

@@ -11,7 +11,7 @@ from tokenmill.messages.request import (
     RequestId,
     TokenScore,
 )
-from tokenmill.messages.step import Span, SpanResult
+from tokenmill.messages.step import Span, SpanResult, StateSlot
 from tokenmill.messages.transfer import BlockHash, BlockId
 from tokenmill.scheduler.blocks import child_hash, root_hash
 from tokenmill.scheduler.heap import Heap
@@ -58,6 +58,43 @@ class BlockTable:
     """In a table with a window: block counts at which other requests are likely to diverge."""
 
 
+class Hit(NamedTuple):
+    """The longest prefix of a request that is cached. Nothing of it is held yet."""
+
+    tables: list[BlockTable]
+    snapshot: StateSlot | None = None
+    """The recurrent state at its end."""
+    num_matched: int = 0
+    """How many blocks would hit if there were a snapshot after each."""
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.tables[0].blocks)
+
+    @property
+    def blocks(self) -> list[BlockId]:
+        return [block for table in self.tables for block in table.blocks[table.first :]]
+
+
+@dataclass(slots=True, eq=False)
+class RunSlots:
+    """A running request's slots of recurrent state. Each field holds a reference of its own."""
+
+    own: StateSlot
+    """The state goes here at the end of a span, unless it is to be kept."""
+    source: StateSlot | None
+    """Has the state at `position`."""
+    position: int
+    """Where the next span starts, as of the last plan that is complete."""
+    points: set[int]
+    """The positions at which to take snapshots."""
+    latest: StateSlot | None = None
+    """Has the state at `latest_position`, the end of a block. It is not published yet."""
+    latest_position: int = 0
+    drafted: list[StateSlot] = field(default_factory=list)
+    """One for each draft token in flight."""
+
+
 @dataclass(slots=True, eq=False)
 class Run:
     """The state of a running request, from its admission until it finishes or is preempted."""
@@ -78,6 +115,7 @@ class Run:
     drafts: tuple[int, ...] = ()
     publishes: bool = True
     """False once the prefix cache has been reset, since new blocks depend on stale ones."""
+    slots: RunSlots | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -100,6 +138,7 @@ class RequestState:
     """Whether it was starving, and now goes before all others."""
     was_looked_up: bool = False
     """Whether the connector has been asked for its prompt."""
+    num_snapshot_lookups: int = 0
     num_cached_tokens: int = 0
     scheduled_at: float | None = None
     _prompt_scores: list[TokenScore] = field(default_factory=list)

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tokenmill.config.sections import BLOCK_SIZE, StepLimits
+from tokenmill.config.sections import BLOCK_SIZE, CacheRules, StepLimits
 from tokenmill.messages.control import Control, Reset
 from tokenmill.messages.request import EngineRequest, RequestId, Sampling
-from tokenmill.messages.step import Admission, Span, StepPlan, StepResult
+from tokenmill.messages.step import Admission, Span, StateMoves, StateSlot, StepPlan, StepResult
 from tokenmill.messages.transfer import BlockId
 from tokenmill.speculation.costs import StepCosts
 from tokenmill.speculation.proposer import Context, Proposal
@@ -45,15 +45,18 @@ class _Sequence:
     proposed: list[int] = field(default_factory=list)
     """The tokens in the cache after those."""
     blocks: list[BlockId] = field(default_factory=list)
+    states: dict[int, StateSlot] = field(default_factory=dict)
+    """By position: any recurrent state after the verified tokens, and after each proposed one."""
 
 
 class DraftModelProposer:
     priors = _PRIORS
 
     def __init__(
-        self, worker: DraftWorker, limits: StepLimits, num_blocks: int, long_after: int | None
+        self, worker: DraftWorker, limits: StepLimits, num_blocks: int, rules: CacheRules
     ) -> None:
-        self._long_after = long_after or math.inf
+        self._long_after = rules.long_after or math.inf
+        self._is_recurrent = rules.is_recurrent
         self._worker = worker
         self._limits = limits
         self._num_blocks = num_blocks
@@ -61,7 +64,11 @@ class DraftModelProposer:
         self._released: list[RequestId] = []
         self._free_blocks: list[BlockId] = []
         self._num_touched = 0
+        self._free_slots: list[StateSlot] = []
+        self._read_slots: list[StateSlot] = []
+        """Free once the spans that start from them have run."""
         self._costs = StepCosts()
+        self.reset()
         self._measure()
 
     def propose(self, contexts: Sequence[Context]) -> list[Proposal | None]:
@@ -100,6 +107,7 @@ class DraftModelProposer:
     def release(self, request_id: RequestId) -> None:
         if sequence := self._sequences.pop(request_id, None):
             self._free_blocks += sequence.blocks
+            self._free_slots += sequence.states.values()
             self._released.append(request_id)
 
     def reset(self) -> None:
@@ -107,6 +115,8 @@ class DraftModelProposer:
         self._released.clear()
         self._free_blocks.clear()
         self._num_touched = 0
+        self._free_slots = [StateSlot(i) for i in reversed(range(self._limits.num_state_slots))]
+        self._read_slots.clear()
         self._worker.control(Reset())
 
     def close(self) -> None:
@@ -125,7 +135,7 @@ class DraftModelProposer:
         return len(context.tokens) + len(context.proposals) <= self._limits.max_model_len
 
     def _next_span(self, context: Context, budget: int, admissions: list[Admission]) -> Span | None:
-        """A span of the uncached tokens, within the budget. None if too few blocks are free."""
+        """A span of the uncached tokens, within the budget. None if too little memory is free."""
         request, tokens = context.request, context.tokens
         drafts = [proposal.token for proposal in context.proposals]
         length = len(tokens) + len(drafts)
@@ -134,6 +144,17 @@ class DraftModelProposer:
         if sequence is None or sequence.uses_long_rope != uses_long_rope:
             self.release(request.id)
             sequence = _Sequence(len(tokens), uses_long_rope)
+        start = sequence.num_verified
+        wanted = tokens[start : start + len(sequence.proposed)] + drafts
+        for held, token in zip(sequence.proposed, wanted, strict=False):
+            if held != token:
+                break
+            start += 1
+        start = min(start, length - 1)
+        end = min(length, start + budget)
+        kept = range(min(end, len(tokens)), end + 1)
+        if self._is_recurrent and len(kept) > len(self._free_slots) + len(sequence.states):
+            return None
         new_blocks = self._grow(sequence, length)
         if new_blocks is None:
             return None
@@ -144,21 +165,24 @@ class DraftModelProposer:
                 Admission(own, tuple(tokens[len(request.prompt) :]), None, uses_long_rope)
             )
 
-        start = sequence.num_verified
-        wanted = tokens[start : start + len(sequence.proposed)] + drafts
-        for held, token in zip(sequence.proposed, wanted, strict=False):
-            if held != token:
-                break
-            start += 1
-        start = min(start, length - 1)
-        end = min(length, start + budget)
         new_tokens = tuple(tokens[sequence.num_sent :])
         sequence.num_sent, sequence.num_verified = len(tokens), min(end, len(tokens))
         sequence.proposed = drafts[: end - sequence.num_verified]
         proposed = tuple(sequence.proposed)
+        moves = self._move_states(sequence, start, kept) if self._is_recurrent else None
         return Span(
-            request.id, start, end, new_blocks, range(0), end == length, new_tokens, proposed
+            request.id, start, end, new_blocks, range(0), end == length, new_tokens, proposed, moves
         )
+
+    def _move_states(self, sequence: _Sequence, start: int, kept: range) -> StateMoves:
+        """Keep the states at these positions, from any of which the next span may start."""
+        states = sequence.states
+        source = states.get(start)
+        stale = [states.pop(at) for at in list(states) if at not in kept or at > start]
+        targets = {at: (stale or self._free_slots).pop() for at in kept if at > start}
+        states.update(targets)
+        self._read_slots += stale
+        return StateMoves(source, tuple(targets.items()))
 
     def _grow(self, sequence: _Sequence, length: int) -> tuple[tuple[BlockId, ...], ...] | None:
         """Allocate blocks for `length` tokens. Those that leave a sliding window are not freed."""
@@ -178,6 +202,8 @@ class DraftModelProposer:
         self._released.clear()
         started = time.perf_counter()
         result = self._worker.execute(plan)
+        self._free_slots += self._read_slots
+        self._read_slots.clear()
         if spans:
             num_tokens = sum(span.end - span.start for span in spans)
             self._costs.record(num_tokens, time.perf_counter() - started)

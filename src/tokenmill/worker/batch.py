@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from tokenmill.backends.batch import NONE, USES_LONG_ROPE, ForwardBatch, Input, Ints, SamplingBatch
+from tokenmill.backends.batch import (
+    NONE,
+    STATE_SOURCES,
+    STATE_TARGETS,
+    USES_LONG_ROPE,
+    ForwardBatch,
+    Input,
+    Ints,
+    SamplingBatch,
+)
 from tokenmill.backends.noise import noise_key
 from tokenmill.errors import ConfigError
 from tokenmill.messages.step import Span, TokenMask
@@ -16,8 +25,24 @@ _NO_MASKS = np.zeros((0, 0), np.uint32)
 _COLDEST = 1e-30
 """A temperature below this would not survive as a float32, and samples as this one does."""
 
+
+def _state_source(entry: Entry, span: Span) -> list[int]:
+    assert span.state is not None
+    return [NONE if span.state.source is None else span.state.source]
+
+
+def _state_targets(entry: Entry, span: Span) -> list[int]:
+    assert span.state is not None
+    targets = [NONE] * (span.end - span.start)
+    for count, slot in span.state.targets:
+        targets[count - 1 - span.start] = slot
+    return targets
+
+
 _INPUTS: Mapping[Input, Callable[[Entry, Span], Iterable[int]]] = {
     USES_LONG_ROPE: lambda entry, span: [entry.uses_long_rope] * (span.end - span.start),
+    STATE_SOURCES: _state_source,
+    STATE_TARGETS: _state_targets,
 }
 """For each input that a model may declare, a span's share of it."""
 

@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from tokenmill.backends.backend import Backend, Runner, ScaledCache, mapped_bytes, policy_of
+from tokenmill.backends.backend import (
+    Backend,
+    Runner,
+    ScaledCache,
+    mapped_bytes,
+    policy_of,
+    state_bytes,
+)
 from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import EmbeddingDeltas, Model, Ops, T
@@ -25,14 +32,15 @@ from tokenmill.config.sections import (
     WorkerConfig,
 )
 from tokenmill.config.speculation import DraftModelConfig, NgramConfig
-from tokenmill.connectors.interface import WorkerConnector
+from tokenmill.connectors.interface import Blocks, WorkerConnector
 from tokenmill.errors import ConfigError
 from tokenmill.models.registry import describe_model, family_files, open_supported
 from tokenmill.models.spec import ModelSpec
 from tokenmill.speculation.ngram import NgramProposer
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import check_inputs
-from tokenmill.worker.memory import check_weights_fit, count_blocks
+from tokenmill.worker.memory import check_weights_fit, size_caches
+from tokenmill.worker.stored_state import BlocksAndStates
 from tokenmill.worker.table import RequestTable
 from tokenmill.worker.worker import Worker, Yield
 
@@ -62,6 +70,11 @@ class WorkerReport:
     """The `identity` of the checkpoint that it loaded."""
     adapts_embedding: bool = False
     """Whether its ops are `EmbeddingDeltas`."""
+    state_bytes: int = 0
+    max_state_slots: int | None = None
+    """None if it keeps no recurrent state."""
+    blocks_per_state: int = 0
+    """How many of its blocks have the room of a state slot. 0 if it lacks either."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +99,7 @@ class _Draft:
         limits = self.limits(target)
         num_blocks = max(1, int(target_blocks * self.blocks_per_target_block(target)))
         worker = Worker(self.backend.start(limits, num_blocks), _table(limits), self.spec.inputs)
-        proposer = DraftModelProposer(worker, limits, num_blocks, self.spec.cache_rules.long_after)
+        proposer = DraftModelProposer(worker, limits, num_blocks, self.spec.cache_rules)
         return Speculator(proposer, self.max_drafts)
 
 
@@ -111,7 +124,10 @@ class LoadedWorker:
         policy = policy_of(find_platform(config.device, config.backend_name))
         mapped = sum(mapped_bytes(each) for each, _ in shares)
         spare = max(0, spare // self.job.num_sharers - mapped)
-        max_blocks = count_blocks(config.kv_cache_bytes, policy, limits, counted_bytes, spare)
+        slot_bytes = sum(state_bytes(each) for each, _ in shares)
+        max_blocks, max_slots = size_caches(
+            config.kv_cache_bytes, policy, limits, counted_bytes, slot_bytes, spare
+        )
         return WorkerReport(
             config.backend.num_threads,
             backend.arithmetic,
@@ -120,6 +136,9 @@ class LoadedWorker:
             max_blocks,
             self.checkpoint.identity,
             self.adapts_embedding,
+            slot_bytes,
+            max_slots,
+            backend.block_bytes and -(-state_bytes(backend) // backend.block_bytes),
         )
 
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Worker:
@@ -137,17 +156,25 @@ class LoadedWorker:
             self.yields,
             overlaps=self.backend.overlaps,
             speculator=speculator,
-            connector=self._connect(runner, numerics),
+            connector=self._connect(runner, limits, num_blocks, numerics),
         )
 
-    def _connect(self, runner: Runner, numerics: Numerics) -> WorkerConnector | None:
+    def _connect(
+        self, runner: Runner, limits: StepLimits, num_blocks: int, numerics: Numerics
+    ) -> WorkerConnector | None:
         transfer, shard, size = self.job.config.transfer, self.job.shard, self.backend.block_bytes
         if transfer is None:
             return None
         from tokenmill.connectors.registry import make_connector
 
+        blocks: Blocks = runner
+        if parts := limits.blocks_per_state:
+            blocks = both = BlocksAndStates(
+                runner, num_blocks, size, state_bytes(self.backend), parts
+            )
+            size = both.block_bytes
         namespace = numerics.cache_key(self.checkpoint.digest(), shard.stage, shard.rank, size)
-        return make_connector(transfer).worker_side(runner, size, namespace)
+        return make_connector(transfer).worker_side(blocks, size, namespace)
 
 
 def load_worker(

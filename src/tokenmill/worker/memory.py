@@ -11,6 +11,9 @@ from tokenmill.errors import ConfigError
 
 _BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65}
 """With the scales, and the parts that `int4` holds at more bits."""
+_SLOTS_PER_SEQUENCE = 6
+"""A running request holds two state slots, and its prompt and reply leave up to four snapshots."""
+_ENOUGH_SNAPSHOTS = 128
 
 
 def check_weights_fit(
@@ -43,7 +46,41 @@ def check_weights_fit(
     )
 
 
-def count_blocks(
+def size_caches(
+    asked: int | None,
+    policy: DevicePolicy,
+    limits: StepLimits,
+    block_bytes: int,
+    state_bytes: int,
+    spare: int,
+) -> tuple[int, int | None]:
+    """The number of blocks, and of state slots if the worker has any, within one budget.
+
+    Each gets half of it, and whatever the other has no use for.
+    """
+    if not state_bytes:
+        return _count_blocks(asked, policy, limits, block_bytes, spare), None
+    _check_available(asked, spare)
+    budget = asked if asked is not None else spare // 2 if policy.is_host else spare
+    least = block_bytes * limits.num_groups
+    if budget < state_bytes + least:
+        given = "kv_cache_memory_bytes is" if asked is not None else "the bytes left for caches are"
+        raise ConfigError(
+            f"{given} {budget}, but one sequence needs {state_bytes + least}: {state_bytes} for "
+            f"its recurrent state and {least} for a block"
+        )
+    for_blocks = block_bytes * _enough_blocks(limits, max(block_bytes, 1))
+    share = min(max(budget // 2, budget - for_blocks), budget - least)
+    enough = max(_SLOTS_PER_SEQUENCE * limits.max_num_seqs, _ENOUGH_SNAPSHOTS)
+    num_slots = max(1, min(share // state_bytes, enough))
+    num_blocks = (budget - num_slots * state_bytes) // max(block_bytes, 1)
+    if not block_bytes or (asked is None and policy.is_host):
+        most = _enough_blocks(limits, max(block_bytes, 1))
+        num_blocks = min(num_blocks, most) if block_bytes else most
+    return num_blocks, num_slots
+
+
+def _count_blocks(
     asked: int | None, policy: DevicePolicy, limits: StepLimits, block_bytes: int, spare: int
 ) -> int:
     """`asked` is `kv_cache_memory_bytes`."""
@@ -54,20 +91,27 @@ def count_blocks(
                 f"kv_cache_memory_bytes is {asked}, but one block takes "
                 f"{block_bytes * limits.num_groups}"
             )
-        if asked > spare:
-            raise ConfigError(
-                f"kv_cache_memory_bytes is {asked}, but only {spare} bytes of memory are available"
-            )
+        _check_available(asked, spare)
         return asked // block_bytes
     count, advice = spare // block_bytes, "a higher gpu_memory_utilization, or "
     if policy.is_host:
-        # The host's memory has other users. Room beyond what the running requests can fill still
-        # serves the prefix cache.
-        enough = limits.max_num_seqs * limits.num_groups * limits.table_width
-        count, advice = min(count // 2, max(enough, 2**30 // block_bytes)), ""
+        # The host's memory has other users.
+        count, advice = min(count // 2, _enough_blocks(limits, block_bytes)), ""
     if count < limits.num_groups:
         raise ConfigError(f"no memory is left for the KV cache; try {advice}quantization='int8'")
     return count
+
+
+def _enough_blocks(limits: StepLimits, block_bytes: int) -> int:
+    """Room beyond what the running requests can fill still serves the prefix cache."""
+    return max(limits.max_num_seqs * limits.num_groups * limits.table_width, 2**30 // block_bytes)
+
+
+def _check_available(asked: int | None, spare: int) -> None:
+    if asked is not None and asked > spare:
+        raise ConfigError(
+            f"kv_cache_memory_bytes is {asked}, but only {spare} bytes of memory are available"
+        )
 
 
 def _in_words(size: float) -> str:

@@ -29,8 +29,12 @@ _OLDER_NAME = "An older name of another metric, which vLLM's production stack st
 
 
 def cache_usage(stats: EngineStats) -> float:
-    """The share of blocks that requests hold."""
-    return 1 - stats.num_free_blocks / stats.num_blocks if stats.num_blocks else 0.0
+    """The share of blocks that requests hold, or of state slots if that is higher."""
+    pools = (
+        (stats.num_free_blocks, stats.num_blocks),
+        (stats.num_free_state_slots, stats.num_state_slots),
+    )
+    return max((1 - free / total for free, total in pools if total), default=0.0)
 
 
 def durations(record: SequenceRecord) -> dict[str, float]:

@@ -47,8 +47,8 @@ def permuted_rows(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
         covering = range(min(wanted), max(wanted) + 1)
         return permuted_rows(rows(tensor, covering), [row - covering.start for row in wanted])
 
-    digest = hashlib.sha256(np.array(order, np.int64).tobytes()).hexdigest()[:16]
-    return replace(_taken_rows(tensor, f"{tensor.name}[order {digest}]", order), narrow=narrow)
+    name = f"{tensor.name}[order {_digest(order)}]"
+    return replace(_taken_rows(tensor, name, order), narrow=narrow)
 
 
 def columns(tensor: StoredTensor, span: range) -> StoredTensor:
@@ -69,6 +69,40 @@ def columns(tensor: StoredTensor, span: range) -> StoredTensor:
 
     name, nbytes = f"{tensor.name}[:, {span.start}:{span.stop}]", tensor.nbytes * len(span) // width
     return StoredTensor(name, (height, len(span)), nbytes, Reader(read, format))
+
+
+def permuted_columns(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
+    """Cuts a matrix into equal runs of columns, and makes run `order[i]` its run i.
+
+    A quantized matrix keeps its codes, if kernels take the groups that are left.
+    """
+    height, width = tensor.shape
+    run, rest = divmod(width, len(order))
+    if rest:
+        raise ValueError(f"Cannot cut the {width} columns of {tensor.name} into {len(order)} runs.")
+
+    def format() -> WeightFormat:
+        whole = tensor.format
+        if not isinstance(whole, QuantizedFormat):
+            return whole
+        if whole.column_order is not None:
+            return "float32"
+        return replace(whole, group_size=math.gcd(whole.group_size, run)).or_floats()
+
+    def read() -> FloatArray | QuantizedMatrix:
+        data, result = tensor.read(), format()
+        taken = np.arange(width).reshape(-1, run)[list(order)].ravel()
+        if not isinstance(data, QuantizedMatrix):
+            return data.take(taken, axis=1)
+        if not isinstance(result, QuantizedFormat):
+            return data.dequantize().take(taken, axis=1)
+        groups = taken[:: result.group_size] // data.group_size
+        offsets = None if data.offsets is None else data.offsets.take(groups, axis=1)
+        codes, scales = data.codes.take(taken, axis=1), data.scales.take(groups, axis=1)
+        return replace(data, codes=codes, scales=scales, offsets=offsets)
+
+    name = f"{tensor.name}[:, order {_digest(order)}]"
+    return StoredTensor(name, (height, width), tensor.nbytes, Reader(read, format))
 
 
 def item(stack: StoredTensor, index: int) -> StoredTensor:
@@ -127,6 +161,10 @@ def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
         if a.tobytes() != b.tobytes():
             return False
     return True
+
+
+def _digest(order: Sequence[int]) -> str:
+    return hashlib.sha256(np.array(order, np.int64).tobytes()).hexdigest()[:16]
 
 
 def _taken_rows(tensor: StoredTensor, name: str, indices: Sequence[int]) -> StoredTensor:

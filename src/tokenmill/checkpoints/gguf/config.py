@@ -32,6 +32,10 @@ def model_config(
         raise settings.error("it has no token_embd.weight")
     if f"blk.{settings.layers - 1}.attn_norm.weight" not in entries:
         raise settings.error(f"it lacks the last of its {settings.layers} blocks")
+    if metadata.get("prism.hadamard.version") is not None:
+        raise settings.error(
+            "its weights are folded with a Hadamard transform, which is not supported"
+        )
     if settings.count("attention.value_length", settings.head_dim) != settings.head_dim:
         raise settings.error("its keys and values differ in size, which is not supported")
     common: dict[str, Json] = {
@@ -39,7 +43,7 @@ def model_config(
         "model_type": architecture.model_type,
         "vocab_size": entries["token_embd.weight"].shape[0],
         "hidden_size": settings.count("embedding_length"),
-        "intermediate_size": settings.count("feed_forward_length"),
+        "intermediate_size": max(settings.per_layer("feed_forward_length", 0)) or None,
         "num_hidden_layers": settings.layers,
         "num_attention_heads": settings.heads,
         "num_key_value_heads": settings.kv_heads,
@@ -51,12 +55,13 @@ def model_config(
         "pad_token_id": metadata.optional("tokenizer.ggml.padding_token_id", int),
     }
     if "position_embd" not in architecture.outer:
+        eps = settings.optional_number("attention.layer_norm_epsilon")
         common |= {
-            "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon", eps),
             "hidden_act": "silu",
             "rope_parameters": _rotary(settings, entries),
-            "attention_bias": "blk.0.attn_output.bias" in entries,
-            "mlp_bias": "blk.0.ffn_down.bias" in entries,
+            "attention_bias": settings.has_tensor("attn_output.bias"),
+            "mlp_bias": settings.has_tensor("ffn_down.bias"),
         }
     return {**common, **architecture.config(settings, common)}
 

@@ -56,7 +56,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
     metadata, entries = _read_parts(paths)
     if metadata.optional("general.type", str) not in (None, "model"):
         raise metadata.error(f"it is not a model but of type {metadata.values['general.type']!r}")
-    settings = GgufSettings.of(metadata)
+    settings = GgufSettings.of(metadata, entries.keys())
     architecture = find_gguf(settings)
     config = overridden(model_config(metadata, settings, architecture, entries), given.config)
     weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]

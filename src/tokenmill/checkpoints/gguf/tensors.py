@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -22,7 +22,12 @@ from tokenmill.checkpoints.gguf.header import Entry
 from tokenmill.checkpoints.weight_files import check_numbers, read_range
 from tokenmill.errors import CheckpointError
 
-_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(\w+)\.(weight|bias)", re.ASCII)
+_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?((?:nextn\.)?\w+)(\.weight|\.bias)?", re.ASCII)
+_FUSED = {
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 
 
 def read_entry(entry: Entry) -> FloatArray | QuantizedMatrix:
@@ -39,12 +44,21 @@ def read_entry(entry: Entry) -> FloatArray | QuantizedMatrix:
     return tensor.reshape(entry.shape)
 
 
+def _rows(entry: Entry, rows: slice) -> Entry:
+    if rows == slice(None):
+        return entry
+    span = range(entry.shape[0])[rows]
+    if len(entry.shape) != 2 or not span:
+        raise ValueError
+    offset = entry.offset + span.start * (entry.nbytes // entry.shape[0])
+    return replace(entry, shape=(len(span), entry.shape[1]), offset=offset)
+
+
 def _stored(name: str, entry: Entry) -> StoredTensor:
     def narrow(rows: range) -> StoredTensor | None:
         if len(entry.shape) != 2:
             return None
-        offset = entry.offset + rows.start * (entry.nbytes // entry.shape[0])
-        return _stored(name, replace(entry, shape=(len(rows), entry.shape[1]), offset=offset))
+        return _stored(name, _rows(entry, slice(rows.start, rows.stop)))
 
     def format() -> WeightFormat:
         is_quantized = isinstance(entry.type.format, QuantizedFormat)
@@ -55,46 +69,77 @@ def _stored(name: str, entry: Entry) -> StoredTensor:
     return StoredTensor(name, entry.shape, nbytes, reader, narrow)
 
 
-def _minus_one(name: str, entry: Entry) -> StoredTensor:
-    reader = Reader(lambda: np.asarray(read_entry(entry), np.float32) - 1, lambda: "float32")
-    return StoredTensor(name, entry.shape, entry.nbytes, reader)
+def _minus_one(tensor: StoredTensor) -> StoredTensor:
+    return replace(tensor, read=Reader(lambda: tensor.read_float32() - 1, lambda: "float32"))
 
 
 def _deinterleaved(tensor: StoredTensor, heads: int) -> StoredTensor:
     """Moves each head's even rows in front of its odd ones."""
     order = np.arange(tensor.shape[0]).reshape(heads, -1, 2).swapaxes(1, 2)
-    return replace(views.permuted_rows(tensor, order.ravel().tolist()), name=tensor.name)
+    return views.permuted_rows(tensor, order.ravel().tolist())
 
 
 def translate(
     entry: Entry, settings: GgufSettings, architecture: GgufArchitecture
 ) -> Iterator[StoredTensor]:
-    """Yields the tensor, or one for each expert in it."""
+    """Yields the tensor, or one for each expert and each fused part in it."""
     match = _NAME.fullmatch(entry.name)
-    layer, role, suffix = match.groups() if match else (None, "", "")
-    name = (architecture.block if layer else architecture.outer).get(role)
-    if name is None:
-        raise CheckpointError(
-            f"{entry.path} has a tensor {entry.name}, which {architecture.class_name} does not use."
-        )
-    name = f"{architecture.layers}.{layer}.{name}.{suffix}" if layer else f"{name}.{suffix}"
-    rank = 1 if suffix == "bias" or role.endswith("norm") else 3 if "{}" in name else 2
-    heads = {"attn_q": settings.heads, "attn_k": settings.kv_heads}.get(role, 0)
-    interleaved_heads = heads if architecture.interleaved_rotary else 0
-    if (
-        len(entry.shape) != rank
-        or (interleaved_heads and entry.shape[0] % (2 * interleaved_heads))
-        or (rank == 3 and entry.shape[0] != settings.count("expert_count"))
-    ):
-        raise CheckpointError(f"{entry.path} has {entry.name} in a wrong shape, {entry.shape}.")
-    if rank == 3:
-        first = replace(entry, shape=entry.shape[1:])
-        for expert in range(entry.shape[0]):
-            own = replace(first, offset=first.offset + expert * first.nbytes)
-            yield _stored(name.format(expert), own)
-    elif architecture.shifted_norms and role.endswith("norm"):
-        yield _minus_one(name, entry)
-    elif interleaved_heads:
-        yield _deinterleaved(_stored(name, entry), interleaved_heads)
-    else:
-        yield _stored(name, entry)
+    layer, role, suffix = match.groups("") if match else ("", "", "")
+    names, prefix = architecture.outer, ""
+    if layer and int(layer) < settings.layers:
+        names, prefix = architecture.block, f"{architecture.layers}.{layer}."
+    elif layer and int(layer) < settings.count("block_count"):
+        names = architecture.nextn
+        if int(layer) > settings.layers or not names:
+            return
+    wrong = CheckpointError(f"{entry.path} has {entry.name} in a wrong shape, {entry.shape}.")
+    parts = {role: slice(None)} if role in names else _fused_parts(entry, role, settings)
+    for part, rows in parts.items():
+        name = names.get(part + suffix) or (names[part] + suffix if part in names else None)
+        if name is None:
+            raise CheckpointError(
+                f"{entry.path} has a tensor {entry.name}, which {architecture.class_name} does not "
+                "use."
+            )
+        try:
+            for index, own in enumerate(_experts(entry, settings) if "{}" in name else [entry]):
+                tensor = _stored(prefix + name.format(index), _rows(own, rows))
+                restored = _restored(tensor, part, suffix, settings, architecture)
+                yield tensor if restored is tensor else replace(restored, name=tensor.name)
+        except ValueError:
+            raise wrong from None
+
+
+def _fused_parts(entry: Entry, role: str, settings: GgufSettings) -> Mapping[str, slice]:
+    """The tensors that the converter may have joined into this one, each with its rows."""
+    if role not in _FUSED or len(entry.shape) < 2:
+        return {role: slice(None)}
+    rows = entry.shape[-2]
+    cut = rows - settings.count("ssm.inner_size") if role == "attn_qkv_gate" else rows // 2
+    return dict(zip(_FUSED[role], (slice(cut), slice(cut, None)), strict=True))
+
+
+def _experts(entry: Entry, settings: GgufSettings) -> list[Entry]:
+    if entry.shape[0] != settings.count("expert_count") or len(entry.shape) < 2:
+        raise ValueError
+    first = replace(entry, shape=entry.shape[1:])
+    return [replace(first, offset=first.offset + i * first.nbytes) for i in range(entry.shape[0])]
+
+
+def _restored(
+    tensor: StoredTensor,
+    role: str,
+    suffix: str,
+    settings: GgufSettings,
+    architecture: GgufArchitecture,
+) -> StoredTensor:
+    """Raises `ValueError` for a wrong shape."""
+    if undo := architecture.undo.get(role + suffix):
+        return undo(tensor, settings)
+    if len(tensor.shape) != (2 if suffix == ".weight" and not role.endswith("norm") else 1):
+        raise ValueError
+    if architecture.shifted_norms and role.endswith("norm"):
+        return _minus_one(tensor)
+    if architecture.interleaved_rotary and role in ("attn_q", "attn_k"):
+        return _deinterleaved(tensor, settings.heads if role == "attn_q" else settings.kv_heads)
+    return tensor

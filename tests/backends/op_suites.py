@@ -207,6 +207,25 @@ class ProductSuite:
 
 
 class RowSuite:
+    @pytest.mark.parametrize(("heads", "dim"), [(1, 5), (3, 10), (2, 256)])
+    def test_small_ops_are_their_formulas(self, subject, heads, dim):
+        factor, x = weights(1), normal(21, heads * dim).astype(np.float16).astype(np.float32)
+
+        def build(ops):
+            norm, scale = ops.head_norm(dim, 0.1), ops.scale(stored(factor))
+            grow, multiply, concat = ops.position_scale(0.3, 4), ops.multiply(), ops.concat()
+            return lambda batch, x: concat([norm(x), multiply(x, scale(x)), grow(x, batch)])
+
+        each = x.reshape(21, heads, dim)
+        normed = each / np.sqrt((each**2).mean(axis=2, keepdims=True) + 0.1)
+        grown = x * (1 + 0.3 * np.log(1 + np.arange(21) // 4))[:, None]
+        runner = subject.start(build, heads * dim)
+        whole = runner.forward(tokens(21), x)
+        expected = normed.reshape(x.shape), x * x * factor, grown
+        for ours, theirs in zip(np.split(whole, 3, axis=1), expected, strict=True):
+            assert error(ours, theirs) < subject.row_bound
+        assert runner.forward(make_batch((1, 9, 12)), x[9:12]).tobytes() == whole[9:12].tobytes()
+
     """Ops without matrices."""
 
     @pytest.mark.parametrize("centered", [False, True])

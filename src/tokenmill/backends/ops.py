@@ -279,6 +279,26 @@ class Ops(Protocol[T]):
         """RMS normalization of rows of which every rank holds an equal share, as of the weight."""
         raise AttributeError(name="norm_across_ranks", obj=self)
 
+    def head_norm(self, head_dim: int, eps: float) -> Callable[[T], T]:
+        """RMS normalization of each run of `head_dim` columns, without a weight."""
+        raise AttributeError(name="head_norm", obj=self)
+
+    def scale(self, factor: StoredTensor) -> Callable[[T], T]:
+        """Multiplies by a weight of shape [1]."""
+        raise AttributeError(name="scale", obj=self)
+
+    def position_scale(self, beta: float, period: int) -> Callable[[T, ForwardBatch[T]], T]:
+        """Multiplies each token's row by `1 + beta * log(1 + position // period)`."""
+        raise AttributeError(name="position_scale", obj=self)
+
+    def multiply(self) -> Callable[[T, T], T]:
+        """Two tensors of one shape to their elementwise product."""
+        raise AttributeError(name="multiply", obj=self)
+
+    def concat(self) -> Callable[[Sequence[T]], T]:
+        """Tensors with the same rows to one that holds them side by side."""
+        raise AttributeError(name="concat", obj=self)
+
     def add(self, x: T, residual: T, scale: float = 1.0) -> T:
         """`residual + x * scale`."""
 

@@ -271,6 +271,43 @@ class Recorder:
 
         return layer
 
+    def head_norm(self, head_dim: int, eps: float) -> Callable[[Value], Value]:
+        return lambda x: self._map(lambda tape, *at: tape.head_norm(head_dim, eps, *at), x)
+
+    def scale(self, factor: StoredTensor) -> Callable[[Value], Value]:
+        weight = self._packer.floats(factor)
+        return lambda x: self._map(lambda tape, *at: tape.scale(weight, *at), x)
+
+    def position_scale(self, beta: float, period: int) -> Callable[[Value, Batch], Value]:
+        def layer(x: Value, batch: Batch) -> Value:
+            settings = beta, period, batch.positions.as_input()
+            return self._map(lambda tape, *at: tape.position_scale(*settings, *at), x)
+
+        return layer
+
+    def multiply(self) -> Callable[[Value, Value], Value]:
+        def layer(x: Value, y: Value) -> Value:
+            out = x.like()
+            self.trace.record([x, y], [out], lambda tape, at: tape.multiply(at[x], at[y], at[out]))
+            return out
+
+        return layer
+
+    def concat(self) -> Callable[[Sequence[Value]], Value]:
+        def layer(parts: Sequence[Value]) -> Value:
+            out = parts[0].like(sum(part.width for part in parts))
+
+            def emit(tape: _native.Tape, at: Buffers) -> None:
+                column = 0
+                for part in parts:
+                    tape.copy_columns(at[part], at[out], column)
+                    column += part.width
+
+            self.trace.record(parts, [out], emit)
+            return out
+
+        return layer
+
     def add(self, x: Value, residual: Value, scale: float = 1.0) -> Value:
         out = x.like()
         self.trace.record(
@@ -289,6 +326,12 @@ class Recorder:
         if group.size > 1:
             self.trace.record([x], [], lambda tape, at: tape.callback(at[x], _sum(group, at[x])))
         return x
+
+    def _map(self, emit: Callable[[_native.Tape, Buffer, Buffer], None], x: Value) -> Value:
+        """Records an instruction from `x` to an output of its shape."""
+        out = x.like()
+        self.trace.record([x], [out], lambda tape, at: emit(tape, at[x], at[out]))
+        return out
 
     def _pool(self, x: Value, pooling: _native.Pooling) -> Value:
         out = Value(x.width, "logit_row")

@@ -233,6 +233,30 @@ class TorchOps:
 
         return layer
 
+    def head_norm(self, head_dim: int, eps: float) -> Callable[[Tensor], Tensor]:
+        ones = torch.ones(head_dim, dtype=torch.float32, device=self.device)
+        kernels, norm = self._kernels, Norm(ones, None, float(eps), False)
+        return lambda x: kernels.norm(x.reshape(-1, head_dim), norm).reshape(x.shape)
+
+    def scale(self, factor: StoredTensor) -> Callable[[Tensor], Tensor]:
+        weight = self.weights.floats(factor, torch.float32)
+        return lambda x: (x * weight).to(x.dtype)
+
+    def position_scale(
+        self, beta: float, period: int
+    ) -> Callable[[Tensor, ForwardBatch[Tensor]], Tensor]:
+        def layer(x: Tensor, batch: ForwardBatch[Tensor]) -> Tensor:
+            periods = (batch.positions[:, None] // period).float()
+            return (x * (1 + beta * periods.log1p())).to(x.dtype)
+
+        return layer
+
+    def multiply(self) -> Callable[[Tensor, Tensor], Tensor]:
+        return lambda x, y: x * y
+
+    def concat(self) -> Callable[[Sequence[Tensor]], Tensor]:
+        return lambda parts: torch.cat(list(parts), dim=1)
+
     def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
         return self._kernels.add(x, residual, scale)
 

@@ -12,7 +12,13 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from tests.support.families import network_logprobs, open_llm, our_logprobs, random_network
+from tests.support.families import (
+    MINISTRAL3,
+    network_logprobs,
+    open_llm,
+    our_logprobs,
+    random_network,
+)
 from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
 from tokenmill.checkpoints import QuantizedMatrix
 from tokenmill.config.sections import Shard
@@ -33,6 +39,8 @@ GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
 GRANITE |= {"attention_multiplier": 0.125, "logits_scaling": 2.0}
 GRANITE_KEYS = {"{}.embedding_scale": 3.0, "{}.residual_scale": 0.5}
 GRANITE_KEYS |= {"{}.attention.scale": 0.125, "{}.logit_scale": 2.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+YARN_KEYS = {"{}.rope.scaling.type": "yarn", "{}.rope.scaling.factor": 4.0, ORIGINAL: 16}
 FACTORS = np.linspace(1, 4, 12).astype(np.float32)
 
 # Transformers' model type and config; the GGUF architecture and metadata.
@@ -96,6 +104,24 @@ CASES = {
         GRANITE_KEYS | EXPERTS,
     ),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}, "smollm3", {}),
+    "olmo2": ("olmo2", {}, "olmo2", {}),
+    "olmo3": (
+        "olmo3",
+        {"num_hidden_layers": 4, "sliding_window": 8, "rope_theta": 5e5, "rope_scaling": YARN}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+        "olmo2",
+        YARN_KEYS
+        | {"{}.attention.sliding_window": 8}
+        | {"{}.attention.sliding_window_pattern": [True, False] * 2},
+    ),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 64, "rope_parameters": MINISTRAL3, "rope_theta": 1e3},
+        "mistral3",
+        HEAD
+        | YARN_KEYS
+        | {"{}.attention.temperature_scale": 0.3, "{}.rope.scaling.yarn_log_multiplier": 1.0},
+    ),
     "gpt2": (
         "gpt2",
         {"n_inner": 64, "tie_word_embeddings": True},
@@ -118,7 +144,7 @@ def convert(tensors, config, architecture):
     for name in [name for name in tensors if ".input_linear." in name]:
         for role, half in zip(("w1", "w3"), np.split(tensors.pop(name), 2, axis=1), strict=True):
             tensors[name.replace("input_linear", f"experts.{role}")] = half.copy()
-    paired = architecture in ("llama", "granite", "granitemoe", "smollm3")
+    paired = architecture in ("llama", "granite", "granitemoe", "smollm3", "mistral3")
     converted = gguf_tensors(tensors, config, architecture, paired)
     if architecture == "phi3":
         converted |= {"rope_factors_short.weight": FACTORS, "rope_factors_long.weight": 2 * FACTORS}

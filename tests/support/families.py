@@ -15,6 +15,8 @@ DECODER = SIZES | {"num_key_value_heads": 2}
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 64}
 YARN = {"factor": 4.0, ORIGINAL: 64}
+MINISTRAL3 = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, ORIGINAL: 16}
+MINISTRAL3 |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 LONGROPE = {
     "short_factor": np.linspace(1, 2, 12).tolist(),
     "long_factor": np.linspace(1, 9, 12).tolist(),
@@ -95,6 +97,17 @@ CONFIGS = {
         | {"rope_parameters": {"rope_type": "default", **MROPE}},
         "vision_config": QWEN_VISION,
         "tie_word_embeddings": True,
+    },
+    "olmo2": _decoder("olmo2", attention_bias=True),
+    "olmo3": _decoder("olmo3", num_hidden_layers=4, sliding_window=20, num_key_value_heads=4)
+    | {"rope_scaling": {"rope_type": "yarn", **YARN}},
+    "ministral3": _decoder("ministral3", head_dim=32, rope_parameters=MINISTRAL3),
+    "mistral3": {
+        "model_type": "mistral3",
+        "text_config": _decoder("mistral", head_dim=16, sliding_window=None),
+        "vision_config": VISION | {"model_type": "pixtral"},
+        "tie_word_embeddings": False,
+        "image_token_index": 3,
     },
     "gpt2": {"model_type": "gpt2", **GPT2},
     "gpt2-scaled": {"model_type": "gpt2", **GPT2, "n_inner": 96, "activation_function": "relu"}

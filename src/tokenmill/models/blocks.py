@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, NamedTuple, Protocol, Self, TypeAlias
+from typing import ClassVar, Generic, NamedTuple, Protocol, Self, TypeAlias
 
 from tokenmill.backends.batch import ForwardBatch
 from tokenmill.backends.ops import (
@@ -51,7 +51,7 @@ class BlockBuilder(Generic[T]):
     places: Iterator[Sequence[CachePlace]]
     """For each of the block's mixers, in the order of its fields."""
     is_first: bool
-    """Whether the block begins its stage, and so gets a stream without an update."""
+    """Whether the block gets a stream without an update, as the first of a stage does."""
     select: Callable[[T, ForwardBatch[T]], T] | None = None
     """Picks the logit rows, if no other row matters after this block's mixer."""
 
@@ -97,6 +97,9 @@ class BlockBuilder(Generic[T]):
 @dataclass(frozen=True)
 class Block(ABC):
     """A subclass is a frozen dataclass too. Its fields that are parts get sharded and cached."""
+
+    leaves_update: ClassVar[bool] = True
+    """False if its stream never has an update, because it makes its last addition itself."""
 
     @abstractmethod
     def build(self, builder: BlockBuilder[T]) -> Layer[T]: ...

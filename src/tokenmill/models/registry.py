@@ -24,7 +24,9 @@ from tokenmill.models.families import (
     granite,
     lfm2,
     llama,
+    ministral,
     mistral,
+    olmo,
     phi,
     qwen,
     qwen3_5,
@@ -66,6 +68,11 @@ FAMILIES: Mapping[str, type[Family]] = {
     "Lfm2ForCausalLM": lfm2.Lfm2,
     "CohereForCausalLM": cohere.Cohere,
     "Cohere2ForCausalLM": cohere.Cohere2,
+    "Olmo2ForCausalLM": olmo.Olmo2,
+    "Olmo3ForCausalLM": olmo.Olmo3,
+    "MinistralForCausalLM": mistral.Mistral,
+    "Ministral3ForCausalLM": ministral.Ministral3,
+    "Mistral3ForConditionalGeneration": ministral.Mistral3,
     "Qwen3_5ForCausalLM": qwen3_5.Qwen35,
 }
 """By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""

@@ -43,7 +43,7 @@ class Stage(Generic[T]):
             if index == len(spec.blocks):
                 builder = dataclasses.replace(builder, select=select)
             self._layers.append(block.build(builder))
-            builder = dataclasses.replace(builder, is_first=False)
+            builder = dataclasses.replace(builder, is_first=not block.leaves_update)
         self._has_selected = select is not None
         self._final_norm = builder.input_norm(spec.final_norm) if spec.final_norm else None
 

@@ -78,6 +78,15 @@ class GgufSettings(Settings):
     def head_dim(self) -> int:
         return self.count("attention.key_length", self.count("embedding_length") // self.heads)
 
+    def layer_types(self, period: int) -> list[str]:
+        """Each layer's kind of attention. By default, the last of each `period` is a full one."""
+        key = "attention.sliding_window_pattern"
+        if isinstance(self.get(key), list):
+            slides = [bool(flag) for flag in self.integers(key, self.layers)]
+        else:
+            slides = [(layer + 1) % self.count(key, period) > 0 for layer in range(self.layers)]
+        return ["sliding_attention" if flag else "full_attention" for flag in slides]
+
 
 Undo: TypeAlias = Callable[[StoredTensor, GgufSettings], StoredTensor]
 """Gives a view of a tensor as Transformers has it. It raises `ValueError` for a wrong shape."""

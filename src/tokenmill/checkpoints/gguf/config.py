@@ -30,7 +30,7 @@ def model_config(
 ) -> JsonObject:
     if "token_embd.weight" not in entries:
         raise settings.error("it has no token_embd.weight")
-    if f"blk.{settings.layers - 1}.attn_norm.weight" not in entries:
+    if not any(name.startswith(f"blk.{settings.layers - 1}.") for name in entries):
         raise settings.error(f"it lacks the last of its {settings.layers} blocks")
     if metadata.get("prism.hadamard.version") is not None:
         raise settings.error(

@@ -12,6 +12,7 @@ from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.families.llama import Llama
+from tokenmill.models.families.text_half import TextHalf
 from tokenmill.models.family import ACTIVATIONS
 from tokenmill.models.heads import HeadSpec
 from tokenmill.models.rotary import Rotary, read_rotary
@@ -114,9 +115,7 @@ def _gguf_gemma3_config(settings: GgufSettings, common: JsonObject) -> JsonObjec
     return {**_gguf_config(settings, period, layers_of_27b=62), "rope_parameters": rope}
 
 
-class Gemma3(Gemma2):
-    """Of a multimodal checkpoint, only the text model is loaded."""
-
+class Gemma3(TextHalf, Gemma2):
     defaults: ClassVar[JsonObject] = {
         **Gemma2.defaults,
         "vocab_size": 262_208,
@@ -136,20 +135,9 @@ class Gemma3(Gemma2):
     has_head_norms = True
 
     def __init__(self, config: Settings, weights: Weights) -> None:
-        self._multimodal = "text_config" in config.values
-        if self._multimodal:
-            tied = config.flag("tie_word_embeddings", True)
-            config = config.section("text_config").with_values({"tie_word_embeddings": tied})
-            if "language_model.model" in weights:  # Its name before Transformers 4.52
-                weights = replace(weights, prefix="language_model.")
         super().__init__(config, weights)
         # Transformers reads this key but does not apply it, so no answer is known to be right.
         self.config.require("attn_logit_softcapping", None)
-
-    def body(self) -> Weights:
-        if self._multimodal:
-            return self.weights.body("model.language_model", "language_model", "model")
-        return super().body()
 
     def window(self, index: int) -> int | None:
         period = self.config.count("sliding_window_pattern", 6)

@@ -1,7 +1,8 @@
 """Attention with grouped queries, over a paged cache of keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from tokenmill.backends.batch import USES_LONG_ROPE, Input
 from tokenmill.backends.ops import (
@@ -55,7 +56,7 @@ class Attention:
             return None
         return f"the {heads} heads and {kv_heads} KV heads"
 
-    def shard(self, shard: Shard) -> "Attention":
+    def shard(self, shard: Shard) -> Self:
         size = self.spec.head_dim
         queries = share_of_heads(self.spec.num_heads, size, shard)
         keys = share_of_heads(self.spec.num_kv_heads, size, shard)
@@ -70,13 +71,13 @@ class Attention:
     def build(
         self, ops: Ops[T], places: Sequence[CachePlace], rotaries: Rotaries[T]
     ) -> MixerLayers[T]:
-        qkv = ops.linear(*self.qkv[:-1], sensitive(self.qkv[-1]))
+        qkv = self.build_qkv(ops)
         attend = ops.attention(self.spec, places[0])
         rotary = rotaries.add(self.rotary) if self.rotary else None
 
         def mix(x: T, step: Step[T]) -> T:
             angles = None if rotary is None else step.angles[rotary]
-            return attend(qkv(x, step.batch.lora_slots), angles, step.batch)
+            return attend(qkv(x, step), angles, step.batch)
 
         project = ops.linear(sensitive(self.output))
         if self.gate is None:
@@ -85,3 +86,8 @@ class Attention:
         return MixerLayers(
             lambda x, step: gated(mix(x, step), gates(x, step.batch.lora_slots)), project
         )
+
+    def build_qkv(self, ops: Ops[T]) -> Callable[[T, Step[T]], T]:
+        """The layer that gives queries, keys and values side by side."""
+        qkv = ops.linear(*self.qkv[:-1], sensitive(self.qkv[-1]))
+        return lambda x, step: qkv(x, step.batch.lora_slots)

@@ -1,0 +1,27 @@
+"""The base of families whose checkpoints may also hold towers for images or sound."""
+
+from dataclasses import replace
+
+from tokenmill.checkpoints.settings import Settings
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.weights import Weights
+
+
+class TextHalf(Llama):
+    """Loads only the text model, from a multimodal checkpoint or from one of that model alone."""
+
+    def __init__(self, config: Settings, weights: Weights) -> None:
+        self._multimodal = "text_config" in config.values
+        if self._multimodal:
+            tied = config.flag("tie_word_embeddings", True)
+            config = config.section("text_config").with_values({"tie_word_embeddings": tied})
+            if "language_model.model" in weights:  # Its name before Transformers 4.52
+                weights = replace(weights, prefix="language_model.")
+        super().__init__(config, weights)
+
+    def body(self) -> Weights:
+        if self._multimodal:
+            return self.weights.body("model.language_model", "language_model", "model")
+        # A text model that was loaded from a multimodal checkpoint is saved under the old names.
+        body, nested = super().body(), "language_model"
+        return replace(body, prefix=f"{body.prefix}{nested}.") if nested in body else body

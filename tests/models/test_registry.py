@@ -189,7 +189,7 @@ def test_the_gguf_family_in_the_manual_runs(tmp_path, install):
     ours = write_gguf(tmp_path / "mill.gguf", architecture="mill")
     assert open_supported(ours).config["architectures"] == ["MillForCausalLM"]
     assert (our_logprobs(ours) == our_logprobs(write_gguf(tmp_path / "llama.gguf"))).all()
-    with pytest.raises(CheckpointError, match=r"'mamba' is not one of llama, qwen2, .*, mill$"):
+    with pytest.raises(CheckpointError, match=r"'mamba' is not one of llama, qwen2, .*, mill\b"):
         open_supported(write_gguf(tmp_path / "mamba.gguf", architecture="mamba"))
 
 

@@ -13,6 +13,7 @@ from tests.support.small_models import write_json
 from tokenmill.backends.batch import NONE, STATE_SOURCES, STATE_TARGETS, ForwardBatch
 from tokenmill.backends.group import Alone
 from tokenmill.backends.platforms import find_platform
+from tokenmill.backends.programs import TEXT
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.sections import AdapterLimits, BackendConfig, Shard, StepLimits
 from tokenmill.errors import ConfigError
@@ -64,15 +65,18 @@ def run(spec, backend="cpu", stages=1, ranks=1, adapter=None):
             runner.load_adapter(0, adapter)
         return runner
 
-    hidden = None
+    def forward(runner, tensors):
+        return runner.launch(TEXT, ForwardBatch(**batch.arrays, **tensors))().tensors
+
+    passed = [{}] * ranks
     for stage in range(stages):
         group = Threads(ranks) if ranks > 1 else Alone()
         runners = [start(Shard(stage, stages, rank, ranks), group) for rank in range(ranks)]
         with ThreadPoolExecutor(ranks) as pool:
-            outputs = [pool.submit(runner.forward, batch, hidden) for runner in runners]
-        hidden = outputs[0].result()
-        for runner, output in zip(runners, outputs, strict=True):
-            assert np.array_equal(output.result(), hidden)
+            passed = list(pool.map(forward, runners, passed))
+        hidden = next(iter(passed[0].values()))
+        for runner, tensors in zip(runners, passed, strict=True):
+            assert np.array_equal(next(iter(tensors.values())), hidden)
             runner.close()
     return hidden
 

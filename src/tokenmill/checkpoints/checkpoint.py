@@ -104,6 +104,8 @@ class Reader:
 
     read: Callable[[], FloatArray | QuantizedMatrix]
     format: Callable[[], WeightFormat]
+    columns: Callable[[range], "Reader | None"] = lambda span: None
+    """Reads some columns of a matrix, if it can without decoding the others."""
 
     def __call__(self) -> FloatArray | QuantizedMatrix:
         return self.read()

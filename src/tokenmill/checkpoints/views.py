@@ -68,7 +68,8 @@ def columns(tensor: StoredTensor, span: range) -> StoredTensor:
         return _cut_format(whole, span).or_floats() if isinstance(whole, QuantizedFormat) else whole
 
     name, nbytes = f"{tensor.name}[:, {span.start}:{span.stop}]", tensor.nbytes * len(span) // width
-    return StoredTensor(name, (height, len(span)), nbytes, Reader(read, format))
+    direct = tensor.read.columns(span) if isinstance(tensor.read, Reader) else None
+    return StoredTensor(name, (height, len(span)), nbytes, direct or Reader(read, format))
 
 
 def permuted_columns(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
@@ -133,6 +134,13 @@ def plus_one(tensor: StoredTensor) -> StoredTensor:
     """In float32, where the sum loses none of a small weight's digits."""
     reader = Reader(lambda: tensor.read_float32() + 1, lambda: "float32")
     return StoredTensor(f"1+{tensor.name}", tensor.shape, 4 * math.prod(tensor.shape), reader)
+
+
+def scaled(tensor: StoredTensor, factor: float) -> StoredTensor:
+    """In float32."""
+    reader = Reader(lambda: tensor.read_float32() * np.float32(factor), lambda: "float32")
+    name = f"{factor}*{tensor.name}"
+    return StoredTensor(name, tensor.shape, 4 * math.prod(tensor.shape), reader)
 
 
 def sum_of_rows(tensor: StoredTensor, factors: Mapping[int, float]) -> StoredTensor:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Generic, NamedTuple, Protocol, Self, TypeAlias
@@ -103,6 +103,16 @@ class Block(ABC):
 
     @abstractmethod
     def build(self, builder: BlockBuilder[T]) -> Layer[T]: ...
+
+    @property
+    def reads(self) -> Mapping[str, int]:
+        """The width of each tensor that it takes from `Step.carried`, across pipeline stages too."""
+        return {}
+
+    @property
+    def writes(self) -> Collection[str]:
+        """The names that it puts into `Step.carried`. No other block writes them."""
+        return ()
 
     @cached_property
     def parts(self) -> Mapping[str, Part]:

@@ -34,7 +34,9 @@ class CacheLayout:
     @classmethod
     def of(cls, needs: Needs, context_length: int, *, is_scratch: bool) -> "CacheLayout":
         """`is_scratch`: no later step reads the cache, so each layer overwrites the one before."""
-        counts = [_count_places(need, needs) for need in needs]
+        names = [need.name if need else None for need in needs]
+        owners = [names.index(name) if name else index for index, name in enumerate(names)]
+        counts = [_count_places(n, needs) if owners[i] == i else 0 for i, n in enumerate(needs)]
         windows = [
             need.window for need, n in zip(needs, counts, strict=True) for _ in range(n) if need
         ]
@@ -42,8 +44,8 @@ class CacheLayout:
         places = [CachePlace(0)] * len(windows)
         if windows and not is_scratch:
             groups, places = lay_out(windows, context_length)
-        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
-        return cls(groups, [places[start:stop] for start, stop in bounds])
+        starts = list(itertools.accumulate(counts, initial=0))
+        return cls(groups, [places[starts[owner] : starts[owner + 1]] for owner in owners])
 
     def for_shard(
         self, needs: Needs, mixers: range

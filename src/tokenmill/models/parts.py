@@ -23,6 +23,8 @@ class PagedCache:
     """How many of the latest positions a token reads, itself included. None for all."""
     reusable: bool = True
     """False if a token's entry depends on later tokens, so that it serves only its own step."""
+    name: str | None = None
+    """Mixers that give the same name get the same places. Each must write the same entries."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Step(NamedTuple, Generic[T]):
     batch: ForwardBatch[T]
     angles: Sequence[T]
     """By the numbers that `Rotaries.add` gave."""
+    carried: dict[str, T]
+    """What blocks leave for later ones, with a row for each token. See `Block.reads`."""
 
 
 class Rotaries(Generic[T]):
@@ -53,7 +57,7 @@ class Rotaries(Generic[T]):
         return self._specs.index(spec)
 
     def begin(self, batch: ForwardBatch[T]) -> Step[T]:
-        return Step(batch, [layer(batch) for layer in self._layers])
+        return Step(batch, [layer(batch) for layer in self._layers], {})
 
 
 class MixerLayers(NamedTuple, Generic[T]):

@@ -34,6 +34,8 @@ def read_rotary(
     rope = rope.with_defaults(
         {key: config.values[key] for key in inherited if key in config.values}
     )
+    if rope.get("rope_type") == "proportional":
+        return _proportional(rope, head_dim, context)
     if not partial:
         rope.require("partial_rotary_factor", 1.0)
     rotated = int(head_dim * rope.number("partial_rotary_factor", 1.0))
@@ -42,8 +44,7 @@ def read_rotary(
             raise config.refuse("head_dim", "an even number")
         raise rope.refuse("partial_rotary_factor", f"an even part of a head of {head_dim}")
     theta = rope.number("rope_theta", 10_000.0)
-    exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
-    plain = (1 / np.float32(theta) ** exponents).astype(np.float32)
+    plain = _frequencies(theta, rotated)
     # Phi-3 keeps this at the top of its config, where it wins.
     original = config.count(_ORIGINAL, rope.count(_ORIGINAL, context))
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
@@ -66,7 +67,25 @@ def read_rotary(
         case "longrope":
             return _longrope(rope, plain, original, context)
         case _:
-            raise rope.refuse(key, "'default', 'linear', 'llama3', 'yarn' or 'longrope'")
+            raise rope.refuse(
+                key, "'default', 'linear', 'llama3', 'proportional', 'yarn' or 'longrope'"
+            )
+    return Rotary(RotarySpec(np.array([scaled], np.float32)), context)
+
+
+def _frequencies(theta: float, rotated: int) -> Floats:
+    exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
+    return (1 / np.float32(theta) ** exponents).astype(np.float32)
+
+
+def _proportional(rope: Settings, head_dim: int, context: int) -> Rotary:
+    """Pairs span the whole head, but only the fastest of them turn."""
+    if head_dim % 2:
+        raise rope.refuse("rope_type", f"an even head size for it, not {head_dim}")
+    if (share := rope.number("partial_rotary_factor", 1.0)) > 1:
+        raise rope.refuse("partial_rotary_factor", "at most 1")
+    scaled = _frequencies(rope.number("rope_theta", 10_000.0), head_dim) / rope.number("factor", 1)
+    scaled[int(share * head_dim // 2) :] = 0
     return Rotary(RotarySpec(np.array([scaled], np.float32)), context)
 
 

@@ -1,7 +1,7 @@
 """The text program of one worker's share of a model."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
@@ -26,6 +26,9 @@ class StageSpec:
     final_norm: NormSpec | None
     head: HeadSpec | PoolerSpec | None
     """Only in the last stage, like the final norm."""
+    carried_in: Collection[str] = ()
+    """The tensors of `Step.carried` that are inputs from the stage before."""
+    carried_out: Collection[str] = ()
 
 
 class Stage(Generic[T]):
@@ -49,11 +52,16 @@ class Stage(Generic[T]):
 
         self._output = "logits" if isinstance(spec.head, HeadSpec) else HIDDEN_STATES
         self.inputs = spec.inputs
-        self.outputs: Mapping[str, Axis] = {self._output: "logit_row" if head else "token"}
+        self.outputs: Mapping[str, Axis] = {
+            self._output: "logit_row" if head else "token",
+            **dict.fromkeys(spec.carried_out, "token"),
+        }
+        self._carried_in, self._carried_out = spec.carried_in, spec.carried_out
 
     def forward(self, batch: ForwardBatch[T]) -> Mapping[str, T]:
         step, embedding = self._rotaries.begin(batch), self._embedding
         x = batch.arrays[HIDDEN_STATES] if embedding is None else embedding.look_up(batch)
+        step.carried.update({name: batch.arrays[name] for name in self._carried_in})
         stream = Stream(x)
         for layer in self._layers:
             stream = layer(stream, step)
@@ -65,4 +73,4 @@ class Stage(Generic[T]):
             x = stream.residual
         if self._head is not None:
             x = self._head.finish(x if self._has_selected else self._head.pool(x, batch), batch)
-        return {self._output: x}
+        return {self._output: x, **{name: step.carried[name] for name in self._carried_out}}

@@ -119,8 +119,9 @@ class Transformer:
         caches, places = self._layout.for_shard(_paged(blocks), mixers)
         hidden = Input(HIDDEN_STATES, "token", stack.embedding.tokens.shape[1])
         decoder = stack if isinstance(stack, DecoderSpec) else None
+        carried = _carried_into(blocks[start:])
         return StageSpec(
-            inputs=[*self.inputs, hidden] if shard.stage else self.inputs,
+            inputs=[*self.inputs, hidden, *carried] if shard.stage else self.inputs,
             embedding=None if shard.stage else stack.embedding,
             blocks=blocks[start:stop],
             residual_scale=decoder.residual_scale if decoder else 1.0,
@@ -128,6 +129,8 @@ class Transformer:
             caches=caches,
             final_norm=decoder.final_norm if decoder and shard.is_last_stage else None,
             head=self.head if shard.is_last_stage else None,
+            carried_in=[given.name for given in carried],
+            carried_out=[given.name for given in _carried_into(blocks[stop:])],
         )
 
     def _first_layer(self, shard: Shard, stage: int) -> int:
@@ -137,6 +140,13 @@ class Transformer:
         head_layers = _HEAD_SHARE * count_weights(self.head) / per_layer
         even = round(stage * (layers + head_layers) / shard.num_stages)
         return min(even, layers - (shard.num_stages - stage))
+
+
+def _carried_into(blocks: Sequence[Block]) -> list[Input]:
+    """What these last blocks of a model read, and the blocks before them write."""
+    written = {name for block in blocks for name in block.writes}
+    widths = {name: width for block in blocks for name, width in block.reads.items()}
+    return [Input(name, "token", width) for name, width in widths.items() if name not in written]
 
 
 def _mixers(blocks: Sequence[Block]) -> list[Mixer]:

@@ -22,7 +22,9 @@ from tokenmill.checkpoints.gguf.header import Entry
 from tokenmill.checkpoints.weight_files import check_numbers, read_range
 from tokenmill.errors import CheckpointError
 
-_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?((?:nextn\.)?\w+)(\.weight|\.bias)?", re.ASCII)
+_NAME = re.compile(
+    r"(?:blk\.(\d{1,4})\.)?((?:nextn\.)?\w+(?:\.scale)?)(\.weight|\.bias)?", re.ASCII
+)
 _FUSED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -30,8 +32,14 @@ _FUSED = {
 }
 
 
-def read_entry(entry: Entry) -> FloatArray | QuantizedMatrix:
+def read_entry(entry: Entry, columns: range | None = None) -> FloatArray | QuantizedMatrix:
+    """`columns` of a matrix must be whole blocks. The others are not decoded."""
     data = read_range(entry.path, entry.offset, entry.nbytes, alignment=4)
+    if columns is not None:
+        kind, height = entry.type, entry.shape[0]
+        start, stop = (at // kind.weights * kind.nbytes for at in (columns.start, columns.stop))
+        data = data.reshape(height, -1)[:, start:stop].copy()
+        entry = replace(entry, shape=(height, len(columns)))
     with np.errstate(all="ignore"):
         tensor = entry.type.decode(data.reshape(entry.shape[0] if entry.shape[1:] else 1, -1))
     if isinstance(tensor, QuantizedMatrix):
@@ -64,7 +72,12 @@ def _stored(name: str, entry: Entry) -> StoredTensor:
         is_quantized = isinstance(entry.type.format, QuantizedFormat)
         return "float32" if is_quantized and len(entry.shape) != 2 else entry.type.format
 
-    reader = Reader(partial(read_entry, entry), format)
+    def columns(span: range) -> Reader | None:
+        if span.start % entry.type.weights or span.stop % entry.type.weights:
+            return None
+        return Reader(partial(read_entry, entry, span), format)
+
+    reader = Reader(partial(read_entry, entry), format, columns)
     nbytes = 2 * math.prod(entry.shape) if entry.type.expands else entry.nbytes
     return StoredTensor(name, entry.shape, nbytes, reader, narrow)
 
@@ -136,7 +149,8 @@ def _restored(
     """Raises `ValueError` for a wrong shape."""
     if undo := architecture.undo.get(role + suffix):
         return undo(tensor, settings)
-    if len(tensor.shape) != (2 if suffix == ".weight" and not role.endswith("norm") else 1):
+    is_vector = suffix != ".weight" or "norm" in role or role.endswith("scale")
+    if len(tensor.shape) != (1 if is_vector else 2):
         raise ValueError
     if architecture.shifted_norms and role.endswith("norm"):
         return _minus_one(tensor)

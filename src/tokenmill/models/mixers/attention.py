@@ -60,9 +60,10 @@ class Attention:
         size = self.spec.head_dim
         queries = share_of_heads(self.spec.num_heads, size, shard)
         keys = share_of_heads(self.spec.num_kv_heads, size, shard)
+        spans = queries, keys, keys
         return replace(
             self,
-            qkv=[output_part(*part) for part in zip(self.qkv, (queries, keys, keys), strict=True)],
+            qkv=[output_part(*part) for part in zip(self.qkv, spans, strict=False)],
             spec=replace(self.spec, num_heads=len(queries) // size, num_kv_heads=len(keys) // size),
             output=input_part(self.output, queries),
             gate=self.gate and output_part(self.gate, queries),

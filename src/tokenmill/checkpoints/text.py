@@ -13,6 +13,7 @@ from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Replacements, Source, read_optional
 from tokenmill.checkpoints.vocabularies.classes import LLAMA, class_name, find_class
 from tokenmill.checkpoints.vocabularies.sentencepiece import follow_llama_settings
+from tokenmill.checkpoints.vocabularies.tekken import TEKKEN, follow_tekken
 from tokenmill.config.json import Json, JsonObject, read_object
 from tokenmill.errors import CheckpointError
 from tokenmill.files import read_text
@@ -96,6 +97,8 @@ def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
         settings = _read_settings(folder, names, _added_tokens(tokenizer))
         if class_name(settings, config) == LLAMA:
             follow_llama_settings(tokenizer, _typed(source, settings))
+        if TEKKEN in source.files:
+            follow_tekken(tokenizer, source.fetch([TEKKEN]) / TEKKEN)
     else:
         settings = _read_settings(folder, names, ())
         kind = find_class(source, class_name(settings, config))

@@ -126,10 +126,14 @@ def byte_level(
     tokenizer = bpe(file, ids, merges, ignore_merges=preset.ignore_merges)
     if preset.nfc:
         tokenizer.normalizer = normalizers.NFC()
+    split_as(tokenizer, preset, add_prefix_space=add_prefix_space)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def split_as(tokenizer: Tokenizer, preset: PreTokenizer, *, add_prefix_space: bool = False) -> None:
     # GPT-2's pattern is built into this step, which adds the space before it splits.
     is_built_in = preset.patterns == (_GPT2,)
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=is_built_in)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in preset.patterns]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*([] if is_built_in else splits), to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer

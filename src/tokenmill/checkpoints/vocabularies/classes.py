@@ -9,7 +9,7 @@ from tokenizers.models import WordPiece
 
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Source
-from tokenmill.checkpoints.vocabularies import sentencepiece, tiktoken
+from tokenmill.checkpoints.vocabularies import sentencepiece, tekken, tiktoken
 from tokenmill.checkpoints.vocabularies.assembly import add_bos_and_eos, frame, numbered
 from tokenmill.checkpoints.vocabularies.byte_level import PRE_TOKENIZERS, byte_level
 from tokenmill.config.json import JsonObject, read_object
@@ -138,6 +138,12 @@ _CLASSES: Mapping[str, TokenizerClass] = {
     "TikTokenTokenizer": TokenizerClass(("tiktoken.model",), tiktoken.read_kimi),
     GENERIC: _SENTENCEPIECE,
 }
+_TEKKEN = TokenizerClass(
+    (tekken.TEKKEN,),
+    tekken.read_tekken,
+    {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True},
+)
+"""Mistral publishes this file without naming a class."""
 _OF_MODEL_TYPE = {
     "bert": "BertTokenizer",
     "gpt2": "GPT2Tokenizer",
@@ -160,7 +166,7 @@ def class_name(settings: JsonObject, config: JsonObject) -> str:
 
 def find_class(source: Source, name: str) -> TokenizerClass:
     """For a source without a tokenizer.json. It has the files of the result."""
-    kind = _CLASSES.get(name)
+    kind = _TEKKEN if tekken.TEKKEN in source.files else _CLASSES.get(name)
     if kind and all(file in source.files for file in kind.files):
         return kind
     if kind is None:

@@ -14,6 +14,7 @@ from tokenmill.config.choices import (
     ExecutorName,
     KVCacheDtype,
     LoadFormat,
+    ModelImpl,
     Quantization,
     RunnerName,
     SchedulingPolicy,
@@ -116,6 +117,10 @@ class EngineArgs:
 
     runner: RunnerName = "auto"
     """`pooling` makes a decoder embed texts. By default the checkpoint's files decide."""
+
+    model_impl: ModelImpl = "auto"
+    """Whose definition of the model runs: `vllm` is tokenmill's own, and `transformers` is that of
+    the installed Transformers. `auto` takes the first that knows the architecture."""
 
     device: str = "auto"
     """`cpu`, `cuda`, `npu`, or one that another package adds. `auto` prefers a GPU."""

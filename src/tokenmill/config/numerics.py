@@ -26,9 +26,13 @@ class Numerics:
     num_ranks: int = 1
     kernels: tuple[str, ...] = ()
     """`Backend.arithmetic` of each worker, by stage and then rank. Empty until they have loaded."""
+    library: str = ""
+    """What defines the model's layers, with its version, unless tokenmill does."""
 
     def __str__(self) -> str:
         parts = list(dict.fromkeys(self.kernels))
+        if self.library:
+            parts.append(f"defined by {self.library}")
         if self.num_ranks > 1:
             parts.append(f"summed over {self.num_ranks} ranks")
         if self.compilation_mode:
@@ -47,6 +51,6 @@ class Numerics:
         kernels = tuple(name.replace("i8mm kernels", "neon kernels") for name in self.kernels)
         text = (
             f"({REVISION!r}, {weights!r}, {options!r}, {block_bytes}, {self.compilation_mode}, "
-            f"({shard}, {kernels!r}))"
+            f"({shard}, {kernels!r})){self.library}"
         )
         return hashlib.sha256(text.encode()).digest()

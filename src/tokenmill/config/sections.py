@@ -14,6 +14,7 @@ from tokenmill.config.choices import (
     ExecutorName,
     KVCacheDtype,
     LoadFormat,
+    ModelImpl,
     Quantization,
     RunnerName,
     SchedulingPolicy,
@@ -155,11 +156,17 @@ class ModelSource:
     load_format: LoadFormat
     runner: RunnerName
     options: CheckpointOptions = field(default_factory=CheckpointOptions)
+    model_impl: ModelImpl = "vllm"
 
     @property
     def draft_options(self) -> CheckpointOptions:
         """A draft model comes from the same hub, but has its own config and tokenizer."""
         return CheckpointOptions(self.options.hub)
+
+    @property
+    def draft_impl(self) -> ModelImpl:
+        """A draft model shares the target's backend, which must suit Transformers to use it."""
+        return "auto" if self.model_impl == "transformers" else "vllm"
 
 
 @dataclass(frozen=True)

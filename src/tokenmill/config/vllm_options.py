@@ -125,8 +125,7 @@ _ACCEPTED = Rules(
     ),
     *_rows(
         Accepted("the checkpoint's files tell its format"),
-        """load_format=pt|hf|gguf|mistral|npcache config_format quantization=moe_wna16
-        model_impl""",
+        "load_format=pt|hf|gguf|mistral|npcache config_format quantization=moe_wna16",
         switches="allow_deprecated_quantization",
     ),
     *_rows(

@@ -32,7 +32,7 @@ from tokenmill.config.speculation import read_speculation
 from tokenmill.config.transfer import read_transfer
 from tokenmill.errors import ConfigError
 from tokenmill.files import option_path
-from tokenmill.models.spec import ModelSpec
+from tokenmill.models.spec import Borrowed, ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +62,10 @@ class Options:
 def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
     """For the model `name`. It reads no weight."""
     spec.check_split(args.pipeline_parallel_size, args.tensor_parallel_size)
+    library = spec.library if isinstance(spec, Borrowed) else ""
+    args = (
+        _for_transformers(args, name) if library else dataclasses.replace(args, model_impl="vllm")
+    )
     worker = worker_config(args)
     if worker.speculation and spec.task != "generate":
         raise ConfigError(f"speculative_config needs a model that generates; {name} pools")
@@ -103,6 +107,7 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
             args.deterministic,
             0 if args.enforce_eager else int(mode),
             args.tensor_parallel_size,
+            library=library,
         ),
         args.enable_prefix_caching,
         args.scheduling_policy,
@@ -110,6 +115,30 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         FaultLimits(args.max_replica_restarts, read_step_timeout()),
         async_scheduling=False if _why_no_async(args) else args.async_scheduling,
         fits_model_len=args.max_model_len == -1,
+    )
+
+
+def _for_transformers(args: EngineArgs, name: str) -> EngineArgs:
+    """Transformers' layers are PyTorch modules: only attention and sampling are ours."""
+    refused = {
+        "backend": args.backend == "cpu",
+        "quantization": args.quantization in _COMPRESSIONS,
+        "enable_lora": args.enable_lora,
+        "deterministic": args.deterministic,
+    }
+    for option in filter(refused.get, refused):
+        raise ConfigError(
+            f"{option}={getattr(args, option)!r} needs one of tokenmill's own families, but "
+            f"{name} runs through Transformers; remove the option"
+        )
+    if args.compilation_config is not None:
+        logger.warning("compilation_config has no effect: Transformers' definitions run eagerly")
+    return dataclasses.replace(
+        args,
+        model_impl="transformers",
+        backend="torch",
+        enforce_eager=True,
+        compilation_config=None,
     )
 
 
@@ -177,7 +206,12 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
     weight_cache = _weight_cache(args)
     return WorkerConfig(
         ModelSource(
-            args.model, args.revision, args.load_format, args.runner, checkpoint_options(args)
+            args.model,
+            args.revision,
+            args.load_format,
+            args.runner,
+            checkpoint_options(args),
+            args.model_impl,
         ),
         device,
         args.backend,

@@ -53,7 +53,7 @@ def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
 
 def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     """Options are checked before the weights load, except against a device and its memory."""
-    spec = describe_model(checkpoint, args.runner)
+    spec = describe_model(checkpoint, args.runner, args.model_impl)
     check_stored_quantization(args, checkpoint)
     options = resolve_options(args, checkpoint.name, spec)
     _check_draft_model(options.worker, checkpoint, spec)
@@ -108,9 +108,10 @@ def _check_draft_model(config: WorkerConfig, target: Checkpoint, spec: ModelSpec
     if not isinstance(speculation := config.speculation, DraftModelConfig):
         return
     load_format, options = config.source.load_format, config.source.draft_options
-    draft = open_supported(speculation.model, speculation.revision, load_format, options)
+    impl = config.source.draft_impl
+    draft = open_supported(speculation.model, speculation.revision, load_format, options, impl)
     try:
-        size = describe_model(draft, "generate").vocab_size
+        size = describe_model(draft, "generate", impl).vocab_size
     except ConfigError as error:
         raise ConfigError(
             f"speculative_config: the draft model {draft.name} cannot generate"

@@ -105,9 +105,10 @@ class _Service:
         downstream = self._join_pipeline(load)
         group, source = _join_group(load, host, store_listener), load.job.config.source
         checkpoint = open_supported(
-            source.model, source.revision, source.load_format, source.options
+            source.model, source.revision, source.load_format, source.options, source.model_impl
         )
-        loaded = load_worker(load.job, group, checkpoint, describe_model(checkpoint, source.runner))
+        spec = describe_model(checkpoint, source.runner, source.model_impl)
+        loaded = load_worker(load.job, group, checkpoint, spec)
         self._engine.send(Done())
 
         worker, overlaps = self._start(loaded)

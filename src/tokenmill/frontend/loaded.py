@@ -39,7 +39,9 @@ class LoadedModel(abc.ABC):
         """Set every attribute, and hand over the engine, which the caller must close."""
         files = checkpoint_options(args)
         with head_start(args):
-            checkpoint = open_supported(args.model, args.revision, args.load_format, files)
+            checkpoint = open_supported(
+                args.model, args.revision, args.load_format, files, args.model_impl
+            )
             # Options are checked before the weights load, so that a mistake is quick to show.
             defaults = sampling_defaults(args, checkpoint.generation_config)
             chat = chat_settings(args)

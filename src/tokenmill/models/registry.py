@@ -1,5 +1,6 @@
 """Finds the family of a checkpoint, and chooses what it computes."""
 
+import importlib.util
 import logging
 import re
 import sys
@@ -12,7 +13,7 @@ from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettin
 from tokenmill.checkpoints.modules import has_modules
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.checkpoint import CheckpointOptions
-from tokenmill.config.choices import LoadFormat, RunnerName
+from tokenmill.config.choices import LoadFormat, ModelImpl, RunnerName
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import pooling
@@ -90,20 +91,35 @@ def open_supported(
     revision: str | None = None,
     load_format: LoadFormat = "auto",
     options: CheckpointOptions | None = None,
+    model_impl: ModelImpl = "vllm",
 ) -> Checkpoint:
     """`open_checkpoint`, but an unknown architecture is refused before its weights download."""
 
     def check(config: JsonObject) -> None:
-        _find_family(model, _architecture(Settings(model, config)))
+        _choose_family(Settings(model, config), model_impl)
 
     return open_checkpoint(model, revision, load_format, check, options)
 
 
-def describe_model(checkpoint: Checkpoint, runner: RunnerName = "auto") -> ModelSpec:
+def describe_model(
+    checkpoint: Checkpoint, runner: RunnerName = "auto", model_impl: ModelImpl = "vllm"
+) -> ModelSpec:
     """Checks the config and the tensors' shapes, and keeps no weight in memory."""
     config = Settings(checkpoint.name, checkpoint.config)
     architecture = _architecture(config)
-    kind = _find_family(checkpoint.name, architecture)
+    if (kind := _choose_family(config, model_impl)) is None:
+        from tokenmill.models.fallback import TransformersModel
+
+        spec = TransformersModel(checkpoint, architecture, runner)
+        if model_impl == "auto":
+            logger.warning(
+                "tokenmill has no family for %s, so %s runs as %s defines it, in PyTorch, which "
+                "is slower",
+                architecture,
+                checkpoint.name,
+                spec.library,
+            )
+        return spec
     scores = architecture.endswith(_SCORES)
     named_to_pool = scores or (
         architecture.endswith(_EMBEDS) and not architecture.endswith(_GENERATES)
@@ -144,6 +160,39 @@ def _architecture(config: Settings) -> str:
     raise config.refuse("architectures", "a list of class names")
 
 
+def _choose_family(config: Settings, model_impl: ModelImpl) -> type[Family] | None:
+    """None if Transformers' own definition is to run, and can."""
+    model, architecture = config.source, _architecture(config)
+    if model_impl == "transformers":
+        if obstacle := _transformers_obstacle(architecture, config.values):
+            raise CheckpointError(f"{model} cannot run through Transformers: {obstacle}")
+        return None
+    try:
+        return _find_family(model, architecture)
+    except _UnknownArchitectureError as error:
+        way_out = "Or try Transformers' own definition, with model_impl='transformers'"
+        if model_impl == "auto":
+            if not (obstacle := _transformers_obstacle(architecture, config.values)):
+                return None
+            way_out = f"Nor can it run with model_impl='transformers': {obstacle}"
+        raise CheckpointError(f"{error} {way_out}.") from None
+
+
+def _transformers_obstacle(architecture: str, config: JsonObject) -> str | None:
+    cure = "pip install 'tokenmill[transformers]'"
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        return f"that needs PyTorch and Transformers: {cure}"
+    try:
+        from tokenmill.models.fallback import find_obstacle
+    except ImportError as error:
+        return f"the installed version does not fit ({error}): {cure}"
+    return find_obstacle(architecture, config)
+
+
+class _UnknownArchitectureError(CheckpointError):
+    pass
+
+
 def _find_family(model: str, architecture: str) -> type[Family]:
     own = next((name for name in FAMILIES if _stem(name) == _stem(architecture)), "")
     if own in _FIRST_FAMILIES:
@@ -154,7 +203,7 @@ def _find_family(model: str, architecture: str) -> type[Family]:
             return _load(point)
     if own:
         return FAMILIES[own]
-    raise CheckpointError(
+    raise _UnknownArchitectureError(
         f"{model}: the architecture {architecture!r} is not supported; tokenmill runs "
         f"{', '.join([*FAMILIES, *sorted(added.names)])}. A package can add a family through the "
         f"entry point group {ENTRY_POINTS}."

@@ -1,7 +1,7 @@
 """What start-up needs from a model family."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from tokenmill.backends.batch import Input
 from tokenmill.backends.ops import Model, Ops, T
@@ -50,3 +50,11 @@ class ModelSpec(Protocol):
         """What `build` would load, each once."""
 
     def build(self, ops: Ops[T], shard: Shard) -> Model[T]: ...
+
+
+@runtime_checkable
+class Borrowed(Protocol):
+    """A `ModelSpec` whose layers another library defines. It runs eagerly, in PyTorch."""
+
+    library: str
+    """Its name and version."""

@@ -66,11 +66,9 @@ class Transformer:
 
     @property
     def position_cost(self) -> float:
-        """Layers with a window are left out, since their cost stops growing."""
-        specs = [spec for spec in find_all(AttentionSpec, self._blocks) if spec.window is None]
-        attention = sum(2 * spec.num_heads * spec.head_dim for spec in specs)
+        attention = attention_cost(find_all(AttentionSpec, self._blocks))
         parts = [part for block in self._blocks for part in block.parts.values()]
-        return _ATTENTION_SLOWDOWN * attention / sum(part.num_active_weights for part in parts)
+        return attention / sum(part.num_active_weights for part in parts)
 
     def check_split(self, num_stages: int, num_ranks: int) -> None:
         if num_stages > (layers := len(self._blocks)):
@@ -147,6 +145,12 @@ def _carried_into(blocks: Sequence[Block]) -> list[Input]:
     written = {name for block in blocks for name in block.writes}
     widths = {name: width for block in blocks for name, width in block.reads.items()}
     return [Input(name, "token", width) for name, width in widths.items() if name not in written]
+
+
+def attention_cost(specs: Iterable[AttentionSpec]) -> int:
+    """Of one more position, in weights. A window's cost stops growing, so it is left out."""
+    full = (spec for spec in specs if spec.window is None)
+    return _ATTENTION_SLOWDOWN * sum(2 * spec.num_heads * spec.head_dim for spec in full)
 
 
 def _mixers(blocks: Sequence[Block]) -> list[Mixer]:

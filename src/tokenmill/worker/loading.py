@@ -205,8 +205,9 @@ def load_worker(
 def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
     """It is never split, and has no adapters."""
     load_format, options = target.source.load_format, target.source.draft_options
-    checkpoint = open_supported(draft.model, draft.revision, load_format, options)
-    spec = describe_model(checkpoint, "generate")
+    impl = target.source.draft_impl
+    checkpoint = open_supported(draft.model, draft.revision, load_format, options, impl)
+    spec = describe_model(checkpoint, "generate", impl)
     own = dataclasses.replace(
         target.backend, quantization=draft.quantization, adapters=AdapterLimits()
     )

@@ -14,6 +14,7 @@ from tokenmill.backends.ops import (
     CachePlace,
     CacheSpec,
     ExpertsSpec,
+    Model,
     NormSpec,
     Pooling,
     Projection,
@@ -104,6 +105,10 @@ class TorchOps:
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         self._adapters.load(slot, adapter)
+
+    def build_in_pytorch(self, build: Callable[["TorchOps"], Model[Tensor]]) -> Model[Tensor]:
+        """For a model that computes with PyTorch itself, and so needs more than `Ops`."""
+        return build(self)
 
     def embedding(self, table: StoredTensor, scale: float = 1.0) -> Callable[[Tensor], Tensor]:
         matrix, dtype = self.weights.token_table(table), self.dtype

@@ -1,0 +1,110 @@
+"""The `ModelSpec` of a decoder that runs as Transformers defines it.
+
+Importing this module imports PyTorch and Transformers.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from tokenmill.backends.batch import Input
+from tokenmill.backends.ops import CacheSpec, Model, Ops, T
+from tokenmill.backends.torch.transformers.definition import VERSION, Definition, DefinitionError
+from tokenmill.backends.torch.transformers.loading import Loader
+from tokenmill.backends.torch.transformers.probe import Outline, probe
+from tokenmill.backends.torch.transformers.program import OnPyTorch
+from tokenmill.checkpoints import Checkpoint, StoredTensor
+from tokenmill.checkpoints.modules import has_modules
+from tokenmill.config.choices import RunnerName
+from tokenmill.config.json import JsonObject
+from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
+from tokenmill.errors import CheckpointError, ConfigError
+from tokenmill.models.caches import CacheLayout
+from tokenmill.models.parts import PagedCache
+from tokenmill.models.transformer import attention_cost
+
+logger = logging.getLogger(__name__)
+
+
+def find_obstacle(architecture: str, config: JsonObject) -> str | None:
+    """Why the definition cannot run, as far as that shows without weights."""
+    try:
+        _examine(architecture, json.dumps(config))
+    except DefinitionError as error:
+        return str(error)
+    return None
+
+
+@functools.lru_cache(maxsize=2)
+def _examine(architecture: str, config: str) -> tuple[Definition, Outline]:
+    definition = Definition.find(architecture, json.loads(config))
+    return definition, probe(definition)
+
+
+class TransformersModel:
+    task: Task = "generate"
+    pooling: PoolingConfig | None = None
+    inputs: Sequence[Input] = ()
+    library = f"Transformers {VERSION}"
+
+    def __init__(self, checkpoint: Checkpoint, architecture: str, runner: RunnerName) -> None:
+        self._name = checkpoint.name
+        with self._named():
+            if checkpoint.source is None:
+                raise DefinitionError("it is a GGUF file; use the model's safetensors")
+            if runner == "pooling" or (runner == "auto" and has_modules(checkpoint)):
+                raise DefinitionError("it would embed or score, and only generation is served")
+            definition, outline = _examine(architecture, json.dumps(checkpoint.config))
+        self.vocab_size, self.context_length = outline.vocab_size, outline.context_length
+        self.linear_modules: Mapping[str, tuple[int, int]] = {}
+        self.token_tables: Mapping[Literal["embedding", "head"], StoredTensor] = {}
+        num_weights = sum(map(math.prod, outline.parameters.values()))
+        self.position_cost = attention_cost(outline.attention) / num_weights
+
+        needs = [
+            PagedCache(CacheSpec(spec.num_kv_heads, spec.head_dim), spec.window)
+            for spec in outline.attention
+        ]
+        layout = CacheLayout.of(needs, self.context_length, is_scratch=False)
+        self.cache_rules = CacheRules(layout.windows)
+        caches, places = layout.for_shard(needs, range(len(needs)))
+        tensors, invent = checkpoint.tensors, checkpoint.invent
+        if invent:
+            tensors = {name: invent(name, shape) for name, shape in outline.parameters.items()}
+        firsts = [place for place, *_ in places]
+        self._loader = Loader(definition, outline, tensors, invent is None, caches, firsts)
+
+    def check_split(self, num_stages: int, num_ranks: int) -> None:
+        sizes = {"pipeline_parallel_size": num_stages, "tensor_parallel_size": num_ranks}
+        for option, size in sizes.items():
+            if size > 1:
+                raise ConfigError(
+                    f"{option} is {size}, but {self._name} runs through Transformers, where the "
+                    "only size that works is 1"
+                )
+
+    def tensors(self, shard: Shard) -> Iterable[StoredTensor]:
+        """Quantized ones are expanded to floats."""
+        for tensor in self._loader.tensors.values():
+            yield replace(tensor, nbytes=max(tensor.nbytes, 2 * math.prod(tensor.shape)))
+
+    def build(self, ops: Ops[T], shard: Shard) -> Model[T]:
+        if not isinstance(ops, OnPyTorch):
+            raise ConfigError(f"{self._name} runs through Transformers, which this device cannot")
+        if any(t.nbytes < 2 * math.prod(t.shape) for t in self._loader.tensors.values()):
+            logger.warning("Through Transformers, quantized weights are expanded to floats")
+        with self._named():
+            return ops.build_in_pytorch(self._loader)
+
+    @contextlib.contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except DefinitionError as error:
+            message = f"{self._name} cannot run through Transformers: {error}"
+            raise CheckpointError(message) from error

@@ -103,26 +103,31 @@ def formula(spec, x):
     return y * gates if spec.rule == "delta" else y
 
 
+def load_recurrences(subject, *specs, **options):
+    """A backend with these layers side by side on one input."""
+
+    def build(ops):
+        layers = {f"layer{i}": ops.recurrence(spec) for i, spec in enumerate(specs)}
+        hidden = Input(HIDDEN_STATES, "token", inputs_of(specs[0], 1).shape[1])
+        program = SimpleNamespace(
+            inputs=[hidden, STATE_SOURCES, STATE_TARGETS],
+            outputs=dict.fromkeys(layers, "token"),
+            forward=lambda batch: {
+                name: layer(batch.arrays[HIDDEN_STATES], batch) for name, layer in layers.items()
+            },
+        )
+        return Programs([], {TEXT: program})
+
+    settings = {"dtype": "auto", "quantization": None, "num_threads": 2}
+    config = BackendConfig(**{**settings, **subject.options, **options})
+    return subject.load(config, build, Alone())
+
+
 class Recurrent:
-    """Layers side by side on one input, whose slots start as NaN."""
+    """Runs such a backend. Its slots start as NaN."""
 
     def __init__(self, subject, *specs, **options):
-        def build(ops):
-            layers = {f"layer{i}": ops.recurrence(spec) for i, spec in enumerate(specs)}
-            hidden = Input(HIDDEN_STATES, "token", inputs_of(specs[0], 1).shape[1])
-            program = SimpleNamespace(
-                inputs=[hidden, STATE_SOURCES, STATE_TARGETS],
-                outputs=dict.fromkeys(layers, "token"),
-                forward=lambda batch: {
-                    name: layer(batch.arrays[HIDDEN_STATES], batch)
-                    for name, layer in layers.items()
-                },
-            )
-            return Programs([], {TEXT: program})
-
-        settings = {"dtype": "auto", "quantization": None, "num_threads": 2}
-        config = BackendConfig(**{**settings, **subject.options, **options})
-        self.backend = subject.load(config, build, Alone())
+        self.backend = load_recurrences(subject, *specs, **options)
         self.runner = self.backend.start(LIMITS, 1)
         for slot in range(LIMITS.num_state_slots):
             self.runner.write_state(slot, 0, np.full(self.backend.state_bytes, 0xFF, np.uint8))

@@ -16,7 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tokenmill.backends.ops import AttentionSpec
+from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS
+from tokenmill.backends.ops import AttentionSpec, NormSpec, RecurrenceSpec
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
@@ -25,6 +26,7 @@ from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.kernels import Attention, Experts, Norm
+from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.weights import Matrix, quantize
 from tokenmill.config.sections import BLOCK_SIZE, StepLimits
 
@@ -43,7 +45,7 @@ def norm(width, centered=False):
 
 
 def batch_of(shape):
-    return FixedInputs([], [shape], LIMITS, empty(0)).view(shape)
+    return FixedInputs([STATE_SOURCES, STATE_TARGETS], [shape], LIMITS, empty(0)).view(shape)
 
 
 def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed=False, **settings):
@@ -93,6 +95,19 @@ def convolve():
     short_conv(empty(8, 2048), empty(8, 3 * 2048), weight, bias, cache, *spans, 0, 1024, 1024)
 
 
+def recur(rule, heads, key_heads, key_dim, value_dim, norm_group, dtype=BF16):
+    sizes, width = (heads, key_heads, key_dim, value_dim), heads * value_dim
+    spec = RecurrenceSpec(rule, *sizes, [], [], None, None, NormSpec(None, 1e-6), norm_group)
+    channels, each = spec.num_channels, torch.empty(heads)
+    if rule == "delta":
+        bias, skip, gain, scalars = None, None, torch.empty(value_dim), 2 * heads
+    else:
+        bias, skip, gain, scalars = torch.empty(channels), each, torch.empty(width), heads
+    layer = Recurrence(spec, 0, torch.empty(channels, 4), bias, each, each, skip, gain)
+    x = empty(8, channels + width + scalars, dtype=dtype)
+    FAST.recurrence(x, batch_of(mixed_shape(8, LIMITS)), torch.empty(1, 1024), layer)
+
+
 def essential():
     """Every kernel at least once, in bfloat16 and the sizes of Llama-3.1-8B."""
     x, ints = empty(8, WIDTH), empty(8, dtype=torch.int32)
@@ -103,6 +118,8 @@ def essential():
     adapt(16)
     pool(x, ints, ints, True)
     convolve()
+    recur("delta", 32, 16, 128, 128, 128)
+    FAST.sum_squares(x)
     draw(128256)
 
 
@@ -143,6 +160,9 @@ def others():
         FAST.add(x, x, 0.5)
         adapt(128, dtype)
     adapt(8)
+    recur("mamba", 48, 1, 128, 64, 3072)
+    recur("mamba", 128, 8, 128, 80, 1280, torch.float16)
+    recur("delta", 6, 2, 9, 35, 35, torch.float32)
     for activation in ("gelu", "gelu_tanh", "relu", "tanh"):
         FAST.gated(empty(8, WIDTH), activation)
     pool(x, *[empty(8, dtype=torch.int32)] * 2, False)

@@ -61,7 +61,6 @@ class Kernels:
     """Methods are traced once for all counts of rows, so only `opaque` code may depend on one."""
 
     _scan = staticmethod(scan)
-    _gated_norm = staticmethod(gated_norm)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
@@ -141,7 +140,10 @@ class Kernels:
             [float(bound) for bound in spec.step_range],
             spec.rule == "delta",
         )
-        return self._gated_norm(y, x, layer)
+        return self.gated_norm(y, x, layer)
+
+    def gated_norm(self, y: Tensor, x: Tensor, layer: Recurrence) -> Tensor:
+        return gated_norm(y, x, layer)
 
     def attention(
         self,

@@ -14,17 +14,21 @@ from tokenmill.backends.torch.cuda.kernels.activation import gated
 from tokenmill.backends.torch.cuda.kernels.adapters import add_delta
 from tokenmill.backends.torch.cuda.kernels.attention import attention
 from tokenmill.backends.torch.cuda.kernels.experts import mix_experts
-from tokenmill.backends.torch.cuda.kernels.norm import add_norm
+from tokenmill.backends.torch.cuda.kernels.norm import add_norm, sum_squares
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.product import product
+from tokenmill.backends.torch.cuda.kernels.recurrence import gated_norm, scan
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.ops import TorchOps
+from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.weights import Matrix
 from tokenmill.config.sections import BackendConfig
 
 
 class TritonKernels(Kernels):
+    _scan = staticmethod(scan)
+
     def __init__(self, invariant: bool) -> None:
         """If `invariant`, no row's bits depend on the other rows, or on where its span starts."""
         self._invariant = invariant
@@ -33,6 +37,11 @@ class TritonKernels(Kernels):
         normed = x.new_empty(x.shape)
         add_norm(normed, None, x, None, norm.weight, norm.bias, 1.0, norm.eps, norm.centered)
         return normed
+
+    def sum_squares(self, x: Tensor) -> Tensor:
+        out = x.new_empty((x.shape[0], 1), dtype=torch.float32)
+        sum_squares(out, x)
+        return out
 
     def add(self, x: Tensor, residual: Tensor, scale: float) -> Tensor:
         total = x.new_empty(x.shape)
@@ -82,6 +91,13 @@ class TritonKernels(Kernels):
             experts.activation,
             self._invariant,
         )
+        return out
+
+    def gated_norm(self, y: Tensor, x: Tensor, layer: Recurrence) -> Tensor:
+        spec, out = layer.spec, x.new_empty(y.shape)
+        eps, gates_first = float(spec.norm.eps) if spec.norm else 0.0, spec.rule == "mamba"
+        weight = layer.norm_weight
+        gated_norm(out, y, x, weight, spec.num_channels, spec.norm_group, eps, gates_first)
         return out
 
     def attention(

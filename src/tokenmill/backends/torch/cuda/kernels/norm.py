@@ -64,3 +64,17 @@ def _add_norm(
         if bias is not None:
             values += tl.load(bias + columns, inside, 0.0).to(tl.float32)
         tl.store(normed + at, values, inside)
+
+
+@opaque("triton_sum_squares", mutates=("out",))
+def sum_squares(out: Tensor, x: Tensor) -> None:
+    """Of each row. PyTorch's own sum chooses its order by the number of rows."""
+    rows, width = x.shape
+    _sum_squares[(rows,)](out, x, WIDTH=width, BLOCK=power_of_two(width))
+
+
+@triton.jit
+def _sum_squares(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + row, tl.sum(values * values, 0))

@@ -161,6 +161,7 @@ struct Attention {
   float soft_cap = 0;  // 0 for none.
   bool causal = true;
   Norm query_norm = {}, key_norm = {};  // Without a gain for none.
+  const float* sinks = nullptr;  // [heads]: a score that joins each softmax, without a value.
 };
 
 // Some channels of a `ShortConvSpec` (backends/ops.py). It keeps its inputs in an attention cache's

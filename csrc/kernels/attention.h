@@ -187,8 +187,10 @@ class AttentionStep {
 
   void finish(int task, int query, const float* state) const {
     const int dim = layer_.head_dim, sharing = plan_.sharing;
-    float* out = out_.row(query / sharing) + (kv_head_of(task) * sharing + query % sharing) * dim;
-    const float scale = 1 / load<Normalizer>(state + cache_.dim).total;
+    const int head = kv_head_of(task) * sharing + query % sharing;
+    float* out = out_.row(query / sharing) + head * dim;
+    const Normalizer sum = load<Normalizer>(state + cache_.dim);
+    const float scale = layer_.sinks ? inverse_total(sum, layer_.sinks[head]) : 1 / sum.total;
     for (int k = 0; k < dim; k += kLanes) store_first(out + k, load(state + k) * scale, dim - k);
   }
 

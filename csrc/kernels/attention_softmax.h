@@ -86,6 +86,13 @@ INLINE void round_weights(const float* weights, Visible covered, float per_step,
   }
 }
 
+// One over the total weight, with that of a sink whose score is a natural logarithm.
+INLINE float inverse_total(Normalizer sum, float sink) {
+  const F32 own = splat(sum.largest), other = splat(sink * kLog2E), largest = max(own, other);
+  const F32 keep = exp2(own - largest);
+  return (keep / fma(keep, splat(sum.total), exp2(other - largest)))[0];
+}
+
 // Takes the softmaxes over one more tile into the states of up to kLanes consecutive queries.
 INLINE void merge_tile(float* states, const float* partials, int count, size_t dim, size_t stride) {
   F32 old = {}, added = {};

@@ -3,7 +3,10 @@ import pytest
 from tokenmill.backends.cpu import _native
 
 pytest.register_assert_rewrite(
-    "tests.backends.op_suites", "tests.backends.recurrence_suite", "tests.support.ops"
+    "tests.backends.attention_suites",
+    "tests.backends.op_suites",
+    "tests.backends.recurrence_suite",
+    "tests.support.ops",
 )
 
 

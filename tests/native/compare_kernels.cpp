@@ -168,8 +168,9 @@ Floats attend(const Kernels& kernels, Pool& pool, CacheFormat format, int heads,
   std::vector<std::byte> cache(kv_heads * kBlocks * block_bytes(format, dim), std::byte{0xFF});
   Attention layer = {heads,  kv_heads,     dim,     1 / std::sqrt(float(dim)),
                      format, cache.data(), kBlocks, window};
-  const Floats gain = normal(dim, 2);
+  const Floats gain = normal(dim, 2), sinks = normal(heads, 3);
   if (window) {
+    layer.sinks = sinks.data();
     layer.soft_cap = 4;
     layer.query_norm = {gain.data(), nullptr, 0.01};
   }

@@ -49,13 +49,14 @@ def batch_of(shape):
 
 
 def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed=False, **settings):
+    sinks = settings.pop("sinks", None)
     spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, **settings)
     kernels.attention(
         empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype),
         None if pairs == 0 else torch.empty(tokens, 2 * pairs if pairs else dim),
         batch_of(mixed_shape(tokens, LIMITS)),
         empty(2, 1, BLOCK_SIZE, kv_heads, dim, dtype=dtype),
-        Attention(spec, 0, *[norm(dim) if normed else None] * 2),
+        Attention(spec, 0, *[norm(dim) if normed else None] * 2, sinks),
     )
 
 
@@ -126,6 +127,7 @@ def essential():
 def attentions():
     for tokens in (1, 512):
         attend(FAST, tokens, 32, 8, 64)
+        attend(FAST, tokens, 64, 8, 64, window=128, sinks=torch.empty(64))
         attend(FAST, tokens, 8, 4, 256, normed=True, window=1024, soft_cap=50.0)
     attend(FAST, 1, 32, 8, 128)
     attend(INVARIANT, 1, 32, 8, 128)

@@ -254,6 +254,15 @@ class Ops(Protocol[T]):
         the cache. With `pairs` angles, dimension `i < pairs` rotates with `i + pairs`.
         """
 
+    def attention_with_sinks(
+        self, spec: AttentionSpec, place: CachePlace, sinks: StoredTensor
+    ) -> Callable[[T, T | None, ForwardBatch[T]], T]:
+        """`attention` whose softmax has one more term for each head, with a value of zero.
+
+        `sinks` is [heads]: the scores of those terms, which are neither scaled nor capped.
+        """
+        raise AttributeError(name="attention_with_sinks", obj=self)
+
     def short_conv(
         self, spec: ShortConvSpec, places: Sequence[CachePlace]
     ) -> Callable[[T, ForwardBatch[T]], T]:

@@ -169,6 +169,16 @@ class Recorder:
     def attention(
         self, spec: AttentionSpec, place: CachePlace
     ) -> Callable[[Value, Value | None, Batch], Value]:
+        return self._attention(spec, place, None)
+
+    def attention_with_sinks(
+        self, spec: AttentionSpec, place: CachePlace, sinks: StoredTensor
+    ) -> Callable[[Value, Value | None, Batch], Value]:
+        return self._attention(spec, place, self._packer.floats(sinks))
+
+    def _attention(
+        self, spec: AttentionSpec, place: CachePlace, sinks: Floats | None
+    ) -> Callable[[Value, Value | None, Batch], Value]:
         query_norm = self._norm(spec.query_norm) if spec.query_norm else None
         key_norm = self._norm(spec.key_norm) if spec.key_norm else None
 
@@ -189,6 +199,7 @@ class Recorder:
                     causal=spec.causal,
                     query_norm=query_norm,
                     key_norm=key_norm,
+                    sinks=sinks,
                     qkv=at[qkv],
                     angles=at[angles] if angles else None,
                     out=at[out],

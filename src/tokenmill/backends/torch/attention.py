@@ -81,6 +81,7 @@ def paged_attention(
     window: int | None,
     soft_cap: float | None,
     causal: bool,
+    sinks: Tensor | None = None,
 ) -> None:
     """From [tokens, heads, dim] to [tokens, heads * dim]. Rows after the last span are padding."""
     out.zero_()
@@ -90,5 +91,9 @@ def paged_attention(
     ):
         queries = query[span].float().reshape(len(visible), key.shape[1], -1, key.shape[2])
         scores = cap(torch.einsum("qhgd,khd->hgqk", queries, keys.float()) * scale, soft_cap)
-        shares = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            column = sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+            scores = torch.cat([scores, column], dim=-1)
+        shares = scores.softmax(dim=-1)[..., : len(keys)]
         out[span] = torch.einsum("hgqk,khd->qhgd", shares, values.float()).flatten(1)

@@ -42,6 +42,8 @@ class Attention(NamedTuple):
     group: int
     query_norm: Norm | None
     key_norm: Norm | None
+    sinks: Tensor | None = None
+    """[heads], float32. Only `attention_with_sinks` is given a layer that has them."""
 
 
 class Experts(NamedTuple):
@@ -162,8 +164,12 @@ class Kernels:
         if angles is not None:
             query, key = rotate(query, angles), rotate(key, angles)
         out = qkv.new_empty((qkv.shape[0], spec.num_heads * spec.head_dim))
-        self.attend(out, query, key, value, batch, cache, layer)
+        attend = self.attend if layer.sinks is None else functools.partial(Kernels.attend, self)
+        attend(out, query, key, value, batch, cache, layer)
         return out
+
+    attention_with_sinks = attention
+    """Apart from `attention` and `attend`, so that an override of those need not know sinks."""
 
     def attend(
         self,
@@ -191,6 +197,7 @@ class Kernels:
             spec.window,
             spec.soft_cap,
             spec.causal,
+            layer.sinks,
         )
 
 

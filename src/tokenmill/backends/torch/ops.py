@@ -196,11 +196,22 @@ class TorchOps:
     def attention(
         self, spec: AttentionSpec, place: CachePlace
     ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
-        norms = (None if n is None else self._norm(n) for n in (spec.query_norm, spec.key_norm))
-        layer = Attention(spec, place.group, *norms)
+        return self._attention(spec, place, None)
+
+    def attention_with_sinks(
+        self, spec: AttentionSpec, place: CachePlace, sinks: StoredTensor
+    ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
+        return self._attention(spec, place, self.weights.floats(sinks, torch.float32))
+
+    def _attention(
+        self, spec: AttentionSpec, place: CachePlace, sinks: Tensor | None
+    ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
+        query, key = (self._norm(n) if n else None for n in (spec.query_norm, spec.key_norm))
+        layer = Attention(spec, place.group, query, key, sinks)
         self.num_groups = max(self.num_groups, place.group + 1)
         kernels, pools, index = self._kernels, self.cache.pools, place.cache
-        return lambda qkv, angles, batch: kernels.attention(qkv, angles, batch, pools[index], layer)
+        attend = kernels.attention if sinks is None else kernels.attention_with_sinks
+        return lambda qkv, angles, batch: attend(qkv, angles, batch, pools[index], layer)
 
     def short_conv(
         self, spec: ShortConvSpec, places: Sequence[CachePlace]

@@ -14,6 +14,8 @@ from tokenmill.backends.ops import (
     RotarySpec,
     T,
 )
+from tokenmill.checkpoints import views
+from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import Shard
 from tokenmill.models.parts import (
     MixerLayers,
@@ -36,6 +38,8 @@ class Attention:
     """Layers that hold the same object share its angles."""
     gate: Projection | None = None
     """The sigmoid of its outputs multiplies those of the heads."""
+    sinks: StoredTensor | None = None
+    """[heads]. See `Ops.attention_with_sinks`."""
 
     @property
     def cache(self) -> PagedCache:
@@ -57,8 +61,8 @@ class Attention:
         return f"the {heads} heads and {kv_heads} KV heads"
 
     def shard(self, shard: Shard) -> Self:
-        size = self.spec.head_dim
-        queries = share_of_heads(self.spec.num_heads, size, shard)
+        heads, size = self.spec.num_heads, self.spec.head_dim
+        queries = share_of_heads(heads, size, shard)
         keys = share_of_heads(self.spec.num_kv_heads, size, shard)
         spans = queries, keys, keys
         return replace(
@@ -67,13 +71,17 @@ class Attention:
             spec=replace(self.spec, num_heads=len(queries) // size, num_kv_heads=len(keys) // size),
             output=input_part(self.output, queries),
             gate=self.gate and output_part(self.gate, queries),
+            sinks=self.sinks and views.rows(self.sinks, share_of_heads(heads, 1, shard)),
         )
 
     def build(
         self, ops: Ops[T], places: Sequence[CachePlace], rotaries: Rotaries[T]
     ) -> MixerLayers[T]:
         qkv = self.build_qkv(ops)
-        attend = ops.attention(self.spec, places[0])
+        if self.sinks is None:
+            attend = ops.attention(self.spec, places[0])
+        else:
+            attend = ops.attention_with_sinks(self.spec, places[0], self.sinks)
         rotary = rotaries.add(self.rotary) if self.rotary else None
 
         def mix(x: T, step: Step[T]) -> T:

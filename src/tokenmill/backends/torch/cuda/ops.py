@@ -118,6 +118,7 @@ class TritonKernels(Kernels):
             None if query_norm is None else query_norm.weight,
             None if key_norm is None else key_norm.weight,
             [0.0 if norm is None else norm.eps for norm in (query_norm, key_norm)],
+            layer.sinks,
             batch.positions,
             batch.span_offsets,
             batch.span_tables,
@@ -130,6 +131,8 @@ class TritonKernels(Kernels):
             self._invariant,
         )
         return out
+
+    attention_with_sinks = attention
 
 
 class CudaOps(TorchOps):

@@ -33,6 +33,7 @@ def attention(
     query_gain: Tensor | None,
     key_gain: Tensor | None,
     epsilons: Sequence[float],
+    sinks: Tensor | None,
     positions: Tensor,
     span_offsets: Tensor,
     span_tables: Tensor,
@@ -65,7 +66,7 @@ def attention(
     def launch(items: int, partials: Tensor | None, rows: int, warps: int) -> None:
         _attention[(items, kv_heads)](
             *(out, partials, *pools, *batch, block_tables.stride(1), spans),
-            *(scale, window, soft_cap),
+            *(scale, window, soft_cap, sinks),
             **shape,
             CAUSAL=causal,
             ROWS=rows,
@@ -170,6 +171,7 @@ def _attention(
     scale: tl.tensor,
     window: "tl.tensor | None",
     soft_cap: "tl.tensor | None",
+    sinks: "tl.tensor | None",
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -231,6 +233,12 @@ def _attention(
         tl.full([ROWS], -1e30, tl.float32),
         tl.full([ROWS], 0, tl.float32),
     )
+    if sinks is not None:  # a sink is the first term of a softmax, so only the first part has it
+        scores, weights = tl.load(sinks + kv_head * GROUP + rows % GROUP) * LOG2_E, state[2] + 1
+        if partials is not None:
+            scores = tl.where(item % parts == 0, scores, state[1])
+            weights = tl.where(item % parts == 0, weights, state[2])
+        state = state[0], scores, weights
     sight, memory = (lows, highs, low, high), (keys + kv_head * DIM, values + kv_head * DIM, table)
     # Two loops may round differently, so the invariant form (with no short spans) keeps to one.
     if partials is None and window is None and SHORT_ROWS > 0:

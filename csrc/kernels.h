@@ -90,7 +90,12 @@ struct Batch {
   const int32_t *positions, *span_offsets, *span_tables, *block_tables;
 };
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kTanh };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kTanh };
+
+// See `ClampedSwiglu` in backends/ops.py.
+struct ClampedSwiglu {
+  float alpha = 0, limit = 0;  // The latter is 0 for none.
+};
 
 // What happens to the sums of a matmul, in this order. A gated matrix activates only its gate,
 // and takes no scale or cap.
@@ -98,7 +103,8 @@ struct Finish {
   const float* bias = nullptr;  // [outputs], or if gated [2, outputs].
   Activation activation = Activation::kNone;
   float scale = 1;
-  float soft_cap = 0;  // 0 for none.
+  float soft_cap = 0;          // 0 for none.
+  ClampedSwiglu clamped = {};  // Takes the place of a gated matrix's activation.
 };
 
 // Every slot's delta for one projection: `(x @ down.T * gains) @ up.T`. Both matrices are float16,
@@ -120,12 +126,26 @@ struct Adapters {
   const int32_t* row_slots;
 };
 
-// See `ExpertsSpec` in backends/ops.py.
-struct Experts {
-  const Matrix *gate_up, *down;
+// See `RouterSpec` and `SigmoidScores` in backends/ops.py. The router's matmul is not part of it.
+struct Router {
   int count, top_k;
   bool renormalize;
+  float scale = 1;
+  const float* expert_scales = nullptr;
+  bool sigmoid = false;
+  const float* selection_bias = nullptr;
+  int groups = 1, top_groups = 1;
+  float eps = 0;
+};
+
+// See `MixtureSpec` there. It holds the router's experts from `first` to `first + count - 1`.
+struct Experts {
+  Router router;
+  int first, count;
+  const Matrix *up, *down;  // The former may be gated.
   Activation activation;
+  ClampedSwiglu clamped = {};
+  const float *up_bias = nullptr, *down_bias = nullptr;  // A `Finish::bias` for each expert.
 };
 
 // See `NormSpec` there.

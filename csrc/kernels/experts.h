@@ -5,31 +5,9 @@
 #pragma once
 
 #include "matmul.h"
+#include "routing.h"
 
 namespace tokenmill::TOKENMILL_ISA {
-
-// The best experts of one token, best first, and their weights.
-inline void route(const Experts& layer, const float* logits, int32_t* chosen, float* weights) {
-  int found = 0;
-  for (int expert = 0; expert < layer.count; ++expert) {
-    int place = found;
-    for (; place > 0 && logits[expert] > logits[chosen[place - 1]]; --place) {
-      if (place < layer.top_k) chosen[place] = chosen[place - 1];
-    }
-    if (place < layer.top_k) chosen[place] = expert;
-    found = min(found + 1, layer.top_k);
-  }
-  const auto weight = [&](int expert) {
-    return exp2(splat((logits[expert] - logits[chosen[0]]) * kLog2E))[0];
-  };
-  float total = 0;
-  for (int i = 0; i < layer.top_k; ++i) total += weights[i] = weight(chosen[i]);
-  if (!layer.renormalize) {
-    total = 0;
-    for (int expert = 0; expert < layer.count; ++expert) total += weight(expert);
-  }
-  for (int i = 0; i < layer.top_k; ++i) weights[i] /= total;
-}
 
 // Multiplies each run of rows by its expert's matrix. Experts may differ in format.
 class RunMatmuls {
@@ -47,13 +25,17 @@ class RunMatmuls {
   size_t bytes() const { return rows_ * row_bytes_ + pool_.threads() * spare_bytes_; }
 
   // Row `i` of `out` comes from row `sources[i]` of `x`, or without `sources` from row `i`.
+  // The biases of all experts lie one after another.
   void run(const Grouping& groups, const Finish& finish, Rows x, const int32_t* sources, Rows out,
            std::byte* memory) const {
+    if (groups.run_count == 0) return;
     const auto with_matmul = [&](const Run& run, const auto& use) {
       const Matrix& matrix = matrices_[run.key];
+      Finish own = finish;
+      if (own.bias) own.bias += size_t(run.key) * matrix.outputs << matrix.gated;
       with_format(matrix.format, [&]<class W>() {
         const Rows rows = {out.row(run.first), run.count, out.width, out.stride};
-        use(Matmul<W>(matrix, finish, nullptr, memory + run.first * row_bytes_, rows));
+        use(Matmul<W>(matrix, own, nullptr, memory + run.first * row_bytes_, rows));
       });
     };
     const auto spare = [&](int thread) {
@@ -92,46 +74,58 @@ class RunMatmuls {
 
 inline void experts(Pool& pool, const Experts& layer, Rows logits, Rows x, Rows out) {
   if (x.count == 0) return;
-  const int top_k = layer.top_k, choices = x.count * top_k;
+  const Router& router = layer.router;
+  const int top_k = router.top_k, choices = x.count * top_k;
   const auto sorted_rows = [&](int width) {
     return Rows{nullptr, choices, width,
                 size_t(ceil_div(width, kRowAlignment) | 1) * kRowAlignment};
   };
-  Rows hidden = sorted_rows(layer.gate_up->outputs), results = sorted_rows(out.width);
+  Rows hidden = sorted_rows(layer.up->outputs), results = sorted_rows(out.width);
   Grouping groups(choices, layer.count, RunMatmuls::kLongestRun);
-  const RunMatmuls gate_up(pool, layer.gate_up, choices), down(pool, layer.down, choices);
+  const RunMatmuls up(pool, layer.up, choices), down(pool, layer.down, choices);
 
   const size_t list = round_up(choices, kRowAlignment);
-  const size_t floats = choices * (hidden.stride + results.stride) + 3 * list;
+  const size_t keys = round_up(router.count + router.groups, kRowAlignment);
+  const size_t floats = choices * (hidden.stride + results.stride) + 3 * list + x.count * keys;
   std::byte* scratch =
-      pool.scratch(sizeof(float) * floats + groups.bytes() + max(gate_up.bytes(), down.bytes()));
+      pool.scratch(sizeof(float) * floats + groups.bytes() + max(up.bytes(), down.bytes()));
   hidden.data = reinterpret_cast<float*>(scratch);
   results.data = hidden.row(choices);
-  float* weights = results.row(choices);
+  float *spare = results.row(choices), *weights = spare + x.count * keys;
   int32_t *chosen = reinterpret_cast<int32_t*>(weights + list), *places = chosen + list;
   scratch += sizeof(float) * floats;
 
   // Weighing one expert takes about as long as a pass over 32 numbers.
-  pool.for_each(x.count, 32 * layer.count, [&](int token) {
-    route(layer, logits.row(token), chosen + token * top_k, weights + token * top_k);
+  pool.for_each(x.count, 32 * router.count, [&](int token) {
+    route(router, logits.row(token), spare + token * keys, chosen + token * top_k,
+          weights + token * top_k);
   });
+  int held = 0;
+  for (int choice = 0; choice < choices; ++choice) {
+    const int own = chosen[choice] - layer.first;
+    chosen[choice] = own < layer.count ? own : -1;  // Negative if another rank holds it.
+    held += chosen[choice] >= 0;
+  }
   groups.sort(chosen, scratch);
   scratch += groups.bytes();
   int32_t* tokens = groups.order;
-  for (int place = 0; place < choices; ++place) {
+  for (int place = 0; place < held; ++place) {
     places[groups.order[place]] = place;
     tokens[place] = groups.order[place] / top_k;
   }
-  gate_up.run(groups, {.activation = layer.activation}, x, tokens, hidden, scratch);
-  down.run(groups, {}, hidden, nullptr, results, scratch);
+  const Finish activate = {
+      .bias = layer.up_bias, .activation = layer.activation, .clamped = layer.clamped};
+  up.run(groups, activate, x, tokens, hidden, scratch);
+  down.run(groups, {.bias = layer.down_bias}, hidden, nullptr, results, scratch);
   pool.for_each(x.count, size_t(top_k) * out.width, [&](int token) {
     float* sum = out.row(token);
-    for (int i = 0; i < top_k; ++i) {
-      const float* result = results.row(places[token * top_k + i]);
-      const F32 weight = splat(weights[token * top_k + i]);
+    for (int k = 0; k < out.width; k += kLanes) store(sum + k, F32{});
+    for (int choice = token * top_k; choice < (token + 1) * top_k; ++choice) {
+      if (chosen[choice] < 0) continue;
+      const float* result = results.row(places[choice]);
+      const F32 weight = splat(weights[choice]);
       for (int k = 0; k < out.width; k += kLanes) {
-        store(sum + k,
-              fma(load_first(result + k, out.width - k), weight, i ? load(sum + k) : F32{}));
+        store(sum + k, fma(load_first(result + k, out.width - k), weight, load(sum + k)));
       }
     }
   });

@@ -51,6 +51,14 @@ class PanelWriter {
       float* target = out_.row(first_row) + output;
       for (int row = 0; row < rows; ++row) store_first(target + row * stride, result(row), count);
     };
+    if (const ClampedSwiglu form = finish_.clamped; form.limit) {
+      for (int v = 0; v < kPanelVectors; v += 2) {
+        store_vector(v / 2, [&, gate = units[v], up = units[v + 1]](int row) {
+          return swiglu(form, totals[row][v] * gate, totals[row][v + 1] * up);
+        });
+      }
+      return;
+    }
     const float scale = finish_.scale, cap = finish_.soft_cap;
     with_activation(finish_.activation, [&](const auto& activate) {
       if (matrix_.gated) {

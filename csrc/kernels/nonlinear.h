@@ -37,6 +37,12 @@ INLINE F32 gelu(F32 x) {
   return max(splat(0), x) - abs(x) * tail;
 }
 
+INLINE F32 swiglu(ClampedSwiglu form, F32 gate, F32 up) {
+  const F32 limit = splat(form.limit);
+  gate = min(limit, gate);
+  return gated_by(gate, gate * form.alpha) * (max(-limit, min(limit, up)) + 1);
+}
+
 // Calls `f(function)` with the activation's function of a vector.
 template <class F>
 INLINE void with_activation(Activation activation, const F& f) {
@@ -51,6 +57,8 @@ INLINE void with_activation(Activation activation, const F& f) {
       return f([](F32 x) { return gated_by(x, x * (1.59576912f + 0.07135481627f * x * x)); });
     case Activation::kRelu:
       return f([](F32 x) { return max(splat(0), x); });
+    case Activation::kRelu2:
+      return f([](F32 x) { return max(splat(0), x) * max(splat(0), x); });
     case Activation::kTanh:
       return f([](F32 x) { return tanh(x); });
   }

@@ -74,6 +74,7 @@ inline const Binding kMatmul([](nb::module_& module, nb::class_<Tape>& tape) {
       .value("GELU", Activation::kGelu)
       .value("GELU_TANH", Activation::kGeluTanh)
       .value("RELU", Activation::kRelu)
+      .value("RELU2", Activation::kRelu2)
       .value("TANH", Activation::kTanh);
   nb::class_<DeltaArrays>(
       module, "DeltaSlots",

@@ -35,7 +35,7 @@ from tokenmill.messages.adapter import TOKEN_EMBEDDING
 
 SHAPES = [(1, 7, 3), (2, 16, 32), (3, 33, 50), (7, 100, 257), (13, 64, 1000), (70, 47, 96)]
 """(rows, outputs, inputs)"""
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu", "tanh"]
+ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu", "relu2", "tanh"]
 
 
 def unit_inputs(rows, inputs):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.backends import op_suites
+from tests.backends.mixture_suite import MixtureSuite
 from tests.support.ops import (
     NATIVE_CACHES,
     NATIVE_FORMATS,
@@ -34,6 +35,12 @@ NATIVE = Subject()
 
 class TestProducts(op_suites.ProductSuite):
     @pytest.fixture(params=NATIVE_FORMATS)
+    def subject(self, request):
+        return NATIVE_FORMATS[request.param]
+
+
+class TestMixture(MixtureSuite):
+    @pytest.fixture(params=["float32", "auto", "int8"])
     def subject(self, request):
         return NATIVE_FORMATS[request.param]
 

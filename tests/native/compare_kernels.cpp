@@ -133,9 +133,16 @@ Floats mix_experts(const Kernels& kernels, Pool& pool) {
     down.push_back(packed.emplace_back(kernels, pool, second, 0, expert).matrix);
   }
   const Table logits(kTokens, kExperts, 1), x(kTokens, kWidth, 2), out(kTokens, kWidth);
-  kernels.experts(pool, {gate_up.data(), down.data(), kExperts, 2, false, Activation::kSilu},
-                  logits.rows, x.rows, out.rows);
+  const Floats biases = normal(kExperts * 2 * kInner, 3), selection = normal(6, 4);
+  const Table more_logits(kTokens, 6, 5);
+  const Router grouped = {6, 3, true, 2.5, selection.data(), true, selection.data(), 3, 2};
   Floats results;
+  Experts layer = {{kExperts, 2, false}, 0,           kExperts,
+                   gate_up.data(),       down.data(), Activation::kSilu};
+  kernels.experts(pool, layer, logits.rows, x.rows, out.rows);
+  out.append_to(results);
+  layer = {grouped, 1, kExperts, layer.up, layer.down, {}, {1.7, 2}, biases.data(), biases.data()};
+  kernels.experts(pool, layer, more_logits.rows, x.rows, out.rows);
   out.append_to(results);
   return results;
 }

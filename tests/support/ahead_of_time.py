@@ -25,6 +25,7 @@ from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
+from tokenmill.backends.torch.experts import Mixture, Router
 from tokenmill.backends.torch.kernels import Attention, Experts, Norm
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.weights import Matrix, quantize
@@ -74,6 +75,15 @@ def mix(rows, bits, dtype=BF16, ordered=False):
     up = stack(256, 256)
     layer = Experts(torch.zeros(8, 256), up, up, up, "silu", 2, True)
     FAST.experts(torch.zeros(rows, 256, dtype=dtype), layer)
+
+
+def mix_in_groups(gated):
+    """With GLM-4.5's number of experts, and everything that a router or an expert may have."""
+    up, vector = Matrix(empty(160, 64, 64)), torch.empty(160)
+    router = Router(torch.zeros(160, 64), 8, True, vector, 2.5, vector, True, vector, 8, 4)
+    count, clamped = (3, (1.702, 7.0)) if gated else (2, None)
+    layer = Mixture(router, [up] * count, [empty(160, 64)] * count, "relu2", clamped)
+    FAST.mixture(*[torch.zeros(1, 64, dtype=BF16)] * 2, layer)
 
 
 def adapt(rank, dtype=BF16):
@@ -153,6 +163,8 @@ def products():
     mix(512, 0)
     mix(1024, 0)
     mix(1, 4, ordered=True)
+    mix_in_groups(gated=True)
+    mix_in_groups(gated=False)
 
 
 def others():

@@ -6,7 +6,7 @@ next layer.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar, runtime_checkable
 
@@ -17,8 +17,11 @@ from tokenmill.messages.adapter import Adapter, Delta
 
 T = TypeVar("T")
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
-"""`gelu` is the exact form, and `gelu_tanh` its approximation."""
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "relu2"]
+"""`gelu` is the exact form, and `gelu_tanh` its approximation. `relu2` is the square of `relu`."""
+
+BASIC_ACTIVATIONS: Collection[Activation] = ("silu", "gelu", "gelu_tanh", "relu", "tanh")
+"""Every backend has these. See `MoreActivations`."""
 
 Pooling = Literal["first", "last", "mean", "max"]
 
@@ -140,6 +143,67 @@ class ExpertsSpec:
     renormalize: bool
     """Whether the chosen weights are scaled to sum to one."""
 
+    def as_mixture(self) -> "MixtureSpec":
+        return MixtureSpec(RouterSpec(self.router, self.top_k, self.renormalize), self.experts)
+
+
+@dataclass(frozen=True)
+class SigmoidScores:
+    """An expert's score is the sigmoid of its logit, and its key is that plus `selection_bias`."""
+
+    selection_bias: StoredTensor | None = None
+    """[experts]"""
+    num_groups: int = 1
+    """Equal runs of neighbouring experts. A group's key is the sum of its two largest keys."""
+    top_groups: int = 1
+    """Experts are chosen from only this many groups, those with the largest keys."""
+    eps: float = 1e-20
+    """Added to the sum by which the chosen scores are renormalized."""
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """Chooses the `top_k` experts with the largest keys, and weighs each by its score.
+
+    Without `sigmoid`, scores and keys are the softmax of the logits `x @ weight.T + bias`. Ties go
+    to the lower index. All of it is computed in float32, and no weight is quantized.
+    """
+
+    weight: StoredTensor
+    """[experts, inputs]"""
+    top_k: int
+    renormalize: bool
+    """Whether the chosen scores are scaled to sum to one. That makes a softmax one after top-k."""
+    bias: StoredTensor | None = None
+    sigmoid: SigmoidScores | None = None
+    scale: float = 1.0
+    """Multiplies the weights, after any renormalization."""
+    expert_scales: StoredTensor | None = None
+    """[experts]. Likewise, for each expert alone."""
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """`g * sigmoid(alpha * g) * (clip(up, -limit, limit) + 1)`, where `g = min(gate, limit)`."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class MixtureSpec:
+    """The sum of each token's experts, weighted by the router. It extends `ExpertsSpec`.
+
+    Experts are alike in shape and activation, and all or none have gates. Any may have biases.
+    """
+
+    router: RouterSpec
+    experts: Sequence[MlpSpec]
+    clamped: ClampedSwiglu | None = None
+    """Takes the place of `activation(gate) * up`."""
+    first_expert: int = 0
+    """The router's number for `experts[0]`. The experts that are not here add nothing."""
+
 
 @dataclass(frozen=True)
 class ShortConvSpec:
@@ -245,6 +309,10 @@ class Ops(Protocol[T]):
 
     def experts(self, spec: ExpertsSpec) -> Callable[[T], T]: ...
 
+    def mixture(self, spec: MixtureSpec) -> Callable[[T, T], T]:
+        """(the experts' input, the router's input) to the sum. The two may differ in width."""
+        raise AttributeError(name="mixture", obj=self)
+
     def attention(
         self, spec: AttentionSpec, place: CachePlace
     ) -> Callable[[T, T | None, ForwardBatch[T]], T]:
@@ -332,6 +400,15 @@ class EmbeddingDeltas(Protocol[T]):
 
         A token whose slot's adapter has a `TOKEN_EMBEDDING` delta gets `scale * up @ down[:, id]`.
         """
+
+
+@runtime_checkable
+class MoreActivations(Protocol):
+    """`Ops` may have this. Without it, a model beyond `BASIC_ACTIVATIONS` is refused."""
+
+    @property
+    def activations(self) -> Collection[str]:
+        """All that it knows."""
 
 
 class Program(Protocol[T]):

@@ -9,13 +9,17 @@ from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
     CacheSpec,
+    ClampedSwiglu,
     ExpertsSpec,
+    MixtureSpec,
     MlpSpec,
     NormSpec,
     Ops,
     Projection,
     RecurrenceSpec,
     RotarySpec,
+    RouterSpec,
+    SigmoidScores,
 )
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
@@ -34,7 +38,9 @@ from tokenmill.models.families.bert import Bert
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.family import ACTIVATIONS, Family
 from tokenmill.models.feedforward.experts import Experts, read_experts
+from tokenmill.models.feedforward.layouts import read_expert_mlps, read_mlp
 from tokenmill.models.feedforward.mlp import Mlp
+from tokenmill.models.feedforward.routers import read_grouped_router, read_router
 from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
 from tokenmill.models.mixers.attention import Attention
 from tokenmill.models.mixers.recurrence import Recurrence, read_taps
@@ -65,6 +71,7 @@ __all__ = [
     "BlockSpec",
     "CachePlace",
     "CacheSpec",
+    "ClampedSwiglu",
     "DecoderSpec",
     "Dense",
     "EmbeddingSpec",
@@ -80,6 +87,7 @@ __all__ = [
     "Llama",
     "Mixer",
     "MixerLayers",
+    "MixtureSpec",
     "Mlp",
     "MlpSpec",
     "NormSpec",
@@ -93,16 +101,22 @@ __all__ = [
     "Rotaries",
     "Rotary",
     "RotarySpec",
+    "RouterSpec",
     "SequentialBlock",
     "Settings",
     "Shard",
+    "SigmoidScores",
     "Step",
     "Stream",
     "Weights",
     "feed_forward",
     "permute_outputs",
+    "read_expert_mlps",
     "read_experts",
+    "read_grouped_router",
+    "read_mlp",
     "read_rotary",
+    "read_router",
     "read_taps",
     "split",
     "split_interleaved",

@@ -188,7 +188,7 @@ class BlockSpec:
     attention: AttentionSpec
     output: Projection
     mlp_norm: NormSpec
-    mlp: MlpSpec | ExpertsSpec
+    mlp: MlpSpec | ExpertsSpec | FeedForward
     rotary: RotarySpec | None = None
     """Blocks that hold the same object share its angles."""
     attention_output_norm: NormSpec | None = None
@@ -214,5 +214,7 @@ def _check_mixer(mixer: object) -> None:
         raise TypeError(f"{type(mixer).__name__} is not a Mixer: it lacks {missing}")
 
 
-def feed_forward(spec: MlpSpec | ExpertsSpec) -> FeedForward:
-    return Experts(spec) if isinstance(spec, ExpertsSpec) else Mlp(spec)
+def feed_forward(spec: MlpSpec | ExpertsSpec | FeedForward) -> FeedForward:
+    if isinstance(spec, MlpSpec):
+        return Mlp(spec)
+    return Experts(spec) if isinstance(spec, ExpertsSpec) else spec

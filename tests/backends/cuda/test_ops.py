@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.backends import op_suites
+from tests.backends.mixture_suite import MixtureSuite
 from tests.backends.op_suites import CAUSAL, attention, experts, mixture, unit_inputs
 from tests.support.cuda import exhaustive, subject
 from tests.support.ops import (
@@ -41,6 +42,12 @@ class TestProducts(op_suites.ProductSuite):
     )
     def subject(self, request):
         return request.param
+
+
+class TestMixture(MixtureSuite):
+    @pytest.fixture
+    def subject(self):
+        return INVARIANT
 
 
 class TestRows(op_suites.RowSuite):

@@ -1,7 +1,7 @@
 """`Ops` that reserve weights when a layer is made, and record instructions when it is called."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tokenmill.backends.batch import (
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import EmbeddingSlots, ProjectionSlots
 from tokenmill.backends.cpu.cache import Cache, States
+from tokenmill.backends.cpu.experts import reserve_experts
 from tokenmill.backends.cpu.packing import Packer
 from tokenmill.backends.cpu.recurrence import reserve_recurrence
 from tokenmill.backends.cpu.trace import Buffer, Buffers, Trace, Value
@@ -24,6 +25,7 @@ from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
     ExpertsSpec,
+    MixtureSpec,
     NormSpec,
     Pooling,
     Projection,
@@ -46,6 +48,8 @@ class _Matmul(NamedTuple):
 
 
 class Recorder:
+    activations: Sequence[str] = get_args(Activation)
+
     def __init__(
         self,
         packer: Packer,
@@ -146,21 +150,18 @@ class Recorder:
         return self._linear([matmul], None, scale, soft_cap)
 
     def experts(self, spec: ExpertsSpec) -> Callable[[Value], Value]:
-        router = self._linear([_Matmul(self._packer.matrix(spec.router, "exact"))])
-        gate_up, down = [], []
-        for expert in spec.experts:
-            assert expert.gate is not None
-            gate_up.append(self._packer.gated(expert.gate, expert.up))
-            down.append(self._packer.matrix(expert.down.weight, expert.down.role))
-        activation = _activation(spec.experts[0].activation)
-        settings = gate_up, down, spec.top_k, spec.renormalize, activation
+        layer = self.mixture(spec.as_mixture())
+        return lambda x: layer(x, x)
 
-        def layer(x: Value) -> Value:
-            logits, out = router(x, None), x.like()
+    def mixture(self, spec: MixtureSpec) -> Callable[[Value, Value], Value]:
+        bias = self._packer.floats(spec.router.bias) if spec.router.bias else None
+        router = self._linear([_Matmul(self._packer.matrix(spec.router.weight, "exact"), bias)])
+        emit = reserve_experts(self._packer, spec, _activation(spec.experts[0].activation))
+
+        def layer(x: Value, router_input: Value) -> Value:
+            logits, out = router(router_input, None), x.like()
             self.trace.record(
-                [logits, x],
-                [out],
-                lambda tape, at: tape.experts(*settings, at[logits], at[x], at[out]),
+                [logits, x], [out], lambda tape, at: emit(tape, at[logits], at[x], at[out])
             )
             return out
 

@@ -4,7 +4,7 @@ Public, for device plug-ins.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,19 +13,12 @@ from torch.nn import functional
 
 from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, ForwardBatch
 from tokenmill.backends.ops import Activation, AttentionSpec
+from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.attention import paged_attention, rotate
-from tokenmill.backends.torch.opaque import opaque
+from tokenmill.backends.torch.experts import Mixture, Router, mix, route
 from tokenmill.backends.torch.recurrence import Recurrence, gated_norm, scan
 from tokenmill.backends.torch.weights import Matrix
-
-ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "tanh": torch.tanh,
-}
 
 
 class Norm(NamedTuple):
@@ -57,6 +50,10 @@ class Experts(NamedTuple):
     activation: Activation
     top_k: int
     renormalize: bool
+
+    def as_mixture(self) -> Mixture:
+        router = Router(self.router, self.top_k, self.renormalize)
+        return Mixture(router, [self.gate, self.up, self.down], [None] * 3, self.activation)
 
 
 class Kernels:
@@ -105,20 +102,13 @@ class Kernels:
 
     def route(self, x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
         """Each token's weights and the experts that they are for, both [tokens, top_k]."""
-        logits = functional.linear(x.float(), experts.router)
-        chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, : experts.top_k]
-        weights = logits.softmax(dim=-1).gather(1, chosen)
-        if experts.renormalize:
-            weights = weights / weights.sum(dim=-1, keepdim=True)
-        return weights, chosen
+        return route(x, experts.as_mixture().router)
 
     def experts(self, x: Tensor, experts: Experts) -> Tensor:
-        out = torch.empty_like(x)
-        weights, chosen = self.route(x, experts)
-        stacks = [experts.gate, experts.up, experts.down]
-        grids = [field for stack in stacks for field in stack[1:]]
-        _mix(out, x, weights, chosen, [s.values for s in stacks], grids, experts.activation)
-        return out
+        return mix(x, *self.route(x, experts), experts.as_mixture())
+
+    def mixture(self, x: Tensor, router_input: Tensor, mixture: Mixture) -> Tensor:
+        return mix(x, *route(router_input, mixture.router), mixture)
 
     def recurrence(
         self, x: Tensor, batch: ForwardBatch[Tensor], slots: Tensor, layer: Recurrence
@@ -199,24 +189,3 @@ class Kernels:
             spec.causal,
             layer.sinks,
         )
-
-
-@opaque("mix_experts", mutates=("out",), splits=True)
-def _mix(
-    out: Tensor,
-    x: Tensor,
-    weights: Tensor,
-    chosen: Tensor,
-    values: Sequence[Tensor],
-    grids: Sequence[Tensor | None],
-    activation: str,
-) -> None:
-    """An op takes no tuples, so the three stacks come as their `values`, and their other fields."""
-    stacks = [Matrix(stack, *grids[3 * i : 3 * i + 3]) for i, stack in enumerate(values)]
-    total = torch.zeros_like(out, dtype=torch.float32)
-    for expert in sorted(set(chosen.flatten().tolist())):
-        rows, places = (chosen == expert).nonzero(as_tuple=True)
-        gate, up, down = (stack.select(expert).dense(x.dtype) for stack in stacks)
-        inner = ACTIVATIONS[activation](x[rows] @ gate.T) * (x[rows] @ up.T)
-        total[rows] += (inner @ down.T) * weights[rows, places, None]
-    out.copy_(total)

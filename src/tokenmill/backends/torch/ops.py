@@ -14,6 +14,7 @@ from tokenmill.backends.ops import (
     CachePlace,
     CacheSpec,
     ExpertsSpec,
+    MixtureSpec,
     Model,
     NormSpec,
     Pooling,
@@ -22,10 +23,12 @@ from tokenmill.backends.ops import (
     RotarySpec,
     ShortConvSpec,
 )
+from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.adapters import AdapterSlots, Slots
 from tokenmill.backends.torch.attention import cap
 from tokenmill.backends.torch.cache import PagedCache, States
-from tokenmill.backends.torch.kernels import ACTIVATIONS, Attention, Experts, Kernels, Norm
+from tokenmill.backends.torch.experts import load_mixture
+from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.rows import gather_rows, pool
@@ -72,6 +75,7 @@ def short_conv(
 
 
 class TorchOps:
+    activations: Sequence[str] = tuple(ACTIVATIONS)
     _short_conv = staticmethod(short_conv)
 
     def __init__(
@@ -192,6 +196,10 @@ class TorchOps:
         )
         kernels = self._kernels
         return lambda x: kernels.experts(x, experts)
+
+    def mixture(self, spec: MixtureSpec) -> Callable[[Tensor, Tensor], Tensor]:
+        kernels, mixture = self._kernels, load_mixture(self.weights, spec, self.dtype)
+        return lambda x, router_input: kernels.mixture(x, router_input, mixture)
 
     def attention(
         self, spec: AttentionSpec, place: CachePlace

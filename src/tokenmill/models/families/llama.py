@@ -20,6 +20,7 @@ from tokenmill.models.blocks import Block, BlockSpec
 from tokenmill.models.embedding import EmbeddingSpec
 from tokenmill.models.family import ACTIVATIONS, Family
 from tokenmill.models.mixers.attention import Attention
+from tokenmill.models.parts import FeedForward
 from tokenmill.models.rotary import Rotary, read_rotary
 from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
@@ -146,7 +147,7 @@ class Llama(Family):
     def activation(self) -> Activation:
         return self.config.choice("hidden_act", ACTIVATIONS, "silu")
 
-    def mlp(self, layer: Weights, index: int) -> MlpSpec | ExpertsSpec:
+    def mlp(self, layer: Weights, index: int) -> MlpSpec | ExpertsSpec | FeedForward:
         inner, bias = self.config.count("intermediate_size"), self.config.flag("mlp_bias")
         return MlpSpec(
             gate=layer.linear("mlp.gate_proj", inner, self.width, bias),

@@ -8,6 +8,7 @@ from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture
 from tokenmill.config.json import JsonObject
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.feedforward.experts import read_experts
+from tokenmill.models.parts import FeedForward
 from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
 
@@ -82,7 +83,7 @@ class Qwen3Moe(Qwen3):
     def window(self, index: int) -> int | None:
         return self.sliding_window(index, True) if self.config.flag("use_sliding_window") else None
 
-    def mlp(self, layer: Weights, index: int) -> MlpSpec | ExpertsSpec:
+    def mlp(self, layer: Weights, index: int) -> MlpSpec | ExpertsSpec | FeedForward:
         config = self.config
         count = config.count("num_local_experts", config.count("num_experts", 128, 0), least=0)
         skipped = (index + 1) % config.count("decoder_sparse_step", 1)

@@ -1,42 +1,69 @@
-"""A mixture of experts, and the ways in which checkpoints lay one out."""
+"""A mixture of experts, beside any shared expert."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tokenmill.backends.ops import Activation, ExpertsSpec, MlpSpec, Ops, Projection, T
-from tokenmill.checkpoints import views
+from tokenmill.backends.ops import Activation, ExpertsSpec, MixtureSpec, MlpSpec, Ops, Projection, T
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.sections import Shard
+from tokenmill.models.feedforward.layouts import read_expert_mlps, read_mlp
 from tokenmill.models.feedforward.mlp import Mlp
-from tokenmill.models.weights import Weights, count_weights, sensitive, split
-
-_STACKED = (
-    ("experts.gate_up_proj", "experts.down_proj"),
-    ("input_linear.weight", "output_linear.weight"),
-)
+from tokenmill.models.feedforward.routers import read_router
+from tokenmill.models.weights import Weights, count_weights, sensitive
 
 
 @dataclass(frozen=True)
 class Experts:
     """Every rank holds a share of every expert."""
 
-    spec: ExpertsSpec
+    spec: ExpertsSpec | MixtureSpec
+    """The former needs only the op that every device has."""
+    shared: Mlp | None = None
+    """Every token passes through it."""
+    shared_gate: Projection | None = None
+    """Has one output, whose sigmoid multiplies the shared expert's."""
 
     @property
     def num_active_weights(self) -> int:
-        return count_weights(self.spec.experts[: self.spec.top_k])
+        top_k = self._mixture.router.top_k
+        return top_k * count_weights(self.spec.experts[0]) + count_weights(self.shared)
 
     def indivisible(self, num_ranks: int) -> str | None:
-        return Mlp(self.spec.experts[0]).indivisible(num_ranks)
+        shared = self.shared.indivisible(num_ranks) if self.shared else None
+        return Mlp(self.spec.experts[0]).indivisible(num_ranks) or shared
 
     def shard(self, shard: Shard) -> "Experts":
         experts = [Mlp(expert).shard(shard).spec for expert in self.spec.experts]
-        return Experts(replace(self.spec, experts=experts))
+        shared = self.shared and self.shared.shard(shard)
+        return replace(self, spec=replace(self.spec, experts=experts), shared=shared)
 
     def build(self, ops: Ops[T]) -> Callable[[T, T], T]:
-        experts = [replace(expert, down=sensitive(expert.down)) for expert in self.spec.experts]
-        layer = ops.experts(replace(self.spec, experts=experts))
-        return lambda x, slots: layer(x)
+        if isinstance(self.spec, ExpertsSpec):
+            plain = ops.experts(replace(self.spec, experts=self._prepared(ops)))
+            return self._with_shared(ops, plain)
+        routed = self.build_routed(ops)
+        return self._with_shared(ops, lambda x: routed(x, x))
+
+    def build_routed(self, ops: Ops[T]) -> Callable[[T, T], T]:
+        """Without the shared expert: (the experts' input, the router's) to this rank's term."""
+        return ops.mixture(replace(self._mixture, experts=self._prepared(ops)))
+
+    @property
+    def _mixture(self) -> MixtureSpec:
+        return self.spec.as_mixture() if isinstance(self.spec, ExpertsSpec) else self.spec
+
+    def _prepared(self, ops: Ops[T]) -> list[MlpSpec]:
+        Mlp(self.spec.experts[0]).check_activation(ops)
+        return [replace(expert, down=sensitive(expert.down)) for expert in self.spec.experts]
+
+    def _with_shared(self, ops: Ops[T], routed: Callable[[T], T]) -> Callable[[T, T], T]:
+        if self.shared is None:
+            return lambda x, slots: routed(x)
+        shared, add = self.shared.build(ops), ops.add
+        if self.shared_gate is None:
+            return lambda x, slots: add(shared(x, slots), routed(x))
+        gate, gated = ops.linear(replace(self.shared_gate, role="exact")), ops.sigmoid_gate()
+        return lambda x, slots: add(gated(shared(x, slots), gate(x, slots)), routed(x))
 
 
 def read_experts(
@@ -49,34 +76,14 @@ def read_experts(
     activation: Activation,
     renormalize: bool,
 ) -> ExpertsSpec:
-    """Experts are modules of their own, or two stacks of matrices with the gates above the ups."""
-    width, top_k = config.count("hidden_size"), config.count("num_experts_per_tok")
-    if top_k > count:
-        raise config.refuse("num_experts_per_tok", f"at most the {count} experts")
-    stacked = next((names for names in _STACKED if names[0] in mixture), None)
-    if stacked:
-        gate_ups = mixture.tensor(stacked[0], count, 2 * inner, width)
-        downs = mixture.tensor(stacked[1], count, width, inner)
-        parts = [
-            [
-                *split(Projection(views.item(gate_ups, i)), inner, inner),
-                Projection(views.item(downs, i)),
-            ]
-            for i in range(count)
-        ]
-    else:
-        names = (
-            ("w1", "w3", "w2")
-            if "experts.0.w1" in mixture
-            else ("gate_proj", "up_proj", "down_proj")
-        )
-        shapes = dict(zip(names, ((inner, width), (inner, width), (width, inner)), strict=True))
-        parts = [
-            [
-                Projection(mixture.linear(f"experts.{i}.{name}", *shape).weight)
-                for name, shape in shapes.items()
-            ]
-            for i in range(count)
-        ]
-    experts = [MlpSpec(gate, up, down, activation) for gate, up, down in parts]
-    return ExpertsSpec(mixture.linear(router, count, width).weight, experts, top_k, renormalize)
+    """Gated experts behind a softmax, in any layout that `read_expert_mlps` knows."""
+    routing = read_router(config, mixture, router, count, renormalize=renormalize)
+    experts = read_expert_mlps(mixture, count, config.count("hidden_size"), inner, activation)
+    return ExpertsSpec(routing.weight, experts, routing.top_k, renormalize)
+
+
+def with_gated_shared_expert(config: Settings, mixture: Weights, spec: ExpertsSpec) -> Experts:
+    """Adds the `shared_expert` and the `shared_expert_gate` of Qwen's mixtures."""
+    width, inner = config.count("hidden_size"), config.count("shared_expert_intermediate_size")
+    shared = read_mlp(mixture.under("shared_expert"), width, inner, spec.experts[0].activation)
+    return Experts(spec, Mlp(shared), mixture.linear("shared_expert_gate", 1, width))

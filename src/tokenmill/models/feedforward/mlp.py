@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tokenmill.backends.ops import MlpSpec, Ops, T
+from tokenmill.backends.ops import BASIC_ACTIVATIONS, MlpSpec, MoreActivations, Ops, T
 from tokenmill.config.sections import Shard
+from tokenmill.errors import ConfigError
 from tokenmill.models.weights import count_weights, input_part, output_part, sensitive
 
 _CUT = 32
@@ -38,9 +39,16 @@ class Mlp:
 
     def build(self, ops: Ops[T]) -> Callable[[T, T], T]:
         spec = self.spec
+        self.check_activation(ops)
         if spec.gate is None:
             up = ops.linear(spec.up, activation=spec.activation)
         else:
             up = ops.gated_linear(spec.gate, spec.up, spec.activation)
         down = ops.linear(sensitive(spec.down))
         return lambda x, slots: down(up(x, slots), slots)
+
+    def check_activation(self, ops: Ops[T]) -> None:
+        """A device plug-in might take an activation that it does not know for another."""
+        name = self.spec.activation
+        if name not in (ops.activations if isinstance(ops, MoreActivations) else BASIC_ACTIVATIONS):
+            raise ConfigError(f"the model needs the activation {name}, which this device lacks")

@@ -19,6 +19,7 @@ from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.product import product
 from tokenmill.backends.torch.cuda.kernels.recurrence import gated_norm, scan
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
+from tokenmill.backends.torch.experts import Mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.recurrence import Recurrence
@@ -79,19 +80,12 @@ class TritonKernels(Kernels):
         return out
 
     def experts(self, x: Tensor, experts: Experts) -> Tensor:
-        out, stacks = x.new_empty(x.shape), (experts.gate, experts.up, experts.down)
-        mix_experts(
-            out,
-            x,
-            self.product(x.float(), Matrix(experts.router)),
-            [stack.values for stack in stacks],
-            [field for stack in stacks for field in stack[1:]],
-            experts.top_k,
-            experts.renormalize,
-            experts.activation,
-            self._invariant,
-        )
-        return out
+        return self.mixture(x, x, experts.as_mixture())
+
+    def mixture(self, x: Tensor, router_input: Tensor, mixture: Mixture) -> Tensor:
+        router = mixture.router
+        logits = self.product(router_input.float(), Matrix(router.weight), router.bias)
+        return mix_experts(x, logits, mixture, self._invariant)
 
     def gated_norm(self, y: Tensor, x: Tensor, layer: Recurrence) -> Tensor:
         spec, out = layer.spec, x.new_empty(y.shape)

@@ -1,4 +1,6 @@
-"""What follows a matmul: a gated activation, or the sum of parts."""
+"""What follows a matmul: an activation, or the sum of parts."""
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
@@ -8,18 +10,32 @@ from tokenmill.backends.torch.cuda.kernels.grid import ceil_div
 from tokenmill.backends.torch.opaque import opaque
 
 _BLOCK = 1024
-_CODES = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "tanh": 5}
+_CODES = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "tanh": 5, "relu2": 6}
+_CLAMPED_SWIGLU = 7
 
 
 @opaque("triton_gated", mutates=("out",))
 def gated(out: Tensor, both: Tensor, activation: str) -> None:
     """`both` is the gates, then the values."""
+    activate(out, both, activation)
+
+
+def activate(
+    out: Tensor, x: Tensor, activation: str, clamped: Sequence[float] | None = None
+) -> None:
+    """Like `gated` if `x` is wider than `out`. `clamped` is a `ClampedSwiglu`'s alpha and limit."""
     rows, width = out.shape
-    _gated[(rows, ceil_div(width, _BLOCK))](out, both, width, CODE=_CODES[activation], BLOCK=_BLOCK)
+    code = _CODES[activation] if clamped is None else _CLAMPED_SWIGLU
+    _gated[(rows, ceil_div(width, _BLOCK))](
+        out, x, width, *(clamped or (0.0, 0.0)), CODE=code, PARTS=x.shape[1] // width, BLOCK=_BLOCK
+    )
 
 
 def sum_parts(out: Tensor, parts: Tensor, weights: Tensor | None = None) -> None:
-    """[rows, parts, width], times [rows, parts], summed in order. `out` may be some columns."""
+    """[rows, parts, width], times [rows, parts], summed in order. `out` may be some columns.
+
+    A part whose weight is zero may hold anything.
+    """
     rows, count, width = parts.shape
     _sum_parts[(rows, ceil_div(width, _BLOCK))](
         out, parts, weights, count, width, out.stride(0), BLOCK=_BLOCK
@@ -36,12 +52,19 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gated(
-    out: tl.tensor, both: tl.tensor, width: tl.tensor, CODE: tl.constexpr, BLOCK: tl.constexpr
+    out: tl.tensor,
+    both: tl.tensor,
+    width: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    CODE: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * width
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
-    source = both + 2 * row + columns
+    source = both + PARTS * row + columns
     y = tl.load(source, inside, 0.0).to(tl.float32)
     if CODE == 1:
         y = y / (1 + tl.exp(-y))
@@ -51,9 +74,18 @@ def _gated(
         y = 0.5 * y * (1 + tanh(0.7978845608028654 * (y + 0.044715 * y * y * y)))
     elif CODE == 4:
         y = tl.maximum(y, 0.0)
-    else:
+    elif CODE == 5:
         y = tanh(y)
-    y *= tl.load(source + width, inside, 0.0).to(tl.float32)
+    elif CODE == 6:
+        y = tl.maximum(y, 0.0) * tl.maximum(y, 0.0)
+    else:
+        y = tl.minimum(y, limit)
+        y = y / (1 + tl.exp(-alpha * y))
+    if PARTS == 2:
+        up = tl.load(source + width, inside, 0.0).to(tl.float32)
+        if CODE == 7:
+            up = tl.maximum(tl.minimum(up, limit), -limit) + 1
+        y *= up
     tl.store(out + row + columns, y, inside)
 
 
@@ -74,6 +106,7 @@ def _sum_parts(
     for part in range(count):
         values = tl.load(parts + (row * count + part) * width + columns, inside, 0.0).to(tl.float32)
         if weights is not None:
-            values *= tl.load(weights + row * count + part)
+            weight = tl.load(weights + row * count + part)
+            values = tl.where(weight == 0, 0.0, values) * weight
         total += values
     tl.store(out + row * out_stride + columns, total, inside)

@@ -60,7 +60,7 @@ def multiply(
 ) -> None:
     """`out` may be some columns of a tensor, and have several consecutive rows for each of `x`.
 
-    `matrix` is a stack exactly if there are `groups`.
+    `matrix` and `bias` are stacks exactly if there are `groups`.
     """
     (rows, outputs), inputs = out.shape, x.shape[1]
     if not rows:
@@ -216,6 +216,6 @@ def _product(
         total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
 
     if bias is not None:
-        total += tl.where(part == 0, tl.load(bias + columns).to(tl.float32), 0.0)[:, None]
+        total += tl.where(part == 0, tl.load(bias + lines).to(tl.float32), 0.0)[:, None]
     targets = out + (rows.to(tl.int64) * parts + part)[None, :] * out_stride + wanted[:, None]
     tl.store(targets, total, live[None, :] & (wanted < outputs)[:, None])

@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -35,7 +36,7 @@ class Model:
     """Writes a checkpoint of `VOCAB_SIZE` tokens, with SmolLM2's tokenizer files."""
     tight_cache_bytes: int
     """Holds any one request of `make_requests`, but not two of its long replies."""
-    impossible: Mapping[str, str] = field(default_factory=dict)
+    impossible: Mapping[str, str] = field(default_factory=lambda: {"mtp": "it has no such head"})
     """Features that it cannot have, each with the reason."""
     long_reply: int = 72
     stage_share: float = 0.5
@@ -45,14 +46,15 @@ class Model:
     kv_cache_dtype: str = "auto"
 
 
-def family(case, **changes):
+def family(case, *, mtp=False, **changes):
     def write(folder):
+        from tests.support.draft_heads import Mtp
         from tests.support.families import CONFIGS, random_network
 
         write_llama(folder, vocab_size=VOCAB_SIZE)  # For its tokenizer files.
         config = CONFIGS[case] | {"vocab_size": VOCAB_SIZE, "hidden_size": 64} | changes
-        random_network(config).save_pretrained(folder)
-        return str(folder)
+        (network := random_network(config)).save_pretrained(folder)
+        return Mtp(network).randomize().add_to(folder) if mtp else str(folder)
 
     return write
 
@@ -72,6 +74,13 @@ MODELS = {
         8 * 2048,
         quick=("chunks", "preemption", "ngram", "connector"),
         kv_cache_dtype="int8",
+    ),
+    # Half of the memory goes to state slots.
+    "qwen3.5": Model(
+        family("qwen3.5", mtp=True, num_hidden_layers=4, head_dim=16, linear_value_head_dim=8),
+        17 * 4096,
+        impossible={},
+        quick=("chunks", "preemption", "two plans", "mtp", "connector"),
     ),
     "cohere": Model(family("cohere"), 8 * 4096, quick=("chunks", "preemption", "ngram")),
 }
@@ -131,16 +140,28 @@ def kept_some_drafts_and_rejected_others(run):
 
 
 def tight_cache(setup):
-    """A stage has only some of the layers, and a draft model takes half of the memory."""
+    """A stage has only some of the layers, and a draft model or head takes memory too."""
     size = setup.model.tight_cache_bytes
     size = int(size * setup.model.stage_share) if "stages" in setup.pair else size
     size *= 2 if "draft model" in setup.pair else 1
+    size = size * 3 // 2 if {"mtp", "eagle3"} & set(setup.pair) else size
     return {"kv_cache_memory_bytes": size}
 
 
 def draft_model(setup):
     config = {"model": setup.path, "quantization": "int4", "num_speculative_tokens": 3}
     return {"speculative_config": config}
+
+
+def eagle3(setup):
+    import transformers
+
+    from tests.support.draft_heads import Eagle3
+
+    network = SimpleNamespace(config=transformers.AutoConfig.from_pretrained(setup.path))
+    head = Eagle3(network, range(1000), eagle_aux_hidden_state_layer_ids=[0, 1, 2]).randomize()
+    path = head.save(Path(setup.folder, "my-eagle3"), "speculators")
+    return {"speculative_config": {"model": path, "num_speculative_tokens": 3}}
 
 
 def disk_connector(setup):
@@ -164,6 +185,10 @@ FEATURES = {
         kept_some_drafts_and_rejected_others,
     ),
     "draft model": Feature(draft_model, kept_some_drafts_and_rejected_others),
+    "mtp": Feature(
+        lambda _: {"speculative_config": {"method": "mtp"}}, kept_some_drafts_and_rejected_others
+    ),
+    "eagle3": Feature(eagle3, kept_some_drafts_and_rejected_others),
     "connector": Feature(disk_connector, lambda run: run.stats.num_transferred_tokens > 0),
     "stages": Feature(
         lambda _: {"pipeline_parallel_size": 2}, lambda run: any(r.overlapped for r in run.replicas)
@@ -173,12 +198,12 @@ FEATURES = {
         lambda run: sum(any(plan.spans for plan in r.plans) for r in run.replicas) == 2,
     ),
 }
+DRAFTS = "ngram", "draft model", "mtp", "eagle3"
 IMPOSSIBLE = {
     ("no prefix cache", "connector"): "a connector loads into the prefix cache",
-    ("two plans", "ngram"): "drafts come with a step's result",
-    ("two plans", "draft model"): "drafts come with a step's result",
+    **{("two plans", source): "drafts come with a step's result" for source in DRAFTS},
     ("two plans", "stages"): "a pipeline has one plan in flight for each stage, and no more",
-    ("ngram", "draft model"): "an engine has one source of drafts",
+    **dict.fromkeys(itertools.combinations(DRAFTS, 2), "an engine has one source of drafts"),
 }
 CASES = [
     pytest.param(
@@ -245,9 +270,11 @@ def make_drafts_cheap(patch):
     """Measured times decide how much is drafted, and those of a loaded machine could say none."""
     from tokenmill.speculation.costs import StepCosts
     from tokenmill.speculation.draft_model import DraftModelProposer
+    from tokenmill.worker.draft_head import HeadProposer
 
     patch(StepCosts, "__call__", lambda self, num_tokens: 1e-3)
     patch(DraftModelProposer, "round_cost", lambda self, count: 0.0)
+    patch(HeadProposer, "round_cost", lambda self, count: 0.0)
 
 
 @pytest.fixture
@@ -295,6 +322,8 @@ def test_no_bit_changes(traffic, pair, replicas, tmp_path, caplog):
             assert bits(llm, requests, lora_request=adapters) == expected
         run = Run(llm.stats(), used, caplog.text)
     assert run.stats.num_free_blocks == run.stats.num_blocks
+    assert run.stats.num_free_state_slots == run.stats.num_state_slots
     assert ("int8 keys and values" in run.log) == (model.kv_cache_dtype == "int8")
-    assert hits or "no prefix cache" in pair
+    # In so little memory, a snapshot and its blocks seldom both last until they are asked for.
+    assert hits or "no prefix cache" in pair or (run.stats.num_state_slots and "preemption" in pair)
     assert not [name for name in pair if not FEATURES[name].was_active(run)], run.stats

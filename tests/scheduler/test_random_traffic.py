@@ -45,6 +45,7 @@ def random_config(rng: random.Random, is_recurrent: bool) -> SchedulerConfig:
         runs_ahead=runs_ahead,
         long_prefill_token_threshold=rng.choice([0, 0, 0, 3]),
         position_cost=rng.choice([0, 0.2]),
+        lookahead=rng.choice([0, 0, 5]),
     )
 
 

@@ -79,7 +79,7 @@ def test_a_draft_model_with_a_shorter_context_stops_there(tiny_model, tmp_path):
     ("config", "complaint"),
     [
         ({"num_speculative_tokens": 3}, "num_speculative_tokens alone"),
-        ({}, '"method": "ngram", or a draft "model"'),
+        ({}, '"method": "ngram" or "mtp", or a draft "model"'),
         ({"model": "some/draft"}, "needs num_speculative_tokens"),
         ({"method": "ngram"}, "needs num_speculative_tokens"),
         ({"method": "draft_model", "num_speculative_tokens": 3}, "needs model"),
@@ -97,7 +97,9 @@ def test_a_wrong_config_is_refused_by_name(tiny_model, config, complaint):
 
 
 def test_a_method_that_only_vllm_has_is_refused_with_ours(tiny_model):
-    with pytest.raises(ConfigError, match=r"method=eagle is refused: .*ngram or draft_model"):
+    with pytest.raises(
+        ConfigError, match=r"method=eagle is refused: .*ngram, draft_model, mtp or eagle3"
+    ):
         LLM(tiny_model, speculative_config={"method": "eagle", "num_speculative_tokens": 3})
 
 

@@ -61,6 +61,13 @@ A span's targets may include its own source. No other span of the batch reads or
 HIDDEN_STATES = "hidden_states"
 """Names what one pipeline stage passes to the next, and a pooling model's vectors."""
 
+DRAFT_STATES = "draft_states"
+"""Names the hidden states that a draft head takes, and gives. They never leave the device."""
+
+DRAFT_ROWS = "draft_rows"
+"""Stands for the input `DRAFT_STATES` in a batch that is launched: each token's row in the text
+program's latest output of that name or, as `~row` for all tokens, in the draft program's."""
+
 
 @dataclass(frozen=True, init=False)
 class ForwardBatch(Generic[T_co]):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar, runtime_checkable
 
-from tokenmill.backends.batch import Axis, Floats, ForwardBatch, Input
+from tokenmill.backends.batch import Axis, Floats, ForwardBatch, Input, Ints
 from tokenmill.backends.weights import Role
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.messages.adapter import Adapter, Delta
@@ -378,6 +378,10 @@ class Ops(Protocol[T]):
 
     def add(self, x: T, residual: T, scale: float = 1.0) -> T:
         """`residual + x * scale`."""
+
+    def spread(self, columns: Ints, width: int, fill: float) -> Callable[[T], T]:
+        """Column `i` goes to `columns[i]` of rows that are otherwise `fill`."""
+        raise AttributeError(name="spread", obj=self)
 
     def gather_rows(self, x: T, rows: T) -> T:
         """`rows` is the batch's `logit_rows`."""

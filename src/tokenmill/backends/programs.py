@@ -14,6 +14,8 @@ import numpy as np
 
 from tokenmill.backends.backend import Runner
 from tokenmill.backends.batch import (
+    DRAFT_ROWS,
+    DRAFT_STATES,
     HIDDEN_STATES,
     USES_LONG_ROPE,
     Array,
@@ -32,6 +34,8 @@ from tokenmill.errors import ConfigError
 
 TEXT = "text"
 """The program that the scheduler's steps run."""
+DRAFT = "draft"
+"""The program of a draft head."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class ProgramRunner(ABC):
     ) -> Callable[[], Outputs]:
         """Start a program, and sampling from its first output. The result waits for them to end.
 
-        The arrays may change once this returns. At most two launches are unread at a time.
+        The arrays may change once this returns. The outputs leave out `DRAFT_STATES`.
         """
 
     def run(
@@ -109,11 +113,23 @@ def sampled(outputs: Outputs) -> SamplerOutput:
     return outputs.sampled
 
 
+def pending_tokens(run: Callable[[], Outputs], overlaps: bool) -> Callable[[int], int]:
+    """From a row that `run` samples to the id that stands for its token in the next batch."""
+    return lambda row: ~row if overlaps else int(sampled(run()).token_ids[row])
+
+
+def draft_rows(batch: ForwardBatch[Array]) -> tuple[str, Ints]:
+    """The program whose `DRAFT_STATES` a draft head's batch takes, and the rows."""
+    rows = np.asarray(batch.arrays[DRAFT_ROWS], np.int32)
+    return (DRAFT, ~rows) if rows.min(initial=0) < 0 else (TEXT, rows)
+
+
 def check_inputs(
     batch: ForwardBatch[Array], inputs: Sequence[Input]
 ) -> tuple[ForwardBatch[Array], Shape]:
     """For `launch`: the batch as a program with these inputs reads it, and its shape."""
     batch = _move_long_rope(batch, inputs)
+    inputs = [Input(DRAFT_ROWS, i.axis) if i.name == DRAFT_STATES else i for i in inputs]
     if missing := [given.name for given in inputs if given.name not in batch.arrays]:
         raise ValueError(f"the batch lacks {', '.join(missing)}")
     shape = Shape.of(batch, inputs)

@@ -123,6 +123,8 @@ class StoredTensor:
     """The memory behind the result, mapped pages included, is released when it is dropped."""
     narrow: Callable[[range], "StoredTensor | None"] = lambda rows: None
     """Some rows, if the format can read them alone. A stack counts as one tall matrix."""
+    read_integers: Callable[[], NDArray[np.int64]] | None = field(default=None, kw_only=True)
+    """In place of `read`, for a tensor that holds indices."""
     _made_with: tuple[object, object] = field(default=(None, None), repr=False, compare=False)
     """`read` and `narrow`, so that a copy by `dataclasses.replace` can tell what has changed."""
 

@@ -79,7 +79,13 @@ class Entry:
 
     def stored(self) -> StoredTensor:
         reader = Reader(self.read_floats, self.format)
-        return StoredTensor(self.name, self.shape, self.nbytes, reader, self._narrow)
+        integers = self._read_integers if self.dtype in ("I32", "I64") else None
+        return StoredTensor(
+            self.name, self.shape, self.nbytes, reader, self._narrow, read_integers=integers
+        )
+
+    def _read_integers(self) -> NDArray[np.int64]:
+        return self.read().astype(np.int64)
 
     def _narrow(self, rows: range) -> StoredTensor:
         row = self.shape[1:][-1:]

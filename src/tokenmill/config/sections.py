@@ -22,7 +22,7 @@ from tokenmill.config.choices import (
 from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.json import JsonObject
 from tokenmill.config.numerics import Numerics
-from tokenmill.config.speculation import DraftModelConfig, NgramConfig
+from tokenmill.config.speculation import Speculation
 from tokenmill.config.transfer import KVTransferConfig
 
 BLOCK_SIZE = 16
@@ -103,6 +103,11 @@ class Shard:
     def is_last_stage(self) -> bool:
         return self.stage == self.num_stages - 1
 
+    @property
+    def drafts(self) -> bool:
+        """Whether it is the worker that proposes draft tokens."""
+        return self.is_last_stage and not self.rank
+
 
 @dataclass(frozen=True)
 class AdapterLimits:
@@ -177,7 +182,7 @@ class WorkerConfig:
     backend_name: BackendName
     backend: BackendConfig
     kv_cache_bytes: int | None
-    speculation: NgramConfig | DraftModelConfig | None
+    speculation: Speculation | None
     transfer: KVTransferConfig | None
     weight_cache: str | None = None
     """An absolute path."""
@@ -250,6 +255,8 @@ class SchedulerConfig:
     """The most tokens of one prompt in a step. 0 sets no limit."""
     position_cost: float = 0.0
     """What attending to one more position adds to a token's time, as a share of the rest."""
+    lookahead: int = 0
+    """The positions beyond a span that a draft head writes to, if it gets blocks for them."""
 
     @functools.cached_property
     def max_running(self) -> int:

@@ -318,8 +318,8 @@ _REFUSED = Rules(
         "reasoning_parser reasoning_config",
     ),
     *_rows(
-        Refused("draft with the method ngram or draft_model"),
-        "speculative_config.method=eagle|eagle3|medusa|mlp_speculator|mtp|suffix|dflash",
+        Refused("draft with the method ngram, draft_model, mtp or eagle3"),
+        "speculative_config.method=eagle|medusa|mlp_speculator|suffix|dflash",
     ),
     *_rows(Refused("choose the devices with CUDA_VISIBLE_DEVICES"), "device_ids"),
     *_rows(

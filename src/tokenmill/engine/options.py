@@ -189,6 +189,17 @@ def hub_access(args: EngineArgs) -> HubAccess:
     return HubAccess(str(option_path("download_dir", folder).absolute()) if folder else None, token)
 
 
+def model_source(args: EngineArgs) -> ModelSource:
+    return ModelSource(
+        args.model,
+        args.revision,
+        args.load_format,
+        args.runner,
+        checkpoint_options(args),
+        args.model_impl,
+    )
+
+
 def worker_config(args: EngineArgs) -> WorkerConfig:
     adapters = AdapterLimits(args.max_loras, args.max_lora_rank)
     backend = BackendConfig(
@@ -205,14 +216,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
     transfer, device = args.kv_transfer_config, choose_device(args.device, args.backend)
     weight_cache = _weight_cache(args)
     return WorkerConfig(
-        ModelSource(
-            args.model,
-            args.revision,
-            args.load_format,
-            args.runner,
-            checkpoint_options(args),
-            args.model_impl,
-        ),
+        model_source(args),
         device,
         args.backend,
         backend,

@@ -19,19 +19,21 @@ from tokenmill.config.sections import (
     StepLimits,
     WorkerConfig,
 )
-from tokenmill.config.speculation import DraftModelConfig
+from tokenmill.config.speculation import DraftHeadConfig, DraftModelConfig, read_speculation
 from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.options import (
     Options,
     check_stored_quantization,
+    model_source,
     resolve_options,
     worker_config,
 )
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.executor.inline import InlineWorkers
 from tokenmill.executor.interface import LoadedWorkers, WorkerProcesses
+from tokenmill.models.drafting import with_draft_head
 from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import ModelSpec
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker, verifying_weight_cache
@@ -55,6 +57,8 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     """Options are checked before the weights load, except against a device and its memory."""
     spec = describe_model(checkpoint, args.runner, args.model_impl)
     check_stored_quantization(args, checkpoint)
+    speculation = read_speculation(args.speculative_config)
+    checkpoint, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))
     options = resolve_options(args, checkpoint.name, spec)
     _check_draft_model(options.worker, checkpoint, spec)
     parallel = options.parallel
@@ -160,6 +164,7 @@ def _engine_config(
     options: Options, name: str, spec: ModelSpec, reports: Sequence[WorkerReport]
 ) -> EngineConfig:
     adapters, asked = options.worker.backend.adapters, options.async_scheduling
+    head = options.worker.speculation
     scheduler = SchedulerConfig(
         _with_state_slots(options.limits, spec, reports),
         min(report.max_blocks for report in reports),
@@ -173,6 +178,7 @@ def _engine_config(
         runs_ahead=reports[0].overlaps if asked is None else asked,
         long_prefill_token_threshold=options.long_prefill_token_threshold,
         position_cost=spec.position_cost,
+        lookahead=head.max_drafts - 1 if isinstance(head, DraftHeadConfig) else 0,
     )
     length = options.limits.max_model_len
     if options.fits_model_len:

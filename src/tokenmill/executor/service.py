@@ -42,6 +42,7 @@ from tokenmill.executor.protocol import (
     Store,
 )
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
+from tokenmill.models.drafting import with_draft_head
 from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.version import __version__
 from tokenmill.worker.loading import LoadedWorker, load_worker
@@ -108,6 +109,7 @@ class _Service:
             source.model, source.revision, source.load_format, source.options, source.model_impl
         )
         spec = describe_model(checkpoint, source.runner, source.model_impl)
+        checkpoint, spec = with_draft_head(checkpoint, spec, load.job.config.speculation, source)
         loaded = load_worker(load.job, group, checkpoint, spec)
         self._engine.send(Done())
 

@@ -33,6 +33,7 @@ from tokenmill.models.blocks import (
     Stream,
     feed_forward,
 )
+from tokenmill.models.draft_head import DraftHeadSpec
 from tokenmill.models.embedding import EmbeddingSpec
 from tokenmill.models.families.bert import Bert
 from tokenmill.models.families.llama import Llama
@@ -74,6 +75,7 @@ __all__ = [
     "ClampedSwiglu",
     "DecoderSpec",
     "Dense",
+    "DraftHeadSpec",
     "EmbeddingSpec",
     "EncoderSpec",
     "Experts",

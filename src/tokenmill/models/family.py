@@ -10,6 +10,8 @@ from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
+from tokenmill.errors import CheckpointError
+from tokenmill.models.draft_head import DraftHeadSpec
 from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
 from tokenmill.models.weights import Weights
@@ -55,6 +57,24 @@ class Family(ABC):
             # As in Transformers, a stored head that differs from the embedding unties them.
             weight = embedding if tied and views.are_equal(stored, embedding) else stored
         return HeadSpec(self.weights.projection("lm_head", weight))
+
+    def mtp_head(self, embedding: StoredTensor, head: HeadSpec) -> DraftHeadSpec:
+        """The multi-token prediction layer that the checkpoint ships with."""
+        raise CheckpointError(
+            f"{self.weights.checkpoint.name} has no multi-token prediction head: its family, "
+            f"{type(self).__name__}, defines none. Use another method in speculative_config."
+        )
+
+    def mtp_weights(self, module: str, tensor: str) -> Weights:
+        """The head's module, which has this tensor unless the checkpoint was saved without it."""
+        weights = self.weights.under(module)
+        if tensor not in weights and not weights.checkpoint.invent:
+            raise CheckpointError(
+                f"{weights.checkpoint.name} has no multi-token prediction head: the tensor "
+                f"{weights.prefix + tensor!r} is missing. Fine-tuned and quantized copies often "
+                "leave it out. Use the original, or another method in speculative_config."
+            )
+        return weights
 
     def classifier(self, width: int, num_labels: int) -> PoolerSpec:
         """The output head of a `ForSequenceClassification` model."""

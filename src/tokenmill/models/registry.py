@@ -143,6 +143,11 @@ def describe_model(
     )
 
 
+def family_of(checkpoint: Checkpoint) -> Family:
+    config = Settings(checkpoint.name, checkpoint.config)
+    return _find_family(checkpoint.name, _architecture(config))(config, Weights(checkpoint))
+
+
 def family_files(checkpoint: Checkpoint) -> tuple[Path, ...]:
     """The modules that define the checkpoint's family and its bases."""
     config = Settings(checkpoint.name, checkpoint.config)

@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from tokenmill.backends.batch import HIDDEN_STATES, Axis, ForwardBatch, Input
+from tokenmill.backends.batch import DRAFT_STATES, HIDDEN_STATES, Axis, ForwardBatch, Input
 from tokenmill.backends.ops import CachePlace, CacheSpec, NormSpec, Ops, T
 from tokenmill.models.blocks import Block, BlockBuilder, Stream
+from tokenmill.models.draft_head import DraftHeadSpec, TapLayers, Tapping
 from tokenmill.models.embedding import Embedding, EmbeddingSpec
 from tokenmill.models.heads import HeadSpec, OutputHead, PoolerSpec
-from tokenmill.models.parts import Rotaries
+from tokenmill.models.parts import Rotaries, Step
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class StageSpec:
     final_norm: NormSpec | None
     head: HeadSpec | PoolerSpec | None
     """Only in the last stage, like the final norm."""
+    tapping: Tapping
+    draft_head: DraftHeadSpec | None
+    """Only in the worker that runs it, whose last place is then the head's."""
     carried_in: Collection[str] = ()
     """The tensors of `Step.carried` that are inputs from the stage before."""
     carried_out: Collection[str] = ()
@@ -40,7 +44,8 @@ class Stage(Generic[T]):
         self._rotaries = Rotaries(ops)
         builder = BlockBuilder(ops, spec.residual_scale, self._rotaries, iter(spec.places), True)
         # Only the logit rows matter after the last mixer, if the head reads no others.
-        select = head.pool if head and head.selects and len(spec.blocks[-1].mixers) == 1 else None
+        may_select = len(spec.blocks[-1].mixers) == 1 and not spec.tapping.reads_output
+        select = head.pool if head and head.selects and may_select else None
         self._layers = []
         for index, block in enumerate(spec.blocks, 1):
             if index == len(spec.blocks):
@@ -51,10 +56,13 @@ class Stage(Generic[T]):
         self._final_norm = builder.input_norm(spec.final_norm) if spec.final_norm else None
 
         self._output = "logits" if isinstance(spec.head, HeadSpec) else HIDDEN_STATES
+        self._tapping, self._drafts = spec.tapping, spec.draft_head is not None
+        taps = spec.draft_head and spec.draft_head.taps
+        self._taps = TapLayers(ops, taps) if taps else None
         self.inputs = spec.inputs
         self.outputs: Mapping[str, Axis] = {
             self._output: "logit_row" if head else "token",
-            **dict.fromkeys(spec.carried_out, "token"),
+            **dict.fromkeys([DRAFT_STATES] if self._drafts else spec.carried_out, "token"),
         }
         self._carried_in, self._carried_out = spec.carried_in, spec.carried_out
 
@@ -63,14 +71,24 @@ class Stage(Generic[T]):
         x = batch.arrays[HIDDEN_STATES] if embedding is None else embedding.look_up(batch)
         step.carried.update({name: batch.arrays[name] for name in self._carried_in})
         stream = Stream(x)
-        for layer in self._layers:
+        self._tap(0, stream, step)
+        for index, layer in enumerate(self._layers, 1):
             stream = layer(stream, step)
-        if self._final_norm is not None:
-            x, _ = self._final_norm(stream)
-        elif stream.update is not None:
-            x = self._add(stream.update, stream.residual, self._residual_scale)
-        else:
-            x = stream.residual
-        if self._head is not None:
-            x = self._head.finish(x if self._has_selected else self._head.pool(x, batch), batch)
-        return {self._output: x, **{name: step.carried[name] for name in self._carried_out}}
+            self._tap(index, stream, step)
+        x = self._summed(stream) if self._final_norm is None else self._final_norm(stream)[0]
+        if self._head is None:
+            return {self._output: x, **{name: step.carried[name] for name in self._carried_out}}
+        rows = x if self._has_selected else self._head.pool(x, batch)
+        outputs = {self._output: self._head.finish(rows, batch)}
+        if self._drafts:
+            outputs[DRAFT_STATES] = x if self._taps is None else self._taps.combine(step)
+        return outputs
+
+    def _tap(self, num_blocks: int, stream: Stream[T], step: Step[T]) -> None:
+        if num_blocks in self._tapping.own:
+            step.carried[self._tapping.own[num_blocks]] = self._summed(stream)
+
+    def _summed(self, stream: Stream[T]) -> T:
+        if stream.update is None:
+            return stream.residual
+        return self._add(stream.update, stream.residual, self._residual_scale)

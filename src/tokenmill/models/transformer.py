@@ -6,13 +6,14 @@ from functools import cached_property
 from typing import Literal
 
 from tokenmill.backends.batch import HIDDEN_STATES, Input
-from tokenmill.backends.ops import AttentionSpec, Model, Ops, Projection, T
-from tokenmill.backends.programs import TEXT, Programs
+from tokenmill.backends.ops import AttentionSpec, Model, Ops, Program, Projection, T
+from tokenmill.backends.programs import DRAFT, TEXT, Programs
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
 from tokenmill.errors import ConfigError
 from tokenmill.models.blocks import Block, PostNormBlock, SequentialBlock
 from tokenmill.models.caches import CacheLayout
+from tokenmill.models.draft_head import DraftHead, DraftHeadSpec, Tapping
 from tokenmill.models.heads import HeadSpec, PoolerSpec
 from tokenmill.models.parts import Mixer, PagedCache, RecurrentState
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
@@ -37,6 +38,7 @@ class Transformer:
     context_length: int
     task: Task = "generate"
     pooling: PoolingConfig | None = None
+    draft_head: DraftHeadSpec | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -93,7 +95,10 @@ class Transformer:
 
     def build(self, ops: Ops[T], shard: Shard) -> Model[T]:
         stage = self._stage(shard)
-        return Programs(stage.caches, {TEXT: Stage(ops, stage)})
+        programs: dict[str, Program[T]] = {TEXT: Stage(ops, stage)}
+        if stage.draft_head:
+            programs[DRAFT] = DraftHead(ops, stage.draft_head, stage.places[-1], self.vocab_size)
+        return Programs(stage.caches, programs)
 
     @cached_property
     def _blocks(self) -> Sequence[Block]:
@@ -107,17 +112,27 @@ class Transformer:
 
     @cached_property
     def _layout(self) -> CacheLayout:
-        needs = _paged(self._blocks)
+        needs = self._needs(self._blocks)
         return CacheLayout.of(needs, self.context_length, is_scratch=self._whole_prompts)
+
+    def _needs(self, blocks: Sequence[Block]) -> list[PagedCache | None]:
+        """A draft head's cache comes last."""
+        cache = self.draft_head and self.draft_head.mixer.cache
+        return [*_paged(blocks), *([cache] if isinstance(cache, PagedCache) else [])]
 
     def _stage(self, shard: Shard) -> StageSpec:
         stack, blocks = self.stack, [block.shard(shard) for block in self._blocks]
         start, stop = (self._first_layer(shard, stage) for stage in (shard.stage, shard.stage + 1))
-        mixers = range(len(_mixers(blocks[:start])), len(_mixers(blocks[:stop])))
-        caches, places = self._layout.for_shard(_paged(blocks), mixers)
+        draft_head = self.draft_head if shard.drafts else None
+        mixers = range(len(_mixers(blocks[:start])), len(_mixers(blocks[:stop])) + bool(draft_head))
+        caches, places = self._layout.for_shard(self._needs(blocks), mixers)
+        tapping = Tapping.of(self.draft_head, range(start, stop), len(blocks))
         hidden = Input(HIDDEN_STATES, "token", stack.embedding.tokens.shape[1])
         decoder = stack if isinstance(stack, DecoderSpec) else None
-        carried = _carried_into(blocks[start:])
+        carried = [
+            *_carried_into(blocks[start:]),
+            *(Input(n, "token", hidden.width) for n in tapping.received),
+        ]
         return StageSpec(
             inputs=[*self.inputs, hidden, *carried] if shard.stage else self.inputs,
             embedding=None if shard.stage else stack.embedding,
@@ -127,8 +142,13 @@ class Transformer:
             caches=caches,
             final_norm=decoder.final_norm if decoder and shard.is_last_stage else None,
             head=self.head if shard.is_last_stage else None,
+            tapping=tapping,
+            draft_head=draft_head,
             carried_in=[given.name for given in carried],
-            carried_out=[given.name for given in _carried_into(blocks[stop:])],
+            carried_out=[
+                *(given.name for given in _carried_into(blocks[stop:])),
+                *tapping.passed_on,
+            ],
         )
 
     def _first_layer(self, shard: Shard, stage: int) -> int:

@@ -312,7 +312,10 @@ class StepPlanner:
         end += len(drafts)
         if drafts and run.slots and self._cache.states:
             self._cache.states.reserve_drafts(run.slots, len(drafts))
-        new_blocks = self._cache.grow(state, run, end) if end > run.capacity else ()
+        reach = (
+            self._look_ahead(state, run, end, spare) if samples and self._config.lookahead else end
+        )
+        new_blocks = self._cache.grow(state, run, reach) if reach > run.capacity else ()
         new_tokens = tuple(state.tokens[run.num_sent :])
         run.num_sent += len(new_tokens)
         run.cursor, run.drafts = end, ()
@@ -332,6 +335,16 @@ class StepPlanner:
         self.spans.append(
             Span(request.id, start, end, new_blocks, scored, samples, new_tokens, drafts)
         )
+
+    def _look_ahead(self, state: RequestState, run: Run, end: int, spare: int) -> int:
+        """How far a draft head gets blocks: to `end` only, if others may need the rest."""
+        last = len(state.request.prompt) + state.request.max_tokens - 1
+        reach = max(end, min(end + self._config.lookahead, last))
+        if reach <= run.capacity:
+            return reach
+        self._cache.slide(run)
+        missing = self._cache.count_missing_blocks(state, run, reach)
+        return reach if missing + spare * len(run.tables) <= self._cache.pool.num_free else end
 
     def _fit_drafts(self, state: RequestState, run: Run, spare: int) -> tuple[int, ...]:
         """The draft tokens that crowd out no other request, and that the reply has room for."""

@@ -4,7 +4,6 @@ The model has a worker and a paged cache of its own. It computes a sequence only
 for a draft, so it costs nothing while speculation is not worthwhile.
 """
 
-import bisect
 import dataclasses
 import math
 import time
@@ -18,11 +17,8 @@ from tokenmill.messages.request import EngineRequest, RequestId, Sampling
 from tokenmill.messages.step import Admission, Span, StateMoves, StateSlot, StepPlan, StepResult
 from tokenmill.messages.transfer import BlockId
 from tokenmill.speculation.costs import StepCosts
-from tokenmill.speculation.proposer import Context, Proposal
+from tokenmill.speculation.proposer import MODEL_PRIORS, Context, Proposal, graded
 
-_PRIORS = (0.3, 0.4, 0.55, 0.7, 0.85, 0.95)
-_BUCKET_STARTS = tuple(map(math.log, (0.2, 0.35, 0.55, 0.75, 0.92)))
-"""The boundaries between confidence buckets, in the draft model's logprob of its own token."""
 _NORMAL_LAG = 2
 """After a step that accepts every draft, the cache lacks the last draft and the bonus token."""
 
@@ -50,7 +46,7 @@ class _Sequence:
 
 
 class DraftModelProposer:
-    priors = _PRIORS
+    priors = MODEL_PRIORS
 
     def __init__(
         self, worker: DraftWorker, limits: StepLimits, num_blocks: int, rules: CacheRules
@@ -88,9 +84,7 @@ class DraftModelProposer:
             result = self._run(admissions, spans)
             for span, outcome in zip(spans, result.spans, strict=True):
                 for token, logprob, *_ in outcome.scores:
-                    proposals[span.request_id] = Proposal(
-                        token, bisect.bisect(_BUCKET_STARTS, logprob)
-                    )
+                    proposals[span.request_id] = graded(token, logprob)
         return [proposals.get(context.request.id) for context in contexts]
 
     def round_cost(self, count: int) -> float:

@@ -1,10 +1,16 @@
 """What the speculator needs from a source of drafts."""
 
+import bisect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tokenmill.messages.request import EngineRequest, RequestId
+
+MODEL_PRIORS = (0.3, 0.4, 0.55, 0.7, 0.85, 0.95)
+"""The `priors` of the buckets that `graded` gives."""
+_BUCKET_STARTS = tuple(map(math.log, (0.2, 0.35, 0.55, 0.75, 0.92)))
 
 
 class Proposal(NamedTuple):
@@ -13,10 +19,14 @@ class Proposal(NamedTuple):
     """Its confidence, as an index into `Proposer.priors`. A bucket has one acceptance rate."""
 
 
+def graded(token: int, logprob: float) -> Proposal:
+    """The guess of a draft model or a draft head, graded by its own logprob."""
+    return Proposal(token, bisect.bisect(_BUCKET_STARTS, logprob))
+
+
 @dataclass(slots=True, eq=False)
 class Context:
-    """One sequence. Whatever else a proposer needs from the target's step, such as its hidden
-    states, belongs here."""
+    """One sequence."""
 
     request: EngineRequest
     tokens: list[int]

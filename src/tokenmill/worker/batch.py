@@ -17,6 +17,7 @@ from tokenmill.backends.batch import (
 )
 from tokenmill.backends.noise import noise_key
 from tokenmill.errors import ConfigError
+from tokenmill.messages.request import EngineRequest
 from tokenmill.messages.step import Span, TokenMask
 from tokenmill.worker.edits import LogitEdits
 from tokenmill.worker.table import Entry
@@ -102,14 +103,27 @@ class BatchBuilder:
 
         entry.sampler_row = first_row = len(self._ints)
         if span.samples:
+            num_top = _num_top(entry.request)
             first = max(start, end - 1 - len(span.drafts))
             for count, position in enumerate(range(first, first + len(masks) if masks else end)):
                 edits = entry.edits
                 if span.drafts and edits.penalizes:
                     edits = edits.after(span.drafts[: position + 1 - len(tokens)])
                 mask = masks[count] if masks else None
-                self._sample(index_of_position + position, entry, position + 1, edits, mask)
+                self._sample(
+                    index_of_position + position, entry, position + 1, edits, mask, num_top
+                )
         return range(first_row, len(self._ints))
+
+    def add_draft(self, entry: Entry, position: int, token: int, edits: LogitEdits) -> None:
+        """Append one position of a draft head, which samples and scores the token after next."""
+        self._sample(len(self._token_ids), entry, position + 2, edits, None, num_top=0)
+        self._token_ids.append(token)
+        self._positions.append(position)
+        self._token_types.append(0)
+        self._lora_slots.append(NONE)
+        self._span_offsets.append(len(self._token_ids))
+        self._span_tables.append(entry.row)
 
     def build(self, block_tables: Ints) -> tuple[ForwardBatch[Ints], SamplingBatch]:
         ints = np.array(self._ints, np.int32).reshape(-1, 5).T.copy()
@@ -150,20 +164,28 @@ class BatchBuilder:
         self._edit_offsets.append(len(self._edit_tokens))
 
     def _sample(
-        self, index: int, entry: Entry, position: int, edits: LogitEdits, mask: TokenMask | None
+        self,
+        index: int,
+        entry: Entry,
+        position: int,
+        edits: LogitEdits,
+        mask: TokenMask | None,
+        num_top: int,
     ) -> None:
-        sampling, logprobs = entry.request.sampling, entry.request.logprobs
+        sampling = entry.request.sampling
         mask_row = NONE
         if mask is not None:
             mask_row = len(self._masks)
             self._masks.append(mask)
-        num_top = NONE
-        if logprobs is not None:
-            listing = entry.request.listing
-            num_top = logprobs if listing is None else max(logprobs, listing.depth)
         self._ints.append((index, NONE, num_top, min(sampling.top_k, 2**31 - 1), mask_row))
         temperature = sampling.temperature and min(max(sampling.temperature, _COLDEST), 1e30)
         self._floats.append((temperature, sampling.min_p, sampling.top_p))
         self._noise_keys.append(noise_key(sampling.seed, position) if temperature else 0)
         edits.append_to(self._edit_tokens, self._edit_values, position)
         self._edit_offsets.append(len(self._edit_tokens))
+
+
+def _num_top(request: EngineRequest) -> int:
+    if request.logprobs is None:
+        return NONE
+    return max(request.logprobs, request.listing.depth if request.listing else 0)

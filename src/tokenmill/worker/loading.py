@@ -19,6 +19,7 @@ from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import EmbeddingDeltas, Model, Ops, T
 from tokenmill.backends.platforms import find_platform
+from tokenmill.backends.programs import ProgramRunner
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.modules import digest_with_modules
 from tokenmill.config.numerics import Numerics
@@ -31,7 +32,7 @@ from tokenmill.config.sections import (
     WeightCachePlace,
     WorkerConfig,
 )
-from tokenmill.config.speculation import DraftModelConfig, NgramConfig
+from tokenmill.config.speculation import DraftHeadConfig, DraftModelConfig, NgramConfig
 from tokenmill.connectors.interface import Blocks, WorkerConnector
 from tokenmill.errors import ConfigError
 from tokenmill.models.registry import describe_model, family_files, open_supported
@@ -39,6 +40,7 @@ from tokenmill.models.spec import ModelSpec
 from tokenmill.speculation.ngram import NgramProposer
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import check_inputs
+from tokenmill.worker.draft_head import HeadProposer
 from tokenmill.worker.memory import check_weights_fit, size_caches
 from tokenmill.worker.stored_state import BlocksAndStates
 from tokenmill.worker.table import RequestTable
@@ -110,7 +112,7 @@ class LoadedWorker:
     backend: Backend
     inputs: Sequence[Input]
     yields: Yield
-    drafts: _Draft | NgramConfig | None
+    drafts: _Draft | DraftHeadConfig | NgramConfig | None
     adapts_embedding: bool
 
     def measure(self, limits: StepLimits) -> WorkerReport:
@@ -144,18 +146,27 @@ class LoadedWorker:
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Worker:
         """`numerics` are the whole replica's, since this worker takes in the others' outputs."""
         runner = self.backend.start(limits, num_blocks)
-        speculator = None
+        table, speculator, head = _table(limits), None, None
         if isinstance(self.drafts, _Draft):
             speculator = self.drafts.start(limits, num_blocks)
+        elif isinstance(self.drafts, DraftHeadConfig):
+            if not isinstance(runner, ProgramRunner):
+                runner.close()
+                raise ConfigError(
+                    f"speculative_config: device={self.job.config.device!r} cannot run a draft head"
+                )
+            head = HeadProposer(runner.launch, table, self.drafts.max_drafts, self.backend.overlaps)
+            speculator = Speculator(head, self.drafts.max_drafts)
         elif self.drafts:
             speculator = Speculator(NgramProposer(self.drafts.sizes), self.drafts.max_drafts)
         return Worker(
             runner,
-            _table(limits),
+            table,
             self.inputs,
             self.yields,
             overlaps=self.backend.overlaps,
             speculator=speculator,
+            draft_head=head,
             connector=self._connect(runner, limits, num_blocks, numerics),
         )
 
@@ -185,7 +196,7 @@ def load_worker(
     cached = _with_weight_cache(config, checkpoint, spec, shard)
     backend, ops = _load(cached, shard, checkpoint.name, spec, group)
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
-    speculation = config.speculation if shard.is_last_stage and not shard.rank else None
+    speculation = config.speculation if shard.drafts else None
     drafts = (
         _load_draft(config, speculation)
         if isinstance(speculation, DraftModelConfig)
@@ -225,7 +236,7 @@ def verifying_weight_cache(config: WorkerConfig) -> AbstractContextManager[None]
     from tokenmill.backends.cpu.backend import choose_instruction_set
     from tokenmill.backends.cpu.weight_cache import verifying_ahead
 
-    place = _cache_place(config.weight_cache, config.source, Shard())
+    place = _cache_place(config.weight_cache, config, Shard())
     return verifying_ahead(place, config.backend, choose_instruction_set())
 
 
@@ -234,20 +245,22 @@ def _with_weight_cache(
 ) -> WorkerConfig:
     if config.weight_cache is None:
         return config
-    place = _cache_place(config.weight_cache, config.source, shard)
+    place = _cache_place(config.weight_cache, config, shard)
     digest = checkpoint.digest if spec.task == "generate" else digest_with_modules(checkpoint)
     cache = WeightCacheConfig(place, digest, family_files(checkpoint))
     backend = dataclasses.replace(config.backend, weight_cache=cache)
     return dataclasses.replace(config, backend=backend)
 
 
-def _cache_place(folder: str, source: ModelSource, shard: Shard) -> WeightCachePlace:
+def _cache_place(folder: str, config: WorkerConfig, shard: Shard) -> WeightCachePlace:
+    source, head = config.source, config.speculation
     # Unlike pathlib's, these do not raise for a name that cannot be a path.
     path = os.path.abspath(os.path.expanduser(source.model))  # noqa: PTH100, PTH111
     model = path if os.path.exists(path) else source.model  # noqa: PTH110
     is_dummy = source.load_format == "dummy"
     variant = source.revision, is_dummy, source.runner, source.options.overrides, shard
-    return WeightCachePlace(folder, model, repr(variant))
+    with_head = f" {head.method} {head.model}" if isinstance(head, DraftHeadConfig) else ""
+    return WeightCachePlace(folder, model, repr(variant) + with_head)
 
 
 def _load(

@@ -54,6 +54,9 @@ class RequestTable:
     def release(self, request_id: RequestId) -> None:
         self._free_rows.append(self._entries.pop(request_id).row)
 
+    def entry(self, request_id: RequestId) -> Entry:
+        return self._entries[request_id]
+
     def update(self, span: Span) -> Entry:
         """Add the span's new tokens and blocks to its request's entry, and return that."""
         entry = self._entries[span.request_id]

@@ -13,13 +13,14 @@ from tokenmill.backends.batch import (
     Outputs,
     SamplingBatch,
 )
-from tokenmill.backends.programs import TEXT, launcher, sampled
+from tokenmill.backends.programs import TEXT, launcher, pending_tokens, sampled
 from tokenmill.connectors.interface import WorkerConnector
 from tokenmill.messages.control import Control, Reset, ResetPrefixCache
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
 from tokenmill.messages.transfer import KVConnectorOutput, merge_outputs
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import BatchBuilder
+from tokenmill.worker.draft_head import HeadProposer
 from tokenmill.worker.results import Placed, read_pooled, read_sampled
 from tokenmill.worker.table import RequestTable
 
@@ -40,6 +41,7 @@ class Worker:
         *,
         overlaps: bool = False,
         speculator: Speculator | None = None,
+        draft_head: HeadProposer | None = None,
         connector: WorkerConnector | None = None,
     ) -> None:
         self._runner = runner
@@ -49,6 +51,7 @@ class Worker:
         self._yields = yields
         self._overlaps = overlaps
         self._speculator = speculator
+        self._draft_head = draft_head
         self._connector = connector
         self._latest_run: Callable[[], Outputs] | None = None
 
@@ -121,6 +124,8 @@ class Worker:
             pooled = tuple(read_pooled(placed, tensors[HIDDEN_STATES]))
             return lambda report: StepResult(pooled, report)
         self._latest_run = run = self._launch_program(TEXT, batch, sampling)
+        if self._draft_head:  # Before a connector saves the blocks, which hold its cache too.
+            self._draft_head.extend(batch, placed, run)
 
         def outcome(report: KVConnectorOutput | None) -> StepResult:
             results = read_sampled(placed, sampled(run()), plan.masks or {})
@@ -141,4 +146,4 @@ class Worker:
 
     def _pending_token(self, row: int) -> int:
         assert self._latest_run is not None
-        return ~row if self._overlaps else int(sampled(self._latest_run()).token_ids[row])
+        return pending_tokens(self._latest_run, self._overlaps)(row)

@@ -2,6 +2,7 @@
 
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,10 @@ from tests.support.adapters import write_adapter
 from tests.support.cuda import exhaustive, write_model
 from tests.support.fake_graphs import FakeGraphPool
 from tokenmill import LLM, LoRARequest, SamplingParams
+from tokenmill.backends.torch.cuda.runner import CudaRunner
+from tokenmill.speculation.costs import StepCosts
+from tokenmill.speculation.proposer import graded
+from tokenmill.worker import draft_head
 
 HAS_NATIVE = importlib.util.find_spec("tokenmill.backends.cpu._native") is not None
 PROMPTS = [[5, 6, 7, 8] * 4 + [5, 6], [9], [200, 31, 77]]
@@ -159,3 +164,56 @@ def test_other_blocks_match_the_cpu(tmp_path, no_warm_up, case):
 
     model = write_family(tmp_path, case)
     assert_agree(answers(on_gpu(model)), answers(on_cpu(model)))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param({"cudagraph_capture_sizes": [1, 8]}, id="graphs"),
+        pytest.param({"mode": 3} | SIZES, id="pieces", marks=exhaustive),
+    ],
+)
+@pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=exhaustive)])
+def test_a_head_drafts_several_tokens_before_the_host_reads_one(
+    tmp_path, no_warm_up, monkeypatch, gpu, method, config
+):
+    transformers = pytest.importorskip("transformers")
+    from tests.support.draft_heads import Eagle3, Mtp
+    from tests.support.families import CONFIGS, random_network, save
+
+    speculation = {"method": method, "num_speculative_tokens": 3}
+    if method == "mtp":
+        network = random_network(CONFIGS["qwen3.5"])
+        model = Mtp(network).randomize().add_to(save(network, tmp_path))
+    else:
+        model = write_model(tmp_path)
+        network = SimpleNamespace(config=transformers.AutoConfig.from_pretrained(model))
+        head = Eagle3(network, range(0, 320, 2), eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+        speculation["model"] = head.randomize().save(tmp_path / "head")
+    if gpu and "mode" in config:
+        gpu.pool = FakeGraphPool()
+        config = config | {"cache_dir": str(tmp_path / "cache")}
+    events, guesses, launch = [], [], CudaRunner.launch
+
+    def noting_launch(self, program, batch, sampling=None):
+        events.append(program)
+        read = launch(self, program, batch, sampling)
+        return lambda: (events.append("read"), read())[1]
+
+    def noting_guess(*pair):
+        guesses.append(pair)
+        return graded(*pair)
+
+    monkeypatch.setattr(CudaRunner, "launch", noting_launch)
+    monkeypatch.setattr(draft_head, "graded", noting_guess)
+    monkeypatch.setattr(StepCosts, "__call__", lambda self, num_tokens: 1.0)
+    monkeypatch.setattr(StepCosts, "is_untried", lambda self, num_tokens: False)
+    monkeypatch.setattr(draft_head.HeadProposer, "round_cost", lambda self, count: 0.0)
+    monkeypatch.setattr("tokenmill.speculation.speculator._MIN_PRICE", -1.0)
+    request = PROMPTS[2:], SamplingParams(temperature=0, max_tokens=5, logprobs=0)
+    expected = answers(on_cpu(model, speculative_config=speculation), *request)
+    expected_guesses, guesses[:] = guesses[:3], []
+    llm = on_gpu(model, speculative_config=speculation, compilation_config=config)
+    assert_agree(answers(llm, *request), expected)
+    assert events[:9] == ["text", "draft", "read", *["draft"] * 3, *["read"] * 3]
+    np.testing.assert_allclose(guesses[:3], expected_guesses, atol=0.01)

@@ -11,6 +11,7 @@ from tokenmill.backends.batch import (
     USES_LONG_ROPE,
     Floats,
     ForwardBatch,
+    Ints,
 )
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import EmbeddingSlots, ProjectionSlots
@@ -326,6 +327,16 @@ class Recorder:
             [x, residual], [out], lambda tape, at: tape.add(scale, at[x], at[residual], at[out])
         )
         return out
+
+    def spread(self, columns: Ints, width: int, fill: float) -> Callable[[Value], Value]:
+        def layer(x: Value) -> Value:
+            out = x.like(width)
+            self.trace.record(
+                [x], [out], lambda tape, at: tape.spread(columns, fill, at[x], at[out])
+            )
+            return out
+
+        return layer
 
     def gather_rows(self, x: Value, rows: Value) -> Value:
         return self._pool(x, _native.Pooling.LAST)

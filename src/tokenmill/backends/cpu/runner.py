@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.batch import (
+    DRAFT_STATES,
     Array,
     Floats,
     ForwardBatch,
@@ -19,7 +20,7 @@ from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import EmbeddingSlots, ProjectionSlots
 from tokenmill.backends.cpu.cache import Cache, read_blocks, write_blocks
 from tokenmill.backends.cpu.trace import Buffer
-from tokenmill.backends.programs import ProgramRunner, check_inputs
+from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows
 from tokenmill.errors import EngineStoppedError
 from tokenmill.messages.adapter import Adapter
 
@@ -52,7 +53,8 @@ class CpuRunner(ProgramRunner):
         taped = self._open().programs[program]
         batch, shape = check_inputs(batch, taped.inputs)
         for name, buffer in taped.float_inputs.items():
-            buffer.rows(shape.along(buffer.axis))[:] = batch.arrays[name]
+            rows = buffer.rows(shape.along(buffer.axis))
+            rows[:] = self._draft_states(batch) if name == DRAFT_STATES else batch.arrays[name]
         for buffer, slots in taped.embedding_deltas:
             slots.write(buffer.rows(shape.tokens), batch)
         wanted, sampled = taped.outputs, None
@@ -61,7 +63,11 @@ class CpuRunner(ProgramRunner):
         else:
             wanted, sampled = wanted[1:], SamplerOutput.blank(sampling)
             taped.tape.forward_and_sample(batch, shape, taped.outputs[0][1], sampling, sampled)
-        tensors = {name: buffer.rows(shape.along(buffer.axis)).copy() for name, buffer in wanted}
+        tensors = {
+            name: buffer.rows(shape.along(buffer.axis)).copy()
+            for name, buffer in wanted
+            if name != DRAFT_STATES
+        }
         outputs = Outputs(tensors, sampled)
         return lambda: outputs
 
@@ -87,6 +93,11 @@ class CpuRunner(ProgramRunner):
 
     def close(self) -> None:
         self._recording = None
+
+    def _draft_states(self, batch: ForwardBatch[Array]) -> Floats:
+        program, rows = draft_rows(batch)
+        buffer = dict(self._open().programs[program].outputs)[DRAFT_STATES]
+        return buffer.memory[rows, : buffer.width]
 
     def _open(self) -> Recording:
         if self._recording is None:

@@ -10,10 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.batch import Array, ForwardBatch, Outputs, SamplingBatch
+from tokenmill.backends.batch import (
+    DRAFT_ROWS,
+    DRAFT_STATES,
+    Array,
+    ForwardBatch,
+    Outputs,
+    SamplingBatch,
+)
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import Model, ModelBuilder
-from tokenmill.backends.programs import ProgramRunner, check_inputs, programs_of
+from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows, programs_of
 from tokenmill.backends.torch.cache import block_bytes
 from tokenmill.backends.torch.compilation.model import CompiledProgram
 from tokenmill.backends.torch.kernels import Kernels
@@ -125,6 +132,8 @@ class TorchRunner(ProgramRunner):
     ) -> None:
         self._loaded: tuple[Mapping[str, CompiledProgram], TorchOps] | None = programs, ops
         self._working = working
+        self._draft_states: dict[str, Tensor] = {}
+        """The latest of each program."""
 
     def launch(
         self, program: str, batch: ForwardBatch[Array], sampling: SamplingBatch | None = None
@@ -132,7 +141,13 @@ class TorchRunner(ProgramRunner):
         programs, ops = self._open()
         batch, _ = check_inputs(batch, programs[program].inputs)
         with self._working(), torch.inference_mode():
-            results = programs[program].forward(as_tensors(batch, ops.device, ops.dtype))
+            tensors = dict(as_tensors(batch, ops.device, ops.dtype).arrays)
+            if tensors.pop(DRAFT_ROWS, None) is not None:
+                source, rows = draft_rows(batch)
+                tensors[DRAFT_STATES] = self._draft_states[source][rows.tolist()]
+            results = dict(programs[program].forward(ForwardBatch(**tensors)))
+            if DRAFT_STATES in results:
+                self._draft_states[program] = results.pop(DRAFT_STATES)
             on_host = [(name, tensor.cpu().float()) for name, tensor in results.items()]
             sampled = None if sampling is None else sample(on_host.pop(0)[1], sampling)
             outputs = Outputs({name: tensor.numpy().copy() for name, tensor in on_host}, sampled)
@@ -161,6 +176,7 @@ class TorchRunner(ProgramRunner):
             self._loaded[1].cache.pools.clear()
             self._loaded[1].states.allocate(0)
         self._loaded = None
+        self._draft_states.clear()
 
     def _open(self) -> tuple[Mapping[str, CompiledProgram], TorchOps]:
         if self._loaded is None:

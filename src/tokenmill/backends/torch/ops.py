@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tokenmill.backends.batch import USES_LONG_ROPE, ForwardBatch
+from tokenmill.backends.batch import USES_LONG_ROPE, ForwardBatch, Ints
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import (
     Activation,
@@ -283,6 +283,10 @@ class TorchOps:
 
     def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
         return self._kernels.add(x, residual, scale)
+
+    def spread(self, columns: Ints, width: int, fill: float) -> Callable[[Tensor], Tensor]:
+        index = torch.tensor(columns, dtype=torch.long, device=self.device)
+        return lambda x: x.new_full((x.shape[0], width), fill).index_copy(1, index, x)
 
     def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return gather_rows(x, rows)

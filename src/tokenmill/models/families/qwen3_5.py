@@ -7,10 +7,13 @@ from typing import ClassVar
 
 from tokenmill.backends.ops import NormSpec, Projection, RecurrenceSpec
 from tokenmill.checkpoints import views
+from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import SequentialBlock, feed_forward
+from tokenmill.models.draft_head import DraftHeadSpec
 from tokenmill.models.families.llama import Llama
+from tokenmill.models.heads import HeadSpec
 from tokenmill.models.mixers.attention import Attention
 from tokenmill.models.mixers.recurrence import Recurrence, read_taps
 from tokenmill.models.parts import FeedForward, Mixer
@@ -72,6 +75,21 @@ class Qwen35(Llama):
     def attention_layer(self, layer: Weights, index: int) -> SequentialBlock:
         """A block with attention, whatever `layer_types` says. A draft head has one too."""
         return self._block(layer, index, self.self_attention(layer.under("self_attn"), index))
+
+    def mtp_head(self, embedding: StoredTensor, head: HeadSpec) -> DraftHeadSpec:
+        mtp, width = self.mtp_weights("mtp", "fc.weight"), self.width
+        self.config.require("mtp_use_dedicated_embeddings", False)
+        return DraftHeadSpec.multi_token(
+            embedding,
+            (
+                self.norm(mtp, "pre_fc_norm_embedding", width),
+                self.norm(mtp, "pre_fc_norm_hidden", width),
+            ),
+            mtp.linear("fc", width, 2 * width),
+            self.attention_layer(mtp.under("layers.0"), self.num_layers),
+            self.norm(mtp, "norm", width),
+            head,
+        )
 
     def self_attention(self, attention: Weights, index: int) -> Attention:
         size, bias = self.head_dim, self.config.flag("attention_bias")

@@ -10,8 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.batch import Array, ForwardBatch, Outputs, SamplingBatch, Shape
-from tokenmill.backends.programs import ProgramRunner, check_inputs
+from tokenmill.backends.batch import (
+    DRAFT_ROWS,
+    DRAFT_STATES,
+    Array,
+    ForwardBatch,
+    Outputs,
+    SamplingBatch,
+    Shape,
+)
+from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows
 from tokenmill.backends.torch.compilation.model import CompiledProgram
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.graphs import StepGraphs
@@ -39,6 +47,8 @@ class CudaRunner(ProgramRunner):
         self._programs = programs
         self._staging = Staging(gpu)
         self._last_results = torch.zeros(1, 3, dtype=torch.int32, device=gpu.place)
+        self._draft_states: dict[str, Tensor] = {}
+        """The latest of each program."""
 
     def launch(
         self, program: str, batch: ForwardBatch[Array], sampling: SamplingBatch | None = None
@@ -49,7 +59,13 @@ class CudaRunner(ProgramRunner):
             extras = [] if sampling is None else arrays_to_upload(sampling)
             padded, uploaded = self._start(captured, batch, step, extras, ops.dtype)
             axes = captured.program.outputs
-            outputs = [(name, rows[: step.along(axes[name])]) for name, rows in padded.items()]
+            if DRAFT_STATES in padded:
+                self._draft_states[program] = padded[DRAFT_STATES]
+            outputs = [
+                (name, rows[: step.along(axes[name])])
+                for name, rows in padded.items()
+                if name != DRAFT_STATES
+            ]
             read_sampled = None
             if sampling is not None:
                 _, logits = outputs.pop(0)
@@ -94,7 +110,7 @@ class CudaRunner(ProgramRunner):
         with self._gpu.current():
             self._ops.cache.pools.clear()
             self._ops.states.allocate(0)
-            self._ops, self._programs = None, {}
+            self._ops, self._programs, self._draft_states = None, {}, {}
             gc.collect()  # compiled pieces hold the weights and their graphs in cycles
             with contextlib.suppress(RuntimeError):  # after a fault, every call repeats it
                 self._gpu.memory()
@@ -110,9 +126,16 @@ class CudaRunner(ProgramRunner):
         """The program's outputs, which may end in padding, and `extras` on the device."""
         graphs, packing = captured.graphs, captured.packing
         padded = None if graphs is None else graphs.fit(step)
+        states = None
+        if DRAFT_ROWS in batch.arrays:  # The rows go up in the place of the states.
+            source, rows = draft_rows(batch)
+            states = self._draft_states[source]
+            batch = ForwardBatch(**batch.arrays, **{DRAFT_STATES: rows})
         arrays = packing.pack(batch, padded or step)
         uploaded = self._staging.upload([*arrays, *extras])
         ints, tables, *floats = (t.view(a.shape) for a, t in zip(arrays, uploaded, strict=False))
+        if states is not None:
+            floats = [states.index_select(0, floats[0])]
         tensors = [ints, tables, *(tensor.to(dtype) for tensor in floats)]
         if batch.token_ids.min(initial=0) < 0:
             resolve_ids(ints[0], self._last_results)

@@ -3,6 +3,7 @@
 With llama.cpp's `llama-debug` on the PATH, that also runs the file, which checks the conversion.
 """
 
+import re
 import shutil
 import subprocess
 
@@ -14,6 +15,7 @@ from safetensors.numpy import load_file
 
 from tests.support.families import (
     MINISTRAL3,
+    SELECTION_BIASES,
     network_logprobs,
     open_llm,
     our_logprobs,
@@ -41,6 +43,10 @@ GRANITE_KEYS = {"{}.embedding_scale": 3.0, "{}.residual_scale": 0.5}
 GRANITE_KEYS |= {"{}.attention.scale": 0.125, "{}.logit_scale": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 YARN_KEYS = {"{}.rope.scaling.type": "yarn", "{}.rope.scaling.factor": 4.0, ORIGINAL: 16}
+SIGMOID = EXPERTS | {"{}.expert_feed_forward_length": 64, "{}.expert_gating_func": 2}
+MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LFM2 = {"layer_types": ["conv", "full_attention"], "norm_eps": SIZES["rms_norm_eps"]}
+LFM2_KEYS = {"{}.attention.head_count_kv": [0, 2], "{}.shortconv.l_cache": 3}
 FACTORS = np.linspace(1, 4, 12).astype(np.float32)
 
 # Transformers' model type and config; the GGUF architecture and metadata.
@@ -122,6 +128,45 @@ CASES = {
         | YARN_KEYS
         | {"{}.attention.temperature_scale": 0.3, "{}.rope.scaling.yarn_log_multiplier": 1.0},
     ),
+    "lfm2": ("lfm2", LFM2 | {"block_auto_adjust_ff_dim": False}, "lfm2", LFM2_KEYS),
+    "lfm2-moe": (
+        "lfm2_moe",
+        LFM2 | MOE | {"num_experts": 4, "num_dense_layers": 1, "tie_word_embeddings": True},
+        "lfm2moe",
+        LFM2_KEYS | SIGMOID | {"{}.leading_dense_block_count": 1},
+    ),
+    "qwen2-moe": (
+        "qwen2_moe",
+        MOE
+        | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+        "qwen2moe",
+        EXPERTS,  # As in early files, the two widths follow from the dense one.
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        MOE
+        | {"n_routed_experts": 4, "n_group": 2, "routed_scaling_factor": 1.5}
+        | {"attention_bias": True, "use_qk_norm": True},
+        "glm4moe",
+        SIGMOID
+        | {"{}.expert_shared_count": 1, "{}.leading_dense_block_count": 1}
+        | {"{}.expert_group_count": 2, "{}.expert_group_used_count": 1}
+        | {"{}.expert_weights_scale": 1.5, "{}.expert_weights_norm": True}
+        | {"{}.rope.dimension_count": 16},
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64, "rotary_dim": 32},
+        "minimax-m2",
+        HEAD | SIGMOID | {"{}.rope.dimension_count": 32},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}
+        | {"rope_scaling": YARN | {"truncate": False}},
+        "gpt-oss",
+        GEMMA_KEYS | EXPERTS | YARN_KEYS | {"{}.expert_feed_forward_length": 64},
+    ),
     "gpt2": (
         "gpt2",
         {"n_inner": 64, "tie_word_embeddings": True},
@@ -130,6 +175,19 @@ CASES = {
         | {"{}.attention.head_count_kv": None, "{}.rope.freq_base": None},
     ),
 }
+
+
+def gpt_oss_parts(name, tensor):
+    if ".experts." not in name:
+        return [(name + ".weight" * name.endswith("sinks"), tensor)]
+    if name.endswith("_bias"):
+        name = name.removesuffix("_bias") + ".bias"
+    else:
+        name, tensor = name + ".weight", tensor.swapaxes(1, 2)
+    if "gate_up" not in name:
+        return [(name, tensor.copy())]
+    halves = enumerate(("gate", "up"))
+    return [(name.replace("gate_up", part), tensor[:, at::2].copy()) for at, part in halves]
 
 
 def convert(tensors, config, architecture):
@@ -144,6 +202,15 @@ def convert(tensors, config, architecture):
     for name in [name for name in tensors if ".input_linear." in name]:
         for role, half in zip(("w1", "w3"), np.split(tensors.pop(name), 2, axis=1), strict=True):
             tensors[name.replace("input_linear", f"experts.{role}")] = half.copy()
+    if architecture == "gpt-oss":
+        tensors = dict(part for item in tensors.items() for part in gpt_oss_parts(*item))
+    for name in [name for name in tensors if name.endswith("conv.conv.weight")]:
+        tensors[name] = tensors[name][:, 0]
+    for name in [name for name in tensors if name.endswith(SELECTION_BIASES)]:
+        renamed = name.replace("correction_bias", "correction") + ".bias"
+        tensors[renamed] = tensors.pop(name)
+    if architecture == "lfm2moe":
+        tensors = {re.sub(r"^model.(?=.*\.experts)", "", name): t for name, t in tensors.items()}
     paired = architecture in ("llama", "granite", "granitemoe", "smollm3", "mistral3")
     converted = gguf_tensors(tensors, config, architecture, paired)
     if architecture == "phi3":

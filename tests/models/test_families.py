@@ -11,6 +11,7 @@ from tests.support.families import (
     CONFIGS,
     ENCODER_CONFIGS,
     PROMPT,
+    SELECTION_BIASES,
     network_logprobs,
     open_llm,
     our_logprobs,
@@ -37,7 +38,7 @@ def test_logprobs_match_transformers(family, tmp_path, case, backend):
 
 
 @pytest.mark.parametrize(
-    "case", ["mistral", "gemma3", "phi4-long", "gpt2", "granite-moe", "lfm2", "cohere2"]
+    "case", ["mistral", "gemma3", "phi4-long", "gpt2", "granite-moe", "gpt-oss", "lfm2", "cohere2"]
 )
 def test_decoding_matches_transformers(family, case):
     """The reply outlives several windows, and crosses longrope's original length of 64."""
@@ -88,9 +89,11 @@ def test_an_empty_config_has_the_defaults_of_transformers(tmp_path, model_type):
         return plain(describe_model(open_checkpoint(str(tmp_path), load_format="dummy")))
 
     empty = {"text_config": {}} if model_type in ("gemma3", "qwen3_5", "qwen3_5_moe") else {}
-    write_json(tmp_path / "config.json", {"model_type": model_type, **empty})
+    # GLM's default heads have 42 dimensions, half of which cannot be rotated in pairs.
+    needed = {"head_dim": 128} if model_type == "glm4_moe" else {}
+    write_json(tmp_path / "config.json", {"model_type": model_type, **empty, **needed})
     ours = described()
-    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    AutoConfig.for_model(model_type, **needed).save_pretrained(tmp_path)
     assert ours == described()
 
 
@@ -109,4 +112,5 @@ def test_modules_and_weights_are_those_of_transformers(family, case):
     }
     assert spec.linear_modules == expected
     text = [p for n, p in network.named_parameters() if is_text(n)]
+    text += [b for n, b in network.named_buffers() if n.endswith(SELECTION_BIASES)]
     assert sum(np.prod(t.shape) for t in spec.tensors(Shard())) == sum(p.numel() for p in text)

@@ -39,3 +39,14 @@ def test_a_quantized_model_scores_like_its_floats(family, tmp_path, case, method
 def test_stacked_experts_in_bytes(family, tmp_path, version_4, method):
     network, _ = family("granite-moe")
     check(save(network, tmp_path / "floats", save_original_format=version_4), tmp_path, method)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["awq", "fp8"])
+@pytest.mark.parametrize("case", ["lfm2-moe", "qwen2-moe", "glm4-moe", "minimax-m2"])
+def test_quantized_mixtures_score_like_their_floats(family, tmp_path, case, method):
+    packed, twin = write_quantized(family(case)[1], tmp_path, method)
+    network = AutoModelForCausalLM.from_pretrained(twin, experts_implementation="eager")
+    expected = network_logprobs(network)
+    assert abs(our_logprobs(packed, backend="torch") - expected).mean() <= 0.01
+    assert abs(our_logprobs(packed) - expected).mean() <= 0.05

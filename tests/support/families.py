@@ -28,6 +28,8 @@ GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
 GRANITE |= {"attention_multiplier": 0.125, "logits_scaling": 2.0}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20}
 LFM2 = {"block_ff_dim": 200, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.3}
+SMALL_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")
 GPT2 = {"vocab_size": 320, "n_embd": 128, "n_layer": 2, "n_head": 4}
 GPT2 |= {"bos_token_id": 1, "eos_token_id": 2}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -87,6 +89,18 @@ CONFIGS = {
     "lfm2-biases": _decoder("lfm2", num_hidden_layers=3, conv_bias=True, conv_L_cache=5)
     | {"layer_types": ["full_attention", "conv", "conv"], "num_key_value_heads": 1}
     | {"block_auto_adjust_ff_dim": False, "tie_embedding": False},
+    "lfm2-moe": _decoder("lfm2_moe", num_hidden_layers=3, num_dense_layers=1, **SMALL_EXPERTS)
+    | {"layer_types": ["conv", "full_attention", "conv"], "num_experts": 6}
+    | {"routed_scaling_factor": 1.5},
+    "qwen2-moe": _decoder("qwen2_moe", num_experts=4, **SMALL_EXPERTS, **QWEN_WINDOW)
+    | {"shared_expert_intermediate_size": 128},
+    "glm4-moe": _decoder("glm4_moe", n_routed_experts=9, n_group=3, topk_group=2, **SMALL_EXPERTS)
+    | {"n_shared_experts": 2, "routed_scaling_factor": 1.5, "num_experts_per_tok": 3}
+    | {"attention_bias": True, "use_qk_norm": True},
+    "minimax-m2": _decoder("minimax_m2", num_local_experts=4, num_experts_per_tok=2)
+    | {"intermediate_size": 64, "head_dim": 32, "rotary_dim": 16},
+    "gpt-oss": _decoder("gpt_oss", num_local_experts=4, num_experts_per_tok=2, sliding_window=20)
+    | {"intermediate_size": 64, "head_dim": 32, "swiglu_limit": 1.5},
     "cohere": _decoder("cohere", logit_scale=0.5, attention_bias=True),
     "cohere2": _decoder("cohere2", num_hidden_layers=4, sliding_window=20, logit_scale=1.0),
     "qwen3.5": _decoder("qwen3_5_text", num_hidden_layers=3, **DELTA),
@@ -144,6 +158,9 @@ def random_network(config, auto_class=transformers.AutoModelForCausalLM):
                 is_scale = name.endswith("linear_attn.norm.weight")
             values = values * 0.25 + is_scale
         weight.data.copy_(values.bfloat16())
+    for name, bias in network.named_buffers():
+        if name.endswith(SELECTION_BIASES):
+            bias.copy_((torch.randn(bias.shape, generator=generator) * 0.2).bfloat16())
     return network
 
 

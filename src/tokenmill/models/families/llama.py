@@ -16,11 +16,12 @@ from tokenmill.backends.ops import (
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
-from tokenmill.models.blocks import Block, BlockSpec
+from tokenmill.models.blocks import Block, BlockSpec, SequentialBlock, feed_forward
 from tokenmill.models.embedding import EmbeddingSpec
 from tokenmill.models.family import ACTIVATIONS, Family
 from tokenmill.models.mixers.attention import Attention
-from tokenmill.models.parts import FeedForward
+from tokenmill.models.mixers.wide_norm_attention import WideNormAttention
+from tokenmill.models.parts import FeedForward, Mixer
 from tokenmill.models.rotary import Rotary, read_rotary
 from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
@@ -78,6 +79,26 @@ class Llama(Family):
         """The attention of `block`, as a part for another kind of block."""
         spec = self.attention(attention, index)
         return Attention(self.qkv(attention), spec, self.output(attention), self.rotary(index))
+
+    def wide_norm_attention(self, attention: Weights, index: int) -> WideNormAttention:
+        """Likewise, where `q_norm` and `k_norm` span all heads."""
+        return WideNormAttention(
+            self.qkv(attention),
+            self.attention(attention, index),
+            self.output(attention),
+            self.rotary(index),
+            query_norm=self.norm(attention, "q_norm", self.heads * self.head_dim),
+            key_norm=self.norm(attention, "k_norm", self.kv_heads * self.head_dim),
+        )
+
+    def sequential(self, layer: Weights, index: int, mixer: Mixer) -> SequentialBlock:
+        """The norms and the MLP of `block`, around another mixer."""
+        return SequentialBlock(
+            self.norm(layer, "input_layernorm", self.width),
+            mixer,
+            self.norm(layer, "post_attention_layernorm", self.width),
+            feed_forward(self.mlp(layer, index)),
+        )
 
     def block(self, layer: Weights, index: int) -> BlockSpec:
         attention = layer.under("self_attn")

@@ -9,7 +9,6 @@ from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import Block, BlockBuilder, Layer, Stream, feed_forward
 from tokenmill.models.families.llama import Llama
-from tokenmill.models.mixers.wide_norm_attention import WideNormAttention
 from tokenmill.models.parts import FeedForward, Mixer, Step
 from tokenmill.models.rotary import Rotary, read_rotary, rope_section
 from tokenmill.models.weights import Weights
@@ -48,17 +47,8 @@ class Olmo2(Llama):
     gguf = GgufArchitecture("olmo2", "olmo2", "Olmo2ForCausalLM", block=_GGUF_BLOCK)
 
     def decoder_layer(self, layer: Weights, index: int) -> Block:
-        attention = layer.under("self_attn")
-        mixer = WideNormAttention(
-            self.qkv(attention),
-            self.attention(attention, index),
-            self.output(attention),
-            self.rotary(index),
-            query_norm=self.norm(attention, "q_norm", self.heads * self.head_dim),
-            key_norm=self.norm(attention, "k_norm", self.kv_heads * self.head_dim),
-        )
         return OutputNormBlock(
-            mixer,
+            self.wide_norm_attention(layer.under("self_attn"), index),
             self.norm(layer, "post_attention_layernorm", self.width),
             feed_forward(self.mlp(layer, index)),
             self.norm(layer, "post_feedforward_layernorm", self.width),

@@ -8,7 +8,7 @@ from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.sections import Shard
 from tokenmill.models.feedforward.layouts import read_expert_mlps, read_mlp
 from tokenmill.models.feedforward.mlp import Mlp
-from tokenmill.models.feedforward.routers import read_router
+from tokenmill.models.feedforward.routers import read_grouped_router, read_router
 from tokenmill.models.weights import Weights, count_weights, sensitive
 
 
@@ -87,3 +87,16 @@ def with_gated_shared_expert(config: Settings, mixture: Weights, spec: ExpertsSp
     width, inner = config.count("hidden_size"), config.count("shared_expert_intermediate_size")
     shared = read_mlp(mixture.under("shared_expert"), width, inner, spec.experts[0].activation)
     return Experts(spec, Mlp(shared), mixture.linear("shared_expert_gate", 1, width))
+
+
+def read_grouped_experts(config: Settings, mixture: Weights, activation: Activation) -> Experts:
+    """The mixture of DeepSeek V3 and GLM-4.5, whose shared experts are stored as one MLP."""
+    width, inner = config.count("hidden_size"), config.count("moe_intermediate_size")
+    count = config.count("num_local_experts", config.count("n_routed_experts"))
+    spec = MixtureSpec(
+        read_grouped_router(config, mixture, count),
+        read_expert_mlps(mixture, count, width, inner, activation),
+    )
+    if not (shared := config.count("n_shared_experts", 0, least=0) * inner):
+        return Experts(spec)
+    return Experts(spec, Mlp(read_mlp(mixture.under("shared_experts"), width, shared, activation)))

@@ -41,12 +41,17 @@ def read_expert_mlps(
     activation: Activation,
     *,
     gated: bool = True,
+    bias: bool = False,
 ) -> list[MlpSpec]:
-    """Experts are modules of their own, or two stacks of matrices with any gates above the ups."""
+    """Experts are modules of their own, or two stacks of matrices with any gates above the ups.
+
+    Only modules can have biases.
+    """
     stacked = next((names for names in _STACKED if mixture.shape_of(names[0])), None)
-    if stacked is None:
+    if stacked is None or bias:
         modules = (mixture.under(f"experts.{index}") for index in range(count))
-        return [_fixed(read_mlp(mlp, width, inner, activation, gated=gated)) for mlp in modules]
+        mlps = (read_mlp(mlp, width, inner, activation, gated=gated, bias=bias) for mlp in modules)
+        return [_fixed(mlp) for mlp in mlps]
     ups = mixture.tensor(stacked[0], count, 2 * inner if gated else inner, width)
     downs = mixture.tensor(stacked[1], count, width, inner)
 

@@ -28,6 +28,8 @@ constexpr int kMostPlanes = 8;
 constexpr int kRankAlignment = 2;
 
 // kInt8 holds any codes. kBoundedInt8 holds only those of our own quantizer, and is faster on AVX2.
+// A lookup format is named by its bits and its group. Its codes index `Matrix::levels`, which are
+// within kLargestSmallLevel of zero unless it is wide. The last two are 8-bit floats.
 enum class Format {
   kFloat32,
   kFloat16,
@@ -37,8 +39,22 @@ enum class Format {
   kBoundedInt8,
   kInt6,
   kInt5,
-  kInt4
+  kInt4,
+  kLookup4x32,
+  kLookup4x16,
+  kLookup2x16,
+  kWideLookup4x32,
+  kWideLookup4x16,
+  kE4M3,
+  kE5M2
 };
+
+constexpr int kLargestSmallLevel = 16;
+
+// How a group's scale and offset are held: as a float16; as the exponent of a power of two, in a
+// byte; as a signed byte times a float16 that a block of groups shares; or as a float32, which is
+// for 8-bit floats alone.
+enum class Scaling { kHalves, kPowers, kMultiples, kFloats };
 
 // Packed weights. An integer weight is `(scale * code + offset) * input_scales[input]`, with codes
 // centred on zero and a scale, and optionally an offset, for each `group` inputs.
@@ -52,6 +68,10 @@ struct Matrix {
   const float* input_scales;   // Padded with ones.
   const int32_t* input_order;  // Column j multiplies input `input_order[j]`. Null for in order.
   int planes = kMostPlanes;    // A power of two; see kernels/layout.h. No bit depends on it.
+  // For the lookup formats.
+  Scaling scaling = Scaling::kHalves;
+  int block = 0;              // For kMultiples, in inputs: `group` times a power of two.
+  int8_t levels[2][16] = {};  // The second are those of a gated matrix's up projection.
 };
 
 // A row-major [rows, inputs] source of weights, possibly unaligned.
@@ -64,9 +84,13 @@ struct FloatSource {
 // The same, already quantized. See `QuantizedMatrix` in checkpoints/checkpoint.py.
 struct CodeSource {
   const uint8_t* codes;
-  const float* scales;   // [rows, inputs / group]
-  const float* offsets;  // The same, or null.
-  int rows, group, bits;
+  const float* scales;    // [rows, inputs / group]
+  const float* offsets;   // The same, or null.
+  int rows, group, bits;  // With 0 bits, codes are not centred: they are those of a `CodedMatrix`.
+  // For kMultiples, [rows, inputs / the matrix's group]. The scales and offsets are then the
+  // blocks'.
+  const int8_t *scale_multiples = nullptr, *offset_multiples = nullptr;
+  const float* row_factors = nullptr;  // [rows], which multiply their weights and round no scale.
 };
 
 // Where a source goes in a matrix.

@@ -69,6 +69,7 @@ NB_MODULE(_native, module) {
   module.attr("BLOCK_SIZE") = kBlockSize;
   module.attr("ROW_ALIGNMENT") = kRowAlignment;
   module.attr("INPUT_ALIGNMENT") = kInputAlignment;
+  module.attr("LARGEST_SMALL_LEVEL") = kLargestSmallLevel;
   module.attr("RANK_ALIGNMENT") = kRankAlignment;
   module.def("instruction_sets", instruction_sets, "Those that this CPU can run, fastest first.");
 
@@ -81,7 +82,25 @@ NB_MODULE(_native, module) {
       .value("BOUNDED_INT8", Format::kBoundedInt8)
       .value("INT6", Format::kInt6)
       .value("INT5", Format::kInt5)
-      .value("INT4", Format::kInt4);
+      .value("INT4", Format::kInt4)
+      .value("LOOKUP_4X32", Format::kLookup4x32)
+      .value("LOOKUP_4X16", Format::kLookup4x16)
+      .value("LOOKUP_2X16", Format::kLookup2x16)
+      .value("WIDE_LOOKUP_4X32", Format::kWideLookup4x32)
+      .value("WIDE_LOOKUP_4X16", Format::kWideLookup4x16)
+      .value("E4M3", Format::kE4M3)
+      .value("E5M2", Format::kE5M2);
+
+  nb::enum_<Scaling>(module, "Scaling")
+      .value("HALVES", Scaling::kHalves)
+      .value("POWERS", Scaling::kPowers)
+      .value("MULTIPLES", Scaling::kMultiples);
+
+  nb::class_<LookupTables>(
+      module, "LookupTables",
+      "`levels` has 16 for the matrix or its gate, and 16 for its up projection.")
+      .def(nb::init<decltype(LookupTables::levels), Scaling, int>(), "levels"_a, "scaling"_a,
+           "block"_a);
 
   nb::enum_<Axis>(module, "Axis")
       .value("TOKEN", Axis::kToken)
@@ -102,23 +121,29 @@ NB_MODULE(_native, module) {
   nb::class_<PackedMatrix>(
       module, "Matrix",
       "Packed weights. `allocate` returns zeroed memory that is aligned to 64 bytes.\n\n"
-      "`group` is 16 for INT6, 32 for INT4, INT5 and BOUNDED_INT8, else a multiple of 16 up to\n"
-      "512. For an integer format, `pack_floats` divides each input's weights by `input_scales`,\n"
+      "`group` is 16 for INT6, 32 for INT4, INT5 and BOUNDED_INT8, as named for a lookup\n"
+      "format, else a multiple of 16 up to 512.\n"
+      "For an integer format, `pack_floats` divides each input's weights by `input_scales`,\n"
       "which is padded with ones to INPUT_ALIGNMENT, and a matmul undoes that. Column j\n"
       "multiplies input `input_order[j]`. `planes` is 1, 2, 4 or 8, and changes only speed.")
       .def(nb::init<Device&, Format, int, int, int, bool, bool, Array<const float>, Maybe<int32_t>,
-                    int, PackedMatrix::Allocate>(),
+                    int, PackedMatrix::Allocate, const std::optional<LookupTables>&>(),
            "device"_a, "format"_a, "outputs"_a, "inputs"_a, "group"_a, "has_offsets"_a, "gated"_a,
            "input_scales"_a.noconvert(), "input_order"_a.none(), "planes"_a, "allocate"_a,
-           nb::keep_alive<1, 2>())
+           "tables"_a = nb::none(), nb::keep_alive<1, 2>())
       .def_prop_ro("outputs", [](const PackedMatrix& self) { return self.matrix.outputs; })
       .def_prop_ro("inputs", [](const PackedMatrix& self) { return self.matrix.inputs; })
       .def("pack_floats", &PackedMatrix::pack_floats,
            "Convert or quantize rows of floats, given as bytes. False if a weight is not finite,\n"
            "or is too large for the format.")
       .def("pack_codes", &PackedMatrix::pack_codes, "codes"_a, "scales"_a, "offsets"_a.none(),
-           "bits"_a, "first_output"_a, "up"_a,
-           "Copy the fields of a `QuantizedMatrix`, whose groups must be multiples of ours.");
+           "bits"_a, "first_output"_a, "up"_a, "multiples"_a = nb::none(),
+           "row_factors"_a = nb::none(),
+           "Copy the fields of a `QuantizedMatrix`, whose groups must be multiples of ours, or "
+           "with\n"
+           "0 `bits` those of a `CodedMatrix`. Where scales are multiples, `scales` and `offsets` "
+           "are\n"
+           "the blocks' factors, and `multiples` is [1 or 2, rows, groups].");
 
   nb::class_<Buffer>(module, "Buffer",
                      "Rows of `width` floats; those of `memory` are a multiple of ROW_ALIGNMENT.")

@@ -11,53 +11,9 @@
 
 #include <type_traits>
 
-#include "simd/vector.h"
+#include "coded_formats.h"
 
 namespace tokenmill::TOKENMILL_ISA {
-
-constexpr int kPanelWidth = kPanelVectors * kLanes;
-
-INLINE size_t word_offset(int word, int vector) {
-  return (word * kPanelVectors + vector) * sizeof(U32);
-}
-
-INLINE U32 load_word(const std::byte* slice, int word, int vector) {
-  return load<U32>(slice + word_offset(word, vector));
-}
-
-// The three kinds of arithmetic.
-
-struct FloatProducts {
-  using Input = float;
-  static constexpr bool kInteger = false;
-  static constexpr int kPerStep = 1, kFixedGroup = 0;
-  static INLINE U32 multiply_add(U32 sum, U32 w, U32 x) {
-    return U32(fma(F32(w), F32(x), F32(sum)));
-  }
-};
-
-// Twice the multiplications of a float instruction, at about the precision of float16. A group of
-// activations, and one of weights, is scaled to a Euclidean norm of at most kLargestNorm, so by the
-// Cauchy-Schwarz inequality their product fits 32 bits.
-struct WordProducts {
-  using Input = int16_t;
-  static constexpr bool kInteger = true;
-  static constexpr int kPerStep = 2, kFixedGroup = 0;
-  static constexpr float kLargestInput = 32700, kLargestNorm = 46000;
-  static INLINE U32 multiply_add(U32 sum, U32 w, U32 x) { return dot_words(sum, w, x); }
-  static INLINE I32 finish(U32 sum) { return I32(sum); }
-};
-
-struct ByteProducts {
-  using Input = int8_t;
-  static constexpr bool kInteger = true;
-  static constexpr int kPerStep = 4, kFixedGroup = 0;
-  static constexpr float kLargestInput = 127;
-  static INLINE U32 multiply_add(U32 sum, U32 w, U32 x) { return dot_bytes(sum, w, x); }
-  static INLINE I32 finish(U32 sum) { return finish_bytes(sum); }
-};
-
-// The formats.
 
 struct Float32 : FloatProducts {
   static constexpr int kBits = 32, kDepth = 4;
@@ -96,18 +52,6 @@ struct BFloat16 : FloatProducts {
     }
   }
 };
-
-// One step's codes, side by side in a lane.
-template <class W>
-INLINE U32 join_step(const I32* codes, int step) {
-  constexpr int kWidth = 32 / W::kPerStep;
-  U32 joined = {};
-  UNROLL
-  for (int k = 0; k < W::kPerStep; ++k) {
-    joined |= (U32(codes[step * W::kPerStep + k] + W::kZero) & ((1 << kWidth) - 1)) << kWidth * k;
-  }
-  return joined;
-}
 
 // Codes that are as wide as their activations.
 template <class Products, int Zero>
@@ -183,6 +127,16 @@ struct Nibbles : ByteProducts {
   }
 };
 
+// What `load` is called on. Only a coded format has any state.
+template <class W>
+INLINE W decoder_of(const Matrix& matrix) {
+  if constexpr (W::kCoded) {
+    return W(matrix);
+  } else {
+    return {};
+  }
+}
+
 // Calls `f.operator()<W>()` with the format's type.
 template <class F>
 INLINE auto with_format(Format format, const F& f) {
@@ -210,6 +164,21 @@ INLINE auto with_format(Format format, const F& f) {
       return f.template operator()<Nibbles<5>>();
     case Format::kInt4:
       return f.template operator()<Nibbles<4>>();
+    case Format::kWideLookup4x32:
+      if constexpr (kByteDot == ByteDot::kHalves) return f.template operator()<WordLookup>();
+      [[fallthrough]];
+    case Format::kLookup4x32:
+      return f.template operator()<ByteLookup<4, 32>>();
+    case Format::kWideLookup4x16:
+      if constexpr (kByteDot == ByteDot::kHalves) return f.template operator()<WordLookup>();
+      [[fallthrough]];
+    case Format::kLookup4x16:
+      return f.template operator()<ByteLookup<4, 16>>();
+    case Format::kLookup2x16:
+      return f.template operator()<ByteLookup<2, 16>>();
+    case Format::kE4M3:
+    case Format::kE5M2:
+      return f.template operator()<Float8>();
   }
   __builtin_unreachable();
 }

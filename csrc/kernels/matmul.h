@@ -139,8 +139,8 @@ class Matmul {
 
   // Tiles `begin` to `end` times one panel.
   __attribute__((noinline)) void multiply(int panel, int begin, int end, std::byte* spare) const {
-    const float* units = W::kInteger ? layout_.units(panel) : nullptr;
-    if constexpr (W::kInteger) prefetch(units, kPanelWidth * sizeof *units);
+    const float* units = W::kScaled ? layout_.units(panel) : nullptr;
+    if constexpr (W::kScaled) prefetch(units, kPanelWidth * sizeof *units);
     PanelWriter writer(matrix_, finish_, units, panel, out_);
     if (deltas_) {
       writer.expand(*deltas_, inputs_[begin].first_row, inputs_[end].first_row,

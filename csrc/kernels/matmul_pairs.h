@@ -44,7 +44,8 @@ class PairedSums<W, Rows> {
 
   // Two steps' operands are interleaved, and that is what is saved for the other tiles.
   template <bool Unpack, bool Save>
-  INLINE void multiply_slice(const std::byte* slice, U32* saved, const int8_t* codes) {
+  INLINE void multiply_slice(const W& decoder, const std::byte* slice, U32* saved,
+                             const int8_t* codes) {
     UNROLL
     for (int step = 0; step < W::kDepth / W::kPerStep; step += 2) {
       U32 x[kPairs];
@@ -56,9 +57,9 @@ class PairedSums<W, Rows> {
       }
       UNROLL
       for (int v = 0; v < kVectors; ++v, ++saved) {
-        const U32 weights =
-            Unpack ? zip<1>(W::load(slice, step, v / 2), W::load(slice, step + 1, v / 2), v % 2)
-                   : *saved;
+        const U32 weights = Unpack ? zip<1>(decoder.load(slice, step, v / 2),
+                                            decoder.load(slice, step + 1, v / 2), v % 2)
+                                   : *saved;
         if constexpr (Save) *saved = weights;
         UNROLL
         for (int pair = 0; pair < kPairs; ++pair) {

@@ -40,14 +40,14 @@ class NextPanel {
 };
 
 template <class W, int Rows, Operands From>
-INLINE void multiply_slice(const std::byte* slice, U32* saved, const typename W::Input* codes,
-                           U32 (&sums)[Rows][kPanelVectors]) {
+INLINE void multiply_slice(const W& decoder, const std::byte* slice, U32* saved,
+                           const typename W::Input* codes, U32 (&sums)[Rows][kPanelVectors]) {
   UNROLL
   for (int step = 0; step < W::kDepth / W::kPerStep; ++step) {
     U32 weights[kPanelVectors];
     UNROLL
     for (int v = 0; v < kPanelVectors; ++v, ++saved) {
-      weights[v] = From == Operands::kSaved ? *saved : W::load(slice, step, v);
+      weights[v] = From == Operands::kSaved ? *saved : decoder.load(slice, step, v);
       if constexpr (From == Operands::kUnpackAndSave) *saved = weights[v];
     }
     UNROLL
@@ -62,17 +62,22 @@ INLINE void multiply_slice(const std::byte* slice, U32* saved, const typename W:
 }
 
 template <class W, int Rows, bool Offsets>
-INLINE void add_group(const Half* scales, const InputGroup* inputs,
-                      const U32 (&sums)[Rows][kPanelVectors], F32 (*totals)[kPanelVectors]) {
+INLINE void add_group(const Layout<W>& layout, const std::byte* scales, const Half* factors,
+                      const InputGroup* inputs, const U32 (&sums)[Rows][kPanelVectors],
+                      F32 (*totals)[kPanelVectors]) {
   UNROLL
   for (int v = 0; v < kPanelVectors; ++v) {
-    const F32 scale = load_half(scales + v * kLanes);
-    const F32 offset = Offsets ? load_half(scales + kPanelWidth + v * kLanes) : F32{};
+    const F32 scale = layout.load_scales(scales, factors, v);
+    const F32 offset = Offsets ? layout.load_scales(scales, factors, kPanelVectors + v) : F32{};
     UNROLL
     for (int row = 0; row < Rows; ++row) {
       F32 total = totals[row][v];
       if constexpr (Offsets) total = fma(offset, splat(inputs[row].sum), total);
-      totals[row][v] = fma(to_float(W::finish(sums[row][v])), scale * inputs[row].scale, total);
+      if constexpr (W::kInteger) {
+        totals[row][v] = fma(to_float(W::finish(sums[row][v])), scale * inputs[row].scale, total);
+      } else {
+        totals[row][v] = fma(F32(sums[row][v]), scale, total);
+      }
     }
   }
 }
@@ -84,7 +89,8 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
   const Layout<W> layout = shared_layout;
   const typename W::Input* codes = tile.codes;
   const InputGroup* inputs = tile.groups;
-  const Half* scales = layout.scales(panel, 0);
+  const std::byte* scales = layout.scales(panel, 0);
+  int group = 0;
   const size_t lookahead = layout.lookahead();
   const size_t end = (panel + 1) * layout.slices, group_slices = layout.group / W::kDepth;
   F32 totals[Rows][kPanelVectors] = {};
@@ -100,9 +106,9 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
       if constexpr (kMayShare<Rows>) next.advance(layout);
       if constexpr (PairedSums<W, Rows>::kUsed) {
         paired.template multiply_slice<From != Operands::kSaved, From == Operands::kUnpackAndSave>(
-            slice, saved, codes);
+            layout.decoder, slice, saved, codes);
       } else {
-        multiply_slice<W, Rows, From>(slice, saved, codes, sums);
+        multiply_slice<W, Rows, From>(layout.decoder, slice, saved, codes, sums);
       }
       saved += W::kDepth / W::kPerStep * kPanelVectors;
       codes += Rows * W::kDepth;
@@ -116,16 +122,18 @@ KERNEL void multiply_tile(const Layout<W>& shared_layout, size_t panel, const In
       }
     }
     if constexpr (PairedSums<W, Rows>::kUsed) paired.separate(sums);
-    if constexpr (!W::kInteger) {
+    const Half* factors = layout.factors(panel, group++);
+    if constexpr (!W::kScaled) {
       each<Rows, kPanelVectors>([&](int row, int v) { totals[row][v] = F32(sums[row][v]); });
-    } else if (layout.has_offsets) {
-      add_group<W, Rows, true>(scales, inputs, sums, totals);
+    } else if (W::kInteger && layout.has_offsets) {
+      add_group<W, Rows, true>(layout, scales, factors, inputs, sums, totals);
     } else {
-      add_group<W, Rows, false>(scales, inputs, sums, totals);
+      add_group<W, Rows, false>(layout, scales, factors, inputs, sums, totals);
     }
     // As much as one group's scales and offsets, a few groups ahead.
-    if constexpr (W::kInteger) prefetch(scales + 256, 2 * kPanelWidth * sizeof *scales);
-    scales += layout.group_bytes / sizeof(Half);
+    if constexpr (W::kScaled) prefetch(scales + 512, 2 * kPanelWidth * sizeof(Half));
+    if constexpr (W::kCoded && W::kInteger) prefetch(factors + 128, 2 * kPanelWidth * sizeof(Half));
+    scales += layout.group_bytes;
     inputs += Rows;
   }
   each<Rows, kPanelVectors>([&](int row, int v) { result[row][v] = totals[row][v]; });

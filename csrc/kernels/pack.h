@@ -22,10 +22,30 @@ struct Destination {
     return layout.slice(panel * layout.slices + input / W::kDepth);
   }
 
+  int8_t* scale_bytes(int group) const {
+    return reinterpret_cast<int8_t*>(layout.scales(panel, group)) + vector * kLanes;
+  }
+
+  // Where scales are multiples, this is the grid of the group's block.
   void store_grid(int group, Grid grid) const {
-    Half* scales = layout.scales(panel, group) + vector * kLanes;
-    store_half(scales, grid.scale);
-    if (layout.has_offsets) store_half(scales + kPanelWidth, grid.offset);
+    if (layout.has(Scaling::kFloats)) {
+      return store(layout.scales(panel, group) + vector * sizeof(F32), grid.scale);
+    }
+    if (layout.has(Scaling::kPowers)) {
+      return store_narrow(scale_bytes(group), I32(U32(grid.scale) >> 23) - 127);
+    }
+    Half* scales = layout.has(Scaling::kMultiples)
+                       ? layout.factors(panel, group)
+                       : reinterpret_cast<Half*>(layout.scales(panel, group));
+    store_half(scales + vector * kLanes, grid.scale);
+    if (layout.has_offsets) store_half(scales + kPanelWidth + vector * kLanes, grid.offset);
+  }
+
+  Grid load_grid(int group) const {
+    const auto part = [&](int at) {
+      return layout.load_scales(layout.scales(panel, group), layout.factors(panel, group), at);
+    };
+    return {part(vector), layout.has_offsets ? part(kPanelVectors + vector) : F32{}};
   }
 
   // Stores, and returns the inverse of, the power of two that brings `largest` near 2^13.
@@ -90,7 +110,9 @@ inline bool pack_floats(Pool& pool, const Matrix& matrix, const FloatSource& sou
       for (int k = 0; k < matrix.inputs; ++k) unfit |= ~(abs(columns[k]) <= limit);
       if (any(unfit)) __atomic_store_n(&fits, false, __ATOMIC_RELAXED);
       const Destination<W> to(matrix, placement, first);
-      if constexpr (W::kInteger) {
+      if constexpr (W::kCoded) {
+        __builtin_unreachable();
+      } else if constexpr (W::kInteger) {
         quantize_columns(to, matrix.input_scales, columns);
       } else {
         for (int k = 0; k < to.layout.inputs; k += W::kDepth) {
@@ -102,12 +124,20 @@ inline bool pack_floats(Pool& pool, const Matrix& matrix, const FloatSource& sou
   return fits;
 }
 
+// Copies `count` bytes from each of `rows` rows, into one vector for each `stride` bytes.
+inline void spread_bytes(const int8_t* source, int rows, int count, int8_t* target, size_t stride) {
+  for (int row = 0; row < rows; ++row) {
+    for (int k = 0; k < count; ++k) target[k * stride + row] = source[size_t(row) * count + k];
+  }
+}
+
 template <class W>
-void copy_codes(const Destination<W>& to, const CodeSource& source, int inputs, int first,
+void copy_codes(const Matrix& matrix, const Destination<W>& to, const CodeSource& source, int first,
                 F32* columns) {
   const Layout<W>& layout = to.layout;
+  const int inputs = matrix.inputs;
   const int source_groups = inputs / source.group, rows = min(kLanes, source.rows - first);
-  const int middle = 1 << (source.bits - 1);
+  const int middle = (1 << source.bits) / 2;
   const auto grid_of = [&](int group) {
     Grid grid = {};
     for (int row = 0; row < rows && group < source_groups; ++row) {
@@ -115,6 +145,7 @@ void copy_codes(const Destination<W>& to, const CodeSource& source, int inputs, 
       grid.scale[row] = source.scales[index];
       if (source.offsets) grid.offset[row] = source.offsets[index];
     }
+    if (matrix.format == Format::kE4M3) grid.scale *= 256;  // See `Float8`.
     if (source.offsets) grid.offset += grid.scale * float(middle);
     return grid;
   };
@@ -124,11 +155,24 @@ void copy_codes(const Destination<W>& to, const CodeSource& source, int inputs, 
     largest = max(abs(grid.scale), max(abs(grid.offset), largest));
   }
   const F32 per_unit = to.store_unit(largest);
-  for (int group = 0; group < layout.groups; ++group) {
+  for (int row = 0; row < rows && source.row_factors; ++row) {
+    layout.units(to.panel)[to.vector * kLanes + row] *= source.row_factors[first + row];
+  }
+  for (int group = 0; group < layout.groups; group += 1 << layout.block_shift) {
     const Grid grid = grid_of(group * layout.group / source.group);
     to.store_grid(group,
                   {clamp_to_half(grid.scale * per_unit), clamp_to_half(grid.offset * per_unit)});
   }
+  if (layout.has(Scaling::kMultiples)) {
+    const int count = inputs / layout.group;
+    for (int part = 0; part <= layout.has_offsets; ++part) {
+      const int8_t* multiples = part ? source.offset_multiples : source.scale_multiples;
+      spread_bytes(multiples + size_t(first) * count, rows, count,
+                   to.scale_bytes(0) + part * kPanelWidth, layout.group_bytes);
+    }
+  }
+  // A table's index is stored as it is.
+  const int zero = W::kCoded ? 0 : middle, mask = W::kCoded ? (1 << W::kBits) - 1 : 0xFF;
   // Four codes travel through the transposition as one lane.
   gather_columns<Items<Format::kFloat32>>(reinterpret_cast<const std::byte*>(source.codes),
                                           source.rows, inputs / 4, first, columns);
@@ -136,7 +180,7 @@ void copy_codes(const Destination<W>& to, const CodeSource& source, int inputs, 
     I32 codes[W::kDepth];
     UNROLL
     for (int i = 0; i < W::kDepth; ++i) {
-      codes[i] = I32(U32(columns[(k + i) / 4]) >> i % 4 * 8 & 0xFF) - middle;
+      codes[i] = I32(U32(columns[(k + i) / 4]) >> i % 4 * 8 & mask) - zero;
     }
     W::store(to.slice(k), to.vector, codes);
   }
@@ -147,7 +191,7 @@ inline void pack_codes(Pool& pool, const Matrix& matrix, const CodeSource& sourc
   with_format(matrix.format, [&]<class W>() {
     if constexpr (W::kBits <= 8) {
       for_each_vector(pool, matrix, source.rows, [&](int first, F32* columns) {
-        copy_codes(Destination<W>(matrix, placement, first), source, matrix.inputs, first, columns);
+        copy_codes(matrix, Destination<W>(matrix, placement, first), source, first, columns);
       });
     }
   });
@@ -162,7 +206,7 @@ void unpack_row(const Matrix& matrix, int row, float factor, float* out) {
     float values[W::kDepth];
     UNROLL
     for (int k = 0; k < W::kDepth; ++k) {
-      const U32 operand = W::load(from.slice(first), k / W::kPerStep, from.vector);
+      const U32 operand = layout.decoder.load(from.slice(first), k / W::kPerStep, from.vector);
       if constexpr (W::kInteger) {
         using Input = typename W::Input;
         values[k] = Input((operand[lane] >> k % W::kPerStep * 8 * sizeof(Input)) - W::kZero);
@@ -170,11 +214,10 @@ void unpack_row(const Matrix& matrix, int row, float factor, float* out) {
         values[k] = F32(operand)[lane];
       }
     }
-    if constexpr (W::kInteger) {
-      const Half* scales = layout.scales(from.panel, first / layout.group) + from.vector * kLanes;
+    if constexpr (W::kScaled) {
+      const Grid grid = from.load_grid(first / layout.group);
       const float unit = layout.units(from.panel)[from.vector * kLanes + lane];
-      const float scale = load_half(scales)[lane];
-      const float offset = layout.has_offsets ? load_half(scales + kPanelWidth)[lane] : 0;
+      const float scale = grid.scale[lane], offset = grid.offset[lane];
       for (int k = 0; k < W::kDepth; ++k) {
         values[k] = (values[k] * scale + offset) * unit * matrix.input_scales[first + k];
       }

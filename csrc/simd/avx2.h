@@ -46,6 +46,18 @@ inline U32 load_widened(const int8_t* source) {
   return U32(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
 }
 
+inline I32 load_bytes(const void* source) {
+  return I32(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
+}
+
+inline U32 load_table(const void* source) {
+  return U32(_mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+}
+
+inline U32 look_up(U32 table, U32 indices) {
+  return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
 inline F32 load_half(const void* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(source)));
 }

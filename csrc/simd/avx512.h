@@ -41,6 +41,18 @@ inline U32 load_widened(const int8_t* source) {
   return U32(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(source))));
 }
 
+inline I32 load_bytes(const void* source) {
+  return I32(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+}
+
+inline U32 load_table(const void* source) {
+  return U32(_mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+}
+
+inline U32 look_up(U32 table, U32 indices) {
+  return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
 inline F32 load_half(const void* source) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(source)));
 }

@@ -49,6 +49,20 @@ inline void store_narrow(int8_t* target, I32 x) {
 
 inline U32 load_widened(const int8_t* source) { return U32(vmovl_s8(vld1_s8(source))); }
 
+inline I32 load_bytes(const void* source) {
+  int8x8_t bytes = {};
+  std::memcpy(&bytes, source, kLanes);
+  return I32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+}
+
+inline U32 load_table(const void* source) {
+  return U32(vld1q_u8(static_cast<const uint8_t*>(source)));
+}
+
+inline U32 look_up(U32 table, U32 indices) {
+  return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+
 inline F32 load_half(const void* source) {
   return F32(vcvt_f32_f16(vreinterpret_f16_u16(load_four(source))));
 }

@@ -54,6 +54,28 @@ inline U32 load_widened(const int8_t* source) {
   return (U32(I32(pair << 24) >> 24) & 0xFFFF) | U32(I32(pair << 16) >> 24) << 16;
 }
 
+// One signed byte from memory into each lane.
+inline I32 load_bytes(const void* source) {
+  const int8_t* bytes = static_cast<const int8_t*>(source);
+  return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+// Sixteen bytes from memory, for `look_up`.
+inline U32 load_table(const void* source) {
+  U32 table;
+  std::memcpy(&table, source, sizeof table);
+  return table;
+}
+
+// Replaces each byte, which is below 16, by that entry of the table. Inlining its loop into every
+// tile would take long to compile.
+__attribute__((noinline, const)) inline U32 look_up(U32 table, U32 indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found = {};
+  for (int i = 0; i < 16; ++i) found[i] = Bytes(table)[Bytes(indices)[i]];
+  return U32(found);
+}
+
 inline F32 load_half(const void* source) {
   const U32 bits = load_u16(source), rest = (bits & 0x7FFF) << 13;
   const U32 magnitude = rest >= 0x0F800000 ? rest | 0x7F800000 : U32(F32(rest) * 0x1p112f);

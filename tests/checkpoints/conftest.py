@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,6 +26,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
         self.downloads = []
+        self.previews = []
         self.refused = set()
         self.token = None
         self.has_workers = False
@@ -90,6 +92,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             if name in self.server.refused:
                 return self.reply(403, b"{}")
+            if first := re.fullmatch(r"bytes=0-(\d+)", self.headers["Range"] or ""):
+                self.server.previews.append(name)
+                return self.reply(206, data[: int(first[1]) + 1], headers)
             self.server.downloads.append(name)
         return self.reply(200, data, headers)
 

@@ -5,9 +5,10 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.support.coded import OTHER_TYPES, OWN_GRIDS, ggml_blocks
 from tests.support.models import llama_tensors
 from tests.support.small_models import CONFIG, assert_same_weights, gguf_tensors, write_gguf
-from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
+from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint, views
 from tokenmill.errors import CheckpointError
 
 Type = gguf.GGMLQuantizationType
@@ -40,17 +41,51 @@ def test_integer_types_stay_integers_exactly(tmp_path, name, caplog):
     assert not caplog.records
 
 
-def test_other_types_load_as_floats_with_one_notice(tmp_path, caplog):
-    kinds = {"gate": Type.Q2_K, "up": Type.IQ4_NL, "down": Type.Q3_K}
-    data = {part: (random_blocks(kind, 8, 256), kind) for part, kind in kinds.items()}
-    tensors = CONVERTED | {f"blk.0.ffn_{part}.weight": blocks for part, blocks in data.items()}
-    checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", tensors))
-    for part, blocks in data.items():
-        weight = checkpoint.tensors[f"model.layers.0.mlp.{part}_proj.weight"]
-        assert np.array_equal(weight.read(), gguf.dequantize(*blocks))
-        assert weight.nbytes == 2 * 8 * 256
-    (notice,) = caplog.messages
-    assert "IQ4_NL, Q2_K, Q3_K" in notice
+@pytest.mark.parametrize("name", [*OWN_GRIDS, *OTHER_TYPES])
+def test_coded_types_keep_their_codes_exactly(tmp_path, name, caplog):
+    kind = Type[name]
+    data = random_blocks(kind, 400, 768)
+    path = write_gguf(tmp_path / "m.gguf", CONVERTED | {"output.weight": (data, kind)})
+    stored, expected = open_checkpoint(path).tensors["lm_head.weight"], gguf.dequantize(data, kind)
+    assert stored.coded.format.name == name.lower()
+    assert np.array_equal(stored.coded.read().dequantize(), expected)
+    assert np.array_equal(views.rows(stored, range(7, 20)).read(), expected[7:20])
+    part = views.columns(stored, range(256, 512))
+    assert np.array_equal(part.coded.read().dequantize(), expected[:, 256:512])
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(("name", "start"), [("MXFP4", 0), ("IQ4_XS", 0), ("Q2_K", 82)])
+def test_a_coded_type_with_an_invalid_scale_is_refused(tmp_path, name, start):
+    data = ggml_blocks(name, 4, 256)
+    data[2, start : start + 2] = 0xFF
+    path = write_gguf(tmp_path / "m.gguf", CONVERTED | {"output.weight": (data, Type[name])})
+    with pytest.raises(CheckpointError, match=r"output\.weight has an invalid scale"):
+        open_checkpoint(path).tensors["lm_head.weight"].coded.read()
+
+
+def test_nvfp4_takes_the_scale_of_each_tensor_and_expert(tmp_path):
+    data, scales = ggml_blocks("NVFP4", 2, 8, 64), np.array([0.3, 0.7], np.float32)
+    tensors = {name: tensor for name, tensor in CONVERTED.items() if ".ffn_up." not in name} | {
+        "output.weight": (data[1], Type.NVFP4),
+        "output.scale": scales[1:],
+        "output.input_scale": scales[:1],
+        "blk.0.ffn_up_exps.weight": (data, Type.NVFP4),
+        "blk.0.ffn_up_exps.scale": scales,
+    }
+    tensors = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if "ffn_gate" not in name and "ffn_down" not in name
+    }
+    counts = {"{}.expert_count": 2, "{}.expert_used_count": 1}
+    found = open_checkpoint(write_gguf(tmp_path / "m.gguf", tensors, counts)).tensors
+    first, second = (tensor for name, tensor in found.items() if ".experts." in name)
+    expected = gguf.dequantize(data, Type.NVFP4) * scales[:, None, None]
+    for tensor, index in ((first, 0), (second, 1), (found["lm_head.weight"], 1)):
+        np.testing.assert_allclose(tensor.read(), expected[index], rtol=2e-7)
+    with pytest.raises(CheckpointError, match=r"output\.scale as F32 of shape \(2,\)"):
+        open_checkpoint(write_gguf(tmp_path / "n.gguf", tensors | {"output.scale": scales}, counts))
 
 
 @pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0])

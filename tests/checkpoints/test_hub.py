@@ -2,6 +2,8 @@ import shutil
 import subprocess
 import sys
 
+import gguf
+import numpy as np
 import pytest
 
 from tests.support.small_models import assert_same_weights, write_folder, write_gguf, write_json
@@ -143,6 +145,22 @@ def test_a_quant_selects_its_files(hub, branch):
     for model in (REPO, f"{REPO}:Q5_0"):
         with pytest.raises(CheckpointError, match="m-BF16, m-IQ4_K_M, m-Q4_K_M"):
             open_checkpoint(model)
+
+
+def test_a_gguf_file_that_cannot_run_costs_only_its_header(hub):
+    (branch := hub.root / "main").mkdir()
+    long = {"general.description": "a header that needs a second look" * 40_000}
+    unknown = {"output.weight": (np.zeros((1, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K)}
+    write_gguf(branch / "m-type.gguf", unknown, long)
+    write_gguf(branch / "m-family.gguf", metadata=long, architecture="rwkv6")
+    write_gguf(branch / "m-good.gguf", metadata=long)
+    for quant, message in (("type", "in GGML type 15"), ("family", "architecture 'rwkv6'")):
+        with pytest.raises(CheckpointError, match=message):
+            open_checkpoint(f"{REPO}:{quant}")
+    assert hub.downloads == []
+    for _ in range(2):
+        assert len(open_checkpoint(f"{REPO}:good").tensors) == 21
+    assert (hub.downloads, hub.previews.count("m-good.gguf")) == (["m-good.gguf"], 2)
 
 
 def test_a_gated_repository_needs_its_token(hub, monkeypatch):

@@ -5,12 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 from tests.support.small_models import CONFIG, write_json
 from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint, views
+from tokenmill.checkpoints.safetensors import read_entries
 from tokenmill.errors import CheckpointError
 
+FP4 = {"type": "float", "num_bits": 4}
 SAMPLES = {path.stem: path for path in Path(__file__).with_name("packed").glob("*.safetensors")}
 
 
@@ -21,7 +23,7 @@ def open_sample(folder, name, edit=None, **changes):
     write_json(folder / "config.json", CONFIG | {"quantization_config": quantization})
     shutil.copyfile(SAMPLES[name], folder / "model.safetensors")
     if edit:
-        tensors = load_file(SAMPLES[name])
+        tensors = {key: entry.read().copy() for key, entry in read_entries(SAMPLES[name]).items()}
         for role, change in edit.items():
             if (changed := change(tensors.pop(f"layer.{role}", None))) is not None:
                 tensors[f"layer.{role}"] = np.ascontiguousarray(changed)
@@ -39,7 +41,8 @@ def test_equals_what_the_formats_library_packed(folder, name):
     assert set(tensors) - {"layer.bias"} == {"layer.weight", "expected"}
     assert tensors["layer.weight"].shape == tensors["expected"].shape
     bits = 8 * tensors["layer.weight"].nbytes / tensors["expected"].read().size
-    assert bits == 16 if "fp8" in name else 4 <= bits < 10
+    assert 4 <= bits < 10
+    assert (tensors["layer.weight"].coded is not None) == ("fp" in name)
     assert_expected(tensors)
 
 
@@ -78,7 +81,8 @@ def test_views_equal_parts_of_the_whole(folder, name):
     assert type(inner.read()) is type(weight.read())
     for start, stop in ((0, 32), (16, 64), (5, 40)):
         part = views.columns(weight, range(start, stop))
-        assert isinstance(part.read(), QuantizedMatrix) == (start != 5 and "fp8" not in name)
+        assert isinstance(part.read(), QuantizedMatrix) == (start != 5 and "fp" not in name)
+        assert (part.coded is not None) == (start != 5 and "fp" in name)
         # A part of an act-order matrix is rounded again, to 8 bits.
         step = (
             abs(expected).max() / 127 * (getattr(weight.read(), "column_order", None) is not None)
@@ -98,6 +102,41 @@ def test_early_gptq_has_its_own_config_file_and_no_group_index(folder):
     assert_expected(open_checkpoint(str(folder)).tensors)
 
 
+def test_modelopt_may_keep_its_settings_in_a_file_of_their_own(folder):
+    open_sample(folder, "nvfp4-modelopt")
+    write_json(folder / "config.json", CONFIG)
+    settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16}
+    write_json(folder / "hf_quant_config.json", {"quantization": settings})
+    assert_expected(open_checkpoint(str(folder)).tensors)
+
+
+def test_modelopts_fp8_blocks_have_four_axes(folder):
+    edit = {"weight_scale": lambda scales: scales.reshape(32, 1, 1, 1)}
+    assert_expected(
+        open_sample(folder, "fp8", edit, quant_method="modelopt", quant_algo="FP8_PB_WO")
+    )
+
+
+def test_gpt_oss_experts_equal_those_that_transformers_decodes(folder):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    rng, name = np.random.default_rng(0), "mlp.experts.gate_up_proj"
+    blocks = rng.integers(256, size=(3, 10, 2, 16), dtype=np.uint8)
+    scales = rng.integers(110, 130, (3, 10, 2), dtype=np.uint8)
+    parts = {"blocks": blocks, "scales": scales, "bias": np.ones((3, 10), np.float32)}
+    save_file(
+        {f"{name}_{role}": part for role, part in parts.items()}, folder / "model.safetensors"
+    )
+    write_json(folder / "config.json", CONFIG | {"quantization_config": {"quant_method": "mxfp4"}})
+    tensors = open_checkpoint(str(folder)).tensors
+    expected = convert_moe_packed_tensors(*map(torch.tensor, (blocks, scales))).float().numpy()
+    assert set(tensors) == {name, f"{name}_bias"}
+    assert np.array_equal(tensors[name].read(), expected)
+    gates = views.permuted_rows(views.transposed(views.item(tensors[name], 2)), range(0, 10, 2))
+    assert np.array_equal(gates.coded.read().dequantize(), expected[2, :, ::2].T)
+
+
 @pytest.mark.parametrize("value", [0, 2])
 def test_a_bias_is_kept(folder, value):
     """A Qwen model under Llama's config has an output bias of zeros, which must be there."""
@@ -111,7 +150,25 @@ def test_a_bias_is_kept(folder, value):
         ("awq", {"quant_method": "hqq"}, "'hqq'.*needs 'gptq' or 'awq'.*Use the original model"),
         ("awq", {"version": "gemv"}, "'version' in its quantization_config is 'gemv'"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "'marlin'"),
-        ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("w4a16", {"format": "mxfp6-pack-quantized"}, "mxfp6"),
+        (
+            "nvfp4",
+            {"config_groups": {"all": {"weights": FP4 | {"group_size": 8}}}},
+            "needs 16 or 32",
+        ),
+        ("nvfp4", {"edit": {"weight_global_scale": lambda _: None}}, "no weight_global_scale or"),
+        ("nvfp4", {"edit": {"weight_global_scale": np.zeros_like}}, "invalid scale"),
+        ("mxfp4", {"edit": {"weight_scale": lambda scales: scales | 0xFF}}, "invalid scale"),
+        (
+            "mxfp4",
+            {"edit": {"weight_scale": lambda scales: scales[1:]}},
+            "cannot have weight_scale",
+        ),
+        ("fp8", {"edit": {"weight": lambda codes: np.full_like(codes, -np.nan)}}, "NaN"),
+        ("nvfp4-modelopt", {"quant_algo": "NVFP4_AWQ"}, "'nvfp4_awq'"),
+        ("nvfp4-modelopt", {"group_size": 32}, "'group_size'.*needs 16"),
+        ("nvfp4-modelopt", {"quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "'w4a8_awq'"),
+        ("nvfp4-modelopt", {"edit": {"pre_quant_scale": lambda _: np.ones(96)}}, "pre_quant_scale"),
         ("w4a16", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("w8a8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ("awq", {"group_size": 64}, "layer has 3 scales for 96 weights"),

@@ -28,6 +28,7 @@ NGRAM = {"model": "[ngram]", "num_speculative_tokens": 3, "prompt_lookup_max": 4
         ({"max_model_len": "auto"}, {"max_model_len": -1}),
         ({"quantization": "AWQ"}, {"quantization": "awq"}),
         ({"quantization": "gptq_marlin"}, {"quantization": "gptq"}),
+        ({"quantization": "modelopt_fp4"}, {"quantization": "modelopt"}),
         (
             {"rope_theta": 1e6, "hf_overrides": {"a": 1}},
             {"hf_overrides": {"a": 1, "rope_theta": 1e6}},

@@ -66,8 +66,19 @@ struct Packed {
         std::vector<uint8_t> codes(weights.size());
         for (uint8_t& code : codes) code = random() % (1 << bits);
         const float* offsets = matrix.has_offsets ? &weights[weights.size() / 2] : nullptr;
-        const CodeSource source = {codes.data(), weights.data(), offsets,
-                                   outputs,      matrix.group,   bits};
+        CodeSource source = {codes.data(), weights.data(), offsets, outputs, matrix.group, bits};
+        Floats powers(weights.size());
+        if (matrix.format > Format::kInt4) source.bits = 0;
+        if (matrix.format == Format::kE5M2) {
+          for (uint8_t& code : codes) code &= 0xBF;  // Finite.
+        } else if (matrix.scaling == Scaling::kPowers) {
+          for (float& power : powers) power = 1.f / (1 << random() % 6);
+          source.scales = powers.data();
+        } else if (matrix.scaling == Scaling::kMultiples) {
+          source.group = matrix.block;
+          source.scale_multiples = reinterpret_cast<const int8_t*>(weights.data());
+          source.offset_multiples = source.scale_multiples + 1;
+        }
         kernels.pack_codes(pool, matrix, source, {0, bool(up)});
       } else {
         const auto* bytes = reinterpret_cast<const std::byte*>(weights.data());
@@ -299,6 +310,29 @@ int compare(const Kernels& fast, const Kernels& other, bool exactly) {
         const Matrix matrix = {format, 37, 320, group, bool(offsets), gated};
         check(title + ", from codes", bound, multiply, matrix, bits);
       }
+    }
+  }
+  using enum Scaling;
+  const struct {
+    const char* name;
+    Format format;
+    int group, bits, step;  // The levels are `step` apart.
+    Scaling scaling;
+  } coded[] = {{"lookup, powers", Format::kLookup4x32, 32, 4, 2, kPowers},
+               {"lookup in 16s", Format::kLookup4x16, 16, 4, 2, kHalves},
+               {"2-bit lookup", Format::kLookup2x16, 16, 2, 1, kMultiples},
+               {"wide lookup", Format::kWideLookup4x32, 32, 4, 15, kMultiples},
+               {"wide lookup in 16s", Format::kWideLookup4x16, 16, 4, 15, kHalves},
+               {"e4m3", Format::kE4M3, 64, 8},
+               {"e5m2", Format::kE5M2, 16, 8}};
+  for (const auto& [name, format, group, bits, step, scaling] : coded) {
+    for (const bool gated : {false, true}) {
+      Matrix matrix = {format, 37, 320, group, bits == 2, gated};
+      matrix.scaling = scaling;
+      matrix.block = 64;
+      for (int i = 0; i < 32; ++i)
+        matrix.levels[i / 16][i % 16] = ((i * 7 + i / 16) % 16 - 8) * step;
+      check(std::string(name) + (gated ? ", gated" : ""), 1e-5, multiply, matrix, bits);
     }
   }
   check("input shares", 1e-6, add_shares);

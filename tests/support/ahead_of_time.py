@@ -27,6 +27,7 @@ from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.experts import Mixture, Router
 from tokenmill.backends.torch.kernels import Attention, Experts, Norm
+from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.weights import Matrix, quantize
 from tokenmill.config.sections import BLOCK_SIZE, StepLimits
@@ -64,6 +65,14 @@ def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed
 def matrix(bits, dtype=BF16, outputs=128, inputs=WIDTH):
     values = torch.zeros(outputs, inputs, dtype=dtype)
     return quantize(values, bits) if bits else Matrix(values)
+
+
+def lookup(bits, group, dtype, block=None, offsets=False):
+    values = empty(WIDTH, WIDTH * bits // 8, dtype=torch.uint8)
+    scales = empty(WIDTH, WIDTH // group, dtype=dtype)
+    factors = torch.empty(WIDTH, WIDTH // block) if block else None
+    shifts, shift_factors = (scales, factors) if offsets else (None, None)
+    return LookupMatrix(values, scales, shifts, factors, shift_factors, torch.empty(2**bits))
 
 
 def mix(rows, bits, dtype=BF16, ordered=False):
@@ -160,6 +169,10 @@ def products():
     FAST.product(empty(1, WIDTH, dtype=torch.float16), Matrix(matrix(4).values, scales, scales))
     FAST.product(empty(1, 50), matrix(4, inputs=50))
     FAST.product(empty(1, 257), matrix(8, inputs=257))
+    for rows in (1, 512):
+        FAST.lookup_product(empty(rows, WIDTH), lookup(2, 16, torch.int8, 256, offsets=True))
+        FAST.lookup_product(empty(rows, WIDTH), lookup(4, 32, BF16))
+        FAST.lookup_product(empty(rows, WIDTH), lookup(8, 128, torch.float32))
     mix(512, 0)
     mix(1024, 0)
     mix(1, 4, ordered=True)

@@ -9,6 +9,8 @@ from time import monotonic
 from typing import Generic, Literal, TypeVar
 
 from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.coded import CodedFormat, CodedMatrix
+from tokenmill.config.choices import Quantization
 from tokenmill.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,19 @@ Role = Literal["plain", "sensitive", "table", "exact"]
 """How much rounding a weight can take. It hurts most in the value, output and down projections,
 which are `sensitive`. A `table` is an embedding or an output head. Norms, biases and routers are
 `exact`, and are never quantized."""
+
+
+def kept_format(tensor: StoredTensor, quantization: Quantization | None) -> CodedFormat | None:
+    """The coded format that a backend keeps a matrix in. `quantization` replaces 8-bit floats."""
+    coded = tensor.coded
+    return None if coded is None or (quantization and coded.format.bits == 8) else coded.format
+
+
+def read_coded(tensor: StoredTensor, format: CodedFormat) -> CodedMatrix:
+    """For memory that was laid out for `format`."""
+    if tensor.coded is None or tensor.coded.format != format:
+        raise _other_format(tensor.name)
+    return tensor.coded.read()
 
 
 @dataclass
@@ -107,4 +122,8 @@ def _check_replacement(name: str, old: StoredTensor | None, new: StoredTensor) -
         raise CheckpointError(f"the tensor {name!r} needs the shape {old.shape}, not {new.shape}")
     are_floats = isinstance(old.format, str) and isinstance(new.format, str)
     if not are_floats and new.format != old.format:
-        raise CheckpointError(f"the tensor {name!r} is not quantized as the one that it replaces")
+        raise _other_format(name)
+
+
+def _other_format(name: str) -> CheckpointError:
+    return CheckpointError(f"the tensor {name!r} is not quantized as the one that it replaces")

@@ -9,12 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from tokenmill.checkpoints.coded import KERNEL_GROUP, CodedReader
 from tokenmill.checkpoints.digest import Digest
 from tokenmill.checkpoints.source import Source
 from tokenmill.config.json import JsonObject
-
-KERNEL_GROUP = 16
-"""Kernels take groups whose size is a multiple of this."""
 
 FloatFormat: TypeAlias = Literal["float32", "float16", "bfloat16"]
 
@@ -106,6 +104,15 @@ class Reader:
     format: Callable[[], WeightFormat]
     columns: Callable[[range], "Reader | None"] = lambda span: None
     """Reads some columns of a matrix, if it can without decoding the others."""
+    coded: CodedReader | None = None
+    """Reads the same values on the file's own grid, where `read` has to give floats."""
+    transpose: "StoredTensor | None" = None
+    """The matrix that this one is the transpose of, if it was made so."""
+
+    @classmethod
+    def of_codes(cls, coded: CodedReader) -> "Reader":
+        kept = None if coded.format.group_size % KERNEL_GROUP else coded
+        return cls(lambda: coded.read().dequantize(), lambda: "float32", coded=kept)
 
     def __call__(self) -> FloatArray | QuantizedMatrix:
         return self.read()
@@ -118,7 +125,7 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     nbytes: int
-    """In the file, or in memory if that is more: a format that no kernel takes is widened."""
+    """In the file, or about that in memory if it is more: some formats are widened."""
     read: Callable[[], FloatArray | QuantizedMatrix]
     """The memory behind the result, mapped pages included, is released when it is dropped."""
     narrow: Callable[[range], "StoredTensor | None"] = lambda rows: None
@@ -141,6 +148,11 @@ class StoredTensor:
             return self.read.format()
         data = self.read()
         return data.format if isinstance(data, QuantizedMatrix) else float_format(data.dtype)
+
+    @property
+    def coded(self) -> CodedReader | None:
+        """For a backend that can keep a `CodedMatrix`. Any other gets floats from `read`."""
+        return self.read.coded if isinstance(self.read, Reader) else None
 
     def read_float32(self) -> NDArray[np.float32]:
         data = self.read()

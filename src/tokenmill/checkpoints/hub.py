@@ -24,7 +24,9 @@ from tokenmill.files import cache_folder, read_text, write_cache
 logger = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_LISTING_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS = 10
+_SMALLEST_PREVIEWED = 1 << 20
+"""A smaller file is as quickly downloaded."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Snapshot:
     access: HubAccess
 
     def fetch(self, names: Iterable[str]) -> Path:
-        folder = _storage(self.name, self.access) / "snapshots" / self.commit
+        folder = self._folder
         # The client links a file into the snapshot only once all of it has arrived.
         for name in [name for name in names if not (folder / name).exists()]:
             with _explained(self.name, self.commit, self.access, name):
@@ -52,6 +54,30 @@ class Snapshot:
                     token=self.access.token,
                 )
         return folder
+
+    def preview(self, name: str, size: int) -> bytes | None:
+        if (self._folder / name).exists():
+            return None
+        # The download that follows reports any failure.
+        with suppress(CheckpointError), _explained(self.name, self.commit, self.access, name):
+            from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
+            from huggingface_hub.utils import build_hf_headers
+
+            url = hf_hub_url(self.name, name, revision=self.commit, endpoint=_endpoint())
+            facts = get_hf_file_metadata(url, self.access.token, endpoint=_endpoint())
+            if (facts.size or 0) < _SMALLEST_PREVIEWED:
+                return None
+            headers = build_hf_headers(token=self.access.token) | {"Range": f"bytes=0-{size - 1}"}
+            with get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+            ) as response:
+                response.raise_for_status()
+                return next(response.iter_bytes(size), b"")  # A mirror may ignore the range.
+        return None
+
+    @property
+    def _folder(self) -> Path:
+        return _storage(self.name, self.access) / "snapshots" / self.commit
 
 
 def open_repository(repo: str, revision: str | None, access: HubAccess) -> Source:
@@ -94,7 +120,7 @@ def _ask_hub(repo: str, revision: str, access: HubAccess) -> Snapshot:
         from huggingface_hub import HfApi
 
         api = HfApi(_endpoint(), token=access.token)
-        info = api.model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
+        info = api.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
     commit = info.sha or ""
     if not _COMMIT.fullmatch(commit):
         raise CheckpointError(f"The hub named no commit for {repo}. Check HF_ENDPOINT.")

@@ -85,6 +85,10 @@ def _tensor_builder(source: Source, config: JsonObject) -> TensorBuilder:
     # The first GPTQ checkpoints kept their settings in a file of their own.
     if not quantization and "quantize_config.json" in source.files:
         quantization = {"quant_method": "gptq", **read_optional(source, "quantize_config.json")}
+    # So does ModelOpt, which at first named no method in config.json.
+    has_method = isinstance(quantization, dict) and "quant_method" in quantization
+    if not has_method and "hf_quant_config.json" in source.files:
+        quantization = {"quant_method": "modelopt", **read_optional(source, "hf_quant_config.json")}
     if quantization:
         return quantized_builder(source.name, quantization)
     return lambda entries: {name: entry.stored() for name, entry in entries.items()}

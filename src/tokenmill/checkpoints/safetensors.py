@@ -35,6 +35,7 @@ DTYPES: dict[str, np.dtype[np.generic]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "BOOL": np.dtype(np.bool_),
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -77,6 +78,13 @@ class Entry:
             self, shape=self.shape[1:], offset=self.offset + index * nbytes, nbytes=nbytes
         )
 
+    def rows(self, part: slice | range) -> "Entry":
+        """A stack counts as one tall matrix."""
+        row, count = self.shape[1:][-1:], part.stop - part.start
+        stride = math.prod(row) * DTYPES[self.dtype].itemsize
+        offset = self.offset + part.start * stride
+        return replace(self, shape=(count, *row), offset=offset, nbytes=count * stride)
+
     def stored(self) -> StoredTensor:
         reader = Reader(self.read_floats, self.format)
         integers = self._read_integers if self.dtype in ("I32", "I64") else None
@@ -88,10 +96,7 @@ class Entry:
         return self.read().astype(np.int64)
 
     def _narrow(self, rows: range) -> StoredTensor:
-        row = self.shape[1:][-1:]
-        stride = math.prod(row) * DTYPES[self.dtype].itemsize
-        shape, offset = (len(rows), *row), self.offset + rows.start * stride
-        return replace(self, shape=shape, offset=offset, nbytes=len(rows) * stride).stored()
+        return self.rows(rows).stored()
 
 
 def read_entries(path: Path, may_map: bool = True) -> dict[str, Entry]:

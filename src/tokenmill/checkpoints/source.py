@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tokenmill.config.json import JsonObject, read_object
 from tokenmill.errors import CheckpointError
@@ -21,6 +21,14 @@ class Source(Protocol):
 
     def fetch(self, names: Iterable[str]) -> Path:
         """Returns a folder that holds these of `files`, whole."""
+
+
+@runtime_checkable
+class Previews(Protocol):
+    """A `Source` that can show the start of a file before it downloads the rest."""
+
+    def preview(self, name: str, size: int) -> bytes | None:
+        """At most `size` bytes. None if the file is here already or small, or on a failure."""
 
 
 @dataclass(frozen=True)

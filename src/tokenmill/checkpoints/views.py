@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checkpoints.checkpoint import (
-    KERNEL_GROUP,
     FloatArray,
     QuantizedFormat,
     QuantizedMatrix,
@@ -18,6 +17,7 @@ from tokenmill.checkpoints.checkpoint import (
     StoredTensor,
     WeightFormat,
 )
+from tokenmill.checkpoints.coded import KERNEL_GROUP, CodedReader
 
 _COMPARED_ROWS = 1024
 
@@ -69,7 +69,8 @@ def columns(tensor: StoredTensor, span: range) -> StoredTensor:
 
     name, nbytes = f"{tensor.name}[:, {span.start}:{span.stop}]", tensor.nbytes * len(span) // width
     direct = tensor.read.columns(span) if isinstance(tensor.read, Reader) else None
-    return StoredTensor(name, (height, len(span)), nbytes, direct or Reader(read, format))
+    coded = _coded_columns(tensor, lambda: np.array(span), math.gcd(span.start, span.stop))
+    return StoredTensor(name, (height, len(span)), nbytes, direct or coded or Reader(read, format))
 
 
 def permuted_columns(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
@@ -90,9 +91,11 @@ def permuted_columns(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor
             return "float32"
         return replace(whole, group_size=math.gcd(whole.group_size, run)).or_floats()
 
+    def indices() -> NDArray[np.intp]:
+        return np.arange(width).reshape(-1, run)[list(order)].ravel()
+
     def read() -> FloatArray | QuantizedMatrix:
-        data, result = tensor.read(), format()
-        taken = np.arange(width).reshape(-1, run)[list(order)].ravel()
+        data, result, taken = tensor.read(), format(), indices()
         if not isinstance(data, QuantizedMatrix):
             return data.take(taken, axis=1)
         if not isinstance(result, QuantizedFormat):
@@ -103,7 +106,8 @@ def permuted_columns(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor
         return replace(data, codes=codes, scales=scales, offsets=offsets)
 
     name = f"{tensor.name}[:, order {_digest(order)}]"
-    return StoredTensor(name, (height, width), tensor.nbytes, Reader(read, format))
+    reader = _coded_columns(tensor, indices, run) or Reader(read, format)
+    return StoredTensor(name, (height, width), tensor.nbytes, reader)
 
 
 def item(stack: StoredTensor, index: int) -> StoredTensor:
@@ -113,12 +117,17 @@ def item(stack: StoredTensor, index: int) -> StoredTensor:
 
 
 def transposed(tensor: StoredTensor) -> StoredTensor:
-    """It reads as floats, since the groups of a quantized matrix lie along its rows."""
+    """It reads as floats, since the groups of a quantized matrix lie along its rows.
+
+    Transposing it again gives back the first matrix, with its codes.
+    """
+    if isinstance(tensor.read, Reader) and tensor.read.transpose:
+        return replace(tensor.read.transpose, name=f"{tensor.name}.T")
 
     def narrow(span: range) -> StoredTensor:
         return transposed(columns(tensor, span))
 
-    reader = _float_reader(tensor, lambda floats: floats.T)
+    reader = replace(_float_reader(tensor, lambda floats: floats.T), transpose=tensor)
     return StoredTensor(f"{tensor.name}.T", tensor.shape[::-1], tensor.nbytes, reader, narrow)
 
 
@@ -188,7 +197,20 @@ def _taken_rows(tensor: StoredTensor, name: str, indices: Sequence[int]) -> Stor
         return replace(data, codes=codes, scales=scales, offsets=offsets)
 
     nbytes = tensor.nbytes * math.prod(shape) // math.prod(tensor.shape)
-    return StoredTensor(name, shape, nbytes, Reader(read, lambda: tensor.format))
+    reader = Reader(read, lambda: tensor.format)
+    if coded := tensor.coded:
+        taken = CodedReader(coded.format, lambda: coded.read().rows(np.array(indices, np.intp)))
+        reader = Reader.of_codes(taken)
+    return StoredTensor(name, shape, nbytes, reader)
+
+
+def _coded_columns(
+    tensor: StoredTensor, indices: Callable[[], NDArray[np.intp]], run: int
+) -> Reader | None:
+    if not (coded := tensor.coded):
+        return None
+    cut = CodedReader(coded.format.cut(run), lambda: coded.read().columns(indices(), run))
+    return Reader.of_codes(cut)
 
 
 def _float_reader(tensor: StoredTensor, rearrange: Callable[[FloatArray], FloatArray]) -> Reader:

@@ -85,6 +85,7 @@ _HONOURED = Rules(
     ),
     *_rows(Renamed("quantization", "awq"), "quantization=awq|awq_marlin|auto_awq"),
     *_rows(Renamed("quantization", "gptq"), "quantization=gptq|gptq_marlin|auto_gptq"),
+    *_rows(Renamed("quantization", "modelopt"), "quantization=modelopt_fp4|modelopt_mxfp8"),
     *_rows(
         Renamed("load_format", "safetensors"),
         "load_format=fastsafetensors|instanttensor|runai_streamer",
@@ -278,7 +279,7 @@ _REFUSED = Rules(
     *_rows(
         Refused("load the 16-bit model with quantization int8 or int4"),
         """quantization_config quantization_param_path
-        quantization=bitsandbytes|modelopt|modelopt_fp4|modelopt_mxfp8|mxfp4|mxfp8|quark|torchao""",
+        quantization=bitsandbytes|mxfp8|quark|torchao""",
     ),
     *_rows(
         Refused("save the model as safetensors or GGUF, and name that"),

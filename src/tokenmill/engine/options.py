@@ -161,6 +161,8 @@ def _stored_quantization(checkpoint: Checkpoint) -> str | None:
             return method.lower()
     if source is None:
         return "gguf"
+    if "hf_quant_config.json" in source.files:
+        return "modelopt"
     return "gptq" if "quantize_config.json" in source.files else None
 
 

@@ -20,6 +20,7 @@ from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import EmbeddingDeltas, Model, Ops, T
 from tokenmill.backends.platforms import find_platform
 from tokenmill.backends.programs import ProgramRunner
+from tokenmill.backends.weights import kept_format
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.modules import digest_with_modules
 from tokenmill.config.numerics import Numerics
@@ -270,7 +271,10 @@ def _load(
     platform, settings = find_platform(config.device, config.backend_name), config.backend
     tensors = list(spec.tensors(shard))
     check_weights_fit(name, tensors, settings, policy_of(platform), platform.free_memory(settings))
-    if settings.quantization and not all(isinstance(tensor.format, str) for tensor in tensors):
+    if settings.quantization and any(
+        not isinstance(tensor.format, str) or kept_format(tensor, settings.quantization)
+        for tensor in tensors
+    ):
         logger.warning(
             "quantization=%r has no effect on the weights that this checkpoint has already "
             "quantized; to apply it, load the 16-bit model",

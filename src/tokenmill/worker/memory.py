@@ -1,9 +1,10 @@
 """Whether the weights fit, and how much of what is left becomes the cache."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from tokenmill.backends.backend import DevicePolicy
+from tokenmill.backends.weights import kept_format
 from tokenmill.checkpoints import StoredTensor
 from tokenmill.config.choices import Quantization
 from tokenmill.config.sections import BackendConfig, StepLimits
@@ -18,18 +19,23 @@ _ENOUGH_SNAPSHOTS = 128
 
 def check_weights_fit(
     name: str,
-    tensors: Iterable[StoredTensor],
+    tensors: Sequence[StoredTensor],
     config: BackendConfig,
     policy: DevicePolicy,
     free: int,
 ) -> None:
-    sizes = [(math.prod(tensor.shape), tensor.nbytes) for tensor in tensors]
     plain = {"auto": policy.auto_weight_bytes, "float32": 4}.get(config.dtype, 2)
 
     def need(quantization: Quantization | None) -> float:
         width = _BYTES_PER_WEIGHT[quantization] if quantization else plain
-        # What the checkpoint has compressed stays as it is.
-        return sum(stored if stored < 2 * count else count * width for count, stored in sizes)
+
+        def size(tensor: StoredTensor) -> float:
+            count = math.prod(tensor.shape)
+            is_replaced = tensor.coded and not kept_format(tensor, quantization)
+            # Otherwise, what the checkpoint has compressed stays as it is.
+            return count * width if is_replaced or tensor.nbytes >= 2 * count else tensor.nbytes
+
+        return sum(map(size, tensors))
 
     needed = need(config.quantization)
     if needed <= free:

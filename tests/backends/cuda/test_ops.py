@@ -9,6 +9,7 @@ import pytest
 from tests.backends import op_suites
 from tests.backends.mixture_suite import MixtureSuite
 from tests.backends.op_suites import CAUSAL, attention, experts, mixture, unit_inputs
+from tests.support.coded import coded_projection
 from tests.support.cuda import exhaustive, subject
 from tests.support.ops import (
     NUM_BLOCKS,
@@ -19,11 +20,12 @@ from tests.support.ops import (
     normal,
     projection,
     quantized,
+    stored,
     tokens,
     weights,
 )
 from tokenmill.backends.batch import NONE
-from tokenmill.backends.ops import AttentionSpec
+from tokenmill.backends.ops import AttentionSpec, ExpertsSpec, MlpSpec
 from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits
 
 pytestmark = pytest.mark.usefixtures("no_warm_up")
@@ -144,6 +146,32 @@ def in_range(matrix):
 def test_quantized_weights_keep_their_grid(bits, group, offsets, rows, inputs):
     build = product(in_range(quantized(bits, group, offsets, 70, inputs)))
     HALF.compare(build, tokens(rows), normal(rows, inputs), bound=HALF.product_bound)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "inputs"),
+    [
+        ("MXFP4", 1, 1056),
+        ("NVFP4", 20, 192),
+        ("IQ4_XS", 3, 512),
+        ("Q2_K", 3, 512),
+        ("E4M3", 3, 256),
+    ],
+)
+def test_coded_weights_keep_their_codes(name, rows, inputs):
+    parts = [coded_projection(name, 35, inputs, seed) for seed in range(2)]
+    build = linear(lambda ops: ops.linear(*parts))
+    HALF.compare(build, tokens(rows), unit_inputs(rows, inputs), bound=HALF.product_bound)
+    assert name.lower() in HALF._start(build, inputs, (), None, {})[0].arithmetic
+
+
+@pytest.mark.parametrize("name", ["NVFP4", pytest.param("Q2_K", marks=exhaustive)])
+def test_coded_experts(name):
+    width = 256 if name == "Q2_K" else 64
+    parts = [coded_projection(name, width, width, seed) for seed in range(9)]
+    mlps = [MlpSpec(*parts[first::3], "silu") for first in range(3)]
+    build = mixture(ExpertsSpec(stored(weights(3, width)), mlps, 2, True))
+    HALF.compare(build, tokens(4), unit_inputs(4, width), bound=3 * HALF.product_bound)
 
 
 def test_stored_columns_may_be_in_any_order():

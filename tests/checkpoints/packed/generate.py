@@ -4,6 +4,7 @@ A sample holds the tensors of one module, `layer`, and `expected`: the weight th
 library, or came back out of it. Its metadata holds the `quantization_config`.
 
     pip install --no-deps -t /tmp/packers accelerate auto-gptq autoawq compressed-tensors loguru
+    pip install --no-deps -t /tmp/packers nvidia-modelopt
     PYTHONPATH=/tmp/packers python tests/checkpoints/packed/generate.py
 """
 
@@ -116,6 +117,53 @@ def compressed():
         save(name, parts, library.decompress(parts, scheme)["weight"], config)
 
 
+def microscaled():
+    """The library rounds what it decompresses to bfloat16, so its last step is taken again."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    for name, layout in [
+        ("nvfp4", "pack-quantized"),
+        ("mxfp4", "pack-quantized"),
+        ("mxfp8", "quantized"),
+    ]:
+        scheme, layout = preset_name_to_scheme(name.upper(), ["Linear"]), f"{name}-{layout}"
+        exponents = torch.rand(ROWS, COLUMNS // scheme.weights.group_size) * 3
+        state = {"weight": torch.randn(ROWS, COLUMNS), "weight_scale": 2 ** -exponents.round()}
+        if name == "nvfp4":
+            state["weight_scale"] = (50 * 2**exponents).to(torch.float8_e4m3fn).float()
+            state["weight_global_scale"] = torch.tensor([371.3])
+        library = BaseCompressor.get_value_from_registry(layout)
+        parts = library.compress(state, scheme)
+        expected = library.decompress(parts, scheme)["weight"]
+        if name == "nvfp4":
+            values = unpack_fp4_from_uint8(parts["weight_packed"], ROWS, COLUMNS, torch.float32)
+            scales = {"scale": state["weight_scale"], "global_scale": state["weight_global_scale"]}
+            exact = dequantize(values, args=scheme.weights, **scales)
+            assert torch.equal(exact.bfloat16(), expected)
+            expected = exact
+        groups = {"group_0": scheme.model_dump(mode="json")}
+        config = {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
+        save(name, parts, expected, config)
+
+
+def modelopt():
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
+
+    weight = torch.randn(ROWS, COLUMNS)
+    packed, scale, second = NVFP4QTensor.quantize(weight, 16)
+    expected = packed.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16})
+    parts = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": second}
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    save("nvfp4-modelopt", parts | {"input_scale": second}, expected, config)
+    packed, scale = MXFP4QTensor.quantize(weight, 32)
+    expected = packed.dequantize(scale=scale, block_sizes={-1: 32})
+    parts = {"weight": packed._quantized_data, "weight_scale": scale.reshape(ROWS, -1)}
+    save("mxfp4-modelopt", parts, expected, config | {"quant_algo": "W4A8_MXFP4_FP8"})
+
+
 def fp8():
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -130,5 +178,5 @@ def fp8():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for write in (compressed, fp8, gptq, awq):
+    for write in (compressed, fp8, gptq, awq, microscaled, modelopt):
         write()

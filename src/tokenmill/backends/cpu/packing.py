@@ -3,20 +3,28 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.batch import Floats, Ints
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.formats import FLOAT_FORMATS, WORDS, Encoding, choose_encoding
+from tokenmill.backends.cpu.formats import (
+    FLOAT_FORMATS,
+    WORDS,
+    Encoding,
+    choose_encoding,
+    coded_encoding,
+    shared_encoding,
+)
 from tokenmill.backends.cpu.memory import Arena, padded
 from tokenmill.backends.cpu.numa import nodes_to_interleave
 from tokenmill.backends.cpu.tuning import count_planes
 from tokenmill.backends.ops import Projection
-from tokenmill.backends.weights import Role, Weight, WeightTable
+from tokenmill.backends.weights import Role, Weight, WeightTable, kept_format, read_coded
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
+from tokenmill.checkpoints.coded import CodedFormat, CodedMatrix
 from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BackendConfig
 from tokenmill.errors import CheckpointError
@@ -30,6 +38,8 @@ class _Part:
     tensor: StoredTensor
     role: Role
     encoding: Encoding
+    coded: CodedFormat | None = None
+    """The checkpoint's format, if its codes are kept."""
 
     @property
     def keeps_grid(self) -> bool:
@@ -51,6 +61,15 @@ class _Part:
     def as_words(self) -> "_Part":
         """In the encoding that holds any weights."""
         return _Part(self.tensor, self.role, WORDS)
+
+    def read(self, source: StoredTensor) -> FloatArray | QuantizedMatrix | CodedMatrix:
+        """`source` is the part's tensor, or one that replaces it."""
+        if self.coded:
+            return read_coded(source, self.coded)
+        data = source.read()
+        return (
+            data.dequantize() if isinstance(data, QuantizedMatrix) and not self.keeps_grid else data
+        )
 
 
 class Packer:
@@ -99,10 +118,13 @@ class Packer:
     def gated(self, gate: Projection, up: Projection) -> _native.Matrix:
         pair = [self._part(projection.weight, projection.role) for projection in (gate, up)]
         if not pair[0].can_join(pair[1]):  # They share each panel.
-            pair = [part.as_words() for part in pair]
+            shared = shared_encoding(*(part.coded or part.tensor.format for part in pair))
+            pair = [p.as_words() if shared == WORDS else replace(p, encoding=shared) for p in pair]
         return self._reserve(pair, gated=True)
 
     def _part(self, tensor: StoredTensor, role: Role) -> _Part:
+        if role != "exact" and (coded := kept_format(tensor, self._config.quantization)):
+            return _Part(tensor, role, coded_encoding(coded), coded)
         encoding = choose_encoding(role, tensor.format, self._config, self._instruction_set)
         return _Part(tensor, role, encoding)
 
@@ -128,8 +150,9 @@ class Packer:
             first.input_order,
             self._planes.narrow if encoding.is_narrow else self._planes.wide,
             allocate,
+            encoding.tables,
         )
-        fill = functools.partial(_pack, self._device, matrix, scales, first, gated)
+        fill = functools.partial(_pack, self._device, matrix, scales, parts, gated)
         self.weights.add(Weight(sources, first.role, str(encoding), memory, fill))
         return matrix
 
@@ -138,30 +161,50 @@ def _pack(
     device: _native.Device,
     matrix: _native.Matrix,
     scales: Floats,
-    like: _Part,
+    likes: Sequence[_Part],
     gated: bool,
     sources: Sequence[StoredTensor],
 ) -> None:
-    parts = [source.read() for source in sources]
-    if not like.keeps_grid:
-        parts = [part.dequantize() if isinstance(part, QuantizedMatrix) else part for part in parts]
+    encoding = likes[0].encoding
+    parts = [like.read(source) for like, source in zip(likes, sources, strict=True)]
     scales[:] = 1
-    if like.encoding.balanced:
+    if encoding.balanced:
         scales[: matrix.inputs] = _input_scales(device, parts, matrix.inputs)
     starts = itertools.accumulate((source.shape[0] for source in sources), initial=0)
     for source, part, start in zip(sources, parts, starts, strict=False):
         place = (0, start > 0) if gated else (start, False)
-        if isinstance(part, QuantizedMatrix):
+        if isinstance(part, CodedMatrix):
+            _pack_coded(matrix, encoding, part, *place)
+        elif isinstance(part, QuantizedMatrix):
             matrix.pack_codes(part.codes, part.scales, part.offsets, part.bits, *place)
         elif not matrix.pack_floats(*_as_bytes(part), *place):
             raise CheckpointError(
                 f"the tensor {source.name!r} has a weight that is NaN, infinite, "
-                f"or too large for {like.encoding}"
+                f"or too large for {encoding}"
             )
 
 
+def _pack_coded(
+    matrix: _native.Matrix, encoding: Encoding, data: CodedMatrix, first_output: int, up: bool
+) -> None:
+    parts = [data.scales, data.offsets] if data.offsets else [data.scales]
+    codes, bits, multiples, row_factors = data.codes, 0, None, None
+    factors = [part.factors.astype(np.float32) for part in parts if part.factors is not None]
+    if encoding.scaling == _native.Scaling.MULTIPLES:
+        grids, multiples = factors, np.array([part.values for part in parts], np.int8)
+    elif data.format.scaling == "row_factor":
+        grids, row_factors = [data.scales.values], factors[0].ravel()
+    else:
+        grids = [part.product() for part in parts]
+    offsets = grids[1] if data.offsets else None
+    if encoding.format == _native.Format.INT8:
+        codes, bits = (np.array(data.format.levels) + 128).astype(np.uint8)[codes], 8
+        offsets = None if offsets is None else offsets - np.float32(128) * grids[0]
+    matrix.pack_codes(codes, grids[0], offsets, bits, first_output, up, multiples, row_factors)
+
+
 def _input_scales(
-    device: _native.Device, parts: Sequence[FloatArray | QuantizedMatrix], inputs: int
+    device: _native.Device, parts: Sequence[FloatArray | QuantizedMatrix | CodedMatrix], inputs: int
 ) -> Floats:
     """The typical size of each input's weights, relative to the others'.
 
@@ -170,7 +213,7 @@ def _input_scales(
     """
     shares = np.zeros((16, padded(inputs)), np.float32)
     for part in parts:
-        assert not isinstance(part, QuantizedMatrix)
+        assert isinstance(part, np.ndarray)
         device.add_input_shares(*_as_bytes(part), inputs, shares)
     totals = shares.sum(axis=0)[:inputs]
     relative = (totals / (totals.mean() or 1)).clip(2.0**-8, 2.0**8)

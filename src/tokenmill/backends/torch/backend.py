@@ -89,9 +89,9 @@ class TorchBackend:
     @property
     def arithmetic(self) -> str:
         dtype = str(self.ops.dtype).removeprefix("torch.")
-        widths = " and ".join(f"int{bits}" for bits in sorted(self.ops.weights.integer_widths))
+        formats = " and ".join(sorted(self.ops.weights.quantized))
         name = f"torch {torch.__version__} on {self.ops.device.type}, {dtype}"
-        return f"{name}, {widths} weights" if widths else name
+        return f"{name}, {formats} weights" if formats else name
 
     @property
     def block_bytes(self) -> int:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from tokenmill.backends.ops import Activation, MixtureSpec, Projection, SigmoidScores
 from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.opaque import opaque
-from tokenmill.backends.torch.weights import Matrix, Weights
+from tokenmill.backends.torch.weights import AnyMatrix, Weights, as_fields, from_fields
 from tokenmill.checkpoints.checkpoint import StoredTensor
 
 
@@ -35,7 +35,7 @@ class Mixture(NamedTuple):
     """A `MixtureSpec` on the device."""
 
     router: Router
-    stacks: Sequence[Matrix]
+    stacks: Sequence[AnyMatrix]
     """Any gates, then the up and the down projections."""
     biases: Sequence[Tensor | None]
     """[experts, outputs], for each stack."""
@@ -114,15 +114,15 @@ def mix(x: Tensor, weights: Tensor, chosen: Tensor, mixture: Mixture) -> Tensor:
     return out
 
 
-def as_tensors(stacks: Sequence[Matrix]) -> tuple[list[Tensor], list[Tensor | None]]:
+def as_tensors(stacks: Sequence[AnyMatrix]) -> tuple[list[Tensor], list[Tensor | None]]:
     """An `opaque` op takes no named tuples, so it gets the `values`, and the other fields."""
-    return [stack.values for stack in stacks], [field for stack in stacks for field in stack[1:]]
+    return [stack.values for stack in stacks], [f for stack in stacks for f in as_fields(stack)]
 
 
-def as_stacks(values: Sequence[Tensor], grids: Sequence[Tensor | None]) -> list[Matrix]:
+def as_stacks(values: Sequence[Tensor], grids: Sequence[Tensor | None]) -> list[AnyMatrix]:
     """The inverse of `as_tensors`."""
     size = len(grids) // len(values)
-    return [Matrix(stack, *grids[size * i : size * (i + 1)]) for i, stack in enumerate(values)]
+    return [from_fields(stack, grids[size * i : size * (i + 1)]) for i, stack in enumerate(values)]
 
 
 def _best_first(keys: Tensor) -> Tensor:

@@ -17,8 +17,9 @@ from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.attention import paged_attention, rotate
 from tokenmill.backends.torch.experts import Mixture, Router, mix, route
+from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.recurrence import Recurrence, gated_norm, scan
-from tokenmill.backends.torch.weights import Matrix
+from tokenmill.backends.torch.weights import AnyMatrix, Matrix
 
 
 class Norm(NamedTuple):
@@ -44,9 +45,9 @@ class Experts(NamedTuple):
 
     router: Tensor
     """[experts, inputs], float32."""
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    gate: AnyMatrix
+    up: AnyMatrix
+    down: AnyMatrix
     activation: Activation
     top_k: int
     renormalize: bool
@@ -84,6 +85,9 @@ class Kernels:
     def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, matrix.dense(x.dtype), bias)
 
+    def lookup_product(self, x: Tensor, matrix: LookupMatrix, bias: Tensor | None = None) -> Tensor:
+        return self.product(x, Matrix(matrix.dense(x.dtype)), bias)
+
     def add_deltas(
         self, y: Tensor, x: Tensor, slots: Tensor, deltas: Sequence[tuple[int, Slots]]
     ) -> Tensor:
@@ -103,6 +107,11 @@ class Kernels:
     def route(self, x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
         """Each token's weights and the experts that they are for, both [tokens, top_k]."""
         return route(x, experts.as_mixture().router)
+
+    @property
+    def experts_take_lookups(self) -> bool:
+        """Unless this is true, a device's own `experts` gets only stacks that are a `Matrix`."""
+        return type(self).experts is Kernels.experts
 
     def experts(self, x: Tensor, experts: Experts) -> Tensor:
         return mix(x, *self.route(x, experts), experts.as_mixture())

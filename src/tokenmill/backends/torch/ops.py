@@ -1,5 +1,6 @@
 """`Ops` on PyTorch: it puts weights on a device, and leaves most arithmetic to `Kernels`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -32,7 +33,7 @@ from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.rows import gather_rows, pool
-from tokenmill.backends.torch.weights import Matrix, Weights
+from tokenmill.backends.torch.weights import AnyMatrix, Matrix, Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.choices import Quantization
 from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits
@@ -184,7 +185,8 @@ class TorchOps:
         return lambda x, slots: cap(layer(x, slots).float() * scale, soft_cap)
 
     def experts(self, spec: ExpertsSpec) -> Callable[[Tensor], Tensor]:
-        stack, mlps = self.weights.stack, spec.experts
+        stack = functools.partial(self.weights.stack, lookup=self._kernels.experts_take_lookups)
+        mlps = spec.experts
         experts = Experts(
             router=self.weights.floats(spec.router, torch.float32),
             gate=stack([mlp.gate.weight for mlp in mlps if mlp.gate is not None]),
@@ -306,7 +308,7 @@ class TorchOps:
         weight = self.weights.floats(spec.weight, torch.float32)
         return Norm(weight, bias, float(spec.eps), spec.centered)
 
-    def _linear(self, parts: Sequence[Projection], matrices: Sequence[Matrix]) -> Linear:
+    def _linear(self, parts: Sequence[Projection], matrices: Sequence[AnyMatrix]) -> Linear:
         """`matrices` is one for all parts, or one for each."""
         kernels = self._kernels
         shares = [parts] if len(matrices) == 1 else [[part] for part in parts]
@@ -319,7 +321,12 @@ class TorchOps:
         ]
 
         def layer(x: Tensor, slots: Tensor) -> Tensor:
-            outputs = [kernels.product(x, matrix, bias) for matrix, bias in matmuls]
+            outputs = [
+                kernels.product(x, matrix, bias)
+                if isinstance(matrix, Matrix)
+                else kernels.lookup_product(x, matrix, bias)
+                for matrix, bias in matmuls
+            ]
             y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
             return kernels.add_deltas(y, x, slots, deltas) if deltas else y
 

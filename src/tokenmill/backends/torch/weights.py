@@ -1,18 +1,27 @@
-"""Stored tensors as device tensors. Integer weights stay compressed."""
+"""Stored tensors as device tensors. Quantized weights stay compressed."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.weights import LoadProgress, Role, Weight, WeightTable
+from tokenmill.backends.torch.lookup import LookupMatrix, join_lookups, load_lookup, narrowed
+from tokenmill.backends.weights import (
+    LoadProgress,
+    Role,
+    Weight,
+    WeightTable,
+    kept_format,
+    read_coded,
+)
 from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
+from tokenmill.checkpoints.coded import CodedFormat
 from tokenmill.config.choices import Quantization
 from tokenmill.errors import CheckpointError
 
@@ -59,6 +68,26 @@ class Matrix(NamedTuple):
         return stored if self.column_order is None else stored[:, self.column_order.argsort()]
 
 
+AnyMatrix: TypeAlias = Matrix | LookupMatrix
+
+
+def as_fields(matrix: AnyMatrix) -> list[Tensor | None]:
+    """All but its `values`, for an `opaque` op or a kernel, which take no named tuples.
+
+    They are scales, offsets, their factors, levels, and a column order.
+    """
+    if isinstance(matrix, LookupMatrix):
+        return [*matrix[1:], None]
+    return [matrix.scales, matrix.offsets, None, None, None, matrix.column_order]
+
+
+def from_fields(values: Tensor, fields: Sequence[Tensor | None]) -> AnyMatrix:
+    scales, offsets, scale_factors, offset_factors, levels, column_order = fields
+    if scales is None or levels is None:
+        return Matrix(values, scales, offsets, column_order)
+    return LookupMatrix(values, scales, offsets, scale_factors, offset_factors, levels)
+
+
 class Weights:
     """Lays out the weight table on one device. Each weight is read as it is added."""
 
@@ -68,10 +97,11 @@ class Weights:
         self._reader = _Reader(dtype, device, quantization)
         self.table: WeightTable[Tensor] = WeightTable()
         self._progress = LoadProgress()
-        self.token_tables: dict[str, Matrix] = {}
+        self.token_tables: dict[str, AnyMatrix] = {}
         self.widest = 0
         """The longest side of any matrix but a token table: a bound on activations' width."""
-        self.integer_widths = self._reader.integer_widths
+        self.quantized = self._reader.quantized
+        """The formats of the quantized matrices, such as "int4"."""
 
     def floats(
         self, tensor: StoredTensor, dtype: torch.dtype | None = None, memory: Tensor | None = None
@@ -88,33 +118,44 @@ class Weights:
         self.table.add(Weight([tensor], "exact", _encoding(Matrix(memory)), [memory], fill))
         return memory
 
-    def token_table(self, tensor: StoredTensor) -> Matrix:
+    def token_table(self, tensor: StoredTensor) -> AnyMatrix:
         """An embedding or a head, which keeps at least 8 bits. One name is loaded once."""
         if tensor.name not in self.token_tables:
             self.token_tables[tensor.name] = self._add([tensor], "table", list)[0]
         return self.token_tables[tensor.name]
 
-    def side_by_side(self, tensors: Sequence[StoredTensor]) -> list[Matrix]:
+    def side_by_side(self, tensors: Sequence[StoredTensor]) -> list[AnyMatrix]:
         """One matrix with the rows of all, if their formats allow it; else one each."""
         return self._add(tensors, "plain", _side_by_side)
 
-    def stack(self, tensors: Sequence[StoredTensor]) -> Matrix:
-        """Matrices of one shape along a new first axis; as floats if their formats differ."""
-        return self._add(tensors, "plain", functools.partial(_stack, self._reader.dtype))[0]
+    def stack(self, tensors: Sequence[StoredTensor], *, lookup: bool = True) -> AnyMatrix:
+        """Matrices of one shape along a new first axis; as floats if their formats differ.
+
+        Without `lookup`, what would be a `LookupMatrix` is loaded as floats are.
+        """
+        return self._add(tensors, "plain", functools.partial(_stack, self._reader.dtype), lookup)[0]
 
     def _add(
         self,
         tensors: Sequence[StoredTensor],
         role: Role,
-        join: Callable[[list[Matrix]], list[Matrix]],
-    ) -> list[Matrix]:
+        join: Callable[[list[AnyMatrix]], list[AnyMatrix]],
+        lookup: bool = True,
+    ) -> list[AnyMatrix]:
         reader = self._reader
         if role != "table":
             self.widest = max(self.widest, *(side for tensor in tensors for side in tensor.shape))
-        matrices = join([reader.read(tensor, role) for tensor in tensors])
+        coded = [kept_format(tensor, reader.quantization) if lookup else None for tensor in tensors]
+
+        def read(sources: Sequence[StoredTensor]) -> list[AnyMatrix]:
+            return join(
+                [reader.read(s, role, kept) for s, kept in zip(sources, coded, strict=True)]
+            )
+
+        matrices = read(tensors)
 
         def fill(sources: Sequence[StoredTensor]) -> None:
-            fresh = _tensors(join([reader.read(source, role) for source in sources]))
+            fresh = _tensors(read(sources))
             pairs = list(zip(_tensors(matrices), fresh, strict=True))
             if any(new.dtype.itemsize > old.dtype.itemsize for old, new in pairs):
                 raise CheckpointError(
@@ -135,9 +176,12 @@ class _Reader:
     dtype: torch.dtype
     device: torch.device
     quantization: Quantization | None
-    integer_widths: set[int] = dataclasses.field(default_factory=set)
+    quantized: set[str] = dataclasses.field(default_factory=set)
 
-    def read(self, tensor: StoredTensor, role: Role) -> Matrix:
+    def read(self, tensor: StoredTensor, role: Role, coded: CodedFormat | None) -> AnyMatrix:
+        if coded:
+            self.quantized.add(coded.name)
+            return load_lookup(read_coded(tensor, coded), self.device)
         data = tensor.read()
         if isinstance(data, QuantizedMatrix):
             matrix = _keep_grid(data, self.device)
@@ -150,7 +194,7 @@ class _Reader:
             matrix = quantize(floats, 4 if self.quantization == "int4" and role != "table" else 8)
         else:
             return Matrix(_as_tensor(data).to(self.device, self.dtype))
-        self.integer_widths.add(4 if matrix.values.dtype == torch.uint8 else 8)
+        self.quantized.add(_encoding(matrix))
         return matrix
 
 
@@ -179,8 +223,8 @@ def _keep_grid(data: QuantizedMatrix, device: torch.device) -> Matrix:
     order = data.column_order
     return Matrix(
         _pack(codes, data.bits),
-        _narrowed(torch.tensor(data.scales, device=device)),
-        None if offsets is None else _narrowed(torch.tensor(offsets, device=device)),
+        narrowed(torch.tensor(data.scales, device=device)),
+        None if offsets is None else narrowed(torch.tensor(offsets, device=device)),
         None if order is None else torch.tensor(order, device=device),
     )
 
@@ -192,12 +236,6 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
     return (halves[:, 0::2] | halves[:, 1::2] << 4).contiguous()
 
 
-def _narrowed(values: Tensor) -> Tensor:
-    """As float16, if that loses nothing."""
-    narrow = values.half()
-    return (narrow if torch.equal(narrow.float(), values) else values).contiguous()
-
-
 def _as_tensor(data: FloatArray) -> Tensor:
     """A copy, since the array may be a read-only map of a file."""
     if data.dtype.name == "bfloat16":
@@ -205,29 +243,44 @@ def _as_tensor(data: FloatArray) -> Tensor:
     return torch.from_numpy(data.copy())
 
 
-def _encoding(matrix: Matrix) -> str:
+def _encoding(matrix: AnyMatrix) -> str:
+    if isinstance(matrix, LookupMatrix):
+        return f"lookup{matrix.bits}"
     dtype = matrix.values.dtype
     return "int4" if dtype == torch.uint8 else str(dtype).removeprefix("torch.")
 
 
-def _tensors(matrices: Sequence[Matrix]) -> list[Tensor]:
+def _tensors(matrices: Sequence[AnyMatrix]) -> list[Tensor]:
     return [field for matrix in matrices for field in matrix if field is not None]
 
 
-def _side_by_side(parts: list[Matrix]) -> list[Matrix]:
-    first = parts[0].column_order
-    if len(parts) == 1 or not _alike(parts):
+def _side_by_side(parts: list[AnyMatrix]) -> list[AnyMatrix]:
+    plain = [part for part in parts if isinstance(part, Matrix)]
+    if len(parts) == 1 or len(plain) < len(parts):
+        return [joined] if len(parts) > 1 and (joined := _as_lookup(parts, torch.cat)) else parts
+    first = plain[0].column_order
+    if not _alike(plain):
         return parts
-    orders = (part.column_order for part in parts if part.column_order is not None)
+    orders = (part.column_order for part in plain if part.column_order is not None)
     if first is not None and not all(torch.equal(order, first) for order in orders):
         return parts
-    return [_combine(parts, torch.cat)._replace(column_order=first)]
+    return [_combine(plain, torch.cat)._replace(column_order=first)]
 
 
-def _stack(dtype: torch.dtype, parts: list[Matrix]) -> list[Matrix]:
-    if not _alike(parts):
-        parts = [Matrix(part.dense(dtype)) for part in parts]
-    return [_combine(parts, torch.stack)]
+def _stack(dtype: torch.dtype, parts: list[AnyMatrix]) -> list[AnyMatrix]:
+    if joined := _as_lookup(parts, torch.stack):
+        return [joined]
+    plain = [part for part in parts if isinstance(part, Matrix)]
+    if len(plain) < len(parts) or not _alike(plain):
+        plain = [Matrix(part.dense(dtype)) for part in parts]
+    return [_combine(plain, torch.stack)]
+
+
+def _as_lookup(
+    parts: Sequence[AnyMatrix], join: Callable[[list[Tensor]], Tensor]
+) -> LookupMatrix | None:
+    lookups = [part for part in parts if isinstance(part, LookupMatrix)]
+    return join_lookups(lookups, join) if len(lookups) == len(parts) else None
 
 
 def _alike(parts: Sequence[Matrix]) -> bool:

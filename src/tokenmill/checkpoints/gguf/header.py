@@ -7,8 +7,9 @@ import math
 import mmap
 import os
 import struct
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,7 +20,11 @@ from tokenmill.errors import CheckpointError
 from tokenmill.files import open_file
 
 Value: TypeAlias = int | float | str | list[int] | list[float] | list[str]
+_Tensor: TypeAlias = tuple[str, BlockType, tuple[int, ...], int]
+"""A name, a type, a shape, and an offset from the first tensor."""
 
+_PREVIEW_SIZES = (1 << 16, 1 << 24, 1 << 27)
+"""Enough for a header without a vocabulary, with a usual one, and with the largest."""
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _MOST_ITEMS = 1 << 24
@@ -36,20 +41,33 @@ class Entry:
     shape: tuple[int, ...]
     """Outermost dimension first, as in numpy."""
     offset: int
+    factors: tuple[float, ...] = ()
+    """For NVFP4, one for the matrix or for each of a stack. The file has them as another tensor."""
+
+    def item(self, index: int) -> "Entry":
+        """One matrix of a stack."""
+        offset = self.offset + index * (self.nbytes // self.shape[0])
+        return replace(
+            self, shape=self.shape[1:], offset=offset, factors=self.factors[index : index + 1]
+        )
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) // self.type.weights * self.type.nbytes
 
 
+class _DamagedError(CheckpointError):
+    """Also what a header gives if only its start has been read."""
+
+
 class _Cursor:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self.path = path
         self.data = data
         self.position = 4
 
     def damaged(self, reason: str) -> CheckpointError:
-        return CheckpointError(f"{self.path} is truncated or damaged: {reason}.")
+        return _DamagedError(f"{self.path} is truncated or damaged: {reason}.")
 
     def count(self, item_size: int) -> int:
         """Reads a length that the rest of the file is large enough to hold."""
@@ -102,7 +120,7 @@ class _Cursor:
         kind = self.integer(4)
         return self.strings(self.count(8)) if kind == _STRING else self.numbers(kind, self.count(1))
 
-    def tensor(self) -> tuple[str, BlockType, tuple[int, ...], int]:
+    def tensor(self) -> _Tensor:
         name, rank = self.string(), self.integer(4)
         if not 1 <= rank <= 4:
             raise self.damaged(f"it has a tensor of {rank} dimensions")
@@ -126,15 +144,33 @@ def read_header(path: Path) -> tuple[Settings, list[Entry]]:
             return _parse(_Cursor(path, data))
 
 
-def _parse(cursor: _Cursor) -> tuple[Settings, list[Entry]]:
+def preview_header(path: Path, read_start: Callable[[int], bytes | None]) -> Settings | None:
+    """The metadata of a file that is elsewhere, if its first bytes tell. It refuses a version or a
+    tensor type as `read_header` does."""
+    for size in _PREVIEW_SIZES:
+        data = read_start(size)
+        if data is None or not data.startswith(b"GGUF"):
+            break
+        with suppress(_DamagedError):
+            return _parse_tables(_Cursor(path, data))[0]
+        if len(data) < size:
+            break
+    return None
+
+
+def _parse_tables(cursor: _Cursor) -> tuple[Settings, list[_Tensor]]:
     path, version = cursor.path, cursor.integer(4)
     if version not in (2, 3):
         found = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
         raise CheckpointError(f"{path} is {found}; little-endian versions 2 and 3 are supported.")
     tensor_count, value_count = cursor.count(32), cursor.count(13)
     values = {cursor.string(): cursor.value() for _ in range(value_count)}
-    metadata = Settings(str(path), values, "its metadata")
     table = [cursor.tensor() for _ in range(tensor_count)]
+    return Settings(str(path), values, "its metadata"), table
+
+
+def _parse(cursor: _Cursor) -> tuple[Settings, list[Entry]]:
+    path, (metadata, table) = cursor.path, _parse_tables(cursor)
     alignment = metadata.optional("general.alignment", int) or 32
     if alignment < 0 or alignment & (alignment - 1):
         raise cursor.damaged(f"its alignment is {alignment}")

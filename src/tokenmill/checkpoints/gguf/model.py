@@ -2,18 +2,19 @@
 
 import logging
 import re
+from functools import partial
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.digest import fingerprint, lazy_digest
 from tokenmill.checkpoints.gguf.architecture import GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
-from tokenmill.checkpoints.gguf.header import Entry, read_header
-from tokenmill.checkpoints.gguf.tensors import translate
+from tokenmill.checkpoints.gguf.header import Entry, preview_header, read_header
+from tokenmill.checkpoints.gguf.tensors import translate, with_factors
 from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.checkpoints.source import Replacements, Source
+from tokenmill.checkpoints.source import Previews, Replacements, Source
 from tokenmill.checkpoints.text import find_eos_ids, replaced_text
 from tokenmill.errors import CheckpointError
 from tokenmill.models.registry import find_gguf  # So `locate` must import this module lazily.
@@ -47,6 +48,12 @@ def open_gguf_in(source: Source, quant: str | None, name: str, given: Replacemen
     parts = _parts(models[found[0]])
     if missing := [part for part in parts if part not in source.files]:
         raise CheckpointError(f"{source.name} lacks {missing[0]}, one part of the model.")
+    if isinstance(source, Previews):  # What cannot be run is refused before it is downloaded.
+        for part in parts:
+            metadata = preview_header(Path(source.name, part), partial(source.preview, part))
+            if metadata and part == parts[0]:
+                _check_is_model(metadata)
+                find_gguf(GgufSettings.of(metadata))
     return open_gguf(source.fetch(parts) / parts[0], name, given)
 
 
@@ -54,8 +61,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
     """Opens a file. If it is any one part of a split model, the others are beside it."""
     paths = [path.absolute().with_name(part) for part in _parts(path.name)]
     metadata, entries = _read_parts(paths)
-    if metadata.optional("general.type", str) not in (None, "model"):
-        raise metadata.error(f"it is not a model but of type {metadata.values['general.type']!r}")
+    _check_is_model(metadata)
     settings = GgufSettings.of(metadata, entries.keys())
     architecture = find_gguf(settings)
     config = overridden(model_config(metadata, settings, architecture, entries), given.config)
@@ -67,8 +73,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
         text, endings = text or vocabulary.text(), vocabulary.eos_ids
     if expanded := sorted({entry.type.name for entry in weights if entry.type.expands}):
         logger.warning(
-            "%s has %s tensors, which are expanded to floats and so take more memory and time. "
-            "Q8_0, Q6_K, Q5_K_M, Q4_K_M and Q4_0 files stay compressed.",
+            "%s has %s tensors, which are expanded to floats and so take more memory and time.",
             path.name,
             ", ".join(expanded),
         )
@@ -82,6 +87,11 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
         identity=fingerprint(paths, config),
         digest=lazy_digest(paths, config),
     )
+
+
+def _check_is_model(metadata: Settings) -> None:
+    if metadata.optional("general.type", str) not in (None, "model"):
+        raise metadata.error(f"it is not a model but of type {metadata.values['general.type']!r}")
 
 
 def _parts(file: str) -> list[str]:
@@ -109,4 +119,4 @@ def _read_parts(paths: list[Path]) -> tuple[Settings, dict[str, Entry]]:
     metadata = headers[0][0]
     if (promised := metadata.optional("split.tensors.count", int)) and promised != len(entries):
         raise metadata.error(f"its parts hold {len(entries)} tensors instead of {promised}")
-    return metadata, entries
+    return metadata, with_factors(entries)

@@ -17,7 +17,10 @@ from tokenmill.checkpoints.checkpoint import (
     StoredTensor,
     WeightFormat,
 )
+from tokenmill.checkpoints.coded import CodedMatrix, CodedReader
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
+from tokenmill.checkpoints.gguf.coded_blocks import CodedType
+from tokenmill.checkpoints.gguf.fields import Bytes
 from tokenmill.checkpoints.gguf.header import Entry
 from tokenmill.checkpoints.weight_files import check_numbers, read_range
 from tokenmill.errors import CheckpointError
@@ -34,14 +37,15 @@ _FUSED = {
 
 def read_entry(entry: Entry, columns: range | None = None) -> FloatArray | QuantizedMatrix:
     """`columns` of a matrix must be whole blocks. The others are not decoded."""
-    data = read_range(entry.path, entry.offset, entry.nbytes, alignment=4)
-    if columns is not None:
-        kind, height = entry.type, entry.shape[0]
-        start, stop = (at // kind.weights * kind.nbytes for at in (columns.start, columns.stop))
-        data = data.reshape(height, -1)[:, start:stop].copy()
-        entry = replace(entry, shape=(height, len(columns)))
+    if entry.type.coded:
+        return (
+            _read_coded(entry, entry.type.coded, columns)
+            .dequantize()
+            .reshape(*entry.shape[:-1], -1)
+        )
+    data = _read_bytes(entry, columns)
     with np.errstate(all="ignore"):
-        tensor = entry.type.decode(data.reshape(entry.shape[0] if entry.shape[1:] else 1, -1))
+        tensor = entry.type.decode(data)
     if isinstance(tensor, QuantizedMatrix):
         if not all(np.isfinite(a).all() for a in (tensor.scales, tensor.offsets) if a is not None):
             raise CheckpointError(f"{entry.path} is damaged: {entry.name} has an invalid scale.")
@@ -49,7 +53,17 @@ def read_entry(entry: Entry, columns: range | None = None) -> FloatArray | Quant
             return tensor
         tensor = tensor.dequantize()
     check_numbers(entry.path, entry.name, tensor)
-    return tensor.reshape(entry.shape)
+    return tensor.reshape(*entry.shape[:-1], -1)
+
+
+def _read_bytes(entry: Entry, columns: range | None) -> Bytes:
+    """[rows, bytes]. A stack counts as one tall matrix."""
+    data, kind = read_range(entry.path, entry.offset, entry.nbytes, alignment=4), entry.type
+    data = data.reshape(math.prod(entry.shape[:-1]), -1)
+    if columns is None:
+        return data
+    start, stop = (at // kind.weights * kind.nbytes for at in (columns.start, columns.stop))
+    return data[:, start:stop].copy()
 
 
 def _rows(entry: Entry, rows: slice) -> Entry:
@@ -60,6 +74,35 @@ def _rows(entry: Entry, rows: slice) -> Entry:
         raise ValueError
     offset = entry.offset + span.start * (entry.nbytes // entry.shape[0])
     return replace(entry, shape=(len(span), entry.shape[1]), offset=offset)
+
+
+def _read_coded(entry: Entry, kind: CodedType, columns: range | None) -> CodedMatrix:
+    data = _read_bytes(entry, columns)
+    with np.errstate(all="ignore"):
+        matrix = kind.decode(data)
+    if entry.factors:
+        factors = np.repeat(entry.factors, len(data) // len(entry.factors))[:, None]
+        matrix = replace(matrix, scales=matrix.scales._replace(factors=factors))
+    if not matrix.is_finite():
+        raise CheckpointError(f"{entry.path} is damaged: {entry.name} has an invalid scale.")
+    return matrix
+
+
+def with_factors(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Moves each NVFP4 weight's `.scale` into its entry. Its `.input_scale` is for activations of
+    4 bits, and is dropped."""
+    joined = dict(entries)
+    for name, entry in entries.items():
+        if entry.type.name == "NVFP4" and name.endswith(".weight"):
+            joined.pop(name.removesuffix("weight") + "input_scale", None)
+            if scale := joined.pop(name.removesuffix("weight") + "scale", None):
+                if scale.type.name != "F32" or scale.shape != (entry.shape[:-2] or (1,)):
+                    raise CheckpointError(
+                        f"{entry.path} has {scale.name} as {scale.type.name} of shape "
+                        f"{scale.shape}, and not as one F32 for each matrix."
+                    )
+                joined[name] = replace(entry, factors=tuple(np.asarray(read_entry(scale)).tolist()))
+    return joined
 
 
 def _stored(name: str, entry: Entry) -> StoredTensor:
@@ -75,11 +118,20 @@ def _stored(name: str, entry: Entry) -> StoredTensor:
     def columns(span: range) -> Reader | None:
         if span.start % entry.type.weights or span.stop % entry.type.weights:
             return None
+        return reader(span)
+
+    def reader(span: range | None) -> Reader:
+        if (kind := entry.type.coded) and len(entry.shape) == 2:
+            return Reader.of_codes(
+                CodedReader(kind.format, partial(_read_coded, entry, kind, span))
+            )
         return Reader(partial(read_entry, entry, span), format)
 
-    reader = Reader(partial(read_entry, entry), format, columns)
     nbytes = 2 * math.prod(entry.shape) if entry.type.expands else entry.nbytes
-    return StoredTensor(name, entry.shape, nbytes, reader, narrow)
+    if coded := entry.type.coded:  # Its codes are widened to 2 or 4 bits, beside a byte a group.
+        bits = coded.format.bits + 8 / coded.format.group_size
+        nbytes = max(nbytes, int(math.prod(entry.shape) * bits / 8))
+    return StoredTensor(name, entry.shape, nbytes, replace(reader(None), columns=columns), narrow)
 
 
 def _minus_one(tensor: StoredTensor) -> StoredTensor:
@@ -135,8 +187,7 @@ def _fused_parts(entry: Entry, role: str, settings: GgufSettings) -> Mapping[str
 def _experts(entry: Entry, settings: GgufSettings) -> list[Entry]:
     if entry.shape[0] != settings.count("expert_count") or len(entry.shape) < 2:
         raise ValueError
-    first = replace(entry, shape=entry.shape[1:])
-    return [replace(first, offset=first.offset + i * first.nbytes) for i in range(entry.shape[0])]
+    return [entry.item(index) for index in range(entry.shape[0])]
 
 
 def _restored(

@@ -6,8 +6,23 @@ from collections.abc import Callable, Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checkpoints.checkpoint import FloatArray, Reader, StoredTensor
-from tokenmill.checkpoints.quantized.layer import GroupedIntegers, Layer, unpack
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.coded import CodedFormat, CodedMatrix, Scales
+from tokenmill.checkpoints.quantized.fp4 import fp4_weight
+from tokenmill.checkpoints.quantized.layer import GroupedIntegers, Layer, stacked, unpack
+from tokenmill.checkpoints.safetensors import DTYPES
+
+
+def _levels(dtype: str) -> tuple[float, ...]:
+    floats = np.arange(256, dtype=np.uint8).view(DTYPES[dtype]).astype(np.float32)
+    return tuple(np.where(np.isfinite(floats), floats, 0).tolist())
+
+
+_FP8 = {
+    "F8_E4M3": ("e4m3", _levels("F8_E4M3"), 0x7F),
+    "F8_E5M2": ("e5m2", _levels("F8_E5M2"), 0x7C),
+}
+"""Each type's name and levels, and its first code that is not a finite number."""
 
 
 class _Grid:
@@ -18,9 +33,12 @@ class _Grid:
         # Despite its name, `weight_scale_inv` multiplies as well.
         inverse = "weight_scale_inv" in layer.parts
         self._scales = layer.part("weight_scale_inv" if inverse else "weight_scale")
-        if len(self._scales.shape) > 2:
-            raise layer.error(f"cannot have scales of shape {self._scales.shape}")
-        self.shape = (*self._scales.shape, 1, 1)[:2]
+        shape = self._scales.shape
+        if len(shape) == 4 and shape[1::2] == (1, 1):  # ModelOpt's blocks, ready to broadcast.
+            shape = shape[::2]
+        if len(shape) > 2:
+            raise layer.error(f"cannot have scales of shape {shape}")
+        self.shape = (*shape, 1, 1)[:2]
         self._row_blocks = np.arange(rows) // layer.group_size(rows, self.shape[0], group_sizes)
         self._columns = columns
         self._group_size = layer.group_size(columns, self.shape[1], group_sizes)
@@ -58,6 +76,8 @@ def packed_weight(
     layer: Layer, group_sizes: Collection[int], widths: Collection[int]
 ) -> StoredTensor:
     """`weight_packed` holds unsigned codes, and `weight_shape` how many are real."""
+    if layer.part("weight_packed").dtype == "U8":
+        return fp4_weight(layer, "weight_packed")
     rows, columns = map(int, layer.part("weight_shape", 2).read().astype(np.int64))
     packed = layer.part("weight_packed", rows, None, dtype="I32")
     fitting = [bits for bits in widths if -(-columns * bits // 32) == packed.shape[1]]
@@ -74,23 +94,33 @@ def byte_weight(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
     weight = layer.part("weight", None, None)
     rows, columns = weight.shape
     grid = _Grid(layer, rows, columns, group_sizes)
-
-    def read_floats(part: slice) -> FloatArray:
-        data = weight.read()[part]
-        table = np.arange(256, dtype=np.uint8).view(data.dtype).astype(np.float32)
-        values, scales = table[data.view(np.uint8)], grid.scales(part)
-        values *= scales if grid.shape[1] == 1 else scales.take(grid.groups(), axis=1)
-        return values
-
     if weight.dtype == "I8":
         return grid.weight(8, lambda part: weight.read()[part].view(np.uint8) ^ np.uint8(0x80))
-    return layer.weight(rows, columns, read_floats, lambda part: "float32", least_bits=16)
+    return _fp8_weight(layer, grid)
+
+
+def _fp8_weight(layer: Layer, grid: _Grid) -> StoredTensor:
+    weight, groups = layer.part("weight"), grid.groups()
+    if weight.dtype not in _FP8:
+        raise layer.error(f"cannot have weight of type {weight.dtype}")
+    name, levels, first_invalid = _FP8[weight.dtype]
+    # Groups of unequal size are cut to a size that divides them all.
+    size = math.gcd(len(groups), *(np.flatnonzero(np.diff(groups)) + 1).tolist())
+    format, columns = CodedFormat(name, levels, size), groups[::size].copy()
+
+    def read(part: slice) -> CodedMatrix:
+        codes = weight.rows(part).read().view(np.uint8)
+        if max(codes.view(np.int8).max(), int(codes.max()) - 0x80) >= first_invalid:
+            raise layer.error("has a weight that is NaN or infinite")
+        return CodedMatrix(format, codes, Scales(grid.scales(part).take(columns, axis=1)))
+
+    return layer.coded_weight(weight.shape[0], weight.shape[1], format, read)
 
 
 def _byte_stack(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
     """Experts in one tensor. The first axis of every part counts them."""
     weight = layer.part("weight")
-    count, height, _ = weight.shape
+    count = weight.shape[0]
     parts = {role: entry for role, entry in layer.parts.items() if role.startswith("weight")}
     if any(entry.shape[:1] != (count,) for entry in parts.values()):
         raise layer.error(f"must have scales for each of its {count} experts")
@@ -98,14 +128,4 @@ def _byte_stack(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
         byte_weight(Layer(layer.name, {role: e.item(i) for role, e in parts.items()}), group_sizes)
         for i in range(count)
     ]
-
-    def read() -> FloatArray:
-        return np.stack([expert.read_float32() for expert in experts])
-
-    def narrow(rows: range) -> StoredTensor | None:
-        index, start = divmod(rows.start, height)
-        within = range(start, start + len(rows))
-        return experts[index].narrow(within) if within.stop <= height else None
-
-    nbytes = sum(expert.nbytes for expert in experts)
-    return StoredTensor(weight.name, weight.shape, nbytes, Reader(read, lambda: "float32"), narrow)
+    return stacked(weight.name, experts)

@@ -1,13 +1,13 @@
 """What the formats share: a layer's tensors, packed bits, and groups with zero points."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import (
-    KERNEL_GROUP,
     FloatArray,
     QuantizedFormat,
     QuantizedMatrix,
@@ -15,9 +15,18 @@ from tokenmill.checkpoints.checkpoint import (
     StoredTensor,
     WeightFormat,
 )
+from tokenmill.checkpoints.coded import (
+    KERNEL_GROUP,
+    CodedFormat,
+    CodedMatrix,
+    CodedReader,
+    powers_of_two,
+)
 from tokenmill.checkpoints.safetensors import Entry
 from tokenmill.errors import CheckpointError
 
+EXPONENT_TYPES = ("U8", "F8_E8M0")
+"""Scales of these types are powers of two."""
 _LARGEST_SCALE = 1e30
 """Far beyond any real scale, and still finite when multiplied by a code."""
 
@@ -54,26 +63,47 @@ class Layer:
         columns: int,
         read: Callable[[slice], FloatArray | QuantizedMatrix],
         format: Callable[[slice], WeightFormat],
-        least_bits: int = 4,
     ) -> StoredTensor:
-        """Both functions take some of the rows. In memory, a weight takes `least_bits` or more."""
+        """Both functions take some of the rows."""
+        return self._weight(
+            rows, columns, lambda own: Reader(lambda: read(own), lambda: format(own)), 4
+        )
+
+    def coded_weight(
+        self, rows: int, columns: int, format: CodedFormat, read: Callable[[slice], CodedMatrix]
+    ) -> StoredTensor:
+        def checked(own: slice) -> CodedMatrix:
+            if not (matrix := read(own)).is_finite():
+                raise self.error("has an invalid scale")
+            return matrix
+
+        def reader(own: slice) -> Reader:
+            return Reader.of_codes(CodedReader(format, lambda: checked(own)))
+
+        return self._weight(rows, columns, reader, 16 if format.group_size % KERNEL_GROUP else 4)
+
+    def _weight(
+        self, rows: int, columns: int, reader: Callable[[slice], Reader], least_bits: int
+    ) -> StoredTensor:
+        """In memory, a weight takes `least_bits` or more."""
         stored = sum(entry.nbytes for role, entry in self.parts.items() if role != "bias")
         nbytes = max(stored, rows * columns * least_bits // 8)
 
         def part(span: range) -> StoredTensor:
-            own = slice(span.start, span.stop)
             return StoredTensor(
                 f"{self.name}.weight",
                 (len(span), columns),
                 nbytes * len(span) // rows,
-                Reader(lambda: read(own), lambda: format(own)),
+                reader(slice(span.start, span.stop)),
                 lambda inner: part(span[inner.start : inner.stop]),
             )
 
         return part(range(rows))
 
     def floats(self, entry: Entry) -> NDArray[np.float32]:
-        values = entry.read().astype(np.float32)
+        data = entry.read()
+        is_exponent = entry.dtype in EXPONENT_TYPES
+        values = powers_of_two(data, 127) if is_exponent else data.astype(np.float32)
         if not (np.abs(values) < _LARGEST_SCALE).all():
             raise self.error("has an invalid scale")
         return values
@@ -91,6 +121,22 @@ class Layer:
 
     def error(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{next(iter(self.parts.values())).path}: {self.name} {reason}.")
+
+
+def stacked(name: str, experts: Sequence[StoredTensor]) -> StoredTensor:
+    """Matrices of one shape along a new first axis. Rows of a single one keep its format."""
+    height, width = experts[0].shape
+
+    def read() -> FloatArray:
+        return np.stack([expert.read_float32() for expert in experts])
+
+    def narrow(rows: range) -> StoredTensor | None:
+        index, start = divmod(rows.start, height)
+        within = range(start, start + len(rows))
+        return views.rows(experts[index], within) if within.stop <= height else None
+
+    shape, nbytes = (len(experts), height, width), sum(expert.nbytes for expert in experts)
+    return StoredTensor(name, shape, nbytes, Reader(read, lambda: "float32"), narrow)
 
 
 def unpack(words: NDArray[np.generic], bits: int) -> NDArray[np.uint8]:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.quantized.compressed import byte_weight, packed_weight
+from tokenmill.checkpoints.quantized.fp4 import fp4_weight, mxfp4_stack
 from tokenmill.checkpoints.quantized.gptq_awq import awq_weight, gptq_weight
 from tokenmill.checkpoints.quantized.layer import Layer
 from tokenmill.checkpoints.safetensors import Entry
@@ -17,16 +18,23 @@ from tokenmill.errors import CheckpointError
 TensorBuilder: TypeAlias = Callable[[Mapping[str, Entry]], dict[str, StoredTensor]]
 _Reader: TypeAlias = Callable[[Layer], StoredTensor]
 
-_BYTE_TYPES = ("I8", "F8_E4M3", "F8_E5M2")
-_WIDTHS = {"int": (8, 4, 2), "float": (8,)}
-_STACK = re.compile(r"(.*\.experts\.\w+_proj)(|_scale|_scale_inv|_zero_point)")
+_BYTE_TYPES = ("I8", "U8", "F8_E4M3", "F8_E5M2")
+_WIDTHS = {"int": (8, 4, 2), "float": (8, 4)}
+_STACK = re.compile(r"(.*\.experts\.\w+_proj)(|_scale|_scale_inv|_zero_point|_blocks|_scales)")
 _COMPRESSED_FORMATS = (
     "dense",
     "pack-quantized",
     "int-quantized",
     "float-quantized",
     "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
     "mixed-precision",
+)
+_MODELOPT_ALGORITHMS = (
+    *("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8"),
+    *("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"),
 )
 
 
@@ -91,7 +99,10 @@ def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
         weights = group.section("weights")
         if weights.values:
             weights.require("num_bits", *weights.choice("type", _WIDTHS, "int"))
-            widths.add(weights.count("num_bits", 8))
+            if (weights.get("type"), weights.get("num_bits")) == ("float", 4):
+                weights.require("group_size", 16, 32)
+            else:
+                widths.add(weights.count("num_bits", 8))
             group_sizes |= _sizes(weights, "group_size", "block_structure")
     return {
         "weight_packed": partial(packed_weight, group_sizes=group_sizes, widths=widths),
@@ -104,12 +115,35 @@ def _fp8(config: Settings) -> dict[str, _Reader]:
     return {"weight": partial(byte_weight, group_sizes=block_sizes)}
 
 
+def _modelopt(config: Settings) -> dict[str, _Reader]:
+    """Of its algorithms, those that scale or correct a layer's inputs are refused."""
+    if config.get("quantization"):  # As hf_quant_config.json has it.
+        config = config.section("quantization")
+    config.require("quant_algo", *_MODELOPT_ALGORITHMS, "mixed_precision")
+    layers = config.section("quantized_layers")
+    for settings in (config, *map(layers.section, layers.values)):
+        if settings is not config:
+            settings.require("quant_algo", *_MODELOPT_ALGORITHMS)
+        if "fp4" in str(settings.get("quant_algo")):
+            settings.require("group_size", 32 if "mx" in settings.text("quant_algo") else 16)
+
+    def read(layer: Layer) -> StoredTensor:
+        if "pre_quant_scale" in layer.parts:
+            raise layer.error("has a pre_quant_scale, which is not supported")
+        is_fp4 = layer.part("weight").dtype == "U8"
+        return fp4_weight(layer, "weight") if is_fp4 else byte_weight(layer, {32, 128})
+
+    return {"weight": read}
+
+
 _METHODS: Mapping[str, Callable[[Settings], dict[str, _Reader]]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
+    "modelopt": _modelopt,
+    "mxfp4": lambda config: {"weight_blocks": mxfp4_stack},
 }
 
 

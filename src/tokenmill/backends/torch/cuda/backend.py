@@ -49,7 +49,7 @@ class CudaBackend:
     def arithmetic(self) -> str:
         versions = f"torch {torch.__version__} and triton {triton.__version__}"
         parts = [f"{versions} on {self._gpu.name}", str(self.ops.dtype).removeprefix("torch.")]
-        parts += [f"int{bits} weights" for bits in sorted(self.ops.weights.integer_widths)]
+        parts += [f"{format} weights" for format in sorted(self.ops.weights.quantized)]
         return ", ".join([*parts, "batch-invariant"] if self._config.deterministic else parts)
 
     @property

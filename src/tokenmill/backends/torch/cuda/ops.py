@@ -21,9 +21,10 @@ from tokenmill.backends.torch.cuda.kernels.recurrence import gated_norm, scan
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.experts import Mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
+from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.recurrence import Recurrence
-from tokenmill.backends.torch.weights import Matrix
+from tokenmill.backends.torch.weights import AnyMatrix, Matrix, as_fields
 from tokenmill.config.sections import BackendConfig
 
 
@@ -58,13 +59,18 @@ class TritonKernels(Kernels):
         return normed, total
 
     def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        values, scales, offsets, column_order = matrix
-        if scales is None and not self._invariant:
-            return functional.linear(x, values, bias)
-        if column_order is not None:  # once here, rather than in every tile
-            x = x.index_select(1, column_order)
-        out = x.new_empty((x.shape[0], values.shape[0]))
-        product(out, x, values, scales, offsets, bias, self._invariant)
+        if matrix.scales is None and not self._invariant:
+            return functional.linear(x, matrix.values, bias)
+        if matrix.column_order is not None:  # once here, rather than in every tile
+            x = x.index_select(1, matrix.column_order)
+        return self._multiply(x, Matrix(matrix.values, matrix.scales, matrix.offsets), bias)
+
+    def lookup_product(self, x: Tensor, matrix: LookupMatrix, bias: Tensor | None = None) -> Tensor:
+        return self._multiply(x, matrix, bias)
+
+    def _multiply(self, x: Tensor, matrix: AnyMatrix, bias: Tensor | None) -> Tensor:
+        out = x.new_empty((x.shape[0], matrix.values.shape[0]))
+        product(out, x, matrix.values, as_fields(matrix), bias, self._invariant)
         return out
 
     def add_deltas(
@@ -78,6 +84,10 @@ class TritonKernels(Kernels):
         out = both.new_empty((both.shape[0], both.shape[1] // 2))
         gated(out, both, activation)
         return out
+
+    @property
+    def experts_take_lookups(self) -> bool:
+        return True
 
     def experts(self, x: Tensor, experts: Experts) -> Tensor:
         return self.mixture(x, x, experts.as_mixture())

@@ -1,6 +1,7 @@
-"""The matmuls that cuBLAS cannot do: of integer weights, in groups, or batch-invariant."""
+"""The matmuls that cuBLAS cannot do: of quantized weights, in groups, or batch-invariant."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from tokenmill.backends.torch.cuda.kernels.activation import sum_parts
 from tokenmill.backends.torch.cuda.kernels.grid import ceil_div, power_of_two
+from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.opaque import opaque
-from tokenmill.backends.torch.weights import Matrix
+from tokenmill.backends.torch.weights import AnyMatrix, as_fields, from_fields
 
 _BITS = {torch.int8: 8, torch.uint8: 4}
 _ENOUGH_PROGRAMS = 256
@@ -32,13 +34,12 @@ def product(
     out: Tensor,
     x: Tensor,
     values: Tensor,
-    scales: Tensor | None,
-    offsets: Tensor | None,
+    fields: Sequence[Tensor | None],
     bias: Tensor | None,
     invariant: bool,
 ) -> None:
     """`x @ matrix.T + bias`. If `invariant`, a row's bits do not depend on the other rows."""
-    multiply(out, x, Matrix(values, scales, offsets), invariant, bias=bias)
+    multiply(out, x, from_fields(values, fields), invariant, bias=bias)
 
 
 def group_rows(choices: Tensor, num_matrices: int) -> Groups:
@@ -52,7 +53,7 @@ def group_rows(choices: Tensor, num_matrices: int) -> Groups:
 def multiply(
     out: Tensor,
     x: Tensor,
-    matrix: Matrix,
+    matrix: AnyMatrix,
     invariant: bool,
     *,
     bias: Tensor | None = None,
@@ -74,13 +75,18 @@ def multiply(
     parts = 1 if invariant else max(wanted, 1)
     target = out if parts == 1 else out.new_empty(rows * parts, outputs, dtype=torch.float32)
     group = 1 if matrix.scales is None else inputs // matrix.scales.shape[-1]
+    bits, block = _BITS.get(matrix.values.dtype, 0), inputs
+    if isinstance(matrix, LookupMatrix):
+        bits = matrix.bits
+        block //= 1 if matrix.scale_factors is None else matrix.scale_factors.shape[-1]
     _product[(row_tiles, output_tiles, parts)](
-        *(target, x, *matrix, bias, *(groups or (None, None))),
+        *(target, x, matrix.values, *as_fields(matrix), bias, *(groups or (None, None))),
         *(rows, capacity, matrices, outputs, inputs, matrix.values.shape[-1], target.stride(0)),
         REPEATS=rows // x.shape[0],
         MATRICES=power_of_two(matrices),
-        BITS=_BITS.get(matrix.values.dtype, 0),
+        BITS=bits,
         GROUP=group,
+        BLOCK=block,
         RUN=math.gcd(group, depth),
         ROWS=tile_rows,
         OUTPUTS=tile_outputs,
@@ -121,16 +127,39 @@ def _group_rows(
 
 
 @triton.jit
+def _load_scales(
+    scales: tl.tensor,
+    factors: "tl.tensor | None",
+    lines: tl.tensor,
+    runs: tl.tensor,
+    inputs: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The scale or the offset of each line, for the runs that start at these inputs."""
+    at = lines[:, None, None] * (inputs // GROUP) + runs // GROUP
+    found = tl.load(scales + at, runs < inputs, 0).to(tl.float32)
+    if factors is not None:
+        at = lines[:, None, None] * (inputs // BLOCK) + runs // BLOCK
+        found *= tl.load(factors + at, runs < inputs, 0.0)
+    return found
+
+
+@triton.jit
 def _decode(
     codes: tl.tensor,
     scales: tl.tensor,
     offsets: "tl.tensor | None",
+    scale_factors: "tl.tensor | None",
+    offset_factors: "tl.tensor | None",
+    levels: "tl.tensor | None",
     lines: tl.tensor,
     step: int,
     inputs: tl.tensor,
     line_size: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
@@ -138,15 +167,21 @@ def _decode(
     bytes_at = (step * (DEPTH * BITS // 8) + tl.arange(0, DEPTH * BITS // 8))[None, :]
     whole = tl.load(codes + lines[:, None] * line_size + bytes_at, bytes_at < line_size, 0)
     whole = whole.to(tl.int32)
-    whole = tl.interleave(whole & 15, whole >> 4) if BITS == 4 else whole + 128
-    # These are the bits of 2**23 + whole. A conversion instruction would be several times slower.
-    values = (whole | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + (1 << (BITS - 1)))
+    if BITS < 8:
+        whole = tl.interleave(whole & 15, whole >> 4)
+    if BITS < 4:
+        whole = tl.interleave(whole & 3, whole >> 2)
+    if levels is not None:
+        values = tl.load(levels + whole)
+    else:
+        whole += 128 if BITS == 8 else 0
+        # These are the bits of 2**23 + whole. A conversion instruction is several times slower.
+        values = (whole | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + (1 << (BITS - 1)))
     runs = (step * DEPTH + tl.arange(0, DEPTH // RUN) * RUN)[None, :, None]
-    at = lines[:, None, None] * (inputs // GROUP) + runs // GROUP
     values = tl.reshape(values, [lines.shape[0], DEPTH // RUN, RUN])
-    values *= tl.load(scales + at, runs < inputs, 0.0).to(tl.float32)
+    values *= _load_scales(scales, scale_factors, lines, runs, inputs, GROUP, BLOCK)
     if offsets is not None:
-        values += tl.load(offsets + at, runs < inputs, 0.0).to(tl.float32)
+        values += _load_scales(offsets, offset_factors, lines, runs, inputs, GROUP, BLOCK)
     return tl.reshape(values, [lines.shape[0], DEPTH])
 
 
@@ -157,6 +192,9 @@ def _product(
     values: tl.tensor,
     scales: "tl.tensor | None",
     offsets: "tl.tensor | None",
+    scale_factors: "tl.tensor | None",
+    offset_factors: "tl.tensor | None",
+    levels: "tl.tensor | None",
     column_order: "tl.tensor | None",
     bias: "tl.tensor | None",
     members: "tl.tensor | None",
@@ -172,6 +210,7 @@ def _product(
     MATRICES: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -209,7 +248,21 @@ def _product(
         right = tl.load(sources + order, live[:, None] & (depths < inputs), 0.0)
         if scales is not None:
             left = _decode(
-                values, scales, offsets, lines, step, inputs, line_size, BITS, GROUP, RUN, DEPTH
+                values,
+                scales,
+                offsets,
+                scale_factors,
+                offset_factors,
+                levels,
+                lines,
+                step,
+                inputs,
+                line_size,
+                BITS,
+                GROUP,
+                BLOCK,
+                RUN,
+                DEPTH,
             ).to(right.dtype)
         else:
             left = tl.load(values + lines[:, None] * line_size + depths, depths < inputs, 0.0)

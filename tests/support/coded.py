@@ -1,0 +1,62 @@
+"""Random matrices in each coded format, beside the floats that another library decodes them to."""
+
+import functools
+import itertools
+
+import gguf
+import ml_dtypes
+import numpy as np
+
+from tokenmill.backends.ops import Projection
+from tokenmill.checkpoints.checkpoint import Reader, StoredTensor
+from tokenmill.checkpoints.coded import CodedFormat, CodedMatrix, CodedReader, Scales
+from tokenmill.checkpoints.gguf.coded_blocks import CODED_TYPES
+
+Type = gguf.GGMLQuantizationType
+OWN_GRIDS = {"MXFP4": 1.25, "NVFP4": 1.25, "IQ4_NL": 1.25, "IQ4_XS": 1.25, "Q3_K": 1.5, "Q2_K": 1.5}
+"""How many times its size in the file each may take in memory."""
+OTHER_TYPES = [name for code in CODED_TYPES if (name := Type(code).name) not in OWN_GRIDS]
+FP8 = {"E4M3": ml_dtypes.float8_e4m3fn, "E5M2": ml_dtypes.float8_e5m2}
+_names = itertools.count()
+
+
+@functools.cache
+def _pool(kind, largest):
+    """Random bytes whose weights reach about `largest`."""
+    rng, found = np.random.default_rng(kind), []
+    while sum(map(len, found)) < 64:
+        blocks = rng.integers(256, size=(2048, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+        with np.errstate(all="ignore"):
+            peaks = abs(gguf.dequantize(blocks.reshape(1, -1), kind)).reshape(2048, -1).max(axis=1)
+        found.append(blocks[(peaks > largest / 4) & (peaks <= largest)])
+    return np.concatenate(found)
+
+
+def ggml_blocks(name, *shape, seed=0, largest=4):
+    """The bytes of a tensor."""
+    pool, count = _pool(Type[name], largest), np.prod(shape) // gguf.GGML_QUANT_SIZES[Type[name]][0]
+    picks = np.random.default_rng(seed).integers(len(pool), size=count)
+    return pool[picks].reshape(*shape[:-1], -1)
+
+
+def coded(name, outputs, inputs, seed=0):
+    """A stored tensor, and its floats. 8-bit floats take every finite code, in groups of 128."""
+    if name in FP8:
+        rng, levels = np.random.default_rng(seed), np.arange(256, dtype="u1").view(FP8[name])
+        levels = levels.astype(np.float32)
+        codes = rng.choice(np.flatnonzero(np.isfinite(levels)), (outputs, inputs)).astype("u1")
+        levels[~np.isfinite(levels)] = 0
+        scales = (rng.uniform(2, 6, (outputs, inputs // 128)) / levels.max()).astype(np.float32)
+        format = CodedFormat(name.lower(), tuple(levels.tolist()), 128)
+        matrix, nbytes = CodedMatrix(format, codes, Scales(scales)), codes.nbytes
+        floats = codes.view(FP8[name]).astype(np.float32) * scales.repeat(128, axis=1)
+    else:
+        data = ggml_blocks(name, outputs, inputs, seed=seed)
+        matrix, nbytes = CODED_TYPES[Type[name]].decode(data), data.nbytes
+        floats = gguf.dequantize(data, Type[name])
+    reader = Reader.of_codes(CodedReader(matrix.format, lambda: matrix))
+    return StoredTensor(f"coded{next(_names)}", (outputs, inputs), nbytes, reader), floats
+
+
+def coded_projection(name, outputs, inputs, seed=0):
+    return Projection(coded(name, outputs, inputs, seed)[0])

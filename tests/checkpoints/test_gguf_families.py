@@ -14,6 +14,8 @@ import torch
 from safetensors.numpy import load_file
 
 from tests.support.families import (
+    GEMMA4_EDGE,
+    GEMMA4_MOE,
     MINISTRAL3,
     SELECTION_BIASES,
     network_logprobs,
@@ -34,6 +36,10 @@ HEAD = {"{}.attention.key_length": 64, "{}.attention.value_length": 64}
 GEMMA = {"tie_word_embeddings": True, "head_dim": 64, "query_pre_attn_scalar": 64}
 GEMMA |= {"sliding_window": 8, "num_hidden_layers": 6}
 GEMMA_KEYS = HEAD | {"{}.attention.sliding_window": 8}
+GEMMA4_KEYS = HEAD | {"{}.attention.key_length_swa": 32, "{}.attention.value_length_swa": 32}
+GEMMA4_KEYS |= {"{}.rope.dimension_count": 64, "{}.rope.dimension_count_swa": 32}
+GEMMA4_KEYS |= {"{}.rope.freq_base": 1e6, "{}.rope.freq_base_swa": 1e4}
+GEMMA4_KEYS |= {"{}.attention.sliding_window": 20, "{}.embedding_length_per_layer_input": 0}
 EXPERTS = {"{}.expert_count": 4, "{}.expert_used_count": 2}
 LINEAR = {"{}.rope.scaling.type": "linear", "{}.rope.scaling.factor": 8.0}
 ORIGINAL = "{}.rope.scaling.original_context_length"
@@ -87,6 +93,24 @@ CASES = {
         GEMMA | {"rope_theta": 1e6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
         "gemma3",
         GEMMA_KEYS | LINEAR,
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4_EDGE | {"tie_word_embeddings": True, "vocab_size_per_layer_input": 300},
+        "gemma4",
+        GEMMA4_KEYS
+        | {"{}.attention.sliding_window_pattern": [True, True, False, True, False]}
+        | {"{}.attention.shared_kv_layers": 2, "{}.feed_forward_length": [64] * 3 + [128] * 2}
+        | {"{}.embedding_length_per_layer_input": 32, "{}.final_logit_softcapping": 3.0},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4_MOE | {"tie_word_embeddings": True},
+        "gemma4",
+        GEMMA4_KEYS
+        | EXPERTS
+        | {"{}.attention.sliding_window_pattern": [True, False]}
+        | {"{}.attention.head_count_kv": [2, 1], "{}.expert_feed_forward_length": 64},
     ),
     "phi3-longrope": (
         "phi3",
@@ -190,8 +214,22 @@ def gpt_oss_parts(name, tensor):
     return [(name.replace("gate_up", part), tensor[:, at::2].copy()) for at, part in halves]
 
 
+def convert_gemma4(tensors, config):
+    converted = {"rope_freqs.weight": np.array([1] * 8 + [1e30] * 24, np.float32)}
+    scales = {"router.scale": "ffn_gate_inp", "router.per_expert_scale": "ffn_down_exps"}
+    for name in list(tensors):
+        layer, _, own = name.removeprefix("model.layers.").partition(".")
+        if own in scales:
+            converted[f"blk.{layer}.{scales[own]}.scale"] = tensors.pop(name)
+        elif not name.endswith(".weight"):
+            tensors[f"{name}.weight"] = tensors.pop(name)
+    return converted | gguf_tensors(tensors, config, "gemma4", pair_rotary=False)
+
+
 def convert(tensors, config, architecture):
     """What llama.cpp's converter does to the weights."""
+    if architecture == "gemma4":
+        return convert_gemma4(tensors, config)
     if architecture.startswith("gemma"):
         tensors = {name: t + 1 if "norm" in name else t for name, t in tensors.items()}
     if architecture == "gpt2":
@@ -249,7 +287,7 @@ def test_a_converted_model_keeps_its_logprobs(tmp_path, case):
         np.testing.assert_allclose(network(ids).logits[0, -1].detach(), theirs, atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("case", ["gpt2", "phi3-longrope", "granite-moe", "gemma3"])
+@pytest.mark.parametrize("case", ["gpt2", "phi3-longrope", "granite-moe", "gemma3", "gemma4"])
 def test_derived_weights_stay_quantized(tmp_path, case):
     _, floats, write = converted(tmp_path, case)
     kind = gguf.GGMLQuantizationType.Q4_0

@@ -38,7 +38,18 @@ def test_logprobs_match_transformers(family, tmp_path, case, backend):
 
 
 @pytest.mark.parametrize(
-    "case", ["mistral", "gemma3", "phi4-long", "gpt2", "granite-moe", "gpt-oss", "lfm2", "cohere2"]
+    "case",
+    [
+        "mistral",
+        "gemma3",
+        "phi4-long",
+        "gpt2",
+        "granite-moe",
+        "gpt-oss",
+        "lfm2",
+        "cohere2",
+        "gemma4",
+    ],
 )
 def test_decoding_matches_transformers(family, case):
     """The reply outlives several windows, and crosses longrope's original length of 64."""
@@ -88,7 +99,9 @@ def test_an_empty_config_has_the_defaults_of_transformers(tmp_path, model_type):
     def described():
         return plain(describe_model(open_checkpoint(str(tmp_path), load_format="dummy")))
 
-    empty = {"text_config": {}} if model_type in ("gemma3", "qwen3_5", "qwen3_5_moe") else {}
+    empty = (
+        {"text_config": {}} if model_type in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe") else {}
+    )
     # GLM's default heads have 42 dimensions, half of which cannot be rotated in pairs.
     needed = {"head_dim": 128} if model_type == "glm4_moe" else {}
     write_json(tmp_path / "config.json", {"model_type": model_type, **empty, **needed})
@@ -109,8 +122,10 @@ def test_modules_and_weights_are_those_of_transformers(family, case):
         name: tuple(module.weight.shape[:: 1 if isinstance(module, torch.nn.Linear) else -1])
         for name, module in network.named_modules()
         if type(module).__name__ in ("Linear", "Conv1D") and is_text(name)
+        if not name.endswith("router.proj")
     }
     assert spec.linear_modules == expected
     text = [p for n, p in network.named_parameters() if is_text(n)]
     text += [b for n, b in network.named_buffers() if n.endswith(SELECTION_BIASES)]
+    text += [b for n, b in network.named_buffers() if n.endswith("layer_scalar")]
     assert sum(np.prod(t.shape) for t in spec.tensors(Shard())) == sum(p.numel() for p in text)

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.families import network_logprobs, open_llm, our_logprobs
@@ -15,6 +16,8 @@ from tokenmill.checkpoints import open_checkpoint
 
 GPT2 = "distilbert/distilgpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 TEXT = """A paged cache stores keys and values in small blocks, so that a request needs no \
 contiguous memory. When two prompts begin alike, they can point at the same blocks.
 
@@ -27,10 +30,19 @@ night, and by dawn the lower meadow, where the horses usually stood, was a sheet
 """
 
 
+class Widened(torch.nn.Module):
+    def forward(self, weight):
+        return weight.float()
+
+
 @functools.cache
 def reference(model):
     ids = open_checkpoint(model).text.tokenizer.encode(TEXT * (2 if model == SMOL else 1)).ids
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+    # Each weight is widened only while it is in use, so a 3B model needs 6 GB and not 12.
+    for module in list(network.modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            register_parametrization(module, name, Widened(), unsafe=True)
     return ids, network_logprobs(network, ids)
 
 
@@ -44,12 +56,16 @@ def reference(model):
         pytest.param(GPT2, {"backend": "torch"}, marks=pytest.mark.slow),
         pytest.param(GRANITE, {}, marks=pytest.mark.slow),
         pytest.param(GRANITE, {"backend": "torch"}, marks=pytest.mark.slow),
+        pytest.param(OLMO, {}, marks=pytest.mark.slow),
+        pytest.param(SMOL3, {}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
 def test_logprobs_match_transformers(model, options):
     ids, expected = reference(model)
-    ours = our_logprobs(model, ids, kv_cache_memory_bytes=2**26, **options)
+    ours = our_logprobs(
+        model, ids, kv_cache_memory_bytes=2**26, max_model_len=len(ids) + 1, **options
+    )
     difference = abs(ours - expected)
     print(f"mean {difference.mean():.6f}, largest {difference.max():.6f}")
     assert difference.mean() <= 0.01

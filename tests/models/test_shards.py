@@ -141,9 +141,11 @@ def test_no_worker_holds_the_whole_model(tmp_path):
         assert 0.11 < share / whole < 0.14
 
 
-def test_every_stage_gets_a_layer(family):
-    spec = describe(family("gemma3")[1])
-    assert np.array_equal(run(spec, stages=7), run(spec))
+@pytest.mark.parametrize(("case", "layers"), [("gemma3", 7), ("gemma4", 5)])
+def test_every_stage_gets_a_layer(family, case, layers):
+    """Gemma 4's shared keys and values pass through stages that do not read them."""
+    spec = describe(family(case)[1])
+    assert np.array_equal(run(spec, stages=layers), run(spec))
 
 
 def test_a_size_that_does_not_divide_is_told_those_that_do(smol_model):

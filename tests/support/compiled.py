@@ -9,7 +9,7 @@ from transformers import AutoModel
 
 from tests.support.families import ENCODER_CONFIGS, random_network, save, write_family
 from tests.support.ops import make_batch, normal
-from tokenmill.backends.batch import NONE
+from tokenmill.backends.batch import NONE, ForwardBatch
 from tokenmill.backends.group import Alone
 from tokenmill.backends.programs import TEXT, programs_of
 from tokenmill.backends.torch.backend import Device, TorchBackend, TorchRunner
@@ -63,7 +63,8 @@ class Pair:
                 max_seqs=4,
                 has_graphs=pool is not None,
             )
-            self._groups, self._width = loaded.ops.num_groups, loaded.model.input_width
+            self._groups = loaded.ops.num_groups
+            self._inputs = programs_of(loaded.model)[TEXT].inputs
             loaded.ops.allocate_caches(loaded.model.caches, self._groups * 12)
             text = CompiledProgram(programs_of(loaded.model)[TEXT], plan, loaded.ops, pool)
             self.runners.append(TorchRunner({TEXT: text}, loaded.ops, contextlib.nullcontext))
@@ -82,8 +83,9 @@ class Pair:
             slots = [NONE if table % 2 else 1 for table, _, _ in spans] if self._adapted else None
             batch = make_batch(*spans, token_ids=ids, slots=slots, logit_rows=rows)
             batch = dataclasses.replace(batch, block_tables=tables)
-            hidden = normal(count, self._width) if self._width else None
-            expected, actual = (runner.forward(batch, hidden) for runner in self.runners)
+            floats = {i.name: normal(count, i.width) for i in self._inputs if i.width}
+            batch = ForwardBatch(**batch.arrays, **floats)
+            expected, actual = (runner.forward(batch) for runner in self.runners)
             np.testing.assert_allclose(actual, expected, atol=1e-4, equal_nan=False, strict=True)
 
     def _adapter(self):

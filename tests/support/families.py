@@ -24,6 +24,15 @@ LONGROPE = {
 PHI4 = {"partial_rotary_factor": 0.75, "max_position_embeddings": 512, "tie_word_embeddings": True}
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 48, "sliding_window": 20}
 GEMMA3 = GEMMA | {"num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 20}
+GEMMA4_EDGE = GEMMA4 | {"num_hidden_layers": 5, "num_kv_shared_layers": 2}
+GEMMA4_EDGE["layer_types"] = [f"{kind}_attention" for kind in ("sliding", "sliding", "full")]
+GEMMA4_EDGE["layer_types"] += ["sliding_attention", "full_attention"]
+GEMMA4_EDGE |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
+GEMMA4_EDGE |= {"use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
+GEMMA4_MOE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_MOE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_MOE |= {"moe_intermediate_size": 64, "hidden_size_per_layer_input": 0}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
 GRANITE |= {"attention_multiplier": 0.125, "logits_scaling": 2.0}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20}
@@ -76,6 +85,8 @@ CONFIGS = {
         "vision_config": VISION,
         "mm_tokens_per_image": 4,
     },
+    "gemma4": {"model_type": "gemma4", "text_config": _decoder("gemma4_text", **GEMMA4_EDGE)},
+    "gemma4-moe": _decoder("gemma4_text", **GEMMA4_MOE),
     "phi3": _decoder("phi3", sliding_window=20),
     "phi4-short": _decoder("phi3", rope_scaling={"type": "su", **LONGROPE}, **PHI4)
     | {ORIGINAL: 128},
@@ -157,10 +168,15 @@ def random_network(config, auto_class=transformers.AutoModelForCausalLM):
             if config["model_type"].startswith(("qwen3_5", "qwen3_next")):
                 is_scale = name.endswith("linear_attn.norm.weight")
             values = values * 0.25 + is_scale
+            if config["model_type"].startswith("gemma4"):  # Only its norms scale the scores.
+                values = (values + 1) * (0.2 if "k_norm" in name else 1)
         weight.data.copy_(values.bfloat16())
     for name, bias in network.named_buffers():
         if name.endswith(SELECTION_BIASES):
             bias.copy_((torch.randn(bias.shape, generator=generator) * 0.2).bfloat16())
+    for name, buffer in network.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_((0.5 + torch.rand(1, generator=generator)).bfloat16())
     return network
 
 

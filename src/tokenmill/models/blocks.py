@@ -106,7 +106,7 @@ class Block(ABC):
 
     @property
     def reads(self) -> Mapping[str, int]:
-        """The width of each tensor that it takes from `Step.carried`, across pipeline stages too."""
+        """The width of each tensor that it takes from `Step.carried`, in any pipeline stage."""
         return {}
 
     @property

@@ -36,6 +36,7 @@ from tokenmill.models.families import (
     qwen3_5,
     smollm3,
 )
+from tokenmill.models.families.gemma4.family import Gemma4, Gemma4Unified
 from tokenmill.models.family import Family
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.stack import DecoderSpec
@@ -77,6 +78,8 @@ FAMILIES: Mapping[str, type[Family]] = {
     "GptOssForCausalLM": gpt_oss.GptOss,
     "CohereForCausalLM": cohere.Cohere,
     "Cohere2ForCausalLM": cohere.Cohere2,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4Unified,
     "Olmo2ForCausalLM": olmo.Olmo2,
     "Olmo3ForCausalLM": olmo.Olmo3,
     "MinistralForCausalLM": mistral.Mistral,

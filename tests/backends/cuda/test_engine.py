@@ -24,6 +24,7 @@ PARAMS = [
     SamplingParams(seed=1, top_k=20, top_p=0.9, max_tokens=4, logprobs=0),
     SamplingParams(seed=2, repetition_penalty=1.5, max_tokens=2, logprobs=0),
 ]
+RARE_BLOCKS = ["cohere", "olmo3", "ministral3", "gemma4", "gemma4-moe"]
 SIZES = {"cudagraph_capture_sizes": [1, 4, 8]}
 PADDED = {"disable_padding_cpu": False, "padding_stride_threshold": 0}
 PADDED |= {"padding_alignment_bytes": 1024}
@@ -157,7 +158,9 @@ def test_embeddings_match(model):
     np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("case", ["lfm2-biases", pytest.param("cohere", marks=exhaustive)])
+@pytest.mark.parametrize(
+    "case", ["lfm2-biases", *(pytest.param(c, marks=exhaustive) for c in RARE_BLOCKS)]
+)
 def test_other_blocks_match_the_cpu(tmp_path, no_warm_up, case):
     pytest.importorskip("transformers")
     from tests.support.families import write_family

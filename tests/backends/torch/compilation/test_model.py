@@ -24,6 +24,10 @@ MORE_CASES = {
     "odd sizes in int8": ("llama-odd", {"backend": {"quantization": "int8"}}),
     "first stage": ("smollm3-window", {"shard": Shard(stage=0, num_stages=2)}),
     "last stage": ("mixtral", {"shard": Shard(stage=1, num_stages=2)}),
+    "carried tensors": ("gemma4", {"shard": Shard(stage=1, num_stages=3)}),
+    "value norms beside experts": ("gemma4-moe", {"backend": ADAPTED}),
+    "norms over all heads": ("olmo3", {}),
+    "scaled queries": ("ministral3", {}),
 }
 PIECEWISE = {"mode": 3, "cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": [1, 4, 8]}
 

@@ -1,0 +1,1 @@
+"""Gemma 4: its block, its config and tensor names, and its GGUF files."""

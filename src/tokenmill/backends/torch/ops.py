@@ -166,7 +166,8 @@ class TorchOps:
         return lambda x, residual: kernels.add_norm(x, residual, norm, scale)
 
     def linear(self, *parts: Projection, activation: Activation | None = None) -> Linear:
-        layer = self._linear(parts, self.weights.side_by_side([part.weight for part in parts]))
+        tensors, roles = [part.weight for part in parts], [part.role for part in parts]
+        layer = self._linear(parts, self.weights.side_by_side(tensors, roles))
         if activation is None:
             return layer
         activate = ACTIVATIONS[activation]
@@ -309,11 +310,12 @@ class TorchOps:
         return Norm(weight, bias, float(spec.eps), spec.centered)
 
     def _linear(self, parts: Sequence[Projection], matrices: Sequence[AnyMatrix]) -> Linear:
-        """`matrices` is one for all parts, or one for each."""
+        """Each of `matrices` holds a run of the parts."""
         kernels = self._kernels
-        shares = [parts] if len(matrices) == 1 else [[part] for part in parts]
+        starts = list(itertools.accumulate((part.weight.shape[0] for part in parts), initial=0))
+        cuts = itertools.accumulate((len(matrix.values) for matrix in matrices), initial=0)
+        shares = [parts[a:b] for a, b in itertools.pairwise(map(starts.index, cuts))]
         matmuls = list(zip(matrices, map(self._bias, shares), strict=True))
-        starts = itertools.accumulate((part.weight.shape[0] for part in parts), initial=0)
         deltas = [
             (start, reserved)
             for part, start in zip(parts, starts, strict=False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -124,9 +125,19 @@ class Weights:
             self.token_tables[tensor.name] = self._add([tensor], "table", list)[0]
         return self.token_tables[tensor.name]
 
-    def side_by_side(self, tensors: Sequence[StoredTensor]) -> list[AnyMatrix]:
-        """One matrix with the rows of all, if their formats allow it; else one each."""
-        return self._add(tensors, "plain", _side_by_side)
+    def side_by_side(
+        self, tensors: Sequence[StoredTensor], roles: Sequence[Role] = ()
+    ) -> list[AnyMatrix]:
+        """One matrix with the rows of all, if their formats allow it; else one each.
+
+        Where others are quantized, the `exact` ones at the end are not, and are joined apart.
+        """
+        cut = len(tensors)
+        exact = len(list(itertools.takewhile(lambda role: role == "exact", reversed(roles))))
+        if exact and (self._reader.quantization or not isinstance(tensors[0].format, str)):
+            cut -= exact
+        runs: dict[Role, Sequence[StoredTensor]] = {"plain": tensors[:cut], "exact": tensors[cut:]}
+        return [m for role, run in runs.items() if run for m in self._add(run, role, _side_by_side)]
 
     def stack(self, tensors: Sequence[StoredTensor], *, lookup: bool = True) -> AnyMatrix:
         """Matrices of one shape along a new first axis; as floats if their formats differ.
@@ -185,7 +196,7 @@ class _Reader:
         data = tensor.read()
         if isinstance(data, QuantizedMatrix):
             matrix = _keep_grid(data, self.device)
-        elif self.quantization:
+        elif self.quantization and role != "exact":
             floats = _as_tensor(data).to(self.device)
             if not floats.isfinite().all():
                 raise CheckpointError(

@@ -78,6 +78,12 @@ def ours(model, adapter, ids=PROMPT, **options):
         slow("olmo3", EVERYWHERE),
         slow("ministral3", EVERYWHERE),
         slow("mistral3", {"target_modules": r".*language_model.*_proj"}),
+        ("qwen3.5-multimodal", EVERYWHERE),
+        slow(
+            "qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]}
+        ),
+        slow("granite4-h", {"target_modules": ["in_proj", "input_linear", "output_linear"]}),
+        slow("nemotron-h", {"target_modules": ["in_proj", "v_proj", "up_proj", "down_proj"]}),
         ("gemma3-multimodal", {"target_modules": ["q_proj", "k_proj", "down_proj"]}),
         ("mixtral", {"target_modules": ["q_proj", "v_proj"]}),
     ],

@@ -49,6 +49,8 @@ def test_logprobs_match_transformers(family, tmp_path, case, backend):
         "lfm2",
         "cohere2",
         "gemma4",
+        "qwen3.5",
+        "nemotron-h",
     ],
 )
 def test_decoding_matches_transformers(family, case):

@@ -1,5 +1,7 @@
 """Quantized checkpoints through the whole engine, against Transformers on the same weights."""
 
+import re
+
 import pytest
 from transformers import AutoModelForCausalLM
 
@@ -24,13 +26,34 @@ def check(model, folder, method):
     # This also sees a fault in a few tokens. Rounding alone costs up to 0.034, give or take 0.002.
     assert abs(ours - network_scores(network)).mean() <= 0.05
     for tensor in describe_model(open_checkpoint(packed)).tensors(Shard(rank=1, num_ranks=2)):
-        if "_proj" in tensor.name and len(tensor.shape) == 2:
+        if (
+            "_proj" in tensor.name
+            and len(tensor.shape) == 2
+            and not re.search("_[ab].w", tensor.name)
+        ):
             assert isinstance(tensor.read(), QuantizedMatrix) == (method != "fp8"), tensor.name
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("case", ["llama-biases", "phi3", "qwen3-moe"])
 def test_a_quantized_model_scores_like_its_floats(family, tmp_path, case, method):
+    check(family(case)[1], tmp_path, method)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        "qwen3.5-multimodal",
+        "qwen3.5-moe",
+        "qwen3-next",
+        "granite4",
+        "nemotron-h",
+        "nemotron-h-latent",
+    ],
+)
+def test_a_quantized_hybrid_scores_like_its_floats(family, tmp_path, case, method):
     check(family(case)[1], tmp_path, method)
 
 

@@ -18,6 +18,7 @@ GPT2 = "distilbert/distilgpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 SMOL3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE4 = "ibm-granite/granite-4.0-350m"
 TEXT = """A paged cache stores keys and values in small blocks, so that a request needs no \
 contiguous memory. When two prompts begin alike, they can point at the same blocks.
 
@@ -58,6 +59,8 @@ def reference(model):
         pytest.param(GRANITE, {"backend": "torch"}, marks=pytest.mark.slow),
         pytest.param(OLMO, {}, marks=pytest.mark.slow),
         pytest.param(SMOL3, {}, marks=pytest.mark.slow),
+        pytest.param(GRANITE4, {}, marks=pytest.mark.slow),
+        pytest.param(GRANITE4, {"backend": "torch"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -85,7 +88,8 @@ def test_mean_states_match_transformers(model):
 
 
 @pytest.mark.slow
-def test_granite_calls_a_tool():
+@pytest.mark.parametrize("model", [GRANITE, GRANITE4])
+def test_granite_calls_a_tool(model):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     weather = {"name": "get_weather", "description": "The weather in a city.", "parameters": city}
     request = {
@@ -94,7 +98,7 @@ def test_granite_calls_a_tool():
         "temperature": 0,
         "max_tokens": 60,
     }
-    with running_server(GRANITE, max_model_len=1024) as server:
+    with running_server(model, max_model_len=1024) as server:
         (choice,) = server.post("/v1/chat/completions", **request)["choices"]
         *_, last = server.events("/v1/chat/completions", **request)
     assert choice["finish_reason"] == last["choices"][0]["finish_reason"] == "tool_calls", choice

@@ -117,7 +117,10 @@ def test_quantized_weights_split(family, tmp_path, method):
     assert abs(run(spec, "torch", ranks=4) - run(spec, "torch")).mean() < 0.01
 
 
-@pytest.mark.parametrize("case", ["phi3", "gpt2", "llama-biases", "lfm2-biases", "cohere"])
+@pytest.mark.parametrize(
+    "case",
+    ["phi3", "gpt2", "llama-biases", "lfm2-biases", "cohere", "qwen3-next", "nemotron-h-latent"],
+)
 def test_each_rank_takes_its_share_of_an_adapter(family, case):
     spec, rng = describe(family(case)[1]), np.random.default_rng(0)
     deltas = {

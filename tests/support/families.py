@@ -48,6 +48,12 @@ QWEN_VISION |= {"patch_size": 4, "out_hidden_size": 128, "num_position_embedding
 DELTA = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
 MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "rope_theta": 100.0}
+QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+QWEN_MOE |= {"shared_expert_intermediate_size": 128}
+GRANITE4 = GRANITE | {"mamba_n_heads": 8, "mamba_d_state": 16, "shared_intermediate_size": 128}
+NEMOTRON = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 24, "ssm_state_size": 16}
+NEMOTRON_MOE = {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 128}
+NEMOTRON_MOE |= {"routed_scaling_factor": 1.5, "n_groups": 1}
 
 
 def _decoder(model_type, **keys):
@@ -123,6 +129,18 @@ CONFIGS = {
         "vision_config": QWEN_VISION,
         "tie_word_embeddings": True,
     },
+    "qwen3.5-moe": _decoder("qwen3_5_moe_text", **DELTA, **QWEN_MOE),
+    "qwen3-next": _decoder("qwen3_next", mlp_only_layers=[1], **DELTA, **QWEN_MOE)
+    | {"norm_topk_prob": False, "layer_types": ["full_attention", "linear_attention"]},
+    "granite4": _decoder("granitemoehybrid", layer_types=["attention"] * 2, **GRANITE4)
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    "granite4-h": _decoder("granitemoehybrid", layer_types=["mamba", "attention"], **GRANITE4)
+    | {"intermediate_size": 64, "num_local_experts": 4, "position_embedding_type": "nope"},
+    "nemotron-h": _decoder("nemotron_h", hybrid_override_pattern="M-*M-", n_groups=4, **NEMOTRON)
+    | {"num_hidden_layers": 5, "time_step_limit": [0.0, float("inf")]},
+    "nemotron-h-latent": _decoder("nemotron_h", moe_latent_size=64, **NEMOTRON, **NEMOTRON_MOE)
+    | {"layers_block_type": ["mamba", "moe", "attention", "mamba"], "num_hidden_layers": 4}
+    | {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "time_step_limit": [0.3, 1.0]},
     "olmo2": _decoder("olmo2", attention_bias=True),
     "olmo3": _decoder("olmo3", num_hidden_layers=4, sliding_window=20, num_key_value_heads=4)
     | {"rope_scaling": {"rope_type": "yarn", **YARN}},

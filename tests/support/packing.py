@@ -57,8 +57,8 @@ def _w8a8(weight, rng):
 
 def _fp8(weight, rng):
     *stack, rows, columns = weight.shape
-    scales = rng.uniform(0.01, 0.02, (*stack, rows // 64, columns // 64)).astype(np.float32)
-    steps = scales.repeat(64, -1).repeat(64, -2)
+    scales = rng.uniform(0.01, 0.02, (*stack, -(-rows // 64), columns // 64)).astype(np.float32)
+    steps = scales.repeat(64, -1).repeat(64, -2)[..., :rows, :]
     codes = (weight / steps).astype(ml_dtypes.float8_e4m3fn)
     return {"weight": codes, "weight_scale_inv": scales}, codes.astype(np.float32) * steps
 
@@ -85,7 +85,9 @@ def write_quantized(model, folder, method):
     rng, twin = np.random.default_rng(0), load_file(Path(model) / "model.safetensors")
     packed = dict(twin)
     for name, weight in twin.items():
-        if weight.ndim > 1 and ".layers." in name and ".gate." not in name and "router" not in name:
+        # Quantizers leave out convolutions, and layers with an output for each head.
+        is_matrix = weight.ndim > 1 and weight.shape[-2] % 8 == 0 and weight.shape[-1] % 64 == 0
+        if is_matrix and ".layers." in name and ".gate." not in name and "router" not in name:
             parts, twin[name] = pack(packed.pop(name), rng)
             twin[name] = twin[name].astype(np.float32)
             for role, part in parts.items():

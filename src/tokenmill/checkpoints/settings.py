@@ -37,6 +37,11 @@ class Settings:
     def with_values(self, values: JsonObject) -> "Settings":
         return replace(self, values={**self.values, **values})
 
+    def with_aliases(self, keys: Mapping[str, str]) -> "Settings":
+        """From other spellings to the keys that they stand for. Given both, the other one wins."""
+        values = self.values
+        return self.with_values({key: values[old] for old, key in keys.items() if old in values})
+
     def get(self, key: str, default: Json = None) -> Json:
         value = self.values.get(key)
         return default if value is None else value

@@ -13,7 +13,7 @@ from tokenmill.errors import CheckpointError
 TokenTables: TypeAlias = Callable[[], Mapping[Literal["embedding", "head"], StoredTensor]]
 """Returns the served model's embedding and head. It is lazy, as most adapters need neither."""
 
-EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings")
+EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings", "embeddings")
 """What Transformers calls the module of the token embedding."""
 
 _COPY = re.compile(

@@ -20,7 +20,7 @@ _FACTOR = re.compile(
     r"\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))"
 )
 # These depend on the class that held the model in training, such as `BertModel` or one with a head.
-_WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta)\.)*")
+_WRAPPERS = re.compile(r"^((model|backbone|language_model|transformer|bert|roberta)\.)*")
 # Parts of a checkpoint that a text never passes through. Adapters often cover them all the same.
 _UNUSED_MODULES = ("vision_tower.", "multi_modal_projector.", "pooler.", "visual.", "mtp.")
 

@@ -29,6 +29,8 @@ from tokenmill.models.blocks import (
     Block,
     BlockBuilder,
     BlockSpec,
+    FeedForwardBlock,
+    MixerBlock,
     SequentialBlock,
     Stream,
     feed_forward,
@@ -44,6 +46,7 @@ from tokenmill.models.feedforward.mlp import Mlp
 from tokenmill.models.feedforward.routers import read_grouped_router, read_router
 from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
 from tokenmill.models.mixers.attention import Attention
+from tokenmill.models.mixers.mamba import Mamba
 from tokenmill.models.mixers.recurrence import Recurrence, read_taps
 from tokenmill.models.parts import (
     FeedForward,
@@ -82,12 +85,15 @@ __all__ = [
     "ExpertsSpec",
     "Family",
     "FeedForward",
+    "FeedForwardBlock",
     "GgufArchitecture",
     "GgufSettings",
     "HeadSpec",
     "Input",
     "Llama",
+    "Mamba",
     "Mixer",
+    "MixerBlock",
     "MixerLayers",
     "MixtureSpec",
     "Mlp",

@@ -53,7 +53,9 @@ class BlockBuilder(Generic[T]):
     is_first: bool
     """Whether the block gets a stream without an update, as the first of a stage does."""
     select: Callable[[T, ForwardBatch[T]], T] | None = None
-    """Picks the logit rows, if no other row matters after this block's mixer."""
+    """Picks the logit rows, if no other row matters after this block's mixer.
+
+    If it is set for a block without a mixer, that block's stream has only those rows."""
 
     def input_norm(self, spec: NormSpec) -> Callable[[Stream[T]], tuple[T, T]]:
         """From the block's input to (its norm, the residual with the update added)."""
@@ -173,6 +175,43 @@ class PostNormBlock(SequentialBlock):
             x, _ = mixer_norm(finish_mixer(update), x)
             x, _ = mlp_norm(finish_mlp(mlp(x, builder.lora_slots(step))), x)
             return Stream(x)
+
+        return layer
+
+
+@dataclass(frozen=True)
+class MixerBlock(Block):
+    """The first half of a `SequentialBlock`, on its own."""
+
+    norm: NormSpec
+    mixer: Mixer
+
+    def build(self, builder: BlockBuilder[T]) -> Layer[T]:
+        norm, mixer = builder.input_norm(self.norm), builder.mixer(self.mixer)
+        finish = builder.sum_ranks()
+
+        def layer(stream: Stream[T], step: Step[T]) -> Stream[T]:
+            x, residual = norm(stream)
+            x, residual = mixer(x, step, residual)
+            return Stream(residual, finish(x))
+
+        return layer
+
+
+@dataclass(frozen=True)
+class FeedForwardBlock(Block):
+    """The second half of a `SequentialBlock`, on its own."""
+
+    norm: NormSpec
+    mlp: FeedForward
+
+    def build(self, builder: BlockBuilder[T]) -> Layer[T]:
+        norm, mlp = builder.input_norm(self.norm), self.mlp.build(builder.ops)
+        finish = builder.sum_ranks()
+
+        def layer(stream: Stream[T], step: Step[T]) -> Stream[T]:
+            x, residual = norm(stream)
+            return Stream(residual, finish(mlp(x, builder.lora_slots(step))))
 
         return layer
 

@@ -25,11 +25,13 @@ from tokenmill.models.families import (
     gpt2,
     gpt_oss,
     granite,
+    granite_hybrid,
     lfm2,
     llama,
     minimax,
     ministral,
     mistral,
+    nemotron_h,
     olmo,
     phi,
     qwen,
@@ -86,6 +88,10 @@ FAMILIES: Mapping[str, type[Family]] = {
     "Ministral3ForCausalLM": ministral.Ministral3,
     "Mistral3ForConditionalGeneration": ministral.Mistral3,
     "Qwen3_5ForCausalLM": qwen3_5.Qwen35,
+    "Qwen3_5MoeForCausalLM": qwen3_5.Qwen35Moe,
+    "Qwen3NextForCausalLM": qwen3_5.Qwen3Next,
+    "GraniteMoeHybridForCausalLM": granite_hybrid.GraniteMoeHybrid,
+    "NemotronHForCausalLM": nemotron_h.NemotronH,
 }
 """By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""
 
@@ -233,7 +239,7 @@ def find_gguf(settings: GgufSettings) -> GgufArchitecture:
         declared = [kind.gguf for kind in families if "gguf" in vars(kind) and kind.gguf]
         if matching := [gguf for gguf in declared if gguf.matches(settings)]:
             return max(matching, key=lambda gguf: gguf.only_with is not None)
-        names += [gguf.name for gguf in declared]
+        names += [name for gguf in declared for name in (gguf.name, *gguf.aliases)]
     known = ", ".join(dict.fromkeys(names))
     raise settings.error(f"its architecture {settings.architecture!r} is not one of {known}")
 

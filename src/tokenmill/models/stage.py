@@ -44,11 +44,14 @@ class Stage(Generic[T]):
         self._rotaries = Rotaries(ops)
         builder = BlockBuilder(ops, spec.residual_scale, self._rotaries, iter(spec.places), True)
         # Only the logit rows matter after the last mixer, if the head reads no others.
-        may_select = len(spec.blocks[-1].mixers) == 1 and not spec.tapping.reads_output
+        last = max((index for index, block in enumerate(spec.blocks) if block.mixers), default=0)
+        if spec.tapping.own or any(block.reads for block in spec.blocks[last + 1 :]):
+            last = len(spec.blocks) - 1  # Carried tensors have a row for every token.
+        may_select = len(spec.blocks[last].mixers) == 1 and not spec.tapping.reads_output
         select = head.pool if head and head.selects and may_select else None
         self._layers = []
-        for index, block in enumerate(spec.blocks, 1):
-            if index == len(spec.blocks):
+        for index, block in enumerate(spec.blocks):
+            if index == last:
                 builder = dataclasses.replace(builder, select=select)
             self._layers.append(block.build(builder))
             builder = dataclasses.replace(builder, is_first=not block.leaves_update)

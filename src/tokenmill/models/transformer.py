@@ -1,5 +1,6 @@
 """A stack with its output head, as start-up sees it, and its division into stages and ranks."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,8 +48,12 @@ class Transformer:
     @property
     def linear_modules(self) -> Mapping[str, tuple[int, int]]:
         parts = find_all(Projection, (self._blocks, self.head))
-        # The last part of a fused module ends where the module does.
-        return {o.module: (o.rows.stop, o.columns.stop) for part in parts if (o := part.origin)}
+        shapes: dict[str, tuple[int, int]] = {}
+        for origin in filter(None, (part.origin for part in parts)):
+            # One part of a fused module ends where the module does.
+            end = origin.rows.stop, origin.columns.stop
+            shapes[origin.module] = max(end, shapes.get(origin.module, end))
+        return shapes
 
     @property
     def token_tables(self) -> Mapping[Literal["embedding", "head"], StoredTensor]:
@@ -122,7 +127,7 @@ class Transformer:
 
     def _stage(self, shard: Shard) -> StageSpec:
         stack, blocks = self.stack, [block.shard(shard) for block in self._blocks]
-        start, stop = (self._first_layer(shard, stage) for stage in (shard.stage, shard.stage + 1))
+        start, stop = self._stage_bounds(shard)[shard.stage : shard.stage + 2]
         draft_head = self.draft_head if shard.drafts else None
         mixers = range(len(_mixers(blocks[:start])), len(_mixers(blocks[:stop])) + bool(draft_head))
         caches, places = self._layout.for_shard(self._needs(blocks), mixers)
@@ -151,13 +156,17 @@ class Transformer:
             ],
         )
 
-    def _first_layer(self, shard: Shard, stage: int) -> int:
+    def _stage_bounds(self, shard: Shard) -> list[int]:
         """Stages take equal work, and a layer at least. Every rank computes the whole head."""
-        layers, parts = len(self._blocks), self._blocks[0].parts.values()
-        per_layer = sum(part.num_active_weights for part in parts) / shard.num_ranks
-        head_layers = _HEAD_SHARE * count_weights(self.head) / per_layer
-        even = round(stage * (layers + head_layers) / shard.num_stages)
-        return min(even, layers - (shard.num_stages - stage))
+        layers, stages = len(self._blocks), shard.num_stages
+        work = (sum(part.num_active_weights for part in b.parts.values()) for b in self._blocks)
+        before = list(itertools.accumulate(work, initial=0))
+        total = before[-1] + _HEAD_SHARE * count_weights(self.head) * shard.num_ranks
+        bounds = [0]
+        for stage in range(1, stages):
+            possible = range(bounds[-1] + 1, layers - (stages - stage) + 1)
+            bounds.append(min((abs(before[i] - total * stage / stages), i) for i in possible)[1])
+        return [*bounds, layers]
 
 
 def _carried_into(blocks: Sequence[Block]) -> list[Input]:

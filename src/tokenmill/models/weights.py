@@ -79,18 +79,35 @@ class Weights:
         """A linear module whose [outputs, inputs] weight is already found."""
         outputs, inputs = weight.shape
         origin = Origin(self.module_prefix + module, range(outputs), range(inputs))
-        return Projection(weight, self._bias(module, outputs, bias), origin)
+        return Projection(weight, self.bias(module, outputs, bias), origin)
+
+    def as_parts_of(
+        self, module: str, parts: Sequence[Projection], order: Sequence[int] | None = None
+    ) -> list[Projection]:
+        """Lets adapters reach projections that the file holds apart, and Transformers fused.
+
+        `order` is the fused module's row for each of their outputs, if they are not side by side.
+        """
+        joined, rows = [], range(0)
+        for part in parts:
+            outputs, inputs = part.weight.shape
+            rows = range(rows.stop, rows.stop + outputs)
+            own = None if order is None else tuple(order[rows.start : rows.stop])
+            origin = Origin(self.module_prefix + module, rows, range(inputs), own)
+            joined.append(replace(part, origin=origin))
+        return joined
 
     def rms_norm(self, module: str, width: int, eps: float) -> NormSpec:
         return NormSpec(
-            self.tensor(f"{module}.weight", width), eps, self._bias(module, width, False)
+            self.tensor(f"{module}.weight", width), eps, self.bias(module, width, False)
         )
 
     def layer_norm(self, module: str, width: int, eps: float) -> NormSpec:
         weight = self.tensor(f"{module}.weight", width)
-        return NormSpec(weight, eps, self._bias(module, width, True), centered=True)
+        return NormSpec(weight, eps, self.bias(module, width, True), centered=True)
 
-    def _bias(self, module: str, width: int, expected: bool) -> StoredTensor | None:
+    def bias(self, module: str, width: int, expected: bool) -> StoredTensor | None:
+        """One that is not expected is refused."""
         if expected:
             return self.tensor(f"{module}.bias", width)
         # AutoGPTQ wrote a bias of zeros for every layer that has none.
@@ -153,10 +170,17 @@ def split(fused: Projection, *widths: int) -> list[Projection]:
 
 def split_interleaved(fused: Projection, *widths: int) -> list[Projection]:
     """Likewise, where the module holds `widths` outputs of each for one head after another."""
-    heads = np.arange(fused.weight.shape[0]).reshape(-1, sum(widths))
+    outputs = fused.weight.shape[0]
+    ordered = permute_outputs(fused, interleaved_order(outputs, *widths))
+    return split(ordered, *(outputs // sum(widths) * width for width in widths))
+
+
+def interleaved_order(outputs: int, *widths: int) -> list[int]:
+    """The rows of such a module: those of its first projection, then of its second, and so on."""
+    heads = np.arange(outputs).reshape(-1, sum(widths))
     parts = np.split(heads, np.cumsum(widths[:-1]), axis=1)
     order: list[int] = np.concatenate(parts, axis=None).tolist()
-    return split(permute_outputs(fused, order), *(part.size for part in parts))
+    return order
 
 
 def find_all(kind: type[_Kind], spec: object) -> Iterator[_Kind]:

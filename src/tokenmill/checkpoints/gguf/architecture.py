@@ -102,6 +102,8 @@ class GgufArchitecture:
     class_name: str
     """The Transformers class that generates."""
     _: KW_ONLY
+    aliases: Collection[str] = ()
+    """Other architectures that are read in the same way."""
     config: Callable[[GgufSettings, JsonObject], JsonObject] = lambda settings, common: {}
     """Takes the config keys that all architectures get, and returns more keys or new values."""
     block: Mapping[str, str] = field(default_factory=lambda: GGUF_BLOCK)
@@ -127,4 +129,4 @@ class GgufArchitecture:
 
     def matches(self, settings: GgufSettings) -> bool:
         has_key = self.only_with is None or settings.get(self.only_with) is not None
-        return has_key and settings.architecture == self.name
+        return has_key and settings.architecture in (self.name, *self.aliases)

@@ -171,8 +171,8 @@ def translate(
                 tensor = _stored(prefix + name.format(index), _rows(own, rows))
                 restored = _restored(tensor, part, suffix, settings, architecture)
                 yield tensor if restored is tensor else replace(restored, name=tensor.name)
-        except ValueError:
-            raise wrong from None
+        except ValueError as error:
+            raise error if isinstance(error, CheckpointError) else wrong from None
 
 
 def _fused_parts(entry: Entry, role: str, settings: GgufSettings) -> Mapping[str, slice]:

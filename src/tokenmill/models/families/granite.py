@@ -13,8 +13,16 @@ from tokenmill.models.heads import HeadSpec
 from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights
 
+GGUF_MOE_BLOCK = {
+    **GGUF_BLOCK,
+    "ffn_gate_inp": "block_sparse_moe.router",
+    "ffn_gate_exps": "block_sparse_moe.experts.{}.gate_proj",
+    "ffn_up_exps": "block_sparse_moe.experts.{}.up_proj",
+    "ffn_down_exps": "block_sparse_moe.experts.{}.down_proj",
+}
 
-def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+
+def gguf_multipliers(settings: GgufSettings, common: JsonObject) -> JsonObject:
     return {
         "embedding_multiplier": settings.number("embedding_scale", 1.0),
         "residual_multiplier": settings.number("residual_scale", 1.0),
@@ -25,7 +33,7 @@ def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
 
 class Granite(Llama):
     gguf = GgufArchitecture(
-        "granite", "granite", "GraniteForCausalLM", config=_gguf_config, interleaved_rotary=True
+        "granite", "granite", "GraniteForCausalLM", config=gguf_multipliers, interleaved_rotary=True
     )
 
     def stack(self) -> DecoderSpec:
@@ -44,7 +52,7 @@ class Granite(Llama):
 
 
 def _gguf_moe_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
-    return {**_gguf_config(settings, common), **gguf_experts(settings, common)}
+    return {**gguf_multipliers(settings, common), **gguf_experts(settings, common)}
 
 
 class GraniteMoe(Granite):
@@ -53,13 +61,7 @@ class GraniteMoe(Granite):
         "granitemoe",
         "GraniteMoeForCausalLM",
         config=_gguf_moe_config,
-        block={
-            **GGUF_BLOCK,
-            "ffn_gate_inp": "block_sparse_moe.router",
-            "ffn_gate_exps": "block_sparse_moe.experts.{}.gate_proj",
-            "ffn_up_exps": "block_sparse_moe.experts.{}.up_proj",
-            "ffn_down_exps": "block_sparse_moe.experts.{}.down_proj",
-        },
+        block=GGUF_MOE_BLOCK,
         interleaved_rotary=True,
     )
 

@@ -88,10 +88,7 @@ class Lfm2(Llama):
     has_head_norms = True
 
     def __init__(self, config: Settings, weights: Weights) -> None:
-        older = {
-            new: config.values[old] for old, new in _OLDER_KEYS.items() if old in config.values
-        }
-        super().__init__(config.with_values(older), weights)
+        super().__init__(config.with_aliases(_OLDER_KEYS), weights)
 
     def decoder_layer(self, layer: Weights, index: int) -> Block:
         mixer: Mixer

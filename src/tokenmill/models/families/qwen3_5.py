@@ -1,33 +1,32 @@
-"""Qwen3.5 and its successors: Gated DeltaNet in most layers, and gated attention in the others."""
+"""Qwen3.5 and Qwen3-Next: Gated DeltaNet in most layers, and gated attention in the others."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from tokenmill.backends.ops import NormSpec, Projection, RecurrenceSpec
+from tokenmill.backends.ops import ExpertsSpec, MlpSpec, NormSpec, Projection, RecurrenceSpec
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import SequentialBlock, feed_forward
 from tokenmill.models.draft_head import DraftHeadSpec
-from tokenmill.models.families.llama import Llama
+from tokenmill.models.families import qwen3_5_gguf
+from tokenmill.models.families.text_half import TextHalf
+from tokenmill.models.feedforward.experts import Experts, read_experts, with_gated_shared_expert
 from tokenmill.models.heads import HeadSpec
 from tokenmill.models.mixers.attention import Attention
 from tokenmill.models.mixers.recurrence import Recurrence, read_taps
 from tokenmill.models.parts import FeedForward, Mixer
 from tokenmill.models.rotary import Rotary, read_rotary
-from tokenmill.models.weights import Weights, split, split_interleaved
+from tokenmill.models.weights import Weights, interleaved_order, split, split_interleaved
 
 _ATTENDS = {"linear_attention": False, "full_attention": True}
 
 
-class Qwen35(Llama):
-    """Of a multimodal checkpoint, only the text model is loaded.
-
-    A text has the same position on all three axes of M-RoPE, which is then plain rotary.
-    """
+class Qwen35(TextHalf):
+    """A text has the same position on all three axes of M-RoPE, which is then plain rotary."""
 
     defaults: ClassVar[JsonObject] = {
         "vocab_size": 248_320,
@@ -40,13 +39,10 @@ class Qwen35(Llama):
         "max_position_embeddings": 32_768,
         "partial_rotary_factor": 0.25,
     }
+    gguf = qwen3_5_gguf.DENSE
     has_head_norms = True
 
     def __init__(self, config: Settings, weights: Weights) -> None:
-        self._multimodal = "text_config" in config.values
-        if self._multimodal:
-            text, key = config.section("text_config"), "tie_word_embeddings"
-            config = text.with_values({key: config.flag(key) or text.flag(key)})
         super().__init__(config, weights)
         config = self.config
         config.require("attn_output_gate", True)
@@ -59,12 +55,9 @@ class Qwen35(Llama):
         if self.value_heads % self.key_heads:
             raise config.refuse("linear_num_key_heads", f"a divisor of {self.value_heads}")
 
-    def body(self) -> Weights:
-        if self._multimodal:
-            return self.weights.body("model.language_model", "language_model", "model")
-        # The text-only class saves a model under the names that it was loaded from.
-        body, nested = super().body(), "language_model"
-        return replace(body, prefix=f"{body.prefix}{nested}.") if nested in body else body
+    def ties_head(self, config: Settings) -> bool:
+        """The multimodal class reads the outer key, and the text-only class the inner one."""
+        return any(c.flag("tie_word_embeddings") for c in (config, config.section("text_config")))
 
     def decoder_layer(self, layer: Weights, index: int) -> SequentialBlock:
         by_default = (index + 1) % self.config.count("full_attention_interval", 4) == 0
@@ -104,16 +97,14 @@ class Qwen35(Llama):
 
     def delta_projections(self, mixer: Weights) -> Sequence[Projection]:
         """In the order that `Recurrence` takes."""
-        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
-        return [
-            *split(mixer.linear("in_proj_qkv", 2 * keys + values, self.width), keys, keys, values),
-            mixer.linear("in_proj_z", values, self.width),
-            mixer.linear("in_proj_a", self.value_heads, self.width),
-            mixer.linear("in_proj_b", self.value_heads, self.width),
-        ]
+        steps, betas = (mixer.linear(f"in_proj_{m}", self.value_heads, self.width) for m in "ab")
+        return [*self.wide_projections(mixer), steps, betas]
 
-    def feed_forward(self, layer: Weights, index: int) -> FeedForward:
-        return feed_forward(self.mlp(layer, index))
+    def wide_projections(self, mixer: Weights) -> Sequence[Projection]:
+        """Onto the queries, keys, values and gates."""
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        qkv = mixer.linear("in_proj_qkv", 2 * keys + values, self.width)
+        return [*split(qkv, keys, keys, values), mixer.linear("in_proj_z", values, self.width)]
 
     def norm(self, parent: Weights, module: str, width: int) -> NormSpec:
         norm = super().norm(parent, module, width)
@@ -131,7 +122,7 @@ class Qwen35(Llama):
             self.norm(layer, "input_layernorm", self.width),
             mixer,
             self.norm(layer, "post_attention_layernorm", self.width),
-            self.feed_forward(layer, index),
+            feed_forward(self.mlp(layer, index)),
         )
 
     def _delta_net(self, mixer: Weights) -> Recurrence:
@@ -152,3 +143,70 @@ class Qwen35(Llama):
         )
         output = mixer.linear("out_proj", self.width, values)
         return Recurrence(self.delta_projections(mixer), spec, output)
+
+
+class Qwen35Moe(Qwen35):
+    defaults: ClassVar[JsonObject] = {
+        **Qwen35.defaults,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    }
+    gguf = qwen3_5_gguf.MOE
+
+    def mlp(self, layer: Weights, index: int) -> MlpSpec | ExpertsSpec | FeedForward:
+        self.config.require("norm_topk_prob", True)
+        self.config.require("mlp_only_layers", [])
+        return self.experts(layer.under("mlp"))
+
+    def experts(self, mixture: Weights) -> Experts:
+        config = self.config
+        routed = read_experts(
+            config,
+            mixture,
+            router="gate",
+            count=config.count("num_experts"),
+            inner=config.count("moe_intermediate_size"),
+            activation=self.activation(),
+            renormalize=config.flag("norm_topk_prob", True),
+        )
+        return with_gated_shared_expert(config, mixture, routed)
+
+
+class Qwen3Next(Qwen35Moe):
+    """It has two fused projections where Qwen3.5 has four, in the order of the key heads."""
+
+    defaults: ClassVar[JsonObject] = {
+        **Qwen35Moe.defaults,
+        "vocab_size": 151_936,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 48,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+    }
+    gguf = qwen3_5_gguf.NEXT
+
+    def delta_projections(self, mixer: Weights) -> Sequence[Projection]:
+        share = self.value_heads // self.key_heads
+        widths = self.key_dim, self.key_dim, share * self.value_dim, share * self.value_dim
+        outputs = self.key_heads * sum(widths)
+        if mixer.shape_of("in_proj_qkv.weight"):  # GGUF has Qwen3.5's layout of these.
+            order = interleaved_order(outputs, *widths)
+            wide = mixer.as_parts_of("in_proj_qkvz", self.wide_projections(mixer), order)
+        else:
+            wide = split_interleaved(mixer.linear("in_proj_qkvz", outputs, self.width), *widths)
+        rates = mixer.linear("in_proj_ba", 2 * self.value_heads, self.width)
+        betas, steps = split_interleaved(rates, share, share)
+        return [*wide, steps, betas]
+
+    def mlp(self, layer: Weights, index: int) -> MlpSpec | ExpertsSpec | FeedForward:
+        config = self.config
+        skipped = (index + 1) % config.count("decoder_sparse_step", 1)
+        is_dense = skipped or index in config.integers("mlp_only_layers")
+        if is_dense or not config.count("num_experts", least=0):
+            return Qwen35.mlp(self, layer, index)
+        return self.experts(layer.under("mlp"))

@@ -13,11 +13,15 @@ class TextHalf(Llama):
     def __init__(self, config: Settings, weights: Weights) -> None:
         self._multimodal = "text_config" in config.values
         if self._multimodal:
-            tied = config.flag("tie_word_embeddings", True)
+            tied = self.ties_head(config)
             config = config.section("text_config").with_values({"tie_word_embeddings": tied})
             if "language_model.model" in weights:  # Its name before Transformers 4.52
                 weights = replace(weights, prefix="language_model.")
         super().__init__(config, weights)
+
+    def ties_head(self, config: Settings) -> bool:
+        """Whether a multimodal config ties the head to the embedding."""
+        return config.flag("tie_word_embeddings", True)
 
     def body(self) -> Weights:
         if self._multimodal:

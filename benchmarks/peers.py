@@ -25,11 +25,14 @@ class Peers:
         return self._existing("env/bin/python")
 
     def model(self, source: str, engine: Engine, width: Width) -> Path:
-        """`source`, as it was converted for `engine`."""
+        """`source`, as it was converted for `engine`. Its own folder may hold the result."""
+        name = (_OPENVINO if engine == "openvino" else _GGUF)[width]
+        if (own := Path(source, name)).exists():
+            return own.absolute()
         label = self.folder / "model.txt"
         if label.exists() and (converted := label.read_text().strip()) != source:
             raise ConfigError(f"{self.folder} holds {converted}, but --model is {source}")
-        return self._existing((_OPENVINO if engine == "openvino" else _GGUF)[width])
+        return self._existing(name)
 
     def _existing(self, name: str) -> Path:
         if not (path := self.folder.absolute() / name).exists():

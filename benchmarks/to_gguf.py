@@ -1,4 +1,4 @@
-"""Write a Llama model for llama.cpp: `python -m benchmarks.to_gguf MODEL OUT.gguf KIND`."""
+"""Write a model for llama.cpp: `python -m benchmarks.to_gguf MODEL OUT.gguf KIND`."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
+from tokenmill.backends.batch import Floats
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.errors import CheckpointError
 
@@ -21,46 +22,65 @@ _GGUF_KEYS = {
     "attention.head_count_kv": "num_key_value_heads",
     "vocab_size": "vocab_size",
 }
+_QWEN_KEYS = {
+    "full_attention_interval": "full_attention_interval",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_5_text": gguf.MODEL_ARCH.QWEN35}
 
 
 def convert(model: str, out: Path, kind: Literal["f16", "q8_0", "q4_0"]) -> None:
-    """Write a Llama with a byte-level BPE tokenizer and unscaled rotary positions as GGUF.
+    """Write a model with a byte-level BPE tokenizer and unscaled rotary positions as GGUF.
 
-    With q4_0, the embeddings and the output layer are q8_0.
+    It is a Llama, or a text-only Qwen3.5 with a key head for each value head. With q4_0, the
+    embeddings and the output layer are q8_0.
     """
     checkpoint = open_checkpoint(model)
     config = json.loads(json.dumps(checkpoint.config))
     rotary = config.get("rope_scaling") or config.get("rope_parameters") or {}
     scaling = rotary.get("rope_type", rotary.get("type", "default"))
-    if config.get("model_type") != "llama" or scaling != "default":
-        raise CheckpointError(f"{model} is not a plain Llama; use llama.cpp's own converter")
+    architecture = _ARCHITECTURES.get(config.get("model_type"))
+    is_qwen = architecture == gguf.MODEL_ARCH.QWEN35
+    if (
+        architecture is None
+        or scaling != "default"
+        or (is_qwen and not config.keys() >= set(_QWEN_KEYS.values()))
+        or config.get("linear_num_key_heads") != config.get("linear_num_value_heads")
+    ):
+        raise CheckpointError(f"{model} is beyond this script; use llama.cpp's own converter")
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
-    writer = gguf.GGUFWriter(out, "llama")
-    for key, name in _GGUF_KEYS.items():
-        writer.add_uint32(f"llama.{key}", config[name])
+    writer = gguf.GGUFWriter(out, prefix := gguf.MODEL_ARCH_NAMES[architecture])
+    for key, name in (_GGUF_KEYS | _QWEN_KEYS if is_qwen else _GGUF_KEYS).items():
+        writer.add_uint32(f"{prefix}.{key}", config[name])
+    if is_qwen:
+        writer.add_ssm_inner_size(
+            config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        )
+        writer.add_rope_dimension_sections([*rotary["mrope_section"], 0])
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
-    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_dimension_count(int(head_size * rotary.get("partial_rotary_factor", 1)))
     writer.add_rope_freq_base(rotary.get("rope_theta", config.get("rope_theta", 10_000.0)))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_vocabulary(writer, checkpoint, config["vocab_size"])
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for source, tensor in checkpoint.tensors.items():
-        target = names.get_name(source, try_suffixes=(".weight", ".bias"))
+        known_as = source.replace(".dt_bias", ".dt_proj.bias")
+        target = names.get_name(known_as, try_suffixes=(".weight", ".bias"))
         if target is None:
             raise CheckpointError(f"{model} has a tensor that GGUF has no name for: {source}")
         values = tensor.read_float32()
-        if ".attn_q." in target or ".attn_k." in target:
-            # llama.cpp rotates outputs 2i and 2i + 1 together, where the source has i and i + half.
-            rows = np.arange(len(values)).reshape(-1, 2, head_size // 2)
-            values = values[rows.transpose(0, 2, 1).ravel()]
+        values = _for_qwen(target, values) if is_qwen else _for_llama(target, values, head_size)
         stored = GGMLQuantizationType[kind.upper()]
-        if values.ndim == 1:
+        if values.ndim == 1 or ".ssm_conv1d." in target:
             stored = GGMLQuantizationType.F32
         elif kind == "q4_0" and not target.startswith("blk."):
             stored = GGMLQuantizationType.Q8_0
@@ -70,6 +90,22 @@ def convert(model: str, out: Path, kind: Literal["f16", "q8_0", "q4_0"]) -> None
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _for_llama(name: str, values: Floats, head_size: int) -> Floats:
+    if ".attn_q." not in name and ".attn_k." not in name:
+        return values
+    # llama.cpp rotates outputs 2i and 2i + 1 together, where the source has i and i + half.
+    rows = np.arange(len(values)).reshape(-1, 2, head_size // 2)
+    return values[rows.transpose(0, 2, 1).ravel()]
+
+
+def _for_qwen(name: str, values: Floats) -> Floats:
+    if name.endswith(".ssm_a"):
+        return np.negative(np.exp(values))
+    if name.endswith("_norm.weight") and ".ssm_norm." not in name:
+        return values + np.float32(1)
+    return values.squeeze(1) if ".ssm_conv1d." in name else values
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -> None:

@@ -25,13 +25,14 @@ class IkLlamaCppSlots:
         # A symbol that the bridge lacks is found in libllama, which it is linked with.
         self._library = library = ctypes.CDLL(job.library)
         library.bridge_load.restype = library.bridge_context.restype = c_void_p
-        library.bridge_copy.restype = ctypes.c_bool
+        library.bridge_copy.restype = library.llama_model_has_recurrent.restype = ctypes.c_bool
         library.llama_get_logits_ith.restype = ctypes.POINTER(ctypes.c_float)
 
         model = c_void_p(library.bridge_load(os.fsencode(job.model)))
         if not model:
             raise RuntimeError(f"ik_llama.cpp cannot load {job.model}")
         self._vocab_size = int(library.llama_n_vocab(model))
+        self.is_recurrent = bool(library.llama_model_has_recurrent(model))
         count, slots = (1, num_slots(job)) if self.is_unified else (num_slots(job), 1)
         sizes = job.threads, cache_tokens(job, is_unified=self.is_unified), MAX_ROWS, slots
         self._contexts = [c_void_p(library.bridge_context(model, *sizes)) for _ in range(count)]

@@ -21,6 +21,8 @@ class LlamaCppSlots:
         if model is None:
             raise RuntimeError(f"llama.cpp cannot load {job.model}")
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        tests = llama_cpp.llama_model_is_hybrid, llama_cpp.llama_model_is_recurrent
+        self.is_recurrent = any(test(model) for test in tests)
 
         params = llama_cpp.llama_context_default_params()
         params.n_threads = params.n_threads_batch = job.threads
@@ -53,7 +55,8 @@ class LlamaCppSlots:
         return [int(np.ctypeslib.as_array(each, (self._vocab_size,)).argmax()) for each in logits]
 
     def truncate(self, slot: int, length: int) -> None:
-        llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
+            raise RuntimeError(f"llama.cpp cannot cut a sequence to {length} tokens")
 
     def copy(self, source: int, target: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)

@@ -21,6 +21,8 @@ class Row(NamedTuple):
 class Slots(Protocol):
     version: str
     is_unified: bool
+    is_recurrent: bool
+    """If so, a slot can be continued or emptied, but not cut short."""
 
     def decode(self, rows: Sequence[Row]) -> list[int]:
         """Compute the rows, and give the greedy next token of each one that draws."""
@@ -60,9 +62,9 @@ class SlotRunner:
         starts = self._reuse(prompts)
         self.prompt_tokens += sum(map(len, prompts)) - sum(starts)
         spans = [[(i, at) for at in range(starts[i], len(prompts[i]))] for i in every_slot]
-        # Split caches take equal shares of each sequence at a time, which would cut ragged
-        # prompts into many small steps.
-        if self._slots.is_unified:
+        # Split caches and recurrent layers take equal shares of each sequence at a time, which
+        # would cut ragged prompts into many small steps. ik_llama.cpp's would be single tokens.
+        if self._slots.is_unified and not self._slots.is_recurrent:
             spans = [[place for span in spans for place in span]]
         for span in spans:
             self._compute(span)
@@ -75,11 +77,11 @@ class SlotRunner:
         """Give each slot as much of its prompt as can be had, and say how much that is."""
         kept = [0] * max(len(prompts), len(self._sequences))
         for slot, pair in enumerate(zip(self._sequences, prompts, strict=False)):
-            kept[slot] = common_length(pair)
+            kept[slot] = self._keepable(slot, common_length(pair))
         shared = common_length(prompts)
         lacking = [slot for slot in range(1, len(prompts)) if kept[slot] < shared]
         if lacking:
-            kept[0] = min(kept[0], shared)
+            kept[0] = self._keepable(0, min(kept[0], shared))
         for slot in range(len(self._sequences)):
             self._slots.truncate(slot, 0 if slot in lacking else kept[slot])
         self._sequences = [list(prompt) for prompt in prompts]
@@ -90,6 +92,11 @@ class SlotRunner:
                 self._slots.copy(0, slot)
                 kept[0] = kept[slot] = shared
         return kept[: len(prompts)]
+
+    def _keepable(self, slot: int, length: int) -> int:
+        """No workload needs a slot cut short, so llama-server's checkpoints would only cost."""
+        is_cut = bool(length) and length < len(self._sequences[slot]) - 1
+        return 0 if is_cut and self._slots.is_recurrent else length
 
     def _compute(self, places: Iterable[tuple[int, int]]) -> None:
         """Run (slot, position) pairs. A sequence's last position draws its next token."""

@@ -16,11 +16,13 @@ def next_token(tokens):
 class FakeSlots:
     version = "1"
 
-    def __init__(self, is_unified):
-        self.is_unified, self.held = is_unified, defaultdict(list)
+    def __init__(self, is_unified, is_recurrent):
+        self.is_unified, self.is_recurrent, self.held = is_unified, is_recurrent, defaultdict(list)
         self.rows = self.attended = 0
 
     def decode(self, rows):
+        if self.is_recurrent:
+            assert len({row.slot for row in rows}) in (1, len(rows))
         drawn = []
         for token, position, slot, draws in rows:
             assert position == len(self.held[slot])
@@ -30,6 +32,7 @@ class FakeSlots:
         return drawn
 
     def truncate(self, slot, length):
+        assert not (self.is_recurrent and 0 < length < len(self.held[slot]))
         del self.held[slot][length:]
 
     def copy(self, source, target):
@@ -47,10 +50,11 @@ WORKLOADS = [
 ]
 
 
+@pytest.mark.parametrize("is_recurrent", [False, True])
 @pytest.mark.parametrize("is_unified", [False, True])
 @pytest.mark.parametrize("batches", WORKLOADS)
-def test_replies_are_right_and_take_exactly_the_least_work(batches, is_unified):
-    runner = SlotRunner(slots := FakeSlots(is_unified))
+def test_replies_are_right_and_take_exactly_the_least_work(batches, is_unified, is_recurrent):
+    runner = SlotRunner(slots := FakeSlots(is_unified, is_recurrent))
     runner.generate(Batch("warm-up", [[900, 901], [902, 903]], [2, 2]))
 
     def generate(turn):
@@ -65,6 +69,15 @@ def test_replies_are_right_and_take_exactly_the_least_work(batches, is_unified):
         assert runner.prompt_tokens == work.prompt_tokens
         assert (slots.rows, slots.attended) == (work.prompt_tokens + sum(work.steps), work.attended)
         assert [len(slots.held[i]) + 1 for i in range(len(batch.prompts))] == batch.lengths
+
+
+@pytest.mark.parametrize(("is_recurrent", "computed"), [(False, 2), (True, 302)])
+def test_recurrent_state_starts_again_where_a_cache_is_cut_short(is_recurrent, computed):
+    runner = SlotRunner(FakeSlots(True, is_recurrent))
+    runner.generate(Batch("first", [[*SYSTEM, 1]], [3]))
+    runner.prompt_tokens, prompts = 0, [[*SYSTEM, 1], [*SYSTEM, 2]]
+    replies = runner.generate(Batch("second", prompts, [1, 1]))
+    assert (replies, runner.prompt_tokens) == ([[next_token(p)] for p in prompts], computed)
 
 
 def test_a_turn_continues_the_engines_own_reply():

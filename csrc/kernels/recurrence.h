@@ -38,7 +38,6 @@ class RecurrenceStep {
     const int first = first_channel(first_segment), count = first_channel(end_segment) - first;
     const Inputs inputs = {x_, begin, source(span, layer_.matrix_floats()), layer_.taps, channels_};
     for (int token = begin; token < end; ++token) {
-      if (token + 1 < end) prefetch<2>(x_.row(token + 1) + first, count * sizeof(float));
       for (int segment = first_segment; segment < end_segment; ++segment) {
         convolve_segment(inputs, token, segment);
       }
@@ -120,6 +119,8 @@ class RecurrenceStep {
     const bool gates_first = !layer_.delta || !layer_.gain;
     F32 squares = {};
     for (int k = 0; k < width; k += kLanes) {
+      prefetch(gates + k + x_.stride, 1);
+      prefetch(outputs + k + out_.stride, 1);
       F32 output = load_first(outputs + k, width - k);
       if (gates_first) store_first(outputs + k, output = gated(output, k), width - k);
       squares = fma(output, output, squares);
@@ -134,6 +135,8 @@ class RecurrenceStep {
   }
 
  private:
+  static constexpr int kTogether = 4, kChannelsAhead = 256;
+
   // The convolution's inputs for one span. Those before its first token come from its source.
   struct Inputs {
     const float* row(int token) const {
@@ -170,17 +173,36 @@ class RecurrenceStep {
     float* results = is_value ? out_.row(token) + (segment - 2 * key_heads) * width
                               : queries_ + (2 * row + is_key) * key_stride_;
     F32 squares = {};
-    for (int k = 0; k < width; k += kLanes) {
-      const auto of = [&](const float* all) { return load_first(all + first + k, width - k); };
-      F32 sum = layer_.conv_bias ? of(layer_.conv_bias) : F32{};
+    // SiLU is a long chain of instructions, so whole vectors go several at a time.
+    const auto mix = [&]<int Vectors>(int k, int lanes) {
+      const auto of = [&](const float* all, int v) {
+        return load_first(all + first + k + v * kLanes, lanes);
+      };
+      prefetch(x_.row(token + 1) + first + k, sizeof(F32[Vectors]));
+      prefetch(results + k + (is_value ? out_.stride : 2 * key_stride_), sizeof(F32[Vectors]));
+      F32 sums[Vectors] = {};
+      if (layer_.conv_bias)
+        each<1, Vectors>([&](int, int v) { sums[v] = of(layer_.conv_bias, v); });
       for (int tap = 0; tap < inputs.taps; ++tap) {
-        const F32 weight = of(layer_.conv_weight + size_t(tap) * channels_);
-        sum = fma(of(inputs.row(token + tap + 1 - inputs.taps)), weight, sum);
+        const float* weights = layer_.conv_weight + size_t(tap) * channels_;
+        const float* row = inputs.row(token + tap + 1 - inputs.taps);
+        if (token == inputs.begin) {  // Only then do they come from memory.
+          prefetch(row + first + k + kChannelsAhead, sizeof(F32[Vectors]));
+          prefetch(weights + first + k + kChannelsAhead, sizeof(F32[Vectors]));
+        }
+        each<1, Vectors>([&](int, int v) { sums[v] = fma(of(row, v), of(weights, v), sums[v]); });
       }
-      const F32 result = gated_by(sum, sum);
-      squares = fma(result, result, squares);
-      store_first(results + k, result, width - k);
+      each<1, Vectors>([&](int, int v) {
+        const F32 result = gated_by(sums[v], sums[v]);
+        squares = fma(result, result, squares);
+        store_first(results + k + v * kLanes, result, lanes);
+      });
+    };
+    int done = 0;
+    for (; done + kTogether * kLanes <= width; done += kTogether * kLanes) {
+      mix.template operator()<kTogether>(done, kLanes);
     }
+    for (; done < width; done += kLanes) mix.template operator()<1>(done, width - done);
     if (is_value || !layer_.delta) return;
     const float scale = 1 / __builtin_sqrtf((sum_of(squares) + 1e-6f) * (is_key ? 1 : width));
     for (int k = 0; k < width; k += kLanes) {

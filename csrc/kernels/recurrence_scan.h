@@ -65,6 +65,9 @@ KERNEL void scan_strip(const Strip& given) {
     float* values = strip.values + token * strip.value_stride;
     if (token + kTokensAhead < strip.tokens) {
       prefetch(values + kTokensAhead * strip.value_stride, kWidth * sizeof(float));
+      prefetch(query + kTokensAhead * 2 * strip.key_stride, 2 * strip.key_stride * sizeof(float));
+      prefetch(decays + kTokensAhead * 2 * strip.head_stride, 1);
+      prefetch(decays + (kTokensAhead * 2 + 1) * strip.head_stride, 1);
     }
     const int target = strip.targets[token];
     float* to = target < 0 ? strip.spare : strip.slots + target * strip.slot_stride;

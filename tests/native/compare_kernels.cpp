@@ -235,6 +235,54 @@ Floats convolve(const Kernels& kernels, Pool& pool) {
   return results;
 }
 
+// A prompt, and then two spans from its snapshots, of which one overwrites its source midway.
+Floats recur(const Kernels& kernels, Pool& pool, bool delta, int key_dim, int value_dim, int taps) {
+  constexpr int kHeads = 6;
+  const int width = kHeads * value_dim;
+  const Floats scalars = normal(3 * kHeads, 1), gain = normal(width, 2);
+  Recurrence layer = {.delta = delta,
+                      .heads = kHeads,
+                      .key_heads = 2,
+                      .key_dim = key_dim,
+                      .value_dim = value_dim,
+                      .taps = taps,
+                      .log_rate = &scalars[0],
+                      .step_bias = &scalars[kHeads],
+                      .skip = delta ? nullptr : &scalars[2 * kHeads],
+                      .least_step = 0.01,
+                      .most_step = 2,
+                      .gain = gain.data(),
+                      .eps = 0.01,
+                      .norm_group = delta ? value_dim : width / 2};
+  const int channels = layer.channels();
+  const Floats weight = normal(taps * channels, 3), bias = normal(channels, 4);
+  layer.conv_weight = weight.data();
+  layer.conv_bias = delta ? nullptr : bias.data();
+  const size_t stride = layer.matrix_floats() + (taps - 1) * channels;
+  Floats slots(3 * stride, NAN), results;
+  const auto step = [&](const Ints& offsets, const Ints& sources, const Ints& targets) {
+    const int tokens = targets.size();
+    const Batch batch = {
+        .tokens = tokens, .spans = int(sources.size()), .span_offsets = offsets.data()};
+    const Table x(tokens, channels + width + (1 + delta) * kHeads, tokens), out(tokens, width);
+    kernels.recurrence(pool, layer, {slots.data(), stride, sources.data(), targets.data()}, batch,
+                       x.rows, out.rows);
+    out.append_to(results);
+  };
+  step({0, 9}, {-1}, {-1, 0, -1, -1, -1, -1, -1, -1, 1});
+  step({0, 3, 4}, {0, 1}, {0, 2, -1, 1});
+  step({0, 1, 2, 3}, {0, 1, 2}, {-1, -1, -1});
+  return results;
+}
+
+Floats gate(const Kernels& kernels, Pool& pool, int gate_width) {
+  const Table x(19, 577, 1), gates(19, gate_width, 2), out(19, 577);
+  kernels.sigmoid_gate(pool, x.rows, gates.rows, out.rows);
+  Floats results;
+  out.append_to(results);
+  return results;
+}
+
 // Each of the settings in and out of force. Ids count for more than the bound, so they must match.
 Floats sample(const Kernels& kernels, Pool& pool) {
   constexpr int kRows = 32, kVocabulary = 333, kTop = 3;
@@ -352,6 +400,11 @@ int compare(const Kernels& fast, const Kernels& other, bool exactly) {
   check("attention on bytes", 1e-4, attend, CacheFormat::kInt8, 3, 1, 64, 0);
   check("attention in a window", 1e-5, attend, kHalves, 2, 1, 40, 75);
   check("short convolution", 1e-6, convolve);
+  check("delta rule, heads of 128", 1e-5, recur, true, 128, 128, 4);
+  check("delta rule, odd heads", 1e-5, recur, true, 9, 83, 1);
+  check("Mamba's rule", 1e-5, recur, false, 21, 5, 6);
+  check("a gate for each number", 1e-6, gate, 577);
+  check("a gate for each row", 1e-6, gate, 1);
   check("sampling", 1e-6, sample);
   std::printf("%s against %s: %d passed, %d failed\n", fast.name, other.name, passed, failed);
   return failed > 0;

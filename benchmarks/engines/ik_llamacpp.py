@@ -10,6 +10,9 @@ import numpy as np
 from benchmarks.engines.slots import MAX_ROWS, Row, cache_tokens, num_slots
 from benchmarks.job import Job
 
+_MOST_RECURRENT_SLOTS = 10
+"""Its graph repeats each recurrent layer for every sequence of a call, and overflows with more."""
+
 
 class IkLlamaCppSlots:
     """Its own batching has one unified cache, where a query also pays for other sequences' keys.
@@ -40,10 +43,14 @@ class IkLlamaCppSlots:
             raise RuntimeError("ik_llama.cpp cannot allocate its context")
 
     def decode(self, rows: Sequence[Row]) -> list[int]:
+        slots, tokens = dict.fromkeys(row.slot for row in rows), []
         if self.is_unified:
-            return self._decode(self._contexts[0], rows)
-        tokens = []
-        for slot in dict.fromkeys(row.slot for row in rows):
+            calls = -(-len(slots) // _MOST_RECURRENT_SLOTS) if self.is_recurrent else 1
+            size = -(-len(rows) // calls)
+            for first in range(0, len(rows), size):
+                tokens += self._decode(self._contexts[0], rows[first : first + size])
+            return tokens
+        for slot in slots:
             own = [row._replace(slot=0) for row in rows if row.slot == slot]
             tokens += self._decode(self._contexts[slot], own)
         return tokens

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
 from benchmarks.job import Batch, Weights
 from benchmarks.work import least_work
-from tokenmill.backends.ops import AttentionSpec, ExpertsSpec
+from tokenmill.backends.ops import AttentionSpec, ExpertsSpec, MixtureSpec
 from tokenmill.bench.files import DataError, read_text
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.errors import ConfigError
@@ -96,10 +96,11 @@ class Shape:
                 return Part(count, sum(matrix.nbytes for matrix in matrices))
             return Part(count, count * packed[weights][is_head] / 8)
 
-        mixtures = list(find_all(ExpertsSpec, blocks))
+        mixtures = [plain.as_mixture() for plain in find_all(ExpertsSpec, blocks)]
+        mixtures += find_all(MixtureSpec, blocks)
         whole = part(find_all(StoredTensor, blocks))
         experts = part(find_all(StoredTensor, [mixture.experts for mixture in mixtures]))
-        active = sum(count_weights(mixture.experts[: mixture.top_k]) for mixture in mixtures)
+        active = sum(count_weights(each.experts[: each.router.top_k]) for each in mixtures)
         return cls(
             Part(whole.weights - experts.weights, whole.nbytes - experts.nbytes),
             experts,

@@ -79,7 +79,7 @@ def test_help_breaks_no_flag_across_lines(capsys, monkeypatch, columns):
 def test_flags_that_ask_for_nothing_are_named_in_one_line(parse, caplog):
     before = "--trust-remote-code m --port 0 --disable-log-requests --enable-chunked-prefill False"
     after = (
-        "--swap_space=4 --tokenizer-mode auto --limit-mm-per-prompt.image 0 -ep --no-numa-bind "
+        "--swap_space=4 --tokenizer-mode auto --limit-mm-per-prompt.image 0 --no-numa-bind "
         "--allowed-media-domains a b --uvicorn-log-level warning "
         "--distributed-executor-backend uni "
         '--no-enable-auto-tool-choice --allowed-methods ["*"] -cc.custom_ops+=a,b'
@@ -93,7 +93,7 @@ def test_flags_that_ask_for_nothing_are_named_in_one_line(parse, caplog):
 
 def test_flags_that_are_honoured_under_another_name(parse, caplog):
     words = (
-        "m --port=0 --task embed --max-model-len auto -q awq_marlin --tensor-parallel 2 "
+        "m --port=0 --task embed --max-model-len auto -q awq_marlin --tensor-parallel 2 -ep "
         "--kv-cache-memory 1G --max-num-batched-tokens None --no-disable-log-stats -O3 "
         '--cudagraph-capture-sizes 1 2 -sc {"method":"ngram"} --spec-tokens 3 '
         "--structured-outputs-config.reasoning_parser qwen3 --device-memory-utilization .5"
@@ -105,6 +105,7 @@ def test_flags_that_are_honoured_under_another_name(parse, caplog):
         max_model_len=-1,
         quantization="awq",
         tensor_parallel_size=2,
+        enable_expert_parallel=True,
         kv_cache_memory_bytes=2**30,
         compilation_config={"mode": 3, "cudagraph_capture_sizes": [1, 2]},
         speculative_config={"method": "ngram", "num_speculative_tokens": 3},

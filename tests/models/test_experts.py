@@ -4,12 +4,15 @@ import pytest
 
 from tests.support.families import (
     CONFIGS,
+    PROMPT,
     network_logprobs,
     open_llm,
     our_logprobs,
+    prompt_logprobs,
     random_network,
     save,
 )
+from tokenmill import SamplingParams
 from tokenmill.backends.cpu.recorder import Recorder
 from tokenmill.errors import ConfigError
 
@@ -46,3 +49,35 @@ def test_a_device_without_an_activation_refuses_it(family, monkeypatch, case):
     monkeypatch.delattr(Recorder, "activations")
     with pytest.raises(ConfigError, match="needs the activation relu2"):
         open_llm(family(case)[1], hf_overrides={"hidden_act": "relu2"})
+
+
+@pytest.mark.slow
+def test_expert_parallelism_over_two_processes(family):
+    network, model = family("glm4-moe")
+    with open_llm(model, tensor_parallel_size=2, enable_expert_parallel=True) as llm:
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        (alone,) = llm.generate([PROMPT], params, use_tqdm=False)
+        llm.reset_prefix_cache()
+        _, mixed = llm.generate([PROMPT[::-1], PROMPT], params, use_tqdm=False)
+    assert abs(prompt_logprobs(alone) - network_logprobs(network)).mean() <= 0.01
+    assert mixed.prompt_logprobs == alone.prompt_logprobs
+    assert (prompt_logprobs(alone) != our_logprobs(model, tensor_parallel_size=2)).any()
+
+
+def test_expert_parallelism_needs_an_expert_for_each_rank(family):
+    with pytest.raises(ConfigError, match="3 experts in a layer, and tensor_parallel_size is 4"):
+        open_llm(
+            family("mixtral")[1],
+            load_format="dummy",
+            hf_overrides={"num_local_experts": 3},
+            tensor_parallel_size=4,
+            enable_expert_parallel=True,
+        )
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"), [("llama", "this model has no experts"), ("mixtral", "tensor_parallel_size")]
+)
+def test_expert_parallelism_says_when_it_has_no_effect(family, caplog, case, cause):
+    open_llm(family(case)[1], enable_expert_parallel=True).close()
+    assert f"enable_expert_parallel=True has no effect: {cause}" in caplog.text

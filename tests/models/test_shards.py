@@ -39,7 +39,7 @@ class Threads:
         self._meet.wait()
 
 
-def run(spec, backend="cpu", stages=1, ranks=1, adapter=None):
+def run(spec, backend="cpu", stages=1, ranks=1, adapter=None, whole_experts=False):
     """The logits of every token of one prompt, or its pooled vector."""
     groups = len(spec.cache_rules.windows)
     rows = range(LENGTH) if spec.task == "generate" else [LENGTH - 1]
@@ -71,7 +71,8 @@ def run(spec, backend="cpu", stages=1, ranks=1, adapter=None):
     passed = [{}] * ranks
     for stage in range(stages):
         group = Threads(ranks) if ranks > 1 else Alone()
-        runners = [start(Shard(stage, stages, rank, ranks), group) for rank in range(ranks)]
+        shards = [Shard(stage, stages, rank, ranks, whole_experts) for rank in range(ranks)]
+        runners = [start(shard, group) for shard in shards]
         with ThreadPoolExecutor(ranks) as pool:
             passed = list(pool.map(forward, runners, passed))
         hidden = next(iter(passed[0].values()))
@@ -96,6 +97,20 @@ def test_stages_keep_the_bits_and_ranks_the_values(family, case, backend, limit)
     for ranks in (3,) if case == "llama-odd" else (2, 4):
         spec.check_split(2, ranks)
         assert abs(run(spec, backend, stages=2, ranks=ranks) - whole).mean() < limit
+
+
+@pytest.mark.parametrize(("backend", "limit"), [("cpu", 0.01), ("torch", 1e-5)])
+@pytest.mark.parametrize("case", ["qwen2-moe", "glm4-moe", "gpt-oss"])
+def test_ranks_may_hold_whole_experts(family, case, backend, limit):
+    spec = describe(family(case)[1])
+    split = run(spec, backend, stages=2, ranks=4, whole_experts=True)
+    assert abs(split - run(spec, backend)).mean() < limit
+
+    def experts(*shard):
+        return [(t.name, t.shape) for t in spec.tensors(Shard(*shard)) if ".experts." in t.name]
+
+    held = [tensor for rank in range(4) for tensor in experts(0, 1, rank, 4, True)]
+    assert sorted(held) == sorted(experts())
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

@@ -28,12 +28,13 @@ _ENGINE_GROUPS = {
     "max_tokenizer_window max_bad_words_chars max_schema_steps",
     "Adapters": "enable_lora max_loras max_lora_rank",
     "Parallelism": "tensor_parallel_size pipeline_parallel_size data_parallel_size "
-    "distributed_executor_backend max_replica_restarts",
+    "enable_expert_parallel distributed_executor_backend max_replica_restarts",
 }
 _SHORT_FORMS = {
     "tensor_parallel_size": ("-tp",),
     "pipeline_parallel_size": ("-pp",),
     "data_parallel_size": ("-dp",),
+    "enable_expert_parallel": ("-ep",),
     "compilation_config": ("-cc", "-O"),
 }
 

@@ -241,6 +241,9 @@ class EngineArgs:
     data_parallel_size: int = 1
     """Run this many replicas, each with its own scheduler."""
 
+    enable_expert_parallel: bool = False
+    """Give each tensor-parallel rank whole experts, instead of a slice of every expert."""
+
     max_replica_restarts: int = 3
     """How often a replica that has failed is started again. An hour in service resets the count."""
 

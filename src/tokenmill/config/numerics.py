@@ -28,6 +28,7 @@ class Numerics:
     """`Backend.arithmetic` of each worker, by stage and then rank. Empty until they have loaded."""
     library: str = ""
     """What defines the model's layers, with its version, unless tokenmill does."""
+    whole_experts: bool = False
 
     def __str__(self) -> str:
         parts = list(dict.fromkeys(self.kernels))
@@ -35,6 +36,8 @@ class Numerics:
             parts.append(f"defined by {self.library}")
         if self.num_ranks > 1:
             parts.append(f"summed over {self.num_ranks} ranks")
+        if self.whole_experts:
+            parts.append("each with whole experts")
         if self.compilation_mode:
             parts.append(f"compiled in mode {self.compilation_mode}")
         return "; ".join(parts)
@@ -47,6 +50,8 @@ class Numerics:
         options = self.load_format, self.dtype, self.quantization, self.deterministic
         stages, ranks = len(self.kernels) // self.num_ranks, self.num_ranks
         shard = f"Shard(stage={stage}, num_stages={stages}, rank={rank}, num_ranks={ranks})"
+        if self.whole_experts:
+            shard += " with whole experts"
         # These two instruction sets have the same bits, so they share their entries.
         kernels = tuple(name.replace("i8mm kernels", "neon kernels") for name in self.kernels)
         text = (

@@ -98,6 +98,8 @@ class Shard:
     rank: int = 0
     """Within its stage."""
     num_ranks: int = 1
+    whole_experts: bool = False
+    """Whether a rank holds some of the experts whole, instead of a slice of each."""
 
     @property
     def is_last_stage(self) -> bool:
@@ -201,6 +203,8 @@ class ParallelConfig:
     executor: ExecutorName | None
     num_threads: int | None
     """Of each worker. None shares out each host's cores."""
+    whole_experts: bool = False
+    """See `Shard`."""
 
     @property
     def workers_per_replica(self) -> int:

@@ -151,7 +151,7 @@ _ACCEPTED = Rules(
         Accepted("tensor_parallel_size splits the experts"),
         """all2all_backend all2all_timeout_seconds eplb_config expert_placement_strategy
         elastic_ep_max_dp_size num_redundant_experts eplb_window_size eplb_step_interval""",
-        switches="enable_expert_parallel enable_ep_weight_filter enable_eplb eplb_log_balancedness",
+        switches="enable_ep_weight_filter enable_eplb eplb_log_balancedness",
     ),
     *_rows(
         _FOR_SERVERS,

@@ -90,6 +90,7 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
             limits.max_num_batched_tokens,
         )
     mode = worker.backend.compilation.chosen_mode(CompilationMode.NONE)
+    whole_experts = _deals_out_experts(args, name, spec)
     return Options(
         worker,
         ParallelConfig(
@@ -98,6 +99,7 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
             args.data_parallel_size,
             args.distributed_executor_backend,
             args.num_threads,
+            whole_experts,
         ),
         limits,
         Numerics(
@@ -108,6 +110,7 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
             0 if args.enforce_eager else int(mode),
             args.tensor_parallel_size,
             library=library,
+            whole_experts=whole_experts,
         ),
         args.enable_prefix_caching,
         args.scheduling_policy,
@@ -116,6 +119,18 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         async_scheduling=False if _why_no_async(args) else args.async_scheduling,
         fits_model_len=args.max_model_len == -1,
     )
+
+
+def _deals_out_experts(args: EngineArgs, name: str, spec: ModelSpec) -> bool:
+    ranks = args.tensor_parallel_size
+    if not args.enable_expert_parallel or ranks == 1 or not spec.num_experts:
+        return False
+    if spec.num_experts < ranks:
+        raise ConfigError(
+            f"enable_expert_parallel needs an expert for each rank, but {name} has "
+            f"{spec.num_experts} experts in a layer, and tensor_parallel_size is {ranks}"
+        )
+    return True
 
 
 def _for_transformers(args: EngineArgs, name: str) -> EngineArgs:
@@ -290,6 +305,10 @@ def _without_effect(
         yield "kv_cache_dtype", "on this backend, the KV cache follows dtype"
     if "max_replica_restarts" in changed and args.data_parallel_size == 1:
         yield "max_replica_restarts", "the engine ends with its only replica"
+    if args.enable_expert_parallel and not (spec.num_experts or isinstance(spec, Borrowed)):
+        yield "enable_expert_parallel", "this model has no experts"
+    elif args.enable_expert_parallel and args.tensor_parallel_size == 1:
+        yield "enable_expert_parallel", "tensor_parallel_size is 1, and a replica holds all experts"
     if args.long_prefill_token_threshold and spec.cache_rules.whole_prompts:
         yield "long_prefill_token_threshold", "this model takes prompts whole"
     for option in ("max_loras", "max_lora_rank"):

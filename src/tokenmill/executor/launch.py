@@ -157,7 +157,8 @@ def _send_loads(
 ) -> Iterator[WorkerHandle]:
     num_ranks, store = parallel.num_ranks, None
     for index, ((process, link, hello), own) in enumerate(zip(workers, resources, strict=True)):
-        shard = Shard(index // num_ranks, parallel.num_stages, index % num_ranks, num_ranks)
+        stage, rank = divmod(index, num_ranks)
+        shard = Shard(stage, parallel.num_stages, rank, num_ranks, parallel.whole_experts)
         name = _name(parallel, replica, shard, hello)
         if num_ranks > 1 and shard.rank == 0:
             store = _open_store(name, workers[index : index + num_ranks])

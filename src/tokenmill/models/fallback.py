@@ -79,6 +79,10 @@ class TransformersModel:
         firsts = [place for place, *_ in places]
         self._loader = Loader(definition, outline, tensors, invent is None, caches, firsts)
 
+    @property
+    def num_experts(self) -> int:
+        return 0
+
     def check_split(self, num_stages: int, num_ranks: int) -> None:
         sizes = {"pipeline_parallel_size": num_stages, "tensor_parallel_size": num_ranks}
         for option, size in sizes.items():

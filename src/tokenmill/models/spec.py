@@ -43,6 +43,10 @@ class ModelSpec(Protocol):
     def position_cost(self) -> float:
         """An estimate for `SchedulerConfig`."""
 
+    @property
+    def num_experts(self) -> int:
+        """The fewest in any layer whose experts ranks can deal out, or 0 if there is none."""
+
     def check_split(self, num_stages: int, num_ranks: int) -> None:
         """Raise `ConfigError`, with the sizes that work, if the model does not divide so."""
 

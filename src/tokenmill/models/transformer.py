@@ -15,6 +15,7 @@ from tokenmill.errors import ConfigError
 from tokenmill.models.blocks import Block, PostNormBlock, SequentialBlock
 from tokenmill.models.caches import CacheLayout
 from tokenmill.models.draft_head import DraftHead, DraftHeadSpec, Tapping
+from tokenmill.models.feedforward.experts import Experts
 from tokenmill.models.heads import HeadSpec, PoolerSpec
 from tokenmill.models.parts import Mixer, PagedCache, RecurrentState
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
@@ -76,6 +77,10 @@ class Transformer:
         attention = attention_cost(find_all(AttentionSpec, self._blocks))
         parts = [part for block in self._blocks for part in block.parts.values()]
         return attention / sum(part.num_active_weights for part in parts)
+
+    @cached_property
+    def num_experts(self) -> int:
+        return min((len(part.spec.experts) for part in find_all(Experts, self._blocks)), default=0)
 
     def check_split(self, num_stages: int, num_ranks: int) -> None:
         if num_stages > (layers := len(self._blocks)):

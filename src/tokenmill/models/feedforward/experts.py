@@ -14,7 +14,7 @@ from tokenmill.models.weights import Weights, count_weights, sensitive
 
 @dataclass(frozen=True)
 class Experts:
-    """Every rank holds a share of every expert."""
+    """A rank holds a slice of every expert, or under expert parallelism some whole ones."""
 
     spec: ExpertsSpec | MixtureSpec
     """The former needs only the op that every device has."""
@@ -33,9 +33,13 @@ class Experts:
         return Mlp(self.spec.experts[0]).indivisible(num_ranks) or shared
 
     def shard(self, shard: Shard) -> "Experts":
-        experts = [Mlp(expert).shard(shard).spec for expert in self.spec.experts]
-        shared = self.shared and self.shared.shard(shard)
-        return replace(self, spec=replace(self.spec, experts=experts), shared=shared)
+        experts, shared = self.spec.experts, self.shared and self.shared.shard(shard)
+        if not shard.whole_experts:
+            slices = [Mlp(expert).shard(shard).spec for expert in experts]
+            return replace(self, spec=replace(self.spec, experts=slices), shared=shared)
+        first, end = (len(experts) * r // shard.num_ranks for r in (shard.rank, shard.rank + 1))
+        held = replace(self._mixture, experts=experts[first:end], first_expert=first)
+        return replace(self, spec=held, shared=shared)
 
     def build(self, ops: Ops[T]) -> Callable[[T, T], T]:
         if isinstance(self.spec, ExpertsSpec):

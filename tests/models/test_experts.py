@@ -1,6 +1,9 @@
 """What the families with experts need beyond `test_families.py`."""
 
 import pytest
+import torch
+from safetensors.torch import save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.families import (
     CONFIGS,
@@ -14,7 +17,10 @@ from tests.support.families import (
 )
 from tokenmill import SamplingParams
 from tokenmill.backends.cpu.recorder import Recorder
+from tokenmill.checkpoints import open_checkpoint
+from tokenmill.config.sections import Shard
 from tokenmill.errors import ConfigError
+from tokenmill.models.registry import describe_model
 
 VARIANTS = {
     "no selection bias": ("lfm2-moe", {"use_expert_bias": False, "norm_topk_prob": False}),
@@ -29,6 +35,34 @@ def test_other_settings_match_transformers(tmp_path, variant):
     case, keys = VARIANTS[variant]
     network = random_network(CONFIGS[case] | keys)
     assert abs(our_logprobs(save(network, tmp_path)) - network_logprobs(network)).mean() <= 0.01
+
+
+def write_mxfp4_gpt_oss(folder, config=CONFIGS["gpt-oss"]):
+    """In the published layout. The network gets the weights that Transformers decodes from it."""
+    network, generator = random_network(config), torch.Generator().manual_seed(0)
+    tensors = network.state_dict()
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        count, inputs, outputs = tensors[name].shape
+        shape, random = (count, outputs, inputs // 32), {"generator": generator}
+        blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, **random)
+        scales = torch.randint(120, 123, shape, dtype=torch.uint8, **random)
+        tensors.pop(name).copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    save(network, folder, config | {"quantization_config": {"quant_method": "mxfp4"}})
+    save_file(tensors, folder / "model.safetensors")
+    return network, str(folder)
+
+
+def test_gpt_oss_runs_from_its_mxfp4_codes(tmp_path):
+    network, model = write_mxfp4_gpt_oss(tmp_path)
+    spec, expected = describe_model(open_checkpoint(model)), network_logprobs(network)
+    for shard in (Shard(), Shard(rank=1, num_ranks=2)):
+        matrices = [t for t in spec.tensors(shard) if ".experts." in t.name and t.shape[1:]]
+        assert [matrix.coded.format.name for matrix in matrices] == ["mxfp4"] * 24
+    assert abs(our_logprobs(model, backend="torch") - expected).mean() <= 1e-4
+    native = our_logprobs(model)
+    assert abs(native - expected).mean() <= 0.01
+    assert (our_logprobs(model, max_num_batched_tokens=13) == native).all()
 
 
 def test_a_device_without_the_newer_op_runs_only_plain_experts(family, monkeypatch):

@@ -70,6 +70,6 @@ def test_stacked_experts_in_bytes(family, tmp_path, version_4, method):
 def test_quantized_mixtures_score_like_their_floats(family, tmp_path, case, method):
     packed, twin = write_quantized(family(case)[1], tmp_path, method)
     network = AutoModelForCausalLM.from_pretrained(twin, experts_implementation="eager")
-    expected = network_logprobs(network)
-    assert abs(our_logprobs(packed, backend="torch") - expected).mean() <= 0.01
-    assert abs(our_logprobs(packed) - expected).mean() <= 0.05
+    assert abs(our_logprobs(packed, backend="torch") - network_logprobs(network)).mean() <= 0.01
+    with open_llm(packed) as llm:
+        assert_only_rounding_differs(our_scores(llm), network, method)

@@ -125,7 +125,7 @@ def test_each_format_has_an_entry_of_its_own(launch, model, monkeypatch, way):
     assert not launch.num_packed
 
 
-@pytest.mark.parametrize("case", ["llama-biases", "granite-moe", "lfm2", "gemma4"])
+@pytest.mark.parametrize("case", ["llama-biases", "granite-moe", "lfm2", "gemma4", "gpt-oss"])
 def test_other_kinds_of_layer(launch, tmp_path, case):
     check_second_launch(launch, save(random_network(CONFIGS[case]), tmp_path / case))
 

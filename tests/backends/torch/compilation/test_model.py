@@ -13,6 +13,8 @@ CASES = {
     "windows and caps": ("gemma2", {}),
     "convolutions": ("lfm2-biases", {}),
     "encoder": ("bert", {}),
+    "grouped and shared experts": ("glm4-moe", {"backend": ADAPTED}),
+    "clamped experts and sinks": ("gpt-oss", {}),
     "middle stage": ("qwen2-window", {"shard": Shard(stage=1, num_stages=3)}),
     "int4": ("qwen3", {"backend": {"quantization": "int4"}}),
 }

@@ -20,6 +20,31 @@ PLAIN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SPECIAL_MARKERS = ["<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
 
 
+def deepseek(text):
+    """`<|a b|>` as DeepSeek spells its tokens."""
+    spell = str.maketrans("| ", "\uff5c\u2581")
+    return re.sub(r"<\|[\w ]+\|>", lambda found: found[0].translate(spell), text)
+
+
+FAMILY_PLAIN_MARKERS = [
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *("<minimax:tool_call>", "</minimax:tool_call>", "<function_calls>", "</function_calls>"),
+    *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    *(
+        deepseek(f"<|tool {kind} {side}|>")
+        for kind in ("calls", "call", "outputs", "output")
+        for side in ("begin", "end")
+    ),
+    deepseek("<|tool sep|>"),
+]
+FAMILY_SPECIAL_MARKERS = [
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
+    *("<|turn>", "<turn|>", "<|channel>", "<channel|>", '<|"|>', "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>"),
+]
+
+
 @functools.cache
 def _smol():
     return open_checkpoint(SMOL)
@@ -33,6 +58,8 @@ def tokenizer(markers=False):
     extended = Tokenizer.from_str(tokenizer().to_str())
     extended.add_tokens(PLAIN_MARKERS)
     extended.add_special_tokens(SPECIAL_MARKERS)
+    extended.add_tokens(FAMILY_PLAIN_MARKERS)
+    extended.add_special_tokens(FAMILY_SPECIAL_MARKERS)
     return extended
 
 

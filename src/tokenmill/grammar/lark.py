@@ -1,16 +1,20 @@
 """Writes expressions in llguidance's dialect of Lark."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tokenmill.config.json import JsonObject
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.patterns.syntax import escape
-from tokenmill.grammar.schema import HAS_SETS, TOOL
+from tokenmill.grammar.schema import HAS_SETS, LEAD, TOOL
 
 SOME_WHITESPACE = r"[ ]|\n[ ]{0,24}|\n\t{1,8}"
 """What may stand between two JSON tokens: a space, or one line break and its indentation."""
+
+TAG = re.compile(r"(<[^<>]+>)")
+"""What may be a control token within a longer marker."""
 
 _ONLY_WHITESPACE = re.compile(r"([][ \t\n\r()|*+?]|\?:|\\[ nrst]|\\x(20|0[9ADad])|\{[\d,]+\})*")
 
@@ -28,10 +32,13 @@ def any_text_of(texts: Iterable[str]) -> str:
     return f"/({'|'.join(map(escape, texts))})/"
 
 
-def json_value(schema: JsonObject, whitespace: str | None = None, tool: str = "") -> str:
+def json_value(
+    schema: JsonObject, whitespace: str | None = None, tool: str = "", lead: str = ""
+) -> str:
     """Matches what `schema` accepts; without a `whitespace` pattern, laid out as by `json.dumps`.
 
     `tool` names the call object whose arguments these are, so that its sets bind no other tool.
+    `lead` is the text before the value, and serves the same end where that is not one literal.
     Raises `ConstraintError` if the schema cannot be enforced.
     """
     from tokenmill.grammar.narrowing.rewrite import narrowed  # Slow to import.
@@ -46,6 +53,8 @@ def json_value(schema: JsonObject, whitespace: str | None = None, tool: str = ""
     document = {**narrowed(schema), "x-guidance": options}
     if tool and HAS_SETS in document:
         document[TOOL] = tool
+    if lead and HAS_SETS in document:
+        document[LEAD] = lead
     return f"%json {json.dumps(document, ensure_ascii=False, allow_nan=False)}"
 
 
@@ -63,19 +72,44 @@ class LarkWriter:
         """Give an expression a name, so that it is compiled once however often it is used."""
         return self._define(f"r{len(self._rules)}", options, expression)
 
+    def recursive_rule(self, expression: Callable[[str], str]) -> str:
+        """A `rule` whose expression is made from the rule's own name."""
+        index = len(self._rules)
+        name = self.rule("")
+        self._rules[index] = f"{name}: {expression(name)}"
+        return name
+
+    def is_token(self, text: str) -> bool:
+        return text in self._control_tokens
+
     def marker(self, text: str) -> str:
-        """`text` as its control token if there is one, else spelled out."""
-        token_id = self._control_tokens.get(text)
-        return literal(text) if token_id is None else f"<[{token_id}]>"
+        """`text` with its control tokens by their ids, and the rest spelled out."""
+        if self.is_token(text):
+            return f"<[{self._control_tokens[text]}]>"
+        parts: list[str] = []
+        for is_token, run in itertools.groupby(filter(None, TAG.split(text)), self.is_token):
+            pieces = list(run)
+            parts += map(self.marker, pieces) if is_token else [literal("".join(pieces))]
+        return f"({' '.join(parts)})" if len(parts) > 1 else "".join(parts) or '""'
+
+    def literal_through(self, text: str, marker: str) -> str:
+        """`text` and then `marker`; as one literal if possible, since the lexer is greedy."""
+        if self.is_token(marker):
+            return f"{literal(text)} {self.marker(marker)}"
+        return literal(text + marker)
 
     def eager_marker(self, text: str) -> str:
         """A `marker` that wins over any longer text which begins like it."""
         marker = self.marker(text)
-        return marker if text in self._control_tokens else self.rule(marker, "[lazy]")
+        return self.rule(marker, "[lazy]") if marker == literal(text) else marker
 
-    def text_without(self, *markers: str, not_from: Sequence[str] = ()) -> str:
-        """Any text in which no marker is spelled out, and that starts with none of `not_from`."""
-        return self._terminal("(?s:.+)", markers, not_from) + "?"
+    def text_without(
+        self, *markers: str, not_from: Sequence[str] = (), least: int = 0, most: int | None = None
+    ) -> str:
+        """Any text in which no marker is spelled out, and that starts with none of `not_from`.
+        It has from `least` to `most` characters."""
+        count = "+" if least < 2 and most is None else f"{{{max(least, 1)},{most or ''}}}"
+        return self._terminal(f"(?s:.{count})", markers, not_from) + ("" if least else "?")
 
     def text_through(self, marker: str, *others: str, not_from: Sequence[str] = ()) -> str:
         """Any text up to and including the first `marker`. The rest is as for `text_without`."""

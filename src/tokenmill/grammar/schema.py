@@ -12,6 +12,8 @@ HAS_SETS = "x-has-sets"
 """The first key of a schema that has `UNIQUE_ITEMS` somewhere."""
 TOOL = "x-tool"
 """In a schema that has sets: the tool whose arguments it describes."""
+LEAD = "x-lead"
+"""In a schema that has sets: the text before its value."""
 CLOSED = "x-closed"
 """Marks an `additionalProperties` that `closed` added, which does not count where a value must
 break the schema."""

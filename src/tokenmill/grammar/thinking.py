@@ -49,9 +49,19 @@ class ThinkingBudget:
     """
 
     def __init__(
-        self, budget: int, start: ReasoningCursor, prompt: Sequence[int], vocabulary: Vocabulary
+        self,
+        budget: int,
+        start: ReasoningCursor,
+        prompt: Sequence[int],
+        vocabulary: Vocabulary,
+        after_closer: Sequence[Sequence[int]] = (),
     ) -> None:
-        """Reasoning that the prompt has begun counts against the budget, as in vLLM."""
+        """Reasoning that the prompt has begun counts against the budget, as in vLLM.
+
+        One of the token sequences `after_closer`, if there are any, must follow the reasoning.
+        """
+        self._after_closer = after_closer
+        self._due: Sequence[Sequence[int]] = ()
         self._cursor = start
         self._vocabulary = vocabulary
         self._left = budget
@@ -59,6 +69,8 @@ class ThinkingBudget:
             self._left -= _count_after(start.opener, [vocabulary.tokens[i] for i in prompt])
 
     def mask(self) -> TokenMask:
+        if self._due and all(self._due):
+            return mask_of([ids[0] for ids in self._due], len(self._vocabulary.tokens))
         if self._cursor.stage != "inside" or self._left > 1:
             return self._vocabulary.all_tokens
         if not (token_ids := self._closing_tokens()):
@@ -66,9 +78,12 @@ class ThinkingBudget:
         return mask_of(token_ids, len(self._vocabulary.tokens))
 
     def advance(self, token_id: int) -> None:
-        if self._cursor.stage == "inside":
-            self._left -= 1
+        was_inside = self._cursor.stage == "inside"
+        self._left -= was_inside
         self._cursor, _ = self._cursor.read(self._vocabulary.tokens[token_id])
+        self._due = [ids[1:] for ids in self._due if all(self._due) and ids[0] == token_id]
+        if was_inside and self._cursor.stage == "after":
+            self._due = self._after_closer
 
     def fork(self) -> "ThinkingBudget":
         return copy.copy(self)

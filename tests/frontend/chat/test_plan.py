@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -40,6 +41,19 @@ FORMATS = {
     "mistral": "",
     "mistral new": "[ARGS]",
 }
+FAMILIES = ["gemma4", "deepseek_v3", "deepseek_v31", "kimi_k2", "glm45", "glm47", "minimax_m2"]
+FAMILIES += ["olmo3", "nemotron_json"]
+_QUICK = ["gemma4", "deepseek_v3", "kimi_k2", "glm47", "minimax_m2"]
+WITH_AND_WITHOUT_MARKERS = [
+    *itertools.product(FORMATS, [False, True]),
+    *(
+        pytest.param(name, markers, marks=() if markers and name in _QUICK else pytest.mark.slow)
+        for name, markers in itertools.product(FAMILIES, [False, True])
+    ),
+]
+FORMATS |= dict.fromkeys(FAMILIES, "")
+END = "\n</parameter>"
+VALUE_ENDS = {"gemma4": '<|"|>', "glm45": "</arg_value>", "glm47": "</arg_value>"}
 WEATHER = ("get.weather", {"city": "Oslo", "when": None})
 USER = {"role": "user", "content": "Weather in Oslo?"}
 
@@ -79,8 +93,7 @@ def check_calls(reply):
         jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
 
 
-@pytest.mark.parametrize("markers", [False, True])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("name", "markers"), WITH_AND_WITHOUT_MARKERS)
 class TestEnforcement:
     def test_every_walk_through_the_grammar_parses_to_valid_calls(self, name, markers):
         cases = [
@@ -92,7 +105,7 @@ class TestEnforcement:
             plan = reply_format(name, markers).plan([USER], tools(), choice, parallel)
             for seed in range(3):
                 constraint = builder(markers).build(plan.structured_outputs)
-                text = random_reply(constraint, seed, markers, lure="\n</parameter>")
+                text = random_reply(constraint, seed, markers, lure=VALUE_ENDS.get(name, END))
                 reply, reason = parsed(plan, text)
                 assert (reply.content, reason) == ("", expected), text
                 assert len(reply.tool_calls) in counts
@@ -285,7 +298,11 @@ def test_a_template_with_an_unknown_format_can_still_be_forced():
         ("{{ '<|tool|>' + message['tools'] + '<|/tool|>' }}", "Phi4Mini"),
         ('functools[{"name": n, "arguments": a}]', "Phi4Mini"),
         ("[TOOL_CALLS] [ARGS]", "Mistral"),
+        ("[SYSTEM_PROMPT]", "MistralList"),
+        ("<tool_call>name\n<arg_key>k</arg_key>\n<arg_value>", "Glm45"),
+        ("<tool_call>name<arg_key>k</arg_key><arg_value>", "Glm47"),
         ("<tool_call>name<arg_key>", "NoneType"),
+        ("<|user|><|end|>", "NoneType"),
         ("<|start_header_id|>", "NoneType"),
     ],
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import InvalidRequestError
-from tokenmill.frontend.chat.conversation import SYSTEM_ROLES, content_text
+from tokenmill.frontend.chat.conversation import REASONING_KEYS, SYSTEM_ROLES, content_text
 from tokenmill.frontend.chat.parsers.scanner import dump_json, strict_json
 from tokenmill.frontend.chat.parsers.tools import ToolFormat, unreadable_arguments
 from tokenmill.frontend.types.reasoning import ReasoningFormat
@@ -66,7 +66,7 @@ def with_reasoning_as_text(
         thought, text = message.get("reasoning_content"), _text(message)
         if message["role"] != "assistant" or not thought or reasoning.closer in text:
             return message
-        answer = text.join(reasoning.answer_tags) if reasoning.answer_tags else f"\n{text}"
+        answer = text.join(reasoning.answer_tags) if reasoning.answer_tags else reasoning.gap + text
         return {**message, "content": f"{reasoning.opener}{thought}{reasoning.closer}{answer}"}
 
     return [rewrite(message) for message in messages]
@@ -85,18 +85,92 @@ def with_results_as_text(messages: Sequence[JsonObject]) -> list[JsonObject]:
 
 
 def with_accepted_ids(messages: Sequence[JsonObject], call_format: ToolFormat) -> list[JsonObject]:
-    def renamed(holder: JsonObject, key: str) -> dict[str, Json]:
-        call_id = holder.get(key)
-        changed = {key: call_format.history_id(call_id)} if isinstance(call_id, str) else {}
-        return {**holder, **changed}
+    """A result gets the new id of the latest call with its own."""
+    new_ids: dict[str, str] = {}
+    indexes = itertools.count()
 
-    rewritten = [renamed(message, "tool_call_id") for message in messages]
+    def renamed(call: Json) -> Json:
+        index = next(indexes)
+        if not isinstance(call, Mapping) or not isinstance(old := call.get("id"), str):
+            return call
+        new_ids[old] = call_format.history_id(old, _read_call(call)[0], index)
+        return {**call, "id": new_ids[old]}
+
+    rewritten = [dict(message) for message in messages]
     for message in rewritten:
         if isinstance(calls := message.get("tool_calls"), list | tuple):
-            message["tool_calls"] = [
-                renamed(call, "id") if isinstance(call, Mapping) else call for call in calls
-            ]
+            message["tool_calls"] = [renamed(call) for call in calls]
+        if isinstance(old := message.get("tool_call_id"), str):
+            name = str(message.get("name") or "unknown")
+            message["tool_call_id"] = new_ids.get(old) or call_format.history_id(old, name, 0)
     return list(rewritten)
+
+
+def with_calls_alone(messages: Sequence[JsonObject]) -> list[JsonObject]:
+    """Take the text out of messages with calls. It opens the answer that ends the model's turn.
+
+    Until there is one it joins the reasoning, which templates show only that long.
+    """
+    rewritten: list[JsonObject] = []
+    waiting: dict[int, str] = {}
+    for message in messages:
+        if "tool_calls" in message:
+            if (text := _text(message)).strip():
+                waiting[len(rewritten)] = text
+            rewritten.append({**message, "content": ""})
+        elif waiting and message["role"] == "assistant":
+            texts = filter(None, [*waiting.values(), _text(message)])
+            rewritten.append({**message, "content": "\n\n".join(texts)})
+            waiting = {}
+        elif waiting and message["role"] != "tool":
+            rewritten += [{"role": "assistant", "content": "\n\n".join(waiting.values())}, message]
+            waiting = {}
+        else:
+            rewritten.append(message)
+    for index, text in waiting.items():
+        thought = str(rewritten[index].get("reasoning_content") or "").rstrip()
+        rewritten[index] = _with_thought(rewritten[index], f"{thought}\n\n{text}".lstrip())
+    return rewritten
+
+
+def with_result_after_each_call(messages: Sequence[JsonObject]) -> list[JsonObject]:
+    """A message with several calls becomes one for each, followed by the results with its id."""
+    exchanges: list[list[JsonObject]] = []
+    by_id: dict[str, list[JsonObject]] = {}
+    unanswered: dict[int, list[JsonObject]] = {}
+    for message in messages:
+        if message["role"] == "tool" and exchanges:
+            in_turn = next(iter(unanswered.values()), exchanges[-1])
+            exchange = by_id.get(str(message.get("tool_call_id", "")), in_turn)
+            unanswered.pop(id(exchange), None)
+            exchange.append(message)
+            continue
+        by_id, unanswered = {}, {}
+        if not isinstance(calls := message.get("tool_calls"), list):
+            exchanges.append([message])
+            continue
+        for index, call in enumerate(calls):
+            rest = {"role": "assistant", "content": ""} if index else message
+            exchange = [{**rest, "tool_calls": [call]}]
+            exchanges.append(exchange)
+            unanswered[id(exchange)] = exchange
+            if isinstance(call, Mapping) and call.get("id"):
+                by_id[str(call["id"])] = exchange
+    return [message for exchange in exchanges for message in exchange]
+
+
+def without_padding(messages: Sequence[JsonObject], before: str, after: str) -> list[JsonObject]:
+    """The model wrote this white space around its reasoning, and the template writes it again."""
+    return [
+        _with_thought(message, thought.removeprefix(before).removesuffix(after))
+        if isinstance(thought := message.get("reasoning_content"), str) and thought.strip()
+        else message
+        for message in messages
+    ]
+
+
+def _with_thought(message: JsonObject, thought: str) -> JsonObject:
+    return {**message, **dict.fromkeys(REASONING_KEYS, thought)}
 
 
 def with_readable_arguments(messages: Sequence[JsonObject]) -> list[JsonObject]:

@@ -10,11 +10,23 @@ from tokenmill.config.json import JsonObject
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat import history
 from tokenmill.frontend.chat.parsers.formats import TOOL_FORMATS, tool_format
+from tokenmill.frontend.chat.parsers.harmony import Harmony, HarmonyParser
 from tokenmill.frontend.chat.parsers.reply import CallSyntax, ReplyParser
+from tokenmill.frontend.chat.parsers.sections import DeepSeekV31
 from tokenmill.frontend.chat.parsers.tools import Tool, read_tools
 from tokenmill.frontend.chat.traits import find_template, reads_variable
-from tokenmill.frontend.types.reasoning import REASONING_FORMATS, control_tokens, reasoning_format
-from tokenmill.frontend.types.structured import StructuredOutputsParams, check_size, lark_expression
+from tokenmill.frontend.types.reasoning import (
+    HARMONY,
+    REASONING_FORMATS,
+    control_tokens,
+    reasoning_format,
+)
+from tokenmill.frontend.types.structured import (
+    StructuredOutputsParams,
+    ToolGrammar,
+    check_size,
+    lark_expression,
+)
 from tokenmill.grammar.constraint import ConstraintError
 from tokenmill.grammar.lark import LarkWriter, one_of
 
@@ -80,8 +92,18 @@ class ReplyFormat:
         self._template = find_template(templates, chat_template, tools=True) or ""
         self._tokenizer = checkpoint.text.tokenizer
         self._known_format = tool_format(tool_call_parser or None, self._template)
-        self.call_format = self._known_format or TOOL_FORMATS["hermes"]
         self.reasoning = reasoning_format(reasoning_parser, default)
+        if not tool_call_parser and self._is_borrowed():
+            self._known_format = None
+        fallback = TOOL_FORMATS["openai" if self.reasoning is HARMONY else "hermes"]
+        self.call_format = self._known_format or fallback
+
+    def _is_borrowed(self) -> bool:
+        """R1's distillations have DeepSeek's template, but neither its tokens nor its calls."""
+        found = self._known_format
+        if not isinstance(found, DeepSeekV31) or self.reads_tools:
+            return False
+        return self._tokenizer.token_to_id(found.openers[0]) is None
 
     def plan(
         self,
@@ -104,8 +126,9 @@ class ReplyFormat:
             choice = "required" if choice.required else "auto"
         offered = self._offered(allowed, choice)
         structured, syntax = response_format, None
-        markers = [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
+        markers = [*self.reasoning.markers] if self.reasoning else []
         if offered:
+            self._check_formats_agree()
             start = self.call_format.bare_start
             syntax = CallSyntax(self.call_format, offered, tuple(start))
             markers += [*self.call_format.openers, *self.call_format.other_markers]
@@ -128,11 +151,20 @@ class ReplyFormat:
             name,
         )
 
+    def _check_formats_agree(self) -> None:
+        if self.reasoning and (self.reasoning is HARMONY) != isinstance(self.call_format, Harmony):
+            raise InvalidRequestError(
+                "tool_call_parser 'openai' and reasoning_parser 'openai_gptoss' are one format, "
+                "and neither works with another: name both, or neither",
+                "tool_call_parser",
+            )
+
     def _parser(self, syntax: CallSyntax | None, prompt_token_ids: Sequence[int]) -> ReplyParser:
-        if self.reasoning is None:
+        is_harmony = isinstance(syntax.format, Harmony) if syntax else self.reasoning is HARMONY
+        if (layout := HARMONY if is_harmony else self.reasoning) is None:
             return ReplyParser(syntax)
-        stage = self.reasoning.stage(prompt_token_ids, self._tokenizer, self._control_tokens)
-        return ReplyParser(syntax, self.reasoning, stage)
+        stage = layout.stage(prompt_token_ids, self._tokenizer, self._control_tokens)
+        return (HarmonyParser if is_harmony else ReplyParser)(syntax, self.reasoning, stage)
 
     def _offered(self, tools: Mapping[str, Tool], choice: ToolChoice) -> Mapping[str, Tool]:
         """The tools that the reply may call."""
@@ -169,26 +201,50 @@ class ReplyFormat:
             rests = self.call_format.grammar(lark, tools, parallel and not named)
         except ConstraintError as error:
             raise InvalidRequestError(f"tools cannot be enforced: {error}", "tools") from error
-        openers, bare = self.call_format.openers, self.call_format.bare_prefixes(tools)
-        answers = choice == "auto" and response_format is not None
-        if answers and any("{" in prefix for prefix in bare):
+        form = None
+        if choice == "auto" and response_format is not None:
+            form = lark.rule(_expression(response_format))
+        bare = self.call_format.bare_prefixes(tools)
+        if form and any("{" in prefix for prefix in bare):
             bare = ()  # Only an opener tells a call from a JSON answer.
-        starts = [rests[""]] if bare else []
-        if choice == "auto" and not answers:
-            # The parser would look for a bare call after reasoning, and after its line breaks.
-            thought = [self.reasoning.opener] if self.reasoning else []
-            not_from = [*bare, *thought, "\n"] if bare else []
-            starts.append(lark.text_without(*openers, not_from=not_from))
-            for opener in openers:
-                others = [other for other in openers if other != opener]
-                text = lark.text_through(opener, *others, not_from=not_from)
-                starts.append(f"{text} {rests[opener]}")
+        if isinstance(self.call_format, Harmony):
+            answers = self.call_format.answers(lark, rests[""], form) if choice == "auto" else []
+            starts = [rests[""], *answers]
+        elif choice == "auto" and not form:
+            starts = self._calls_after_text(lark, rests, bare)
         else:
-            starts += [f"{lark.marker(opener)} {rests[opener]}" for opener in openers]
-            if answers and response_format is not None:
-                starts.append(lark.rule(_expression(response_format)))
-        syntax = CallSyntax(self.call_format, offered, bare, not answers, True, named)
-        return StructuredOutputsParams(grammar=lark.grammar(one_of(starts))), syntax
+            starts = [rests[""]] if bare else []
+            starts += [f"{lark.marker(each)} {rests[each]}" for each in self.call_format.openers]
+            starts += [form] if form else []
+        syntax = CallSyntax(self.call_format, offered, bare, not form, True, named)
+        return ToolGrammar(grammar=lark.grammar(one_of(starts))), syntax
+
+    def _calls_after_text(
+        self, lark: LarkWriter, rests: Mapping[str, str], bare: Sequence[str]
+    ) -> list[str]:
+        """The grammars of calls, of text, and of text and then calls."""
+        openers = self.call_format.openers
+        # The parser would look for a bare call after reasoning, and after its line breaks.
+        thought = [self.reasoning.opener] if self.reasoning else []
+        not_from = [*bare, *thought, "\n"] if bare else []
+        starts = [rests[""]] if bare else []
+        starts.append(lark.text_without(*openers, not_from=not_from))
+        for opener in openers:
+            others = [other for other in openers if other != opener]
+            starts.append(
+                f"{lark.text_through(opener, *others, not_from=not_from)} {rests[opener]}"
+            )
+        return starts
+
+    def arranged(self, messages: Sequence[JsonObject]) -> Sequence[JsonObject]:
+        """Messages from `template_messages`, with calls and results as the format has them."""
+        if not any("tool_calls" in message for message in messages):
+            return messages
+        if not self.call_format.text_beside_calls:
+            messages = history.with_calls_alone(messages)
+        if self.call_format.result_follows_each_call:
+            messages = history.with_result_after_each_call(messages)
+        return messages
 
     def _messages(
         self, messages: Sequence[JsonObject], tools: Sequence[JsonObject] | None
@@ -205,7 +261,8 @@ class ReplyFormat:
         messages = history.with_calls_as_text(messages, self.call_format)
         if self.reads_tools:
             return messages
-        messages = history.with_results_as_text(messages)
+        if self._known_format is None or "tool_calls" not in self._template:
+            messages = history.with_results_as_text(messages)
         return history.with_description(messages, tools, self.call_format) if tools else messages
 
     @property

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,7 +11,12 @@ from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.conversation import SYSTEM_ROLES
 from tokenmill.frontend.types.prompts import ChatPrompt
-from tokenmill.frontend.types.reasoning import REASONING_FORMATS, ReasoningFormat, control_tokens
+from tokenmill.frontend.types.reasoning import (
+    HARMONY,
+    REASONING_FORMATS,
+    ReasoningFormat,
+    control_tokens,
+)
 
 _SYSTEM, _USER, _ASSISTANT = (
     {"role": role, "content": "a"} for role in ("system", "user", "assistant")
@@ -95,8 +101,22 @@ class TemplateTraits:
         endings = (added[id_].content for id_ in self._eos_token_ids if id_ in added)
         found.update(token for token in endings if token in self.source)
         for reasoning in filter(None, REASONING_FORMATS.values()):
-            found -= {reasoning.opener, reasoning.closer}
+            if reasoning is not HARMONY:  # Its closer ends every message.
+                found -= {reasoning.opener, reasoning.closer}
         return frozenset(token for token in found if len(token.strip()) > 1)
+
+    def reasoning_padding(self, reasoning: ReasoningFormat) -> tuple[str, str]:
+        """The white space that the template puts between the markers and earlier reasoning."""
+        opener, closer = map(re.escape, (reasoning.opener, reasoning.closer))
+        found = re.search(rf"{opener}(\s*){_THOUGHT}(\s*){closer}", self._with_reasoning)
+        return (found[1], found[2]) if found else ("", "")
+
+    @functools.cached_property
+    def _with_reasoning(self) -> str:
+        """Prompts in which an answer and a call have `reasoning_content`."""
+        apart = {**_ASSISTANT, "reasoning_content": _THOUGHT}
+        calling: JsonObject = {**apart, "content": "", "tool_calls": [_CALL]}
+        return self.render([_USER, apart]) + self.render([_USER, calling, _RESULT])
 
     def keeps_reasoning_in_content(
         self, reasoning: ReasoningFormat, first: JsonObject, chat: ChatPrompt
@@ -106,9 +126,7 @@ class TemplateTraits:
         Not if the template writes an empty one there itself, as SmolLM3's does once `chat`'s
         variables or its `first` message turn thinking off.
         """
-        apart = {**_ASSISTANT, "reasoning_content": _THOUGHT}
-        calling: JsonObject = {**apart, "content": "", "tool_calls": [_CALL]}
-        if _THOUGHT in self.render([_USER, apart]) + self.render([_USER, calling, _RESULT]):
+        if _THOUGHT in self._with_reasoning:
             return False
         within = {**_ASSISTANT, "content": f"{reasoning.opener}{_THOUGHT}{reasoning.closer}a"}
         system = [first] if first["role"] in SYSTEM_ROLES else []

@@ -13,10 +13,10 @@ from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.chat import history
 from tokenmill.frontend.chat.conversation import plain, records, template_kwargs, template_messages
 from tokenmill.frontend.chat.escapes import with_escapes
 from tokenmill.frontend.chat.fitting import fit, with_every_field
-from tokenmill.frontend.chat.history import with_reasoning_as_text
 from tokenmill.frontend.chat.plan import (
     AllowedTools,
     NamedTool,
@@ -71,7 +71,8 @@ class TurnPlanner:
         )
         messages: Sequence[JsonObject] = records(chat.messages, "messages")
         if self._escapes:  # Now, while each text still has the role of its author.
-            messages = with_escapes(messages, self._template(chat).turn_tokens)
+            markers = self._template(chat).turn_tokens.union(reply_format.call_format.escaped)
+            messages = with_escapes(messages, markers)
         if not chat.reply_options():
             prompt = self._fitted(replace(chat, messages=messages), reply_format)
             return ChatTurn(prompt, structured, frozenset(), self._parse_only(reply_format, chat))
@@ -106,23 +107,24 @@ class TurnPlanner:
         for name, default in template.with_own_switch(self._default_kwargs).items():
             if given.get(name) is None:
                 given[name] = default
-        chat = replace(chat, chat_template_kwargs=given)
+        reasoning = reply_format.reasoning
+        chat = replace(
+            chat, chat_template_kwargs=reasoning.variables(given) if reasoning else given
+        )
         if chat.tools and not template.takes_tools(chat):
             chat = replace(chat, tools=list(map(with_every_field, records(chat.tools, "tools"))))
         normalized = template_messages(chat.messages, template.source)
         messages = fit(
-            normalized,
+            reply_format.arranged(normalized),
             functools.partial(template.render, chat=chat),
             reply_format.call_format,
             continued=chat.continue_final_message,
         )
-        reasoning = reply_format.reasoning
-        if (
-            reasoning
-            and any("reasoning_content" in message for message in messages)
-            and template.keeps_reasoning_in_content(reasoning, messages[0], chat)
-        ):
-            messages = with_reasoning_as_text(messages, reasoning)
+        if reasoning and any("reasoning_content" in message for message in messages):
+            if template.keeps_reasoning_in_content(reasoning, messages[0], chat):
+                messages = history.with_reasoning_as_text(messages, reasoning)
+            elif any(padding := template.reasoning_padding(reasoning)):
+                messages = history.without_padding(messages, *padding)
         return chat if messages is normalized else replace(chat, messages=messages)
 
     def _parse_only(self, reply_format: ReplyFormat, chat: ChatPrompt) -> ReplyPlan:

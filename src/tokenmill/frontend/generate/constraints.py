@@ -18,6 +18,7 @@ from tokenmill.frontend.types.reasoning import (
 from tokenmill.frontend.types.structured import (
     MAX_STRUCTURE_SIZE,
     StructuredOutputsParams,
+    ToolGrammar,
     is_unicode,
     lark_expression,
 )
@@ -85,9 +86,12 @@ class ConstraintBuilder:
         if structured_outputs is not None:
             reasoning_parser = structured_outputs.reasoning_parser or reasoning_parser
         if budget is not None:
-            start = self._cursor(self._reasoning(reasoning_parser), prompt_token_ids)
-            if start.stage != "after":
-                thinking = ThinkingBudget(budget, start, prompt_token_ids, self._vocabulary)
+            reasoning = self._reasoning(reasoning_parser)
+            start = self._cursor(reasoning, prompt_token_ids)
+            if reasoning is not None and start.stage != "after":
+                texts = () if structured_outputs else reasoning.after_closer  # A grammar has them.
+                due = [self._tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+                thinking = ThinkingBudget(budget, start, prompt_token_ids, self._vocabulary, due)
                 parts.append(("thinking_token_budget", thinking))
         try:
             if structured_outputs is not None:
@@ -169,7 +173,8 @@ class ConstraintBuilder:
         with bounded_request(self._max_schema_steps):
             start = lark.rule(lark_expression(params))
         if reasoning is not None:
-            start = f"{reasoning.grammar(lark, cursor.stage)} {start}"
+            has_header = isinstance(params, ToolGrammar)
+            start = reasoning.grammar(lark, cursor.stage, start, has_header=has_header)
         grammar = lark.grammar(start)
         if not is_unicode(grammar):
             raise ConstraintError("it holds half of a surrogate pair")

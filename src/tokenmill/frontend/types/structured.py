@@ -89,6 +89,11 @@ class StructuredOutputsParams:
         raise InvalidRequestError(f"{_PARAM} {complaint}", _PARAM)
 
 
+class ToolGrammar(StructuredOutputsParams):
+    """The grammar of a chat's calls and answer. Unlike a caller's form, it includes any header
+    that the model's format puts before an answer."""
+
+
 def lark_expression(params: StructuredOutputsParams) -> str:
     """The form that `params` asks for, as part of a Lark rule. Raises `ConstraintError`."""
     from tokenmill.grammar.matcher import as_lark, regex_expression

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.grammar.constraint import ConstraintError
-from tokenmill.grammar.schema import HAS_SETS, TOOL, UNIQUE_ITEMS
+from tokenmill.grammar.schema import HAS_SETS, LEAD, TOOL, UNIQUE_ITEMS
 
 _SCHEMA = re.compile(rf'%json (?=\{{"{HAS_SETS}": true)')
 _LITERAL = re.compile(r'(?<!\\)("(?:\\.|[^"\\])*") $')
@@ -59,7 +59,8 @@ def roots_with_sets(grammar: str) -> Sequence[Root]:
         try:
             schema, _ = json.JSONDecoder().raw_decode(grammar, found.end())
             tool = str(schema.get(TOOL, "")).encode()
-            lead = json.loads(literal[1]).encode().rstrip() if literal else b""
+            spelled = json.loads(literal[1]) if literal else ""
+            lead = str(schema.get(LEAD, spelled)).encode().rstrip()
         except (ValueError, RecursionError) as error:
             raise ConstraintError(f"{HAS_SETS} is reserved") from error
         roots.append(Root(lead, root_shapes(schema), tool))

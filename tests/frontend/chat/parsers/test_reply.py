@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.constraints import checkpoint, encode
+from tests.support.constraints import checkpoint, deepseek, encode
 from tests.support.replies import join_events
 from tokenmill.frontend.chat.parsers import scanner
 from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content, Reasoning
@@ -28,7 +28,8 @@ TOOLS = [
     {"type": "function", "function": {"name": "now"}},
 ]
 FORMATS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "granite", "pythonic"]
-FORMATS += ["lfm2", "phi4_mini_json"]
+FORMATS += ["lfm2", "phi4_mini_json", "gemma4", "deepseek_v3", "kimi_k2", "glm45", "minimax_m2"]
+FORMATS += ["olmo3", "nemotron_json"]
 
 ARGS = '{"city": "北京 \\"}\\\\", "days": 2}'
 WEATHER = ("weather", {"city": '北京 "}\\', "days": 2})
@@ -68,7 +69,52 @@ def parse_at_every_cut(name, text, **options):
     return whole
 
 
+CITY = WEATHER[1]["city"]
+GEMMA = f'<|tool_call>call:weather{{city:<|"|>{CITY}<|"|>,days:2}}<tool_call|>'
+GLM = (
+    f"<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value>\n"
+    "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n<tool_call>now\n</tool_call>"
+)
+MINIMAX = (
+    f'<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">{CITY}</parameter>\n'
+    '<parameter name="days">2</parameter>\n</invoke>\n<invoke name="now">\n</invoke>\n'
+    "</minimax:tool_call>"
+)
+V3 = deepseek(
+    f"<|tool calls begin|><|tool call begin|>function<|tool sep|>weather\n```json\n{ARGS}\n```"
+    "<|tool call end|>\n<|tool call begin|>function<|tool sep|>now\n```json\n{}\n```"
+    "<|tool call end|><|tool calls end|>"
+)
+V31 = deepseek(
+    f"<|tool calls begin|><|tool call begin|>weather<|tool sep|>{ARGS}<|tool call end|>"
+    "<|tool call begin|>now<|tool sep|>{}<|tool call end|><|tool calls end|>"
+)
+KIMI = (
+    "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
+    f"<|tool_call_argument_begin|>{ARGS}<|tool_call_end|><|tool_call_begin|>functions.now:1"
+    "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>"
+)
+OLMO = f"<function_calls>weather(city={json.dumps(CITY, ensure_ascii=False)}, days=2)\nnow()"
+AS_PUBLISHED = {
+    "gemma4": GEMMA + "<|tool_call>call:now{}<tool_call|>",
+    "glm45": GLM,
+    "glm47": GLM.replace("\n", ""),
+    "minimax_m2": MINIMAX,
+    "deepseek_v3": V3,
+    "deepseek_v31": V31,
+    "kimi_k2": KIMI,
+    "olmo3": OLMO + "</function_calls>",
+    "nemotron_json": f"<TOOLCALL>[{CALL}, {BARE}]</TOOLCALL>",
+}
 REPLIES = [
+    *((name, f"Ok.\n{text}", "Ok.", 2) for name, text in AS_PUBLISHED.items()),
+    ("gemma4", f"<|tool_call>call:weather {ARGS}<tool_call|>Done.", "Done.", 1),
+    ("gemma4", GEMMA.replace("city:", ' <|"|>city<|"|> : ').replace("2}", "2, }"), "", 1),
+    ("glm45", AS_PUBLISHED["glm47"], "", 2),
+    ("minimax_m2", MINIMAX.replace("2</parameter>", "2"), "", 2),
+    ("deepseek_v3", V31, "", 2),
+    ("kimi_k2", KIMI.replace("|>", "|> ").replace("functions.", ""), "", 2),
+    ("olmo3", OLMO, "", 2),
     ("hermes", f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{BARE}\n</tool_call>", "", 2),
     ("hermes", f"A <b>.\n<tool_call>\n{CALL}\n</tool_call>\nDone.\n", "A <b>.\n\nDone.", 1),
     ("hermes", f'<tool_call>{{"arguments": {ARGS}, "name": "weather"}}</tool_call>', "", 1),
@@ -127,6 +173,12 @@ def test_calls_at_every_cut(name, text, content, count):
         ("llama3_json", "<|python_tag|>print(1)"),
         ("mistral", "[TOOL_CALLS]now is the time"),
         ("granite", "[1, 2]"),
+        ("gemma4", GEMMA.replace("weather", "other")),
+        ("glm45", "<tool_call>now is the time</tool_call>"),
+        ("minimax_m2", MINIMAX.replace("weather", "other")),
+        ("deepseek_v3", V3.replace("weather", "other")),
+        ("kimi_k2", KIMI.replace("weather", "other")),
+        ("olmo3", "<function_calls></function_calls>"),
         ("pythonic", "[now](a link)"),
         ("pythonic", "[weather(city=__import__('os'))]"),
         ("pythonic", "[weather(days=1e999)]"),
@@ -144,6 +196,39 @@ def test_raw_line_breaks_and_tabs_in_a_string_become_valid_json(name):
     text = text.replace("\\n\\t", "\n\t").replace(', "days"', ',\n"days"')
     [(_, arguments)] = parse_at_every_cut(name, text)[2]
     assert json.loads(arguments) == {"city": city, "days": 1}
+
+
+@pytest.mark.parametrize("name", AS_PUBLISHED)
+def test_calls_are_written_as_the_published_templates_write_them(name):
+    assert tool_format(name, "").write([WEATHER, NOW]) == AS_PUBLISHED[name]
+
+
+def test_gemmas_values():
+    text = 'tags:[1.5,None,true,Oslo,{a b:[],<|"|>:<|"|>:<|"|>"<|"|>}]'
+    [(_, arguments)] = parse_at_every_cut("gemma4", f"<|tool_call>call:weather{{{text}}}")[2]
+    assert json.loads(arguments) == {"tags": [1.5, None, True, "Oslo", {"a b": [], ":": '"'}]}
+    assert parse("gemma4", ["<|tool_call>call:weather{tags:" + "[" * 5000])[3] == "length"
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "text", "reasoning", "content"),
+    [
+        ("gemma4", "", "<|channel>thought\nhm<channel|>Yes", "hm", "Yes"),
+        ("gemma4", "", "<|channel>thought\n<channel|>Yes", "", "Yes"),
+        ("gemma4", "", "<|channel>thought", "", ""),
+        ("gemma4", "<|channel>thought\n", "hm<channel|>Yes", "hm", "Yes"),
+        (
+            "minimax_m2_append_think",
+            "<think>\n",
+            "hm</think>\n\nYes",
+            "",
+            "<think>hm</think>\n\nYes",
+        ),
+    ],
+)
+def test_other_reasoning_formats(name, prompt, text, reasoning, content):
+    found = parse_at_every_cut("hermes", text, prompt=prompt, reasoning=name)
+    assert found == (reasoning, content, [], "stop")
 
 
 def test_xml_values_take_the_types_of_the_schema():
@@ -166,7 +251,7 @@ def test_xml_values_take_the_types_of_the_schema():
 def test_a_reply_cut_inside_a_call_does_not_claim_one(name):
     text = tool_format(name, "").write([WEATHER])
     _, content, calls, reason = parse_at_every_cut(name, text[: text.index("京")])
-    is_python = name in ("pythonic", "lfm2")
+    is_python = name in ("pythonic", "lfm2", "olmo3")
     assert reason == ("stop" if is_python else "length")
     assert content.endswith("北") if is_python else calls == [("weather", '{"city": "北')]
 
@@ -302,6 +387,7 @@ def test_damaged_replies_parse_alike_however_cut_and_lose_no_text(name, data):
         ("hermes", '<tool_call>{"arguments": {"a": "', "x"),
         ("qwen3_coder", "<tool_call><function=weather><parameter=tags>", "\n</"),
         ("pythonic", "[weather(tags=", "["),
+        ("gemma4", '<|tool_call>call:weather{city:<|"|>', '<|"'),
     ],
 )
 def test_no_text_waits_to_be_scanned_again(monkeypatch, name, head, filler):

@@ -1,4 +1,4 @@
-"""The formats in which a call's arguments are JSON: Hermes, Llama 3, Granite, Phi and Mistral."""
+"""The formats in which a call's arguments are JSON: Hermes, Llama 3, Granite, and their kin."""
 
 import contextlib
 import hashlib
@@ -16,11 +16,13 @@ from tokenmill.frontend.chat.parsers.scanner import (
 )
 from tokenmill.frontend.chat.parsers.tools import (
     NAME,
+    THINK_TAGS,
     Calls,
     Tool,
     ToolFormat,
     random_letters,
     repeated,
+    skip_closers,
 )
 from tokenmill.grammar.lark import LarkWriter, json_value, literal, one_of
 
@@ -41,8 +43,7 @@ class Hermes(ToolFormat):
 
     def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from _objects(scanner, calls)
-        if (yield from scanner.token("</tool_call>")):
-            scanner.release()
+        yield from skip_closers(scanner, "</tool_call>")
 
     def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
         call = _any_of(_in_either_order(lark, tools))
@@ -130,11 +131,29 @@ class Phi4Mini(Granite):
 
     def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from _objects(scanner, calls, in_list=opener == "functools[")
-        if (yield from scanner.token("<|/tool_call|>")):
-            scanner.release()
+        yield from skip_closers(scanner, "<|/tool_call|>")
 
     def _after(self, lark: LarkWriter, opener: str, items: str) -> str:
         return items if opener == "functools[" else f'"[" {items} {lark.marker("<|/tool_call|>")}?'
+
+
+class Nemotron(Granite):
+    """Granite's list between `<TOOLCALL>` and `</TOOLCALL>`."""
+
+    openers = ("<TOOLCALL>",)
+    other_markers = ("</TOOLCALL>",)
+    escaped = (*openers, *other_markers, *THINK_TAGS)
+    bare_start = ""
+
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
+        yield from _objects(scanner, calls)
+        yield from skip_closers(scanner, "</TOOLCALL>")
+
+    def _after(self, lark: LarkWriter, opener: str, items: str) -> str:
+        return f'"[" {items} {lark.marker("</TOOLCALL>")}'
+
+    def write(self, calls: Sequence[tuple[str, Json]]) -> str:
+        return f"{super().write(calls)}</TOOLCALL>"
 
 
 class MistralList(Granite):
@@ -158,7 +177,7 @@ class MistralList(Granite):
     def new_id(self) -> str:
         return random_letters(9)
 
-    def history_id(self, call_id: str) -> str:
+    def history_id(self, call_id: str, name: str, index: int) -> str:
         """Mistral's templates insist on nine letters or digits."""
         if re.fullmatch("[A-Za-z0-9]{9}", call_id):
             return call_id
@@ -167,6 +186,11 @@ class MistralList(Granite):
 
 class Mistral(MistralList):
     """`[TOOL_CALLS]f[ARGS]{...}`, once per call, perhaps with `[CALL_ID]id` after the name."""
+
+    escaped = (
+        *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "[TOOL_CONTENT]"),
+        *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+    )
 
     def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
         between = f"({lark.marker('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)? {lark.marker('[ARGS]')}"

@@ -1,4 +1,4 @@
-"""Calls as a Python list, as Llama 3.2, Llama 4 and LFM2 write them."""
+"""Calls in Python's syntax, as Llama 3.2, Llama 4, LFM2 and OLMo 3 write them."""
 
 import ast
 import contextlib
@@ -12,7 +12,15 @@ from tokenmill.frontend.chat.parsers.scanner import (
     dump_json,
     strict_json,
 )
-from tokenmill.frontend.chat.parsers.tools import NAME, Calls, Tool, ToolFormat, in_order
+from tokenmill.frontend.chat.parsers.tools import (
+    NAME,
+    THINK_TAGS,
+    Calls,
+    Tool,
+    ToolFormat,
+    in_order,
+    repeated,
+)
 from tokenmill.grammar.lark import LarkWriter, json_value, literal, one_of
 
 _CLOSERS = {"<|python_start|>": "<|python_end|>", "<|tool_call_start|>": "<|tool_call_end|>"}
@@ -32,11 +40,7 @@ class Pythonic(ToolFormat):
     def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
         yield from scanner.expect("[")
         while True:
-            yield from scanner.whitespace()
-            tool = calls.tool((yield from scanner.run(NAME)))
-            yield from scanner.expect("(")
-            arguments = yield from _arguments(scanner, str if calls.enforced else _as_json)
-            calls.whole(tool, arguments, scanner)
+            yield from _call(scanner, calls)
             if (yield from scanner.expect(",", "]")) == "]" or (yield from scanner.token("]")):
                 break
         scanner.release()
@@ -59,12 +63,7 @@ class Pythonic(ToolFormat):
         return tuple(f"[{tool.name}(" for tool in tools)
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
-        def arguments(values: Json) -> str:
-            if isinstance(values, Mapping) and all(map(NAME.fullmatch, values)):
-                return ", ".join(f"{key}={self._literal(value)}" for key, value in values.items())
-            return f"**{self._literal(values)}"
-
-        return f"[{', '.join(f'{name}({arguments(values)})' for name, values in calls)}]"
+        return f"[{', '.join(_written(call, self._literal) for call in calls)}]"
 
     def _literal(self, value: Json) -> str:
         return repr(value)
@@ -75,6 +74,7 @@ class Lfm2(Pythonic):
 
     openers = ("<|tool_call_start|>",)
     other_markers = ("<|tool_call_end|>",)
+    escaped = (*openers, *other_markers, *THINK_TAGS, "<|tool_list_start|>", "<|tool_list_end|>")
     text_follows_calls = True
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
@@ -82,6 +82,29 @@ class Lfm2(Pythonic):
 
     def _literal(self, value: Json) -> str:
         return repr(value) if isinstance(value, bool | None) else dump_json(value)
+
+
+class Olmo3(ToolFormat):
+    """`<function_calls>f(a=1, b="x")</function_calls>`, with a line for each call."""
+
+    openers = ("<function_calls>",)
+    other_markers = ("</function_calls>",)
+    escaped = (*openers, *other_markers, "<functions>", "</functions>")
+
+    def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
+        yield from _call(scanner, calls)
+        while not (yield from scanner.token(*self.other_markers)) and (yield from scanner.peek()):
+            yield from _call(scanner, calls)
+        scanner.release()
+
+    def grammar(self, lark: LarkWriter, tools: Sequence[Tool], parallel: bool) -> dict[str, str]:
+        bodies = [f'{literal(f"{tool.name}(")} {_grammar(lark, tool)} ")"' for tool in tools]
+        calls = repeated(lark, bodies, literal("\n"), parallel)
+        return {self.openers[0]: f"{calls} {lark.marker(self.other_markers[0])}"}
+
+    def write(self, calls: Sequence[tuple[str, Json]]) -> str:
+        lines = "\n".join(_written(call, dump_json) for call in calls)
+        return f"{self.openers[0]}{lines}{self.other_markers[0]}"
 
 
 def python_value(text: str) -> Json:
@@ -99,6 +122,21 @@ class _JsonConstants(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.AST:
         constants = {"true": True, "false": False, "null": None}
         return ast.Constant(constants[node.id]) if node.id in constants else node
+
+
+def _written(call: tuple[str, Json], spell: Callable[[Json], str]) -> str:
+    name, values = call
+    if isinstance(values, Mapping) and all(map(NAME.fullmatch, values)):
+        return f"{name}({', '.join(f'{key}={spell(value)}' for key, value in values.items())})"
+    return f"{name}(**{spell(values)})"
+
+
+def _call(scanner: Scanner, calls: Calls) -> Parse[None]:
+    yield from scanner.whitespace()
+    tool = calls.tool((yield from scanner.run(NAME)))
+    yield from scanner.expect("(")
+    arguments = yield from _arguments(scanner, str if calls.enforced else _as_json)
+    calls.whole(tool, arguments, scanner)
 
 
 def _arguments(scanner: Scanner, as_json: Callable[[str], str]) -> Parse[str]:

@@ -47,6 +47,7 @@ class ReplyParser:
         self._has_content = self._cut = False
         self._has_markup = syntax is not None or (reasoning is not None and stage != "after")
         self._named = syntax is not None and syntax.named
+        self._thought_event = Content if reasoning and reasoning.stays_in_content else Reasoning
         self._calls = (
             Calls(syntax.tools, self._events.append, syntax.format.new_id, enforced=syntax.enforced)
             if syntax is not None
@@ -95,10 +96,13 @@ class ReplyParser:
         scanner, enforced = self._scanner, syntax is not None and syntax.enforced
         if not enforced:
             yield from scanner.whitespace()
-        if (yield from scanner.accept(reasoning.opener)):
+        others = (reasoning.lead + reasoning.opener,) if enforced else reasoning.short_openers
+        if (yield from scanner.accept(reasoning.opener, *others)):
             scanner.release()
         elif stage == "before":
             return False
+        if reasoning.stays_in_content:
+            self._plain(reasoning.opener)
         self._thought(scanner.release())
         if syntax is None or enforced:  # A grammar makes the model close its reasoning.
             yield from scanner.until((reasoning.closer,), self._thought)
@@ -106,7 +110,9 @@ class ReplyParser:
             yield from self._thoughts_or_calls(reasoning.closer, syntax)
         yield from scanner.accept(reasoning.closer)
         yield from scanner.accept("\n\n", "\n")
-        scanner.release()
+        closer = scanner.release()
+        if reasoning.stays_in_content:
+            self._plain(closer)
         return True
 
     def _thoughts_or_calls(self, closer: str, syntax: CallSyntax) -> Parse[None]:
@@ -120,7 +126,7 @@ class ReplyParser:
                 return
             yield from scanner.accept(marker)
             yield from scanner.whitespace()
-            if (yield from scanner.sees("{", "[", "<function=", *syntax.tools)):
+            if (yield from scanner.sees("{", "[", *syntax.format.after_opener, *syntax.tools)):
                 break
             self._thought(scanner.release())
         held = [scanner.release()]
@@ -184,7 +190,7 @@ class ReplyParser:
 
     def _thought(self, text: str) -> None:
         if text:
-            self._events.append(Reasoning(text))
+            self._events.append(self._thought_event(text))
 
 
 def _merged(events: list[Event]) -> list[Event]:

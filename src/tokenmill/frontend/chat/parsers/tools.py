@@ -19,6 +19,8 @@ from tokenmill.grammar.schema import CLOSED, closed, closed_everywhere, read_sch
 NAME = re.compile(r"[\w.:/-]*")
 """What every format can carry as a tool's name."""
 
+THINK_TAGS = ("<think>", "</think>")
+
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment", CLOSED}
 _TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 _DEFINITIONS = ("$defs", "definitions")
@@ -85,6 +87,16 @@ class Tool:
 def keywords(schema: JsonObject) -> set[str]:
     """The keys of a schema that restrict its values."""
     return schema.keys() - _ANNOTATIONS - set(_DEFINITIONS)
+
+
+def listed_strings(schema: JsonObject) -> list[str]:
+    """The values of a schema that only lists strings. Any other schema has none."""
+    values = schema.get("enum")
+    if keywords(schema) <= {"type", "enum"} and schema.get("type", "string") == "string":
+        texts = [v for v in values if isinstance(v, str)] if isinstance(values, list) else []
+        if texts == values:
+            return texts
+    return []
 
 
 def read_tools(definitions: Sequence[JsonObject]) -> dict[str, Tool]:
@@ -173,6 +185,13 @@ class Calls:
         yield from scanner.bracketed(self.write)
         self.end(scanner)
 
+    def stream_string(self, ends: tuple[str, ...], scanner: Scanner) -> Parse[str]:
+        """Raw text as a JSON string, up to the first of `ends`. Returns that one, unread, or ""."""
+        self.write('"')
+        end = yield from scanner.until(ends, lambda text: self.write(dump_json(text)[1:-1]))
+        self.write('"' if end else "")
+        return end
+
 
 class ToolFormat(ABC):
     """One way to write calls: how to read it, how to enforce it, and how to write it."""
@@ -180,12 +199,20 @@ class ToolFormat(ABC):
     openers: tuple[str, ...]
     """Markers that begin calls, the usual one first."""
     other_markers: tuple[str, ...] = ()
+    after_opener: tuple[str, ...] = ()
+    """How a call goes on after an opener, if not with a bracket or the tool's name."""
+    escaped: tuple[str, ...] = ()
+    """Markers that are ordinary text in user and tool messages, as the turn tokens are."""
     bare_start = ""
     """The character with which calls may begin a reply without any opener."""
     one_call_per_turn = False
     """Whether the format's chat templates refuse a message with several calls."""
     text_follows_calls = False
     """Whether the format's models write their calls first, and then any text."""
+    text_beside_calls = True
+    """Whether the format's chat templates have a place for the text of a message with calls."""
+    result_follows_each_call = False
+    """Whether they take one call to a message, and then its result."""
 
     @abstractmethod
     def parse(self, scanner: Scanner, calls: Calls, opener: str) -> Parse[None]:
@@ -210,14 +237,22 @@ class ToolFormat(ABC):
     def new_id(self) -> str:
         return "call_" + random_letters(24)
 
-    def history_id(self, call_id: str) -> str:
-        """The id of an earlier call, as the chat template accepts it."""
+    def history_id(self, call_id: str, name: str, index: int) -> str:
+        """The id of an earlier call, as the chat template accepts it. `index` counts the calls of
+        the whole conversation."""
         return call_id
 
 
 def unreadable_arguments(text: str) -> dict[str, Json]:
     """Keeps arguments that are not JSON, for places that take only an object."""
     return {"INVALID_JSON": text}
+
+
+def skip_closers(scanner: Scanner, *closers: str) -> Parse[None]:
+    """Drop each of these, in this order, that the model has not forgotten."""
+    for closer in closers:
+        if (yield from scanner.token(closer)):
+            scanner.release()
 
 
 def random_letters(count: int) -> str:

@@ -42,9 +42,12 @@ def gate(monkeypatch):
 
     def gated(engine):
         stats = engine.stats()
-        if stats.num_running or stats.num_waiting:  # Else it tidies up after an earlier test.
+        has_requests = stats.num_running or stats.num_waiting
+        if has_requests:  # Else it tidies up after an earlier test.
             assert gate.permits.acquire(timeout=60)
         outputs = step(engine)
+        if has_requests and engine._was_idle and not outputs:  # It only waited for a mask.
+            gate.permits.release()
         gate.steps += bool(outputs)
         return outputs
 

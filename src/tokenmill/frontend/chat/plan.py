@@ -147,7 +147,7 @@ class ReplyFormat:
             listed if listed and self.reads_tools else None,
             structured,
             frozenset(self._special_tokens[m] for m in markers if m in self._special_tokens),
-            functools.partial(self._parser, syntax),
+            functools.partial(self._parser, syntax, structured is not None),
             name,
         )
 
@@ -159,12 +159,16 @@ class ReplyFormat:
                 "tool_call_parser",
             )
 
-    def _parser(self, syntax: CallSyntax | None, prompt_token_ids: Sequence[int]) -> ReplyParser:
+    def _parser(
+        self, syntax: CallSyntax | None, enforced: bool, prompt_token_ids: Sequence[int]
+    ) -> ReplyParser:
         is_harmony = isinstance(syntax.format, Harmony) if syntax else self.reasoning is HARMONY
         if (layout := HARMONY if is_harmony else self.reasoning) is None:
             return ReplyParser(syntax)
         stage = layout.stage(prompt_token_ids, self._tokenizer, self._control_tokens)
-        return (HarmonyParser if is_harmony else ReplyParser)(syntax, self.reasoning, stage)
+        if is_harmony:
+            return HarmonyParser(syntax, self.reasoning, stage, enforced=enforced)
+        return ReplyParser(syntax, self.reasoning, stage)
 
     def _offered(self, tools: Mapping[str, Tool], choice: ToolChoice) -> Mapping[str, Tool]:
         """The tools that the reply may call."""

@@ -90,6 +90,11 @@ def test_a_reply_cut_after_any_token_shows_no_header():
         assert parse(pieces[:count], cut=True) == ("Hm" if count > 3 else "", "", [])
 
 
+def test_a_structured_answer_may_spell_a_marker():
+    plan = reply_format().plan([], response_format=StructuredOutputsParams(json={"type": "string"}))
+    assert parse([f'{THINK}Hm{NEXT}{FINAL}"<|end|>"'], plan=plan) == ("Hm", '"<|end|>"', [])
+
+
 def test_text_is_passed_on_as_it_comes():
     parser = reply_format().plan([]).parser(encode(START, True))
     assert parser.feed(f"{THINK}Hm") == [Reasoning("Hm")]

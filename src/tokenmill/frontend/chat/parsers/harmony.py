@@ -68,10 +68,18 @@ class HarmonyParser(ReplyParser):
     """The analysis channel is reasoning and the others are content, but for messages to a tool."""
 
     def __init__(
-        self, syntax: CallSyntax | None, reasoning: ReasoningFormat | None, stage: Stage
+        self,
+        syntax: CallSyntax | None,
+        reasoning: ReasoningFormat | None,
+        stage: Stage,
+        *,
+        enforced: bool,
     ) -> None:
+        """`enforced` tells that the reply follows a grammar. Its final message is then the last,
+        and whatever looks like a marker there is part of the answer, as in a JSON string."""
         super().__init__(syntax, reasoning, stage)
         self._has_markup = True
+        self._enforced = enforced
         self._used: set[Sink] = set()
 
     def _reply(
@@ -87,7 +95,7 @@ class HarmonyParser(ReplyParser):
             pieces: list[str] = []
             yield from scanner.until(("<|message|>", *_ENDINGS), pieces.append)
             header = "".join(pieces)
-            sink = analysis if _CHANNEL.findall(header)[-1:] == ["analysis"] else self._plain
+            channel = "".join(_CHANNEL.findall(header)[-1:])
             if (yield from scanner.accept("<|message|>")):
                 scanner.release()
                 lead = yield from self._call(syntax, header)
@@ -95,7 +103,8 @@ class HarmonyParser(ReplyParser):
                 return
             else:  # The model has left out the marker, so the header runs into the body.
                 lead = _CHANNEL.sub("", _ROLE_OR_TYPE.sub("", header)).strip()
-            yield from self._body(sink, lead)
+            ends = () if self._enforced and channel == "final" else _BODY_ENDS
+            yield from self._body(analysis if channel == "analysis" else self._plain, lead, ends)
 
     def _call(self, syntax: CallSyntax | None, header: str) -> Parse[str]:
         """Read the call, if `header` begins one. Returns the text that is left over."""
@@ -113,7 +122,7 @@ class HarmonyParser(ReplyParser):
             return ""
         return f"{recipient[0]} {self._scanner.release()}"
 
-    def _body(self, sink: Sink, lead: str = "") -> Parse[None]:
+    def _body(self, sink: Sink, lead: str = "", ends: tuple[str, ...] = _BODY_ENDS) -> Parse[None]:
         """A line break separates it from any earlier text of its kind."""
         gap = "\n" if sink in self._used else ""
 
@@ -125,6 +134,6 @@ class HarmonyParser(ReplyParser):
                 gap = ""
 
         write(lead)
-        yield from self._scanner.until(_BODY_ENDS, write)
+        yield from self._scanner.until(ends, write)
         yield from self._scanner.accept(*_ENDINGS)
         self._scanner.release()

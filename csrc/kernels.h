@@ -195,6 +195,14 @@ __attribute__((always_inline)) constexpr size_t block_bytes(CacheFormat format, 
   return 2 * kBlockSize * (codes * (format == CacheFormat::kInt8 ? 1 : 2) + scale_bytes);
 }
 
+// The same for a block of latents. See `LatentAttentionSpec.cache` in backends/ops.py.
+__attribute__((always_inline)) constexpr size_t latent_block_bytes(CacheFormat format, size_t dim,
+                                                                   size_t rotary_dim) {
+  const size_t runs =
+      (dim + kRowAlignment - 1) / kRowAlignment + (rotary_dim + kRowAlignment - 1) / kRowAlignment;
+  return block_bytes(format, runs * kRowAlignment / 2);
+}
+
 struct Attention {
   int heads, kv_heads, head_dim;
   float scale;
@@ -206,6 +214,15 @@ struct Attention {
   bool causal = true;
   Norm query_norm = {}, key_norm = {};  // Without a gain for none.
   const float* sinks = nullptr;  // [heads]: a score that joins each softmax, without a value.
+  int rotary_dim = 0;  // Only over latents, which have `head_dim` numbers and pass `key_norm`.
+};
+
+// The inputs of attention over latents. Its output is like `absorbed`.
+struct LatentRows {
+  Rows absorbed;  // For each head, its query of the latent.
+  Rows queries;   // Each head's part ends in its rotary query.
+  Rows latents;   // The latent, then the rotary key.
+  Rows angles;
 };
 
 // Some channels of a `ShortConvSpec` (backends/ops.py). It keeps its inputs in an attention cache's
@@ -272,6 +289,8 @@ struct SamplerOutput {
   X(void, experts, Pool&, const Experts&, Rows router_logits, Rows x, Rows out)                    \
   X(void, add_norm, Pool&, const Norm&, Rows x, const Addition&, Rows out)                         \
   X(void, attend, Pool&, const Attention&, const Batch&, Rows qkv, Rows angles, Rows out)          \
+  X(void, attend_latents, Pool&, const Attention&, const Batch&, const LatentRows&, Rows out)      \
+  X(void, matmul_heads, Pool&, const Matrix*, const Adapters*, int heads, Rows x, Rows out)        \
   X(void, short_conv, Pool&, const ShortConv&, const Batch&, Rows gated, Rows out)                 \
   X(void, recurrence, Pool&, const Recurrence&, const StateSlots&, const Batch&, Rows x, Rows out) \
   X(void, sigmoid_gate, Pool&, Rows x, Rows gates, Rows out)                                       \

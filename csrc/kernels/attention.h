@@ -7,6 +7,7 @@
 
 #include "attention_plan.h"
 #include "cache_write.h"
+#include "latent_values.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -14,7 +15,8 @@ namespace tokenmill::TOKENMILL_ISA {
 template <class F>
 class AttentionStep {
  public:
-  static constexpr size_t kMostSharedBytes = 16 << 20;
+  // Latents have one KV head, so only their tiles can give every thread a share of one token.
+  static constexpr size_t kMostSharedBytes = (kIsLatent<F> ? 256 : 16) << 20;
 
   AttentionStep(Pool& pool, const Attention& layer, const Batch& batch, Rows out)
       : pool_(pool),
@@ -32,21 +34,23 @@ class AttentionStep {
     const size_t queries =
         round_up(size_t(batch.tokens) * layer.heads * cache_.query_stride(), kRowAlignment);
     const size_t states = share_tiles_ ? shared : own_states() * pool.threads();
-    const size_t floats = queries + states + pool.threads() * cache_.dim;
+    const size_t floats = queries + states + pool.threads() * (cache_.key_dim() + own_values());
     std::byte* scratch = pool.scratch(floats * sizeof(float) + plan_.run_count * sizeof(QueryRun));
     queries_ = reinterpret_cast<float*>(scratch);
     states_ = queries_ + queries;
     spare_ = states_ + states;
+    values_ = spare_ + pool.threads() * cache_.key_dim();
     QueryRun* next = runs_ = reinterpret_cast<QueryRun*>(queries_ + floats);
     plan_.for_each_run([&](QueryRun run) { *next++ = run; });
   }
 
-  void run(Rows qkv, Rows angles) const {
-    const CacheWriter<F> writer(layer_, batch_, qkv, angles, queries_);
+  template <template <class> class Writer, class... Inputs>
+  void run(const Inputs&... inputs) const {
+    const Writer<F> writer(layer_, batch_, queries_, inputs...);
     if (plan_.run_count == 1 && !share_tiles_) {
       // No other task reads this KV head, so its task can write it.
       return pool_.run(tasks_, [&](int task, int thread) {
-        writer.write_tokens(task, 0, batch_.tokens, spare_ + thread * cache_.dim);
+        writer.write_tokens(task, 0, batch_.tokens, spare_ + thread * cache_.key_dim());
         run_task(task, thread);
       });
     }
@@ -59,12 +63,17 @@ class AttentionStep {
   // A thread's floats: a state for each query of a run, and the partials of one kernel call.
   size_t own_states() const { return (plan_.most_rows + kQueryRows) * stride_; }
 
+  // And those that hold a tile of latents as values.
+  size_t own_values() const {
+    return kIsLatent<F> * kContextTile * cache_.dim * sizeof(typename F::Code) / sizeof(float);
+  }
+
   void run_task(int task, int thread) const {
     const QueryRun& run = run_of(task);
     float* states = states_ + own_states() * thread;
     float* partials = states + plan_.most_rows * stride_;
     const auto state = [&](int query) { return states + (query - run.first) * stride_; };
-    attend(task, run.first_tile, run.end_tile,
+    attend(task, thread, run.first_tile, run.end_tile,
            [&](int tile, int first, int rows, const Visible* sights, auto&& kernel) {
              kernel(partials);
              extend(tile, sights, rows, state(first), partials);
@@ -81,9 +90,9 @@ class AttentionStep {
       return states_ +
              ((task * tiles + tile - run.first_tile) * rows + query - run.first) * stride_;
     };
-    pool_.run(tasks_ * tiles, [&](int chunk, int) {
+    pool_.run(tasks_ * tiles, [&](int chunk, int thread) {
       const int task = chunk / tiles, tile = run_of(task).first_tile + chunk % tiles;
-      attend(task, tile, tile + 1, [&](int, int first, int, const Visible*, auto&& kernel) {
+      attend(task, thread, tile, tile + 1, [&](int, int first, int, const Visible*, auto&& kernel) {
         kernel(partials(task, tile, first));
       });
     });
@@ -124,14 +133,18 @@ class AttentionStep {
   // Calls `use(tile, first query, queries, their sights, kernel)` for some tiles of a task.
   // `kernel(partials)` writes their softmaxes. A query that cannot see a tile may be left out.
   template <class Use>
-  void attend(int task, int first_tile, int end_tile, const Use& use) const {
+  void attend(int task, int thread, int first_tile, int end_tile, const Use& use) const {
     const QueryRun& run = run_of(task);
     Piece piece = plan_.first_piece(run, first_tile);
     if (!piece.count) return;
     Visible sights[AttentionPlan::kMostRunRows];
     for (int row = 0; row < run.count; ++row) sights[row] = plan_.sight(run.span, run.first + row);
-    const int key_steps = F::kInteger ? cache_.dim / F::kPerStep : layer_.head_dim;
-    ContextTile<F> tile = {cache_, {}, blocks_of(task, piece), key_steps, layer_.soft_cap * kLog2E};
+    const int key_steps = F::kInteger    ? cache_.dim / F::kPerStep
+                          : kIsLatent<F> ? cache_.key_dim()
+                                         : layer_.head_dim;
+    auto* values = reinterpret_cast<typename F::Code*>(values_ + thread * own_values());
+    ContextTile<F> tile = {cache_, {}, blocks_of(task, piece), key_steps, layer_.soft_cap * kLog2E,
+                           values};
     while (piece.count && piece.tile < end_tile) {
       const Piece next = plan_.next_piece(run, piece);
       tile.blocks = tile.upcoming;
@@ -147,6 +160,12 @@ class AttentionStep {
                     const ContextTile<F>& tile, const Use& use) const {
     const int start = piece.tile * kContextTile, end = piece.first + piece.count;
     const auto within = [&](int position) { return min(max(position - start, 0), kContextTile); };
+    if constexpr (kIsLatent<F>) {
+      for (int token = 0; token < within(sights[piece.count - 1].end); token += kBlockSize) {
+        LatentValues<F>::transpose(tile.blocks.keys[token / kBlockSize], cache_.dim,
+                                   tile.latent_values + token * cache_.dim);
+      }
+    }
     const int height = ceil_div(piece.count, ceil_div(piece.count, kQueryRows));
     for (int first = piece.first; first < end; first += height, sights += height) {
       const int rows = min(height, end - first);
@@ -185,12 +204,14 @@ class AttentionStep {
     }
   }
 
-  void finish(int task, int query, const float* state) const {
+  void finish(int task, int query, float* state) const {
     const int dim = layer_.head_dim, sharing = plan_.sharing;
     const int head = kv_head_of(task) * sharing + query % sharing;
     float* out = out_.row(query / sharing) + head * dim;
     const Normalizer sum = load<Normalizer>(state + cache_.dim);
-    const float scale = layer_.sinks ? inverse_total(sum, layer_.sinks[head]) : 1 / sum.total;
+    float scale = layer_.sinks ? inverse_total(sum, layer_.sinks[head]) : 1 / sum.total;
+    if constexpr (kIsLatent<F>)
+      scale /= spread_for<F>(state, cache_.dim);  // As keys, they were spread.
     for (int k = 0; k < dim; k += kLanes) store_first(out + k, load(state + k) * scale, dim - k);
   }
 
@@ -203,14 +224,15 @@ class AttentionStep {
   const int tasks_;
   const size_t stride_;
   bool share_tiles_;
-  float *queries_, *states_, *spare_;
+  float *queries_, *states_, *spare_, *values_;
   QueryRun* runs_;
 };
 
 inline void attend(Pool& pool, const Attention& layer, const Batch& batch, Rows qkv, Rows angles,
                    Rows out) {
-  with_cache_format(layer.format,
-                    [&]<class F>() { AttentionStep<F>(pool, layer, batch, out).run(qkv, angles); });
+  with_cache_format(layer.format, [&]<class F>() {
+    AttentionStep<F>(pool, layer, batch, out).template run<CacheWriter>(qkv, angles);
+  });
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

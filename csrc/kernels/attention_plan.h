@@ -28,7 +28,8 @@ class AttentionPlan {
       : sharing(layer.heads / layer.kv_heads), layer_(layer), batch_(batch) {
     // Shorter runs read the context more often, but keep more threads busy.
     const int64_t share = int64_t(batch.tokens) * layer.heads / (4 * threads);
-    run_rows_ = min<int64_t>(max<int64_t>(share / kQueryRows, 2) * kQueryRows, kMostRunRows);
+    const int least = layer.rotary_dim ? 4 : 2;  // A run also transposes the latents that it reads.
+    run_rows_ = min<int64_t>(max<int64_t>(share / kQueryRows, least) * kQueryRows, kMostRunRows);
     for_each_run([&](QueryRun run) {
       ++run_count;
       most_tiles = max(most_tiles, run.end_tile - run.first_tile);

@@ -20,10 +20,16 @@ struct TileBlocks {
 
 template <class F>
 struct ContextTile {
+  INLINE const typename F::Code* values(unsigned block) const {
+    if constexpr (kIsLatent<F>) return latent_values + block * kBlockSize * cache.dim;
+    return cache.values(blocks.keys[block]);
+  }
+
   Cache<F> cache;
   TileBlocks<F> blocks, upcoming;
-  int key_steps;   // Those that cover a key.
-  float soft_cap;  // In the units of the scores; 0 for none.
+  int key_steps;                    // Those that cover a key.
+  float soft_cap;                   // In the units of the scores; 0 for none.
+  typename F::Code* latent_values;  // A thread's own copy of the blocks, laid out as values.
 };
 
 // Fetches the upcoming tile at the pace at which this one is read, a line from each block in turn,
@@ -102,22 +108,26 @@ INLINE F32 load_scales(const ContextTile<F>& tile, unsigned token, int offset) {
   return F32(load_u16(scales + offset + token % kBlockSize) << 16);
 }
 
-template <class F, int Rows, class Ahead>
+// With Rotary, it adds the scores of the second part of integer latents.
+template <class F, int Rows, bool Rotary = false, class Ahead>
 INLINE void score_keys(const ContextTile<F>& tile, Ahead& ahead, const float* queries, Visible seen,
                        float (*scores)[kContextTile]) {
   constexpr int kVectors = vectors_for<F>(Rows), kPerBlock = kBlockSize / kLanes;
   constexpr int kBlocks = ceil_div(kVectors, kPerBlock);
-  const size_t stride = tile.cache.query_stride();
+  const size_t stride = tile.cache.query_stride(), skipped = Rotary ? tile.cache.dim : 0;
+  const int steps = Rotary ? tile.cache.rotary / F::kPerStep : tile.key_steps;
+  if constexpr (Rotary) queries += query_floats<F>(skipped);
   for (int first = seen.begin & -(kVectors * kLanes); first < seen.end;
        first += kVectors * kLanes) {
     const typename F::Code* keys[kBlocks];
     UNROLL
     for (int i = 0; i < kBlocks; ++i) {
-      keys[i] = tile.blocks.keys[first / kBlockSize + i] + first % kBlockSize * F::kPerStep;
+      keys[i] = tile.blocks.keys[first / kBlockSize + i] + skipped * kBlockSize +
+                first % kBlockSize * F::kPerStep;
     }
     Sum<F> sums[Rows][kVectors] = {};
     const float* query = queries;
-    for (const float* end = queries + tile.key_steps; query < end;) {
+    for (const float* end = queries + steps; query < end;) {
       UNROLL
       for (int step = 0; step < kSteps<F>; ++step, ++query) {
         add_step<F>(sums, query, stride * sizeof(float), [&](int v) {
@@ -131,12 +141,13 @@ INLINE void score_keys(const ContextTile<F>& tile, Ahead& ahead, const float* qu
     UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int token = first + v * kLanes;
-      const F32 key_scales = F::kInteger ? load_scales(tile, token, 0) : F32{};
+      const F32 key_scales = F::kInteger ? load_scales(tile, token, Rotary * kBlockSize) : F32{};
       UNROLL
       for (int row = 0; row < Rows; ++row) {
         const Sum<F> sum = sums[row][v];
-        store(scores[row] + token,
-              F::kInteger ? to_float(I32(sum)) * key_scales * query[row * stride] : F32(sum));
+        const F32 score =
+            F::kInteger ? to_float(I32(sum)) * key_scales * query[row * stride] : F32(sum);
+        store(scores[row] + token, Rotary ? load(scores[row] + token) + score : score);
       }
     }
   }
@@ -153,8 +164,7 @@ INLINE void sum_values(const ContextTile<F>& tile, Ahead& ahead,
     Sum<F> sums[Rows][Vectors] = {};
     for (int token = seen.begin; token < seen.end;) {
       const unsigned block = token / unsigned(kBlockSize), slot = token % unsigned(kBlockSize);
-      const auto* values =
-          tile.cache.values(tile.blocks.keys[block]) + slot * dim + first * F::kPerStep;
+      const auto* values = tile.values(block) + slot * dim + first * F::kPerStep;
       const int end =
           F::kInteger ? token + kBlockSize : min<int>(seen.end, (block + 1) * kBlockSize);
       while (token < end) {
@@ -164,7 +174,7 @@ INLINE void sum_values(const ContextTile<F>& tile, Ahead& ahead,
                       [&](int v) { return values + v * kLanes * F::kPerStep; });
           values += dim * F::kPerStep;
         }
-        ahead.template advance<Vectors>();
+        if constexpr (!kIsLatent<F>) ahead.template advance<Vectors>();
       }
     }
     each<Rows, Vectors>([&](int row, int v) {
@@ -188,6 +198,8 @@ KERNEL void attend_tile(const ContextTile<F>& tile, const float* queries, const 
   const Visible covered = widened(seen, F::kInteger ? kBlockSize : kLanes);
   Ahead ahead(tile);
   score_keys<F, Rows>(tile, ahead, queries, covered, scores);
+  if constexpr (kIsLatent<F> && F::kInteger)
+    score_keys<F, Rows, true>(tile, ahead, queries, covered, scores);
 
   // Folding a vector is a long chain of instructions, so the rows' folds come together.
   Normalizer normalizers[Rows];
@@ -202,7 +214,8 @@ KERNEL void attend_tile(const ContextTile<F>& tile, const float* queries, const 
     alignas(64) int16_t codes[Rows][kContextTile];
     for (int token = covered.begin; token < covered.end; token += kLanes) {
       // A slot that holds no token may hold anything.
-      store(value_scales + token, clamp(load_scales(tile, token, kBlockSize), 0, 65504));
+      store(value_scales + token,
+            clamp(load_scales(tile, token, kIsLatent<F> ? 0 : kBlockSize), 0, 65504));
     }
     WeightSums sums[Rows];
     for (int row = 0; row < Rows; ++row) {

@@ -5,6 +5,9 @@
 //   keys    [dim / kPerStep][token][kPerStep], so that tokens lie in the lanes
 //   values  [token / kPerStep][dim][kPerStep], so that dimensions do
 //   scales  [keys, values][token] in bfloat16, if the format is an integer one
+//
+// A block of latents has only keys, whose dimensions are the latent's and then the rotary ones. Its
+// scales are those of these two parts.
 #pragma once
 
 #include "formats.h"
@@ -17,6 +20,7 @@ constexpr int kTileBlocks = kContextTile / kBlockSize;
 
 struct HalfCache : FloatProducts {
   using Code = Half;
+  static constexpr float kLargestKey = 65504, kLargestValue = 65504;
   static INLINE F32 load(const Code* codes) { return load_half(codes); }
 };
 
@@ -36,6 +40,20 @@ struct ByteCache : WordProducts {
   static constexpr float kLargestKey = 127, kLargestValue = 127;
   static INLINE U32 load(const Code* codes) { return load_widened(codes); }
 };
+
+template <class F>
+struct Latent : F {};
+
+template <class F>
+constexpr bool kIsLatent = false;
+template <class F>
+constexpr bool kIsLatent<Latent<F>> = true;
+
+// A query is `dim` inputs, followed by their scale if they are integers.
+template <class F>
+constexpr size_t query_floats(size_t dim) {
+  return F::kInteger ? dim / 2 + kRowAlignment / 2 : dim;
+}
 
 // Calls `f.operator()<F>()` with the format's type.
 template <class Function>
@@ -57,21 +75,30 @@ struct Cache {
   explicit Cache(const Attention& layer)
       : data(layer.cache),
         blocks(layer.blocks),
-        bytes(block_bytes(layer.format, layer.head_dim)),
-        dim(round_up(layer.head_dim, kRowAlignment)) {}
+        bytes(kIsLatent<F> ? latent_block_bytes(layer.format, layer.head_dim, layer.rotary_dim)
+                           : block_bytes(layer.format, layer.head_dim)),
+        dim(round_up(layer.head_dim, kRowAlignment)),
+        rotary(round_up(layer.rotary_dim, kRowAlignment)) {}
 
   Code* keys(int kv_head, int block) const {
     return reinterpret_cast<Code*>(data + (kv_head * blocks + block) * bytes);
   }
 
   Code* values(Code* keys) const { return keys + kBlockSize * dim; }
-  Half* scales(Code* keys) const { return reinterpret_cast<Half*>(keys + 2 * kBlockSize * dim); }
 
-  // In floats. A query is `dim` inputs, followed by their scale if they are integers.
-  size_t query_stride() const { return F::kInteger ? dim / 2 + kRowAlignment / 2 : dim; }
+  Half* scales(Code* keys) const {
+    return reinterpret_cast<Half*>(keys + kBlockSize * (kIsLatent<F> ? key_dim() : 2 * dim));
+  }
+
+  size_t key_dim() const { return kIsLatent<F> ? dim + rotary : dim; }
+
+  // In floats. A query of latents is two queries, one for each part.
+  size_t query_stride() const {
+    return query_floats<F>(dim) + (kIsLatent<F> ? query_floats<F>(rotary) : 0);
+  }
 
   std::byte* data;
-  size_t blocks, bytes, dim;
+  size_t blocks, bytes, dim, rotary;
 };
 
 inline const int32_t* block_table(const Batch& batch, int span) {

@@ -74,6 +74,56 @@ INLINE void encode_head(const float* head, int dim, float scale, const Put& put)
   }
 }
 
+INLINE void copy_padded(const float* source, int used, float factor, float* target, int dim) {
+  for (int k = 0; k < dim; k += kLanes) {
+    store(target + k, k < used ? load_first(source + k, used - k) * factor : F32{});
+  }
+}
+
+// If the format has 8 bits, spreads a head's outliers. Twice, that multiplies it by the result.
+template <class F>
+INLINE int spread_for(float* head, int dim) {
+  if constexpr (sizeof(typename F::Code) > 1) return 1;
+  const int size = dim & -dim;
+  spread_outliers(head, dim, size);
+  return size;
+}
+
+// Makes a query or a key fit for rounding. Returns the factor by which their product grows.
+template <class F>
+INLINE int condition(float* head, int dim) {
+  for (int k = 0; k < dim; k += kLanes) store(head + k, clamp_to_half(load(head + k)));
+  return spread_for<F>(head, dim);
+}
+
+// For an integer format. This and `encode_key` overwrite `head`.
+template <class F>
+INLINE void encode_query(float* head, int dim, float* query) {
+  const int gain = condition<F>(head, dim);
+  const float scale = choose_head_scale<true>(head, dim, F::kLargestInput);
+  encode_head<int16_t>(head, dim, scale, [&](int k, const int16_t* codes) {
+    std::memcpy(query + k / 2, codes, kLanes * sizeof *codes);
+  });
+  query[dim / 2] = scale / gain;
+}
+
+template <class F, class Code = typename F::Code>
+INLINE void encode_key(float* head, int dim, float largest, Code* keys, Half* scales, int slot) {
+  condition<F>(head, dim);
+  float scale = 1;
+  if constexpr (F::kInteger) {
+    scale = choose_head_scale<true>(head, dim, largest);
+    scales[slot] = load<uint32_t>(&scale) >> 16;
+  }
+  encode_head<Code>(head, dim, scale, [&](int k, const Code* codes) {
+    UNROLL
+    for (int i = 0; i < kLanes; i += F::kPerStep) {
+      Code* target = keys + (k + i) * kBlockSize + slot * F::kPerStep;
+      std::memcpy(target, codes + i, F::kPerStep * sizeof(Code));
+    }
+  });
+}
+
 template <class F>
 class CacheWriter {
  public:
@@ -81,7 +131,7 @@ class CacheWriter {
 
   // `queries` becomes [KV head][token][query head of that KV head][Cache::query_stride], scaled so
   // that a score is the base-2 logarithm of a weight.
-  CacheWriter(const Attention& layer, const Batch& batch, Rows qkv, Rows angles, float* queries)
+  CacheWriter(const Attention& layer, const Batch& batch, float* queries, Rows qkv, Rows angles)
       : layer_(layer),
         batch_(batch),
         cache_(layer),
@@ -145,14 +195,8 @@ class CacheWriter {
   void write_query(int token, int index, float* query, float* head) const {
     const float factor = layer_.scale * kLog2E;
     if constexpr (F::kInteger) {
-      const int dim = cache_.dim;
       read_rotated(token, index, layer_.query_norm, factor, head);
-      const int gain = condition(head);
-      const float scale = choose_head_scale<true>(head, dim, F::kLargestInput);
-      encode_head<int16_t>(head, dim, scale, [&](int k, const int16_t* codes) {
-        std::memcpy(query + k / 2, codes, kLanes * sizeof *codes);
-      });
-      query[dim / 2] = scale / gain;
+      encode_query<F>(head, cache_.dim, query);
     } else {
       read_rotated(token, index, layer_.query_norm, factor, query);
     }
@@ -160,19 +204,7 @@ class CacheWriter {
 
   void write_key(int token, int index, Code* keys, int slot, float* head) const {
     read_rotated(token, index, layer_.key_norm, 1, head);
-    condition(head);
-    float scale = 1;
-    if constexpr (F::kInteger) {
-      scale = choose_head_scale<true>(head, cache_.dim, F::kLargestKey);
-      cache_.scales(keys)[slot] = load<uint32_t>(&scale) >> 16;
-    }
-    encode_head<Code>(head, cache_.dim, scale, [&](int k, const Code* codes) {
-      UNROLL
-      for (int i = 0; i < kLanes; i += kPerStep) {
-        Code* target = keys + (k + i) * kBlockSize + slot * kPerStep;
-        std::memcpy(target, codes + i, kPerStep * sizeof(Code));
-      }
-    });
+    encode_key<F>(head, cache_.dim, F::kLargestKey, keys, cache_.scales(keys), slot);
   }
 
   // Values are kept finite, since a query multiplies those that it cannot see by zero.
@@ -202,22 +234,8 @@ class CacheWriter {
       normalize(norm, source, used, target);
       source = target;
     }
-    for (int k = 0; k < int(cache_.dim); k += kLanes) {
-      store(target + k, k < used ? load_first(source + k, used - k) * factor : F32{});
-    }
+    copy_padded(source, used, factor, target, cache_.dim);
     rotate(target, angles_.row(token), angles_.width / 2);
-  }
-
-  // Makes a query or a key fit for rounding. Returns the factor by which their product grows.
-  int condition(float* head) const {
-    const int dim = cache_.dim;
-    for (int k = 0; k < dim; k += kLanes) store(head + k, clamp_to_half(load(head + k)));
-    if constexpr (std::is_same_v<F, ByteCache>) {
-      const int size = dim & -dim;
-      spread_outliers(head, dim, size);
-      return size;
-    }
-    return 1;
   }
 
   const Attention& layer_;

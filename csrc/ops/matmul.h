@@ -31,6 +31,16 @@ struct DeltaArrays {
   Array<const Half, 3> down, up;
 };
 
+// For one step. The slots of `parts` are like those of `like`, and `input` names each row's.
+inline Adapters adapters_of(const Step& step, int input, Axis axis, const DeltaArrays& like,
+                            const DeltaSlots* parts, int count) {
+  if (within(step.inputs[input], step.count(axis), -1, 0)) return {};
+  for (int i = 0; i < count; ++i) {
+    require(within(parts[i].ranks, like.slots(), 0, like.max_rank() + 1), "a rank is out of range");
+  }
+  return {parts, count, like.slots(), like.max_rank(), step.inputs[input]};
+}
+
 inline void matmul(Tape& tape, PackedMatrix weights, std::vector<DeltaArrays> deltas,
                    const std::optional<Input>& lora_slots, Buffer x, Buffer out, int first_column,
                    Maybe<float> bias, Activation activation, float scale, float soft_cap) {
@@ -54,14 +64,8 @@ inline void matmul(Tape& tape, PackedMatrix weights, std::vector<DeltaArrays> de
     columns.data += first_column;
     columns.width = weights.matrix.outputs;
     Adapters adapters = {};
-    if (input >= 0 && !within(step.inputs[input], columns.count, -1, 0)) {
-      adapters = {parts.data(), int(parts.size()), deltas[0].slots(), deltas[0].max_rank(),
-                  step.inputs[input]};
-      for (const DeltaSlots& part : parts) {
-        require(within(part.ranks, adapters.slots, 0, adapters.max_rank + 1),
-                "a rank is out of range");
-      }
-    }
+    if (input >= 0)
+      adapters = adapters_of(step, input, x.axis, deltas[0], parts.data(), parts.size());
     const Finish finish = {data_of(bias), activation, scale, soft_cap};
     step.kernels.matmul(step.pool, weights.matrix, finish, adapters, step.rows(x), columns);
   });

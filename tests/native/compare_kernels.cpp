@@ -216,6 +216,35 @@ Floats attend(const Kernels& kernels, Pool& pool, CacheFormat format, int heads,
   return results;
 }
 
+// Three heads over latents of 40 and rotary keys of 8, and then each head's own matmul.
+Floats attend_latents(const Kernels& kernels, Pool& pool, CacheFormat format) {
+  constexpr int kBlocks = 10, kTokens = 150, kHeads = 3, kDim = 40, kRotary = 8, kOutputs = 21;
+  std::vector<std::byte> cache(kBlocks * latent_block_bytes(format, kDim, kRotary),
+                               std::byte{0xFF});
+  const Floats gain = normal(kDim, 2);
+  Attention layer = {kHeads, 1, kDim, 0.15, format, cache.data(), kBlocks};
+  layer.key_norm = {gain.data(), nullptr, 0.01};
+  layer.rotary_dim = kRotary;
+  Ints blocks(kBlocks), positions(kTokens);
+  std::iota(blocks.rbegin(), blocks.rend(), 0);
+  std::iota(positions.begin(), positions.end(), 0);
+  const Ints offsets = {0, kTokens}, tables = {0};
+  const Batch batch = {kTokens,      1, kBlocks, positions.data(), offsets.data(), tables.data(),
+                       blocks.data()};
+  const Table absorbed(kTokens, kHeads * kDim, 1), queries(kTokens, kHeads * (5 + kRotary), 2);
+  const Table latents(kTokens, kDim + kRotary, 3), angles(kTokens, kRotary, 4);
+  const Table mixed(kTokens, kHeads * kDim), out(kTokens, kHeads * kOutputs);
+  kernels.attend_latents(pool, layer, batch,
+                         {absorbed.rows, queries.rows, latents.rows, angles.rows}, mixed.rows);
+  const Packed packed(kernels, pool, {Format::kFloat32, kOutputs, kDim});
+  const Matrix matrices[] = {packed.matrix, packed.matrix, packed.matrix};
+  const Adapters none[kHeads] = {};
+  kernels.matmul_heads(pool, matrices, none, kHeads, mixed.rows, out.rows);
+  Floats results;
+  out.append_to(results);
+  return results;
+}
+
 // 77 of 90 channels, over pages of 32, across a block's end.
 Floats convolve(const Kernels& kernels, Pool& pool) {
   constexpr int kTokens = 21, kWidth = 90, kTaps = 3;
@@ -398,6 +427,9 @@ int compare(const Kernels& fast, const Kernels& other, bool exactly) {
   check("attention on words", 1e-4, attend, CacheFormat::kInt16, 3, 1, 64, 0);
   check("attention on words in a window", 1e-4, attend, CacheFormat::kInt16, 2, 1, 40, 75);
   check("attention on bytes", 1e-4, attend, CacheFormat::kInt8, 3, 1, 64, 0);
+  check("latent attention", 1e-4, attend_latents, kHalves);
+  check("latent attention on words", 1e-4, attend_latents, CacheFormat::kInt16);
+  check("latent attention on bytes", 1e-3, attend_latents, CacheFormat::kInt8);
   check("attention in a window", 1e-5, attend, kHalves, 2, 1, 40, 75);
   check("short convolution", 1e-6, convolve);
   check("delta rule, heads of 128", 1e-5, recur, true, 128, 128, 4);

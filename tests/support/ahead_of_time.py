@@ -26,7 +26,8 @@ from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.experts import Mixture, Router
-from tokenmill.backends.torch.kernels import Attention, Experts, Norm
+from tokenmill.backends.torch.kernels import Attention, Experts, LatentAttention, Norm
+from tokenmill.backends.torch.latent_attention import HeadMatrices
 from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.weights import Matrix, quantize
@@ -59,6 +60,21 @@ def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed
         batch_of(mixed_shape(tokens, LIMITS)),
         empty(2, 1, BLOCK_SIZE, kv_heads, dim, dtype=dtype),
         Attention(spec, 0, *[norm(dim) if normed else None] * 2, sinks),
+    )
+
+
+def attend_latents(kernels, tokens, heads, key_dim, value_dim, dtype=BF16, rank=0):
+    def matrices(outputs, inputs):
+        slots = [empty(4, heads, rank, n, dtype=dtype) for n in (inputs, outputs) if rank]
+        return HeadMatrices(empty(heads, outputs, inputs, dtype=dtype), *slots)
+
+    kernels.latent_attention(
+        empty(tokens, heads * (key_dim + 64), dtype=dtype),
+        empty(tokens, 576, dtype=dtype),
+        torch.empty(tokens, 64),
+        batch_of(mixed_shape(tokens, LIMITS)),
+        empty(2, 1, BLOCK_SIZE, 1, 288, dtype=dtype),
+        LatentAttention(matrices(512, key_dim), matrices(value_dim, 512), norm(512), 0, 0.1),
     )
 
 
@@ -133,6 +149,7 @@ def essential():
     x, ints = empty(8, WIDTH), empty(8, dtype=torch.int32)
     FAST.add_norm(x, x, norm(WIDTH), 1.0)
     attend(FAST, 512, 32, 8, 128)
+    attend_latents(FAST, 1, 16, 128, 128)
     FAST.product(x, matrix(4))
     mix(1, 0)
     adapt(16)
@@ -148,6 +165,9 @@ def attentions():
         attend(FAST, tokens, 32, 8, 64)
         attend(FAST, tokens, 64, 8, 64, window=128, sinks=torch.empty(64))
         attend(FAST, tokens, 8, 4, 256, normed=True, window=1024, soft_cap=50.0)
+    attend_latents(FAST, 512, 128, 128, 128, rank=16)
+    attend_latents(FAST, 1, 20, 192, 256, torch.float16)
+    attend_latents(INVARIANT, 1, 20, 192, 256)
     attend(FAST, 1, 32, 8, 128)
     attend(INVARIANT, 1, 32, 8, 128)
     attend(INVARIANT, 1, 32, 8, 64)

@@ -110,6 +110,40 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class LatentAttentionSpec:
+    """Causal attention whose heads all derive their keys and values from one cached latent.
+
+    A token brings a latent `c`, which passes through `norm`, and a rotary key `r`. Head `h`'s query
+    is `q` and then a rotary part `p`. Its score is `scale * (keys[h](q) . c + p . r)`, and its
+    output is `values[h]` of the weighted sum of `c`.
+    """
+
+    keys: Sequence[Projection]
+    """For each head, [latent_dim, the size of `q`]. Heads are alike, and have no biases."""
+    values: Sequence[Projection]
+    """For each head, [outputs, latent_dim]."""
+    norm: NormSpec
+    """RMS normalization without a bias."""
+    rotary_dim: int
+    scale: float
+
+    @property
+    def num_heads(self) -> int:
+        return len(self.keys)
+
+    @property
+    def latent_dim(self) -> int:
+        return self.norm.weight.shape[0]
+
+    @property
+    def cache(self) -> CacheSpec:
+        """Room for `c` and `r`, each padded to a multiple of 16 numbers."""
+        return CacheSpec(
+            1, sum(size + -size % 16 for size in (self.latent_dim, self.rotary_dim)) // 2
+        )
+
+
+@dataclass(frozen=True)
 class CachePlace:
     """Where a layer keeps what it caches."""
 
@@ -330,6 +364,15 @@ class Ops(Protocol[T]):
         `sinks` is [heads]: the scores of those terms, which are neither scaled nor capped.
         """
         raise AttributeError(name="attention_with_sinks", obj=self)
+
+    def latent_attention(
+        self, spec: LatentAttentionSpec, place: CachePlace
+    ) -> Callable[[T, T, T, ForwardBatch[T]], T]:
+        """(queries, latents and rotary keys side by side, rotary angles, batch) to the outputs.
+
+        It rotates and caches as `attention` does. The batch's `lora_slots` choose the deltas.
+        """
+        raise AttributeError(name="latent_attention", obj=self)
 
     def short_conv(
         self, spec: ShortConvSpec, places: Sequence[CachePlace]

@@ -5,16 +5,19 @@ import functools
 import pytest
 import torch
 
-from tests.backends.attention_suites import SinkSuite
+from tests.backends.attention_suites import LatentSuite, SinkSuite
 from tests.support.ops import Subject
 from tokenmill.backends.torch.backend import Device, TorchBackend, load_on_cpu
 from tokenmill.backends.torch.kernels import Kernels
 
 
-class TestAttention(SinkSuite):
+class TestAttention(SinkSuite, LatentSuite):
+    is_invariant = False
+
     @pytest.fixture
     def subject(self):
-        return Subject(load_on_cpu, {"dtype": "float32", "num_threads": 1}, attention_bound=1e-6)
+        bounds = {"product_bound": 1e-6, "attention_bound": 1e-6, "cache_dtype": "float32"}
+        return Subject(load_on_cpu, {"dtype": "float32", "num_threads": 1}, **bounds)
 
 
 class TestDeviceWithItsOwnAttention(SinkSuite):

@@ -26,6 +26,7 @@ from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
     ExpertsSpec,
+    LatentAttentionSpec,
     MixtureSpec,
     NormSpec,
     Pooling,
@@ -208,6 +209,49 @@ class Recorder:
                 )
 
             self.trace.record([qkv, angles] if angles else [qkv], [out], emit)
+            return out
+
+        return layer
+
+    def latent_attention(
+        self, spec: LatentAttentionSpec, place: CachePlace
+    ) -> Callable[[Value, Value, Value, Batch], Value]:
+        absorb, expand = self._per_head(spec.keys), self._per_head(spec.values)
+        settings = (
+            self._cache_format,
+            place.group,
+            spec.num_heads,
+            spec.scale,
+            self._norm(spec.norm),
+        )
+
+        def layer(queries: Value, latents: Value, angles: Value, batch: Batch) -> Value:
+            inputs = absorb(queries, batch.lora_slots), queries, latents, angles
+            mixed = inputs[0].like()
+
+            def emit(tape: _native.Tape, at: Buffers) -> None:
+                buffers = at[inputs[0]], at[queries], at[latents], at[angles], at[mixed]
+                tape.attend_latents(self.caches[place.cache], *settings, *buffers)
+
+            self.trace.record(inputs, [mixed], emit)
+            return expand(mixed, batch.lora_slots)
+
+        return layer
+
+    def _per_head(self, heads: Sequence[Projection]) -> Callable[[Value, Value], Value]:
+        matmuls = [
+            self._matmul(self._packer.matrix(head.weight, head.role), head) for head in heads
+        ]
+        matrices = [matmul.matrix for matmul in matmuls]
+        deltas = [slots for matmul in matmuls for slots in matmul.deltas]
+
+        def layer(x: Value, lora_slots: Value) -> Value:
+            out, slots = x.like(len(heads) * matrices[0].outputs), lora_slots.as_input()
+            self.trace.record(
+                [x],
+                [out],
+                lambda tape, at: tape.matmul_heads(matrices, deltas, slots, at[x], at[out]),
+            )
             return out
 
         return layer

@@ -1,6 +1,6 @@
 """Preallocated LoRA slots. Loading an adapter moves no tensor, so captured graphs stay valid."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,6 +33,17 @@ class AdapterSlots:
             return None
         outputs, inputs = projection.weight.shape
         return self._reserve(projection.delta_in, inputs, outputs)
+
+    def reserve_heads(self, heads: Sequence[Projection]) -> Slots | None:
+        """For projections of one shape, with an axis for them after that of the slots."""
+        if not self._shape[0] or all(head.origin is None for head in heads):
+            return None
+        up, down = (
+            torch.stack([self._zeros(n)] * len(heads), dim=1) for n in heads[0].weight.shape
+        )
+        for index, head in enumerate(heads):
+            self._reserved.append((head.delta_in, Slots(down[:, index], up[:, index])))
+        return Slots(down, up)
 
     def reserve_embedding(self, vocab_size: int, width: int) -> Slots | None:
         return self._reserve(lambda adapter: adapter.deltas.get(TOKEN_EMBEDDING), vocab_size, width)

@@ -17,6 +17,7 @@ from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.attention import paged_attention, rotate
 from tokenmill.backends.torch.experts import Mixture, Router, mix, route
+from tokenmill.backends.torch.latent_attention import HeadMatrices, attend_latents, multiply_heads
 from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.recurrence import Recurrence, gated_norm, scan
 from tokenmill.backends.torch.weights import AnyMatrix, Matrix
@@ -57,10 +58,21 @@ class Experts(NamedTuple):
         return Mixture(router, [self.gate, self.up, self.down], [None] * 3, self.activation)
 
 
+class LatentAttention(NamedTuple):
+    keys: HeadMatrices
+    values: HeadMatrices
+    norm: Norm
+    group: int
+    scale: float
+
+
 class Kernels:
     """Methods are traced once for all counts of rows, so only `opaque` code may depend on one."""
 
     _scan = staticmethod(scan)
+    _multiply_heads = staticmethod(multiply_heads)
+    _attend_latents = staticmethod(attend_latents)
+    _invariant = False
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
@@ -145,6 +157,29 @@ class Kernels:
 
     def gated_norm(self, y: Tensor, x: Tensor, layer: Recurrence) -> Tensor:
         return gated_norm(y, x, layer)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        angles: Tensor,
+        batch: ForwardBatch[Tensor],
+        cache: Tensor,
+        layer: LatentAttention,
+    ) -> Tensor:
+        def per_head(x: Tensor, matrices: HeadMatrices) -> Tensor:
+            heads, outputs, _ = matrices.weights.shape
+            out = x.new_empty((x.shape[0], heads * outputs))
+            self._multiply_heads(out, x, batch.lora_slots, *matrices)
+            return out
+
+        mixed = per_head(queries, layer.keys)
+        inputs = queries, latents, angles, layer.norm.weight, layer.norm.eps
+        spans = batch.positions, batch.span_offsets, batch.span_tables, batch.block_tables
+        self._attend_latents(
+            mixed, cache, *inputs, *spans, layer.group, layer.scale, self._invariant
+        )
+        return per_head(mixed, layer.values)
 
     def attention(
         self,

@@ -15,6 +15,7 @@ from tokenmill.backends.ops import (
     CachePlace,
     CacheSpec,
     ExpertsSpec,
+    LatentAttentionSpec,
     MixtureSpec,
     Model,
     NormSpec,
@@ -29,7 +30,8 @@ from tokenmill.backends.torch.adapters import AdapterSlots, Slots
 from tokenmill.backends.torch.attention import cap
 from tokenmill.backends.torch.cache import PagedCache, States
 from tokenmill.backends.torch.experts import load_mixture
-from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
+from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, LatentAttention, Norm
+from tokenmill.backends.torch.latent_attention import HeadMatrices
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.rows import gather_rows, pool
@@ -223,6 +225,25 @@ class TorchOps:
         kernels, pools, index = self._kernels, self.cache.pools, place.cache
         attend = kernels.attention if sinks is None else kernels.attention_with_sinks
         return lambda qkv, angles, batch: attend(qkv, angles, batch, pools[index], layer)
+
+    def latent_attention(
+        self, spec: LatentAttentionSpec, place: CachePlace
+    ) -> Callable[[Tensor, Tensor, Tensor, ForwardBatch[Tensor]], Tensor]:
+        def load(heads: Sequence[Projection]) -> HeadMatrices:
+            shape = len(heads), *heads[0].weight.shape
+            stack = torch.empty(shape, dtype=self.dtype, device=self.device)
+            for head, memory in zip(heads, stack, strict=True):
+                self.weights.floats(head.weight, memory=memory)
+            return HeadMatrices(stack, *self._adapters.reserve_heads(heads) or ())
+
+        matrices = load(spec.keys), load(spec.values)
+        layer = LatentAttention(*matrices, self._norm(spec.norm), place.group, float(spec.scale))
+        self.weights.widest = max(self.weights.widest, spec.num_heads * spec.cache.width)
+        self.num_groups = max(self.num_groups, place.group + 1)
+        attend, pools, index = self._kernels.latent_attention, self.cache.pools, place.cache
+        return lambda x, latents, angles, batch: attend(
+            x, latents, angles, batch, pools[index], layer
+        )
 
     def short_conv(
         self, spec: ShortConvSpec, places: Sequence[CachePlace]

@@ -36,7 +36,8 @@ def model_config(
         raise settings.error(
             "its weights are folded with a Hadamard transform, which is not supported"
         )
-    if settings.count("attention.value_length", settings.head_dim) != settings.head_dim:
+    value_dim = settings.count("attention.value_length", settings.head_dim)
+    if value_dim != settings.head_dim and "attn_kv_a_mqa" not in architecture.block:
         raise settings.error("its keys and values differ in size, which is not supported")
     common: dict[str, Json] = {
         "architectures": [_class_name(settings, architecture)],

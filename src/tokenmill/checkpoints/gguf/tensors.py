@@ -107,9 +107,10 @@ def with_factors(entries: Mapping[str, Entry]) -> dict[str, Entry]:
 
 def _stored(name: str, entry: Entry) -> StoredTensor:
     def narrow(rows: range) -> StoredTensor | None:
-        if len(entry.shape) != 2:
+        if len(entry.shape) < 2:
             return None
-        return _stored(name, _rows(entry, slice(rows.start, rows.stop)))
+        tall = replace(entry, shape=(math.prod(entry.shape[:-1]), entry.shape[-1]))
+        return _stored(name, _rows(tall, slice(rows.start, rows.stop)))
 
     def format() -> WeightFormat:
         is_quantized = isinstance(entry.type.format, QuantizedFormat)

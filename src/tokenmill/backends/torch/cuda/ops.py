@@ -14,6 +14,7 @@ from tokenmill.backends.torch.cuda.kernels.activation import gated
 from tokenmill.backends.torch.cuda.kernels.adapters import add_delta
 from tokenmill.backends.torch.cuda.kernels.attention import attention
 from tokenmill.backends.torch.cuda.kernels.experts import mix_experts
+from tokenmill.backends.torch.cuda.kernels.latent import attend_latents, multiply_heads
 from tokenmill.backends.torch.cuda.kernels.norm import add_norm, sum_squares
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.product import product
@@ -30,6 +31,8 @@ from tokenmill.config.sections import BackendConfig
 
 class TritonKernels(Kernels):
     _scan = staticmethod(scan)
+    _multiply_heads = staticmethod(multiply_heads)
+    _attend_latents = staticmethod(attend_latents)
 
     def __init__(self, invariant: bool) -> None:
         """If `invariant`, no row's bits depend on the other rows, or on where its span starts."""

@@ -3,6 +3,8 @@
 A program takes one KV head and a tile of rows; a row is a token and one of the query heads that
 share that KV head. A short span fits one small tile, and is split over its context when there are
 too few spans to fill the device. A long span is cut into large tiles.
+
+Over latents, groups of heads stand in for KV heads, and all read the same cache.
 """
 
 import math
@@ -20,6 +22,8 @@ from tokenmill.backends.torch.opaque import opaque
 
 _ENOUGH_PROGRAMS = 512
 _MOST_PARTS = 32
+_LATENT_ROWS = 32
+"""A tile's sums of 512 numbers a row must fit in registers."""
 MOST_PARTS = tl.constexpr(_MOST_PARTS)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -51,11 +55,32 @@ def attention(
     must have no span of several tokens.
     """
     batch = (positions, span_offsets, span_tables, block_tables[table_group])
-    pools = cache[0], cache[1]
     # The queries wait in `out`, and a program replaces only those that no other one reads.
-    rotate_and_store(out, *pools, qkv, angles, query_gain, key_gain, epsilons, *batch)
+    rotate_and_store(out, cache[0], cache[1], qkv, angles, query_gain, key_gain, epsilons, *batch)
+    attend(out, cache, batch, scale, invariant, window, soft_cap, causal, sinks)
+
+
+def attend(
+    out: Tensor,
+    cache: Tensor,
+    batch: tuple[Tensor, Tensor, Tensor, Tensor],
+    scale: float,
+    invariant: bool,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    causal: bool = True,
+    sinks: Tensor | None = None,
+    rotary: Tensor | None = None,
+) -> None:
+    """Replaces the queries in `out`. With their `rotary` parts, the cache holds latents."""
+    _, span_offsets, span_tables, tables = batch
     kv_heads, dim = cache.shape[3:]
     tokens, spans, heads = out.shape[0], span_tables.shape[0], out.shape[1] // dim
+    half = rotary_dim = 0
+    if rotary is not None:
+        half, (_, heads, rotary_dim) = dim, rotary.shape
+        kv_heads = next(n for n in range(ceil_div(heads, _LATENT_ROWS), heads + 1) if not heads % n)
+        dim = out.shape[1] // heads
     group, dims, decoding = heads // kv_heads, max(power_of_two(dim), 16), tokens == spans
     short_rows = 0 if invariant else max(power_of_two(group), 16 if decoding else 32)
     budget = ceil_div(_ENOUGH_PROGRAMS, kv_heads)
@@ -65,9 +90,12 @@ def attention(
 
     def launch(items: int, partials: Tensor | None, rows: int, warps: int) -> None:
         _attention[(items, kv_heads)](
-            *(out, partials, *pools, *batch, block_tables.stride(1), spans),
-            *(scale, window, soft_cap, sinks),
+            *(out, partials, cache[0], cache[1], *batch, tables.stride(0), spans),
+            *(scale, window, soft_cap, sinks, rotary, cache.stride(0) if half else None),
             **shape,
+            HALF=half,
+            ROTARY_DIM=rotary_dim,
+            ROTARY_DIMS=max(power_of_two(rotary_dim), 16),
             CAUSAL=causal,
             ROWS=rows,
             TILE=16 if out.itemsize == 4 else min(max(16384 // row_bytes, 16), 64),
@@ -86,6 +114,8 @@ def attention(
     if invariant or not decoding:
         if out.itemsize == 4:
             rows, warps = 16, 8
+        elif half:
+            rows, warps = _LATENT_ROWS, 8
         elif invariant or row_bytes > 256:
             rows, warps = 64, 4 if row_bytes <= 256 else 8
         else:
@@ -106,16 +136,23 @@ def _count_parts(
 
 
 @triton.jit
+def latent_cells(dims: tl.tensor, half_stride: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Where some of a token's numbers lie, from the first: `HALF` among keys, then among values."""
+    return (dims // HALF).to(tl.int64) * half_stride + dims % HALF
+
+
+@triton.jit
 def _attend(
     state: "tuple[tl.tensor, tl.tensor, tl.tensor]",
     queries: tl.tensor,
     sight: "tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]",
     memory: "tuple[tl.tensor, tl.tensor, tl.tensor]",
+    rotary: "tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor] | None",
     start: tl.tensor,
     stop: tl.tensor,
     scale: tl.tensor,
     soft_cap: "tl.tensor | None",
-    KV_HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     MASKED: tl.constexpr,
@@ -124,6 +161,9 @@ def _attend(
 
     Each row sees from `lows` to before `highs`, and no row sees outside `low` to `high`. What lies
     there is not even loaded, as it may be a NaN, which a weight of zero would not hide.
+
+    Over latents, `rotary` is the rotary queries, where their keys lie in a token's row, which of
+    their dimensions exist, and where the latent lies.
     """
     sums, peaks, totals = state
     lows, highs, low, high = sight
@@ -137,10 +177,13 @@ def _attend(
             blocks, inside = tl.load(table + at // PAGE, live, 0), live[:, None] & (dims < DIM)
         else:
             blocks, inside = tl.load(table + at // PAGE), dims < DIM
-        slots = (blocks.to(tl.int64) * PAGE + at % PAGE) * (KV_HEADS * DIM)
-        places = slots[:, None] + dims
+        slots = (blocks.to(tl.int64) * PAGE + at % PAGE) * STRIDE
+        places = slots[:, None] + (dims if rotary is None else rotary[3])
         key = tl.load(keys + places, inside, 0.0)
         scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+        if rotary is not None:  # no caller leaves out the mask
+            turned = tl.load(keys + slots[:, None] + rotary[1], live[:, None] & rotary[2], 0.0)
+            scores = tl.dot(rotary[0], tl.trans(turned), scores, input_precision="ieee")
         if soft_cap is not None:
             scores = tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
         else:
@@ -150,7 +193,7 @@ def _attend(
             scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(peaks, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peaks - higher)
-        value = tl.load(values + places, inside, 0.0)
+        value = tl.load(values + places, inside, 0.0) if rotary is None else key
         sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None], input_precision="ieee")
         peaks, totals = higher, totals * decay + tl.sum(weights, 1)
     return sums, peaks, totals
@@ -172,6 +215,8 @@ def _attention(
     window: "tl.tensor | None",
     soft_cap: "tl.tensor | None",
     sinks: "tl.tensor | None",
+    rotary: "tl.tensor | None",
+    half_stride: "tl.tensor | None",
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -179,6 +224,9 @@ def _attention(
     SHORT_ROWS: tl.constexpr,
     BUDGET: tl.constexpr,
     DECODING: tl.constexpr,
+    HALF: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    ROTARY_DIMS: tl.constexpr,
     CAUSAL: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
@@ -239,16 +287,25 @@ def _attention(
             scores = tl.where(item % parts == 0, scores, state[1])
             weights = tl.where(item % parts == 0, weights, state[2])
         state = state[0], scores, weights
-    sight, memory = (lows, highs, low, high), (keys + kv_head * DIM, values + kv_head * DIM, table)
+    sight = lows, highs, low, high
+    STRIDE: tl.constexpr = HALF if HALF else KV_HEADS * DIM
+    if rotary is not None and half_stride is not None:
+        extra = tl.arange(0, ROTARY_DIMS)[None, :]
+        exists, memory = extra < ROTARY_DIM, (keys, keys, table)
+        turned = tl.load(rotary + heads[:, None] * ROTARY_DIM + extra, live[:, None] & exists, 0.0)
+        cells = latent_cells(DIM + extra, half_stride, HALF)
+        latent = turned, cells, exists, latent_cells(dims, half_stride, HALF)
+    else:
+        memory, latent = (keys + kv_head * DIM, values + kv_head * DIM, table), None
     # Two loops may round differently, so the invariant form (with no short spans) keeps to one.
-    if partials is None and window is None and SHORT_ROWS > 0:
+    if partials is None and window is None and rotary is None and SHORT_ROWS > 0:
         edge = seen_by_all // TILE * TILE
         state = _attend(
-            state, queries, sight, memory, start, edge, scale, soft_cap, KV_HEADS, DIM, TILE, 0
+            state, queries, sight, memory, None, start, edge, scale, soft_cap, STRIDE, DIM, TILE, 0
         )
         start = edge
     sums, peaks, totals = _attend(
-        state, queries, sight, memory, start, stop, scale, soft_cap, KV_HEADS, DIM, TILE, 1
+        state, queries, sight, memory, latent, start, stop, scale, soft_cap, STRIDE, DIM, TILE, 1
     )
     totals = tl.where(totals > 0, totals, 1.0)
     sums /= totals[:, None]

@@ -82,6 +82,9 @@ MODELS = {
         impossible={},
         quick=("chunks", "preemption", "two plans", "mtp", "connector"),
     ),
+    "deepseek-v3": Model(
+        family("deepseek-v3", kv_lora_rank=48), 8 * 4096, quick=("chunks", "preemption")
+    ),
     "cohere": Model(family("cohere"), 8 * 4096, quick=("chunks", "preemption", "ngram")),
 }
 

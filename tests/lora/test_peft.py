@@ -84,6 +84,10 @@ def ours(model, adapter, ids=PROMPT, **options):
         ),
         slow("granite4-h", {"target_modules": ["in_proj", "input_linear", "output_linear"]}),
         slow("nemotron-h", {"target_modules": ["in_proj", "v_proj", "up_proj", "down_proj"]}),
+        (
+            "deepseek-v3",
+            {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]},
+        ),
         ("gemma3-multimodal", {"target_modules": ["q_proj", "k_proj", "down_proj"]}),
         ("mixtral", {"target_modules": ["q_proj", "v_proj"]}),
     ],

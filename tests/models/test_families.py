@@ -51,6 +51,7 @@ def test_logprobs_match_transformers(family, tmp_path, case, backend):
         "gemma4",
         "qwen3.5",
         "nemotron-h",
+        "deepseek-v3",
     ],
 )
 def test_decoding_matches_transformers(family, case):

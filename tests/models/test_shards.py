@@ -134,7 +134,16 @@ def test_quantized_weights_split(family, tmp_path, method):
 
 @pytest.mark.parametrize(
     "case",
-    ["phi3", "gpt2", "llama-biases", "lfm2-biases", "cohere", "qwen3-next", "nemotron-h-latent"],
+    [
+        "phi3",
+        "gpt2",
+        "llama-biases",
+        "lfm2-biases",
+        "cohere",
+        "qwen3-next",
+        "deepseek-v3",
+        "nemotron-h-latent",
+    ],
 )
 def test_each_rank_takes_its_share_of_an_adapter(family, case):
     spec, rng = describe(family(case)[1]), np.random.default_rng(0)

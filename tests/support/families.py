@@ -54,6 +54,8 @@ GRANITE4 = GRANITE | {"mamba_n_heads": 8, "mamba_d_state": 16, "shared_intermedi
 NEMOTRON = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 24, "ssm_state_size": 16}
 NEMOTRON_MOE = {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 128}
 NEMOTRON_MOE |= {"routed_scaling_factor": 1.5, "n_groups": 1}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 64, "qk_nope_head_dim": 32, **SMALL_EXPERTS}
+LATENT |= {"qk_rope_head_dim": 16, "v_head_dim": 48, "q_lora_rank": 96, "n_routed_experts": 6}
 
 
 def _decoder(model_type, **keys):
@@ -141,6 +143,12 @@ CONFIGS = {
     "nemotron-h-latent": _decoder("nemotron_h", moe_latent_size=64, **NEMOTRON, **NEMOTRON_MOE)
     | {"layers_block_type": ["mamba", "moe", "attention", "mamba"], "num_hidden_layers": 4}
     | {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "time_step_limit": [0.3, 1.0]},
+    "deepseek-v3": _decoder("deepseek_v3", first_k_dense_replace=1, n_group=3, **LATENT)
+    | {"topk_group": 2, "rope_theta": 100.0, "max_position_embeddings": 256}
+    | {"rope_scaling": {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, **YARN}},
+    "deepseek-v3-plain": _decoder("deepseek_v3", first_k_dense_replace=2, **LATENT)
+    | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    "glm4-moe-lite": _decoder("glm4_moe_lite", **LATENT),
     "olmo2": _decoder("olmo2", attention_bias=True),
     "olmo3": _decoder("olmo3", num_hidden_layers=4, sliding_window=20, num_key_value_heads=4)
     | {"rope_scaling": {"rope_type": "yarn", **YARN}},

@@ -20,6 +20,7 @@ from tokenmill.models import pooling
 from tokenmill.models.families import (
     bert,
     cohere,
+    deepseek,
     gemma,
     glm,
     gpt2,
@@ -82,6 +83,8 @@ FAMILIES: Mapping[str, type[Family]] = {
     "Cohere2ForCausalLM": cohere.Cohere2,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4UnifiedForCausalLM": Gemma4Unified,
+    "DeepseekV3ForCausalLM": deepseek.DeepseekV3,
+    "Glm4MoeLiteForCausalLM": deepseek.Glm4MoeLite,
     "Olmo2ForCausalLM": olmo.Olmo2,
     "Olmo3ForCausalLM": olmo.Olmo3,
     "MinistralForCausalLM": mistral.Mistral,

@@ -7,7 +7,15 @@ from functools import cached_property
 from typing import Literal
 
 from tokenmill.backends.batch import HIDDEN_STATES, Input
-from tokenmill.backends.ops import AttentionSpec, Model, Ops, Program, Projection, T
+from tokenmill.backends.ops import (
+    AttentionSpec,
+    LatentAttentionSpec,
+    Model,
+    Ops,
+    Program,
+    Projection,
+    T,
+)
 from tokenmill.backends.programs import DRAFT, TEXT, Programs
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
@@ -75,6 +83,10 @@ class Transformer:
     @property
     def position_cost(self) -> float:
         attention = attention_cost(find_all(AttentionSpec, self._blocks))
+        for spec in find_all(LatentAttentionSpec, self._blocks):
+            attention += (
+                _ATTENTION_SLOWDOWN * spec.num_heads * (2 * spec.latent_dim + spec.rotary_dim)
+            )
         parts = [part for block in self._blocks for part in block.parts.values()]
         return attention / sum(part.num_active_weights for part in parts)
 

@@ -107,7 +107,7 @@ def with_factors(entries: Mapping[str, Entry]) -> dict[str, Entry]:
 
 def _stored(name: str, entry: Entry) -> StoredTensor:
     def narrow(rows: range) -> StoredTensor | None:
-        if len(entry.shape) < 2:
+        if len(entry.shape) < 2 or len(entry.factors) > 1:
             return None
         tall = replace(entry, shape=(math.prod(entry.shape[:-1]), entry.shape[-1]))
         return _stored(name, _rows(tall, slice(rows.start, rows.stop)))

@@ -12,6 +12,7 @@ CASES = {
     "experts and adapters": ("granite-moe", {"backend": ADAPTED}),
     "windows and caps": ("gemma2", {}),
     "convolutions": ("lfm2-biases", {}),
+    "latents": ("deepseek-v3", {"backend": ADAPTED}),
     "encoder": ("bert", {}),
     "grouped and shared experts": ("glm4-moe", {"backend": ADAPTED}),
     "clamped experts and sinks": ("gpt-oss", {}),

@@ -20,6 +20,8 @@ from tokenmill.checkpoints.checkpoint import (
 from tokenmill.checkpoints.coded import KERNEL_GROUP, CodedReader
 
 _COMPARED_ROWS = 1024
+_LARGEST_READ = 1 << 30
+"""The columns of a larger matrix of floats, such as a table of all layers, are read in parts."""
 
 
 def rows(tensor: StoredTensor, span: range) -> StoredTensor:
@@ -58,6 +60,12 @@ def columns(tensor: StoredTensor, span: range) -> StoredTensor:
         return tensor
 
     def read() -> FloatArray | QuantizedMatrix:
+        if tensor.nbytes > _LARGEST_READ and height > 1 and isinstance(tensor.format, str):
+            halves = [
+                tensor.narrow(part) for part in (range(height // 2), range(height // 2, height))
+            ]
+            if halves[0] and halves[1]:
+                return np.concatenate([np.asarray(columns(h, span).read()) for h in halves if h])
         data = tensor.read()
         if isinstance(data, QuantizedMatrix):
             return _quantized_columns(data, span)

@@ -1,13 +1,21 @@
 """Quantized checkpoints through the whole engine, against Transformers on the same weights."""
 
+import itertools
+import logging
 import re
+from unittest import mock
 
+import gguf
 import pytest
 from transformers import AutoModelForCausalLM
 
+from tests.support.coded import OWN_GRIDS, Type, ggml_blocks
 from tests.support.families import network_logprobs, open_llm, our_logprobs, save
+from tests.support.models import llama_tensors
 from tests.support.packing import METHODS, write_quantized
 from tests.support.rounding import assert_only_rounding_differs, network_scores, our_scores
+from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
+from tokenmill.backends.weights import WeightTable
 from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint
 from tokenmill.config.sections import Shard
 from tokenmill.models.registry import describe_model
@@ -31,7 +39,7 @@ def check(model, folder, method):
             and len(tensor.shape) == 2
             and not re.search("_[ab].w", tensor.name)
         ):
-            assert isinstance(tensor.read(), QuantizedMatrix) == (method != "fp8"), tensor.name
+            assert isinstance(tensor.read(), QuantizedMatrix) == ("fp" not in method), tensor.name
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -73,3 +81,28 @@ def test_quantized_mixtures_score_like_their_floats(family, tmp_path, case, meth
     assert abs(our_logprobs(packed, backend="torch") - network_logprobs(network)).mean() <= 0.01
     with open_llm(packed) as llm:
         assert_only_rounding_differs(our_scores(llm), network, method)
+
+
+def test_a_gguf_file_that_mixes_types(tmp_path, caplog):
+    config = CONFIG | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    mixed, names = gguf_tensors(llama_tensors(config), config), [*OWN_GRIDS, "IQ2_S", "Q4_K"]
+    twin, kinds = dict(mixed), itertools.cycle(names)
+    for seed, (name, tensor) in enumerate(twin.items()):
+        if tensor.ndim == 2:
+            kind = Type[next(kinds)]
+            mixed[name] = ggml_blocks(kind.name, *tensor.shape, seed=seed, largest=0.125), kind
+            twin[name] = gguf.dequantize(*mixed[name])
+    mixed, twin = (
+        write_gguf(tmp_path / f"{index}.gguf", tensors, config=config)
+        for index, tensors in enumerate((mixed, twin))
+    )
+    expected = our_logprobs(twin, backend="torch")
+    assert abs(our_logprobs(mixed, backend="torch") - expected).max() <= 1e-4
+    caplog.set_level(logging.INFO, "tokenmill")
+    native = our_logprobs(mixed, weight_cache=str(tmp_path))
+    assert abs(native - expected).mean() <= 0.05
+    # These names are part of the keys of stored KV entries.
+    assert all(name.lower() in caplog.text for name in names[:-1])
+    with mock.patch.object(WeightTable, "fill", side_effect=AssertionError("the cache was missed")):
+        options = {"max_num_batched_tokens": 13, "num_threads": 2, "weight_cache": str(tmp_path)}
+        assert (our_logprobs(mixed, **options) == native).all()

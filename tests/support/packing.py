@@ -63,6 +63,23 @@ def _fp8(weight, rng):
     return {"weight": codes, "weight_scale_inv": scales}, codes.astype(np.float32) * steps
 
 
+def _e2m1(values):
+    """Two codes in each byte, and the floats that they stand for."""
+    rounded = values.clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
+    codes = rounded.view(np.uint8)
+    return codes[..., ::2] | codes[..., 1::2] << 4, rounded.astype(np.float32)
+
+
+def _nvfp4(weight, rng):
+    factor = abs(weight).max() / np.float32(6 * 448)
+    peaks = abs(weight).reshape(len(weight), -1, 16).max(-1)
+    scales = (peaks / 6 / factor).astype(ml_dtypes.float8_e4m3fn)
+    steps = (scales.astype(np.float32) * factor).repeat(16, -1)
+    codes, floats = _e2m1(weight / steps)
+    parts = {"weight": codes, "weight_scale": scales, "weight_scale_2": np.array(factor)}
+    return parts, floats * steps
+
+
 def _compressed(layout, **weights):
     groups = {"group_0": {"weights": weights}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
@@ -76,6 +93,7 @@ METHODS = {
     "w4a16": (_w4a16, _compressed("pack-quantized", num_bits=4, group_size=64)),
     "w8a8": (_w8a8, _compressed("int-quantized", num_bits=8)),
     "fp8": (_fp8, {"quant_method": "fp8", "weight_block_size": [64, 64]}),
+    "nvfp4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
 }
 
 

@@ -34,6 +34,10 @@ inline __m512i cvtepu16_epi32(__m256i x) {
   return join(_mm256_cvtepu16_epi32(half(x, 0)), _mm256_cvtepu16_epi32(half(x, 1)));
 }
 
+inline __m512i cvtepi8_epi32(__m128i x) {
+  return join(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)));
+}
+
 inline __m512 cvtph_ps(__m256i x) {
   return __m512(join(__m256i(_mm256_cvtph_ps(half(x, 0))), __m256i(_mm256_cvtph_ps(half(x, 1)))));
 }
@@ -57,12 +61,14 @@ inline __m128i cvtepi32_epi8(__m512i x) {
 
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepi32_epi8
 #define _mm512_cvtps_epi32 emulated::cvtps_epi32
 #define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
+#define _mm512_cvtepi8_epi32 emulated::cvtepi8_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(x, rounding) emulated::cvtps_ph<rounding>(x)
 #define _mm512_cvtepi32_epi16 emulated::cvtepi32_epi16

@@ -69,7 +69,7 @@ def convert(model: str, out: Path, kind: Literal["f16", "q8_0", "q4_0"]) -> None
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_vocabulary(writer, checkpoint, config["vocab_size"])
+    add_vocabulary(writer, checkpoint, config["vocab_size"])
 
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for source, tensor in checkpoint.tensors.items():
@@ -85,7 +85,10 @@ def convert(model: str, out: Path, kind: Literal["f16", "q8_0", "q4_0"]) -> None
         elif kind == "q4_0" and not target.startswith("blk."):
             stored = GGMLQuantizationType.Q8_0
         writer.add_tensor(target, gguf.quantize(values, stored), raw_dtype=stored)
+    finish(writer)
 
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -108,7 +111,7 @@ def _for_qwen(name: str, values: Floats) -> Floats:
     return values.squeeze(1) if ".ssm_conv1d." in name else values
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -> None:
     """The benchmark sends token ids, but loading the vocabulary is part of a launch."""
     tokenizer = checkpoint.text.tokenizer
     spec = json.loads(tokenizer.to_str())

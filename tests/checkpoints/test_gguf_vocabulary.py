@@ -187,11 +187,6 @@ def test_a_pre_tokenizer_cuts_text_as_its_patterns_in_llama_cpp_do(tmp_path, pre
     assert "|".join(text[start:end] for start, end in spans) == pieces
 
 
-def test_qwen35_composes_accents_as_its_original_does(tmp_path):
-    tokenizer = open_with(tmp_path, {"tokenizer.ggml.pre": "qwen35"}).text.tokenizer
-    assert tokenizer.encode("cafe\u0301").ids == tokenizer.encode("caf\xe9").ids
-
-
 def test_every_pre_tokenizer_loses_no_text():
     model = json.loads(small_tokenizer())["model"]
     merges, text = list(map(tuple, model["merges"])), "".join(AWKWARD_TEXTS)

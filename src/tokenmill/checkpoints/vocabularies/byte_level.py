@@ -85,7 +85,7 @@ _BY_NAMES = {
     "qwen2 deepseek-r1-qwen": _split(_gpt4(_DIGIT), nfc=True),
     "kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": _split(_gpt4(_DIGIT)),
     "bailingmoe bailingmoe2 llada-moe": _split(_gpt4(_DIGIT)),
-    "qwen35": _split(_gpt4(_DIGIT, r"[\p{L}\p{M}]", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"), nfc=True),
+    "qwen35": _split(_gpt4(_DIGIT, r"[\p{L}\p{M}]", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
     "seed-coder": _split(_gpt4(_DIGIT, symbols=r" ?[^\s\p{L}\p{N}]+")),
     "ufakzeka": _split(_gpt4(_DIGIT).removeprefix(f"{_CONTRACTION}|")),
     "laguna": _split(r"\n+", _gpt4(_DIGIT)),

@@ -118,6 +118,15 @@ def test_tensors_that_the_converter_fused_are_taken_apart(saved, tmp_path):
     assert all(np.array_equal(ours[name].read(), expected[name].read()) for name in ours)
 
 
+def test_an_override_for_a_longer_context_keeps_the_partial_rotary(saved, tmp_path):
+    _, folder, tensors = saved("qwen3.5")
+    path = write(tmp_path / "m.gguf", "qwen3.5", converted("qwen3.5", tensors))
+    yarn = {"hf_overrides": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}}
+    ours = our_logprobs(path, **yarn)
+    assert abs(ours - our_logprobs(str(folder), **yarn)).mean() < 0.002
+    assert abs(ours - our_logprobs(path)).mean() > 0.01
+
+
 def test_a_draft_head_gets_its_published_names_and_is_no_layer(saved, tmp_path):
     case, rng = "qwen3.5-moe", np.random.default_rng(0)
     tensors = saved(case)[2]

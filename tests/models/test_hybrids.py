@@ -10,8 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.families import (
     CONFIGS,
+    PROMPT,
     QWEN_VISION,
     network_logprobs,
+    open_llm,
     our_logprobs,
     random_network,
     save,
@@ -74,6 +76,16 @@ def test_the_published_layout_and_its_text_only_copy_load(tmp_path):
     assert (our_logprobs(save(text_only, tmp_path / "text")) == ours).all()
 
 
+@pytest.mark.parametrize("case", ["qwen3.5", "nemotron-h"])
+def test_the_last_state_embeds(family, case):
+    network, model = family(case)
+    with open_llm(model, runner="pooling", max_num_batched_tokens=32) as llm:
+        (output,) = llm.embed([PROMPT], use_tqdm=False)
+    with torch.inference_mode():
+        last = network.model(torch.tensor([PROMPT])).last_hidden_state[0, -1]
+    np.testing.assert_allclose(output.outputs.embedding, last / last.norm(), atol=1e-3)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_quantization_spares_the_steps_and_betas(family, backend):
     spec, tables = describe_model(open_checkpoint(family("qwen3.5")[1])), []
@@ -130,6 +142,7 @@ def test_each_spelling_of_the_step_limit_is_read(tmp_path, keys, expected):
         ("qwen3.5", "hidden_act", "gelu"),
         ("qwen3.5-moe", "norm_topk_prob", False),
         ("granite4-h", "position_embedding_type", "alibi"),
+        ("granite4-h", "normalization_function", "layernorm"),
         ("granite4-h", "mamba_d_head", 16),
         ("granite4-h", "mamba_n_groups", 3),
         ("granite4-h", "time_step_limit", [1.0, 0.5]),

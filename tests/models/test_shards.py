@@ -168,7 +168,7 @@ def test_no_worker_holds_the_whole_model(tmp_path):
         assert 0.11 < share / whole < 0.14
 
 
-@pytest.mark.parametrize(("case", "layers"), [("gemma3", 7), ("gemma4", 5)])
+@pytest.mark.parametrize(("case", "layers"), [("gemma3", 7), ("gemma4", 5), ("nemotron-h", 5)])
 def test_every_stage_gets_a_layer(family, case, layers):
     """Gemma 4's shared keys and values pass through stages that do not read them."""
     spec = describe(family(case)[1])

@@ -58,6 +58,7 @@ class GraniteMoeHybrid(granite.GraniteMoe):
     )
 
     def decoder_layer(self, layer: Weights, index: int) -> Block:
+        self.config.require("normalization_function", "rmsnorm")
         mixer: Mixer
         if self.layer_type(index, _ATTENDS, by_default=False):
             mixer = self.self_attention(layer.under("self_attn"), index)

@@ -40,8 +40,10 @@ _NEXTN = {
 
 def _config(settings: GgufSettings, common: JsonObject) -> JsonObject:
     value_heads = settings.count("ssm.time_step_rank")
+    rotated = settings.count("rope.dimension_count", settings.head_dim)
     config: dict[str, Json] = {
-        "partial_rotary_factor": 1.0,  # Unless `rope_parameters` has another
+        # Also here, so that it outlives an override of `rope_parameters`.
+        "partial_rotary_factor": rotated / settings.head_dim,
         "linear_conv_kernel_dim": settings.count("ssm.conv_kernel"),
         "linear_num_key_heads": settings.count("ssm.group_count"),
         "linear_num_value_heads": value_heads,

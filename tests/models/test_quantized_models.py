@@ -21,7 +21,7 @@ from tokenmill.config.sections import Shard
 from tokenmill.models.registry import describe_model
 
 
-def check(model, folder, method):
+def check(model, folder, method, is_hybrid=False):
     packed, twin = write_quantized(model, folder, method)
     network = AutoModelForCausalLM.from_pretrained(twin, experts_implementation="eager")
     expected = network_logprobs(network)
@@ -30,9 +30,11 @@ def check(model, folder, method):
     assert (our_logprobs(packed, max_num_batched_tokens=13) == native).all()
     with open_llm(packed) as llm:
         ours = our_scores(llm)
-    assert_only_rounding_differs(ours, network, method)
+    rounding = assert_only_rounding_differs(ours, network, method)
     # This also sees a fault in a few tokens. Rounding alone costs up to 0.034, give or take 0.002.
-    assert abs(ours - network_scores(network)).mean() <= 0.05
+    # In a hybrid it costs more, since a state keeps the error, so there it sets the limit.
+    limit = max(1.5 * rounding, 0.01) if is_hybrid else 0.05
+    assert abs(ours - network_scores(network)).mean() <= limit
     for tensor in describe_model(open_checkpoint(packed)).tensors(Shard(rank=1, num_ranks=2)):
         if (
             "_proj" in tensor.name
@@ -62,7 +64,13 @@ def test_a_quantized_model_scores_like_its_floats(family, tmp_path, case, method
     ],
 )
 def test_a_quantized_hybrid_scores_like_its_floats(family, tmp_path, case, method):
-    check(family(case)[1], tmp_path, method)
+    check(family(case)[1], tmp_path, method, is_hybrid=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["w8a8", "fp8"])
+def test_a_hybrid_with_stacked_experts_in_bytes(family, tmp_path, method):
+    check(family("granite4-h")[1], tmp_path, method, is_hybrid=True)
 
 
 @pytest.mark.parametrize("method", ["w8a8", "fp8"])

@@ -97,15 +97,19 @@ METHODS = {
 }
 
 
+def is_packed(name, weight):
+    """Quantizers leave out routers, convolutions, and layers with an output for each head."""
+    is_matrix = weight.ndim > 1 and weight.shape[-2] % 8 == 0 and weight.shape[-1] % 64 == 0
+    return is_matrix and ".layers." in name and ".gate." not in name and "router" not in name
+
+
 def write_quantized(model, folder, method):
     """Returns two folders: the quantized model, and its twin with the same weights as floats."""
     pack, quantization = METHODS[method]
     rng, twin = np.random.default_rng(0), load_file(Path(model) / "model.safetensors")
     packed = dict(twin)
     for name, weight in twin.items():
-        # Quantizers leave out convolutions, and layers with an output for each head.
-        is_matrix = weight.ndim > 1 and weight.shape[-2] % 8 == 0 and weight.shape[-1] % 64 == 0
-        if is_matrix and ".layers." in name and ".gate." not in name and "router" not in name:
+        if is_packed(name, weight):
             parts, twin[name] = pack(packed.pop(name), rng)
             twin[name] = twin[name].astype(np.float32)
             for role, part in parts.items():

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from tests.support.families import prompt_logprobs
+from tests.support.packing import is_packed
 from tokenmill import SamplingParams
 from tokenmill.backends.cpu._native import instruction_sets
 
@@ -55,18 +56,18 @@ def our_scores(llm, **options):
 def assert_only_rounding_differs(ours, network, method):
     """`ours` are the kernels' scores for a checkpoint that `write_quantized` wrote with `method`.
 
-    `network` has the same weights as floats.
+    `network` has the same weights as floats. Returns the mean error that rounding alone makes.
     """
     expected = network_scores(network)
     errors = abs(ours - expected)
     instruction_set = os.environ.get("TOKENMILL_CPU_ISA") or instruction_sets()[0]
     if method == "fp8" or (method, instruction_set) == ("w8a8", "avx2"):  # 16 bits or more
         assert errors.mean() < 0.01
-        return
+        return 0.0
     quantized = [
         weight
         for name, weight in network.named_parameters()
-        if ".layers." in name and not any(part in name for part in (".gate.", "router", "lora_"))
+        if is_packed(name, weight) and "lora_" not in name
     ]
     with rounding_activations(128 if method == "w8a8" else 32, quantized):
         modelled = abs(network_scores(network) - expected)
@@ -74,3 +75,4 @@ def assert_only_rounding_differs(ours, network, method):
     has_experts = any(weight.ndim == 3 for weight in quantized)
     average = np.median if has_experts else np.mean
     assert average(errors) < MARGIN * average(modelled)
+    return modelled.mean()

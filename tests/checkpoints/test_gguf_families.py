@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+from tests.support.draft_heads import Mtp
 from tests.support.families import (
     GEMMA4_EDGE,
     GEMMA4_MOE,
@@ -24,10 +25,12 @@ from tests.support.families import (
     random_network,
 )
 from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
-from tokenmill.checkpoints import QuantizedMatrix
+from tokenmill.checkpoints import QuantizedMatrix, StoredTensor
+from tokenmill.config.checkpoint import CheckpointOptions
 from tokenmill.config.sections import Shard
 from tokenmill.errors import CheckpointError
-from tokenmill.models.registry import describe_model, open_supported
+from tokenmill.models.registry import describe_model, family_of, open_supported
+from tokenmill.models.weights import find_all
 
 PROMPT = "Hello, world! The quick brown fox jumps over the lazy dog."
 SIZES = {key: value for key, value in CONFIG.items() if key not in ("architectures", "model_type")}
@@ -315,3 +318,26 @@ def test_a_file_that_asks_for_pooling_embeds(tmp_path):
     np.testing.assert_allclose(output.outputs.embedding, last / last.norm(), atol=1e-3)
     with pytest.raises(CheckpointError, match="pooling_type is 4"):
         open_supported(write("rank.gguf", tensors, {"{}.pooling_type": 4}))
+
+
+def test_a_nextn_block_is_the_draft_head(tmp_path):
+    network, _, write = converted(tmp_path, "glm4-moe")
+    Mtp(network).randomize().add_to(tmp_path)
+    stored, count = load_file(tmp_path / "model.safetensors"), SIZES["num_hidden_layers"]
+    own = {
+        f"blk.{count}.nextn.{role.replace('.', '_')}.weight": stored.pop(
+            f"model.layers.{count}.{role}.weight"
+        )
+        for role in ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+    }
+    config = SIZES | CASES["glm4-moe"][1] | {"num_hidden_layers": count + 1}
+    keys = {"{}.block_count": count + 1, "{}.nextn_predict_layers": 1}
+    path = write("m.gguf", convert(stored, config, "glm4moe") | own, keys)
+    options = CheckpointOptions(skips_tokenizer=True)
+    heads = []
+    for checkpoint in (open_supported(path), open_supported(str(tmp_path), options=options)):
+        spec = describe_model(checkpoint)
+        head = family_of(checkpoint).mtp_head(spec.stack.embedding.tokens, spec.head)
+        heads.append([tensor.read_float32() for tensor in find_all(StoredTensor, head)])
+    assert len(heads[0]) > 20
+    assert all(np.array_equal(*pair) for pair in zip(*heads, strict=True))

@@ -62,6 +62,9 @@ def guesses(monkeypatch):
     [
         (with_mtp, "qwen3.5", "cpu"),
         (with_mtp, "qwen3.5", "torch"),
+        # Two experts tie within 2e-5 on one of these tokens, which needs float32.
+        pytest.param(with_mtp, "qwen3.5-moe", "torch", marks=pytest.mark.slow),
+        (with_mtp, "glm4-moe", "cpu"),
         (with_eagle3, "original", "cpu"),
         (with_eagle3, "speculators", "torch"),
         (with_eagle3, "two taps", "cpu"),

@@ -10,6 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
+NEXTN_NAMES = {"0": "", "fc": "eh_proj.", "norm": "shared_head.norm."}
+NEXTN_NAMES |= {"pre_fc_norm_embedding": "enorm.", "pre_fc_norm_hidden": "hnorm."}
+
 
 def causal_mask(length):
     return torch.full((length, length), -1e30).triu(1)[None, None]
@@ -39,12 +42,13 @@ class Head(nn.Module):
 
 
 class Mtp(Head):
-    """For Qwen3.5 and Qwen3-Next, under the names of their checkpoints."""
+    """A multi-token prediction layer, with the names that Qwen gives it."""
 
     def __init__(self, network):
         super().__init__()
         body, width = network.model, network.config.hidden_size
-        attends = network.config.layer_types.index("full_attention")
+        attends = max(i for i, layer in enumerate(body.layers) if hasattr(layer, "self_attn"))
+        self.is_qwen, self.index = network.config.model_type.startswith("qwen"), len(body.layers)
         self.fc = nn.Linear(2 * width, width, bias=False)
         self.layers = nn.ModuleList([copy.deepcopy(body.layers[attends])])
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
@@ -64,13 +68,19 @@ class Mtp(Head):
         x = self.layers[0](x, position_embeddings=angles, attention_mask=causal_mask(ids.shape[1]))
         return network.lm_head(self.norm(x)), self.norm(x)
 
+    def published_name(self, name):
+        if self.is_qwen:
+            return f"mtp.{name}"
+        module, _, rest = name.removeprefix("layers.").partition(".")
+        return f"model.layers.{self.index}.{NEXTN_NAMES[module]}{rest}"
+
     def add_to(self, folder):
         """The model's checkpoint gets the head, with one tensor for each expert as published."""
         path, own = Path(folder, "model.safetensors"), {}
         for name, tensor in self.state_dict().items():
-            module, _, kind = f"mtp.{name}".rpartition(".")
-            if not module.endswith("experts"):
-                own[f"mtp.{name}"] = tensor
+            module, _, kind = self.published_name(name).rpartition(".")
+            if not module.endswith(".experts"):
+                own[f"{module}.{kind}"] = tensor
                 continue
             kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
             for index, expert in enumerate(tensor):

@@ -7,12 +7,14 @@ from tokenmill.backends.ops import MlpSpec
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
-from tokenmill.models.families.llama import Llama
+from tokenmill.models.families.nextn import WithNextn, gguf_nextn
 from tokenmill.models.feedforward.experts import Experts, read_grouped_experts
 from tokenmill.models.feedforward.gguf import GROUPED_NAMES, grouped_config
 from tokenmill.models.feedforward.layouts import read_mlp
 from tokenmill.models.rotary import Rotary, read_rotary
 from tokenmill.models.weights import Weights
+
+_GGUF_BLOCK = {**GGUF_BLOCK, **GROUPED_NAMES, "post_attention_norm": "post_attention_layernorm"}
 
 
 def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
@@ -24,7 +26,7 @@ def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
     }
 
 
-class Glm4Moe(Llama):
+class Glm4Moe(WithNextn):
     defaults: ClassVar[JsonObject] = {
         "vocab_size": 151_552,
         "hidden_size": 4096,
@@ -46,7 +48,8 @@ class Glm4Moe(Llama):
         "glm4_moe",
         "Glm4MoeForCausalLM",
         config=_gguf_config,
-        block={**GGUF_BLOCK, **GROUPED_NAMES, "post_attention_norm": "post_attention_layernorm"},
+        block=_GGUF_BLOCK,
+        nextn=gguf_nextn(_GGUF_BLOCK),
     )
 
     def __init__(self, config: Settings, weights: Weights) -> None:

@@ -17,7 +17,7 @@ from tokenmill.models.feedforward.gguf import expert_names
 from tokenmill.models.feedforward.layouts import read_expert_mlps
 from tokenmill.models.feedforward.routers import read_router
 from tokenmill.models.rotary import Rotary, read_rotary, rope_section
-from tokenmill.models.weights import Weights, split_interleaved
+from tokenmill.models.weights import Weights, permute_outputs
 
 _YARN: JsonObject = {
     "rope_type": "yarn",
@@ -117,8 +117,12 @@ def _unstack(stacks: Weights, count: int, width: int, inner: int) -> list[MlpSpe
             for index in range(count)
         ]
 
-    pairs = (
-        split_interleaved(both, 1, 1) for both in projections("gate_up_proj", width, 2 * inner)
+    gates, ups = range(0, 2 * inner, 2), range(1, 2 * inner, 2)
+    fused, downs = (
+        projections("gate_up_proj", width, 2 * inner),
+        projections("down_proj", inner, width),
     )
-    downs = projections("down_proj", inner, width)
-    return [MlpSpec(gate, up, down, "silu") for (gate, up), down in zip(pairs, downs, strict=True)]
+    return [
+        MlpSpec(permute_outputs(both, gates), permute_outputs(both, ups), down, "silu")
+        for both, down in zip(fused, downs, strict=True)
+    ]

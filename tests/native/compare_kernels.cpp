@@ -389,17 +389,16 @@ int compare(const Kernels& fast, const Kernels& other, bool exactly) {
       }
     }
   }
-  using enum Scaling;
   const struct {
     const char* name;
     Format format;
     int group, bits, step;  // The levels are `step` apart.
     Scaling scaling;
-  } coded[] = {{"lookup, powers", Format::kLookup4x32, 32, 4, 2, kPowers},
-               {"lookup in 16s", Format::kLookup4x16, 16, 4, 2, kHalves},
-               {"2-bit lookup", Format::kLookup2x16, 16, 2, 1, kMultiples},
-               {"wide lookup", Format::kWideLookup4x32, 32, 4, 15, kMultiples},
-               {"wide lookup in 16s", Format::kWideLookup4x16, 16, 4, 15, kHalves},
+  } coded[] = {{"lookup, powers", Format::kLookup4x32, 32, 4, 2, Scaling::kPowers},
+               {"lookup in 16s", Format::kLookup4x16, 16, 4, 2, Scaling::kHalves},
+               {"2-bit lookup", Format::kLookup2x16, 16, 2, 1, Scaling::kMultiples},
+               {"wide lookup", Format::kWideLookup4x32, 32, 4, 15, Scaling::kMultiples},
+               {"wide lookup in 16s", Format::kWideLookup4x16, 16, 4, 15, Scaling::kHalves},
                {"e4m3", Format::kE4M3, 64, 8},
                {"e5m2", Format::kE5M2, 16, 8}};
   for (const auto& [name, format, group, bits, step, scaling] : coded) {

@@ -24,7 +24,7 @@ from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.sections import Shard
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import registry
-from tokenmill.models.registry import describe_model, open_supported
+from tokenmill.models.registry import FAMILIES, describe_model, open_supported
 
 
 @pytest.mark.parametrize(
@@ -235,3 +235,10 @@ def test_a_broken_entry_point_is_named(tmp_path, install, source, complaint):
     write_folder(tmp_path, architectures=["SeedOssForCausalLM"])
     with pytest.raises(CheckpointError, match=f"my_family:SeedOss.*{complaint}"):
         LLM(tmp_path)
+
+
+def test_the_table_of_models_names_every_family_and_gguf_architecture():
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    files = [kind.gguf for kind in FAMILIES.values() if kind.gguf]
+    names = [*FAMILIES, *(name for file in files for name in (file.name, *file.aliases))]
+    assert [name for name in names if f"`{name}`" not in manual] == []

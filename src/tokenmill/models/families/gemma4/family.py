@@ -219,7 +219,7 @@ class Gemma4(TextHalf):
 
 
 class Gemma4Unified(Gemma4):
-    """The 12B model, whose images and sound pass through no tower."""
+    """Its text model has neither per-layer embeddings nor experts."""
 
     defaults: ClassVar[JsonObject] = {
         **Gemma4.defaults,

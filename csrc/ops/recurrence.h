@@ -29,7 +29,8 @@ class RecurrenceLayer {
              .norm_group = norm_group},
         conv_weight_(conv_weight),
         vectors_{conv_bias, log_rate, step_bias, skip, gain} {
-    require(key_heads > 0 && heads > 0 && heads % key_heads == 0 && key_dim > 0 && value_dim > 0,
+    require(key_heads > 0 && heads > 0 && heads % key_heads == 0 && key_dim > 0 &&
+                key_dim <= UINT16_MAX && value_dim > 0,
             "recurrence: wrong heads");
     const size_t outputs = size_t(heads) * value_dim;
     const size_t channels = 2 * size_t(key_heads) * key_dim + outputs;

@@ -57,7 +57,16 @@ def rewrite_config(folder, **changes):
 
 @pytest.mark.parametrize(
     "model_type",
-    ["starcoder2", "opt", "olmoe", "minicpm3", slow("gpt_neox"), slow("gemma4_text"), slow("phi")],
+    [
+        "starcoder2",
+        "opt",
+        "olmoe",
+        "minicpm3",
+        "granite_swa",
+        slow("gpt_neox"),
+        slow("gemma4_text"),
+        slow("phi"),
+    ],
 )
 def test_families_match_in_batches_and_chunks(tmp_path, model_type):
     network = tiny_network(model_type)

@@ -40,7 +40,7 @@ class DefinitionError(CheckpointError):
 def blaming_transformers(activity: str) -> Iterator[None]:
     try:
         yield
-    except (TokenmillError, MemoryError, torch.OutOfMemoryError):
+    except (TokenmillError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # A definition can raise anything.
         cause = " ".join(str(error).split())

@@ -29,7 +29,7 @@ _TOKENS = 13
 _DEFAULT_CONTEXT = 2048
 _LONGEST_MASK = 1 << 20
 _LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp"}
-_UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "position_ids"}
+_UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids"}
 """The mask decides what a token sees, as it does in Transformers' eager attention."""
 
 _MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -40,6 +40,8 @@ _MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 class Outline:
     attention: Sequence[AttentionSpec]
     """For each call of the interface, in order. Heads are as wide as the wider of key and value."""
+    sinks: Sequence[str | None]
+    """For each of those calls, the name of the parameter that holds its attention sinks."""
     vocab_size: int
     context_length: int
     parameters: Mapping[str, tuple[int, ...]]
@@ -48,23 +50,26 @@ class Outline:
 
 def probe(definition: Definition) -> Outline:
     """Raises `DefinitionError` for a model that paged attention cannot serve."""
-    if not definition.kind._can_set_attn_implementation():
-        raise DefinitionError("it does not use Transformers' attention interface")
-    config = definition.config().get_text_config(decoder=True)
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise DefinitionError(f"it has layers of the type {min(others)!r}")
+    # These two come first, since some other kinds of layer download kernels when they are built.
+    with blaming_transformers("reading its config"):
+        if not definition.kind._can_set_attn_implementation():
+            raise DefinitionError("it does not use Transformers' attention interface")
+        config = definition.config().get_text_config(decoder=True)
+        if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+            raise DefinitionError(f"it has layers of the type {min(others)!r}")
+        context_length = _context_length(config)
     network = definition.skeleton(_PROBE)
     parameters = {name: tuple(tensor.shape) for name, tensor in network.named_parameters()}
     with blaming_transformers("a trial step"), torch.inference_mode():
-        context_length = _context_length(config)
         _fill_with_zeros(network)
         embedding = network.get_input_embeddings()
         calls, logits = _trace(network)
         specs = [_describe(call, context_length) for call in calls]
+        sinks = [_find_sinks(call, network) for call in calls]
         if logits.isfinite().all():  # Otherwise, only the check after loading can tell.
             _check_tokens_apart(network, embedding)
     rows = getattr(embedding, "num_embeddings", logits.shape[1])
-    return Outline(specs, min(logits.shape[1], rows), context_length, parameters)
+    return Outline(specs, sinks, min(logits.shape[1], rows), context_length, parameters)
 
 
 def _context_length(config: PreTrainedConfig) -> int:
@@ -179,6 +184,15 @@ def _describe(call: Call, context_length: int) -> AttentionSpec:
         _window(layer, call.mask, context_length),
         float(cap) if cap else None,
     )
+
+
+def _find_sinks(call: Call, network: nn.Module) -> str | None:
+    if (sinks := call.options.get("s_aux")) is None:
+        return None
+    for name, parameter in network.named_parameters():
+        if parameter is sinks and parameter.shape == call.query.shape[1:2]:
+            return name
+    raise DefinitionError(f"the sinks of {type(call.module).__name__} are not one weight a head")
 
 
 class _Mask(Tensor):

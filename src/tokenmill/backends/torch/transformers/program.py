@@ -14,6 +14,7 @@ from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.transformers import interface
 from tokenmill.backends.torch.transformers.probe import Outline
 from tokenmill.backends.torch.weights import Matrix
+from tokenmill.checkpoints.checkpoint import StoredTensor
 
 
 @runtime_checkable
@@ -39,8 +40,13 @@ class TransformersProgram:
         network.set_attn_implementation(interface.ATTENTION)
         self._network, self._vocab_size, self._dtype = network, outline.vocab_size, ops.dtype
         self._layers = [
-            (ops.attention(spec, place), spec.head_dim)
-            for spec, place in zip(outline.attention, places, strict=True)
+            (
+                ops.attention(spec, place)
+                if sinks is None
+                else ops.attention_with_sinks(spec, place, _as_stored(network, sinks)),
+                spec.head_dim,
+            )
+            for spec, place, sinks in zip(outline.attention, places, outline.sinks, strict=True)
         ]
         # The backend estimates the memory of a step from these two.
         table = max(network.get_input_embeddings().parameters(), key=Tensor.numel)
@@ -69,3 +75,9 @@ class TransformersProgram:
         if next(layers, None) is not None:
             raise RuntimeError("the model skipped an attention layer, whose cache now has a gap")
         return {"logits": logits[:, : self._vocab_size].contiguous()}
+
+
+def _as_stored(network: PreTrainedModel, name: str) -> StoredTensor:
+    """The checkpoint may have it under another name."""
+    values = network.get_parameter(name).float().cpu().numpy()
+    return StoredTensor(name, values.shape, values.nbytes, lambda: values)

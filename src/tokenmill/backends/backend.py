@@ -110,6 +110,8 @@ class DevicePolicy:
     """The size of a weight under `dtype="auto"`."""
     chooses_kv_cache_dtype: bool = False
     """Whether its backends honour `BackendConfig.kv_cache_dtype`."""
+    offloads_experts: bool = False
+    """Whether they honour `BackendConfig.offloaded_routers`."""
 
 
 HOST = DevicePolicy(is_host=True, max_num_batched_tokens=512)

@@ -48,6 +48,7 @@ _RANGES = {
     "pipeline_parallel_size": (1, 1024),
     "data_parallel_size": (1, 1024),
     "gpu_memory_utilization": (0.01, 1),
+    "cpu_offload_gb": (0, 2**20),
 }
 _TAKE_MINUS_ONE = ("max_model_len", "max_logprobs")
 
@@ -157,6 +158,10 @@ class EngineArgs:
 
     gpu_memory_utilization: float = 0.9
     """The share of an accelerator's memory for weights, buffers and the KV cache together."""
+
+    cpu_offload_gb: float = 0
+    """How many GiB of each GPU's experts stay in host memory and run on the CPU, rounded up to
+    whole layers."""
 
     max_num_queued_reqs: int = 4096
     """The most unfinished requests that a server or an `AsyncLLM` holds; more are refused."""

@@ -154,6 +154,7 @@ def plan_compilation(
     max_seqs: int,
     has_graphs: bool,
     default_mode: int = CompilationMode.NONE,
+    offloads: bool = False,
 ) -> CompilationPlan:
     """Fit a config to a device and its limits. It warns of each option that then has no effect."""
     if enforce_eager:
@@ -162,7 +163,7 @@ def plan_compilation(
         config = CompilationConfig(mode=CompilationMode.NONE, cudagraph_mode=CUDAGraphMode.NONE)
     mode = config.chosen_mode(CompilationMode(default_mode))
     _warn_of_unused(config, mode)
-    graph_mode = _choose_graph_mode(config, mode, has_graphs)
+    graph_mode = _choose_graph_mode(config, mode, has_graphs, offloads)
     captured = config.cudagraph_capture_sizes
     if captured is None:
         largest = min(max_tokens, max(max_seqs, 512))
@@ -201,13 +202,17 @@ def _warn_of_unused_sizes(
 
 
 def _choose_graph_mode(
-    config: CompilationConfig, mode: CompilationMode, has_graphs: bool
+    config: CompilationConfig, mode: CompilationMode, has_graphs: bool, offloads: bool
 ) -> CUDAGraphMode:
     asked = _read_graph_mode(config.cudagraph_mode)
     chosen = asked or CUDAGraphMode.FULL_AND_PIECEWISE
     cause = "only mode 3 has pieces"
     if not has_graphs:
         chosen, cause = CUDAGraphMode.NONE, "this device has no CUDA graphs"
+    elif offloads and chosen is not CUDAGraphMode.NONE:
+        has_pieces = mode is CompilationMode.VLLM_COMPILE
+        chosen = CUDAGraphMode.PIECEWISE if has_pieces else CUDAGraphMode.NONE
+        cause = "cpu_offload_gb interrupts a step, so only the pieces of mode 3 can be captured"
     elif "PIECEWISE" in chosen and mode is not CompilationMode.VLLM_COMPILE:
         chosen = CUDAGraphMode.FULL
     if asked not in (None, chosen):

@@ -152,6 +152,8 @@ class BackendConfig:
     kv_cache_dtype: KVCacheDtype = "auto"
     weight_cache: WeightCacheConfig | None = None
     """Only the native CPU backend is given one."""
+    offloaded_routers: frozenset[str] = frozenset()
+    """The mixtures that run on the native CPU kernels, by the names of their routers' weights."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,7 @@ class WorkerConfig:
     transfer: KVTransferConfig | None
     weight_cache: str | None = None
     """An absolute path."""
+    cpu_offload_bytes: int = 0
 
     def placed(self, num_threads: int, device_index: int = 0) -> "WorkerConfig":
         """With one worker's share of its host."""

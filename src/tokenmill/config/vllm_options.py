@@ -141,8 +141,8 @@ _ACCEPTED = Rules(
         switches="guided_decoding_disable_fallback",
     ),
     *_rows(
-        Accepted("nothing is offloaded or swapped"),
-        """swap_space cpu_offload_gb offload_backend offload_group_size offload_num_in_group
+        Accepted("nothing is swapped, and only cpu_offload_gb offloads"),
+        """swap_space offload_backend offload_group_size offload_num_in_group
         offload_prefetch_step kv_offloading_size kv_offloading_backend preemption_mode""",
         lists="cpu_offload_params offload_params",
     ),

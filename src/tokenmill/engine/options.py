@@ -6,6 +6,7 @@ An option that cannot be honoured is an error or, if no result depends on it, a 
 import dataclasses
 import json
 import logging
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from tokenmill.config.sections import (
     BackendConfig,
     ModelSource,
     ParallelConfig,
+    Shard,
     StepLimits,
     WorkerConfig,
 )
@@ -241,6 +243,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         read_speculation(args.speculative_config),
         None if transfer is None else read_transfer(transfer),
         weight_cache if _is_native(device, args) else None,
+        cpu_offload_bytes=math.ceil(args.cpu_offload_gb * 2**30),
     )
 
 
@@ -301,6 +304,10 @@ def _without_effect(
         yield "async_scheduling", cause
     if "gpu_memory_utilization" in changed and policy.is_host:
         yield "gpu_memory_utilization", "the model runs on the CPU; see kv_cache_memory_bytes"
+    if args.cpu_offload_gb and not policy.offloads_experts:
+        yield "cpu_offload_gb", "only an NVIDIA GPU hands experts to the CPU"
+    elif args.cpu_offload_gb and not spec.mixtures(Shard()):
+        yield "cpu_offload_gb", "it moves only the experts of tokenmill's own families"
     if "kv_cache_dtype" in changed and not policy.chooses_kv_cache_dtype:
         yield "kv_cache_dtype", "on this backend, the KV cache follows dtype"
     if "max_replica_restarts" in changed and args.data_parallel_size == 1:

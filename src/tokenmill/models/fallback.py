@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Literal
 
 from tokenmill.backends.batch import Input
-from tokenmill.backends.ops import CacheSpec, Model, Ops, T
+from tokenmill.backends.ops import CacheSpec, MixtureSpec, Model, Ops, T
 from tokenmill.backends.torch.transformers.definition import VERSION, Definition, DefinitionError
 from tokenmill.backends.torch.transformers.loading import Loader
 from tokenmill.backends.torch.transformers.probe import Outline, probe
@@ -96,6 +96,9 @@ class TransformersModel:
         """Quantized ones are expanded to floats."""
         for tensor in self._loader.tensors.values():
             yield replace(tensor, nbytes=max(tensor.nbytes, 2 * math.prod(tensor.shape)))
+
+    def mixtures(self, shard: Shard) -> Sequence[MixtureSpec]:
+        return ()
 
     def build(self, ops: Ops[T], shard: Shard) -> Model[T]:
         if not isinstance(ops, OnPyTorch):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, Protocol, runtime_checkable
 
 from tokenmill.backends.batch import Input
-from tokenmill.backends.ops import Model, Ops, T
+from tokenmill.backends.ops import MixtureSpec, Model, Ops, T
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
 
@@ -52,6 +52,9 @@ class ModelSpec(Protocol):
 
     def tensors(self, shard: Shard) -> Iterable[StoredTensor]:
         """What `build` would load, each once."""
+
+    def mixtures(self, shard: Shard) -> Sequence[MixtureSpec]:
+        """The layers of routed experts that `build` would ask its `Ops` for."""
 
     def build(self, ops: Ops[T], shard: Shard) -> Model[T]: ...
 

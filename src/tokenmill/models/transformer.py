@@ -9,7 +9,9 @@ from typing import Literal
 from tokenmill.backends.batch import HIDDEN_STATES, Input
 from tokenmill.backends.ops import (
     AttentionSpec,
+    ExpertsSpec,
     LatentAttentionSpec,
+    MixtureSpec,
     Model,
     Ops,
     Program,
@@ -114,6 +116,11 @@ class Transformer:
 
     def tensors(self, shard: Shard) -> Iterable[StoredTensor]:
         return {t.name: t for t in find_all(StoredTensor, self._stage(shard))}.values()
+
+    def mixtures(self, shard: Shard) -> Sequence[MixtureSpec]:
+        blocks = self._stage(shard).blocks
+        plain = [spec.as_mixture() for spec in find_all(ExpertsSpec, blocks)]
+        return [*plain, *find_all(MixtureSpec, blocks)]
 
     def build(self, ops: Ops[T], shard: Shard) -> Model[T]:
         stage = self._stage(shard)

@@ -43,6 +43,7 @@ from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import check_inputs
 from tokenmill.worker.draft_head import HeadProposer
 from tokenmill.worker.memory import check_weights_fit, size_caches
+from tokenmill.worker.offload import Offload, plan_offload
 from tokenmill.worker.stored_state import BlocksAndStates
 from tokenmill.worker.table import RequestTable
 from tokenmill.worker.worker import Worker, Yield
@@ -224,7 +225,7 @@ def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
         target.backend, quantization=draft.quantization, adapters=AdapterLimits()
     )
     source = ModelSource(draft.model, draft.revision, load_format, "generate", options)
-    config = dataclasses.replace(target, source=source, backend=own)
+    config = dataclasses.replace(target, source=source, backend=own, cpu_offload_bytes=0)
     config = _with_weight_cache(config, checkpoint, spec, Shard())
     backend, _ = _load(config, Shard(), checkpoint.name, spec, Alone())
     return _Draft(backend, spec, draft.max_drafts)
@@ -269,8 +270,13 @@ def _load(
 ) -> tuple[Backend, object]:
     """Returns the backend, and the `Ops` with which it built the model."""
     platform, settings = find_platform(config.device, config.backend_name), config.backend
-    tensors = list(spec.tensors(shard))
-    check_weights_fit(name, tensors, settings, policy_of(platform), platform.free_memory(settings))
+    tensors, policy, offload = list(spec.tensors(shard)), policy_of(platform), Offload()
+    if policy.offloads_experts:
+        offload = plan_offload(config.cpu_offload_bytes, spec.mixtures(shard), settings, policy)
+        settings = dataclasses.replace(settings, offloaded_routers=offload.routers)
+    on_device = [tensor for tensor in tensors if tensor.name not in offload.tensors]
+    free = platform.free_memory(settings)
+    check_weights_fit(name, on_device, settings, policy, free, offload.movable)
     if settings.quantization and any(
         not isinstance(tensor.format, str) or kept_format(tensor, settings.quantization)
         for tensor in tensors

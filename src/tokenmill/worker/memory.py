@@ -1,7 +1,8 @@
 """Whether the weights fit, and how much of what is left becomes the cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tokenmill.backends.backend import DevicePolicy
 from tokenmill.backends.weights import kept_format
@@ -17,38 +18,49 @@ _SLOTS_PER_SEQUENCE = 6
 _ENOUGH_SNAPSHOTS = 128
 
 
+def weight_bytes(
+    tensors: Iterable[StoredTensor], config: BackendConfig, policy: DevicePolicy
+) -> float:
+    """About how much memory they take."""
+    plain = {"auto": policy.auto_weight_bytes, "float32": 4}.get(config.dtype, 2)
+    width = _BYTES_PER_WEIGHT[config.quantization] if config.quantization else plain
+
+    def size(tensor: StoredTensor) -> float:
+        count = math.prod(tensor.shape)
+        is_replaced = tensor.coded and not kept_format(tensor, config.quantization)
+        # Otherwise, what the checkpoint has compressed stays as it is.
+        return count * width if is_replaced or tensor.nbytes >= 2 * count else tensor.nbytes
+
+    return sum(map(size, tensors))
+
+
 def check_weights_fit(
     name: str,
     tensors: Sequence[StoredTensor],
     config: BackendConfig,
     policy: DevicePolicy,
     free: int,
+    movable: float = 0,
 ) -> None:
-    plain = {"auto": policy.auto_weight_bytes, "float32": 4}.get(config.dtype, 2)
+    """`movable` is how many of their bytes `cpu_offload_gb` could move to the host."""
 
     def need(quantization: Quantization | None) -> float:
-        width = _BYTES_PER_WEIGHT[quantization] if quantization else plain
-
-        def size(tensor: StoredTensor) -> float:
-            count = math.prod(tensor.shape)
-            is_replaced = tensor.coded and not kept_format(tensor, quantization)
-            # Otherwise, what the checkpoint has compressed stays as it is.
-            return count * width if is_replaced or tensor.nbytes >= 2 * count else tensor.nbytes
-
-        return sum(map(size, tensors))
+        return weight_bytes(tensors, replace(config, quantization=quantization), policy)
 
     needed = need(config.quantization)
     if needed <= free:
         return
     ways = [
-        f"quantization={quantization!r} would need {_in_words(need(quantization))}"
+        f"quantization={quantization!r} would need {in_words(need(quantization))}"
         for quantization in _BYTES_PER_WEIGHT
         if need(quantization) < 0.95 * needed
     ]
+    if movable:
+        ways.append(f"a higher cpu_offload_gb would move up to {in_words(movable)} to the CPU")
     ways.append("tensor_parallel_size or pipeline_parallel_size would spread it over more devices")
     raise ConfigError(
-        f"{name} is too large: its weights need about {_in_words(needed)}, and "
-        f"{_in_words(free)} of memory is free; {'; '.join(ways)}"
+        f"{name} is too large: its weights need about {in_words(needed)}, and "
+        f"{in_words(free)} of memory is free; {'; '.join(ways)}"
     )
 
 
@@ -120,5 +132,5 @@ def _check_available(asked: int | None, spare: int) -> None:
         )
 
 
-def _in_words(size: float) -> str:
+def in_words(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

@@ -2,6 +2,9 @@
 
 import pytest
 
+pytest.importorskip("gguf")
+pytest.importorskip("transformers")
+
 from benchmarks.transformers_families import largest_error, tiny_network
 from tests.support.cuda import exhaustive
 from tests.support.families import open_llm, save

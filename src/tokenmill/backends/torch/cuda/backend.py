@@ -18,6 +18,7 @@ from tokenmill.backends.torch.compilation.model import CompiledProgram, Forward
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.graphs import StepGraphs, shapes_to_capture
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.offload import HostExperts
 from tokenmill.backends.torch.cuda.ops import CudaOps
 from tokenmill.backends.torch.cuda.padding import FixedInputs, Packing, mixed_shape
 from tokenmill.backends.torch.cuda.runner import CapturedProgram, CudaRunner
@@ -41,8 +42,11 @@ class CudaBackend:
         self._config = config
         with self._working("loading the weights"):
             self._free_before = gpu.memory().free
-            self.ops = CudaOps(DTYPES.get(config.dtype, torch.bfloat16), gpu.place, config, group)
+            self._host = HostExperts(gpu, config) if config.offloaded_routers else None
+            dtype = DTYPES.get(config.dtype, torch.bfloat16)
+            self.ops = CudaOps(dtype, gpu.place, config, group, self._host)
             self.model: Model[Tensor] = build(self.ops)
+        self._host_arithmetic = [self._host.load()] if self._host else []
         self.weights = self.ops.weights.table
 
     @property
@@ -50,6 +54,7 @@ class CudaBackend:
         versions = f"torch {torch.__version__} and triton {triton.__version__}"
         parts = [f"{versions} on {self._gpu.name}", str(self.ops.dtype).removeprefix("torch.")]
         parts += [f"{format} weights" for format in sorted(self.ops.weights.quantized)]
+        parts += self._host_arithmetic
         return ", ".join([*parts, "batch-invariant"] if self._config.deterministic else parts)
 
     @property
@@ -91,6 +96,8 @@ class CudaBackend:
         with self._working("warming up"), torch.inference_mode():
             programs = programs_of(self.model).items()
             captured = {name: self._capture(program, plan, limits) for name, program in programs}
+            if self._host:
+                self._host.start()
             return CudaRunner(self._gpu, self.ops, captured)
 
     def _capture(
@@ -114,6 +121,7 @@ class CudaBackend:
             max_seqs=limits.max_num_seqs,
             has_graphs=True,
             default_mode=0,
+            offloads=self._host is not None,
         )
 
     def _inputs(
@@ -143,7 +151,7 @@ class CudaBackend:
             raise ConfigError(
                 f"{self._gpu.name} ran out of memory while {activity}. Lower "
                 "gpu_memory_utilization, kv_cache_memory_bytes or max_num_batched_tokens, or use "
-                "quantization or more GPUs"
+                "quantization, more GPUs or, for a mixture of experts, cpu_offload_gb"
             ) from error
 
 

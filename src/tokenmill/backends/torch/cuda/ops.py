@@ -1,6 +1,6 @@
 """`Ops` on Triton kernels and cuBLAS."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tokenmill.backends.batch import ForwardBatch
 from tokenmill.backends.group import Group
-from tokenmill.backends.ops import Activation, Pooling
+from tokenmill.backends.ops import Activation, ExpertsSpec, MixtureSpec, Pooling
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.activation import gated
 from tokenmill.backends.torch.cuda.kernels.adapters import add_delta
@@ -20,6 +20,7 @@ from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.product import product
 from tokenmill.backends.torch.cuda.kernels.recurrence import gated_norm, scan
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
+from tokenmill.backends.torch.cuda.offload import HostExperts
 from tokenmill.backends.torch.experts import Mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.lookup import LookupMatrix
@@ -146,7 +147,12 @@ class CudaOps(TorchOps):
     _short_conv = staticmethod(short_conv)
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, config: BackendConfig, group: Group
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        config: BackendConfig,
+        group: Group,
+        host: HostExperts | None = None,
     ) -> None:
         super().__init__(
             dtype,
@@ -156,9 +162,21 @@ class CudaOps(TorchOps):
             group=group,
             kernels=TritonKernels(config.deterministic),
         )
+        self._host, self._offloaded = host, config.offloaded_routers
         # NCCL sums in an order that depends on a number's place in the message. Two terms have
         # only one sum.
         self._ordered_ranks = group.size if config.deterministic and group.size > 2 else 0
+
+    def experts(self, spec: ExpertsSpec) -> Callable[[Tensor], Tensor]:
+        if spec.router.name not in self._offloaded:
+            return super().experts(spec)
+        layer = self.mixture(spec.as_mixture())
+        return lambda x: layer(x, x)
+
+    def mixture(self, spec: MixtureSpec) -> Callable[[Tensor, Tensor], Tensor]:
+        if self._host and spec.router.weight.name in self._offloaded:
+            return self._host.add(spec)
+        return super().mixture(spec)
 
     def pool(self, x: Tensor, pooling: Pooling, batch: ForwardBatch[Tensor]) -> Tensor:
         if pooling in ("mean", "max"):

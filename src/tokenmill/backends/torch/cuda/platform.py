@@ -1,5 +1,6 @@
 """NVIDIA GPUs as a platform. Importing this module imports neither PyTorch nor Triton."""
 
+import dataclasses
 import importlib.util
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ class CudaPlatform:
     collectives = "nccl"
     visible_devices = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
-    policy = ACCELERATOR
+    policy = dataclasses.replace(ACCELERATOR, offloads_experts=True)
 
     def count_devices(self) -> int:
         for package in ("torch", "triton"):

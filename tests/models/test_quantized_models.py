@@ -32,7 +32,7 @@ def check(model, folder, method, is_hybrid=False):
         ours = our_scores(llm)
     rounding = assert_only_rounding_differs(ours, network, method)
     # This also sees a fault in a few tokens. Rounding alone costs up to 0.034, give or take 0.002.
-    # In a hybrid it costs more, since a state keeps the error, so there it sets the limit.
+    # In these hybrids it costs up to twice that, so their limit follows the modelled rounding.
     limit = max(1.5 * rounding, 0.01) if is_hybrid else 0.05
     assert abs(ours - network_scores(network)).mean() <= limit
     for tensor in describe_model(open_checkpoint(packed)).tensors(Shard(rank=1, num_ranks=2)):

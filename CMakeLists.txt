@@ -73,6 +73,8 @@ else()
       -mavxvnni ${x86} ${no_pre})
     add_kernels(avx2 ${x86})
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+    # GCC notes each struct that it passes otherwise than before 10.1. No such struct is exported.
+    add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-psabi>)
     # Scheduling before register allocation hoists a whole tile's loads, and the sums then spill.
     set(arm $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns> ${no_pre})
     add_newer_kernels(i8mm

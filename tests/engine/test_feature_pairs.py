@@ -82,9 +82,7 @@ MODELS = {
         impossible={},
         quick=("chunks", "preemption", "two plans", "mtp", "connector"),
     ),
-    "deepseek-v3": Model(
-        family("deepseek-v3", kv_lora_rank=48), 8 * 4096, quick=("chunks", "preemption")
-    ),
+    "deepseek-v3": Model(family("deepseek-v3", kv_lora_rank=48), 8 * 4096, quick=("chunks",)),
     "cohere": Model(family("cohere"), 8 * 4096, quick=("chunks", "preemption", "ngram")),
 }
 

@@ -136,7 +136,8 @@ def test_a_deterministic_reply_has_the_same_bits_alone_and_in_a_crowd(model, qua
 @exhaustive
 @pytest.mark.usefixtures("no_warm_up")
 @pytest.mark.parametrize(
-    "case", ["gemma2", "qwen3-moe-mixed", "gpt2", "llama-odd", "glm4-moe", "gpt-oss", "deepseek-v3"]
+    "case",
+    ["gemma2", "qwen3-moe-mixed", "gpt2", "llama-odd", "glm4-moe", "gpt-oss", "glm4-moe-lite"],
 )
 def test_other_families_match(tmp_path, case):
     pytest.importorskip("gguf")

@@ -43,7 +43,7 @@ def check_steps(layer, spec):
     assert layer.state(0) == untouched == layer.state(LIMITS.num_state_slots - 1)
 
 
-@pytest.mark.parametrize("case", ["delta", "mamba"])
+@pytest.mark.parametrize("case", ["delta", pytest.param("mamba", marks=exhaustive)])
 @pytest.mark.usefixtures("no_warm_up")
 def test_graphs_carry_state_and_their_padding_touches_no_slot(gpu, case):
     graphs = CompilationConfig(cudagraph_mode="FULL", cudagraph_capture_sizes=[4, 16])

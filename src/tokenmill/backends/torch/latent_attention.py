@@ -20,6 +20,7 @@ class HeadMatrices(NamedTuple):
     """[adapter slots, heads, rank, outputs]"""
 
 
+@opaque("multiply_heads", mutates=("out",))
 def multiply_heads(
     out: Tensor, x: Tensor, slots: Tensor, weights: Tensor, down: Tensor | None, up: Tensor | None
 ) -> None:

@@ -216,3 +216,20 @@ def test_a_device_that_knows_only_the_released_matrix_gets_no_other():
     assert error(actual.numpy(), x @ floats.T) < 1e-6
     ops.experts(mixed_experts("MXFP4", "MXFP4"))(torch.tensor(x))
     assert seen == [None] * 4
+
+
+def test_lookups_trace_as_one_graph():
+    import torch
+
+    ops, (tensor, floats) = TorchOps(torch.float32), coded("Q2_K", 256, 256)
+    embed, project = ops.embedding(tensor), ops.linear(Projection(tensor))
+    mix = ops.experts(mixed_experts("MXFP4", "MXFP4"))
+
+    def forward(ids):
+        y = project(embed(ids), ids)
+        return y, mix(y / 100)
+
+    ids = torch.tensor([3, 7, 200])
+    y, mixed = torch.compile(forward, backend="eager", fullgraph=True, dynamic=True)(ids)
+    assert error(y.numpy(), floats[[3, 7, 200]] @ floats.T) < 1e-6
+    assert torch.equal(mixed, forward(ids)[1])

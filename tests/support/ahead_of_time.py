@@ -189,7 +189,7 @@ def products():
     FAST.product(empty(1, WIDTH, dtype=torch.float16), Matrix(matrix(4).values, scales, scales))
     FAST.product(empty(1, 50), matrix(4, inputs=50))
     FAST.product(empty(1, 257), matrix(8, inputs=257))
-    for rows in (1, 512):
+    for rows in (1, 64, 512):
         FAST.lookup_product(empty(rows, WIDTH), lookup(2, 16, torch.int8, 256, offsets=True))
         FAST.lookup_product(empty(rows, WIDTH), lookup(4, 32, BF16))
         FAST.lookup_product(empty(rows, WIDTH), lookup(8, 128, torch.float32))

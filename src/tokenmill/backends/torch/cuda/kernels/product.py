@@ -75,9 +75,10 @@ def multiply(
     parts = 1 if invariant else max(wanted, 1)
     target = out if parts == 1 else out.new_empty(rows * parts, outputs, dtype=torch.float32)
     group = 1 if matrix.scales is None else inputs // matrix.scales.shape[-1]
-    bits, block = _BITS.get(matrix.values.dtype, 0), inputs
+    bits, block, stages = _BITS.get(matrix.values.dtype, 0), inputs, 3
     if isinstance(matrix, LookupMatrix):
-        bits = matrix.bits
+        # The levels that are looked up are staged too, and three stages outgrow shared memory.
+        bits, stages = matrix.bits, 2
         block //= 1 if matrix.scale_factors is None else matrix.scale_factors.shape[-1]
     _product[(row_tiles, output_tiles, parts)](
         *(target, x, matrix.values, *as_fields(matrix), bias, *(groups or (None, None))),
@@ -92,7 +93,7 @@ def multiply(
         OUTPUTS=tile_outputs,
         DEPTH=depth,
         num_warps=warps,
-        num_stages=3 if x.itemsize == 2 else 1,
+        num_stages=stages if x.itemsize == 2 else 1,
     )
     if parts > 1:
         sum_parts(out, target.view(rows, parts, outputs))

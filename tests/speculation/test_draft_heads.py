@@ -64,7 +64,9 @@ def guesses(monkeypatch):
         (with_mtp, "qwen3.5", "torch"),
         # Two experts tie within 2e-5 on one of these tokens, which needs float32.
         pytest.param(with_mtp, "qwen3.5-moe", "torch", marks=pytest.mark.slow),
-        (with_mtp, "glm4-moe", "cpu"),
+        pytest.param(with_mtp, "glm4-moe", "cpu", marks=pytest.mark.slow),
+        pytest.param(with_mtp, "glm4-moe-lite", "torch", marks=pytest.mark.slow),
+        (with_mtp, "deepseek-v3", "cpu"),
         (with_eagle3, "original", "cpu"),
         (with_eagle3, "speculators", "torch"),
         (with_eagle3, "two taps", "cpu"),

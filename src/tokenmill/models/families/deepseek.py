@@ -11,7 +11,7 @@ from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import Block, SequentialBlock, feed_forward
-from tokenmill.models.families.llama import Llama
+from tokenmill.models.families.nextn import WithNextn, gguf_nextn
 from tokenmill.models.feedforward.experts import Experts, read_grouped_experts
 from tokenmill.models.feedforward.gguf import GROUPED_NAMES, grouped_config
 from tokenmill.models.feedforward.layouts import read_mlp
@@ -30,6 +30,7 @@ _GGUF_ATTENTION = {
     "attn_k_b": "self_attn.k_b_proj",
     "attn_v_b": "self_attn.v_b_proj",
 }
+_GGUF_BLOCK = {**GGUF_BLOCK, **GROUPED_NAMES, **_GGUF_ATTENTION}
 
 
 def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
@@ -60,7 +61,7 @@ def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
     }
 
 
-class DeepseekV3(Llama):
+class DeepseekV3(WithNextn):
     defaults: ClassVar[JsonObject] = {
         "vocab_size": 129_280,
         "hidden_size": 7168,
@@ -88,7 +89,8 @@ class DeepseekV3(Llama):
         "deepseek_v3",
         "DeepseekV3ForCausalLM",
         config=_gguf_config,
-        block={**GGUF_BLOCK, **GROUPED_NAMES, **_GGUF_ATTENTION},
+        block=_GGUF_BLOCK,
+        nextn=gguf_nextn(_GGUF_BLOCK),
         undo=dict.fromkeys(("attn_k_b.weight", "attn_v_b.weight"), lambda stack, _: stack),
     )
 

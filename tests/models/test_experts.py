@@ -24,6 +24,7 @@ from tokenmill.models.registry import describe_model
 
 VARIANTS = {
     "no selection bias": ("lfm2-moe", {"use_expert_bias": False, "norm_topk_prob": False}),
+    "a dense model's key": ("lfm2-moe", {"block_ff_dim": 300}),
     "no shared expert": ("glm4-moe", {"n_shared_experts": 0, "first_k_dense_replace": 0}),
     "relu2": ("qwen2-moe", {"hidden_act": "relu2", "mlp_only_layers": [0], "qkv_bias": False}),
 }

@@ -1,5 +1,6 @@
 """LFM2, LFM2.5 and their mixtures of experts. Most layers mix tokens by a short convolution."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -27,8 +28,6 @@ from tokenmill.models.parts import Mixer
 from tokenmill.models.weights import Weights, split
 
 _NORMS = {"norm": "embedding_norm", "q_norm": "q_layernorm", "k_norm": "k_layernorm"}
-_OLDER_KEYS = {"tie_embedding": "tie_word_embeddings", "block_ff_dim": "intermediate_size"}
-"""Where a config has both spellings, the older one wins."""
 
 
 def _gguf_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
@@ -86,9 +85,14 @@ class Lfm2(Llama):
     }
     gguf = _GGUF
     has_head_norms = True
+    older_keys: ClassVar[Mapping[str, str]] = {
+        "tie_embedding": "tie_word_embeddings",
+        "block_ff_dim": "intermediate_size",
+    }
+    """Where a config has both spellings, the older one wins."""
 
     def __init__(self, config: Settings, weights: Weights) -> None:
-        super().__init__(config.with_aliases(_OLDER_KEYS), weights)
+        super().__init__(config.with_aliases(self.older_keys), weights)
 
     def decoder_layer(self, layer: Weights, index: int) -> Block:
         mixer: Mixer
@@ -166,6 +170,7 @@ class Lfm2Moe(Lfm2):
         "intermediate_size": 7168,
         "num_experts_per_tok": 4,
     }
+    older_keys: ClassVar[Mapping[str, str]] = {"tie_embedding": "tie_word_embeddings"}
     gguf = GgufArchitecture(
         "lfm2moe",
         "lfm2_moe",

@@ -29,6 +29,7 @@ _QWEN_KEYS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
 }
+_QWEN_ROTARY_KEYS = {"mrope_section", "partial_rotary_factor"}
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_5_text": gguf.MODEL_ARCH.QWEN35}
 
 
@@ -47,10 +48,14 @@ def convert(model: str, out: Path, kind: Literal["f16", "q8_0", "q4_0"]) -> None
     if (
         architecture is None
         or scaling != "default"
-        or (is_qwen and not config.keys() >= set(_QWEN_KEYS.values()))
         or config.get("linear_num_key_heads") != config.get("linear_num_value_heads")
     ):
         raise CheckpointError(f"{model} is beyond this script; use llama.cpp's own converter")
+    missing = (set(_QWEN_KEYS.values()) - set(config)) | (_QWEN_ROTARY_KEYS - set(rotary))
+    if is_qwen and missing:
+        raise CheckpointError(
+            f"{model} leaves out {', '.join(sorted(missing))}; use llama.cpp's own converter"
+        )
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 

@@ -1,12 +1,13 @@
+import json
 import math
 
 import numpy as np
 import pytest
 
-from benchmarks import random_qwen
+from benchmarks import random_qwen, to_gguf
 from benchmarks.peers import Peers
 from tokenmill.config.sections import Shard
-from tokenmill.errors import ConfigError
+from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models.registry import describe_model, open_supported
 
 TINY = {
@@ -36,3 +37,10 @@ def test_both_files_hold_the_same_hybrid(tiny_model, tmp_path, monkeypatch):
         np.testing.assert_allclose(read_back.read_float32(), expected, atol=step)
     with pytest.raises(ConfigError, match="not an empty folder"):
         random_qwen.write(tmp_path, tokenizer=tiny_model)
+
+    # Transformers has defaults for these, which a file without them would not get.
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_parameters"] = {"rope_type": "default"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match="leaves out mrope_section, partial_rotary_factor"):
+        to_gguf.convert(str(tmp_path), tmp_path / "other.gguf", "f16")

@@ -75,6 +75,8 @@ def ours(model, adapter, ids=PROMPT, **options):
         ("cohere", EVERYWHERE),
         slow("gemma4", EVERYWHERE),
         slow("gemma4-moe", {"target_modules": r".*(self_attn|mlp)\..*_proj"}),
+        slow("qwen2-moe", {"target_modules": ["q_proj", "shared_expert_gate"]}),
+        slow("gpt-oss", {"target_modules": r".*self_attn\..*_proj"}),
         slow("olmo3", EVERYWHERE),
         slow("ministral3", EVERYWHERE),
         slow("mistral3", {"target_modules": r".*language_model.*_proj"}),

@@ -143,6 +143,8 @@ def test_quantized_weights_split(family, tmp_path, method):
         "qwen3-next",
         "deepseek-v3",
         "nemotron-h-latent",
+        "qwen2-moe",
+        "minimax-m2",
     ],
 )
 def test_each_rank_takes_its_share_of_an_adapter(family, case):

@@ -75,6 +75,9 @@ def test_deepseeks_template_gets_its_own_calls_only_where_they_are_tokens(marker
     own = "clock<|tool sep|>{}<|tool call end|><|tool calls end|><|tool output begin|>clock says"
     assert text.endswith(deepseek(own) if markers else "clock says\n</tool_response>")
     assert "The forecast." in text
+    named = {"tools": CHAT_TOOLS, "tool_call_parser": "hermes"}
+    text = chats(template, markers).prompt(messages, **named).text
+    assert text.endswith("</tool_call><tool_response>\nclock says\n</tool_response>")
 
 
 def test_mistrals_answer_follows_its_reasoning_at_once():

@@ -299,6 +299,7 @@ def test_a_template_with_an_unknown_format_can_still_be_forced():
         ('functools[{"name": n, "arguments": a}]', "Phi4Mini"),
         ("[TOOL_CALLS] [ARGS]", "Mistral"),
         ("[SYSTEM_PROMPT]", "MistralList"),
+        ('[SYSTEM_PROMPT]<tool_call>{"name": n, "arguments": a}', "Hermes"),
         ("<tool_call>name\n<arg_key>k</arg_key>\n<arg_value>", "Glm45"),
         ("<tool_call>name<arg_key>k</arg_key><arg_value>", "Glm47"),
         ("<tool_call>name<arg_key>", "NoneType"),

@@ -265,7 +265,8 @@ class ReplyFormat:
         messages = history.with_calls_as_text(messages, self.call_format)
         if self.reads_tools:
             return messages
-        if self._known_format is None or "tool_calls" not in self._template:
+        # DeepSeek's templates list no tools, but show the results of calls in DeepSeek's form.
+        if not (isinstance(self.call_format, DeepSeekV31) and "tool_calls" in self._template):
             messages = history.with_results_as_text(messages)
         return history.with_description(messages, tools, self.call_format) if tools else messages
 

@@ -58,13 +58,15 @@ _SIGNS = (
     ("minimax_m2", ("<minimax:tool_call>",)),
     ("olmo3", ("<function_calls>", "<functions>")),
     ("nemotron_json", ("<TOOLCALL>",)),
-    ("mistral", (r"\[TOOL_CALLS\]|\[SYSTEM_PROMPT\]",)),
+    ("mistral", (r"\[TOOL_CALLS\]",)),
     ("granite", (r"<\|tool_call\|>", r"<\|start_of_role\|>")),
     ("hermes", ("<tool_call>", r"""["']name\\?["']: """, r"""["']arguments\\?["']: """)),
     ("lfm2", (r"<\|tool_call_start\|>|<\|tool_list_start\|>|List of tools: \[",)),
     ("pythonic", (r"\[func_name1\(",)),
     ("phi4_mini_json", (r"functools\[|<\|/tool\|>",)),
     ("llama3_json", (r"<\|(start_header_id|header_start)\|>", r'"parameters\\?": ')),
+    # Mistral Small 3's shows no call. It is last, as fine-tunes add other formats to it.
+    ("mistral", (r"\[SYSTEM_PROMPT\]",)),
 )
 
 

@@ -1,6 +1,8 @@
 """What is particular to the families with recurrent layers. `test_families` has the rest."""
 
+import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from tests.support.families import (
     random_network,
     save,
 )
+from tests.support.packing import write_quantized
 from tests.support.small_models import write_json
 from tokenmill.backends.group import Alone
 from tokenmill.backends.ops import RecurrenceSpec
@@ -74,6 +77,25 @@ def test_the_published_layout_and_its_text_only_copy_load(tmp_path):
     text_only = AutoModelForCausalLM.from_pretrained(published)
     assert type(text_only).__name__ == "Qwen3_5MoeForCausalLM"
     assert (our_logprobs(save(text_only, tmp_path / "text")) == ours).all()
+
+
+def test_a_fine_tune_whose_names_are_nested_thrice_loads(family, tmp_path):
+    """Many published fine-tunes of Qwen3.5 were saved so."""
+    model = family("qwen3.5-multimodal")[1]
+    copy, once = shutil.copytree(model, tmp_path / "nested"), "language_model."
+    tensors = load_file(file := copy / "model.safetensors")
+    save_file({name.replace(once, 3 * once): t for name, t in tensors.items()}, file)
+    assert f"model.{3 * once}norm.weight" in load_file(file)
+    assert (our_logprobs(str(copy)) == our_logprobs(model)).all()
+
+
+def test_quantization_may_be_declared_in_the_text_config(family, tmp_path):
+    packed, _ = write_quantized(family("qwen3.5-multimodal")[1], tmp_path, "fp8")
+    expected, file = our_logprobs(packed), tmp_path / "packed/config.json"
+    config = json.loads(file.read_text())
+    config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    write_json(file, config)
+    assert (our_logprobs(packed, quantization="fp8") == expected).all()
 
 
 @pytest.mark.parametrize("case", ["qwen3.5", "nemotron-h"])

@@ -17,6 +17,7 @@ from tokenmill.checkpoints.checkpoint import (
     TextAssets,
     float_format,
 )
+from tokenmill.checkpoints.quantized.methods import declared_quantization
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
 
@@ -32,7 +33,7 @@ _TEMPLATE = (
 
 def inventor(model: str, config: JsonObject) -> Callable[[str, tuple[int, ...]], StoredTensor]:
     """Tensors have the config's type and depend only on name and shape, so all ranks agree."""
-    if config.get("quantization_config"):
+    if declared_quantization(config):
         raise CheckpointError(
             f"{model} has a quantization_config, but load_format='dummy' makes only floats. Use "
             "the original model's config with quantization='int8' or 'int4'."

@@ -7,7 +7,11 @@ from tokenmill.checkpoints import dummy
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.digest import fingerprint, lazy_digest
 from tokenmill.checkpoints.overrides import overridden
-from tokenmill.checkpoints.quantized.methods import TensorBuilder, quantized_builder
+from tokenmill.checkpoints.quantized.methods import (
+    TensorBuilder,
+    declared_quantization,
+    quantized_builder,
+)
 from tokenmill.checkpoints.shards import find_shards
 from tokenmill.checkpoints.source import Replacements, Source, read_optional
 from tokenmill.checkpoints.text import find_eos_ids, load_text_assets, replaced_text
@@ -81,7 +85,7 @@ def open_dummy(source: Source, name: str, given: Replacements) -> Checkpoint:
 
 def _tensor_builder(source: Source, config: JsonObject) -> TensorBuilder:
     """Returns what turns the entries of the weight files into tensors."""
-    quantization = config.get("quantization_config") or config.get("compression_config")
+    quantization = declared_quantization(config)
     # The first GPTQ checkpoints kept their settings in a file of their own.
     if not quantization and "quantize_config.json" in source.files:
         quantization = {"quant_method": "gptq", **read_optional(source, "quantize_config.json")}

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from tokenmill.backends.backend import DevicePolicy, policy_of
 from tokenmill.backends.platforms import choose_device, find_platform
 from tokenmill.checkpoints import Checkpoint
+from tokenmill.checkpoints.quantized.methods import declared_quantization
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.checkpoint import CheckpointOptions, HubAccess
 from tokenmill.config.choices import Dtype, Quantization, SchedulingPolicy
@@ -173,7 +174,7 @@ def check_stored_quantization(args: EngineArgs, checkpoint: Checkpoint) -> None:
 
 def _stored_quantization(checkpoint: Checkpoint) -> str | None:
     config, source = checkpoint.config, checkpoint.source
-    match config.get("quantization_config") or config.get("compression_config"):
+    match declared_quantization(config):
         case {"quant_method": str(method)}:
             return method.lower()
     if source is None:

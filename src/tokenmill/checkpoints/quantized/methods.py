@@ -12,7 +12,7 @@ from tokenmill.checkpoints.quantized.gptq_awq import awq_weight, gptq_weight
 from tokenmill.checkpoints.quantized.layer import Layer
 from tokenmill.checkpoints.safetensors import Entry
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.config.json import Json
+from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import CheckpointError
 
 TensorBuilder: TypeAlias = Callable[[Mapping[str, Entry]], dict[str, StoredTensor]]
@@ -36,6 +36,13 @@ _MODELOPT_ALGORITHMS = (
     *("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8"),
     *("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"),
 )
+
+
+def declared_quantization(config: JsonObject) -> Json:
+    """A config's `quantization_config`. Like Transformers, it also looks in `text_config`."""
+    text = config.get("text_config")
+    inner = text.get("quantization_config") if isinstance(text, dict) else None
+    return config.get("quantization_config") or config.get("compression_config") or inner
 
 
 def quantized_builder(model: str, quantization: Json) -> TensorBuilder:

@@ -24,8 +24,13 @@ class TextHalf(Llama):
         return config.flag("tie_word_embeddings", True)
 
     def body(self) -> Weights:
+        nested = "language_model"
         if self._multimodal:
-            return self.weights.body("model.language_model", "language_model", "model")
-        # A text model that was loaded from a multimodal checkpoint is saved under the old names.
-        body, nested = super().body(), "language_model"
-        return replace(body, prefix=f"{body.prefix}{nested}.") if nested in body else body
+            body = self.weights.body(f"model.{nested}", nested, "model")
+        else:
+            body = super().body()
+        # A text model that was loaded from a multimodal checkpoint is saved under the old names,
+        # and many fine-tunes of Qwen3.5 were saved with this module thrice in every name.
+        while nested in body:
+            body = replace(body, prefix=f"{body.prefix}{nested}.")
+        return body

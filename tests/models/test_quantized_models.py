@@ -7,10 +7,18 @@ from unittest import mock
 
 import gguf
 import pytest
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.coded import OWN_GRIDS, Type, ggml_blocks
-from tests.support.families import network_logprobs, open_llm, our_logprobs, save
+from tests.support.families import (
+    CONFIGS,
+    network_logprobs,
+    open_llm,
+    our_logprobs,
+    random_network,
+    save,
+)
 from tests.support.models import llama_tensors
 from tests.support.packing import METHODS, write_quantized
 from tests.support.rounding import assert_only_rounding_differs, network_scores, our_scores
@@ -65,6 +73,16 @@ def test_a_quantized_model_scores_like_its_floats(family, tmp_path, case, method
 )
 def test_a_quantized_hybrid_scores_like_its_floats(family, tmp_path, case, method):
     check(family(case)[1], tmp_path, method, is_hybrid=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_hybrid_whose_steps_and_betas_are_quantized_too(tmp_path, method):
+    """As in published GPTQ files of Qwen3.5. It takes eight heads to fill a packed word."""
+    network = random_network(CONFIGS["qwen3.5"] | {"linear_num_value_heads": 8})
+    check(save(network, tmp_path / "floats"), tmp_path, method, is_hybrid=True)
+    stored = load_file(tmp_path / "packed/model.safetensors")
+    assert "model.layers.0.linear_attn.in_proj_a.qweight" in stored
 
 
 @pytest.mark.slow

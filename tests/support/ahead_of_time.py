@@ -168,6 +168,8 @@ def attentions():
     attend_latents(FAST, 512, 128, 128, 128, rank=16)
     attend_latents(FAST, 1, 20, 192, 256, torch.float16)
     attend_latents(INVARIANT, 1, 20, 192, 256)
+    attend_latents(FAST, 512, 128, 128, 128, torch.float32)
+    attend(FAST, 512, 8, 1, 512, normed=True)
     attend(FAST, 1, 32, 8, 128)
     attend(INVARIANT, 1, 32, 8, 128)
     attend(INVARIANT, 1, 32, 8, 64)

@@ -22,7 +22,7 @@ from tokenmill.backends.torch.opaque import opaque
 
 _ENOUGH_PROGRAMS = 512
 _MOST_PARTS = 32
-_LATENT_ROWS = 32
+_WIDE_ROWS = 32
 """A tile's sums of 512 numbers a row must fit in registers."""
 MOST_PARTS = tl.constexpr(_MOST_PARTS)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -76,13 +76,15 @@ def attend(
     _, span_offsets, span_tables, tables = batch
     kv_heads, dim = cache.shape[3:]
     tokens, spans, heads = out.shape[0], span_tables.shape[0], out.shape[1] // dim
-    half = rotary_dim = 0
+    half, rotary_dim, small_tile = 0, 0, 32
     if rotary is not None:
+        # In float32, more rows would not fit the shared memory of smaller GPUs.
+        small_tile = 16 if out.itemsize == 4 else _WIDE_ROWS
         half, (_, heads, rotary_dim) = dim, rotary.shape
-        kv_heads = next(n for n in range(ceil_div(heads, _LATENT_ROWS), heads + 1) if not heads % n)
+        kv_heads = next(n for n in range(ceil_div(heads, small_tile), heads + 1) if not heads % n)
         dim = out.shape[1] // heads
     group, dims, decoding = heads // kv_heads, max(power_of_two(dim), 16), tokens == spans
-    short_rows = 0 if invariant else max(power_of_two(group), 16 if decoding else 32)
+    short_rows = 0 if invariant else max(power_of_two(group), 16 if decoding else small_tile)
     budget = ceil_div(_ENOUGH_PROGRAMS, kv_heads)
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "DIMS": dims}
     shape |= {"SHORT_ROWS": short_rows, "BUDGET": budget, "DECODING": decoding and not invariant}
@@ -114,8 +116,8 @@ def attend(
     if invariant or not decoding:
         if out.itemsize == 4:
             rows, warps = 16, 8
-        elif half:
-            rows, warps = _LATENT_ROWS, 8
+        elif half or dims >= 512:
+            rows, warps = _WIDE_ROWS, 8
         elif invariant or row_bytes > 256:
             rows, warps = 64, 4 if row_bytes <= 256 else 8
         else:

@@ -341,3 +341,12 @@ def test_a_nextn_block_is_the_draft_head(tmp_path):
         heads.append([tensor.read_float32() for tensor in find_all(StoredTensor, head)])
     assert len(heads[0]) > 20
     assert all(np.array_equal(*pair) for pair in zip(*heads, strict=True))
+
+
+def test_olmo_3_as_published_names_the_magnitude_of_its_yarn(tmp_path):
+    network, tensors, write = converted(tmp_path, "olmo3")
+    key = "{}.rope.scaling.attn_factor"
+    path = write("m.gguf", tensors, {key: 1 + 0.1 * float(np.log(YARN["factor"]))})
+    assert abs(our_logprobs(path, backend="torch") - network_logprobs(network)).mean() <= 1e-4
+    with pytest.raises(CheckpointError, match="attn_factor"):
+        open_supported(write("other.gguf", tensors, {key: 1.5}))

@@ -1,5 +1,6 @@
 """GGUF metadata as the config.json and generation_config.json of Transformers."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -113,8 +114,13 @@ def _rotary(settings: GgufSettings, entries: Mapping[str, Entry]) -> JsonObject:
         if attention_factor := settings.optional_number("rope.scaling.attn_factor"):
             rope["attention_factor"] = attention_factor
         return rope | {"rope_type": "longrope", "original_max_position_embeddings": original}
-    if settings.number("rope.scaling.attn_factor", 1.0) != 1:
-        raise settings.error("its rope.scaling.attn_factor is supported only with longrope")
+    # OLMo 3's files spell out the magnitude that YaRN gives anyway.
+    implied = 1 + 0.1 * math.log(factor) if kind == "yarn" else 1
+    magnitude = settings.number("rope.scaling.attn_factor", 1.0)
+    if magnitude != 1 and not math.isclose(magnitude, implied, rel_tol=1e-6):
+        raise settings.error(
+            "its rope.scaling.attn_factor is supported only with longrope, or as YaRN's default"
+        )
     if every in entries and not scaled:
         return rope | {"rope_type": "factors", "factors": factors(every)}
     if not scaled:

@@ -98,7 +98,7 @@ def load_text_assets(source: Source, config: JsonObject) -> TextAssets:
         if class_name(settings, config) == LLAMA:
             follow_llama_settings(tokenizer, _typed(source, settings))
         if TEKKEN in source.files:
-            follow_tekken(tokenizer, source.fetch([TEKKEN]) / TEKKEN)
+            follow_tekken(tokenizer, source)
     else:
         settings = _read_settings(folder, names, ())
         kind = find_class(source, class_name(settings, config))

@@ -166,9 +166,10 @@ def class_name(settings: JsonObject, config: JsonObject) -> str:
 
 def find_class(source: Source, name: str) -> TokenizerClass:
     """For a source without a tokenizer.json. It has the files of the result."""
-    kind = _TEKKEN if tekken.TEKKEN in source.files else _CLASSES.get(name)
-    if kind and all(file in source.files for file in kind.files):
-        return kind
+    kind = _CLASSES.get(name)
+    for candidate in (kind, _TEKKEN):
+        if candidate and all(file in source.files for file in candidate.files):
+            return candidate
     if kind is None:
         problem = f"its class {name} is not one of {', '.join(_CLASSES)}"
     elif name == GENERIC:

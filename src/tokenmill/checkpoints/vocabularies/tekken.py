@@ -1,6 +1,7 @@
 """Mistral's `tekken.json`: special tokens, then byte strings by rank, and a pattern to split by."""
 
 import base64
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders
 
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.checkpoints.source import Source
 from tokenmill.checkpoints.vocabularies.assembly import merges_by_rank, numbered
 from tokenmill.checkpoints.vocabularies.byte_level import (
     CHARACTER_OF_BYTE,
@@ -17,6 +19,9 @@ from tokenmill.checkpoints.vocabularies.byte_level import (
     split_as,
 )
 from tokenmill.config.json import read_object
+from tokenmill.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
 
 TEKKEN = "tekken.json"
 _UNLISTED = (
@@ -49,10 +54,22 @@ def read_tekken(paths: Sequence[Path], settings: Settings) -> Tokenizer:
     return tokenizer
 
 
-def follow_tekken(tokenizer: Tokenizer, path: Path) -> None:
-    """Some of Mistral's tokenizer.json files split text by another pattern than the model's own."""
-    if isinstance(tokenizer.decoder, decoders.ByteLevel):
-        split_as(tokenizer, _pre_tokenizer(_open(path).section("config")))
+def follow_tekken(tokenizer: Tokenizer, source: Source) -> None:
+    """Some of Mistral's tokenizer.json files have Llama 3's pattern in place of the model's own.
+
+    That shows without the large tekken.json, since only Mistral's cuts a word before a capital.
+    """
+    splitter = tokenizer.pre_tokenizer
+    if not isinstance(tokenizer.decoder, decoders.ByteLevel) or (
+        splitter and len(splitter.pre_tokenize_str("eBay")) > 1
+    ):
+        return
+    try:
+        preset = _pre_tokenizer(_open(source.fetch([TEKKEN]) / TEKKEN).section("config"))
+    except CheckpointError as error:
+        logger.warning("Splitting text by Mistral's usual pattern. %s", error)
+        preset = PRE_TOKENIZERS["tekken"]
+    split_as(tokenizer, preset)
 
 
 def _open(path: Path) -> Settings:

@@ -110,3 +110,30 @@ def test_a_connector_carries_the_snapshot_of_a_reply():
     store = FakeStore(random.Random(1), holds_replies=True)
     _, reply = ask(Rig(slots=8, store=store), 0, SYSTEM, 15)
     assert ask(Rig(slots=8, store=store), 0, SYSTEM + reply + [4] * 9)[0] == 56
+
+
+def test_drafts_leave_slots_for_the_requests_that_wait():
+    rig = Rig(slots=4, caching=False)
+    rig.drafts = (9,) * 4
+    rig.add(0, SYSTEM, 30)
+    rig.step()
+    assert rig.step() == [(0, 42, 46)]
+    rig.add(1, [1] * 5, 30)
+    assert rig.step() == [(0, 43, 46), (1, 0, 5)]
+
+
+@pytest.mark.parametrize("leave", ["abort", "preempt"])
+def test_a_request_that_leaves_after_accepted_drafts_leaves_their_snapshot(leave):
+    rig, oracle, chat = Rig(slots=16), Oracle(EngineRequest(0, tuple(SYSTEM), 30)), list(SYSTEM)
+    for _ in range(5):
+        chat.append(oracle.next_token(chat))
+    rig.drafts = tuple(chat[43:46])
+    rig.add(0, SYSTEM, 30)
+    assert [rig.step(), rig.step()] == [[(0, 0, 42)], [(0, 42, 46)]]
+    if leave == "abort":  # As a stop string does.
+        rig.scheduler.abort(0)
+        rig.add(1, chat)
+    else:
+        batch = rig.scheduler._batch
+        batch.preempt(batch.states[0])
+    assert rig.step()[0][1:] == (44, 47)

@@ -356,8 +356,10 @@ class StepPlanner:
             min(self._tokens, self._logit_rows) - spare - min(len(self._queue), admissible) - 1,
             len(request.prompt) + request.max_tokens - length - 1,
             len(run.drafts) if state.uses_long_rope else config.long_after - length,
-            self._cache.states.num_spare if self._cache.states else len(run.drafts),
         )
+        if states := self._cache.states:  # Likewise for state slots.
+            awaited = min(len(self._queue), self._free_seats, -(-states.num_spare // 2))
+            count = min(count, states.num_spare - awaited)
         if length + count > run.capacity:
             missing = self._cache.count_missing_blocks(state, run, length + count)
             if missing + spare * len(run.tables) > self._cache.pool.num_free:

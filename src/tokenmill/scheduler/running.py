@@ -62,23 +62,17 @@ class RunningBatch:
         reply = tuple(state.tokens[len(request.prompt) :])
         return Admission(request, reply, slot, state.uses_long_rope)
 
-    def finish(self, state: RequestState) -> None:
-        """Release a request that has ended. Its last snapshot needs all blocks before it."""
-        if self.cache.states:
-            filled = self.cache.publish(state, self.runs[state.request.id])
-            if self._transfers:
-                self._transfers.save(state, filled, hold=True)
-        self.release(state)
-
     def release(self, state: RequestState) -> None:
         """Take a request out of the batch. Its results in flight will be ignored."""
         self._unlist(state)
         run = self.runs.pop(state.request.id)
-        self.cache.release(run.tables)
-        if self.cache.states:
-            snapshots = self.cache.states.release(state, run)
+        if states := self.cache.states:
+            filled = self.cache.publish(state, run)  # Its last snapshot needs all blocks before it.
+            snapshots = states.release(state, run)
             if self._transfers:
+                self._transfers.save(state, filled, hold=True)
                 self._transfers.save_snapshots(state, snapshots)
+        self.cache.release(run.tables)
         self.slots.release(state.request.adapter)
         self.releases.append(state.request.id)
         self._queue.count_stop(state)

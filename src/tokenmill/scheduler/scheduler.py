@@ -178,7 +178,7 @@ class Scheduler:
                 continue
             if output.finish_reason:
                 self._waiting.leave(self._states.pop(span.request_id))
-                self._batch.finish(state)
+                self._batch.release(state)
                 if self._transfers and self._transfers.holds_back(output):
                     continue
             elif len(state.tokens) > self._config.long_after and not state.uses_long_rope:

@@ -15,7 +15,10 @@ _BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65}
 """With the scales, and the parts that `int4` holds at more bits."""
 _SLOTS_PER_SEQUENCE = 6
 """A running request holds two state slots, and its prompt and reply leave up to four snapshots."""
-_ENOUGH_SNAPSHOTS = 128
+_FEW_SLOTS = 16
+"""Even one sequence has a use for these: for drafts, and to return to an earlier conversation."""
+_ENOUGH_SLOTS = 128
+"""Up to this many, further snapshots get the memory that the blocks have no use for."""
 
 
 def weight_bytes(
@@ -87,15 +90,19 @@ def size_caches(
             f"{given} {budget}, but one sequence needs {state_bytes + least}: {state_bytes} for "
             f"its recurrent state and {least} for a block"
         )
-    for_blocks = block_bytes * _enough_blocks(limits, max(block_bytes, 1))
-    share = min(max(budget // 2, budget - for_blocks), budget - least)
-    enough = max(_SLOTS_PER_SEQUENCE * limits.max_num_seqs, _ENOUGH_SNAPSHOTS)
-    num_slots = max(1, min(share // state_bytes, enough))
-    num_blocks = (budget - num_slots * state_bytes) // max(block_bytes, 1)
-    if not block_bytes or (asked is None and policy.is_host):
-        most = _enough_blocks(limits, max(block_bytes, 1))
-        num_blocks = min(num_blocks, most) if block_bytes else most
-    return num_blocks, num_slots
+    wanted_blocks = _enough_blocks(limits, max(block_bytes, 1))
+    wanted_slots = max(_SLOTS_PER_SEQUENCE * limits.max_num_seqs, _FEW_SLOTS)
+    half, unused = min(budget // 2, budget - least), budget - wanted_blocks * block_bytes
+    num_slots = max(
+        1,
+        min(half // state_bytes, wanted_slots),
+        min(unused // state_bytes, max(wanted_slots, _ENOUGH_SLOTS)),
+    )
+    if not block_bytes:  # A stage may hold only recurrent mixers.
+        return wanted_blocks, num_slots
+    num_blocks = (budget - num_slots * state_bytes) // block_bytes
+    is_shared = asked is None and policy.is_host
+    return min(num_blocks, wanted_blocks) if is_shared else num_blocks, num_slots
 
 
 def _count_blocks(

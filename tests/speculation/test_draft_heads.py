@@ -19,6 +19,8 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 EAGLES = {
     "original": {},
     "speculators": {"norm_before_residual": True, "norm_before_fc": True, TAPS: [0, 3, 8]},
+    "specforge": {"eagle_config": {TAPS: [1, 3, 4]}},  # Outputs, so these are the default taps.
+    "nested inputs": {"eagle_config": {TAPS: [2, 4, 5]}},
     "two taps": {"fc_norm": True, "norm_output": True, TAPS: [1, 4]},
 }
 
@@ -70,6 +72,8 @@ def guesses(monkeypatch):
         (with_eagle3, "original", "cpu"),
         (with_eagle3, "speculators", "torch"),
         (with_eagle3, "two taps", "cpu"),
+        (with_eagle3, "specforge", "cpu"),
+        (with_eagle3, "nested inputs", "cpu"),
     ],
 )
 def test_guesses_match_in_chunks_in_a_batch_and_after_a_hit(
@@ -103,7 +107,7 @@ def test_a_checkpoint_without_a_head_is_refused(tmp_path, case, complaint):
     [
         ({"vocab_size": 321}, "vocab_size.*the model's 320"),
         ({"target_hidden_size": 64}, "hidden states of 64, but the model's are 128"),
-        ({"eagle_config": {TAPS: [1, 5, 9]}}, r"layers \[1, 5, 9\], but the model has 8"),
+        ({"eagle_config": {TAPS: [2, 5, 9]}}, r"layers \[2, 5, 9\], but the model has 8"),
         ({"num_hidden_layers": 2}, "num_hidden_layers"),
         ({"speculators_model_type": "dflash"}, "speculators_model_type"),
         ({"d2t": torch.full((80,), 300)}, "'d2t' must hold integers that lead to tokens below 320"),

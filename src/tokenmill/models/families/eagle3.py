@@ -36,12 +36,25 @@ def read_eagle3(checkpoint: Checkpoint, target: DecoderSpec, head: HeadSpec) -> 
                 if key != "model_type" and value is not None
             }
         )
-    config = config.with_values(config.section("eagle_config").values)
+    config = _with_eagle_config(config)
     tensors = {_PREFIX + n: replace(t, name=_PREFIX + n) for n, t in checkpoint.tensors.items()}
     weights = Weights(replace(checkpoint, tensors=tensors), _PREFIX, _PREFIX)
     if "fc" not in weights and not checkpoint.invent:
         raise CheckpointError(f"{checkpoint.name} is not an EAGLE-3 head: it has no 'fc.weight'")
     return _Eagle3(config, weights).draft_head(target, head)
+
+
+def _with_eagle_config(config: Settings) -> Settings:
+    """Moves that section's keys to the top, and makes its taps count the inputs of layers.
+
+    There, SpecForge and ModelOpt count the outputs, and other trainers the inputs. No key says
+    which, but both tap the second layer's output first. SGLang tells them apart in the same way.
+    """
+    section = config.section("eagle_config")
+    taps = section.integers(_TAPS)
+    if min(taps, default=0) == 1:
+        section = section.with_values({_TAPS: [tap + 1 for tap in taps]})
+    return config.with_values(section.values)
 
 
 class _Eagle3(Llama):
@@ -93,7 +106,9 @@ class _Eagle3(Llama):
             config.integers(_TAPS) if config.get(_TAPS) else [2, num_blocks // 2, num_blocks - 3]
         )
         if len(set(blocks)) < len(blocks) or not all(0 <= index <= num_blocks for index in blocks):
-            raise config.error(f"it reads the layers {blocks}, but the model has {num_blocks}")
+            raise config.error(
+                f"it reads the inputs of the layers {blocks}, but the model has {num_blocks}"
+            )
         joint = len(blocks) * width
         each = range(len(blocks) if config.flag("fc_norm") else 0)
         return Taps(

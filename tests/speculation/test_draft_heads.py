@@ -135,6 +135,15 @@ def test_a_whole_model_is_refused_as_a_head(tmp_path):
         open_llm(model, speculative_config={"method": "mtp", "model": "some/other"})
 
 
+@pytest.mark.parametrize("case", ["original", "speculators"])
+def test_a_head_is_refused_as_a_whole_model(tmp_path, case):
+    *_, model, config = with_eagle3(tmp_path, case)
+    draft = {"model": config["model"], "num_speculative_tokens": 2}
+    for path, speculation in ((config["model"], None), (model, draft)):
+        with pytest.raises(CheckpointError, match=r'is an EAGLE-3 head.*"method": "eagle3"'):
+            open_llm(path, speculative_config=speculation)
+
+
 @pytest.mark.parametrize("write", [with_mtp, with_eagle3])
 def test_dummy_weights_have_a_head(tmp_path, write):
     *_, model, config = write(tmp_path)

@@ -116,6 +116,13 @@ def open_supported(
     """`open_checkpoint`, but an unknown architecture is refused before its weights download."""
 
     def check(config: JsonObject) -> None:
+        if config.get("speculators_model_type") == "eagle3" or (
+            "draft_vocab_size" in config and config.get("num_hidden_layers") == 1
+        ):
+            raise CheckpointError(
+                f"{model} is an EAGLE-3 head, not a whole model. Load the model that it was "
+                'trained for, and name the head in speculative_config, with "method": "eagle3".'
+            )
         _choose_family(Settings(model, config), model_impl)
 
     return open_checkpoint(model, revision, load_format, check, options)

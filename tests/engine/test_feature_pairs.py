@@ -28,6 +28,8 @@ VOCAB_SIZE = 2048
 """With a whole vocabulary, loading it would take most of each test's time."""
 BASE = {"num_threads": 1, "enable_lora": True}
 CHUNK = 19
+SMALL_STATE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 8}
+"""A tight cache then has slots for several running requests, so that it runs out of blocks."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ MODELS = {
     ),
     # Half of the memory goes to state slots.
     "qwen3.5": Model(
-        family("qwen3.5", mtp=True, num_hidden_layers=4, head_dim=16, linear_value_head_dim=8),
+        family("qwen3.5", mtp=True, num_hidden_layers=4, head_dim=16, **SMALL_STATE),
         17 * 4096,
         impossible={},
         quick=("chunks", "preemption", "two plans", "mtp", "connector"),

@@ -137,3 +137,14 @@ def test_a_request_that_leaves_after_accepted_drafts_leaves_their_snapshot(leave
         batch = rig.scheduler._batch
         batch.preempt(batch.states[0])
     assert rig.step()[0][1:] == (44, 47)
+
+
+@pytest.mark.parametrize(("slots", "most"), [(1, 1), (2, 1), (3, 2), (4, 3), (7, 5)])
+def test_the_snapshots_of_replies_keep_no_request_from_its_seat(slots, most):
+    rig = Rig(blocks=200, slots=slots)
+    assert rig.scheduler._config.max_running == most
+    for number in range(most):
+        rig.add(number, [number] * 3, 99)
+        for _ in range(5):
+            rig.step()
+        assert rig.scheduler.stats().num_running == number + 1

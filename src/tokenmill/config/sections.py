@@ -276,7 +276,8 @@ class SchedulerConfig:
     @property
     def num_snapshot_slots(self) -> int:
         """Kept from the running requests, so that a full batch does not empty the prefix cache."""
-        return self.limits.num_state_slots // 4 if self.caches_prefixes else 0
+        slots = self.limits.num_state_slots
+        return -(-slots // 4) if self.caches_prefixes and slots > 1 else 0
 
     @functools.cached_property
     def long_after(self) -> int:

@@ -35,7 +35,7 @@ class StateCache:
         self.pool = Pool(config.limits.num_state_slots, StateSlot)
         self._size = config.block_size
         self._reserve = config.num_snapshot_slots
-        self._caches_prefixes = config.caches_prefixes and config.limits.num_state_slots > 1
+        self._caches_prefixes = self._reserve > 0
         self._read: list[StateSlot] = []
         """The sources of the current plan, held so that none of its other spans writes there."""
         self._written: list[Snapshot] = []

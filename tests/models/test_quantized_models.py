@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.support.coded import OWN_GRIDS, Type, ggml_blocks
+from tests.support.coded import OWN_GRIDS, ggml_blocks
 from tests.support.families import (
     CONFIGS,
     network_logprobs,
@@ -115,7 +115,7 @@ def test_a_gguf_file_that_mixes_types(tmp_path, caplog):
     twin, kinds = dict(mixed), itertools.cycle(names)
     for seed, (name, tensor) in enumerate(twin.items()):
         if tensor.ndim == 2:
-            kind = Type[next(kinds)]
+            kind = gguf.GGMLQuantizationType[next(kinds)]
             mixed[name] = ggml_blocks(kind.name, *tensor.shape, seed=seed, largest=0.125), kind
             twin[name] = gguf.dequantize(*mixed[name])
     mixed, twin = (

@@ -110,6 +110,12 @@ def test_modelopt_may_keep_its_settings_in_a_file_of_their_own(folder):
     assert_expected(open_checkpoint(str(folder)).tensors)
 
 
+def test_4_bit_floats_may_have_been_calibrated_in_any_order(folder):
+    groups = {"all": {"weights": FP4 | {"actorder": "static"}}}
+    edit = {"weight_g_idx": lambda _: np.full(96, -1)}
+    assert_expected(open_sample(folder, "nvfp4", edit, config_groups=groups))
+
+
 def test_modelopts_fp8_blocks_have_four_axes(folder):
     edit = {"weight_scale": lambda scales: scales.reshape(32, 1, 1, 1)}
     assert_expected(
@@ -156,6 +162,12 @@ def test_a_bias_is_kept(folder, value):
             {"config_groups": {"all": {"weights": FP4 | {"group_size": 8}}}},
             "needs 16 or 32",
         ),
+        (
+            "nvfp4",
+            {"config_groups": {"all": {"weights": FP4 | {"actorder": "group"}}}},
+            "actorder' in its quantization_config is 'group'",
+        ),
+        ("nvfp4", {"edit": {"weight_g_idx": lambda _: np.arange(96) % 6}}, "reordered columns"),
         ("nvfp4", {"edit": {"weight_global_scale": lambda _: None}}, "no weight_global_scale or"),
         ("nvfp4", {"edit": {"weight_global_scale": np.zeros_like}}, "invalid scale"),
         ("mxfp4", {"edit": {"weight_scale": lambda scales: scales | 0xFF}}, "invalid scale"),

@@ -24,6 +24,9 @@ def fp4_weight(layer: Layer, role: str) -> StoredTensor:
     if columns % format.group_size:
         raise layer.error(f"has {columns} columns, which are not whole groups of {format.name}")
     scales = layer.part("weight_scale", rows, columns // format.group_size)
+    groups = layer.groups("weight_g_idx", columns, scales.shape[1], format.group_size)
+    if (groups != np.arange(columns) // format.group_size).any():
+        raise layer.error("cannot have reordered columns (weight_g_idx) with 4-bit floats")
 
     def read(part: slice) -> CodedMatrix:
         pairs = packed.rows(part).read().astype("<u2")

@@ -108,6 +108,7 @@ def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
             weights.require("num_bits", *weights.choice("type", _WIDTHS, "int"))
             if (weights.get("type"), weights.get("num_bits")) == ("float", 4):
                 weights.require("group_size", 16, 32)
+                weights.require("actorder", None, "static", "weight")  # These move no column.
             else:
                 widths.add(weights.count("num_bits", 8))
             group_sizes |= _sizes(weights, "group_size", "block_structure")

@@ -66,6 +66,12 @@ class TestEachInstructionSet:
         tensor, floats = coded(name, 37, 768)
         assert np.array_equal(read_back(NATIVE, tensor), floats)
 
+    @pytest.mark.parametrize("name", ["MXFP4", "IQ4_XS", "Q2_K", "E4M3"])
+    def test_a_share_may_end_within_a_slice(self, name):
+        (tensor, floats), x = coded(name, 37, 512), normal(19, 144)
+        runner = NATIVE.start(product(views.columns(tensor, range(208, 352))), 144)
+        assert error(runner.forward(tokens(19), x), x @ floats[:, 208:352].T) < product_bound(name)
+
     @pytest.mark.parametrize("name", EVERY)
     def test_products(self, name):
         (first, a), (second, b), x = coded(name, 48, 768), coded(name, 21, 768, 1), normal(19, 768)
@@ -193,6 +199,18 @@ def test_quantization_replaces_only_8_bit_floats(subject):
     kept, asked = (load(subject, build, 256, quantization=q)[0].arithmetic for q in (None, "int8"))
     assert all(name in kept for name in ("e4m3", "mxfp4"))
     assert [name in asked for name in ("e4m3", "mxfp4", "int8")] == [False, True, True]
+
+
+@pytest.mark.parametrize(("last", "count"), [(None, 2), ("E4M3", 1)])
+def test_pytorch_joins_codes_beside_exact_projections(last, count):
+    small = [coded(last, 4, 256, seed)[0] if last else stored(weights(4, 256)) for seed in range(2)]
+    parts = [coded_projection("E4M3", 16, 256, seed) for seed in range(2)]
+    parts += [Projection(tensor, role="exact") for tensor in small]
+    x, build = normal(3, 256), linear(lambda ops: ops.linear(*parts))
+    backend, runner = load(TORCH, build, 256)
+    assert sum(memory.shape[1:] == (256,) for w in backend.weights for memory in w.memory) == count
+    expected = x @ np.vstack([part.weight.read_float32() for part in parts]).T
+    assert error(runner.forward(tokens(3), x), expected) < 2e-6
 
 
 def test_a_device_that_knows_only_the_released_matrix_gets_no_other():

@@ -134,7 +134,9 @@ class Weights:
         """
         cut = len(tensors)
         exact = len(list(itertools.takewhile(lambda role: role == "exact", reversed(roles))))
-        if exact and (self._reader.quantization or not isinstance(tensors[0].format, str)):
+        first = tensors[0]
+        is_quantized = not isinstance(first.format, str) or (first.coded and not tensors[-1].coded)
+        if self._reader.quantization or is_quantized:
             cut -= exact
         runs: dict[Role, Sequence[StoredTensor]] = {"plain": tensors[:cut], "exact": tensors[cut:]}
         return [m for role, run in runs.items() if run for m in self._add(run, role, _side_by_side)]

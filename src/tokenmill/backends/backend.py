@@ -112,6 +112,8 @@ class DevicePolicy:
     """Whether its backends honour `BackendConfig.kv_cache_dtype`."""
     offloads_experts: bool = False
     """Whether they honour `BackendConfig.offloaded_routers`."""
+    keeps_codes: bool = False
+    """Whether they hold a `StoredTensor.coded` as codes, and not as the floats that it reads as."""
 
 
 HOST = DevicePolicy(is_host=True, max_num_batched_tokens=512)

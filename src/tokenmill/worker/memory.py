@@ -30,7 +30,8 @@ def weight_bytes(
 
     def size(tensor: StoredTensor) -> float:
         count = math.prod(tensor.shape)
-        is_replaced = tensor.coded and not kept_format(tensor, config.quantization)
+        is_kept = policy.keeps_codes and kept_format(tensor, config.quantization)
+        is_replaced = tensor.coded and not is_kept
         # Otherwise, what the checkpoint has compressed stays as it is.
         return count * width if is_replaced or tensor.nbytes >= 2 * count else tensor.nbytes
 

@@ -15,7 +15,8 @@ class TorchCpuPlatform:
     collectives = "gloo"
     visible_devices = None
     ray_resource = "CPU"
-    policy = dataclasses.replace(HOST, auto_weight_bytes=4)  # The reference computes in float32.
+    # The reference computes in float32.
+    policy = dataclasses.replace(HOST, auto_weight_bytes=4, keeps_codes=True)
 
     def count_devices(self) -> int:
         _require_torch()

@@ -1,5 +1,7 @@
 """The entry point `npu`. Importing this module imports neither PyTorch nor `torch_npu`."""
 
+import dataclasses
+
 from tokenmill.backends.backend import ACCELERATOR, Backend
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
@@ -12,7 +14,7 @@ class AscendPlatform:
     collectives = "hccl"
     visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
     ray_resource = "NPU"
-    policy = ACCELERATOR
+    policy = dataclasses.replace(ACCELERATOR, keeps_codes=True)
 
     def count_devices(self) -> int:
         try:

@@ -18,7 +18,7 @@ class CudaPlatform:
     collectives = "nccl"
     visible_devices = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
-    policy = dataclasses.replace(ACCELERATOR, offloads_experts=True)
+    policy = dataclasses.replace(ACCELERATOR, offloads_experts=True, keeps_codes=True)
 
     def count_devices(self) -> int:
         for package in ("torch", "triton"):

@@ -197,7 +197,7 @@ def test_a_head_drafts_several_tokens_before_the_host_reads_one(
         head = Eagle3(network, range(0, 320, 2), eagle_aux_hidden_state_layer_ids=[0, 1, 2])
         speculation["model"] = head.randomize().save(tmp_path / "head")
     if gpu and "mode" in config:
-        gpu.pool = FakeGraphPool()
+        monkeypatch.setattr(gpu, "graph_pool", FakeGraphPool)  # One for each program, as on a GPU.
         config = config | {"cache_dir": str(tmp_path / "cache")}
     events, guesses, launch = [], [], CudaRunner.launch
 

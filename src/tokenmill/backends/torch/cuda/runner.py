@@ -48,7 +48,7 @@ class CudaRunner(ProgramRunner):
         self._staging = Staging(gpu)
         self._last_results = torch.zeros(1, 3, dtype=torch.int32, device=gpu.place)
         self._draft_states: dict[str, Tensor] = {}
-        """The latest of each program."""
+        """The latest of each program. They last while another runs, as each has its own pool."""
 
     def launch(
         self, program: str, batch: ForwardBatch[Array], sampling: SamplingBatch | None = None

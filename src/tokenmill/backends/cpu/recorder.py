@@ -301,14 +301,7 @@ class Recorder:
         return layer
 
     def sigmoid_gate(self) -> Callable[[Value, Value], Value]:
-        def layer(x: Value, gates: Value) -> Value:
-            out = x.like()
-            self.trace.record(
-                [x, gates], [out], lambda tape, at: tape.sigmoid_gate(at[x], at[gates], at[out])
-            )
-            return out
-
-        return layer
+        return lambda x, gates: self._map_pair(_native.Tape.sigmoid_gate, x, gates)
 
     def norm_across_ranks(self, spec: NormSpec) -> Callable[[Value], Value]:
         assert not spec.bias
@@ -343,12 +336,7 @@ class Recorder:
         return layer
 
     def multiply(self) -> Callable[[Value, Value], Value]:
-        def layer(x: Value, y: Value) -> Value:
-            out = x.like()
-            self.trace.record([x, y], [out], lambda tape, at: tape.multiply(at[x], at[y], at[out]))
-            return out
-
-        return layer
+        return lambda x, y: self._map_pair(_native.Tape.multiply, x, y)
 
     def concat(self) -> Callable[[Sequence[Value]], Value]:
         def layer(parts: Sequence[Value]) -> Value:
@@ -366,11 +354,7 @@ class Recorder:
         return layer
 
     def add(self, x: Value, residual: Value, scale: float = 1.0) -> Value:
-        out = x.like()
-        self.trace.record(
-            [x, residual], [out], lambda tape, at: tape.add(scale, at[x], at[residual], at[out])
-        )
-        return out
+        return self._map_pair(lambda tape, *at: tape.add(scale, *at), x, residual)
 
     def spread(self, columns: Ints, width: int, fill: float) -> Callable[[Value], Value]:
         def layer(x: Value) -> Value:
@@ -398,6 +382,14 @@ class Recorder:
         """Records an instruction from `x` to an output of its shape."""
         out = x.like()
         self.trace.record([x], [out], lambda tape, at: emit(tape, at[x], at[out]))
+        return out
+
+    def _map_pair(
+        self, emit: Callable[[_native.Tape, Buffer, Buffer, Buffer], None], x: Value, y: Value
+    ) -> Value:
+        """The same with a second input."""
+        out = x.like()
+        self.trace.record([x, y], [out], lambda tape, at: emit(tape, at[x], at[y], at[out]))
         return out
 
     def _pool(self, x: Value, pooling: _native.Pooling) -> Value:

@@ -343,8 +343,12 @@ class StepPlanner:
         if reach <= run.capacity:
             return reach
         self._cache.slide(run)
-        missing = self._cache.count_missing_blocks(state, run, reach)
-        return reach if missing + spare * len(run.tables) <= self._cache.pool.num_free else end
+        return reach if self._can_spare_blocks(state, run, reach, spare) else end
+
+    def _can_spare_blocks(self, state: RequestState, run: Run, end: int, spare: int) -> bool:
+        """Whether growing to `end` leaves a block for each table of `spare` other requests."""
+        missing = self._cache.count_missing_blocks(state, run, end)
+        return missing + spare * len(run.tables) <= self._cache.pool.num_free
 
     def _fit_drafts(self, state: RequestState, run: Run, spare: int) -> tuple[int, ...]:
         """The draft tokens that crowd out no other request, and that the reply has room for."""
@@ -360,10 +364,9 @@ class StepPlanner:
         if states := self._cache.states:  # Likewise for state slots.
             awaited = min(len(self._queue), self._free_seats, -(-states.num_spare // 2))
             count = min(count, states.num_spare - awaited)
-        if length + count > run.capacity:
-            missing = self._cache.count_missing_blocks(state, run, length + count)
-            if missing + spare * len(run.tables) > self._cache.pool.num_free:
-                count = run.capacity - length
+        end = length + count
+        if end > run.capacity and not self._can_spare_blocks(state, run, end, spare):
+            count = run.capacity - length
         return run.drafts[: max(0, count)]
 
     def _make_room(self, state: RequestState, run: Run, end: int) -> bool:

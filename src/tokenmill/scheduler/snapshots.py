@@ -13,7 +13,7 @@ from tokenmill.messages.transfer import BlockHash
 from tokenmill.scheduler.blocks import Pool
 from tokenmill.scheduler.state import RequestState, Run, RunSlots
 
-REWRITTEN_TOKENS = 8
+_REWRITTEN_TOKENS = 8
 """A template may rewrite this many of a prompt's last tokens in the next turn, such as the
 `<think>` that it puts before a reply."""
 
@@ -62,7 +62,7 @@ class StateCache:
         """`num_matched` blocks of the prompt were cached, so there it parts from an earlier one."""
         self.pool.hold(_listed(snapshot))
         length, size = len(state.request.prompt), self._size
-        points = {num_matched, (length - 1) // size, (length - REWRITTEN_TOKENS) // size}
+        points = {num_matched, (length - 1) // size, (length - _REWRITTEN_TOKENS) // size}
         return RunSlots(
             self.pool.allocate(), snapshot, position, {count * size for count in points}
         )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.messages.adapter import Adapter
+from tokenmill.messages.media import PlacedMedia
 
 RequestId = NewType("RequestId", int)
 """Names one sequence. An engine never sees the same id twice."""
@@ -79,6 +80,8 @@ class EngineRequest:
     """It needs `logprobs` too."""
     reply: tuple[int, ...] = ()
     """What another replica has generated of it. The outputs go on from there."""
+    media: tuple[PlacedMedia, ...] = ()
+    """In the order of their positions, which lie within the prompt."""
 
 
 class ListedToken(NamedTuple):

@@ -1,0 +1,1 @@
+"""Towers, which turn images and sound into embeddings for a model's text program."""

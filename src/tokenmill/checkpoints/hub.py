@@ -14,12 +14,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints.source import Source, is_inside, is_offline, open_folder
 from tokenmill.config.checkpoint import HubAccess
 from tokenmill.config.json import read_object
 from tokenmill.errors import CheckpointError
 from tokenmill.files import cache_folder, read_text, write_cache
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +53,7 @@ class Snapshot:
                     self.name,
                     name,
                     revision=self.commit,
-                    cache_dir=_cache(self.access),
+                    cache_dir=hub_cache(self.access),
                     endpoint=_endpoint(),
                     token=self.access.token,
                 )
@@ -75,15 +79,24 @@ class Snapshot:
                 return next(response.iter_bytes(size), b"")  # A mirror may ignore the range.
         return None
 
+    def size(self, name: str) -> int:
+        if (path := self._folder / name).exists():
+            return path.stat().st_size
+        with _explained(self.name, self.commit, self.access, name):
+            from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+            url = hf_hub_url(self.name, name, revision=self.commit, endpoint=_endpoint())
+            return get_hf_file_metadata(url, self.access.token, endpoint=_endpoint()).size or 0
+
     @property
     def _folder(self) -> Path:
-        return _storage(self.name, self.access) / "snapshots" / self.commit
+        return repo_folder(self.name, self.access) / "snapshots" / self.commit
 
 
 def open_repository(repo: str, revision: str | None, access: HubAccess) -> Source:
     """Uses the cached commit of `revision` if there is one, without asking for a newer one."""
     revision = revision or "main"
-    storage = _storage(repo, access)
+    storage = repo_folder(repo, access)
     commit = _cached_commit(storage, revision)
     if commit and (files := _cached_listing(storage, commit)):
         return Snapshot(repo, commit, files, access)
@@ -115,23 +128,37 @@ def _cached_listing(storage: Path, commit: str) -> frozenset[str]:
     return frozenset()
 
 
-def _ask_hub(repo: str, revision: str, access: HubAccess) -> Snapshot:
+def latest_snapshot(repo: str, revision: str, access: HubAccess) -> Snapshot:
+    """What `revision` means on the hub now. The cache's record of it stays as it is."""
     with _explained(repo, revision, access):
-        from huggingface_hub import HfApi
-
-        api = HfApi(_endpoint(), token=access.token)
-        info = api.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        info = _api(access).model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
     commit = info.sha or ""
     if not _COMMIT.fullmatch(commit):
         raise CheckpointError(f"The hub named no commit for {repo}. Check HF_ENDPOINT.")
     files = sorted(file.rfilename for file in info.siblings or () if is_inside(file.rfilename))
-    write_cache(_listing_file(_storage(repo, access), commit), json.dumps({"files": files}))
-    # This makes the client record the branch's commit. It comes second, as it has no timeout.
-    with _explained(repo, revision, access):
-        recorded = api.resolve_revision(repo, revision=revision, cache_dir=_cache(access)).resolved
-    if recorded != commit:  # The branch has just moved, and workers will follow the record.
-        return _ask_hub(repo, recorded, access)
+    write_cache(_listing_file(repo_folder(repo, access), commit), json.dumps({"files": files}))
     return Snapshot(repo, commit, frozenset(files), access)
+
+
+def record_revision(repo: str, revision: str, access: HubAccess) -> str:
+    """Makes the client record in the cache the commit that `revision` means now, and returns it."""
+    with _explained(repo, revision, access):
+        found = _api(access).resolve_revision(repo, revision=revision, cache_dir=hub_cache(access))
+    return found.resolved
+
+
+def _ask_hub(repo: str, revision: str, access: HubAccess) -> Snapshot:
+    snapshot = latest_snapshot(repo, revision, access)
+    recorded = record_revision(repo, revision, access)  # It comes second, as it has no timeout.
+    if recorded != snapshot.commit:  # The branch has just moved, and workers follow the record.
+        return _ask_hub(repo, recorded, access)
+    return snapshot
+
+
+def _api(access: HubAccess) -> "HfApi":
+    from huggingface_hub import HfApi
+
+    return HfApi(_endpoint(), token=access.token)
 
 
 @contextmanager
@@ -142,7 +169,7 @@ def _explained(
     wanted = f"{file} of {repo}" if file else repo
     if is_offline():
         raise CheckpointError(
-            f"{wanted} (revision {revision}) is not in the cache at {_cache(access)}, and "
+            f"{wanted} (revision {revision}) is not in the cache at {hub_cache(access)}, and "
             "offline mode is on. Unset HF_HUB_OFFLINE to download it, or give a folder."
         )
     from huggingface_hub import errors
@@ -174,7 +201,7 @@ def _endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
-def _cache(access: HubAccess) -> Path:
+def hub_cache(access: HubAccess) -> Path:
     if access.cache:
         return Path(access.cache)
     env = os.environ.get
@@ -187,5 +214,5 @@ def _listing_file(storage: Path, commit: str) -> Path:
     return cache_folder("listings") / storage.name / f"{commit}.json"
 
 
-def _storage(repo: str, access: HubAccess) -> Path:
-    return _cache(access) / f"models--{repo.replace('/', '--')}"
+def repo_folder(repo: str, access: HubAccess) -> Path:
+    return hub_cache(access) / f"models--{repo.replace('/', '--')}"

@@ -38,7 +38,7 @@ def open_checkpoint(
     options = options or CheckpointOptions()
     tokenizer = None if options.skips_tokenizer else _other_tokenizer(model, revision, options)
     given = Replacements(tokenizer, options.overrides, options.skips_tokenizer)
-    path = _local(model)
+    path = local_path(model)
     if path and not path.is_dir():
         if path.suffix in (".safetensors", ".json", ".bin"):
             raise CheckpointError(f"{model} is one file of a model. Give its folder instead.")
@@ -46,26 +46,36 @@ def open_checkpoint(
         from tokenmill.checkpoints.gguf.model import open_gguf
 
         return open_gguf(path, model, given)
-    place, quant = model.rsplit(":", 1) if ":" in model and not path else (model, None)
+    place, quant = split_quant(model)
     source = open_source(place, revision, options.hub, f"The model {model!r}")
     if quant:
         _need_real_weights(model, load_format)
     elif load_format == "dummy":
         return open_dummy(source, model, given)
-    suffixes = {Path(file).suffix.lower() for file in source.files}
-    if quant or (
-        ".gguf" in suffixes and not (".safetensors" in suffixes and "config.json" in source.files)
-    ):
+    if quant or prefers_gguf(source):
         from tokenmill.checkpoints.gguf.model import open_gguf_in
 
         return open_gguf_in(source, quant, model, given)
     return open_pretrained(source, model, given, check, takes_pickles=load_format != "safetensors")
 
 
+def split_quant(model: str) -> tuple[str, str | None]:
+    """`owner/model:Q4_K_M` as a place, and the end of a GGUF file's name."""
+    place, colon, quant = model.rpartition(":")
+    return (place, quant) if colon and not local_path(model) else (model, None)
+
+
+def prefers_gguf(source: Source) -> bool:
+    suffixes = {Path(file).suffix.lower() for file in source.files}
+    return ".gguf" in suffixes and not (
+        ".safetensors" in suffixes and "config.json" in source.files
+    )
+
+
 def _other_tokenizer(model: str, revision: str | None, options: CheckpointOptions) -> Source | None:
     """None if the model's own files are meant."""
     place, its_revision = options.tokenizer or model, options.tokenizer_revision or revision
-    path = _local(place)
+    path = local_path(place)
     if place == model and (path or its_revision == revision):
         return None
     if path and not path.is_dir():
@@ -81,7 +91,7 @@ def _need_real_weights(model: str, load_format: LoadFormat) -> None:
         )
 
 
-def _local(name: str) -> Path | None:
+def local_path(name: str) -> Path | None:
     # Unlike pathlib's, these do not raise on an unknown user, a long name or a null byte.
     expanded = os.path.expanduser(name) if "\0" not in name else ""  # noqa: PTH111
     return Path(expanded) if os.path.exists(expanded) else None  # noqa: PTH110
@@ -89,7 +99,7 @@ def _local(name: str) -> Path | None:
 
 def open_source(place: str, revision: str | None, hub: HubAccess, what: str) -> Source:
     """A folder, or a repository on the hub in use. `what` names it in an error."""
-    if path := _local(place):
+    if path := local_path(place):
         return open_folder(path, place)
     if not _REPOSITORY.fullmatch(place) or place.endswith(".gguf"):
         raise CheckpointError(

@@ -45,6 +45,9 @@ class Snapshot:
                     )
         return self.folder
 
+    def size(self, name: str) -> int:
+        return self.files[name][0]
+
 
 def open_modelscope(repo: str, revision: str | None, cache: str | None) -> Snapshot:
     revision = revision or "master"

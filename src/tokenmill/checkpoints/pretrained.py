@@ -15,7 +15,7 @@ from tokenmill.checkpoints.quantized.methods import (
 from tokenmill.checkpoints.shards import find_shards
 from tokenmill.checkpoints.source import Replacements, Source, read_optional
 from tokenmill.checkpoints.text import find_eos_ids, load_text_assets, replaced_text
-from tokenmill.config.json import JsonObject
+from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import CheckpointError
 
 ConfigCheck: TypeAlias = Callable[[JsonObject], object]
@@ -30,11 +30,7 @@ def open_pretrained(
     takes_pickles: bool,
 ) -> Checkpoint:
     """Checks the small files before it downloads any weights."""
-    if "config.json" not in source.files:
-        raise CheckpointError(_no_config(source))
-    config = overridden(read_optional(source, "config.json"), given.config)
-    if check:
-        check(config)
+    config = read_config(source, given.config, check)
     build_tensors = _tensor_builder(source, config)
     generation_config = read_optional(source, "generation_config.json")
     shards = find_shards(source, takes_pickles)
@@ -83,8 +79,17 @@ def open_dummy(source: Source, name: str, given: Replacements) -> Checkpoint:
     )
 
 
-def _tensor_builder(source: Source, config: JsonObject) -> TensorBuilder:
-    """Returns what turns the entries of the weight files into tensors."""
+def read_config(source: Source, overrides: JsonObject, check: ConfigCheck | None) -> JsonObject:
+    if "config.json" not in source.files:
+        raise CheckpointError(_no_config(source))
+    config = overridden(read_optional(source, "config.json"), overrides)
+    if check:
+        check(config)
+    return config
+
+
+def find_quantization(source: Source, config: JsonObject) -> Json:
+    """The settings with which the weights were quantized, if they were."""
     quantization = declared_quantization(config)
     # The first GPTQ checkpoints kept their settings in a file of their own.
     if not quantization and "quantize_config.json" in source.files:
@@ -93,7 +98,12 @@ def _tensor_builder(source: Source, config: JsonObject) -> TensorBuilder:
     has_method = isinstance(quantization, dict) and "quant_method" in quantization
     if not has_method and "hf_quant_config.json" in source.files:
         quantization = {"quant_method": "modelopt", **read_optional(source, "hf_quant_config.json")}
-    if quantization:
+    return quantization
+
+
+def _tensor_builder(source: Source, config: JsonObject) -> TensorBuilder:
+    """Returns what turns the entries of the weight files into tensors."""
+    if quantization := find_quantization(source, config):
         return quantized_builder(source.name, quantization)
     return lambda entries: {name: entry.stored() for name, entry in entries.items()}
 

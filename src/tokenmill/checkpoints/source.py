@@ -31,6 +31,13 @@ class Previews(Protocol):
         """At most `size` bytes. None if the file is here already or small, or on a failure."""
 
 
+@runtime_checkable
+class KnowsSizes(Protocol):
+    """A `Source` that can tell a file's size without downloading it."""
+
+    def size(self, name: str) -> int: ...
+
+
 @dataclass(frozen=True)
 class Folder:
     name: str

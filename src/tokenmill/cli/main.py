@@ -27,6 +27,7 @@ _COMMANDS = {
     "chat": ("interactive:chat", "Chat with a model, or with a running server."),
     "complete": ("interactive:complete", "Continue text with a model, or with a running server."),
     "run-batch": ("batch:run_batch", "Answer a file of requests in OpenAI's batch format."),
+    "models": ("models:app", "List, download and remove models, and see whether one fits."),
     "bench": ("bench:app", "Measure latency and throughput, offline or against a server."),
     "eval": ("evaluate:app", "Measure a model's accuracy or perplexity."),
     "collect-env": ("collect_env:collect_env", "Describe this installation, for a bug report."),

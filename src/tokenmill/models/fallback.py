@@ -73,6 +73,7 @@ class TransformersModel:
         layout = CacheLayout.of(needs, self.context_length, is_scratch=False)
         self.cache_rules = CacheRules(layout.windows)
         caches, places = layout.for_shard(needs, range(len(needs)))
+        self.caches, self.state_width = caches, 0
         tensors, invent = checkpoint.tensors, checkpoint.invent
         if invent:
             tensors = {name: invent(name, shape) for name, shape in outline.parameters.items()}

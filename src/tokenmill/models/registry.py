@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -114,18 +115,19 @@ def open_supported(
     model_impl: ModelImpl = "vllm",
 ) -> Checkpoint:
     """`open_checkpoint`, but an unknown architecture is refused before its weights download."""
-
-    def check(config: JsonObject) -> None:
-        if config.get("speculators_model_type") == "eagle3" or (
-            "draft_vocab_size" in config and config.get("num_hidden_layers") == 1
-        ):
-            raise CheckpointError(
-                f"{model} is an EAGLE-3 head, not a whole model. Load the model that it was "
-                'trained for, and name the head in speculative_config, with "method": "eagle3".'
-            )
-        _choose_family(Settings(model, config), model_impl)
-
+    check = partial(check_supported, model, model_impl)
     return open_checkpoint(model, revision, load_format, check, options)
+
+
+def check_supported(model: str, model_impl: ModelImpl, config: JsonObject) -> None:
+    if config.get("speculators_model_type") == "eagle3" or (
+        "draft_vocab_size" in config and config.get("num_hidden_layers") == 1
+    ):
+        raise CheckpointError(
+            f"{model} is an EAGLE-3 head, not a whole model. Load the model that it was "
+            'trained for, and name the head in speculative_config, with "method": "eagle3".'
+        )
+    _choose_family(Settings(model, config), model_impl)
 
 
 def describe_model(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, Protocol, runtime_checkable
 
 from tokenmill.backends.batch import Input
-from tokenmill.backends.ops import MixtureSpec, Model, Ops, T
+from tokenmill.backends.ops import CacheSpec, MixtureSpec, Model, Ops, T
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
 
@@ -57,6 +57,17 @@ class ModelSpec(Protocol):
         """The layers of routed experts that `build` would ask its `Ops` for."""
 
     def build(self, ops: Ops[T], shard: Shard) -> Model[T]: ...
+
+
+@runtime_checkable
+class Measured(Protocol):
+    """A `ModelSpec` that tells the shapes of its caches without being built."""
+
+    @property
+    def caches(self) -> Sequence[CacheSpec]: ...
+
+    @property
+    def state_width(self) -> int: ...
 
 
 @runtime_checkable

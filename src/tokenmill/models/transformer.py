@@ -9,6 +9,7 @@ from typing import Literal
 from tokenmill.backends.batch import HIDDEN_STATES, Input
 from tokenmill.backends.ops import (
     AttentionSpec,
+    CacheSpec,
     ExpertsSpec,
     LatentAttentionSpec,
     MixtureSpec,
@@ -16,6 +17,7 @@ from tokenmill.backends.ops import (
     Ops,
     Program,
     Projection,
+    RecurrenceSpec,
     T,
 )
 from tokenmill.backends.programs import DRAFT, TEXT, Programs
@@ -116,6 +118,20 @@ class Transformer:
 
     def tensors(self, shard: Shard) -> Iterable[StoredTensor]:
         return {t.name: t for t in find_all(StoredTensor, self._stage(shard))}.values()
+
+    @property
+    def caches(self) -> Sequence[CacheSpec]:
+        """Of the whole model on one device."""
+        return self._stage(Shard()).caches
+
+    @property
+    def state_width(self) -> int:
+        """How many numbers the recurrent layers keep for one sequence."""
+        return sum(
+            spec.num_heads * spec.key_dim * spec.value_dim
+            + spec.num_channels * (spec.conv_weights[0].shape[1] - 1)
+            for spec in find_all(RecurrenceSpec, self._blocks)
+        )
 
     def mixtures(self, shard: Shard) -> Sequence[MixtureSpec]:
         blocks = self._stage(shard).blocks

@@ -43,6 +43,8 @@ class Entry:
     offset: int
     factors: tuple[float, ...] = ()
     """For NVFP4, one for the matrix or for each of a stack. The file has them as another tensor."""
+    is_here: bool = True
+    """If not, it reads as ones. That does for the few factors that describing a model needs."""
 
     def item(self, index: int) -> "Entry":
         """One matrix of a stack."""
@@ -144,15 +146,18 @@ def read_header(path: Path) -> tuple[Settings, list[Entry]]:
             return _parse(_Cursor(path, data))
 
 
-def preview_header(path: Path, read_start: Callable[[int], bytes | None]) -> Settings | None:
-    """The metadata of a file that is elsewhere, if its first bytes tell. It refuses a version or a
+def preview_header(
+    path: Path, read_start: Callable[[int], bytes | None]
+) -> tuple[Settings, list[Entry]] | None:
+    """The header of a file that is elsewhere, if its first bytes tell. It refuses a version or a
     tensor type as `read_header` does."""
     for size in _PREVIEW_SIZES:
         data = read_start(size)
         if data is None or not data.startswith(b"GGUF"):
             break
         with suppress(_DamagedError):
-            return _parse_tables(_Cursor(path, data))[0]
+            metadata, table = _parse_tables(_Cursor(path, data))
+            return metadata, [Entry(path, *tensor, is_here=False) for tensor in table]
         if len(data) < size:
             break
     return None

@@ -2,10 +2,11 @@
 
 import logging
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
 from tokenmill.checkpoints.digest import fingerprint, lazy_digest
 from tokenmill.checkpoints.gguf.architecture import GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
@@ -16,6 +17,7 @@ from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Previews, Replacements, Source
 from tokenmill.checkpoints.text import find_eos_ids, replaced_text
+from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
 from tokenmill.models.registry import find_gguf  # So `locate` must import this module lazily.
 
@@ -25,13 +27,18 @@ _FILE = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/-]*$", re.IGNORECASE)
 
 
-def open_gguf_in(source: Source, quant: str | None, name: str, given: Replacements) -> Checkpoint:
-    """Opens the model whose file name ends in `quant`, or else the only one."""
-    models = {
-        match["stem"]: file
-        for file in sorted(source.files, reverse=True)
+def find_models(files: Iterable[str]) -> dict[str, list[str]]:
+    """The parts that each model should have, by its file name without a part number or suffix."""
+    return {
+        match["stem"]: _parts(file)
+        for file in files
         if (match := _FILE.fullmatch(file)) and not _NOT_A_MODEL.search(match["stem"])
     }
+
+
+def choose_parts(source: Source, quant: str | None) -> list[str]:
+    """Of the model whose file name ends in `quant`, or else of the only one."""
+    models = find_models(sorted(source.files, reverse=True))
     if not models:
         raise CheckpointError(f"{source.name} has no GGUF model; drop ':{quant}' from the name.")
     found = list(models)
@@ -45,15 +52,19 @@ def open_gguf_in(source: Source, quant: str | None, name: str, given: Replacemen
             f"{source.name} has {problem}{f' for {quant!r}' if quant else ''}. Add ':' and the "
             f"end of one of these names: {', '.join(sorted(found or models))}."
         )
-    parts = _parts(models[found[0]])
+    return models[found[0]]
+
+
+def open_gguf_in(source: Source, quant: str | None, name: str, given: Replacements) -> Checkpoint:
+    parts = choose_parts(source, quant)
     if missing := [part for part in parts if part not in source.files]:
         raise CheckpointError(f"{source.name} lacks {missing[0]}, one part of the model.")
     if isinstance(source, Previews):  # What cannot be run is refused before it is downloaded.
         for part in parts:
-            metadata = preview_header(Path(source.name, part), partial(source.preview, part))
-            if metadata and part == parts[0]:
-                _check_is_model(metadata)
-                find_gguf(GgufSettings.of(metadata))
+            header = preview_header(Path(source.name, part), partial(source.preview, part))
+            if header and part == parts[0]:
+                _check_is_model(header[0])
+                find_gguf(GgufSettings.of(header[0]))
     return open_gguf(source.fetch(parts) / parts[0], name, given)
 
 
@@ -61,17 +72,12 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
     """Opens a file. If it is any one part of a split model, the others are beside it."""
     paths = [path.absolute().with_name(part) for part in _parts(path.name)]
     metadata, entries = _read_parts(paths)
-    _check_is_model(metadata)
-    settings = GgufSettings.of(metadata, entries.keys())
-    architecture = find_gguf(settings)
-    config = overridden(model_config(metadata, settings, architecture, entries), given.config)
-    weights = [entry for entry in entries.values() if entry.name not in ROTARY_TENSORS]
-    tensors = {t.name: t for entry in weights for t in translate(entry, settings, architecture)}
+    config, tensors = _translate(metadata, entries, given.config)
     text, endings = replaced_text(given, config), frozenset[int]()
     if text is None or metadata.get("tokenizer.ggml.tokens"):
         vocabulary = Vocabulary(metadata)
         text, endings = text or vocabulary.text(), vocabulary.eos_ids
-    if expanded := sorted({entry.type.name for entry in weights if entry.type.expands}):
+    if expanded := sorted({entry.type.name for entry in entries.values() if entry.type.expands}):
         logger.warning(
             "%s has %s tensors, which are expanded to floats and so take more memory and time.",
             path.name,
@@ -87,6 +93,25 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
         identity=fingerprint(paths, config),
         digest=lazy_digest(paths, config),
     )
+
+
+def outline_gguf(
+    headers: Sequence[tuple[Settings, list[Entry]]], overrides: JsonObject
+) -> tuple[JsonObject, dict[str, StoredTensor]]:
+    """The config and the tensors from the parts' headers, which may be previews."""
+    entries = {entry.name: entry for _, own in headers for entry in own}
+    return _translate(headers[0][0], with_factors(entries), overrides)
+
+
+def _translate(
+    metadata: Settings, entries: Mapping[str, Entry], overrides: JsonObject
+) -> tuple[JsonObject, dict[str, StoredTensor]]:
+    _check_is_model(metadata)
+    settings = GgufSettings.of(metadata, entries.keys())
+    architecture = find_gguf(settings)
+    config = overridden(model_config(metadata, settings, architecture, entries), overrides)
+    weights = (entry for entry in entries.values() if entry.name not in ROTARY_TENSORS)
+    return config, {t.name: t for each in weights for t in translate(each, settings, architecture)}
 
 
 def _check_is_model(metadata: Settings) -> None:

@@ -37,6 +37,8 @@ _FUSED = {
 
 def read_entry(entry: Entry, columns: range | None = None) -> FloatArray | QuantizedMatrix:
     """`columns` of a matrix must be whole blocks. The others are not decoded."""
+    if not entry.is_here:
+        return np.ones(entry.shape, np.float32)
     if entry.type.coded:
         return (
             _read_coded(entry, entry.type.coded, columns)

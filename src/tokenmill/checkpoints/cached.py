@@ -1,0 +1,127 @@
+"""Lists and removes the models in the Hugging Face cache, through `huggingface_hub`."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from huggingface_hub import (
+    CachedFileInfo,
+    CachedRepoInfo,
+    DeleteCacheStrategy,
+    HFCacheInfo,
+    scan_cache_dir,
+)
+
+from tokenmill.checkpoints.gguf.model import choose_parts, find_models
+from tokenmill.checkpoints.hub import hub_cache, repo_folder
+from tokenmill.checkpoints.locate import prefers_gguf
+from tokenmill.checkpoints.shards import find_shards
+from tokenmill.checkpoints.source import Folder
+from tokenmill.config.checkpoint import HubAccess
+from tokenmill.errors import CheckpointError
+
+_Files = list[tuple[str, CachedFileInfo]]
+"""With their paths in a snapshot. Several revisions may have the same path."""
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    name: str
+    """As a command takes it: a repository, with a quantization if it is one of its GGUF models."""
+    size: int
+    last_used: str
+    note: str = ""
+    """Why it cannot be served as it is."""
+
+
+def list_cached(access: HubAccess) -> list[CachedModel]:
+    if not hub_cache(access).exists():
+        return []
+    repos = (repo for repo in scan_cache_dir(hub_cache(access)).repos if repo.repo_type == "model")
+    return sorted((each for repo in repos for each in _models(repo)), key=lambda m: m.name.lower())
+
+
+def plan_removal(model: str, revision: str | None, access: HubAccess) -> DeleteCacheStrategy:
+    """Removes a repository, one revision of it, or with `:quant` one of its GGUF models."""
+    name, _, quant = model.partition(":")
+    # `a--b` is no repository's name, but its folder would be that of `a/b`.
+    if "--" in name or not (folder := repo_folder(name, access)).is_dir():
+        raise CheckpointError(
+            f"{name} is not in the cache at {hub_cache(access)}. `tokenmill models list` shows "
+            "what is. A model in a folder of your own is never removed."
+        )
+    cache = scan_cache_dir(hub_cache(access))
+    repo = next((repo for repo in cache.repos if repo.repo_path.name == folder.name), None)
+    if repo is None and (":" in model or revision):
+        raise CheckpointError(f"The cached copy of {name} is damaged. Remove all of it.")
+    if repo is None or not (":" in model or revision):
+        size = repo.size_on_disk if repo else 0
+        return replace(
+            cache.delete_revisions(), repos=frozenset([folder]), expected_freed_size=size
+        )
+    chosen = [each for each in repo.revisions if revision in (None, each.commit_hash, *each.refs)]
+    if not chosen:
+        raise CheckpointError(f"The cache has no revision {revision!r} of {name}.")
+    if ":" not in model:
+        # A copy of a repository has its commits too, and the client would take either's.
+        return replace(cache, repos=frozenset([repo])).delete_revisions(chosen[0].commit_hash)
+    files = _files(replace(repo, revisions=frozenset(chosen)))
+    parts = choose_parts(_folder(f"The cached copy of {name}", files), quant or ":")
+    return _without_files(cache, repo, {file for path, file in files if path in parts})
+
+
+def _without_files(
+    cache: HFCacheInfo, repo: CachedRepoInfo, files: Collection[CachedFileInfo]
+) -> DeleteCacheStrategy:
+    """A blob stays while another file links to it."""
+    kept = {file.blob_path for _, file in _files(repo) if file not in files}
+    blobs = {file.blob_path: file.size_on_disk for file in files if file.blob_path not in kept}
+    paths = frozenset([*blobs, *(file.file_path for file in files)])
+    return replace(cache.delete_revisions(), blobs=paths, expected_freed_size=sum(blobs.values()))
+
+
+def _models(repo: CachedRepoInfo) -> Iterator[CachedModel]:
+    files = _files(repo)
+    source, rest = _folder(repo.repo_id, files), repo.size_on_disk
+    ggufs = find_models(source.files)
+    for stem, parts in ggufs.items():
+        own = [file for path, file in files if path in parts]
+        size = sum({file.blob_path: file.size_on_disk for file in own}.values())
+        rest -= size
+        quant = re.split(r"[-./]", stem)[-1]
+        is_unique = sum(other.lower().endswith(quant.lower()) for other in ggufs) == 1
+        yield CachedModel(
+            f"{repo.repo_id}:{quant if is_unique else stem}",
+            size,
+            max(own, key=lambda file: file.blob_last_accessed).blob_last_accessed_str,
+            "" if source.files.issuperset(parts) else "incomplete",
+        )
+    if not prefers_gguf(source):
+        yield CachedModel(repo.repo_id, rest, repo.last_accessed_str, _note(repo))
+
+
+def _note(repo: CachedRepoInfo) -> str:
+    for revision in [repo.refs["main"]] if "main" in repo.refs else repo.revisions:
+        files = _files(replace(repo, revisions=frozenset([revision])))
+        source = _folder(repo.repo_id, files, revision.snapshot_path)
+        if "adapter_config.json" in source.files:
+            return "an adapter"
+        try:
+            find_shards(source, takes_pickles=True)
+        except CheckpointError:
+            continue
+        return ""
+    return "no weights that can be loaded"
+
+
+def _files(repo: CachedRepoInfo) -> _Files:
+    return [
+        (file.file_path.relative_to(revision.snapshot_path).as_posix(), file)
+        for revision in repo.revisions
+        for file in revision.files
+    ]
+
+
+def _folder(name: str, files: _Files, path: Path = Path()) -> Folder:
+    return Folder(name, path, frozenset(path for path, _ in files))

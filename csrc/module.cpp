@@ -110,6 +110,9 @@ NB_MODULE(_native, module) {
 
   nb::class_<Device>(module, "Device", "A set of kernels and a thread pool.")
       .def("__init__", make_device)
+      .def(
+          "limit_threads", [](Device& self, int most) { self.pool.limit_threads(most); },
+          "From now on use at most this many of the threads. No result changes.")
       .def("time_jobs", time_jobs,
            "Call `work`, and run the pool's jobs on one thread meanwhile. Returns each job's "
            "source\n"

@@ -240,6 +240,7 @@ struct alignas(64) CacheLine {
 struct Pool::State {
   explicit State(int threads)
       : threads(threads),
+        limit(threads),
         ranges(threads),
         sleepers(threads),
         team_counts(threads / kTeam + 1),
@@ -352,6 +353,7 @@ struct Pool::State {
   }
 
   const int threads;
+  int limit;
   std::vector<Range> ranges;
   std::vector<Sleeper> sleepers;
   std::vector<Counter> team_counts;
@@ -385,6 +387,8 @@ Pool::~Pool() {
 
 int Pool::threads() const { return state_->threads; }
 
+void Pool::limit_threads(int most) { state_->limit = std::clamp(most, 1, threads()); }
+
 int Pool::chunks_for_balance(size_t most) const {
   return std::clamp<size_t>(most, 1, threads() > 1 ? 4 * threads() : 1);
 }
@@ -401,7 +405,8 @@ void Pool::dispatch(int chunks, const void* context, Function function, const ch
     }
     return state.timings->push_back(std::move(timing));
   }
-  const int active = chunks > 1 && state.threads > 1 ? state.crowding.threads_for_next_job() : 1;
+  const bool is_shared = chunks > 1 && state.limit > 1;
+  const int active = is_shared ? std::min(state.crowding.threads_for_next_job(), state.limit) : 1;
   if (active == 1) {
     for (int chunk = 0; chunk < chunks; ++chunk) function(context, chunk, 0);
     return;

@@ -25,6 +25,9 @@ class Pool {
 
   int threads() const;
 
+  // Later jobs use at most this many threads, and the rest sleep. They are cut as before.
+  void limit_threads(int most);
+
   // Calls `work(chunk, thread)` once for each chunk, and returns when all calls have.
   template <class Work>
   void run(int chunks, const Work& work, const char* file = __builtin_FILE(),

@@ -99,6 +99,21 @@ class StateSlots(Protocol):
     def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None: ...
 
 
+class ThreadPool(Protocol):
+    def limit_threads(self, most: int, /) -> None:
+        """From now on use at most this many of the threads. No result changes."""
+
+
+@runtime_checkable
+class _HasThreadPool(Protocol):
+    thread_pool: ThreadPool
+
+
+def thread_pools(*backends: Backend | None) -> list[ThreadPool]:
+    """Of those backends that can leave some of their cores to other engines."""
+    return [each.thread_pool for each in backends if isinstance(each, _HasThreadPool)]
+
+
 @dataclass(frozen=True)
 class DevicePolicy:
     """The defaults that suit a kind of device."""

@@ -10,7 +10,7 @@ from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.constraints import Constraints
 from tokenmill.executor.interface import Executor
 from tokenmill.grammar.constraint import TokenConstraint
-from tokenmill.messages.control import Control, Reset, ResetPrefixCache
+from tokenmill.messages.control import Control, LimitThreads, Reset, ResetPrefixCache
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 from tokenmill.messages.step import StepPlan
 from tokenmill.scheduler.scheduler import Scheduler
@@ -83,6 +83,8 @@ class EngineCore:
                 self._drained.clear()
             case ResetPrefixCache(recompute_running):
                 self._scheduler.reset_prefix_cache(recompute_running)
+            case LimitThreads():
+                pass
             case _:
                 assert_never(message)
         self._executor.control(message)

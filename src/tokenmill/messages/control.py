@@ -17,4 +17,12 @@ class ResetPrefixCache:
     """Preempt running requests, so that nothing computed before is read again."""
 
 
-Control: TypeAlias = Reset | ResetPrefixCache
+@dataclass(frozen=True)
+class LimitThreads:
+    """Leave cores to other engines. A worker's further threads sleep, and no result changes."""
+
+    most: int
+    """Of each worker."""
+
+
+Control: TypeAlias = Reset | ResetPrefixCache | LimitThreads

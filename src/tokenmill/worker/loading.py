@@ -14,6 +14,7 @@ from tokenmill.backends.backend import (
     mapped_bytes,
     policy_of,
     state_bytes,
+    thread_pools,
 )
 from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
@@ -170,6 +171,9 @@ class LoadedWorker:
             speculator=speculator,
             draft_head=head,
             connector=self._connect(runner, limits, num_blocks, numerics),
+            thread_pools=thread_pools(
+                self.backend, self.drafts.backend if isinstance(self.drafts, _Draft) else None
+            ),
         )
 
     def _connect(

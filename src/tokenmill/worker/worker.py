@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal, assert_never
 
-from tokenmill.backends.backend import Runner
+from tokenmill.backends.backend import Runner, ThreadPool
 from tokenmill.backends.batch import (
     HIDDEN_STATES,
     Array,
@@ -15,7 +15,7 @@ from tokenmill.backends.batch import (
 )
 from tokenmill.backends.programs import TEXT, launcher, pending_tokens, sampled
 from tokenmill.connectors.interface import WorkerConnector
-from tokenmill.messages.control import Control, Reset, ResetPrefixCache
+from tokenmill.messages.control import Control, LimitThreads, Reset, ResetPrefixCache
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
 from tokenmill.messages.transfer import KVConnectorOutput, merge_outputs
 from tokenmill.speculation.speculator import Speculator
@@ -43,6 +43,7 @@ class Worker:
         speculator: Speculator | None = None,
         draft_head: HeadProposer | None = None,
         connector: WorkerConnector | None = None,
+        thread_pools: Sequence[ThreadPool] = (),
     ) -> None:
         self._runner = runner
         self._launch_program = launcher(runner)
@@ -53,6 +54,7 @@ class Worker:
         self._speculator = speculator
         self._draft_head = draft_head
         self._connector = connector
+        self._thread_pools = thread_pools
         self._latest_run: Callable[[], Outputs] | None = None
 
     def begin(
@@ -84,11 +86,14 @@ class Worker:
                         collaborator.reset()
             case ResetPrefixCache():
                 pass  # Only the scheduler knows which blocks are cached.
+            case LimitThreads(most):
+                for pool in self._thread_pools:
+                    pool.limit_threads(most)
             case _:
                 assert_never(message)
 
     def close(self) -> None:
-        self._latest_run = None
+        self._latest_run, self._thread_pools = None, ()
         for part in (self._speculator, self._connector, self._runner):
             if part:
                 part.close()

@@ -39,6 +39,7 @@ class CpuBackend:
             self.device = _native.Device(self._instruction_set, config.num_threads)
         except RuntimeError as error:
             raise ConfigError(f"cannot start {config.num_threads} threads: {error}") from None
+        self.thread_pool = self.device
         self._packer = Packer(self.device, config, self._instruction_set)
         self._cache_format = choose_cache_format(config, self._instruction_set)
         self._ops = Recorder(self._packer, config.adapters, group, self._cache_format)

@@ -203,6 +203,11 @@ __attribute__((always_inline)) constexpr size_t latent_block_bytes(CacheFormat f
   return block_bytes(format, runs * kRowAlignment / 2);
 }
 
+// Positions, or tokens of a tile.
+struct Visible {
+  int begin, end;
+};
+
 struct Attention {
   int heads, kv_heads, head_dim;
   float scale;
@@ -215,6 +220,9 @@ struct Attention {
   Norm query_norm = {}, key_norm = {};  // Without a gain for none.
   const float* sinks = nullptr;  // [heads]: a score that joins each softmax, without a value.
   int rotary_dim = 0;  // Only over latents, which have `head_dim` numbers and pass `key_norm`.
+  // [tokens], in place of `causal` and `window`. Each holds its token's position and ends within
+  // the span, where both ends ascend.
+  const Visible* sights = nullptr;
 };
 
 // The inputs of attention over latents. Its output is like `absorbed`.

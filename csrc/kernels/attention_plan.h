@@ -76,6 +76,7 @@ class AttentionPlan {
 
   // The positions that a query sees. `span` matters only if attention is not causal.
   Visible sight(int span, int query) const {
+    if (layer_.sights) return layer_.sights[query / sharing];
     const int position = batch_.positions[query / sharing];
     const int last = layer_.causal ? position : batch_.positions[batch_.span_offsets[span + 1] - 1];
     return {layer_.window ? max(position - layer_.window + 1, 0) : 0, last + 1};
@@ -90,7 +91,8 @@ class AttentionPlan {
   // Whether all queries of this span and the one before see the whole tile, in the same blocks.
   bool shares_with_previous(int span, int tile) const {
     const auto sees_all = [&](int index) {
-      return batch_.positions[batch_.span_offsets[index]] / kContextTile > tile;
+      return batch_.positions[batch_.span_offsets[index]] / kContextTile > tile &&
+             !sight(index, first_query(index + 1) - 1).begin;
     };
     if (!layer_.causal || layer_.window || !sees_all(span - 1) || !sees_all(span)) return false;
     const int32_t *ours = block_table(batch_, span), *theirs = block_table(batch_, span - 1);

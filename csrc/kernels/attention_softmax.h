@@ -12,11 +12,6 @@ struct Normalizer {
   float total;    // Of the weights.
 };
 
-// Positions, or tokens of a tile.
-struct Visible {
-  int begin, end;
-};
-
 // To multiples of a power of two.
 INLINE Visible widened(Visible seen, int multiple) {
   return {seen.begin & -multiple, round_up(seen.end, multiple)};

@@ -19,7 +19,7 @@ NONE = -1
 """Stands for a missing value in an integer array."""
 
 Axis = Literal["token", "span", "logit_row", "patch"]
-"""What the rows of an array stand for. A patch is a piece of an image or a recording."""
+"""What the rows of an array stand for. A patch is a row of a tower's output."""
 _AXES: tuple[Axis, ...] = ("token", "span", "logit_row", "patch")
 
 
@@ -57,6 +57,15 @@ STATE_TARGETS = Input("state_targets", "token", padding=NONE)
 
 A span's targets may include its own source. No other span of the batch reads or writes them.
 """
+
+MEDIA_ENDS = Input("media_ends", "token")
+"""For a token of an image, the position after the image's last. For text, 0."""
+
+MEDIA_ROWS = Input("media_rows", "token", padding=NONE)
+"""A token's row in `MEDIA_EMBEDDINGS` and the tower's other outputs, or NONE for text."""
+
+MEDIA_EMBEDDINGS = "media_embeddings"
+"""Names the output of a tower that replaces the embeddings of placeholder tokens."""
 
 HIDDEN_STATES = "hidden_states"
 """Names what one pipeline stage passes to the next, and a pooling model's vectors."""

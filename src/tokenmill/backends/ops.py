@@ -25,6 +25,8 @@ BASIC_ACTIVATIONS: Collection[Activation] = ("silu", "gelu", "gelu_tanh", "relu"
 
 Pooling = Literal["first", "last", "mean", "max"]
 
+Merging = Literal["concat", "mean"]
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -74,6 +76,32 @@ class RotarySpec:
     frequencies: Floats
     """[1 or 2, pairs], radians per position. Of two rows, `USES_LONG_ROPE` picks one."""
     magnitude: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MultiAxisRotarySpec(RotarySpec):
+    """A token has several positions, such as its row and its column in an image."""
+
+    positions: Sequence[Input]
+    axes: Sequence[int]
+    """For each pair, which of `positions` it rotates by. `frequencies` has one row."""
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Widens or narrows what the token at position `p` sees under causal attention.
+
+    It sees up to before `max(p + 1 + ahead, ends)`, but nothing after its span, and nothing before
+    `begins`, which is at most `p`. Neither bound may fall from a token of a span to the next.
+    """
+
+    begins: Input | None = None
+    ends: Input | None = None
+    ahead: int = 0
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [given for given in (self.begins, self.ends) if given]
 
 
 @dataclass(frozen=True)
@@ -318,6 +346,10 @@ class Ops(Protocol[T]):
     def rotary(self, spec: RotarySpec) -> Callable[[ForwardBatch[T]], T]:
         """The cosines, then the sines, of each token's angles, times the magnitude."""
 
+    def multi_axis_rotary(self, spec: MultiAxisRotarySpec) -> Callable[[ForwardBatch[T]], T]:
+        """Where a token's positions are all the same, it has the bits of `rotary`."""
+        raise AttributeError(name="multi_axis_rotary", obj=self)
+
     def norm(self, spec: NormSpec) -> Callable[[T], T]: ...
 
     def add_norm(self, spec: NormSpec, scale: float = 1.0) -> Callable[[T, T], tuple[T, T]]:
@@ -364,6 +396,12 @@ class Ops(Protocol[T]):
         `sinks` is [heads]: the scores of those terms, which are neither scaled nor capped.
         """
         raise AttributeError(name="attention_with_sinks", obj=self)
+
+    def attention_in_ranges(
+        self, spec: AttentionSpec, place: CachePlace, sight: Sight
+    ) -> Callable[[T, T | None, ForwardBatch[T]], T]:
+        """Causal `attention`, but for `sight`. The window applies too."""
+        raise AttributeError(name="attention_in_ranges", obj=self)
 
     def latent_attention(
         self, spec: LatentAttentionSpec, place: CachePlace
@@ -425,6 +463,14 @@ class Ops(Protocol[T]):
     def spread(self, columns: Ints, width: int, fill: float) -> Callable[[T], T]:
         """Column `i` goes to `columns[i]` of rows that are otherwise `fill`."""
         raise AttributeError(name="spread", obj=self)
+
+    def place_rows(self, x: T | None, patches: T, indices: T) -> T:
+        """For each token the row of `patches` at its index or, at NONE, its row of `x` or zeros."""
+        raise AttributeError(name="place_rows", obj=self)
+
+    def merge_rows(self, x: T, rows: T, count: int, merging: Merging) -> T:
+        """For each of `rows`, the batch's `logit_rows`, the `count` rows of `x` that end there."""
+        raise AttributeError(name="merge_rows", obj=self)
 
     def gather_rows(self, x: T, rows: T) -> T:
         """`rows` is the batch's `logit_rows`."""

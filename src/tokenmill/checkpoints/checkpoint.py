@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from tokenmill.checkpoints.coded import KERNEL_GROUP, CodedReader
 from tokenmill.checkpoints.digest import Digest
 from tokenmill.checkpoints.source import Source
+from tokenmill.config.checkpoint import MediaOptions
 from tokenmill.config.json import JsonObject
 
 FloatFormat: TypeAlias = Literal["float32", "float16", "bfloat16"]
@@ -188,3 +189,4 @@ class Checkpoint:
     """The files beside the config, if the format has any."""
     invent: Callable[[str, tuple[int, ...]], StoredTensor] | None = None
     """For dummy weights: makes the tensor of a name and a shape, as `tensors` is empty."""
+    media: MediaOptions = field(default_factory=MediaOptions)

@@ -95,6 +95,12 @@ class EngineArgs:
     hf_overrides: Mapping[str, object] | None = None
     """Values that replace those in the model's config, such as `{"rope_theta": 1e6}`."""
 
+    language_model_only: bool = False
+    """Load a multimodal model without its vision tower. It then takes only text."""
+
+    mm_processor_kwargs: Mapping[str, object] | None = None
+    """Values that replace those of the model's image processor, such as the size of images."""
+
     download_dir: str | None = None
     """Where hub models are kept, in place of the hub's own cache."""
 

@@ -14,6 +14,14 @@ class HubAccess:
 
 
 @dataclass(frozen=True)
+class MediaOptions:
+    is_enabled: bool = True
+    """Whether a multimodal model loads its tower."""
+    processor_kwargs: JsonObject = field(default_factory=dict)
+    """Values that replace those of its image processor."""
+
+
+@dataclass(frozen=True)
 class CheckpointOptions:
     hub: HubAccess = HubAccess()
     tokenizer: str | None = None
@@ -24,3 +32,4 @@ class CheckpointOptions:
     """Values that replace those of the model's config."""
     skips_tokenizer: bool = False
     """Read no tokenizer. The checkpoint then has one without tokens."""
+    media: MediaOptions = field(default_factory=MediaOptions)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from tokenmill.config.checkpoint import CheckpointOptions
+from tokenmill.config.checkpoint import CheckpointOptions, MediaOptions
 from tokenmill.config.choices import (
     BackendName,
     Dtype,
@@ -90,6 +90,18 @@ class CacheRules:
 
 
 @dataclass(frozen=True)
+class MediaRules:
+    """What the scheduler must know of a model's tower."""
+
+    patch_cost: float
+    """The time to encode one patch, in that of a text token."""
+    cache_tokens: int
+    """How many rows of its output the workers keep."""
+    whole_tokens: int = 0
+    """If an image's tokens see each other, so that no span may end among them: the most of one."""
+
+
+@dataclass(frozen=True)
 class Shard:
     """One worker's share of a model."""
 
@@ -169,8 +181,8 @@ class ModelSource:
 
     @property
     def draft_options(self) -> CheckpointOptions:
-        """A draft model comes from the same hub, but has its own config and tokenizer."""
-        return CheckpointOptions(self.options.hub)
+        """A draft model comes from the same hub, with its own config and tokenizer and no tower."""
+        return CheckpointOptions(self.options.hub, media=MediaOptions(is_enabled=False))
 
     @property
     def draft_impl(self) -> ModelImpl:
@@ -264,12 +276,19 @@ class SchedulerConfig:
     """What attending to one more position adds to a token's time, as a share of the rest."""
     lookahead: int = 0
     """The positions beyond a span that a draft head writes to, if it gets blocks for them."""
+    media: MediaRules | None = None
+
+    @property
+    def whole_tokens(self) -> int:
+        """Replies leave this many tokens and logit rows of each step, so that an image fits."""
+        return self.media.whole_tokens if self.media else 0
 
     @functools.cached_property
     def max_running(self) -> int:
         """No more may run than can each have a position, a row of logits and any state slot."""
         limits = self.limits
-        most = min(limits.max_num_seqs, limits.max_num_batched_tokens, limits.max_logit_rows)
+        rows = min(limits.max_num_batched_tokens, limits.max_logit_rows) - self.whole_tokens
+        most = min(limits.max_num_seqs, rows)
         slots = limits.num_state_slots - self.num_snapshot_slots
         return min(most, slots) if self.rules.is_recurrent else most
 

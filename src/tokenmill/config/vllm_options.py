@@ -131,8 +131,7 @@ _ACCEPTED = Rules(
     ),
     *_rows(
         _ALWAYS,
-        switches="""enable_reasoning enable_lora_embedding_modules disable_log_requests
-        language_model_only""",
+        switches="enable_reasoning enable_lora_embedding_modules disable_log_requests",
     ),
     *_rows(
         Accepted("structured output always uses llguidance"),
@@ -161,7 +160,7 @@ _ACCEPTED = Rules(
     ),
     *_rows(
         _TEXT_ONLY,
-        """allowed_local_media_path limit_mm_per_prompt media_io_kwargs mm_processor_kwargs
+        """allowed_local_media_path limit_mm_per_prompt media_io_kwargs
         mm_processor_cache_gb mm_processor_cache_type mm_hasher_algorithm mm_processor_device
         mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_tp_mode
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path

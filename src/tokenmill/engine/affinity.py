@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from tokenmill.config.sections import SchedulerConfig
+from tokenmill.messages.media import cache_keys
 from tokenmill.messages.request import EngineRequest
 
 _TOKENS_PER_REQUEST = 64
@@ -48,11 +49,11 @@ class Affinity:
         self._cached[replica].clear()
 
     def _hash_blocks(self, request: EngineRequest) -> list[int]:
-        size, prompt = self._config.block_size, request.prompt
+        size, prompt = self._config.block_size, cache_keys(request.prompt, request.media)
         parent = hash((request.cache_salt, request.adapter and request.adapter.digest))
         blocks = []
         for start in range(0, min(len(prompt) // size, self._capacity) * size, size):
-            parent = hash((parent, prompt[start : start + size]))
+            parent = hash((parent, *prompt[start : start + size]))
             blocks.append(parent)
         return blocks
 

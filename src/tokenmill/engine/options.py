@@ -9,7 +9,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tokenmill.backends.backend import DevicePolicy, policy_of
@@ -17,10 +17,11 @@ from tokenmill.backends.platforms import choose_device, find_platform
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.quantized.methods import declared_quantization
 from tokenmill.config.args import EngineArgs
-from tokenmill.config.checkpoint import CheckpointOptions, HubAccess
+from tokenmill.config.checkpoint import CheckpointOptions, HubAccess, MediaOptions
 from tokenmill.config.choices import Dtype, Quantization, SchedulingPolicy
 from tokenmill.config.compilation import CompilationMode, read_compilation
 from tokenmill.config.faults import FaultLimits, read_step_timeout
+from tokenmill.config.json import JsonObject
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import (
     AdapterLimits,
@@ -186,17 +187,23 @@ def _stored_quantization(checkpoint: Checkpoint) -> str | None:
 
 def checkpoint_options(args: EngineArgs) -> CheckpointOptions:
     """These are needed to open the model, and so before the other options can be resolved."""
-    try:
-        overrides = json.loads(json.dumps(dict(args.hf_overrides or {})))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ConfigError(f"hf_overrides must hold only JSON values: {error}") from None
+    processor_kwargs = _as_json("mm_processor_kwargs", args.mm_processor_kwargs)
     return CheckpointOptions(
         hub_access(args),
         args.tokenizer,
         args.tokenizer_revision,
-        overrides,
+        _as_json("hf_overrides", args.hf_overrides),
         args.skip_tokenizer_init,
+        MediaOptions(not args.language_model_only, processor_kwargs),
     )
+
+
+def _as_json(option: str, values: Mapping[str, object] | None) -> JsonObject:
+    try:
+        copy: JsonObject = json.loads(json.dumps(dict(values or {})))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{option} must hold only JSON values: {error}") from None
+    return copy
 
 
 def hub_access(args: EngineArgs) -> HubAccess:
@@ -274,10 +281,17 @@ def _step_limits(args: EngineArgs, name: str, spec: ModelSpec, policy: DevicePol
     tokens = args.max_num_batched_tokens or policy.max_num_batched_tokens
     if spec.cache_rules.whole_prompts:
         tokens = max(tokens, max_model_len)
+    rows, seats = (
+        min(max(args.max_num_seqs, _MIN_LOGIT_ROWS), tokens),
+        min(args.max_num_seqs, tokens),
+    )
+    if spec.media_rules and (whole := spec.media_rules.whole_tokens):
+        tokens, rows = max(tokens, whole + seats), max(rows, whole + seats)
     return StepLimits(
         max_num_seqs=args.max_num_seqs,
         max_num_batched_tokens=tokens,
-        max_logit_rows=min(max(args.max_num_seqs, _MIN_LOGIT_ROWS), tokens),
+        max_logit_rows=rows,
+        max_num_patches=tokens if spec.tower else 0,
         max_model_len=max_model_len,
         num_groups=len(spec.cache_rules.windows),
     )
@@ -323,7 +337,12 @@ def _without_effect(
         if option in changed and not args.enable_lora:
             yield option, "enable_lora is off"
     if args.max_num_batched_tokens not in (None, tokens):
-        yield "max_num_batched_tokens", f"this model takes prompts whole, of up to {tokens} tokens"
+        cause = f"this model takes prompts whole, of up to {tokens} tokens"
+        if not spec.cache_rules.whole_prompts:
+            cause = f"a step needs {tokens} tokens, for a whole image beside the running replies"
+        yield "max_num_batched_tokens", cause
+    if args.mm_processor_kwargs and not (spec.tower and spec.tower.images):
+        yield "mm_processor_kwargs", "the model runs without images"
     for option in ("tokenizer", "tokenizer_revision", "chat_template"):
         if option in changed and args.skip_tokenizer_init:
             yield option, "skip_tokenizer_init is on"

@@ -179,6 +179,7 @@ def _engine_config(
         long_prefill_token_threshold=options.long_prefill_token_threshold,
         position_cost=spec.position_cost,
         lookahead=head.max_drafts - 1 if isinstance(head, DraftHeadConfig) else 0,
+        media=spec.media_rules,
     )
     length = options.limits.max_model_len
     if options.fits_model_len:

@@ -1,5 +1,6 @@
 """Images and recordings, as the frontend hands them to the engine."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NewType
 
@@ -41,3 +42,21 @@ class PlacedMedia(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + self.media.num_tokens
+
+
+def overlapping(media: Iterable[PlacedMedia], start: int, end: int) -> Iterator[PlacedMedia]:
+    """Those that have any of the positions `start <= p < end`."""
+    return (placed for placed in media if placed.start < end and start < placed.end)
+
+
+def cache_keys(prompt: Sequence[int], media: Iterable[PlacedMedia]) -> list[int]:
+    """What tells a prompt's positions from another's: token ids, except where media lie.
+
+    All images have the same placeholder tokens. So each of their positions has a key that holds 128
+    bits of the digest, and that is larger than any token id.
+    """
+    keys = list(prompt)
+    for placed in media:
+        first = int.from_bytes(b"\1" + placed.media.digest[:16], "big") << 32
+        keys[placed.start : placed.end] = range(first, first + placed.media.num_tokens)
+    return keys

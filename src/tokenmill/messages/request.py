@@ -153,3 +153,5 @@ class EngineStats:
     """Of a model with recurrent state."""
     num_free_state_slots: int = 0
     """Those that no request holds now; snapshots among them can still be hit."""
+    num_encoded_media: int = 0
+    """The passes of the model's tower, since the start."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.messages.adapter import Adapter
+from tokenmill.messages.media import Media, MediaDigest
 from tokenmill.messages.request import EngineRequest, RequestId, TokenScore
 from tokenmill.messages.transfer import BlockId, KVConnectorOutput, Transfer
 
@@ -19,7 +20,7 @@ class Admission(NamedTuple):
     """A request that the worker does not hold yet, or no longer."""
 
     request: EngineRequest
-    """Without its adapter, which is in `slot`."""
+    """Without its adapter, which is in `slot`, and without the data of its media."""
     output: tuple[int, ...]
     """Tokens that it generated before a preemption."""
     slot: int | None = None
@@ -71,7 +72,7 @@ class BlockCopy(NamedTuple):
 
 
 class StepPlan(NamedTuple):
-    """The work of one step. Each worker applies it in the order of the fields.
+    """The work of one step. Each worker applies it in the order of the fields, but media first.
 
     A span may read blocks that another span of the same plan writes, because each layer writes
     the keys and values of the whole batch before it attends.
@@ -87,6 +88,10 @@ class StepPlan(NamedTuple):
     """For a constrained request, a mask for each token that its span samples. A mask overrules
     every sampling setting. A span samples no more tokens than it has masks."""
     transfers: tuple[Transfer, ...] = ()
+    evictions: tuple[MediaDigest, ...] = ()
+    """Embeddings that the workers drop."""
+    encodes: tuple[Media, ...] = ()
+    """What the tower encodes."""
 
 
 class SpanResult(NamedTuple):

@@ -50,6 +50,7 @@ class TransformersModel:
     task: Task = "generate"
     pooling: PoolingConfig | None = None
     inputs: Sequence[Input] = ()
+    tower = media_rules = None
     library = f"Transformers {VERSION}"
 
     def __init__(self, checkpoint: Checkpoint, architecture: str, runner: RunnerName) -> None:

@@ -14,6 +14,7 @@ from tokenmill.errors import CheckpointError
 from tokenmill.models.draft_head import DraftHeadSpec
 from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
+from tokenmill.models.towers.tower import Tower
 from tokenmill.models.weights import Weights
 
 ACTIVATIONS: Mapping[str, Activation] = {
@@ -57,6 +58,10 @@ class Family(ABC):
             # As in Transformers, a stored head that differs from the embedding unties them.
             weight = embedding if tied and views.are_equal(stored, embedding) else stored
         return HeadSpec(self.weights.projection("lm_head", weight))
+
+    def tower(self) -> Tower | None:
+        """What encodes a decoder's images or sound. None if the checkpoint was saved without it."""
+        return None
 
     def mtp_head(self, embedding: StoredTensor, head: HeadSpec) -> DraftHeadSpec:
         """The multi-token prediction layer that the checkpoint ships with."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, Self, runtime_checkable
 
 from tokenmill.backends.batch import ForwardBatch, Input
-from tokenmill.backends.ops import CachePlace, CacheSpec, Ops, RotarySpec, T
+from tokenmill.backends.ops import CachePlace, CacheSpec, MultiAxisRotarySpec, Ops, RotarySpec, T
 from tokenmill.config.sections import Shard
 
 
@@ -53,7 +53,10 @@ class Rotaries(Generic[T]):
     def add(self, spec: RotarySpec) -> int:
         if spec not in self._specs:
             self._specs.append(spec)
-            self._layers.append(self._ops.rotary(spec))
+            if isinstance(spec, MultiAxisRotarySpec):
+                self._layers.append(self._ops.multi_axis_rotary(spec))
+            else:
+                self._layers.append(self._ops.rotary(spec))
         return self._specs.index(spec)
 
     def begin(self, batch: ForwardBatch[T]) -> Step[T]:

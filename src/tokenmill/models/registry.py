@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,11 +40,13 @@ from tokenmill.models.families import (
     qwen,
     qwen3_5,
     smollm3,
+    smolvlm,
 )
 from tokenmill.models.families.gemma4.family import Gemma4, Gemma4Unified
 from tokenmill.models.family import Family
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.stack import DecoderSpec
+from tokenmill.models.towers.images import ImageProcessor
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
@@ -96,6 +99,8 @@ FAMILIES: Mapping[str, type[Family]] = {
     "Qwen3NextForCausalLM": qwen3_5.Qwen3Next,
     "GraniteMoeHybridForCausalLM": granite_hybrid.GraniteMoeHybrid,
     "NemotronHForCausalLM": nemotron_h.NemotronH,
+    "Idefics3ForConditionalGeneration": smolvlm.SmolVlm,
+    "SmolVLMForConditionalGeneration": smolvlm.SmolVlm,
 }
 """By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""
 
@@ -116,7 +121,8 @@ def open_supported(
 ) -> Checkpoint:
     """`open_checkpoint`, but an unknown architecture is refused before its weights download."""
     check = partial(check_supported, model, model_impl)
-    return open_checkpoint(model, revision, load_format, check, options)
+    checkpoint = open_checkpoint(model, revision, load_format, check, options)
+    return replace(checkpoint, media=options.media) if options else checkpoint
 
 
 def check_supported(model: str, model_impl: ModelImpl, config: JsonObject) -> None:
@@ -161,7 +167,8 @@ def describe_model(
     stack = family.stack()
     if isinstance(stack, DecoderSpec) and not pools:
         head = family.head(stack.embedding.tokens)
-        return Transformer(checkpoint.name, stack, head, stack.context_length)
+        tower = family.tower() if checkpoint.media.is_enabled else None
+        return Transformer(checkpoint.name, stack, head, stack.context_length, tower=tower)
     if runner == "generate":
         raise ConfigError(
             f"runner is 'generate', but {checkpoint.name} is an encoder, which can only embed or "
@@ -173,16 +180,25 @@ def describe_model(
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    config = Settings(checkpoint.name, checkpoint.config)
-    return _find_family(checkpoint.name, _architecture(config))(config, Weights(checkpoint))
+    return _kind_of(checkpoint)(Settings(checkpoint.name, checkpoint.config), Weights(checkpoint))
+
+
+def image_processor(checkpoint: Checkpoint) -> ImageProcessor | None:
+    """For a model whose engine has `SchedulerConfig.media`."""
+    tower = family_of(checkpoint).tower()
+    return tower.images if tower else None
 
 
 def family_files(checkpoint: Checkpoint) -> tuple[Path, ...]:
     """The modules that define the checkpoint's family and its bases."""
-    config = Settings(checkpoint.name, checkpoint.config)
-    kind = _find_family(checkpoint.name, _architecture(config))
-    files = (getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__)
+    modules = (sys.modules.get(base.__module__) for base in _kind_of(checkpoint).__mro__)
+    files = (getattr(module, "__file__", None) for module in modules)
     return tuple(map(Path, dict.fromkeys(filter(None, files))))
+
+
+def _kind_of(checkpoint: Checkpoint) -> type[Family]:
+    config = Settings(checkpoint.name, checkpoint.config)
+    return _find_family(checkpoint.name, _architecture(config))
 
 
 def _architecture(config: Settings) -> str:

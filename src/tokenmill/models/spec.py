@@ -6,7 +6,8 @@ from typing import Literal, Protocol, runtime_checkable
 from tokenmill.backends.batch import Input
 from tokenmill.backends.ops import CacheSpec, MixtureSpec, Model, Ops, T
 from tokenmill.checkpoints.checkpoint import StoredTensor
-from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
+from tokenmill.config.sections import CacheRules, MediaRules, PoolingConfig, Shard, Task
+from tokenmill.models.towers.tower import Tower
 
 
 class ModelSpec(Protocol):
@@ -42,6 +43,14 @@ class ModelSpec(Protocol):
     @property
     def position_cost(self) -> float:
         """An estimate for `SchedulerConfig`."""
+
+    @property
+    def tower(self) -> Tower | None:
+        """Each worker of the first stage loads all of it."""
+
+    @property
+    def media_rules(self) -> MediaRules | None:
+        """None exactly when `tower` is."""
 
     @property
     def num_experts(self) -> int:

@@ -5,7 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from tokenmill.backends.batch import DRAFT_STATES, HIDDEN_STATES, Axis, ForwardBatch, Input
+from tokenmill.backends.batch import (
+    DRAFT_STATES,
+    HIDDEN_STATES,
+    MEDIA_EMBEDDINGS,
+    MEDIA_ROWS,
+    Axis,
+    ForwardBatch,
+    Input,
+)
 from tokenmill.backends.ops import CachePlace, CacheSpec, NormSpec, Ops, T
 from tokenmill.models.blocks import Block, BlockBuilder, Stream
 from tokenmill.models.draft_head import DraftHeadSpec, TapLayers, Tapping
@@ -33,11 +41,13 @@ class StageSpec:
     carried_in: Collection[str] = ()
     """The tensors of `Step.carried` that are inputs from the stage before."""
     carried_out: Collection[str] = ()
+    media: Collection[str] = ()
+    """The outputs of the model's tower, which are inputs of the first stage."""
 
 
 class Stage(Generic[T]):
     def __init__(self, ops: Ops[T], spec: StageSpec) -> None:
-        self._add, self._residual_scale = ops.add, spec.residual_scale
+        self._residual_scale = spec.residual_scale
         # The largest tensors load first, while little else is in memory.
         self._head = head = OutputHead(ops, spec.head) if spec.head else None
         self._embedding = Embedding(ops, spec.embedding) if spec.embedding else None
@@ -68,11 +78,18 @@ class Stage(Generic[T]):
             **dict.fromkeys([DRAFT_STATES] if self._drafts else spec.carried_out, "token"),
         }
         self._carried_in, self._carried_out = spec.carried_in, spec.carried_out
+        self._ops, self._media = ops, spec.media
 
     def forward(self, batch: ForwardBatch[T]) -> Mapping[str, T]:
         step, embedding = self._rotaries.begin(batch), self._embedding
         x = batch.arrays[HIDDEN_STATES] if embedding is None else embedding.look_up(batch)
         step.carried.update({name: batch.arrays[name] for name in self._carried_in})
+        for name in self._media:
+            patches, rows = batch.arrays[name], batch.arrays[MEDIA_ROWS.name]
+            if name == MEDIA_EMBEDDINGS:
+                x = self._ops.place_rows(x, patches, rows)
+            else:
+                step.carried[name] = self._ops.place_rows(None, patches, rows)
         stream = Stream(x)
         self._tap(0, stream, step)
         for index, layer in enumerate(self._layers, 1):
@@ -94,4 +111,4 @@ class Stage(Generic[T]):
     def _summed(self, stream: Stream[T]) -> T:
         if stream.update is None:
             return stream.residual
-        return self._add(stream.update, stream.residual, self._residual_scale)
+        return self._ops.add(stream.update, stream.residual, self._residual_scale)

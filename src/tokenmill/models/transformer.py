@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from tokenmill.backends.batch import HIDDEN_STATES, Input
+from tokenmill.backends.batch import HIDDEN_STATES, MEDIA_ENDS, MEDIA_ROWS, Input
 from tokenmill.backends.ops import (
     AttentionSpec,
     CacheSpec,
@@ -22,7 +22,7 @@ from tokenmill.backends.ops import (
 )
 from tokenmill.backends.programs import DRAFT, TEXT, Programs
 from tokenmill.checkpoints.checkpoint import StoredTensor
-from tokenmill.config.sections import CacheRules, PoolingConfig, Shard, Task
+from tokenmill.config.sections import CacheRules, MediaRules, PoolingConfig, Shard, Task
 from tokenmill.errors import ConfigError
 from tokenmill.models.blocks import Block, PostNormBlock, SequentialBlock
 from tokenmill.models.caches import CacheLayout
@@ -32,6 +32,7 @@ from tokenmill.models.heads import HeadSpec, PoolerSpec
 from tokenmill.models.parts import Mixer, PagedCache, RecurrentState
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
 from tokenmill.models.stage import Stage, StageSpec
+from tokenmill.models.towers.tower import Tower
 from tokenmill.models.weights import count_weights, find_all
 
 _HEAD_SHARE = 0.5
@@ -40,6 +41,7 @@ _ATTENTION_SLOWDOWN = 2
 """About how much longer a multiply-add takes in attention than in a matmul."""
 _MOST_RANKS = 256
 """An error names the sizes that work up to this one."""
+_ENCODER_CACHE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Transformer:
     task: Task = "generate"
     pooling: PoolingConfig | None = None
     draft_head: DraftHeadSpec | None = None
+    tower: Tower | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -91,8 +94,18 @@ class Transformer:
             attention += (
                 _ATTENTION_SLOWDOWN * spec.num_heads * (2 * spec.latent_dim + spec.rotary_dim)
             )
-        parts = [part for block in self._blocks for part in block.parts.values()]
-        return attention / sum(part.num_active_weights for part in parts)
+        return attention / sum(map(_num_active_weights, self._blocks))
+
+    @cached_property
+    def media_rules(self) -> MediaRules | None:
+        if (tower := self.tower) is None:
+            return None
+        own, text = (sum(map(_num_active_weights, b)) for b in (tower.blocks, self._blocks))
+        return MediaRules(
+            patch_cost=own / text,
+            cache_tokens=_ENCODER_CACHE_BYTES // (4 * sum(tower.widths.values())),
+            whole_tokens=tower.max_tokens if MEDIA_ENDS in self.inputs else 0,
+        )
 
     @cached_property
     def num_experts(self) -> int:
@@ -178,8 +191,13 @@ class Transformer:
             *_carried_into(blocks[start:]),
             *(Input(n, "token", hidden.width) for n in tapping.received),
         ]
+        media = self.tower.widths if self.tower and not shard.stage else {}
+        extra = [hidden, *carried] if shard.stage else []
+        if media:
+            extra = [MEDIA_ROWS, *(Input(name, "patch", width) for name, width in media.items())]
         return StageSpec(
-            inputs=[*self.inputs, hidden, *carried] if shard.stage else self.inputs,
+            inputs=[*self.inputs, *extra],
+            media=list(media),
             embedding=None if shard.stage else stack.embedding,
             blocks=blocks[start:stop],
             residual_scale=decoder.residual_scale if decoder else 1.0,
@@ -189,7 +207,7 @@ class Transformer:
             head=self.head if shard.is_last_stage else None,
             tapping=tapping,
             draft_head=draft_head,
-            carried_in=[given.name for given in carried],
+            carried_in=[given.name for given in carried if shard.stage],
             carried_out=[
                 *(given.name for given in _carried_into(blocks[stop:])),
                 *tapping.passed_on,
@@ -199,7 +217,7 @@ class Transformer:
     def _stage_bounds(self, shard: Shard) -> list[int]:
         """Stages take equal work, and a layer at least. Every rank computes the whole head."""
         layers, stages = len(self._blocks), shard.num_stages
-        work = (sum(part.num_active_weights for part in b.parts.values()) for b in self._blocks)
+        work = map(_num_active_weights, self._blocks)
         before = list(itertools.accumulate(work, initial=0))
         total = before[-1] + _HEAD_SHARE * count_weights(self.head) * shard.num_ranks
         bounds = [0]
@@ -220,6 +238,10 @@ def attention_cost(specs: Iterable[AttentionSpec]) -> int:
     """Of one more position, in weights. A window's cost stops growing, so it is left out."""
     full = (spec for spec in specs if spec.window is None)
     return _ATTENTION_SLOWDOWN * sum(2 * spec.num_heads * spec.head_dim for spec in full)
+
+
+def _num_active_weights(block: Block) -> int:
+    return sum(part.num_active_weights for part in block.parts.values())
 
 
 def _mixers(blocks: Sequence[Block]) -> list[Mixer]:

@@ -18,7 +18,11 @@ def root_hash(salt: str, adapter: bytes = b"", uses_long_rope: bool = False) -> 
 
 
 def child_hash(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
-    return BlockHash(blake2b(parent + array("I", tokens).tobytes(), digest_size=32).digest())
+    try:
+        data, person = array("I", tokens).tobytes(), b""
+    except OverflowError:  # Some are the `cache_keys` of media.
+        data, person = repr(list(tokens)).encode(), b"media"
+    return BlockHash(blake2b(parent + data, digest_size=32, person=person).digest())
 
 
 def in_group(block_hash: BlockHash, group: int) -> BlockHash:

@@ -172,6 +172,8 @@ class StepPlanner:
     def _let_short_prompts_overtake(self, first: RequestState) -> None:
         """Shortest first, within half of the step. Below half of `first`'s remaining work,
         overtaking saves a prompt more time than it costs `first`."""
+        if (run := self._batch.runs.get(first.request.id)) and run.awaits_media:
+            return
         queue, limit = self._queue, self._work_left(first) / 2
         others = (state for state in self._prompts if state.request.id not in self.runs)
         running = sorted(others, key=self._work_left, reverse=True)
@@ -293,19 +295,28 @@ class StepPlanner:
         is_small = state.group.num_unfinished <= self._queue.quantum
         self._ends_small_prompt |= is_small and run.cursor == len(state.tokens)
         # What rounding leaves of the budget would admit the next request for only a few tokens.
-        is_cut = run.cursor == end < wanted
+        is_cut = run.cursor == end < wanted or run.awaits_media
         self._work = 0.0 if is_cut else max(0.0, self._work - work_of(config, start, run.cursor))
 
     def _schedule_span(self, state: RequestState, run: Run, end: int, spare: int) -> None:
         """The longest span up to `end` that leaves a token and a logit row for `spare` others."""
         request, start = state.request, run.cursor
-        end = min(end, start + self._tokens - spare)
-        scored = _NO_POSITIONS
+        furthest, scored = start + self._tokens - spare, _NO_POSITIONS
         if unscored := run.unscored:
-            end = min(end, unscored.start + self._logit_rows - spare)
+            furthest = min(furthest, unscored.start + self._logit_rows - spare)
+        end, fit = min(end, furthest), None
+        if request.media and start < request.media[-1].end and (media := self._batch.media):
+            fit = media.fit(request.media, range(start, end), furthest, self._work)
+            end, run.awaits_media = fit.end, fit.end == start
+            if run.awaits_media:
+                return
+        if unscored:
             scored = range(unscored.start, min(end, unscored.stop)) or _NO_POSITIONS
         if end + len(run.drafts) > run.capacity and not self._make_room(state, run, end):
             return
+        if fit and self._batch.media:
+            self._batch.media.use(fit.used)
+            self._work -= fit.work
         drafts = run.drafts and self._fit_drafts(state, run, spare)
         is_complete = end == len(state.tokens) + run.num_output_placeholders
         samples = is_complete and (request.max_tokens > 0 or self._config.pools)
@@ -355,9 +366,10 @@ class StepPlanner:
         config, request, length = self._config, state.request, len(state.tokens)
         # Reserve rows for waiting requests, but at most half: they may be waiting for blocks.
         admissible = min(self._free_seats, config.limits.max_logit_rows // 2)
+        free = min(self._tokens, self._logit_rows) - config.whole_tokens
         count = min(
             len(run.drafts),
-            min(self._tokens, self._logit_rows) - spare - min(len(self._queue), admissible) - 1,
+            free - spare - min(len(self._queue), admissible) - 1,
             len(request.prompt) + request.max_tokens - length - 1,
             len(run.drafts) if state.uses_long_rope else config.long_after - length,
         )

@@ -5,11 +5,14 @@ import dataclasses
 import math
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 from tokenmill.config.sections import SchedulerConfig
+from tokenmill.messages.media import PlacedMedia, overlapping
 from tokenmill.messages.request import RequestId
 from tokenmill.messages.step import Admission
 from tokenmill.scheduler.cache import KVCacheManager
+from tokenmill.scheduler.media import EncoderCache
 from tokenmill.scheduler.slots import AdapterSlots
 from tokenmill.scheduler.state import Hit, QueueKey, RequestState, Run
 from tokenmill.scheduler.transfers import Transfers
@@ -28,6 +31,7 @@ class RunningBatch:
         self._config, self._queue, self._totals = config, queue, totals
         self.cache, self._transfers = cache, transfers
         self.slots = AdapterSlots(config.num_adapter_slots)
+        self.media = config.media and EncoderCache(config.media, totals)
         self.states: list[RequestState] = []
         """Sorted by queue key."""
         self.runs: dict[RequestId, Run] = {}
@@ -59,6 +63,9 @@ class RunningBatch:
         slot = self.slots.hold(request.adapter)
         if slot is not None:
             request = dataclasses.replace(request, adapter=None)
+        if request.media:
+            bare = (PlacedMedia(start, media.without_data()) for start, media in request.media)
+            request = dataclasses.replace(request, media=tuple(bare))
         reply = tuple(state.tokens[len(request.prompt) :])
         return Admission(request, reply, slot, state.uses_long_rope)
 
@@ -98,6 +105,12 @@ class RunningBatch:
             if state.group.num_running > fair and state.queue_key.priority >= priority:
                 return None if state.is_overdue else state
         return None
+
+    def begun_media(self) -> Iterator[PlacedMedia]:
+        """Those that a running prompt has computed a part of."""
+        for state in self.states:
+            cursor = self.runs[state.request.id].cursor
+            yield from overlapping(state.request.media, cursor, cursor)
 
     def _unlist(self, state: RequestState) -> None:
         del self.states[bisect.bisect_left(self.states, state.queue_key, key=_queue_key)]

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from tokenmill.config.sections import SchedulerConfig
 from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.errors import InvalidRequestError
+from tokenmill.messages.media import cache_keys
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 from tokenmill.messages.step import StepPlan, StepResult
 from tokenmill.scheduler.cache import KVCacheManager
@@ -70,6 +71,7 @@ class Scheduler:
             num_computed_prompt_tokens=totals["prompt"],
             num_state_slots=states.pool.num_blocks if states else 0,
             num_free_state_slots=states.pool.num_free if states else 0,
+            num_encoded_media=totals["encoded"],
         )
 
     def add(self, request: EngineRequest, is_constrained: bool = False) -> None:
@@ -85,11 +87,16 @@ class Scheduler:
             )
         if request.adapter and not config.num_adapter_slots:
             raise InvalidRequestError("adapters need enable_lora=True", "lora_request")
+        # Cuts only the last token of a prompt with no reply, whose logits nobody reads.
+        keys = cache_keys(prompt, request.media)[: longest if config.pools else longest - 1]
+        if request.media and not config.media:
+            raise InvalidRequestError("this model takes only text", "prompt")
+        if request.media and request.media[-1].end > len(keys):
+            raise InvalidRequestError("the prompt's last image does not fit the KV cache", "prompt")
         state = RequestState(
             request,
             *self._waiting.join(request, request.priority if config.policy == "priority" else 0),
-            # Cuts only the last token of a prompt with no reply, whose logits nobody reads.
-            tokens=[*(prompt if config.pools else prompt[: longest - 1]), *request.reply],
+            tokens=[*keys, *request.reply],
             needs_last_token=is_constrained or request.sampling.penalizes,
             uses_long_rope=len(prompt) + len(request.reply) > self._config.long_after,
         )
@@ -125,6 +132,8 @@ class Scheduler:
             run.publishes = False
         if self._transfers:
             self._transfers.discard_loads()
+        if self._batch.media:
+            self._batch.media.forget_all()
         self._cache.forget_all()
 
     def schedule(self) -> StepPlan | None:
@@ -136,7 +145,7 @@ class Scheduler:
         step = StepPlanner(self._config, self._waiting, batch, self._transfers, len(self._states))
         step.fill()
         transfers = self._transfers.take_new() if self._transfers else ()
-        if self._in_flight and not (step.spans or transfers):
+        if self._in_flight and not (step.spans or step.admissions or transfers):
             return None
         releases = tuple(batch.releases)
         batch.releases.clear()
@@ -149,6 +158,7 @@ class Scheduler:
             tuple(step.spans),
             None,
             transfers,
+            *(batch.media.end_plan(batch.begun_media()) if batch.media else ((), ())),
         )
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:

@@ -116,6 +116,8 @@ class Run:
     publishes: bool = True
     """False once the prefix cache has been reset, since new blocks depend on stale ones."""
     slots: RunSlots | None = None
+    awaits_media: bool = False
+    """Whether its last turn got no span, since the step had no room for its next image."""
 
 
 @dataclass(slots=True, eq=False)
@@ -124,7 +126,7 @@ class RequestState:
     group: Group
     arrival: int
     tokens: list[int]
-    """The prompt, then the reply so far."""
+    """The `cache_keys` of the prompt, then the reply so far."""
     needs_last_token: bool = False
     """Whether sampling needs the previous token on the host, for a penalty or a grammar."""
     uses_long_rope: bool = False

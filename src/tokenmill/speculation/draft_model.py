@@ -154,7 +154,7 @@ class DraftModelProposer:
             return None
         if request.id not in self._sequences:
             self._sequences[request.id] = sequence
-            own = dataclasses.replace(request, logprobs=0, prompt_logprobs=None)
+            own = dataclasses.replace(request, logprobs=0, prompt_logprobs=None, media=())
             admissions.append(
                 Admission(own, tuple(tokens[len(request.prompt) :]), None, uses_long_rope)
             )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from tokenmill.backends.batch import (
+    MEDIA_ENDS,
     NONE,
     STATE_SOURCES,
     STATE_TARGETS,
@@ -17,6 +18,7 @@ from tokenmill.backends.batch import (
 )
 from tokenmill.backends.noise import noise_key
 from tokenmill.errors import ConfigError
+from tokenmill.messages.media import overlapping
 from tokenmill.messages.request import EngineRequest
 from tokenmill.messages.step import Span, TokenMask
 from tokenmill.worker.edits import LogitEdits
@@ -40,10 +42,19 @@ def _state_targets(entry: Entry, span: Span) -> list[int]:
     return targets
 
 
+def _media_ends(entry: Entry, span: Span) -> list[int]:
+    ends = [0] * (span.end - span.start)
+    for placed in overlapping(entry.request.media, span.start, span.end):
+        first, stop = max(placed.start - span.start, 0), placed.end - span.start
+        ends[first:stop] = [placed.end] * (stop - first)
+    return ends
+
+
 _INPUTS: Mapping[Input, Callable[[Entry, Span], Iterable[int]]] = {
     USES_LONG_ROPE: lambda entry, span: [entry.uses_long_rope] * (span.end - span.start),
     STATE_SOURCES: _state_source,
     STATE_TARGETS: _state_targets,
+    MEDIA_ENDS: _media_ends,
 }
 """For each input that a model may declare, a span's share of it."""
 

@@ -18,12 +18,13 @@ from tokenmill.backends.backend import (
 )
 from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
-from tokenmill.backends.ops import EmbeddingDeltas, Model, Ops, T
+from tokenmill.backends.ops import EmbeddingDeltas, Model, ModelBuilder, Ops, T
 from tokenmill.backends.platforms import find_platform
 from tokenmill.backends.programs import ProgramRunner
 from tokenmill.backends.weights import kept_format
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.modules import digest_with_modules
+from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import (
     AdapterLimits,
@@ -39,10 +40,12 @@ from tokenmill.connectors.interface import Blocks, WorkerConnector
 from tokenmill.errors import ConfigError
 from tokenmill.models.registry import describe_model, family_files, open_supported
 from tokenmill.models.spec import ModelSpec
+from tokenmill.models.towers.tower import Tower
 from tokenmill.speculation.ngram import NgramProposer
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import check_inputs
 from tokenmill.worker.draft_head import HeadProposer
+from tokenmill.worker.media import LoadedTower, MediaEmbeddings
 from tokenmill.worker.memory import check_weights_fit, size_caches
 from tokenmill.worker.offload import Offload, plan_offload
 from tokenmill.worker.stored_state import BlocksAndStates
@@ -117,6 +120,7 @@ class LoadedWorker:
     yields: Yield
     drafts: _Draft | DraftHeadConfig | NgramConfig | None
     adapts_embedding: bool
+    tower: LoadedTower | None = None
 
     def measure(self, limits: StepLimits) -> WorkerReport:
         config, backend, drafts = self.job.config, self.backend, self.drafts
@@ -128,6 +132,9 @@ class LoadedWorker:
         counted_bytes = sum(int(_unscaled_bytes(each) * share) for each, share in shares)
         policy = policy_of(find_platform(config.device, config.backend_name))
         mapped = sum(mapped_bytes(each) for each, _ in shares)
+        if self.tower:
+            spare = min(spare, self.tower.spare_memory())
+            mapped += mapped_bytes(self.tower.backend)
         spare = max(0, spare // self.job.num_sharers - mapped)
         slot_bytes = sum(state_bytes(each) for each, _ in shares)
         max_blocks, max_slots = size_caches(
@@ -172,8 +179,11 @@ class LoadedWorker:
             draft_head=head,
             connector=self._connect(runner, limits, num_blocks, numerics),
             thread_pools=thread_pools(
-                self.backend, self.drafts.backend if isinstance(self.drafts, _Draft) else None
+                self.backend,
+                self.drafts.backend if isinstance(self.drafts, _Draft) else None,
+                self.tower.backend if self.tower else None,
             ),
+            media=MediaEmbeddings(self.tower.start()) if self.tower else None,
         )
 
     def _connect(
@@ -216,7 +226,32 @@ def load_worker(
         yields if shard.is_last_stage else "hidden",
         drafts,
         isinstance(ops, EmbeddingDeltas),
+        _load_tower(cached, checkpoint.name, spec.tower)
+        if spec.tower and not shard.stage
+        else None,
     )
+
+
+def _load_tower(text: WorkerConfig, name: str, tower: Tower) -> LoadedTower:
+    """It is never split, runs eagerly, and keeps 8 bits at least."""
+    cache = text.backend.weight_cache
+    if cache is not None:
+        place = dataclasses.replace(cache.place, variant=f"{cache.place.variant} tower")
+        cache = dataclasses.replace(cache, place=place)
+    settings = dataclasses.replace(
+        text.backend,
+        quantization=text.backend.quantization and "int8",
+        adapters=AdapterLimits(),
+        compilation=CompilationConfig(),
+        enforce_eager=True,
+        kv_cache_dtype="auto",
+        weight_cache=cache,
+    )
+    platform = find_platform(text.device, text.backend_name)
+    free = platform.free_memory(settings)
+    check_weights_fit(name, list(tower.tensors()), settings, policy_of(platform), free)
+    config = dataclasses.replace(text, backend=settings)
+    return LoadedTower(tower, _build(config, name, tower.build, Alone())[0])
 
 
 def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
@@ -291,13 +326,22 @@ def _load(
             settings.quantization,
         )
 
+    def build(ops: Ops[T], /) -> Model[T]:
+        return spec.build(ops, shard)
+
+    return _build(dataclasses.replace(config, backend=settings), name, build, group)
+
+
+def _build(
+    config: WorkerConfig, name: str, model: ModelBuilder, group: Group
+) -> tuple[Backend, object]:
     used: object = None
 
     def build(ops: Ops[T], /) -> Model[T]:
         nonlocal used
         used = ops
         try:
-            return spec.build(ops, shard)
+            return model(ops)
         except AttributeError as error:
             if error.obj is not ops:
                 raise
@@ -305,7 +349,7 @@ def _load(
                 f"{name} needs the op {error.name}, which device={config.device!r} lacks"
             ) from None
 
-    backend = platform.load(settings, build, group)
+    backend = find_platform(config.device, config.backend_name).load(config.backend, build, group)
     return backend, used
 
 

@@ -21,6 +21,7 @@ from tokenmill.messages.transfer import KVConnectorOutput, merge_outputs
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import BatchBuilder
 from tokenmill.worker.draft_head import HeadProposer
+from tokenmill.worker.media import MediaEmbeddings
 from tokenmill.worker.results import Placed, read_pooled, read_sampled
 from tokenmill.worker.table import RequestTable
 
@@ -44,6 +45,7 @@ class Worker:
         draft_head: HeadProposer | None = None,
         connector: WorkerConnector | None = None,
         thread_pools: Sequence[ThreadPool] = (),
+        media: MediaEmbeddings | None = None,
     ) -> None:
         self._runner = runner
         self._launch_program = launcher(runner)
@@ -55,6 +57,7 @@ class Worker:
         self._draft_head = draft_head
         self._connector = connector
         self._thread_pools = thread_pools
+        self._media = media
         self._latest_run: Callable[[], Outputs] | None = None
 
     def begin(
@@ -81,11 +84,12 @@ class Worker:
         match message:
             case Reset():
                 self._table.clear()
-                for collaborator in (self._speculator, self._connector):
+                for collaborator in (self._speculator, self._connector, self._media):
                     if collaborator:
                         collaborator.reset()
             case ResetPrefixCache():
-                pass  # Only the scheduler knows which blocks are cached.
+                if self._media:  # Only the scheduler knows which blocks are cached.
+                    self._media.reset()
             case LimitThreads(most):
                 for pool in self._thread_pools:
                     pool.limit_threads(most)
@@ -94,11 +98,13 @@ class Worker:
 
     def close(self) -> None:
         self._latest_run, self._thread_pools = None, ()
-        for part in (self._speculator, self._connector, self._runner):
+        for part in (self._speculator, self._connector, self._media, self._runner):
             if part:
                 part.close()
 
     def _apply(self, plan: StepPlan) -> None:
+        if self._media:
+            self._media.follow(plan)
         for request_id in plan.releases:
             self._table.release(request_id)
         for slot, adapter in plan.adapters:
@@ -120,6 +126,8 @@ class Worker:
 
         started = time.perf_counter()
         placed, batch, sampling = self._build(plan)
+        if self._media:
+            batch = ForwardBatch(**batch.arrays, **self._media.inputs_for(placed))
         if incoming:  # The outputs of the stage before are this one's inputs of the same names.
             batch = ForwardBatch(**batch.arrays, **incoming.tensors)
         if self._yields != "tokens":

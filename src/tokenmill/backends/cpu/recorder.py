@@ -11,6 +11,7 @@ from tokenmill.backends.batch import (
     USES_LONG_ROPE,
     Floats,
     ForwardBatch,
+    Input,
     Ints,
 )
 from tokenmill.backends.cpu import _native
@@ -27,13 +28,16 @@ from tokenmill.backends.ops import (
     CachePlace,
     ExpertsSpec,
     LatentAttentionSpec,
+    Merging,
     MixtureSpec,
+    MultiAxisRotarySpec,
     NormSpec,
     Pooling,
     Projection,
     RecurrenceSpec,
     RotarySpec,
     ShortConvSpec,
+    Sight,
 )
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import AdapterLimits
@@ -111,6 +115,19 @@ class Recorder:
 
         return layer
 
+    def multi_axis_rotary(self, spec: MultiAxisRotarySpec) -> Callable[[Batch], Value]:
+        frequencies = np.ascontiguousarray(spec.frequencies[0], np.float32)
+        settings = frequencies, spec.magnitude, [_input(spec.positions[a]) for a in spec.axes]
+
+        def layer(batch: Batch) -> Value:
+            out = batch.positions.like(2 * len(frequencies))
+            self.trace.record(
+                [], [out], lambda tape, at: tape.multi_axis_rotary(*settings, at[out])
+            )
+            return out
+
+        return layer
+
     def norm(self, spec: NormSpec) -> Callable[[Value], Value]:
         norm = self._norm(spec)
 
@@ -179,8 +196,18 @@ class Recorder:
     ) -> Callable[[Value, Value | None, Batch], Value]:
         return self._attention(spec, place, self._packer.floats(sinks))
 
+    def attention_in_ranges(
+        self, spec: AttentionSpec, place: CachePlace, sight: Sight
+    ) -> Callable[[Value, Value | None, Batch], Value]:
+        begins, ends = (_input(given) if given else None for given in (sight.begins, sight.ends))
+        return self._attention(spec, place, None, _native.Sight(begins, ends, sight.ahead))
+
     def _attention(
-        self, spec: AttentionSpec, place: CachePlace, sinks: Floats | None
+        self,
+        spec: AttentionSpec,
+        place: CachePlace,
+        sinks: Floats | None,
+        sight: _native.Sight | None = None,
     ) -> Callable[[Value, Value | None, Batch], Value]:
         query_norm = self._norm(spec.query_norm) if spec.query_norm else None
         key_norm = self._norm(spec.key_norm) if spec.key_norm else None
@@ -203,6 +230,7 @@ class Recorder:
                     query_norm=query_norm,
                     key_norm=key_norm,
                     sinks=sinks,
+                    sight=sight,
                     qkv=at[qkv],
                     angles=at[angles] if angles else None,
                     out=at[out],
@@ -366,6 +394,23 @@ class Recorder:
 
         return layer
 
+    def place_rows(self, x: Value | None, patches: Value, indices: Value) -> Value:
+        out = indices.like(patches.width)
+
+        def emit(tape: _native.Tape, at: Buffers) -> None:
+            tape.place_rows(at[x] if x else None, at[patches], indices.as_input(), at[out])
+
+        self.trace.record([x, patches] if x else [patches], [out], emit)
+        return out
+
+    def merge_rows(self, x: Value, rows: Value, count: int, merging: Merging) -> Value:
+        averages = merging == "mean"
+        out = rows.like(x.width if averages else count * x.width)
+        self.trace.record(
+            [x], [out], lambda tape, at: tape.merge_rows(count, averages, at[x], at[out])
+        )
+        return out
+
     def gather_rows(self, x: Value, rows: Value) -> Value:
         return self._pool(x, _native.Pooling.LAST)
 
@@ -438,6 +483,10 @@ class Recorder:
             return out
 
         return layer
+
+
+def _input(given: Input) -> _native.Input:
+    return Value(0, given.axis, given.name).as_input()
 
 
 def _activation(name: Activation | None) -> _native.Activation:

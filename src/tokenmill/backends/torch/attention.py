@@ -43,10 +43,13 @@ def contexts(
     tables: Tensor,
     window: int | None,
     causal: bool,
+    begins: Tensor | None = None,
+    ends: Tensor | None = None,
+    ahead: int = 0,
 ) -> Iterator[Context]:
     """Write the whole batch to the cache, then read back what each span sees, and nothing older.
 
-    `tables` has a row for each span.
+    `tables` has a row for each span. The last three arguments are those of a `Sight`.
     """
     slots, spans = cache.flatten(1, 2), []
     for (start, end), table in zip(itertools.pairwise(span_offsets.tolist()), tables, strict=True):
@@ -59,7 +62,11 @@ def contexts(
         slots[:, places[first - oldest :]] = torch.stack([key[span], value[span]]).to(cache.dtype)
         spans.append((span, seen, places))
     for span, seen, places in spans:
-        visible = (seen <= positions[span, None]) | (not causal)
+        visible = (seen <= positions[span, None] + ahead) | (not causal)
+        if ends is not None:
+            visible |= seen < ends[span, None]
+        if begins is not None:
+            visible &= seen >= begins[span, None]
         if window is not None:
             visible &= seen > positions[span, None] - window
         yield Context(span, slots[0, places], slots[1, places], visible)
@@ -82,12 +89,15 @@ def paged_attention(
     soft_cap: float | None,
     causal: bool,
     sinks: Tensor | None = None,
+    begins: Tensor | None = None,
+    ends: Tensor | None = None,
+    ahead: int = 0,
 ) -> None:
     """From [tokens, heads, dim] to [tokens, heads * dim]. Rows after the last span are padding."""
     out.zero_()
     tables = block_tables[group][span_tables]
     for span, keys, values, visible in contexts(
-        cache, key, value, positions, span_offsets, tables, window, causal
+        cache, key, value, positions, span_offsets, tables, window, causal, begins, ends, ahead
     ):
         queries = query[span].float().reshape(len(visible), key.shape[1], -1, key.shape[2])
         scores = cap(torch.einsum("qhgd,khd->hgqk", queries, keys.float()) * scale, soft_cap)

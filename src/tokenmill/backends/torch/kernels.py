@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, ForwardBatch
-from tokenmill.backends.ops import Activation, AttentionSpec
+from tokenmill.backends.ops import Activation, AttentionSpec, Sight
 from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.attention import paged_attention, rotate
@@ -38,7 +38,20 @@ class Attention(NamedTuple):
     query_norm: Norm | None
     key_norm: Norm | None
     sinks: Tensor | None = None
-    """[heads], float32. Only `attention_with_sinks` is given a layer that has them."""
+    """[heads], float32."""
+    sight: Sight | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Any other layer goes to `Kernels.extended_attention`."""
+        return self.sinks is None and self.sight is None
+
+    def sight_in(self, batch: ForwardBatch[Tensor]) -> tuple[Tensor | None, Tensor | None, int]:
+        """The fields of `sight`, with the batch's arrays for its inputs."""
+        if (sight := self.sight) is None:
+            return None, None, 0
+        begins = None if sight.begins is None else batch.arrays[sight.begins.name]
+        return begins, None if sight.ends is None else batch.arrays[sight.ends.name], sight.ahead
 
 
 class Experts(NamedTuple):
@@ -198,12 +211,12 @@ class Kernels:
         if angles is not None:
             query, key = rotate(query, angles), rotate(key, angles)
         out = qkv.new_empty((qkv.shape[0], spec.num_heads * spec.head_dim))
-        attend = self.attend if layer.sinks is None else functools.partial(Kernels.attend, self)
+        attend = self.attend if layer.is_plain else functools.partial(Kernels.attend, self)
         attend(out, query, key, value, batch, cache, layer)
         return out
 
-    attention_with_sinks = attention
-    """Apart from `attention` and `attend`, so that an override of those need not know sinks."""
+    extended_attention = attention
+    """Apart from `attention` and `attend`, so that an override of those sees only plain layers."""
 
     def attend(
         self,
@@ -232,4 +245,5 @@ class Kernels:
             spec.soft_cap,
             spec.causal,
             layer.sinks,
+            *layer.sight_in(batch),
         )

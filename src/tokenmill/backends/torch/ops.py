@@ -16,14 +16,17 @@ from tokenmill.backends.ops import (
     CacheSpec,
     ExpertsSpec,
     LatentAttentionSpec,
+    Merging,
     MixtureSpec,
     Model,
+    MultiAxisRotarySpec,
     NormSpec,
     Pooling,
     Projection,
     RecurrenceSpec,
     RotarySpec,
     ShortConvSpec,
+    Sight,
 )
 from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.adapters import AdapterSlots, Slots
@@ -34,7 +37,7 @@ from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Latent
 from tokenmill.backends.torch.latent_attention import HeadMatrices
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.recurrence import Recurrence
-from tokenmill.backends.torch.rows import gather_rows, pool
+from tokenmill.backends.torch.rows import gather_rows, place_rows, pool, rows_ending_at
 from tokenmill.backends.torch.weights import AnyMatrix, Matrix, Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.choices import Quantization
@@ -75,6 +78,10 @@ def short_conv(
     inputs = torch.where(seen[..., None] >= 0, rows[halves, slots[..., None], cells].float(), 0)
     total = (inputs * weight[channels].T).sum(dim=1) + (0 if bias is None else bias[channels])
     out[:tokens, channels], out[tokens:, channels] = total * out_gates, 0
+
+
+def _cos_and_sin(angles: Tensor, magnitude: float) -> Tensor:
+    return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
 
 class TorchOps:
@@ -152,8 +159,19 @@ class TorchOps:
             rates = frequencies
             if len(frequencies) > 1:
                 rates = frequencies[batch.arrays[USES_LONG_ROPE.name]]
-            angles = batch.positions[:, None].float() * rates
-            return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
+            return _cos_and_sin(batch.positions[:, None].float() * rates, magnitude)
+
+        return layer
+
+    def multi_axis_rotary(
+        self, spec: MultiAxisRotarySpec
+    ) -> Callable[[ForwardBatch[Tensor]], Tensor]:
+        frequencies = torch.tensor(spec.frequencies, dtype=torch.float32, device=self.device)
+        axes, magnitude = torch.tensor(spec.axes, device=self.device), float(spec.magnitude)
+
+        def layer(batch: ForwardBatch[Tensor]) -> Tensor:
+            positions = torch.stack([batch.arrays[given.name] for given in spec.positions], dim=1)
+            return _cos_and_sin(positions.index_select(1, axes).float() * frequencies, magnitude)
 
         return layer
 
@@ -216,14 +234,23 @@ class TorchOps:
     ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
         return self._attention(spec, place, self.weights.floats(sinks, torch.float32))
 
+    def attention_in_ranges(
+        self, spec: AttentionSpec, place: CachePlace, sight: Sight
+    ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
+        return self._attention(spec, place, None, sight)
+
     def _attention(
-        self, spec: AttentionSpec, place: CachePlace, sinks: Tensor | None
+        self,
+        spec: AttentionSpec,
+        place: CachePlace,
+        sinks: Tensor | None,
+        sight: Sight | None = None,
     ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
         query, key = (self._norm(n) if n else None for n in (spec.query_norm, spec.key_norm))
-        layer = Attention(spec, place.group, query, key, sinks)
+        layer = Attention(spec, place.group, query, key, sinks, sight)
         self.num_groups = max(self.num_groups, place.group + 1)
         kernels, pools, index = self._kernels, self.cache.pools, place.cache
-        attend = kernels.attention if sinks is None else kernels.attention_with_sinks
+        attend = kernels.attention if layer.is_plain else kernels.extended_attention
         return lambda qkv, angles, batch: attend(qkv, angles, batch, pools[index], layer)
 
     def latent_attention(
@@ -311,6 +338,17 @@ class TorchOps:
     def spread(self, columns: Ints, width: int, fill: float) -> Callable[[Tensor], Tensor]:
         index = torch.tensor(columns, dtype=torch.long, device=self.device)
         return lambda x: x.new_full((x.shape[0], width), fill).index_copy(1, index, x)
+
+    def place_rows(self, x: Tensor | None, patches: Tensor, indices: Tensor) -> Tensor:
+        shape = indices.shape[0], patches.shape[1]
+        out = torch.zeros(shape, dtype=self.dtype, device=self.device) if x is None else x.clone()
+        place_rows(out, patches, indices)
+        return out
+
+    def merge_rows(self, x: Tensor, rows: Tensor, count: int, merging: Merging) -> Tensor:
+        out = torch.empty((rows.shape[0], count, x.shape[1]), dtype=x.dtype, device=x.device)
+        rows_ending_at(out, x, rows)
+        return out.flatten(1) if merging == "concat" else out.float().mean(dim=1).to(x.dtype)
 
     def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return gather_rows(x, rows)

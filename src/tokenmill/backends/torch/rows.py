@@ -1,4 +1,4 @@
-"""From a row for each token to a row for each of the batch's `logit_rows`.
+"""Moves rows between axes, as from the tokens to the batch's `logit_rows`.
 
 These ops split a compiled graph, so that each piece sees one count of rows.
 """
@@ -6,7 +6,7 @@ These ops split a compiled graph, so that each piece sees one count of rows.
 import torch
 from torch import Tensor
 
-from tokenmill.backends.torch.opaque import splitting
+from tokenmill.backends.torch.opaque import opaque, splitting
 
 
 def _one_for_each(x: Tensor, rows: Tensor) -> Tensor:
@@ -30,3 +30,18 @@ def pool(x: Tensor, rows: Tensor, positions: Tensor, pooling: str) -> Tensor:
         sequence = x[first : last + 1].float()
         out[index] = sequence.mean(dim=0) if pooling == "mean" else sequence.amax(dim=0)
     return out
+
+
+@opaque("place_rows", mutates=("out",), splits=True)
+def place_rows(out: Tensor, patches: Tensor, indices: Tensor) -> None:
+    """A token that is only padding may have an index of an earlier step."""
+    if len(patches):
+        taken = patches.index_select(0, indices.clamp(0, len(patches) - 1))
+        out.copy_(torch.where(indices[:, None] >= 0, taken, out))
+
+
+@opaque("rows_ending_at", mutates=("out",), splits=True)
+def rows_ending_at(out: Tensor, x: Tensor, rows: Tensor) -> None:
+    """`out` is [rows, count, width]. A row that is only padding has too few before it."""
+    steps = torch.arange(1 - out.shape[1], 1, device=x.device)
+    out.copy_(x[(rows[:, None] + steps).clamp(min=0)])

@@ -8,9 +8,10 @@ from tokenmill.models.weights import Weights
 
 
 class TextHalf(Llama):
-    """Loads only the text model, from a multimodal checkpoint or from one of that model alone."""
+    """The text model of a multimodal checkpoint, or of one that holds that model alone."""
 
     def __init__(self, config: Settings, weights: Weights) -> None:
+        self.whole_config = config
         self._multimodal = "text_config" in config.values
         if self._multimodal:
             tied = self.ties_head(config)

@@ -1,7 +1,7 @@
 """Attention with grouped queries, over a paged cache of keys and values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tokenmill.backends.batch import USES_LONG_ROPE, Input
@@ -9,9 +9,11 @@ from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
     CacheSpec,
+    MultiAxisRotarySpec,
     Ops,
     Projection,
     RotarySpec,
+    Sight,
     T,
 )
 from tokenmill.checkpoints import views
@@ -40,15 +42,22 @@ class Attention:
     """The sigmoid of its outputs multiplies those of the heads."""
     sinks: StoredTensor | None = None
     """[heads]. See `Ops.attention_with_sinks`."""
+    sight: Sight | None = field(default=None, kw_only=True)
 
     @property
     def cache(self) -> PagedCache:
         spec = self.spec
-        return PagedCache(CacheSpec(spec.num_kv_heads, spec.head_dim), spec.window, spec.causal)
+        reusable = spec.causal and not (self.sight and self.sight.ahead)
+        return PagedCache(CacheSpec(spec.num_kv_heads, spec.head_dim), spec.window, reusable)
 
     @property
     def inputs(self) -> Sequence[Input]:
-        return [USES_LONG_ROPE] if self.rotary and len(self.rotary.frequencies) > 1 else []
+        inputs = self.sight.inputs if self.sight else []
+        if isinstance(self.rotary, MultiAxisRotarySpec):
+            inputs += self.rotary.positions
+        elif self.rotary and len(self.rotary.frequencies) > 1:
+            inputs.append(USES_LONG_ROPE)
+        return inputs
 
     @property
     def num_active_weights(self) -> int:
@@ -78,7 +87,10 @@ class Attention:
         self, ops: Ops[T], places: Sequence[CachePlace], rotaries: Rotaries[T]
     ) -> MixerLayers[T]:
         qkv = self.build_qkv(ops)
-        if self.sinks is None:
+        if self.sight is not None:
+            assert self.sinks is None
+            attend = ops.attention_in_ranges(self.spec, places[0], self.sight)
+        elif self.sinks is None:
             attend = ops.attention(self.spec, places[0])
         else:
             attend = ops.attention_with_sinks(self.spec, places[0], self.sinks)

@@ -137,10 +137,11 @@ class TritonKernels(Kernels):
             None if spec.soft_cap is None else float(spec.soft_cap),
             spec.causal,
             self._invariant,
+            *layer.sight_in(batch),
         )
         return out
 
-    attention_with_sinks = attention
+    extended_attention = attention
 
 
 class CudaOps(TorchOps):

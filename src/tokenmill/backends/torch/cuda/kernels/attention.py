@@ -48,6 +48,9 @@ def attention(
     soft_cap: float | None,
     causal: bool,
     invariant: bool,
+    begins: Tensor | None = None,
+    ends: Tensor | None = None,
+    ahead: int = 0,
 ) -> None:
     """Normalize and rotate, write to a pool of `PagedCache`, and attend.
 
@@ -57,7 +60,8 @@ def attention(
     batch = (positions, span_offsets, span_tables, block_tables[table_group])
     # The queries wait in `out`, and a program replaces only those that no other one reads.
     rotate_and_store(out, cache[0], cache[1], qkv, angles, query_gain, key_gain, epsilons, *batch)
-    attend(out, cache, batch, scale, invariant, window, soft_cap, causal, sinks)
+    sight = begins, ends, ahead or None
+    attend(out, cache, batch, scale, invariant, window, soft_cap, causal, sinks, sight=sight)
 
 
 def attend(
@@ -71,6 +75,7 @@ def attend(
     causal: bool = True,
     sinks: Tensor | None = None,
     rotary: Tensor | None = None,
+    sight: tuple[Tensor | None, Tensor | None, int | None] = (None, None, None),
 ) -> None:
     """Replaces the queries in `out`. With their `rotary` parts, the cache holds latents."""
     _, span_offsets, span_tables, tables = batch
@@ -94,6 +99,7 @@ def attend(
         _attention[(items, kv_heads)](
             *(out, partials, cache[0], cache[1], *batch, tables.stride(0), spans),
             *(scale, window, soft_cap, sinks, rotary, cache.stride(0) if half else None),
+            *sight,
             **shape,
             HALF=half,
             ROTARY_DIM=rotary_dim,
@@ -201,7 +207,7 @@ def _attend(
     return sums, peaks, totals
 
 
-@triton.jit(do_not_specialize=["tables", "table_stride", "num_spans", "window"])
+@triton.jit(do_not_specialize=["tables", "table_stride", "num_spans", "window", "ahead"])
 def _attention(
     out: tl.tensor,
     partials: "tl.tensor | None",
@@ -219,6 +225,9 @@ def _attention(
     sinks: "tl.tensor | None",
     rotary: "tl.tensor | None",
     half_stride: "tl.tensor | None",
+    begins: "tl.tensor | None",
+    ends: "tl.tensor | None",
+    ahead: "tl.tensor | None",
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -271,6 +280,17 @@ def _attention(
         lows, low = own - window + 1, tl.maximum(earliest - window + 1, 0)
     else:
         lows, low = tl.full([ROWS], 0, tl.int32), tl.full([], 0, tl.int32)
+    if ahead is not None:
+        highs, high = (
+            tl.minimum(highs + ahead, origin + length),
+            tl.minimum(high + ahead, origin + length),
+        )
+    if ends is not None:
+        given = tl.minimum(tl.load(ends + offset + rows // GROUP, live, 0), origin + length)
+        highs, high = tl.maximum(highs, given), tl.maximum(high, tl.max(given, 0))
+    if begins is not None:
+        lows = tl.maximum(lows, tl.load(begins + offset + rows // GROUP, live, 0))
+        low = tl.maximum(low, tl.load(begins + offset + first_row // GROUP))
     # Tiles lie at fixed positions, and one that a row does not see changes none of its bits.
     start, stop = low // TILE * TILE, high
     if partials is not None:
@@ -300,7 +320,7 @@ def _attention(
     else:
         memory, latent = (keys + kv_head * DIM, values + kv_head * DIM, table), None
     # Two loops may round differently, so the invariant form (with no short spans) keeps to one.
-    if partials is None and window is None and rotary is None and SHORT_ROWS > 0:
+    if partials is None and window is None and begins is None and rotary is None and SHORT_ROWS > 0:
         edge = seen_by_all // TILE * TILE
         state = _attend(
             state, queries, sight, memory, None, start, edge, scale, soft_cap, STRIDE, DIM, TILE, 0

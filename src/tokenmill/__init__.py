@@ -8,6 +8,7 @@ from tokenmill.version import __version__
 if TYPE_CHECKING:
     from tokenmill.config.args import EngineArgs
     from tokenmill.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
+    from tokenmill.config.pooler import PoolerConfig
     from tokenmill.config.transfer import KVTransferConfig
     from tokenmill.frontend.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from tokenmill.frontend.generate.preparation import PreparedRequest
@@ -21,11 +22,14 @@ if TYPE_CHECKING:
     )
     from tokenmill.frontend.types.guided import GuidedDecodingParams
     from tokenmill.frontend.types.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
         FunctionCall,
         Logprob,
+        PoolingOutput,
         PoolingRequestOutput,
         RequestOutput,
         ScoringOutput,
@@ -42,6 +46,7 @@ else:
     _HOMES = {
         "config.args": ("EngineArgs",),
         "config.compilation": ("CompilationConfig", "CompilationMode", "CUDAGraphMode"),
+        "config.pooler": ("PoolerConfig",),
         "config.transfer": ("KVTransferConfig",),
         "frontend.async_llm": ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"),
         "frontend.generate.preparation": ("PreparedRequest",),
@@ -62,6 +67,9 @@ else:
             "RequestOutput",
             "EmbeddingOutput",
             "EmbeddingRequestOutput",
+            "ClassificationOutput",
+            "ClassificationRequestOutput",
+            "PoolingOutput",
             "PoolingRequestOutput",
             "ScoringOutput",
             "ScoringRequestOutput",
@@ -93,6 +101,8 @@ __all__ = [
     "BeamSearchSequence",
     "CUDAGraphMode",
     "ChatPrompt",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompilationConfig",
     "CompilationMode",
     "CompletionOutput",
@@ -105,6 +115,8 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "Places",
+    "PoolerConfig",
+    "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
     "PreparedRequest",

@@ -1,11 +1,14 @@
 """vLLM's import path for the results."""
 
 from tokenmill.frontend.types.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     FunctionCall,
     Logprob,
+    PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
@@ -14,11 +17,14 @@ from tokenmill.frontend.types.outputs import (
 )
 
 __all__ = [
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "FunctionCall",
     "Logprob",
+    "PoolingOutput",
     "PoolingRequestOutput",
     "RequestOutput",
     "ScoringOutput",

@@ -151,7 +151,7 @@ def test_a_file_needs_no_suffix(tmp_path):
         ({"metadata": {"{}.attention.head_count": 3}}, "attn_q.weight in a wrong shape"),
         ({"metadata": {"{}.rope.scaling.type": "new", "{}.rope.scaling.factor": 2.0}}, "'new'"),
         ({"metadata": {"{}.rope.scaling.attn_factor": 1.2}}, "attn_factor"),
-        ({"metadata": {"tokenizer.ggml.model": "bert"}}, "tokenizer is 'bert'"),
+        ({"metadata": {"tokenizer.ggml.model": "rwkv"}}, "tokenizer is 'rwkv'"),
         ({"metadata": {"tokenizer.ggml.pre": "new"}}, "pre-tokenizer 'new'"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "vocabulary is damaged"),
         ({"metadata": {"tokenizer.ggml.eos_token_id": 300}}, "EOS token 300"),

@@ -31,7 +31,7 @@ from tokenmill.models.registry import FAMILIES, describe_model, open_supported
     ("changes", "complaint"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported.*Llama"),
-        ({"architectures": ["BertForTokenClassification"]}, "is not supported"),
+        ({"architectures": ["BertForQuestionAnswering"]}, "is not supported"),
         ({"num_hidden_layers": 3}, r"'model.layers.2.input_layernorm.weight' is missing"),
         ({"intermediate_size": 128}, r"gate_proj.weight' has shape \(32, 32\).*\(128, 32\)"),
         ({"attention_bias": True}, "q_proj.bias' is missing"),

@@ -169,6 +169,9 @@ ENCODER_CONFIGS = {
     "roberta": {"model_type": "roberta", **SIZES, "pad_token_id": 1, "type_vocab_size": 1},
     "xlm-roberta": {"model_type": "xlm-roberta", **SIZES, "layer_norm_eps": 0.01}
     | {"hidden_act": "gelu_new"},
+    "distilbert": {"model_type": "distilbert", "vocab_size": 320, "dim": 128, "hidden_dim": 192}
+    | {"n_layers": 2, "n_heads": 4},
+    "nomic": {"model_type": "nomic_bert", **SIZES},
 }
 
 PROMPT = np.random.default_rng(0).integers(4, 300, size=100).tolist()

@@ -13,7 +13,13 @@ from tokenmill.server.apis.common.served import ServedModel
 from tokenmill.server.apis.completions.route import CompletionJob
 from tokenmill.server.apis.completions.schema import Completion, CompletionRequest
 from tokenmill.server.apis.pooling import route as pooling
-from tokenmill.server.apis.pooling.schema import EmbeddingRequest, RerankRequest, ScoreRequest
+from tokenmill.server.apis.pooling.schema import (
+    EmbeddingRequest,
+    InputRequest,
+    PoolingRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 from tokenmill.server.http.body import validate
 from tokenmill.server.http.errors import ApiError
 
@@ -53,6 +59,8 @@ _ROUTES: Mapping[str, _Route] = {
     "/v1/chat/completions": _route(ChatRequest, _chat),
     "/v1/completions": _route(CompletionRequest, _complete),
     "/v1/embeddings": _route(EmbeddingRequest, pooling.embeddings),
+    "/classify": _route(InputRequest, pooling.classifications),
+    "/pooling": _route(PoolingRequest, pooling.pooled),
     **dict.fromkeys(("/v1/score", "/score"), _route(ScoreRequest, pooling.scores)),
     **dict.fromkeys(("/v1/rerank", "/rerank"), _route(RerankRequest, pooling.ranking)),
 }

@@ -2,6 +2,13 @@
 
 # vLLM's scripts import these from here. Public.
 from tokenmill.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
+from tokenmill.config.pooler import PoolerConfig
 from tokenmill.config.transfer import KVTransferConfig
 
-__all__ = ["CUDAGraphMode", "CompilationConfig", "CompilationMode", "KVTransferConfig"]
+__all__ = [
+    "CUDAGraphMode",
+    "CompilationConfig",
+    "CompilationMode",
+    "KVTransferConfig",
+    "PoolerConfig",
+]

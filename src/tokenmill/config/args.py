@@ -22,6 +22,7 @@ from tokenmill.config.choices import (
 )
 from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.fields import mistyped_fields, simplify_fields
+from tokenmill.config.pooler import PoolerConfig
 from tokenmill.config.screening import screen
 from tokenmill.config.transfer import KVTransferConfig
 from tokenmill.config.vllm_options import ENGINE_RULES
@@ -124,6 +125,10 @@ class EngineArgs:
 
     runner: RunnerName = "auto"
     """`pooling` makes a decoder embed texts. By default the checkpoint's files decide."""
+
+    pooler_config: PoolerConfig | Mapping[str, object] | None = None
+    """What a pooling model computes, such as `{"task": "token_embed"}` for a vector for each token.
+    By default the checkpoint's files decide."""
 
     model_impl: ModelImpl = "auto"
     """Whose definition of the model runs: `vllm` is tokenmill's own, and `transformers` is that of

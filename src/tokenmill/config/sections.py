@@ -15,6 +15,7 @@ from tokenmill.config.choices import (
     KVCacheDtype,
     LoadFormat,
     ModelImpl,
+    PoolingTask,
     Quantization,
     RunnerName,
     SchedulingPolicy,
@@ -22,6 +23,7 @@ from tokenmill.config.choices import (
 from tokenmill.config.compilation import CompilationConfig
 from tokenmill.config.json import JsonObject
 from tokenmill.config.numerics import Numerics
+from tokenmill.config.pooler import PoolerConfig
 from tokenmill.config.speculation import Speculation
 from tokenmill.config.transfer import KVTransferConfig
 
@@ -30,7 +32,7 @@ BLOCK_SIZE = 16
 
 
 Task = Literal["generate", "embed", "score"]
-"""`embed` gives a vector for a text, and `score` class logits for a pair of texts."""
+"""`embed` gives vectors, and `score` class logits. `PoolingConfig.task` says for what."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,17 @@ class PairTemplate:
     """Whether a message's content is a list of parts, and not a string."""
     variables: JsonObject = field(default_factory=dict)
     """Such as `add_generation_prompt`."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A classifier's outputs."""
+
+    names: tuple[str, ...]
+    exclusive: bool
+    """Whether their probabilities are a softmax, and not a sigmoid each."""
+    use_activation: bool
+    """Whether a request gets probabilities by default, and not logits."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,18 @@ class PoolingConfig:
     """Whether `EngineRequest.second_text` may be set."""
     pair_template: PairTemplate | None = None
     """With one, `prompt` is a system message."""
+    labels: Labels | None = None
+    """None if the model embeds."""
+    per_token: bool = False
+    """Whether each token of a text gets a result of its own."""
+    dimensions: int | None = None
+    """What a request keeps of an embedding by default."""
+
+    @property
+    def task(self) -> PoolingTask:
+        if self.labels is None:
+            return "token_embed" if self.per_token else "embed"
+        return "token_classify" if self.per_token else "classify"
 
 
 @dataclass(frozen=True)
@@ -178,6 +203,7 @@ class ModelSource:
     runner: RunnerName
     options: CheckpointOptions = field(default_factory=CheckpointOptions)
     model_impl: ModelImpl = "vllm"
+    pooler: PoolerConfig = field(default_factory=PoolerConfig)
 
     @property
     def draft_options(self) -> CheckpointOptions:

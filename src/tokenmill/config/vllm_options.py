@@ -74,6 +74,12 @@ _MANY_HOSTS = (
 _HONOURED = Rules(
     *_rows(Renamed("runner", "generate"), "task=generate"),
     *_rows(Renamed("runner", "pooling"), "task=embed|embedding|score convert=embed"),
+    *_rows(Renamed("pooler_config.task", "classify"), "task=classify convert=classify"),
+    *_rows(Renamed("pooler_config"), "override_pooler_config"),
+    *_rows(
+        Renamed("pooler_config.use_activation"),
+        _within("pooler_config", "normalize softmax activation"),
+    ),
     *_rows(Renamed("max_model_len", -1), "max_model_len=auto"),
     *_rows(Renamed("dtype", "bfloat16"), "dtype=torch.bfloat16"),
     *_rows(Renamed("dtype", "float16"), "dtype=torch.float16"),
@@ -272,7 +278,7 @@ _ACCEPTED = Rules(
 
 _REFUSED = Rules(
     *_rows(
-        Refused("a model can generate, embed or score; set runner to generate or pooling"),
+        Refused("set runner to generate or pooling, or give pooler_config a task"),
         "task convert runner=draft",
     ),
     *_rows(
@@ -302,8 +308,12 @@ _REFUSED = Rules(
         lists="lora_target_modules long_lora_scaling_factors",
     ),
     *_rows(
-        Refused("the checkpoint's modules.json sets the pooling, and each request the rest"),
-        "pooler_config override_pooler_config",
+        Refused("split long inputs, and calibrate or select results, in the client"),
+        _within(
+            "pooler_config",
+            """enable_chunked_processing max_embed_len logit_mean logit_sigma step_tag_id
+            returned_token_ids""",
+        ),
     ),
     *_rows(
         Refused("set it in each request's structured_outputs"),

@@ -23,6 +23,7 @@ from tokenmill.config.compilation import CompilationMode, read_compilation
 from tokenmill.config.faults import FaultLimits, read_step_timeout
 from tokenmill.config.json import JsonObject
 from tokenmill.config.numerics import Numerics
+from tokenmill.config.pooler import read_pooler
 from tokenmill.config.sections import (
     AdapterLimits,
     BackendConfig,
@@ -224,6 +225,7 @@ def model_source(args: EngineArgs) -> ModelSource:
         args.runner,
         checkpoint_options(args),
         args.model_impl,
+        read_pooler(args.pooler_config),
     )
 
 
@@ -325,6 +327,8 @@ def _without_effect(
         yield "cpu_offload_gb", "it moves only the experts of tokenmill's own families"
     if "kv_cache_dtype" in changed and not policy.chooses_kv_cache_dtype:
         yield "kv_cache_dtype", "on this backend, the KV cache follows dtype"
+    if args.pooler_config and not spec.pooling:
+        yield "pooler_config", "the model generates; see runner"
     if "max_replica_restarts" in changed and args.data_parallel_size == 1:
         yield "max_replica_restarts", "the engine ends with its only replica"
     if args.enable_expert_parallel and not (spec.num_experts or isinstance(spec, Borrowed)):

@@ -10,6 +10,7 @@ from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.machine import Machine
 from tokenmill.config.numerics import Numerics
+from tokenmill.config.pooler import read_pooler
 from tokenmill.config.sections import (
     BLOCK_SIZE,
     EngineConfig,
@@ -55,7 +56,7 @@ def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
 
 def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     """Options are checked before the weights load, except against a device and its memory."""
-    spec = describe_model(checkpoint, args.runner, args.model_impl)
+    spec = describe_model(checkpoint, args.runner, args.model_impl, read_pooler(args.pooler_config))
     check_stored_quantization(args, checkpoint)
     speculation = read_speculation(args.speculative_config)
     checkpoint, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))

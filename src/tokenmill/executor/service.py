@@ -108,7 +108,7 @@ class _Service:
         checkpoint = open_supported(
             source.model, source.revision, source.load_format, source.options, source.model_impl
         )
-        spec = describe_model(checkpoint, source.runner, source.model_impl)
+        spec = describe_model(checkpoint, source.runner, source.model_impl, source.pooler)
         checkpoint, spec = with_draft_head(checkpoint, spec, load.job.config.speculation, source)
         loaded = load_worker(load.job, group, checkpoint, spec)
         self._engine.send(Done())

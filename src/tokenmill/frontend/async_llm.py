@@ -17,9 +17,10 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import aclosing, contextmanager, nullcontext
-from typing import Self
+from typing import Self, TypeVar
 
 from tokenmill.config.args import EngineArgs, keywords_of
+from tokenmill.config.choices import PoolingTask
 from tokenmill.config.faults import STEP_TIMEOUT_VARIABLE, read_step_timeout
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.generate.generation import Generation
@@ -37,7 +38,9 @@ from tokenmill.frontend.runtime.threads import Lane, PreparationThreads, lane_fo
 from tokenmill.frontend.types.arguments import as_batch
 from tokenmill.frontend.types.beam_search import BeamSearchParams, as_sampling_params
 from tokenmill.frontend.types.outputs import (
+    ClassificationRequestOutput,
     EmbeddingRequestOutput,
+    EncodedOutput,
     RequestOutput,
     ScoringRequestOutput,
 )
@@ -48,10 +51,11 @@ from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.control import ResetPrefixCache
 from tokenmill.messages.request import EngineStats
 
+_Output = TypeVar("_Output")
+
 _IDLE_POLL_SECONDS = 0.02
 _MANY_SCORES = 128
 """Building the logprobs of more tokens than this would block the event loop."""
-_MANY_EMBEDDINGS = 64
 
 AsyncEngineArgs = EngineArgs
 """vLLM's name for the same options."""
@@ -250,7 +254,6 @@ class AsyncLLM(LoadedModel):
         priority: int = 0,
     ) -> list[EmbeddingRequestOutput]:
         """As `LLM.embed`. If `abort` ends it, it raises `EngineStoppedError`."""
-        preparer, batch = self._pooling_preparer(), as_batch(prompts)
         options = PoolingOptions(
             pooling_params,
             truncate_prompt_tokens,
@@ -259,10 +262,38 @@ class AsyncLLM(LoadedModel):
             priority,
             request_id,
         )
-        prepare = functools.partial(preparer.embed, batch)
-        job = await self._pool(len(batch), lane_for(batch), options, prepare)
-        is_large = len(batch) > _MANY_EMBEDDINGS
-        return await asyncio.to_thread(job.embeddings) if is_large else job.embeddings()
+        return await self._encode("embed", prompts, options, PoolingJob.embeddings)
+
+    async def classify(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+        request_id: str | None = None,
+        priority: int = 0,
+    ) -> list[ClassificationRequestOutput]:
+        """As `LLM.classify`. If `abort` ends it, it raises `EngineStoppedError`."""
+        given = pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request
+        options = PoolingOptions(*given, priority, request_id)
+        return await self._encode("classify", prompts, options, PoolingJob.classes)
+
+    async def encode_all(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+        request_id: str | None = None,
+        priority: int = 0,
+    ) -> list[EncodedOutput]:
+        """As `LLM.encode`. If `abort` ends it, it raises `EngineStoppedError`."""
+        given = pooling_params, None, tokenization_kwargs, lora_request
+        options = PoolingOptions(*given, priority, request_id)
+        return await self._encode(None, prompts, options, PoolingJob.encoded)
 
     async def score(
         self,
@@ -299,9 +330,9 @@ class AsyncLLM(LoadedModel):
         lora_request: LoRARequest | None = None,
         *,
         priority: int = 0,
-    ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
-        """vLLM's form of `embed` for one prompt. It yields once."""
-        (output,) = await self.embed(
+    ) -> AsyncGenerator[EncodedOutput, None]:
+        """vLLM's form of `encode_all` for one prompt. It yields once."""
+        (output,) = await self.encode_all(
             [prompt],
             pooling_params=pooling_params,
             lora_request=lora_request,
@@ -309,6 +340,18 @@ class AsyncLLM(LoadedModel):
             priority=priority,
         )
         yield output
+
+    async def _encode(
+        self,
+        task: PoolingTask | None,
+        prompts: object,
+        options: PoolingOptions,
+        read: Callable[[PoolingJob], list[_Output]],
+    ) -> list[_Output]:
+        preparer, batch = self._pooling_preparer(), as_batch(prompts)
+        prepare = functools.partial(preparer.encode, task, batch)
+        job = await self._pool(len(batch), lane_for(batch), options, prepare)
+        return await asyncio.to_thread(read, job) if job.is_large else read(job)
 
     async def _pool(
         self,

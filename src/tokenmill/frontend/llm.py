@@ -1,4 +1,4 @@
-"""`LLM`: a batch of prompts in, their replies, embeddings or scores out."""
+"""`LLM`: a batch of prompts in, their replies, embeddings, labels or scores out."""
 
 import os
 import threading
@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, Self, TypeAlias, overload
 
 from tokenmill.config.args import EngineArgs, keywords_of
+from tokenmill.config.choices import PoolingTask
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.executor.children import check_not_forked
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.loaded import LoadedModel
+from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.progress import progress_bar
@@ -28,7 +30,9 @@ from tokenmill.frontend.types.beam_search import (
     as_sampling_params,
 )
 from tokenmill.frontend.types.outputs import (
+    ClassificationRequestOutput,
     EmbeddingRequestOutput,
+    EncodedOutput,
     RequestOutput,
     ScoringRequestOutput,
 )
@@ -220,13 +224,44 @@ class LLM(LoadedModel):
     ) -> list[EmbeddingRequestOutput]:
         """One vector per prompt, in order. A prompt that is too long is refused, and then none
         is run, unless `truncate_prompt_tokens` allows cutting it."""
-        self._check_open()
         options = PoolingOptions(
             pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request
         )
-        job = self._pooling_preparer().embed(as_batch(prompts), options)
-        self._run([job], use_tqdm)
-        return job.embeddings()
+        return self._encode("embed", prompts, options, use_tqdm).embeddings()
+
+    def classify(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """As `embed`, but each prompt gets the probability of each of a classifier's labels."""
+        options = PoolingOptions(
+            pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request
+        )
+        return self._encode("classify", prompts, options, use_tqdm).classes()
+
+    def encode(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: PoolingTask | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+    ) -> list[EncodedOutput]:
+        """As `embed`, for any task: `outputs.data` is an array, with a row for each token if the
+        task is on tokens. A `pooling_task` that is not the model's is refused."""
+        options = PoolingOptions(
+            pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request
+        )
+        return self._encode(pooling_task, prompts, options, use_tqdm).encoded()
 
     def score(
         self,
@@ -279,6 +314,14 @@ class LLM(LoadedModel):
         workers = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
         if workers > 1 or args.distributed_executor_backend or args.kv_transfer_config:
             check_not_forked(self._owner, "an LLM with worker processes or a KV connector")
+
+    def _encode(
+        self, task: PoolingTask | None, prompts: object, options: PoolingOptions, use_tqdm: bool
+    ) -> PoolingJob:
+        self._check_open()
+        job = self._pooling_preparer().encode(task, as_batch(prompts), options)
+        self._run([job], use_tqdm)
+        return job
 
     def _final_only(self, given: object) -> SamplingParams:
         params = self._snapshot(given)

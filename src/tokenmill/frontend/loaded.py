@@ -95,13 +95,13 @@ class LoadedModel(abc.ABC):
         """Raise `InvalidRequestError` for a pooling model."""
         model = self.model_config
         if model.task != "generate":
-            does = "embeds texts" if model.task == "embed" else "scores pairs of texts"
+            does = "embeds texts" if model.task == "embed" else "classifies or scores texts"
             raise InvalidRequestError(f"{model.name} {does}, and cannot generate", "model")
 
     def _pooling_preparer(self) -> PoolingPreparer:
         if self._pooler is None:
             raise InvalidRequestError(
-                f"{self.model_config.name} generates text; to embed or score with it, load it with "
+                f"{self.model_config.name} generates text; to embed with it, load it with "
                 "runner='pooling' (--runner pooling)",
                 "model",
             )

@@ -119,7 +119,8 @@ class EngineOutput(NamedTuple):
     error: str | None = None
     """The cause, when `finish_reason` is `error`."""
     pooled: NDArray[np.float32] | None = None
-    """A pooling model's vector or class logits, not normalized, in the sequence's only output."""
+    """A pooling model's vector or class logits, not normalized, in the sequence's only output. A
+    model with a result for each token gives a row for each."""
     scheduled_at: float = 0.0
     """`time.monotonic()` when the sequence was first admitted."""
     retryable: bool = False

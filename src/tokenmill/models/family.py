@@ -1,7 +1,7 @@
 """What a model family is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tokenmill.backends.ops import Activation
@@ -9,7 +9,7 @@ from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.config.json import JsonObject
+from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import CheckpointError
 from tokenmill.models.draft_head import DraftHeadSpec
 from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
@@ -81,9 +81,19 @@ class Family(ABC):
             )
         return weights
 
+    def own_code(self) -> Json:
+        """The class that the checkpoint brings to embed with, unless this family computes that."""
+        checkpoint = self.weights.checkpoint
+        return Settings(checkpoint.name, checkpoint.config).section("auto_map").get("AutoModel")
+
     def classifier(self, width: int, num_labels: int) -> PoolerSpec:
         """The output head of a `ForSequenceClassification` model."""
         return PoolerSpec("last", [Dense(self.weights.linear("score", num_labels, width))])
+
+    def token_classifier(self, width: int, num_labels: int) -> Sequence[Dense]:
+        """The output head of a `ForTokenClassification` model."""
+        bias = self.config.flag("token_classification_bias", True)
+        return [Dense(self.weights.linear("score", num_labels, width, bias))]
 
     def token_table(self, body: Weights, module: str, width: int) -> StoredTensor:
         """A writer keeps one name of a tied tensor, and safetensors' own keeps the head's."""
@@ -91,3 +101,17 @@ class Family(ABC):
         if tied and module not in body and "lm_head" in self.weights:
             body, module = self.weights, "lm_head"
         return body.table(module, self.config.count("vocab_size"), width)
+
+
+class Encoder(Family):
+    """What the families of encoders have in common."""
+
+    def width_and_heads(self, width_key: str, heads_key: str) -> tuple[int, int]:
+        """By default, those of BERT's base model."""
+        width, heads = self.config.count(width_key, 768), self.config.count(heads_key, 12)
+        if width % heads:
+            raise self.config.refuse(heads_key, f"a divisor of {width}")
+        return width, heads
+
+    def token_classifier(self, width: int, num_labels: int) -> Sequence[Dense]:
+        return [Dense(self.weights.linear("classifier", num_labels, width, bias=True))]

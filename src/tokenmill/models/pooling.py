@@ -1,4 +1,5 @@
-"""How a model embeds or scores, from the files that sentence-transformers saves beside it."""
+"""How a model embeds or classifies: by its config, the files that sentence-transformers saves
+beside it, and `pooler_config`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,15 +9,20 @@ from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.modules import Module, read_modules, read_settings
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.config.choices import PoolingTask
 from tokenmill.config.json import Json
-from tokenmill.config.sections import PairTemplate, PoolingConfig
-from tokenmill.errors import CheckpointError
+from tokenmill.config.pooler import PoolerConfig
+from tokenmill.config.sections import Labels, PairTemplate, PoolingConfig
+from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models.family import Family
 from tokenmill.models.heads import Dense, PoolerSpec
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
+TOKEN_CLASSIFIER = "ForTokenClassification"
+
+_POOLING_TYPES: Mapping[str, Pooling] = {"CLS": "first", "LAST": "last", "MEAN": "mean"}
 _MODES: Mapping[str, Pooling] = {"cls": "first", "lasttoken": "last", "mean": "mean", "max": "max"}
 _OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _IDENTITY = "torch.nn.modules.linear.Identity"
@@ -31,14 +37,18 @@ _ACTIVATIONS: Mapping[str, Activation | None] = {
 }
 _OUTER = "config_sentence_transformers.json"
 _INNER = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
+_GGUF_MODE = "gguf_pooling_mode"
+"""GGUF does not record whether a model normalizes, and llama.cpp's server always does."""
 _LOGIT_SCORE = "LogitScore"
 _NOT_VARIABLES = ("chat_template", "continue_final_message", "truncation", "max_length")
 """Keywords of `apply_chat_template` that change the input, but do not go to the template."""
 
 
-def embedder(checkpoint: Checkpoint, stack: DecoderSpec | EncoderSpec) -> Transformer:
+def embedder(
+    checkpoint: Checkpoint, family: Family, stack: DecoderSpec | EncoderSpec
+) -> Transformer:
     """Without modules.json, an encoder gives its mean, and a decoder its last token's direction."""
-    if code := Settings(checkpoint.name, checkpoint.config).section("auto_map").get("AutoModel"):
+    if code := family.own_code():
         raise CheckpointError(
             f"{checkpoint.name} embeds with code of its own ({code}), which is never run, and "
             "which may attend in both directions. If it computes what Transformers does, remove "
@@ -46,9 +56,13 @@ def embedder(checkpoint: Checkpoint, stack: DecoderSpec | EncoderSpec) -> Transf
         )
     modules, width = read_modules(checkpoint), stack.embedding.tokens.shape[1]
     if not modules:
-        decodes = isinstance(stack, DecoderSpec)
-        head = PoolerSpec("last" if decodes else "mean")
-        return _model(checkpoint, stack, head, PoolingConfig(width, normalize=decodes))
+        decodes, config = (
+            isinstance(stack, DecoderSpec),
+            Settings(checkpoint.name, checkpoint.config),
+        )
+        head = PoolerSpec(config.choice(_GGUF_MODE, _MODES, "lasttoken" if decodes else "mean"))
+        normalize = decodes or _GGUF_MODE in config.values
+        return _model(checkpoint, stack, head, PoolingConfig(width, normalize=normalize))
     pool = modules.pop(0) if modules[0].kind == "Pooling" else None
     denses, normalizes = _take(modules, "Dense"), _take(modules, "Normalize")
     _refuse_rest(checkpoint, modules)
@@ -72,15 +86,31 @@ def has_logit_score(checkpoint: Checkpoint) -> bool:
     return any(module.kind == _LOGIT_SCORE for module in read_modules(checkpoint))
 
 
-def scorer(checkpoint: Checkpoint, family: Family, stack: DecoderSpec | EncoderSpec) -> Transformer:
-    """A single label gets a sigmoid, unless the files name another activation."""
-    config = Settings(checkpoint.name, checkpoint.config)
+def classifies(checkpoint: Checkpoint, task: PoolingTask, *, has_head: bool) -> bool:
+    """Whether `task` needs a classification head. Any model can embed without one."""
+    if not task.endswith("classify"):
+        return False
+    if not (has_head or checkpoint.config.get("classifier_from_token")):
+        raise ConfigError(
+            f"the task is {task!r}, but {checkpoint.name} has no classification head; name a model "
+            "that was trained as a classifier"
+        )
+    return True
+
+
+def scorer(
+    checkpoint: Checkpoint, family: Family, stack: DecoderSpec | EncoderSpec, architecture: str
+) -> Transformer:
+    """A single label's score gets a sigmoid, unless the files name another activation."""
+    config, width = Settings(checkpoint.name, checkpoint.config), stack.embedding.tokens.shape[1]
+    count = len(config.section("id2label").values) or config.count("num_labels", 2)
     if answers := _answer_tokens(checkpoint, family):
-        labels, head = 1, _logit_head(family, stack, answers)
+        count, head = 1, _logit_head(family, stack, answers)
+    elif architecture.endswith(TOKEN_CLASSIFIER):
+        head = PoolerSpec("all", family.token_classifier(width, count))
     else:
-        labels = len(config.section("id2label").values) or config.count("num_labels", 2)
-        head = family.classifier(stack.embedding.tokens.shape[1], labels)
-    sigmoid = labels == 1
+        head = family.classifier(width, count)
+    sigmoid = None
     # From the oldest place to the newest, which wins.
     for settings, key in (
         (config, "sbert_ce_default_activation_function"),
@@ -89,8 +119,57 @@ def scorer(checkpoint: Checkpoint, family: Family, stack: DecoderSpec | EncoderS
     ):
         if settings.get(key):
             sigmoid = settings.choice(key, {_SIGMOID: True, _IDENTITY: False})
-    pooling = PoolingConfig(labels, sigmoid=sigmoid, pair_template=_pair_template(checkpoint))
+    pooling = PoolingConfig(
+        count,
+        sigmoid=count == 1 if sigmoid is None else sigmoid,
+        pair_template=_pair_template(checkpoint),
+        labels=_labels(config, count, sigmoid),
+        per_token=head.pooling == "all",
+    )
     return replace(_model(checkpoint, stack, head, pooling), task="score")
+
+
+def _labels(config: Settings, count: int, sigmoid: bool | None) -> Labels:
+    """`problem_type` wins over the activation that sentence-transformers names, as in vLLM."""
+    given = {str(index): name for index, name in config.section("id2label").values.items()}
+    names = tuple(str(given.get(str(index), f"LABEL_{index}")) for index in range(count))
+    if config.get("problem_type") is None:
+        return Labels(
+            names, exclusive=count > 1 and not sigmoid, use_activation=sigmoid is not False
+        )
+    problems = {
+        "single_label_classification": Labels(names, exclusive=count > 1, use_activation=True),
+        "multi_label_classification": Labels(names, exclusive=False, use_activation=True),
+        "regression": Labels(names, exclusive=False, use_activation=False),
+    }
+    return problems.get(str(config.get("problem_type")), problems["single_label_classification"])
+
+
+def configured(model: Transformer, pooler: PoolerConfig) -> Transformer:
+    """With what the operator has chosen in place of what the files say."""
+    head, pooling = model.head, model.pooling
+    assert isinstance(head, PoolerSpec)
+    assert pooling is not None
+    kind = pooler.pooling_type or pooler.seq_pooling_type
+    per_token = pooler.task.startswith("token_") if pooler.task else pooling.per_token and not kind
+    if pooler.task and pooler.pooling_type and per_token != (kind == "ALL"):
+        raise ConfigError(f"pooler_config: the task {pooler.task!r} cannot pool with {kind!r}")
+    if per_token or kind == "ALL":
+        head = replace(head, pooling="all")
+    elif pooling.per_token:
+        raise ConfigError(f"{model.name} classifies tokens, and cannot pool them")
+    elif kind:
+        head = replace(head, pooling=_POOLING_TYPES[kind])
+    if pooler.dimensions and (pooling.labels or pooler.dimensions > pooling.width):
+        has = "is a classifier" if pooling.labels else f"has {pooling.width}"
+        raise ConfigError(
+            f"pooler_config: dimensions is {pooler.dimensions}, but {model.name} {has}"
+        )
+    pooling = replace(pooling, per_token=head.pooling == "all", dimensions=pooler.dimensions)
+    if (use := pooler.use_activation) is not None:
+        labels = pooling.labels and replace(pooling.labels, use_activation=use)
+        pooling = replace(pooling, normalize=use, sigmoid=use, labels=labels)
+    return replace(model, head=head, pooling=pooling)
 
 
 def _answer_tokens(checkpoint: Checkpoint, family: Family) -> list[int]:

@@ -17,12 +17,14 @@ from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.checkpoint import CheckpointOptions
 from tokenmill.config.choices import LoadFormat, ModelImpl, RunnerName
 from tokenmill.config.json import JsonObject
+from tokenmill.config.pooler import PoolerConfig
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import pooling
 from tokenmill.models.families import (
     bert,
     cohere,
     deepseek,
+    distilbert,
     gemma,
     glm,
     gpt2,
@@ -35,6 +37,7 @@ from tokenmill.models.families import (
     ministral,
     mistral,
     nemotron_h,
+    nomic_bert,
     olmo,
     phi,
     qwen,
@@ -101,15 +104,17 @@ FAMILIES: Mapping[str, type[Family]] = {
     "NemotronHForCausalLM": nemotron_h.NemotronH,
     "Idefics3ForConditionalGeneration": smolvlm.SmolVlm,
     "SmolVLMForConditionalGeneration": smolvlm.SmolVlm,
+    "DistilBertModel": distilbert.DistilBert,
+    "NomicBertModel": nomic_bert.NomicBert,
 }
 """By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""
 
 ENTRY_POINTS = "tokenmill.models"
 
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_SCORES = "ForSequenceClassification"
+_SCORES = ("ForSequenceClassification", pooling.TOKEN_CLASSIFIER)
 _EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
-_CLASS = re.compile(rf"(?:_?text)?({'|'.join((*_GENERATES, _SCORES, *_EMBEDS))})?$", re.IGNORECASE)
+_CLASS = re.compile(rf"(?:_?text)?({'|'.join((*_GENERATES, *_SCORES, *_EMBEDS))})?$", re.IGNORECASE)
 
 
 def open_supported(
@@ -137,11 +142,16 @@ def check_supported(model: str, model_impl: ModelImpl, config: JsonObject) -> No
 
 
 def describe_model(
-    checkpoint: Checkpoint, runner: RunnerName = "auto", model_impl: ModelImpl = "vllm"
+    checkpoint: Checkpoint,
+    runner: RunnerName = "auto",
+    model_impl: ModelImpl = "vllm",
+    pooler: PoolerConfig | None = None,
 ) -> ModelSpec:
     """Checks the config and the tensors' shapes, and keeps no weight in memory."""
     config = Settings(checkpoint.name, checkpoint.config)
-    architecture = _architecture(config)
+    architecture, pooler = _architecture(config), pooler or PoolerConfig()
+    if pooler.task and runner == "auto":
+        runner = "pooling"
     if (kind := _choose_family(config, model_impl)) is None:
         from tokenmill.models.fallback import TransformersModel
 
@@ -161,6 +171,8 @@ def describe_model(
     )
     pools = named_to_pool or has_modules(checkpoint) if runner == "auto" else runner == "pooling"
     scores = scores or (pools and pooling.has_logit_score(checkpoint))
+    if pools and pooler.task:
+        scores = pooling.classifies(checkpoint, pooler.task, has_head=scores)
     family = kind(config, Weights(checkpoint, headless=pools and not scores))
     family.config.require("is_causal", True)
     family.config.require("per_layer_config", {})
@@ -174,9 +186,9 @@ def describe_model(
             f"runner is 'generate', but {checkpoint.name} is an encoder, which can only embed or "
             "score; leave runner at 'auto'"
         )
-    return (
-        pooling.scorer(checkpoint, family, stack) if scores else pooling.embedder(checkpoint, stack)
-    )
+    if scores:
+        return pooling.configured(pooling.scorer(checkpoint, family, stack, architecture), pooler)
+    return pooling.configured(pooling.embedder(checkpoint, family, stack), pooler)
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -25,3 +25,5 @@ class EncoderSpec:
     context_length: int
     embedding: EmbeddingSpec
     blocks: Sequence[BlockSpec | Block]
+    final_norm: NormSpec | None = None
+    """For blocks that normalize their inputs, as a decoder's do."""

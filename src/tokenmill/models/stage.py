@@ -74,7 +74,7 @@ class Stage(Generic[T]):
         self._taps = TapLayers(ops, taps) if taps else None
         self.inputs = spec.inputs
         self.outputs: Mapping[str, Axis] = {
-            self._output: "logit_row" if head else "token",
+            self._output: head.axis if head else "token",
             **dict.fromkeys([DRAFT_STATES] if self._drafts else spec.carried_out, "token"),
         }
         self._carried_in, self._carried_out = spec.carried_in, spec.carried_out

@@ -203,7 +203,7 @@ class Transformer:
             residual_scale=decoder.residual_scale if decoder else 1.0,
             places=places,
             caches=caches,
-            final_norm=decoder.final_norm if decoder and shard.is_last_stage else None,
+            final_norm=stack.final_norm if shard.is_last_stage else None,
             head=self.head if shard.is_last_stage else None,
             tapping=tapping,
             draft_head=draft_head,

@@ -212,6 +212,8 @@ def load_worker(
     cached = _with_weight_cache(config, checkpoint, spec, shard)
     backend, ops = _load(cached, shard, checkpoint.name, spec, group)
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
+    if spec.pooling and spec.pooling.per_token:
+        yields = "token_vectors"
     speculation = config.speculation if shard.drafts else None
     drafts = (
         _load_draft(config, speculation)

@@ -62,6 +62,12 @@ def read_pooled(placed: Sequence[Placed], vectors: Floats) -> list[SpanResult]:
     ]
 
 
+def read_token_vectors(placed: Sequence[Placed], vectors: Floats) -> list[SpanResult]:
+    """Each span is a whole prompt, and `vectors` has a row for each of their tokens."""
+    ends = np.cumsum([span.end - span.start for _, span, _ in placed])
+    return [_NOTHING._replace(pooled=rows.copy()) for rows in np.split(vectors, ends)[:-1]]
+
+
 def _listed(
     sampled: SamplerOutput, row: int, listing: TokenListing, mask: TokenMask | None
 ) -> tuple[ListedToken, ...]:

@@ -22,10 +22,10 @@ from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import BatchBuilder
 from tokenmill.worker.draft_head import HeadProposer
 from tokenmill.worker.media import MediaEmbeddings
-from tokenmill.worker.results import Placed, read_pooled, read_sampled
+from tokenmill.worker.results import Placed, read_pooled, read_sampled, read_token_vectors
 from tokenmill.worker.table import RequestTable
 
-Yield = Literal["tokens", "vectors", "hidden"]
+Yield = Literal["tokens", "vectors", "token_vectors", "hidden"]
 """What a worker's share of the model ends in."""
 
 _IDLE_WAIT = 0.005
@@ -134,7 +134,8 @@ class Worker:
             tensors = self._launch_program(TEXT, batch)().tensors
             if self._yields == "hidden":
                 return lambda report: IntermediateTensors(tensors, report)
-            pooled = tuple(read_pooled(placed, tensors[HIDDEN_STATES]))
+            read = read_pooled if self._yields == "vectors" else read_token_vectors
+            pooled = tuple(read(placed, tensors[HIDDEN_STATES]))
             return lambda report: StepResult(pooled, report)
         self._latest_run = run = self._launch_program(TEXT, batch, sampling)
         if self._draft_head:  # Before a connector saves the blocks, which hold its cache too.

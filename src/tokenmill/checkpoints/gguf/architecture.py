@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Self, TypeAlias
 
+from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import Json, JsonObject
@@ -92,6 +93,11 @@ Undo: TypeAlias = Callable[[StoredTensor, GgufSettings], StoredTensor]
 """Gives a view of a tensor as Transformers has it. It raises `ValueError` for a wrong shape."""
 
 
+def as_matrix(tensor: StoredTensor, settings: GgufSettings) -> StoredTensor:
+    """The `Undo` for a matrix of one row that was stored as a vector."""
+    return views.reshaped(tensor, 1, *tensor.shape) if len(tensor.shape) == 1 else tensor
+
+
 @dataclass(frozen=True)
 class GgufArchitecture:
     """Translates a GGUF file to Transformers' config keys, tensor names and row order."""
@@ -125,8 +131,11 @@ class GgufArchitecture:
 
     Any other `nextn` block is left out."""
     only_with: str | None = None
-    """Where two families share `name`: the key that is set only in this one's files."""
+    """Where two families share `name`: the key or the tensor that only this one's files have."""
+    is_encoder: bool = False
+    """Then `class_name` is that of the model without a head."""
 
     def matches(self, settings: GgufSettings) -> bool:
-        has_key = self.only_with is None or settings.get(self.only_with) is not None
+        key = self.only_with
+        has_key = key is None or settings.get(key) is not None or key in settings.tensor_names
         return has_key and settings.architecture in (self.name, *self.aliases)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.gguf.header import Entry
+from tokenmill.checkpoints.gguf.pooling import task_config
 from tokenmill.checkpoints.gguf.tensors import read_entry
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import Json, JsonObject
@@ -14,7 +15,6 @@ from tokenmill.config.json import Json, JsonObject
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 """Stored as tensors, but part of the config."""
 
-_POOL_LAST = 3
 _SAMPLING = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -41,7 +41,7 @@ def model_config(
     if value_dim != settings.head_dim and "attn_kv_a_mqa" not in architecture.block:
         raise settings.error("its keys and values differ in size, which is not supported")
     common: dict[str, Json] = {
-        "architectures": [_class_name(settings, architecture)],
+        **task_config(settings, architecture, entries),
         "model_type": architecture.model_type,
         "vocab_size": entries["token_embd.weight"].shape[0],
         "hidden_size": settings.count("embedding_length"),
@@ -56,6 +56,9 @@ def model_config(
         "eos_token_id": metadata.optional("tokenizer.ggml.eos_token_id", int),
         "pad_token_id": metadata.optional("tokenizer.ggml.padding_token_id", int),
     }
+    if architecture.is_encoder:
+        common["layer_norm_eps"] = settings.number("attention.layer_norm_epsilon")
+        common["type_vocab_size"] = metadata.optional("tokenizer.ggml.token_type_count", int)
     if "position_embd" not in architecture.outer:
         eps = settings.optional_number("attention.layer_norm_epsilon")
         common |= {
@@ -75,20 +78,6 @@ def generation_config(metadata: Settings) -> JsonObject:
         # The shortest decimal of a float32 is what its author typed: 0.7, not 0.699999988.
         config[name] = None if value is None else float(str(np.float32(value)))
     return {name: value for name, value in config.items() if value is not None}
-
-
-def _class_name(settings: GgufSettings, architecture: GgufArchitecture) -> str:
-    """A file that asks for pooling holds a model that embeds."""
-    if not settings.flag("attention.causal", True):
-        raise settings.error("its attention is not causal, which is not supported")
-    pooling = settings.count("pooling_type", 0, least=0)
-    if pooling not in (0, _POOL_LAST):
-        raise settings.error(f"its pooling_type is {pooling}, not that of the last token")
-    return (
-        architecture.class_name.replace("ForCausalLM", "Model")
-        if pooling
-        else architecture.class_name
-    )
 
 
 def _rotary(settings: GgufSettings, entries: Mapping[str, Entry]) -> JsonObject:

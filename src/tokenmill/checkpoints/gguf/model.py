@@ -75,7 +75,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
     config, tensors = _translate(metadata, entries, given.config)
     text, endings = replaced_text(given, config), frozenset[int]()
     if text is None or metadata.get("tokenizer.ggml.tokens"):
-        vocabulary = Vocabulary(metadata)
+        vocabulary = Vocabulary(metadata, is_encoder=architecture.is_encoder)
         text, endings = text or vocabulary.text(), vocabulary.eos_ids
     if expanded := sorted({entry.type.name for entry in entries.values() if entry.type.expands}):
         logger.warning(

@@ -26,7 +26,8 @@ from tokenmill.checkpoints.weight_files import check_numbers, read_range
 from tokenmill.errors import CheckpointError
 
 _NAME = re.compile(
-    r"(?:blk\.(\d{1,4})\.)?((?:nextn\.|shortconv\.)?\w+(?:\.scale)?)(\.weight|\.bias)?", re.ASCII
+    r"(?:blk\.(\d{1,4})\.)?((?:nextn\.|shortconv\.|cls\.(?=output|norm))?\w+(?:\.scale)?)(\.weight|\.bias)?",
+    re.ASCII,
 )
 _FUSED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),

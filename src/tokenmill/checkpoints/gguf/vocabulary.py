@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -9,14 +10,23 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.vocabularies.assembly import (
+    BERT_PAIR,
+    ROBERTA_PAIR,
     Merges,
     add_bos_and_eos,
     bpe,
+    frame,
     merges_by_rank,
     numbered,
+    wordpiece,
 )
 from tokenmill.checkpoints.vocabularies.byte_level import PRE_TOKENIZERS, byte_level
-from tokenmill.checkpoints.vocabularies.sentencepiece import SPACE, piece_decoder, scored_merges
+from tokenmill.checkpoints.vocabularies.sentencepiece import (
+    SPACE,
+    piece_decoder,
+    scored_merges,
+    unigram,
+)
 from tokenmill.checkpoints.vocabularies.spm_file import TokenType
 
 logger = logging.getLogger(__name__)
@@ -26,6 +36,12 @@ _NAMED_IDS = {
     "eos_token": "eos",
     "unk_token": "unknown",
     "pad_token": "padding",
+}
+_ENCODER_IDS = {"cls_token": "cls", "sep_token": "seperator", "mask_token": "mask"}  # Sic.
+_DEFAULT_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "eos": 102},
+    "t5": {"unknown": 2, "eos": 1},
 }
 
 # GGUF keeps one of a model's EOS ids, so llama.cpp recognizes the others by their text.
@@ -44,7 +60,9 @@ _OTHER_TOKENIZER = "Name its original model with tokenizer=... (--tokenizer)"
 class Vocabulary:
     """Reading it is quick. Only `text` builds a tokenizer."""
 
-    def __init__(self, metadata: Settings) -> None:
+    def __init__(self, metadata: Settings, *, is_encoder: bool = False) -> None:
+        self._is_encoder = is_encoder
+        self._names = _NAMED_IDS | _ENCODER_IDS if is_encoder else _NAMED_IDS
         tokens = metadata.items("tokenizer.ggml.tokens", str)
         types = metadata.items("tokenizer.ggml.token_type", int) or [TokenType.NORMAL] * len(tokens)
         if not tokens or len(types) != len(tokens):
@@ -53,10 +71,12 @@ class Vocabulary:
         size = len(tokens)
         while size > 1 and types[size - 1] == TokenType.UNUSED:
             size -= 1
-        self._metadata, self._tokens, self._types = metadata, tokens[:size], types
         self._model = metadata.text("tokenizer.ggml.model")
-        defaults = {"unknown": 0, "bos": 1, "eos": 2} if self._model == "llama" else {}
-        ids = defaults | _declared_ids(metadata, size)
+        if self._model == "bert":
+            tokens = list(map(_as_wordpiece, tokens, types))
+        self._metadata, self._tokens, self._types = metadata, tokens[:size], types
+        declared_ids = _declared_ids(metadata, size, self._names.values())
+        ids = _DEFAULT_IDS.get(self._model, {}) | declared_ids
         self._ids = {role: id for role, id in ids.items() if id < size}
 
         # Fine-tuning tools type some markers as normal tokens, which text would never encode to.
@@ -81,10 +101,14 @@ class Vocabulary:
             tokenizer, usual_bos = self._sentencepiece(), True
         elif self._model == "gemma4":
             tokenizer, usual_bos = self._pieces(self._merges(), has_prefix=False), True
+        elif self._model == "bert":
+            tokenizer, usual_bos = self._wordpiece(), True
+        elif self._model == "t5":
+            tokenizer, usual_bos = self._unigram(), False
         else:
             raise metadata.error(
-                f"its tokenizer is {self._model!r}; 'gpt2', 'llama' and 'gemma4' are supported. "
-                f"{_OTHER_TOKENIZER}"
+                f"its tokenizer is {self._model!r}; 'gpt2', 'llama', 'gemma4', 'bert' and 't5' are "
+                f"supported. {_OTHER_TOKENIZER}"
             )
         whole = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
         strips = self._model == "llama" and _is_phi3(metadata)
@@ -94,6 +118,7 @@ class Vocabulary:
                     token,
                     special=types[id] != TokenType.USER_DEFINED,
                     normalized=False,
+                    lstrip=id == self._ids.get("mask"),
                     rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
                 )
                 for id, token in enumerate(tokens)
@@ -101,7 +126,10 @@ class Vocabulary:
             ]
         )
         ids = self._ids
-        named = {name: tokens[ids[role]] for name, role in _NAMED_IDS.items() if role in ids}
+        named = {name: tokens[ids[role]] for name, role in self._names.items() if role in ids}
+        if self._is_encoder:
+            self._add_frame(tokenizer, named)
+            return TextAssets(tokenizer, named, _templates(metadata))
         # Early conversions of Gemma 4 say that it takes no BOS, which llama.cpp overrules too.
         adds_bos = self._model == "gemma4" or self._adds("bos_token", usual_bos)
         add_bos_and_eos(
@@ -110,6 +138,18 @@ class Vocabulary:
             named.get("eos_token") if self._adds("eos_token") else None,
         )
         return TextAssets(tokenizer, named, _templates(metadata))
+
+    def _add_frame(self, tokenizer: Tokenizer, named: Mapping[str, str]) -> None:
+        """GGUF does not record how a pair is joined, which follows from the kind of encoder."""
+        first = named.get("cls_token", named.get("bos_token"))
+        last = named.get("sep_token", named.get("eos_token"))
+        if first is None or last is None:
+            raise self._metadata.error(
+                f"it names no tokens to go around a text. {_OTHER_TOKENIZER}"
+            )
+        is_modern = self._metadata.get("general.architecture") == "modern-bert"
+        pair = BERT_PAIR if self._model == "bert" or is_modern else ROBERTA_PAIR
+        frame(tokenizer, "cls $A sep", pair, {"cls": first, "sep": last})
 
     def _adds(self, what: str, default: bool = False) -> bool:
         return self._metadata.flag(f"tokenizer.ggml.add_{what}", default)
@@ -139,11 +179,33 @@ class Vocabulary:
             return [line.partition(" ")[::2] for line in lines]
         raise self._metadata.error("tokenizer.ggml.merges is missing")
 
+    def _wordpiece(self) -> Tokenizer:
+        metadata, prefix = self._metadata, "tokenizer.ggml.normalizer."
+        return wordpiece(
+            self._tokens,
+            self._tokens[self._ids.get("unknown", 0)],
+            metadata.flag(prefix + "lowercase", True),
+            metadata.optional(prefix + "strip_accents", bool),
+        )
+
+    def _unigram(self) -> Tokenizer:
+        table = self._metadata.items("tokenizer.ggml.precompiled_charsmap", int)
+        return unigram(
+            self._metadata.source,
+            list(zip(self._tokens, self._scores(), strict=False)),
+            self._ids.get("unknown", 0),
+            bytes(value % 256 for value in table),  # They may be signed.
+            has_prefix=self._adds("space_prefix", True),
+        )
+
+    def _scores(self) -> list[float]:
+        scores, size = self._metadata.items("tokenizer.ggml.scores", float), len(self._types)
+        if len(scores) != size:
+            raise self._metadata.error(f"its vocabulary has {size} tokens and {len(scores)} scores")
+        return scores
+
     def _sentencepiece(self) -> Tokenizer:
-        metadata, tokens, types = self._metadata, self._tokens, self._types
-        scores = metadata.items("tokenizer.ggml.scores", float)
-        if len(scores) != len(types):
-            raise metadata.error(f"its vocabulary has {len(types)} tokens and {len(scores)} scores")
+        tokens, types, scores = self._tokens, self._types, self._scores()
         normal = {
             text: scores[id] for id, text in enumerate(tokens) if types[id] == TokenType.NORMAL
         }
@@ -171,9 +233,16 @@ def _is_phi3(metadata: Settings) -> bool:
     return any(re.search(r"\bphi[- _]?3", name, re.IGNORECASE) for name in names)
 
 
-def _declared_ids(metadata: Settings, size: int) -> dict[str, int]:
+def _as_wordpiece(token: str, kind: int) -> str:
+    """The converter marks the start of a word, where WordPiece marks the pieces after it."""
+    if token.startswith(SPACE):
+        return token[1:]
+    return f"##{token}" if kind == TokenType.NORMAL and not _MARKER.fullmatch(token) else token
+
+
+def _declared_ids(metadata: Settings, size: int, roles: Iterable[str]) -> dict[str, int]:
     ids = {}
-    for role in (*_NAMED_IDS.values(), "eot", "eom"):
+    for role in (*roles, "eot", "eom"):
         id = metadata.optional(f"tokenizer.ggml.{role}_token_id", int)
         if id is not None and 0 <= id < size:
             ids[role] = id

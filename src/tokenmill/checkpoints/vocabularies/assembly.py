@@ -2,13 +2,16 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tokenizers import Tokenizer
-from tokenizers.models import BPE
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE, WordPiece
 from tokenizers.processors import TemplateProcessing
 
 from tokenmill.errors import CheckpointError
 
 Merges = list[tuple[str, str]]
+
+BERT_PAIR = "cls $A sep $B:1 sep:1"
+ROBERTA_PAIR = "cls $A sep sep $B sep"
 
 
 def numbered(tokens: Sequence[str]) -> dict[str, int]:
@@ -33,6 +36,19 @@ def bpe(file: str, ids: dict[str, int], merges: Merges, **options: bool | str) -
         return Tokenizer(BPE(ids, merges, **options))
     except Exception as error:  # The library raises nothing more specific.
         raise CheckpointError(f"{file}: its vocabulary is damaged ({error})") from error
+
+
+def wordpiece(
+    tokens: Sequence[str], unknown: str, lowercase: bool = True, strip_accents: bool | None = None
+) -> Tokenizer:
+    """BERT's. By default, accents are stripped if the text is put in lower case."""
+    tokenizer = Tokenizer(WordPiece(numbered(tokens), unk_token=unknown))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        strip_accents=strip_accents, lowercase=lowercase
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
 
 
 def frame(tokenizer: Tokenizer, single: str, pair: str, tokens: Mapping[str, str]) -> None:

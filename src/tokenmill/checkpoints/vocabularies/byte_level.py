@@ -72,7 +72,8 @@ _GPT4O = _cased(_DIGITS, f"{_CONTRACTION}?")
 _KIMI_WORDS = _cased_words(f"{_CONTRACTION}?", *(rf"[{c}&&\P{{Han}}]" for c in (_UPPER, _LOWER)))
 _BY_NAMES = {
     "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum exaone4 jais trillion": _split(_GPT2),
-    "mpt olmo": _split(_GPT2, nfc=True),
+    "roberta-bpe": _split(_GPT2),
+    "mpt olmo modern-bert": _split(_GPT2, nfc=True),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": _split(_DIGIT, _GPT2),
     "falcon": _split(r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": _split(

@@ -4,13 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
-from tokenizers.models import WordPiece
+from tokenizers import Tokenizer
 
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Source
 from tokenmill.checkpoints.vocabularies import sentencepiece, tekken, tiktoken
-from tokenmill.checkpoints.vocabularies.assembly import add_bos_and_eos, frame, numbered
+from tokenmill.checkpoints.vocabularies.assembly import (
+    BERT_PAIR,
+    ROBERTA_PAIR,
+    add_bos_and_eos,
+    frame,
+    wordpiece,
+)
 from tokenmill.checkpoints.vocabularies.byte_level import PRE_TOKENIZERS, byte_level
 from tokenmill.config.json import JsonObject, read_object
 from tokenmill.errors import CheckpointError
@@ -62,11 +67,7 @@ def _read_wordpiece(paths: Sequence[Path], settings: Settings) -> Tokenizer:
     unknown = named.get("content") if isinstance(named, Mapping) else named
     if not isinstance(unknown, str) or unknown not in tokens:
         raise CheckpointError(f"{paths[0]} must list one token a line, and {unknown!r} among them.")
-    tokenizer = Tokenizer(WordPiece(numbered(tokens), unk_token=unknown))
-    tokenizer.normalizer = normalizers.BertNormalizer()
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tokenizer.decoder = decoders.WordPiece()
-    return tokenizer
+    return wordpiece(tokens, unknown)
 
 
 def _byte_level_reader(pre_tokenizer: str) -> _Read:
@@ -107,12 +108,11 @@ _BPE_FILES, _SENTENCEPIECE_FILES = ("vocab.json", "merges.txt"), ("tokenizer.mod
 _END = "<|endoftext|>"
 _LLAMA_TOKENS = _named(bos="<s>", eos="</s>", unk="<unk>")
 _ROBERTA_TOKENS = {**_LLAMA_TOKENS, **_named(cls="<s>", sep="</s>", pad="<pad>", mask="<mask>")}
-_ROBERTA_PAIR = "cls $A sep sep $B sep"
 _BERT = TokenizerClass(
     ("vocab.txt",),
     _read_wordpiece,
     _named(unk="[UNK]", cls="[CLS]", sep="[SEP]", pad="[PAD]", mask="[MASK]"),
-    "cls $A sep $B:1 sep:1",
+    BERT_PAIR,
 )
 _SENTENCEPIECE = TokenizerClass(
     _SENTENCEPIECE_FILES, sentencepiece.read_generic, normalizes_added_tokens=False
@@ -121,17 +121,20 @@ _CLASSES: Mapping[str, TokenizerClass] = {
     "BertTokenizer": _BERT,
     "DistilBertTokenizer": _BERT,
     "ElectraTokenizer": _BERT,
+    "MPNetTokenizer": TokenizerClass(
+        _BERT.files, _read_wordpiece, {**_ROBERTA_TOKENS, "unk_token": "[UNK]"}, ROBERTA_PAIR
+    ),
     "GPT2Tokenizer": TokenizerClass(
         _BPE_FILES, _byte_level_reader("gpt-2"), _named(bos=_END, eos=_END, unk=_END)
     ),
     "RobertaTokenizer": TokenizerClass(
-        _BPE_FILES, _byte_level_reader("gpt-2"), _ROBERTA_TOKENS, _ROBERTA_PAIR
+        _BPE_FILES, _byte_level_reader("gpt-2"), _ROBERTA_TOKENS, ROBERTA_PAIR
     ),
     "Qwen2Tokenizer": TokenizerClass(
         _BPE_FILES, _byte_level_reader("qwen2"), _named(eos=_END, unk=_END, pad=_END)
     ),
     "XLMRobertaTokenizer": TokenizerClass(
-        ("sentencepiece.bpe.model",), sentencepiece.read_xlm_roberta, _ROBERTA_TOKENS, _ROBERTA_PAIR
+        ("sentencepiece.bpe.model",), sentencepiece.read_xlm_roberta, _ROBERTA_TOKENS, ROBERTA_PAIR
     ),
     LLAMA: TokenizerClass(_SENTENCEPIECE_FILES, sentencepiece.read_llama, _LLAMA_TOKENS),
     "GemmaTokenizer": _SENTENCEPIECE,
@@ -145,7 +148,8 @@ _TEKKEN = TokenizerClass(
 )
 """Mistral publishes this file without naming a class."""
 _OF_MODEL_TYPE = {
-    "bert": "BertTokenizer",
+    **dict.fromkeys(("bert", "distilbert", "nomic_bert"), "BertTokenizer"),
+    "mpnet": "MPNetTokenizer",
     "gpt2": "GPT2Tokenizer",
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",

@@ -46,7 +46,7 @@ def read_generic(paths: Sequence[Path], settings: Settings) -> Tokenizer:
     """Encodes as the file says. With `legacy`, the text after an added token is a new text."""
     model = _renamed(read_spm(paths[0]), settings)
     tokenizer, legacy = _tokenizer(paths[0], model, _merges_by_score), settings.flag("legacy", True)
-    normalize = _character_map(paths[0], model)
+    normalize = _character_map(paths[0], model.precompiled_charsmap)
     if model.remove_extra_whitespaces:
         normalize.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if model.add_dummy_prefix and legacy:
@@ -100,9 +100,22 @@ def read_xlm_roberta(paths: Sequence[Path], settings: Settings) -> Tokenizer:
     model = read_spm(paths[0])
     first = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
     scored = [(piece.text, piece.score) for piece in model.pieces[3:]]
-    tokenizer = Tokenizer(Unigram([*first, *scored, ("<mask>", 0.0)], 3, False))
-    scheme = "always" if settings.flag("add_prefix_space", True) else "never"
-    tokenizer.normalizer = normalizers.Sequence(_character_map(paths[0], model))
+    pieces, has_prefix = [*first, *scored, ("<mask>", 0.0)], settings.flag("add_prefix_space", True)
+    return unigram(paths[0], pieces, 3, model.precompiled_charsmap, has_prefix=has_prefix)
+
+
+def unigram(
+    file: Path | str,
+    scored: list[tuple[str, float]],
+    unknown: int,
+    character_map: bytes,
+    *,
+    has_prefix: bool,
+) -> Tokenizer:
+    """XLM-R's, which drops the white space between words, and marks the start of each."""
+    tokenizer = Tokenizer(Unigram(scored, unknown, False))
+    scheme = "always" if has_prefix else "never"
+    tokenizer.normalizer = normalizers.Sequence(_character_map(file, character_map))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, scheme)]
     )
@@ -139,8 +152,7 @@ def _tokenizer(path: Path, model: SpmModel, merges: Callable[[SpmModel], Merges]
     return tokenizer
 
 
-def _character_map(path: Path, model: SpmModel) -> list[normalizers.Normalizer]:
-    table = model.precompiled_charsmap
+def _character_map(path: Path | str, table: bytes) -> list[normalizers.Normalizer]:
     try:
         return [normalizers.Precompiled(table)] if table else []
     except Exception as error:  # The library raises nothing more specific.

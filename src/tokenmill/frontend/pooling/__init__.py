@@ -1,1 +1,1 @@
-"""Embeddings and scores: preparing a request for the engine, and building its outputs."""
+"""Pooling models: preparing a request for the engine, and building its outputs."""

@@ -1,11 +1,12 @@
-"""Checks a call of `embed` or `score` against the model, and resolves it into engine sequences."""
+"""Checks a call of a pooling model against that model, and resolves it into engine sequences."""
 
 import numbers
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+from tokenmill.config.choices import PoolingTask
 from tokenmill.config.sections import EngineConfig, PoolingConfig
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.cancellation import check_cancelled
@@ -21,10 +22,25 @@ from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
 from tokenmill.messages.request import EngineRequest
 
+_DOES: Mapping[PoolingTask, str] = {
+    "embed": "gives a vector for each text",
+    "classify": "is a cross-encoder or classifier",
+    "token_embed": "gives a vector for each token",
+    "token_classify": "classifies tokens",
+}
+_CALLS: Mapping[PoolingTask, str] = {
+    "embed": "embed (/v1/embeddings)",
+    "classify": "classify (/classify) or score (/v1/score)",
+    "token_embed": "encode (/pooling)",
+    "token_classify": "encode (/pooling)",
+}
+_MOST_TOKEN_NUMBERS = 2**23
+"""In one reply of `AsyncLLM`: 8,192 tokens of 1,024 numbers, which are about 170 MB of JSON."""
+
 
 @dataclass(frozen=True)
 class PoolingOptions:
-    """The keywords that `embed` and `score` share, as the caller gave them."""
+    """The keywords that all calls of a pooling model share, as the caller gave them."""
 
     pooling_params: object
     truncate_prompt_tokens: int | None
@@ -82,34 +98,59 @@ class PoolingPreparer:
         """The sequences that `score` will make."""
         return len(documents) + (len(queries) if self._model.task == "embed" else 0)
 
-    def embed(self, prompts: Sequence[object], options: PoolingOptions) -> PoolingJob:
-        if self._model.task != "embed":
-            raise InvalidRequestError(
-                f"{self._model.name} is a cross-encoder: it scores pairs, and has no embeddings",
-                "model",
-            )
+    def encode(
+        self, task: object, prompts: Sequence[object], options: PoolingOptions
+    ) -> PoolingJob:
+        """For single texts. Without `task`, it is that of their `PoolingParams`, or the model's."""
+        if task is not None:
+            self._check_task(task)
         settings = self._settings(options, len(prompts))
+        if task is None:
+            for asked in {each.params.task for each in settings} - {None}:
+                self._check_task(asked)
         for name in ("max_tokens_per_query", "max_tokens_per_doc"):
             if any(getattr(each.params, name) for each in settings):
                 message = f"{name} applies only to scores; use truncate_prompt_tokens"
                 raise InvalidRequestError(message, name)
-        return PoolingJob(self._texts(prompts, settings, options))
+        parts = self._texts(prompts, settings, options)
+        if self._pooling.per_token and options.group is not None:
+            _check_reply_size(parts, self._pooling.width)
+        return PoolingJob(self._pooling, parts)
+
+    def _check_task(self, task: object) -> None:
+        name, own = self._model.name, self._pooling.task
+        if task == own:
+            return
+        if task not in get_args(PoolingTask):
+            raise InvalidRequestError(
+                f"task must be one of {', '.join(get_args(PoolingTask))}, got {reprlib.repr(task)}",
+                "task",
+            )
+        if self._pooling.labels is None and task in ("classify", "token_classify"):
+            raise InvalidRequestError(f"{name} embeds texts, and has no labels", "model")
+        cure = f"pooler_config={{'task': {task!r}}} (--pooler-config.task {task})"
+        raise InvalidRequestError(
+            f"{name} {_DOES[own]}: call {_CALLS[own]}. For {task}, load it with {cure}", "model"
+        )
 
     def score(
         self, queries: Sequence[object], documents: Sequence[object], options: PoolingOptions
     ) -> PoolingJob:
         """The two are as `score_pairs` gives them."""
+        self._check_task("embed" if self._pooling.labels is None else "classify")
         settings = self._settings(options, len(documents))
         if not documents:
-            return PoolingJob([])
+            return PoolingJob(self._pooling, [])
         if self._model.task == "score":
-            return PoolingJob(self._pairs(queries, documents, settings, options))
+            return PoolingJob(self._pooling, self._pairs(queries, documents, settings, options))
         if len(queries) == 1 and any(each != settings[0] for each in settings):
             queries = [*queries] * len(documents)
         parts = self._texts(queries, settings[: len(queries)], options, "query")
         parts += self._texts(documents, settings, options, "document")
         return PoolingJob(
-            parts, [(i % len(queries), len(queries) + i) for i in range(len(documents))]
+            self._pooling,
+            parts,
+            [(i % len(queries), len(queries) + i) for i in range(len(documents))],
         )
 
     def _texts(
@@ -120,7 +161,8 @@ class PoolingPreparer:
         noun: str = "input",
     ) -> list[PooledText]:
         special = _tokenization(options).get("add_special_tokens") is not False
-        parts = []
+        labels, parts = self._pooling.labels, []
+        usual = labels.use_activation if labels else self._pooling.normalize
         for index, text in enumerate(self._inputs(prompts, self._pooling.prompt, noun)):
             with indexed_errors(noun, index, len(prompts)):
                 params, piece, framed = settings[index].params, text.piece, special and text.special
@@ -130,7 +172,7 @@ class PoolingPreparer:
                     room = self._encoder.room_beside(None, special=framed)
                     piece = _cut_document(piece, params, room)
                 joined = self._encoder.single(piece, params.truncate_prompt_tokens, special=framed)
-                parts.append(self._part(joined, text.cache_salt, settings[index], options))
+                parts.append(self._part(joined, text.cache_salt, settings[index], options, usual))
         return parts
 
     def _pairs(
@@ -142,7 +184,8 @@ class PoolingPreparer:
     ) -> list[PooledText]:
         if self._pooling.width != 1:
             raise InvalidRequestError(
-                f"{self._model.name} has {self._pooling.width} labels, and a score needs one",
+                f"{self._model.name} has {self._pooling.width} labels, and a score needs one; "
+                "call classify (/classify)",
                 "model",
             )
         if _tokenization(options).get("add_special_tokens") is False:
@@ -153,7 +196,9 @@ class PoolingPreparer:
             with indexed_errors("document", index, len(documents)):
                 joined = self._pair(first.piece, second.piece, settings[index].params)
                 salt = first.cache_salt or second.cache_salt
-                parts.append(self._part(joined, salt, settings[index], options))
+                parts.append(
+                    self._part(joined, salt, settings[index], options, self._pooling.sigmoid)
+                )
             first = next(firsts, first)
         return parts
 
@@ -187,8 +232,14 @@ class PoolingPreparer:
         return (_Input(piece or next(pieces), special, salt) for piece, special, salt in given)
 
     def _part(
-        self, joined: ModelInput, salt: str, settings: _Settings, options: PoolingOptions
+        self,
+        joined: ModelInput,
+        salt: str,
+        settings: _Settings,
+        options: PoolingOptions,
+        usual: bool,
     ) -> PooledText:
+        """`usual`: whether it gets its activation, if the request does not say."""
         check_cancelled()
         if not joined.ids:
             raise InvalidRequestError("the input is empty", "prompt")
@@ -205,12 +256,11 @@ class PoolingPreparer:
         )
         if options.group is not None:
             sequence = options.group.add(sequence)
-        usual = pooling.normalize if self._model.task == "embed" else pooling.sigmoid
         asked = params.use_activation if params.normalize is None else params.normalize
         return PooledText(
             self._requests.request_id(options.request_id),
             sequence,
-            params.dimensions,
+            params.dimensions or pooling.dimensions,
             usual if asked is None else asked,
             settings.lora.request,
         )
@@ -237,13 +287,23 @@ class PoolingPreparer:
         if self._model.task == "score":
             for name in ("dimensions", "normalize"):
                 if getattr(params, name) is not None:
-                    raise InvalidRequestError(f"{name} does not apply to a cross-encoder", name)
+                    raise InvalidRequestError(f"{name} does not apply to a classifier", name)
         if (params.dimensions or 0) > self._pooling.width:
             raise InvalidRequestError(
                 f"dimensions is {params.dimensions}, but the model has {self._pooling.width}",
                 "dimensions",
             )
         return params.clone()
+
+
+def _check_reply_size(parts: Sequence[PooledText], width: int) -> None:
+    count = width * sum(len(part.sequence.prompt) for part in parts)
+    if count > _MOST_TOKEN_NUMBERS:
+        raise InvalidRequestError(
+            f"the reply would hold {count} numbers, {width} for each token, but at most "
+            f"{_MOST_TOKEN_NUMBERS} are allowed; send fewer inputs at a time",
+            "prompt",
+        )
 
 
 def _cut_document(piece: TokenizedText, params: PoolingParams, room: int) -> TokenizedText:

@@ -32,7 +32,7 @@ def refusing(way_out: str = "leave it out", /, **harmless: tuple[object, ...]) -
 
 
 _TUNING = "it only tunes the internals of another engine"
-_ONE_RESULT = "an input gives one vector or score, so split it yourself"
+_ONE_RESULT = "an input gives one result, or one for each token; split or select in the client"
 _NO_MEDIA = accepting(
     "it concerns only images, audio and video",
     "images_config",
@@ -183,12 +183,11 @@ means something only on another route."""
 POOLING_KEYWORD_RULES: Rules = {
     **accepting("there is one output, at the end", "output_kind"),
     **accepting(_TUNING, "requires_token_ids"),
-    **refusing("call embed or score", task=("embed", "score", "classify")),
     **refusing("put the whole text in the input", extra_kwargs=({},)),
     **refusing(_ONE_RESULT, late_interaction_params=(), returned_token_ids=(), step_tag_id=()),
 }
 
-EMBEDDING_RULES: Rules = {
+INPUT_RULES: Rules = {
     **refusing("put the whole text in the input", messages=()),
     **refusing("vectors are little-endian float32", embed_dtype=("float32",)),
     **refusing("vectors are little-endian float32", endianness=("native", "little")),

@@ -114,7 +114,32 @@ class ScoringOutput:
     score: float
 
 
-_Pooled = TypeVar("_Pooled", EmbeddingOutput, ScoringOutput)
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+    """One for each label, or its logit without an activation. Each is exactly a float32."""
+    label: str | None = None
+    """The name of the label with the highest."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+    @property
+    def data(self) -> NDArray[np.float32]:
+        return np.array(self.probs, np.float32)
+
+
+@dataclass(slots=True, eq=False)
+class PoolingOutput:
+    data: NDArray[np.float32]
+    """A vector, or for a task on tokens a row for each of `prompt_token_ids`."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and np.array_equal(self.data, other.data)
+
+
+_Pooled = TypeVar("_Pooled", EmbeddingOutput, ScoringOutput, ClassificationOutput, PoolingOutput)
 
 
 @dataclass(slots=True)
@@ -133,3 +158,13 @@ class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
     __slots__ = ()
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    __slots__ = ()
+
+
+EncodedOutput: TypeAlias = (
+    EmbeddingRequestOutput | ClassificationRequestOutput | PoolingRequestOutput[PoolingOutput]
+)
+"""What `encode` gives, by the task. Each has `outputs.data`."""

@@ -1,9 +1,10 @@
-"""`PoolingParams`: what a request for embeddings or scores asks for."""
+"""`PoolingParams`: what a request for embeddings, labels or scores asks for."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Literal, Self
 
+from tokenmill.config.choices import PoolingTask
 from tokenmill.config.fields import mistyped_fields, simplify_fields
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.types.field_rules import (
@@ -24,13 +25,15 @@ class PoolingParams:
     normalize: bool | None = None
     """Scale an embedding to unit length."""
     use_activation: bool | None = None
-    """Map a cross-encoder's logit into (0, 1). For an embedding, another name of `normalize`."""
+    """Turn logits into probabilities. For an embedding, another name of `normalize`."""
     truncate_prompt_tokens: int | None = None
     """Keep only this many tokens from the start, special ones included; -1 keeps all that fit."""
     max_tokens_per_query: int | None = None
     """For a score: keep at most this many of the query's own tokens, from its start."""
     max_tokens_per_doc: int | None = None
     """The same for the document, which is also cut to what fits the model."""
+    task: PoolingTask | Literal["score"] | None = field(default=None, compare=False)
+    """For `encode`, which refuses a task that is not the model's. Other calls name their own."""
 
     def __post_init__(self) -> None:
         simplify_fields(self)

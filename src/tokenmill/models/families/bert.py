@@ -1,22 +1,58 @@
 """The encoders: BERT, and RoBERTa and XLM-R, which count positions from their padding id."""
 
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tokenmill.backends.ops import AttentionSpec, MlpSpec, NormSpec
 from tokenmill.checkpoints import views
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, Undo, as_matrix
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.embedding import EmbeddingSpec
-from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.family import ACTIVATIONS, Encoder
 from tokenmill.models.heads import Dense, PoolerSpec
 from tokenmill.models.stack import EncoderSpec
 from tokenmill.models.weights import Weights
 
+GGUF_TYPES: Mapping[str, Undo] = {"token_types.weight": as_matrix}
+"""Older converters stored a table of one row as a vector."""
 
-class Bert(Family):
+
+class Bert(Encoder):
     defaults: ClassVar[JsonObject] = {"vocab_size": 30_522}
     body_name = "bert"
+    projections: ClassVar[Sequence[str]] = "self.query", "self.key", "self.value", "output.dense"
+    attention_norm_parent = "attention.output"
+    # The converter cuts off the unused positions of RoBERTa and XLM-R, which makes them BERTs.
+    gguf = GgufArchitecture(
+        "bert",
+        "bert",
+        "BertModel",
+        block={
+            "attn_q": "attention.self.query",
+            "attn_k": "attention.self.key",
+            "attn_v": "attention.self.value",
+            "attn_output": "attention.output.dense",
+            "attn_output_norm": "attention.output.LayerNorm",
+            "ffn_up": "intermediate.dense",
+            "ffn_down": "output.dense",
+            "layer_output_norm": "output.LayerNorm",
+        },
+        outer={
+            "token_embd": "embeddings.word_embeddings",
+            "token_types": "embeddings.token_type_embeddings",
+            "position_embd": "embeddings.position_embeddings",
+            "token_embd_norm": "embeddings.LayerNorm",
+            "cls": "pooler.dense",
+            "cls.output": "classifier",
+        },
+        layers="encoder.layer",
+        undo={**GGUF_TYPES, "cls.output.weight": as_matrix},
+        only_with="token_types.weight",
+        is_encoder=True,
+    )
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -24,10 +60,7 @@ class Bert(Family):
         config.require("is_decoder", False)
         config.require("add_cross_attention", False)
         self.body = weights.body(self.body_name)
-        self.width = config.count("hidden_size", 768)
-        self.heads = config.count("num_attention_heads", 12)
-        if self.width % self.heads:
-            raise config.refuse("num_attention_heads", f"a divisor of {self.width}")
+        self.width, self.heads = self.width_and_heads("hidden_size", "num_attention_heads")
 
     def stack(self) -> EncoderSpec:
         config, width, tables = self.config, self.width, self.body.under("embeddings")
@@ -39,7 +72,7 @@ class Bert(Family):
             positions=views.rows(
                 tables.table("position_embeddings", positions.stop, width), positions
             ),
-            types=tables.table("token_type_embeddings", config.count("type_vocab_size", 2), width),
+            types=self.token_types(tables),
             norm=self.norm(tables),
         )
         layers = range(config.count("num_hidden_layers", 12))
@@ -49,14 +82,19 @@ class Bert(Family):
     def first_position(self) -> int:
         return 0
 
+    def token_types(self, tables: Weights) -> StoredTensor | None:
+        count = self.config.count("type_vocab_size", 2)
+        return tables.table("token_type_embeddings", count, self.width)
+
     def block(self, layer: Weights) -> BlockSpec:
         width, inner = self.width, self.config.count("intermediate_size", 3072)
-        head_dim, own = width // self.heads, layer.under("attention.self")
+        head_dim, own = width // self.heads, layer.under("attention")
+        *qkv, output = (own.linear(name, width, width, bias=True) for name in self.projections)
         return BlockSpec(
-            qkv=[own.linear(name, width, width, bias=True) for name in ("query", "key", "value")],
+            qkv=qkv,
             attention=AttentionSpec(self.heads, self.heads, head_dim, head_dim**-0.5, causal=False),
-            output=layer.linear("attention.output.dense", width, width, bias=True),
-            attention_norm=self.norm(layer.under("attention.output")),
+            output=output,
+            attention_norm=self.norm(layer.under(self.attention_norm_parent)),
             mlp=MlpSpec(
                 gate=None,
                 up=layer.linear("intermediate.dense", inner, width, bias=True),
@@ -72,8 +110,8 @@ class Bert(Family):
 
     def classifier(self, width: int, num_labels: int) -> PoolerSpec:
         hidden = self.body.linear("pooler.dense", width, width, bias=True)
-        labels = self.weights.linear("classifier", num_labels, width, bias=True)
-        return PoolerSpec("first", [Dense(hidden, "tanh"), Dense(labels)])
+        labels = self.token_classifier(width, num_labels)
+        return PoolerSpec("first", [Dense(hidden, "tanh"), *labels])
 
 
 class Roberta(Bert):

@@ -1,5 +1,6 @@
 """GPT-2: learned positions, LayerNorm, biases everywhere, and no gate."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from tokenmill.backends.ops import AttentionSpec, MlpSpec, NormSpec, Projection
@@ -10,6 +11,7 @@ from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.embedding import EmbeddingSpec
 from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.heads import Dense
 from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.weights import Weights, split
 
@@ -92,6 +94,9 @@ class GPT2(Family):
                 activation=config.choice("activation_function", ACTIVATIONS, "gelu_new"),
             ),
         )
+
+    def token_classifier(self, width: int, num_labels: int) -> Sequence[Dense]:
+        return [Dense(self.weights.linear("classifier", num_labels, width, bias=True))]
 
     def norm(self, parent: Weights, module: str) -> NormSpec:
         return parent.layer_norm(module, self.width, self.config.number("layer_norm_epsilon", 1e-5))

@@ -1,1 +1,1 @@
-"""Embeddings, scores and reranking."""
+"""Embeddings, classification, scores and reranking."""

@@ -1,29 +1,40 @@
-"""Embeddings, scores and rankings. `embeddings`, `scores` and `ranking` need no HTTP request."""
+"""Embeddings, labels, scores and rankings. The handlers below the routes need no HTTP request."""
 
+import asyncio
 import base64
+import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
+import numpy as np
 from fastapi import APIRouter, Response
+from numpy.typing import NDArray
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.types.arguments import renamed_fields
 from tokenmill.frontend.types.outputs import (
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
+    EncodedOutput,
     ScoringRequestOutput,
 )
 from tokenmill.frontend.types.pooling_params import PoolingParams
+from tokenmill.lora.request import LoRARequest
 from tokenmill.server.apis.common.served import Served, ServedModel
 from tokenmill.server.apis.completions.schema import as_prompts
 from tokenmill.server.apis.pooling.schema import (
+    Classification,
+    Classifications,
     Embedding,
     EmbeddingRequest,
     Embeddings,
+    InputRequest,
+    Pooled,
+    PooledList,
     PoolingEnvelope,
     PoolingFields,
+    PoolingRequest,
     RankedDocument,
     Ranking,
     RerankRequest,
@@ -52,6 +63,18 @@ async def create_embeddings(body: EmbeddingRequest, served: Served) -> Response:
     return json_response(await embeddings(served, body))
 
 
+@router.post("/classify", responses=documented(Classifications))
+async def classify(body: InputRequest, served: Served) -> Response:
+    """The probability of each of a classifier's labels, for each input."""
+    return json_response(await classifications(served, body))
+
+
+@router.post("/pooling", responses=documented(PooledList))
+async def pool(body: PoolingRequest, served: Served) -> Response:
+    """The model's output for each input: a vector, or a vector or labels for each of its tokens."""
+    return json_response(await pooled(served, body))
+
+
 @router.post("/score", include_in_schema=False)
 @router.post("/v1/score", responses=documented(Scores))
 async def create_scores(body: ScoreRequest, served: Served) -> Response:
@@ -78,27 +101,46 @@ async def rerank_as_cohere(body: RerankRequest, served: Served) -> Response:
 
 
 async def embeddings(served: ServedModel, body: EmbeddingRequest) -> Embeddings:
-    adapter, name = served.check_name(body.model), body.request_id or request_id()
+    params = PoolingParams(dimensions=body.dimensions, normalize=body.normalize)
+    keywords = _keywords(served, body, params)
     _check_token_ids(body, served.llm.model_config.vocab_size)
     with renamed_fields(prompt="input"):
-        outputs = await served.llm.embed(
-            as_prompts(body.input, body.cache_salt),
-            pooling_params=PoolingParams(
-                dimensions=body.dimensions,
-                normalize=body.normalize,
-                use_activation=body.use_activation,
-                truncate_prompt_tokens=_truncation(served, body),
-            ),
-            lora_request=adapter,
-            tokenization_kwargs={"add_special_tokens": body.add_special_tokens},
-            request_id=name,
-            priority=body.priority,
-        )
+        outputs = await served.llm.embed(as_prompts(body.input, body.cache_salt), **keywords)
+    vectors = (output.outputs for output in outputs)
+    as_floats = body.encoding_format == "float"
     data = [
-        Embedding(object="embedding", index=index, embedding=_encoded(output.outputs, body))
-        for index, output in enumerate(outputs)
+        Embedding(
+            object="embedding", index=i, embedding=v.embedding if as_floats else _base64(v.data)
+        )
+        for i, v in enumerate(vectors)
     ]
     return {**_envelope(served, body, "embd-", outputs), "object": "list", "data": data}
+
+
+async def classifications(served: ServedModel, body: InputRequest) -> Classifications:
+    keywords = _keywords(served, body, PoolingParams())
+    with renamed_fields(prompt="input"):
+        outputs = await served.llm.classify(as_prompts(body.input, body.cache_salt), **keywords)
+    data = [
+        Classification(index=i, label=each.label, probs=each.probs, num_classes=each.num_classes)
+        for i, each in enumerate(output.outputs for output in outputs)
+    ]
+    return {**_envelope(served, body, "classify-", outputs), "object": "list", "data": data}
+
+
+async def pooled(served: ServedModel, body: PoolingRequest) -> PooledList:
+    params = PoolingParams(dimensions=body.dimensions, normalize=body.normalize, task=body.task)
+    keywords = _keywords(served, body, params)
+    with renamed_fields(prompt="input"):
+        outputs = await served.llm.encode_all(as_prompts(body.input, body.cache_salt), **keywords)
+    write = _floats if body.encoding_format == "float" else _base64
+
+    def items() -> list[Pooled]:
+        arrays = enumerate(output.outputs.data for output in outputs)
+        return [Pooled(object="pooling", index=i, data=write(array)) for i, array in arrays]
+
+    data = await asyncio.to_thread(items)
+    return {**_envelope(served, body, "pooling-", outputs), "object": "list", "data": data}
 
 
 async def scores(served: ServedModel, body: ScoreRequest) -> Scores:
@@ -131,26 +173,38 @@ async def ranking(served: ServedModel, body: RerankRequest) -> Ranking:
 async def _score(
     served: ServedModel, body: ScoringFields, queries: Texts, documents: Texts
 ) -> list[ScoringRequestOutput]:
-    adapter = served.check_name(body.model)
+    params = PoolingParams(
+        max_tokens_per_query=body.max_tokens_per_query or None,
+        max_tokens_per_doc=body.max_tokens_per_doc or None,
+    )
+    keywords = _keywords(served, body, params)
     return await served.llm.score(
-        as_prompts(queries, body.cache_salt),
-        as_prompts(documents, body.cache_salt),
-        pooling_params=PoolingParams(
-            use_activation=body.use_activation,
-            truncate_prompt_tokens=_truncation(served, body),
-            max_tokens_per_query=body.max_tokens_per_query or None,
-            max_tokens_per_doc=body.max_tokens_per_doc or None,
-        ),
-        lora_request=adapter,
-        tokenization_kwargs={"add_special_tokens": body.add_special_tokens},
-        request_id=body.request_id or request_id(),
-        priority=body.priority,
+        as_prompts(queries, body.cache_salt), as_prompts(documents, body.cache_salt), **keywords
     )
 
 
-def _truncation(served: ServedModel, body: PoolingFields) -> int | None:
-    asked = body.truncate_prompt_tokens
-    return -1 if asked is None and served.options.auto_truncate else asked
+class _Keywords(TypedDict):
+    pooling_params: PoolingParams
+    lora_request: LoRARequest | None
+    tokenization_kwargs: Mapping[str, object]
+    request_id: str
+    priority: int
+
+
+def _keywords(served: ServedModel, body: PoolingFields, params: PoolingParams) -> _Keywords:
+    """What every call of `AsyncLLM` here takes. `params` has the fields of only this route."""
+    adapter, keep = served.check_name(body.model), body.truncate_prompt_tokens
+    if keep is None and served.options.auto_truncate:
+        keep = -1
+    return {
+        "pooling_params": dataclasses.replace(
+            params, use_activation=body.use_activation, truncate_prompt_tokens=keep
+        ),
+        "lora_request": adapter,
+        "tokenization_kwargs": {"add_special_tokens": body.add_special_tokens},
+        "request_id": body.request_id or request_id(),
+        "priority": body.priority,
+    }
 
 
 def _check_token_ids(body: EmbeddingRequest, vocab_size: int) -> None:
@@ -176,17 +230,21 @@ def _warn_of_token_ids() -> None:
     logger.warning("Embedding token ids, which must be this model's own. %s", _FOREIGN_IDS)
 
 
-def _encoded(output: EmbeddingOutput, body: EmbeddingRequest) -> list[float] | str:
-    if body.encoding_format == "float":
-        return output.embedding
-    return base64.b64encode(output.data.astype("<f4").tobytes()).decode()
+def _floats(array: NDArray[np.float32]) -> list[list[float]] | list[float]:
+    """Row by row, so that other threads get their turns."""
+    vector: list[float] = array.tolist() if array.ndim == 1 else []
+    return vector or [row.tolist() for row in array]
+
+
+def _base64(array: NDArray[np.float32]) -> str:
+    return base64.b64encode(array.astype("<f4").tobytes()).decode()
 
 
 def _envelope(
     served: ServedModel,
     body: PoolingFields,
     prefix: str,
-    outputs: Sequence[EmbeddingRequestOutput | ScoringRequestOutput],
+    outputs: Sequence[EncodedOutput | ScoringRequestOutput],
 ) -> PoolingEnvelope:
     tokens = sum(len(output.prompt_token_ids) for output in outputs)
     return {

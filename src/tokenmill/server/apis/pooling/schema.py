@@ -1,13 +1,14 @@
-"""The types of OpenAI's `/v1/embeddings`, and of vLLM's `/v1/score` and `/v1/rerank`."""
+"""The types of OpenAI's `/v1/embeddings`, and of vLLM's other routes for pooling models."""
 
 from typing import Annotated, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from tokenmill.config.choices import PoolingTask
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.types.field_rules import (
-    EMBEDDING_RULES,
+    INPUT_RULES,
     POOLING_RULES,
     RERANK_RULES,
     SCORE_RULES,
@@ -23,8 +24,8 @@ class PoolingFields(RequestModel):
     """Keep only this many tokens from the start of each input; -1 keeps all that fit. Without it,
     an input that is too long is refused, unless the server has `--auto-truncate`."""
     use_activation: bool | None = None
-    """Normalize an embedding, or map a cross-encoder's logit into (0, 1). By default the model's
-    files decide."""
+    """Normalize an embedding, or turn logits into probabilities. By default the model's files
+    decide."""
     add_special_tokens: bool = True
     priority: int = 0
     cache_salt: str | None = None
@@ -35,9 +36,14 @@ class PoolingFields(RequestModel):
     ignored = frozenset({"user"})
 
 
-class EmbeddingRequest(PoolingFields):
+class InputRequest(PoolingFields):
     input: str | list[str] | list[TokenId] | list[list[TokenId]]
     """Text or token ids, or a list of either."""
+
+    refused = INPUT_RULES
+
+
+class EmbeddingRequest(InputRequest):
     encoding_format: Literal["float", "base64"] = "float"
     """`base64` is of little-endian float32."""
     dimensions: int | None = None
@@ -45,7 +51,10 @@ class EmbeddingRequest(PoolingFields):
     normalize: bool | None = None
     """The older name of `use_activation`."""
 
-    refused = EMBEDDING_RULES
+
+class PoolingRequest(EmbeddingRequest):
+    task: PoolingTask | None = None
+    """By default the one that the server was started with. Any other is refused."""
 
 
 class ScoringFields(PoolingFields):
@@ -122,6 +131,31 @@ class Embedding(TypedDict):
 class Embeddings(PoolingEnvelope):
     object: Literal["list"]
     data: list[Embedding]
+
+
+class Classification(TypedDict):
+    index: int
+    label: str | None
+    """The likeliest one."""
+    probs: list[float]
+    num_classes: int
+
+
+class Classifications(PoolingEnvelope):
+    object: Literal["list"]
+    data: list[Classification]
+
+
+class Pooled(TypedDict):
+    object: Literal["pooling"]
+    index: int
+    data: list[list[float]] | list[float] | str
+    """A vector, or one for each token. In `base64`, those lie one after another."""
+
+
+class PooledList(PoolingEnvelope):
+    object: Literal["list"]
+    data: list[Pooled]
 
 
 class Score(TypedDict):

@@ -27,11 +27,11 @@ def stranger(guarded):
 def test_every_route_but_health_and_metrics_needs_the_key(guarded, stranger):
     paths = guarded.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
-    routes += [("get", "/docs"), ("get", "/openapi.json"), ("get", "/absent"), ("post", "/health")]
+    routes += [("post", "/docs"), ("get", "/absent"), ("post", "/health")]
     routes += [("get", "/healthy"), ("get", "/playgrounds"), ("options", "/v1/models")]
     passed = {route for route in routes if stranger.request(*route).status_code != 401}
     assert passed - {("get", "/")} == {("get", "/health"), ("get", "/load"), ("get", "/metrics")}
-    assert 401 not in {stranger.get(path).status_code for path in ("/", "/playground/app.js")}
+    assert 401 not in {stranger.get(path).status_code for path in ("/", "/docs", "/playground/a.js")}
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ from tokenmill.server.http.errors import ApiError, error_response
 logger = logging.getLogger(__name__)
 
 _SANE_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
-_OPEN_PATHS = frozenset({"/", "/health", "/ping", "/load", "/metrics"})
+_OPEN_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health", "/ping", "/load", "/metrics"})
+_POLLED_PATHS = frozenset({"/health", "/ping", "/load", "/metrics", "/v1/models"})
 _OPEN_PREFIX = "/playground/"
 _SMALL_BODY_BYTES = 2**16
 
@@ -55,7 +56,7 @@ class RequestIds:
 
 def _log_access(scope: Scope, status: int, seconds: float) -> None:
     """Without the query, where some clients put their key."""
-    is_probe = status == 200 and scope["path"] in ("/health", "/ping", "/load", "/metrics")
+    is_probe = status == 200 and scope["path"] in _POLLED_PATHS
     logger.log(
         logging.DEBUG if is_probe else logging.INFO,
         "%s %s %s %d %.3f s",

@@ -1,24 +1,28 @@
 // The server's routes. Addresses are relative, so the page works behind a proxy's prefix.
 
+const PATIENCE_MS = 5000;
+
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
-async function call(path, key, init = {}) {
+async function call(path, key, init) {
+  // No key has other characters, and a header could not carry a curly quote.
+  if (!/^[ -~]*$/.test(key)) throw new Refusal(401, "The API key is wrong");
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
   const response = await fetch(path, { ...init, headers });
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `HTTP ${response.status}`);
+  const error = (await response.json().catch(() => null))?.error;
+  throw new Refusal(response.status, error?.message ?? `HTTP ${response.status}`, error?.code);
 }
 
 export async function listModels(key) {
-  const { data } = await (await call("v1/models", key)).json();
-  return data.map((model) => model.id);
+  const response = await call("v1/models", key, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  return (await response.json()).data;
 }
 
 /** Yields the chunks of a chat completion. */
@@ -42,12 +46,9 @@ export async function* streamChat(request, key, signal) {
   }
 }
 
-/** The value of each metric without the prefix `vllm:`, summed over its labels. */
+/** A function from a metric's name, without the prefix `vllm:`, to its value for each model. */
 export async function readMetrics() {
-  const response = await call("metrics", "", { signal: AbortSignal.timeout(5000) });
-  const values = {};
-  for (const [, name, value] of (await response.text()).matchAll(/^vllm:(\w+).* (\S+)$/gm)) {
-    values[name] = (values[name] ?? 0) + Number(value);
-  }
-  return values;
+  const response = await call("metrics", "", { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const samples = [...(await response.text()).matchAll(/^vllm:(\w+).* (\S+)$/gm)];
+  return (name) => samples.filter((sample) => sample[1] === name).map((sample) => Number(sample[2]));
 }

@@ -1,13 +1,15 @@
 // The last minute of /metrics, as three small plots.
 
-import { readMetrics } from "./api.js";
+import { byId } from "./dom.js";
 
 const SECONDS = 60;
 const HEIGHT = 20;
 
+let samples = [];
+
 /** Draws the named fields of the samples, on a scale that reaches at least `least`. */
-function plot(id, samples, fields, least, caption) {
-  const figure = document.getElementById(id);
+function draw(id, fields, least, caption) {
+  const figure = byId(id);
   const now = samples.at(-1).time;
   const top = Math.max(least, ...samples.flatMap((sample) => fields.map((field) => sample[field])));
   figure.querySelector("span").textContent = caption;
@@ -22,34 +24,27 @@ function plot(id, samples, fields, least, caption) {
   });
 }
 
-function draw(samples) {
-  const { rate, running, waiting, cache } = samples.at(-1);
-  plot("throughput", samples, ["rate"], 1, `${rate.toFixed(rate < 100 ? 1 : 0)} tokens/s`);
-  plot("queue", samples, ["running", "waiting"], 2, `${running} running, ${waiting} waiting`);
-  plot("cache", samples, ["cache"], 1, `${cache.toFixed(1)}% in use`);
+function clear() {
+  samples = [];
+  for (const caption of document.querySelectorAll("figcaption span")) caption.textContent = "no data";
+  for (const path of document.querySelectorAll("figure path")) path.removeAttribute("d");
 }
 
-export async function plotForever() {
-  const connection = document.getElementById("connection");
-  let samples = [];
-  for (; ; await new Promise((resolve) => setTimeout(resolve, 1000))) {
-    if (document.hidden) continue;
-    const metrics = await readMetrics().catch(() => null);
-    connection.textContent = metrics ? "last minute" : "not answering";
-    if (!metrics) continue;
-    const time = performance.now() / 1000;
-    const total = metrics.generation_tokens_total;
-    const last = samples.at(-1);
-    samples = samples.filter((sample) => sample.time > time - SECONDS - 2);
-    samples.push({
-      time,
-      total,
-      // The counter starts again when the server does.
-      rate: last ? Math.max(0, total - last.total) / (time - last.time) : 0,
-      running: metrics.num_requests_running,
-      waiting: metrics.num_requests_waiting,
-      cache: 100 * metrics.kv_cache_usage_perc,
-    });
-    draw(samples);
-  }
+/** Takes what `readMetrics` gave, or null if the server did not answer. */
+export function plot(metrics) {
+  byId("connection").textContent = metrics ? "last minute" : "not answering";
+  if (!metrics) return clear();
+  const sum = (name) => metrics(name).reduce((total, value) => total + value, 0);
+  const time = performance.now() / 1000;
+  const total = sum("generation_tokens_total");
+  const last = samples.at(-1);
+  // The counter starts again when the server does.
+  const rate = last ? Math.max(0, total - last.total) / (time - last.time) : 0;
+  const [running, waiting] = ["num_requests_running", "num_requests_waiting"].map(sum);
+  const cache = 100 * Math.max(0, ...metrics("kv_cache_usage_perc"));
+  samples = samples.filter((sample) => sample.time > time - SECONDS - 2);
+  samples.push({ time, total, rate, running, waiting, cache });
+  draw("throughput", ["rate"], 1, `${rate.toFixed(rate < 100 ? 1 : 0)} tokens/s`);
+  draw("queue", ["running", "waiting"], 2, `${running} running, ${waiting} waiting`);
+  draw("cache", ["cache"], 1, `${cache.toFixed(1)}% in use`);
 }

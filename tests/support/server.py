@@ -18,6 +18,7 @@ from tokenmill.engine.core import EngineCore
 from tokenmill.frontend.generate.constraints import ConstraintBuilder
 from tokenmill.grammar.constraint import mask_of
 from tokenmill.server.options import ServerOptions
+from tokenmill.server.pool.single import SingleModel
 from tokenmill.server.process.listener import claim_port, open_port
 from tokenmill.server.process.run import HttpServer
 
@@ -134,7 +135,7 @@ def running_server(model, options=None, **engine_options):
     options = ServerOptions(**{"served_model_name": ("tiny",), **(options or {})})
     engine_options = {"kv_cache_memory_bytes": 2**26, "num_threads": 1, **engine_options}
     with claim_port("127.0.0.1", 0) as listener, AsyncLLM(model, **engine_options) as llm:
-        server = HttpServer(llm, options)
+        server = HttpServer(SingleModel(llm, options), options)
         url = open_port(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

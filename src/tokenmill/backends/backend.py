@@ -109,7 +109,7 @@ class _HasThreadPool(Protocol):
     thread_pool: ThreadPool
 
 
-def thread_pools(*backends: Backend | None) -> list[ThreadPool]:
+def thread_pools(*backends: object) -> list[ThreadPool]:
     """Of those backends that can leave some of their cores to other engines."""
     return [each.thread_pool for each in backends if isinstance(each, _HasThreadPool)]
 

@@ -6,20 +6,19 @@ from starlette.middleware.cors import CORSMiddleware
 from tokenmill.server.apis import adapters, info, tokens
 from tokenmill.server.apis.anthropic import route as anthropic
 from tokenmill.server.apis.chat import route as chat
-from tokenmill.server.apis.common.served import ServedModel
+from tokenmill.server.apis.common.listing import Models
 from tokenmill.server.apis.completions import route as completions
 from tokenmill.server.apis.playground import route as playground
 from tokenmill.server.apis.pooling import route as pooling
 from tokenmill.server.apis.responses import route as responses
 from tokenmill.server.apis.responses.store import ResponseStore
 from tokenmill.server.http.errors import install_error_handlers
-from tokenmill.server.http.middleware import ApiKeyCheck, QueuedBodies
+from tokenmill.server.http.middleware import ApiKeyCheck, Holds, QueuedBodies
 from tokenmill.server.options import ServerOptions
-from tokenmill.server.telemetry.metrics import Metrics
 from tokenmill.version import __version__
 
 
-def build_app(served: ServedModel, options: ServerOptions) -> FastAPI:
+def build_app(models: Models, options: ServerOptions) -> FastAPI:
     app = FastAPI(
         title="tokenmill",
         version=__version__,
@@ -32,9 +31,7 @@ def build_app(served: ServedModel, options: ServerOptions) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.served, app.state.options = served, options
-    app.state.metrics = metrics = Metrics(served.llm, served.names[0])
-    served.llm.observe(metrics.observe)
+    app.state.models, app.state.options = models, options
     app.state.responses = ResponseStore(options.response_store_bytes)
     for api in (chat, completions, responses, anthropic, pooling, tokens, info, playground):
         app.include_router(api.router)
@@ -42,6 +39,7 @@ def build_app(served: ServedModel, options: ServerOptions) -> FastAPI:
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)
     install_error_handlers(app)
+    app.add_middleware(Holds)
     app.add_middleware(QueuedBodies, limit=options.max_queued_body_bytes)
     if options.api_key:
         app.add_middleware(ApiKeyCheck, keys=options.api_key)

@@ -7,9 +7,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from typing_extensions import TypedDict
 
-from tokenmill.server.apis.common.served import Served, ServedModel
+from tokenmill.config.sections import Task
+from tokenmill.server.apis.common.listing import AllModels, ListedModel, ModelState
+from tokenmill.server.apis.common.served import Served
 from tokenmill.server.http.transport import documented, json_response
-from tokenmill.server.telemetry.metrics import Metrics
+from tokenmill.server.telemetry.metrics import MEDIA_TYPE, metrics_text
 from tokenmill.version import __version__
 
 router = APIRouter()
@@ -23,7 +25,13 @@ class ModelCard(TypedDict):
     root: str
     parent: str | None
     """For an adapter, its base model."""
-    max_model_len: int
+    max_model_len: int | None
+    """This and `task` are null until the model's config has been read."""
+    task: Task | None
+    state: ModelState
+    pinned: bool
+    error: str | None
+    """Why it has failed."""
 
 
 class ModelList(TypedDict):
@@ -58,34 +66,36 @@ class TokenizerInfo(TypedDict):
 
 
 @router.get("/v1/models", responses=documented(ModelList))
-async def list_models(served: Served) -> Response:
-    """Every name that requests may give as `model`."""
-    cards = [_card(served, name) for name in (*served.names, *served.adapters)]
+async def list_models(models: AllModels) -> Response:
+    """Every name that requests may give as `model`, with its state. It loads none."""
+    cards = [_card(each, name) for each in models.listed for name in (*each.names, *each.adapters)]
     return json_response(ModelList(object="list", data=cards))
 
 
 @router.get("/v1/models/{model:path}", responses=documented(ModelCard))
-async def retrieve_model(model: str, served: Served) -> Response:
+async def retrieve_model(model: str, models: AllModels) -> Response:
     """One of those names."""
     if not model:
-        return await list_models(served)
-    served.check_name(model)
-    return json_response(_card(served, model))
+        return await list_models(models)
+    return json_response(_card(models.find(model), model))
 
 
 @router.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
 @router.head("/health", include_in_schema=False)
 @router.get("/health", response_class=Response, responses=documented(None))
-async def health(served: Served) -> Response:
-    """200, with no body, unless the engine has failed or is stuck in a step. Also at `/ping`."""
-    await served.llm.check_health()
-    return Response()
+async def health(request: Request, models: AllModels) -> Response:
+    """200, with no body, unless the engine has failed or is stuck in a step. Also at `/ping`.
+
+    With `--models` the body has each model's state, and only `?model=NAME` can give a 503.
+    """
+    states = await models.check_health(request.query_params.get("model"))
+    return Response() if states is None else json_response({"models": states})
 
 
 @router.get("/load", responses=documented(Load))
-async def load(served: Served) -> Response:
+async def load(models: AllModels) -> Response:
     """How many sequences are being prepared, wait or run."""
-    return json_response(Load(server_load=served.llm.num_unfinished))
+    return json_response(Load(server_load=models.num_unfinished))
 
 
 @router.get("/tokenizer_info", responses=documented(TokenizerInfo))
@@ -110,9 +120,9 @@ async def tokenizer_info(served: Served) -> Response:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(request: Request) -> Response:
+async def metrics(models: AllModels) -> Response:
     """Counters, gauges and histograms in Prometheus's text format, under vLLM's names."""
-    return PlainTextResponse(request.app.state.metrics.text(), media_type=Metrics.media_type)
+    return PlainTextResponse(metrics_text(models.collect()), media_type=MEDIA_TYPE)
 
 
 @router.get("/version", responses=documented(Version))
@@ -129,14 +139,18 @@ def reference(request: Request) -> HTMLResponse:
     return HTMLResponse(jinja2.Template(source, autoescape=True).render(request.app.openapi()))
 
 
-def _card(served: ServedModel, name: str) -> ModelCard:
-    adapter = served.adapters.get(name)
+def _card(model: ListedModel, name: str) -> ModelCard:
+    adapter, facts = model.adapters.get(name), model.facts
     return {
         "id": name,
         "object": "model",
-        "created": served.created,
+        "created": model.created,
         "owned_by": "tokenmill",
-        "root": adapter.path if adapter else served.llm.args.model,
-        "parent": (adapter.base_model_name or served.names[0]) if adapter else None,
-        "max_model_len": served.llm.model_config.max_model_len,
+        "root": adapter.path if adapter else model.args.model,
+        "parent": (adapter.base_model_name or model.names[0]) if adapter else None,
+        "max_model_len": facts.max_model_len if facts else None,
+        "task": facts.task if facts else None,
+        "state": model.state,
+        "pinned": model.pinned,
+        "error": model.error,
     }

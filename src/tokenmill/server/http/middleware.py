@@ -6,8 +6,11 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import TypeVar
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.errors import OverloadedError
@@ -16,6 +19,9 @@ from tokenmill.server.http.errors import ApiError, error_response
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
+_HOLDS = "tokenmill.holds"
 _SANE_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 _OPEN_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health", "/ping", "/load", "/metrics"})
 _POLLED_PATHS = frozenset({"/health", "/ping", "/load", "/metrics", "/v1/models"})
@@ -99,6 +105,27 @@ class QueuedBodies:
             await self._app(scope, counted, send)
         finally:
             self._held -= size
+
+
+class Holds:
+    """Ends what `until_replied` has entered.
+
+    A dependency of FastAPI's with `yield` would have to end in the task where it began, and a
+    handler has a task of its own so that it can be cancelled.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with AsyncExitStack() as scope[_HOLDS]:
+            await self._app(scope, receive, send)
+
+
+async def until_replied(request: Request, hold: AbstractAsyncContextManager[_T]) -> _T:
+    """Enter `hold`, and leave it when the reply has been sent or the client has left."""
+    holds: AsyncExitStack = request.scope[_HOLDS]
+    return await holds.enter_async_context(hold)
 
 
 class ApiKeyCheck:

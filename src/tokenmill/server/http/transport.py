@@ -52,6 +52,7 @@ class _JsonRequest(Request):
             return validate(schema, fields)
 
         self._parsed = await offload_if_large_body(check)
+        self.state.model = getattr(self._parsed, "model", None)
 
     async def body(self) -> bytes:
         """FastAPI asks for `json` only if this is not empty. The real bytes are not kept."""

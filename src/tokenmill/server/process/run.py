@@ -1,11 +1,12 @@
 """A server's life: load the model, serve it until a signal or a failure, and free it."""
 
 import asyncio
+import functools
 import logging
 import signal
 import socket
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
@@ -13,12 +14,13 @@ import uvicorn
 from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError
 from tokenmill.frontend.async_llm import AsyncLLM
-from tokenmill.frontend.runtime.observation import Activity
-from tokenmill.server.apis.common.served import check_serving, serve_model
+from tokenmill.server.apis.common.listing import Models, Trace
+from tokenmill.server.apis.common.served import check_serving
 from tokenmill.server.app import build_app
 from tokenmill.server.http.connection import HttpConnection
 from tokenmill.server.http.middleware import RequestIds
 from tokenmill.server.options import ServerOptions
+from tokenmill.server.pool.single import SingleModel
 from tokenmill.server.process.acceptor import Acceptor
 from tokenmill.server.process.garbage import (
     rare_full_collections,
@@ -33,27 +35,25 @@ from tokenmill.server.process.listener import (
 )
 from tokenmill.server.process.signals import StopSignals
 from tokenmill.server.process.tls import tls_context
-from tokenmill.server.telemetry.status import StatusLine
 
 logger = logging.getLogger(__name__)
 
 _TICKS_PER_TRIM = 20
 _TICKS_PER_STATUS = 100
 """uvicorn ticks ten times a second."""
-_LAST_STEP_SECONDS = 5
+_SIGNAL_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that they never send on one that is closing."""
 
 
 class HttpServer(uvicorn.Server):
-    """Also exits when the engine has failed, so that a supervisor can start it again."""
+    """Also exits when its only engine has failed, so that a supervisor can start it again."""
 
     def __init__(
-        self, llm: AsyncLLM, options: ServerOptions, tls: ssl.SSLContext | None = None
+        self, models: Models, options: ServerOptions, tls: ssl.SSLContext | None = None
     ) -> None:
-        served = serve_model(llm, options)
-        app = build_app(served, options)
+        app = build_app(models, options)
         config = uvicorn.Config(
             RequestIds(app, access_log=not options.disable_uvicorn_access_log),
             http=HttpConnection,
@@ -65,11 +65,10 @@ class HttpServer(uvicorn.Server):
         )
         config.load()
         super().__init__(config)
-        self.served = served
+        self._models = models
         self._options = options
         self._tls = tls
-        self._status = StatusLine(llm.stats)
-        llm.observe(self._status.observe)
+        self._acceptors: list[Acceptor] = []
 
     def drain(self) -> None:
         self.should_exit = True
@@ -81,8 +80,17 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])  # uvicorn would accept without limit.
+        starting = asyncio.create_task(self._models.start())
+        while not (await asyncio.wait([starting], timeout=_SIGNAL_SECONDS))[0]:
+            if self.should_exit:
+                return
+        starting.result()
         limit = connection_limit(self._options.max_connections)
-        self._acceptors = [Acceptor(each, limit, self._serve_connection) for each in sockets or ()]
+        names = ", ".join(model.names[0] for model in self._models.listed)
+        for listener in sockets or ():
+            url = open_port(listener, "https" if self._tls else "http")
+            logger.info("Serving %s at %s/v1 (reference: %s/docs)", names, url, url)
+            self._acceptors.append(Acceptor(listener, limit, self._serve_connection))
 
     async def _serve_connection(self, peer: socket.socket) -> None:
         timeout = self._options.read_timeout
@@ -98,26 +106,26 @@ class HttpServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         is_due = (counter + 1) % _TICKS_PER_STATUS == 0 and not self._options.disable_log_stats
-        if is_due and (line := self._status.take()):
+        for line in self._models.status_lines() if is_due else ():
             logger.info("%s", line)
+        self._models.tick()
         if counter % _TICKS_PER_TRIM == 0:
             asyncio.get_running_loop().run_in_executor(None, return_free_pages)
-        return await super().on_tick(counter) or self.served.llm.errored
+        return await super().on_tick(counter) or self._models.errored
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Close the port, let requests finish, fail those that do not, and hang up on the rest."""
         for acceptor in self._acceptors:
             acceptor.close()
-        llm, closing = self.served.llm, asyncio.create_task(super().shutdown())
-        if not llm.errored:
-            timeout = self._options.shutdown_timeout
-            logger.info("Stopping; %d sequences have %g s to finish", llm.num_unfinished, timeout)
+        models, closing = self._models, asyncio.create_task(super().shutdown())
+        if not models.errored:
+            timeout, unfinished = self._options.shutdown_timeout, models.num_unfinished
+            logger.info("Stopping; %d sequences have %g s to finish", unfinished, timeout)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._replies_sent(), timeout)
-            if unfinished := llm.num_unfinished:
+            if unfinished := models.num_unfinished:
                 logger.warning("Giving up on %d unfinished sequences", unfinished)
-                llm.step_timeout = min(llm.step_timeout, _LAST_STEP_SECONDS)
-                await asyncio.to_thread(llm.shutdown)
+                await models.stop()
         await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
@@ -135,6 +143,20 @@ def run_server(
 ) -> None:
     """`listener` comes from `claim_port`. Options are checked before the model loads."""
     check_serving(args, options)
+    with ExitStack() as stack:
+        tls, trace = _prepare(options, listener), _start_tracing(stack, options)
+        llm = stack.enter_context(AsyncLLM.from_engine_args(args))
+        models = SingleModel(llm, options)
+        if trace:
+            llm.observe(functools.partial(trace, models.listed[0].names[0]))
+        _serve(HttpServer(models, options, tls), listener, signals)
+    if llm.errored:
+        asyncio.run(llm.check_health())  # Raises the cause.
+    if signals.received == signal.SIGINT:
+        raise KeyboardInterrupt
+
+
+def _prepare(options: ServerOptions, listener: socket.socket) -> ssl.SSLContext | None:
     tls = tls_context(options)
     if not (is_loopback(listener) or options.api_key or options.ssl_cert_reqs == ssl.CERT_REQUIRED):
         logger.warning(
@@ -143,26 +165,16 @@ def run_server(
         )
     allow_many_connections(options.max_connections)
     share_one_heap()
-    with ExitStack() as stack:
-        trace = _start_tracing(stack, options, args.model)
-        llm = stack.enter_context(AsyncLLM.from_engine_args(args))
-        if trace:
-            llm.observe(trace)
-        server = HttpServer(llm, options, tls)
-        stack.enter_context(rare_full_collections(server.server_state.tasks))
+    return tls
+
+
+def _serve(server: HttpServer, listener: socket.socket, signals: StopSignals) -> None:
+    with rare_full_collections(server.server_state.tasks):
         signals.drain_with(server.drain)
-        url = open_port(listener, "https" if tls else "http")
-        logger.info("Serving %s at %s/v1 (reference: %s/docs)", server.served.names[0], url, url)
         server.run([listener])
-    if llm.errored:
-        asyncio.run(llm.check_health())  # Raises the cause.
-    if signals.received == signal.SIGINT:
-        raise KeyboardInterrupt
 
 
-def _start_tracing(
-    stack: ExitStack, options: ServerOptions, model: str
-) -> Callable[[Activity], None] | None:
+def _start_tracing(stack: ExitStack, options: ServerOptions) -> Trace | None:
     if options.otlp_traces_endpoint is None:
         return None
     try:
@@ -171,6 +183,6 @@ def _start_tracing(
         raise ConfigError(
             f"--otlp-traces-endpoint needs `pip install 'tokenmill[otel]'`: {error}"
         ) from None
-    tracer = Tracer(options.otlp_traces_endpoint, (*options.served_model_name, model)[0])
+    tracer = Tracer(options.otlp_traces_endpoint)
     stack.callback(tracer.close)
     return tracer.observe

@@ -1,7 +1,7 @@
 """Prometheus metrics under vLLM's names, labels and buckets, so that its dashboards work."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -20,6 +20,9 @@ from tokenmill.frontend.runtime.observation import Activity, SequenceRecord
 from tokenmill.frontend.types.outputs import FinishReason
 from tokenmill.messages.request import EngineStats
 
+MEDIA_TYPE = "text/plain; version=0.0.4"
+
+_PROCESS = ProcessCollector(registry=None)
 _SLOW = 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80
 _FIRST_TOKEN = 0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, *_SLOW, 160, 640, 2560
 _NEXT_TOKEN = 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, *_SLOW
@@ -49,19 +52,32 @@ def durations(record: SequenceRecord) -> dict[str, float]:
     return {phase: b - a for phase, (a, b) in bounds.items() if a is not None and b is not None}
 
 
+def metrics_text(families: Iterable[Metric]) -> bytes:
+    """With the process's own. The format wants the samples of one name together."""
+    merged: dict[str, Metric] = {}
+    for family in (*_PROCESS.collect(), *families):
+        if (first := merged.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
+    return generate_latest(_Collected(merged.values()))
+
+
+@dataclass
+class _Collected(Collector):
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
 class Metrics:
-    """`observe` runs on the engine's thread. What the engine counts itself is read at a scrape."""
+    """Of one model. What its engine counts itself is read at a scrape, while it is loaded."""
 
-    media_type = "text/plain; version=0.0.4"
-
-    def __init__(self, llm: AsyncLLM, model_name: str) -> None:
+    def __init__(self, llm: AsyncLLM, model_name: str, *, is_alone: bool = True) -> None:
         self._registry = registry = CollectorRegistry()
-        labels = {"model_name": model_name, "engine": "0"}
-        ProcessCollector(registry=registry)
-        registry.register(_EngineCollector(llm, labels))
+        self._labels = labels = {"model_name": model_name, "engine": "0"}
         self._adapters = None
         if llm.args.enable_lora:
-            self._adapters = _AdapterCollector(llm.args.max_loras)
+            self._adapters = _AdapterCollector(llm.args.max_loras, {} if is_alone else labels)
             registry.register(self._adapters)
 
         def counter(name: str, text: str) -> Counter:
@@ -116,11 +132,20 @@ class Metrics:
         )
         self._replies: dict[int, _Replies] = {}
         """By the identity of the context, which the sequences of one request share."""
+        self.watch(llm)
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    def watch(self, llm: AsyncLLM | None) -> None:
+        """The model has been loaded again, or with None unloaded. The totals go on."""
+        self._engine = llm and _EngineCollector(llm, self._labels)
+        if llm:
+            llm.observe(self._observe)
 
-    def observe(self, activity: Activity) -> None:
+    def collect(self) -> Iterator[Metric]:
+        yield from self._engine.collect() if self._engine else ()
+        yield from self._registry.collect()
+
+    def _observe(self, activity: Activity) -> None:
+        """It runs on the engine's thread."""
         self._prompt_tokens.inc(activity.prompt_tokens)
         self._generation_tokens.inc(activity.generated_tokens)
         for seconds in activity.first_token_latencies:
@@ -169,8 +194,8 @@ class _Replies:
 class _AdapterCollector(Collector):
     """The adapters in use, for gateways that send a request where its adapter is loaded."""
 
-    def __init__(self, max_loras: int) -> None:
-        self._max_loras = max_loras
+    def __init__(self, max_loras: int, labels: Mapping[str, str]) -> None:
+        self._max_loras, self._labels = max_loras, labels
         self._unfinished: dict[int, SequenceRecord] = {}
 
     def observe(self, activity: Activity) -> None:
@@ -183,6 +208,7 @@ class _AdapterCollector(Collector):
         for record in self._unfinished.copy().values():  # The engine's thread may change it.
             (waiting if record.first_token_at is None else running).add(record.lora_name or "")
         labels = {
+            **self._labels,
             "max_lora": str(self._max_loras),
             "running_lora_adapters": ",".join(sorted(running)),
             "waiting_lora_adapters": ",".join(sorted(waiting)),

@@ -26,7 +26,7 @@ _EXPORT_SECONDS = 3
 class Tracer:
     """Spans are made when their sequence ends, and sent in batches by another thread."""
 
-    def __init__(self, endpoint: str, model_name: str) -> None:
+    def __init__(self, endpoint: str) -> None:
         exporter = OTLPSpanExporter(_traces_url(endpoint), timeout=_EXPORT_SECONDS)
         service = os.environ.get("OTEL_SERVICE_NAME") or "tokenmill"
         resource = Resource.create({"service.name": service, "service.version": __version__})
@@ -34,9 +34,8 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("tokenmill", __version__)
         self._propagator = TraceContextTextMapPropagator()
-        self._model_name = model_name
 
-    def observe(self, activity: Activity) -> None:
+    def observe(self, model_name: str, activity: Activity) -> None:
         for record in activity.ended:
             request = record.context.get(current_request)
             parent = self._propagator.extract(request.trace_headers if request else {}, Context())
@@ -48,7 +47,7 @@ class Tracer:
                 start_time=now - int((time.monotonic() - record.arrived_at) * 1e9),
             )
             span.set_attribute("gen_ai.request.id", request.id if request else record.request_id)
-            span.set_attribute("gen_ai.response.model", self._model_name)
+            span.set_attribute("gen_ai.response.model", model_name)
             span.set_attribute("gen_ai.response.finish_reasons", [record.finish_reason])
             for name, value in _numbers(record).items():
                 if value is not None:

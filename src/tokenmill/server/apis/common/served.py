@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from fastapi import Depends, Request
 
@@ -18,8 +18,12 @@ from tokenmill.lora.request import LoRARequest
 from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, Usage
 from tokenmill.server.http.context import request_id
 from tokenmill.server.http.errors import ApiError
+from tokenmill.server.http.middleware import until_replied
 from tokenmill.server.lora_modules import read_lora_modules
 from tokenmill.server.options import ServerOptions
+
+if TYPE_CHECKING:
+    from tokenmill.server.apis.common.listing import ListedModel, Models
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,7 @@ class ServedModel:
         """The adapter that a request's `model` names, or None for the model itself."""
         adapter = self.adapters.get(requested or "")
         if requested and requested not in self.names and adapter is None:
-            message = (
-                f"The model {requested[:200]!r} does not exist; "
-                f"this server has {', '.join(map(repr, [*self.names, *self.adapters][:20]))}"
-            )
-            raise ApiError(404, message, "model", "model_not_found")
+            raise unknown_model(requested, [*self.names, *self.adapters])
         return adapter
 
     def reply_name(self, requested: str | None) -> str:
@@ -63,6 +63,14 @@ class ServedModel:
         }
 
 
+def unknown_model(requested: str, names: Sequence[str]) -> ApiError:
+    message = (
+        f"The model {requested[:200]!r} does not exist; "
+        f"this server has {', '.join(map(repr, names[:20]))}"
+    )
+    return ApiError(404, message, "model", "model_not_found")
+
+
 def check_serving(args: EngineArgs, options: ServerOptions) -> None:
     """Refuse what `serve_model` would, before the model has loaded."""
     for _, complaint in unknown_parsers(options.tool_call_parser, options.reasoning_parser):
@@ -79,12 +87,18 @@ def serve_model(llm: AsyncLLM, options: ServerOptions) -> ServedModel:
     return served
 
 
+def requested_model(request: Request) -> "ListedModel":
+    """By the body's `model`, which a route's class leaves in the state, or else by the query's."""
+    models: Models = request.app.state.models
+    return models.find(getattr(request.state, "model", None) or request.query_params.get("model"))
+
+
 async def _served(request: Request) -> ServedModel:
-    served: ServedModel = request.app.state.served
-    return served
+    return await until_replied(request, requested_model(request).hold())
 
 
 Served = Annotated[ServedModel, Depends(_served)]
+"""The request's model. It is loaded if need be, and held until the reply has been sent."""
 
 
 @dataclass(slots=True)

@@ -19,7 +19,7 @@ CONFIGURE = $(BIN)/cmake -S . --log-level=WARNING -B
 MODULE = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
 	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 KERNEL_TESTS = $(BIN)/python -m pytest -p tests.native.plugin \
-	$(patsubst %,tests/backends/test_%.py,ops recurrence same_bits cpu_runner sampling) $(ARGS)
+	$(patsubst %,tests/backends/test_%.py,ops attention media recurrence same_bits cpu_runner sampling) $(ARGS)
 # The tests that hold a whole model on the native kernels to a numerical bound.
 MODEL_TESTS = $(patsubst %,tests/models/test_%.py,families quantized_models shards pooling) \
 	$(patsubst %,tests/checkpoints/test_gguf_%.py,families runs) tests/lora/test_peft.py \

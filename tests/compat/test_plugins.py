@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from tests.compat.checkpoint import CONFIG, PHI3, PHI3_ORIGINAL_LENGTH, WIDTH, write_checkpoint
 from tests.compat.stored import PROMPT, SMALL_ENGINE, STORED_TOKENS
 from tests.support.adapters import write_adapter
+from tests.support.vision import write_smolvlm
 from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.errors import InvalidRequestError
 
@@ -143,6 +144,14 @@ class TestAWholeBackend:
                     generate(llm, [PROMPT, PROMPT], lora_request=adapters)
             else:
                 assert distance(*generate(llm, [PROMPT, PROMPT], lora_request=adapters)) > 0.01
+
+    def test_runs_the_text_model_of_one_that_takes_images(self, calls, tmp_path, device, caplog):
+        with LLM(write_smolvlm(tmp_path, bytes_only=True), device=device) as llm:
+            (output,) = llm.generate(
+                "Hi", SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+            )
+        assert len(output.outputs[0].token_ids) == 2
+        assert "takes only text here" in caplog.text
 
     def test_embeds(self, calls, llama, device):
         def embed(**options):

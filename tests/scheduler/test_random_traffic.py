@@ -5,16 +5,20 @@ import itertools
 import random
 from collections import Counter, deque
 
+import numpy as np
 import pytest
 
 from tests.support.fake_worker import VOCAB_SIZE, EagerSpeculator, FakeStore, FakeWorker, Oracle
-from tokenmill.config.sections import CacheRules, SchedulerConfig, StepLimits
+from tokenmill.config.sections import CacheRules, MediaRules, SchedulerConfig, StepLimits
 from tokenmill.messages.adapter import Adapter
+from tokenmill.messages.control import ResetPrefixCache
+from tokenmill.messages.media import Media, PlacedMedia
 from tokenmill.messages.request import EngineOutput, EngineRequest, RequestId, Sampling
 from tokenmill.scheduler import waiting
 from tokenmill.scheduler.scheduler import Scheduler
 
 ADAPTERS = [Adapter(name, {}) for name in (b"a", b"b", b"c")]
+LARGEST_IMAGE = 7
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +79,37 @@ def random_requests(rng: random.Random, longest: int) -> list[EngineRequest]:
     return requests
 
 
+def with_tower(rng: random.Random, config: SchedulerConfig) -> SchedulerConfig:
+    rules = MediaRules(rng.choice([0.1, 3]), rng.choice([0, 6, 99]), rng.choice([0, LARGEST_IMAGE]))
+    limits, room = config.limits, rules.whole_tokens
+    limits = dataclasses.replace(
+        limits,
+        max_num_batched_tokens=limits.max_num_batched_tokens + room,
+        max_logit_rows=limits.max_logit_rows + room,
+    )
+    return dataclasses.replace(config, limits=limits, media=rules)
+
+
+def with_images(rng: random.Random, request: EngineRequest, longest: int) -> EngineRequest:
+    """Images of one size often lie in one place, so only their digests tell prompts apart."""
+    media, start = [], 0
+    while rng.random() < 0.8:
+        kind = rng.choice([len(media) % 3] * 5 + [3, 4, 5])
+        size, start = (1, 3, LARGEST_IMAGE)[kind % 3], start + rng.choice([0, 2, 2, 2, 2, 2])
+        if start + size > min(len(request.prompt), longest - 1):
+            break
+        media.append(PlacedMedia(start, Media(bytes([kind]) * 16, 4 * size, size, data=np.ones(1))))
+        start += size
+    return dataclasses.replace(request, media=tuple(media))
+
+
+def traffic_of(rng: random.Random, is_recurrent: bool, has_images: bool):
+    config = random_config(rng, is_recurrent)
+    config = with_tower(rng, config) if has_images else config
+    requests = random_requests(rng, longest := config.max_request_len)
+    return config, [with_images(rng, each, longest) if has_images else each for each in requests]
+
+
 def check_outputs(
     request: EngineRequest, oracle: Oracle, outputs: list[EngineOutput], aborted: bool
 ) -> None:
@@ -106,10 +141,9 @@ def check_outputs(
     assert outputs[0].num_cached_tokens < len(prompt)
 
 
-def run_traffic(seed: int, is_recurrent: bool) -> Counter[str]:
+def run_traffic(seed: int, is_recurrent: bool, has_images: bool = False) -> Counter[str]:
     rng = random.Random(seed)
-    config = random_config(rng, is_recurrent)
-    requests = random_requests(rng, config.max_request_len)
+    config, requests = traffic_of(rng, is_recurrent, has_images)
     oracles = {request.id: Oracle(request, config.rules.long_after) for request in requests}
     store = rng.choice([None, FakeStore(rng, loss=0.05, holds_replies=rng.random() < 0.5)])
     speculator = rng.choice([None, EagerSpeculator(rng, oracles)])
@@ -144,6 +178,7 @@ def run_traffic(seed: int, is_recurrent: bool) -> Counter[str]:
             assert scheduler.stats().num_running == len(worker.held)
             assert not any(span.request_id in paused for span in plan.spans)
             seen.update(copies=len(plan.copies), overlapped=len(in_flight) > 1)
+            seen.update(encodes=len(plan.encodes), evictions=len(plan.evictions))
             seen["loaded_states"] += sum(
                 transfer.direction == "load" and transfer.blocks[0] >= config.num_blocks
                 for transfer in plan.transfers
@@ -164,6 +199,7 @@ def run_traffic(seed: int, is_recurrent: bool) -> Counter[str]:
         if not in_flight and rng.random() < 0.01:
             seen["resets"] += scheduler.stats().num_running > 0
             scheduler.reset_prefix_cache(recompute_running=rng.random() < 0.5)
+            worker.control(ResetPrefixCache(False))
     else:
         pytest.fail("the requests never end")
 
@@ -180,26 +216,26 @@ def run_traffic(seed: int, is_recurrent: bool) -> Counter[str]:
 
 
 @pytest.mark.parametrize("count", [200, pytest.param(6000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("is_recurrent", [False, True], ids=["paged", "recurrent"])
-def test_every_request_ends_as_it_would_alone(count: int, is_recurrent: bool) -> None:
+@pytest.mark.parametrize("model", ["paged", "recurrent", "images"])
+def test_every_request_ends_as_it_would_alone(count: int, model: str) -> None:
     seen = Counter()
-    for seed in range(count):
+    for seed in range(count * 3 // 2 if model == "images" else count):
+        is_recurrent = model == "recurrent" or (model == "images" and seed % 3 == 0)
         try:
-            seen += run_traffic(seed, is_recurrent)
+            seen += run_traffic(seed, is_recurrent, model == "images")
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert len(seen) == 9
-    assert ("copies" if is_recurrent else "loaded_states") not in seen
+    assert len(seen) == (12 if model == "images" else 9)
+    assert {"recurrent": "copies", "paged": "loaded_states"}.get(model) not in seen
     assert min(seen.values()) > 100
 
 
 def outlast_flood(seed: int) -> int:
     """Some requests, beside others that never stop coming. How many of those ended meanwhile."""
     rng = random.Random(seed)
-    config = random_config(rng, is_recurrent=seed % 2 == 1)
+    config, kinds = traffic_of(rng, is_recurrent=seed % 2 == 1, has_images=seed % 3 == 2)
     scheduler, worker, in_flight = Scheduler(config), FakeWorker(config), deque()
-    kinds = random_requests(rng, config.max_request_len)
     victims, ids = {request.id for request in kinds[:5]}, itertools.count(100)
     for request in kinds[:5]:
         scheduler.add(request)

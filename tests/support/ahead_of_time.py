@@ -16,8 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS
-from tokenmill.backends.ops import AttentionSpec, NormSpec, RecurrenceSpec
+from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, Input
+from tokenmill.backends.ops import AttentionSpec, NormSpec, RecurrenceSpec, Sight
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
@@ -52,14 +52,14 @@ def batch_of(shape):
 
 
 def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed=False, **settings):
-    sinks = settings.pop("sinks", None)
+    sinks, sight = settings.pop("sinks", None), settings.pop("sight", None)
     spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, **settings)
     kernels.attention(
         empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype),
         None if pairs == 0 else torch.empty(tokens, 2 * pairs if pairs else dim),
         batch_of(mixed_shape(tokens, LIMITS)),
         empty(2, 1, BLOCK_SIZE, kv_heads, dim, dtype=dtype),
-        Attention(spec, 0, *[norm(dim) if normed else None] * 2, sinks),
+        Attention(spec, 0, *[norm(dim) if normed else None] * 2, sinks, sight),
     )
 
 
@@ -165,6 +165,8 @@ def attentions():
         attend(FAST, tokens, 32, 8, 64)
         attend(FAST, tokens, 64, 8, 64, window=128, sinks=torch.empty(64))
         attend(FAST, tokens, 8, 4, 256, normed=True, window=1024, soft_cap=50.0)
+    own = Input("positions", "token")  # Any integers will do.
+    attend(FAST, 512, 16, 16, 80, sight=Sight(own, own, ahead=64))
     attend_latents(FAST, 512, 128, 128, 128, rank=16)
     attend_latents(FAST, 1, 20, 192, 256, torch.float16)
     attend_latents(INVARIANT, 1, 20, 192, 256)

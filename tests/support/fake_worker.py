@@ -6,8 +6,14 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from types import MappingProxyType
+
+import numpy as np
 
 from tokenmill.backends.batch import (
+    MEDIA_EMBEDDINGS,
+    MEDIA_ENDS,
+    MEDIA_ROWS,
     NONE,
     STATE_SOURCES,
     STATE_TARGETS,
@@ -19,6 +25,7 @@ from tokenmill.config.sections import SchedulerConfig
 from tokenmill.messages.request import EngineRequest, TokenScore
 from tokenmill.messages.step import StepPlan
 from tokenmill.messages.transfer import KVConnectorOutput
+from tokenmill.worker.media import MediaEmbeddings
 from tokenmill.worker.table import RequestTable
 from tokenmill.worker.worker import Worker
 
@@ -31,6 +38,19 @@ def draw(state: bytes, key: int) -> int:
 
 def logprob(state: bytes) -> float:
     return -float(zlib.crc32(state) % 2**20)
+
+
+def embeddings_of(media) -> list[int]:
+    """No text has these tokens."""
+    return [VOCAB_SIZE + 20 * media.digest[0] + row for row in range(media.num_tokens)]
+
+
+class FakeTower:
+    widths = MappingProxyType({MEDIA_EMBEDDINGS: 1})
+
+    def encode(self, media):
+        assert len(media.data), "pixels travel with the plan that encodes them"
+        return {MEDIA_EMBEDDINGS: np.array(embeddings_of(media), np.float32)[:, None]}
 
 
 class Oracle:
@@ -49,7 +69,12 @@ class Oracle:
     def _state(self, tokens: Sequence[int]) -> bytes:
         adapter = self._request.adapter
         uses_long_rope = max(len(tokens), len(self._request.prompt)) > self._long_after
-        return (adapter.digest if adapter else b"-") + bytes([uses_long_rope, *tokens])
+        inputs = list(tokens)
+        for placed in self._request.media:
+            inputs[placed.start : placed.end] = embeddings_of(placed.media)
+        return (adapter.digest if adapter else b"-") + bytes(
+            [uses_long_rope, *inputs[: len(tokens)]]
+        )
 
 
 class FakeRunner:
@@ -92,6 +117,10 @@ class FakeRunner:
         assert len(batch.logit_rows) <= limits.max_logit_rows
         self.num_computed += len(batch.token_ids)
         states, written, reads = [], set(), []
+        inputs = batch.token_ids.copy()
+        if config.media:
+            rows = batch.arrays[MEDIA_ROWS.name]
+            inputs[rows != NONE] = batch.arrays[MEDIA_EMBEDDINGS][rows[rows != NONE], 0]
         for row, (first, stop) in zip(batch.span_tables, pairwise(batch.span_offsets), strict=True):
             assert first < stop
             tables = batch.block_tables[:, row].tolist()
@@ -99,7 +128,8 @@ class FakeRunner:
             head = self._adapters[batch.lora_slots[first]] + bytes([batch.token_types[first]])
             state = self._slot(tables[0], start - 1)[1] if start else head
             assert state[:2] == head
-            for position, token in enumerate(batch.token_ids[first:stop].tolist(), start):
+            assert not config.whole_tokens or batch.arrays[MEDIA_ENDS.name][first:stop].max() <= end
+            for position, token in enumerate(inputs[first:stop].tolist(), start):
                 state += bytes([token if token >= 0 else self._drawn.token_ids[~token]])
                 states.append(state)
                 for group, table in enumerate(tables):
@@ -149,7 +179,8 @@ class FakeRunner:
 
 
 def fake_inputs(config: SchedulerConfig):
-    return [USES_LONG_ROPE, *[STATE_SOURCES, STATE_TARGETS] * config.rules.is_recurrent]
+    states = [STATE_SOURCES, STATE_TARGETS] * config.rules.is_recurrent
+    return [USES_LONG_ROPE, *states, *[MEDIA_ENDS] * bool(config.whole_tokens)]
 
 
 class FakeWorker(Worker):
@@ -157,6 +188,8 @@ class FakeWorker(Worker):
         self.runner = FakeRunner(config)
         table = RequestTable(len(config.rules.windows), config.limits.max_num_seqs, 64)
         connector = store and store.attach(self.runner)
+        if config.media:
+            options["media"] = MediaEmbeddings(FakeTower())
         super().__init__(self.runner, table, fake_inputs(config), connector=connector, **options)
         self.held = set()
 
@@ -165,6 +198,7 @@ class FakeWorker(Worker):
         for admission in plan.admissions:
             assert admission.request.id not in self.held
             assert admission.request.adapter is None, "weights travel once, with their slot"
+            assert not any(len(placed.media.data) for placed in admission.request.media)
             self.held.add(admission.request.id)
         assert len({span.request_id for span in plan.spans}) == len(plan.spans)
         return super().begin(plan, incoming)

@@ -12,6 +12,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.support.models import TINY_LLAMA, llama_tensors
 from tokenmill.config.args import EngineArgs
@@ -57,9 +58,12 @@ def siglip_tensors(config, prefix, seed=0):
     return {f"{prefix}.{name}": value.astype(ml_dtypes.bfloat16) for name, value in tensors.items()}
 
 
-def write_smolvlm(folder: Path, seed=0) -> str:
-    """With the real tokenizer and template. An image is up to 3 by 3 tiles, of 9 tokens each."""
-    text = TINY_LLAMA | {"vocab_size": 49280, "tie_word_embeddings": False}
+def write_smolvlm(folder: Path, seed=0, *, bytes_only=False) -> str:
+    """An image is up to 3 by 3 tiles, of 9 tokens each.
+
+    It has the real tokenizer and template or, without the network, a tokenizer of bytes.
+    """
+    text = TINY_LLAMA | {"vocab_size": 320 if bytes_only else 49280, "tie_word_embeddings": False}
     tensors = {
         name.replace("model.", "model.text_model."): value
         for name, value in llama_tensors(text, seed).items()
@@ -71,7 +75,7 @@ def write_smolvlm(folder: Path, seed=0) -> str:
         "config.json": {
             "architectures": ["Idefics3ForConditionalGeneration"],
             "model_type": "idefics3",
-            "image_token_id": 49190,
+            "image_token_id": 256 if bytes_only else 49190,
             "scale_factor": 2,
             "text_config": text,
             "vision_config": _VISION,
@@ -82,12 +86,19 @@ def write_smolvlm(folder: Path, seed=0) -> str:
             "size": {"longest_edge": 144},
         },
         "processor_config.json": {"image_seq_len": 9, "processor_class": "Idefics3Processor"},
-        "generation_config.json": {"eos_token_id": 49279},
+        "generation_config.json": {"eos_token_id": 2 if bytes_only else 49279},
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, values in files.items():
         (folder / name).write_text(json.dumps(values))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if bytes_only:
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        tokenizer = Tokenizer(models.BPE({byte: id_ for id_, byte in enumerate(alphabet)}, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>"])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        return str(folder)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.json"):
         shutil.copyfile(hf_hub_download(SMOLVLM, name), folder / name)
     return str(folder)

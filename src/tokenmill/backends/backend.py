@@ -129,6 +129,8 @@ class DevicePolicy:
     """Whether they honour `BackendConfig.offloaded_routers`."""
     keeps_codes: bool = False
     """Whether they hold a `StoredTensor.coded` as codes, and not as the floats that it reads as."""
+    runs_towers: bool = False
+    """Whether they have the ops for images and sound, and start a `ProgramRunner`."""
 
 
 HOST = DevicePolicy(is_host=True, max_num_batched_tokens=512)

@@ -126,6 +126,11 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
     )
 
 
+def runs_towers(args: EngineArgs) -> bool:
+    device = choose_device(args.device, args.backend)
+    return policy_of(find_platform(device, args.backend)).runs_towers
+
+
 def _deals_out_experts(args: EngineArgs, name: str, spec: ModelSpec) -> bool:
     ranks = args.tensor_parallel_size
     if not args.enable_expert_parallel or ranks == 1 or not spec.num_experts:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tokenmill.backends.group import Alone
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
+from tokenmill.config.checkpoint import MediaOptions
 from tokenmill.config.machine import Machine
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.pooler import read_pooler
@@ -29,6 +30,7 @@ from tokenmill.engine.options import (
     check_stored_quantization,
     model_source,
     resolve_options,
+    runs_towers,
     worker_config,
 )
 from tokenmill.errors import CheckpointError, ConfigError
@@ -57,6 +59,10 @@ def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
 def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     """Options are checked before the weights load, except against a device and its memory."""
     spec = describe_model(checkpoint, args.runner, args.model_impl, read_pooler(args.pooler_config))
+    if spec.tower and spec.tower.images and not runs_towers(args):
+        logger.warning("%s takes only text here: this device runs no vision tower", checkpoint.name)
+        checkpoint = dataclasses.replace(checkpoint, media=MediaOptions(is_enabled=False))
+        return start_engine(dataclasses.replace(args, language_model_only=True), checkpoint)
     check_stored_quantization(args, checkpoint)
     speculation = read_speculation(args.speculative_config)
     checkpoint, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))

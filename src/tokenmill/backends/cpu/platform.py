@@ -15,7 +15,7 @@ class CpuPlatform:
     collectives = "gloo"
     visible_devices = None
     ray_resource = "CPU"
-    policy = replace(HOST, chooses_kv_cache_dtype=True, keeps_codes=True)
+    policy = replace(HOST, chooses_kv_cache_dtype=True, keeps_codes=True, runs_towers=True)
 
     def count_devices(self) -> int:
         return 1

@@ -16,7 +16,7 @@ class TorchCpuPlatform:
     visible_devices = None
     ray_resource = "CPU"
     # The reference computes in float32.
-    policy = dataclasses.replace(HOST, auto_weight_bytes=4, keeps_codes=True)
+    policy = dataclasses.replace(HOST, auto_weight_bytes=4, keeps_codes=True, runs_towers=True)
 
     def count_devices(self) -> int:
         _require_torch()

@@ -14,7 +14,7 @@ class AscendPlatform:
     collectives = "hccl"
     visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
     ray_resource = "NPU"
-    policy = dataclasses.replace(ACCELERATOR, keeps_codes=True)
+    policy = dataclasses.replace(ACCELERATOR, keeps_codes=True, runs_towers=True)
 
     def count_devices(self) -> int:
         try:

@@ -18,7 +18,9 @@ class CudaPlatform:
     collectives = "nccl"
     visible_devices = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
-    policy = dataclasses.replace(ACCELERATOR, offloads_experts=True, keeps_codes=True)
+    policy = dataclasses.replace(
+        ACCELERATOR, offloads_experts=True, keeps_codes=True, runs_towers=True
+    )
 
     def count_devices(self) -> int:
         for package in ("torch", "triton"):

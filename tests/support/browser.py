@@ -5,6 +5,9 @@ import shutil
 
 import pytest
 
+KEY = "open-sesame"
+PHONE = {"width": 340, "height": 640}
+
 _QUIET = (
     "--disable-gpu",
     "--disable-quic",

@@ -131,10 +131,10 @@ class _Script:
 
 
 @contextlib.contextmanager
-def running_server(model, options=None, **engine_options):
+def running_server(model, options=None, port=0, **engine_options):
     options = ServerOptions(**{"served_model_name": ("tiny",), **(options or {})})
     engine_options = {"kv_cache_memory_bytes": 2**26, "num_threads": 1, **engine_options}
-    with claim_port("127.0.0.1", 0) as listener, AsyncLLM(model, **engine_options) as llm:
+    with claim_port("127.0.0.1", port) as listener, AsyncLLM(model, **engine_options) as llm:
         server = HttpServer(SingleModel(llm, options), options)
         url = open_port(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -31,7 +31,9 @@ def test_every_route_but_health_and_metrics_needs_the_key(guarded, stranger):
     routes += [("get", "/healthy"), ("get", "/playgrounds"), ("options", "/v1/models")]
     passed = {route for route in routes if stranger.request(*route).status_code != 401}
     assert passed - {("get", "/")} == {("get", "/health"), ("get", "/load"), ("get", "/metrics")}
-    assert 401 not in {stranger.get(path).status_code for path in ("/", "/docs", "/playground/a.js")}
+    assert 401 not in {
+        stranger.get(path).status_code for path in ("/", "/docs", "/playground/a.js")
+    }
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ export class Markdown {
     const found = {};
     const lines = text.split(/\r\n?|\n/);
     const blocks = topLevel(parser.parse(text, found));
-    const numReferences = Object.keys(found.references ?? {}).length;
+    const references = JSON.stringify(found.references); // A later line may define a link.
     this.#blocks = blocks.map((tokens, index) => {
-      const source = [numReferences, ...lines.slice(...tokens[0].map)].join("\n");
+      const source = [references, ...lines.slice(...tokens[0].map)].join("\n");
       const old = this.#blocks[index];
       return old?.source === source ? old : { source, node: build(tokens).firstChild };
     });

@@ -279,7 +279,7 @@ def test_on_a_touch_screen_enter_breaks_the_line_and_two_taps_send_once(browser,
         with HeldEngine():
             page.evaluate("""async () => {
                 for (const _ of [1, 2]) {
-                    send.dispatchEvent(new PointerEvent("click", {detail: 1, pointerType: "touch"}));
+                    send.dispatchEvent(new PointerEvent("click", {pointerType: "touch"}));
                     await new Promise(setTimeout);
                 }
             }""")
@@ -340,7 +340,7 @@ def give_file(page, how, name, data):
     script = """([how, name, bytes]) => {
         const given = new DataTransfer();
         given.items.add(new File([new Uint8Array(bytes)], name, {type: "image/png"}));
-        const options = {bubbles: true, cancelable: true, clipboardData: given, dataTransfer: given};
+        const options = {bubbles: true, clipboardData: given, dataTransfer: given};
         message.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
     }"""
     page.evaluate(script, [how, name, list(data)])

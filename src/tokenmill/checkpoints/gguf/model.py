@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
 from tokenmill.checkpoints.digest import fingerprint, lazy_digest
-from tokenmill.checkpoints.gguf.architecture import GgufSettings
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
 from tokenmill.checkpoints.gguf.header import Entry, preview_header, read_header
 from tokenmill.checkpoints.gguf.tensors import translate, with_factors
@@ -72,7 +72,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
     """Opens a file. If it is any one part of a split model, the others are beside it."""
     paths = [path.absolute().with_name(part) for part in _parts(path.name)]
     metadata, entries = _read_parts(paths)
-    config, tensors = _translate(metadata, entries, given.config)
+    architecture, config, tensors = _translate(metadata, entries, given.config)
     text, endings = replaced_text(given, config), frozenset[int]()
     if text is None or metadata.get("tokenizer.ggml.tokens"):
         vocabulary = Vocabulary(metadata, is_encoder=architecture.is_encoder)
@@ -100,18 +100,19 @@ def outline_gguf(
 ) -> tuple[JsonObject, dict[str, StoredTensor]]:
     """The config and the tensors from the parts' headers, which may be previews."""
     entries = {entry.name: entry for _, own in headers for entry in own}
-    return _translate(headers[0][0], with_factors(entries), overrides)
+    return _translate(headers[0][0], with_factors(entries), overrides)[1:]
 
 
 def _translate(
     metadata: Settings, entries: Mapping[str, Entry], overrides: JsonObject
-) -> tuple[JsonObject, dict[str, StoredTensor]]:
+) -> tuple[GgufArchitecture, JsonObject, dict[str, StoredTensor]]:
     _check_is_model(metadata)
     settings = GgufSettings.of(metadata, entries.keys())
     architecture = find_gguf(settings)
     config = overridden(model_config(metadata, settings, architecture, entries), overrides)
     weights = (entry for entry in entries.values() if entry.name not in ROTARY_TENSORS)
-    return config, {t.name: t for each in weights for t in translate(each, settings, architecture)}
+    tensors = {t.name: t for each in weights for t in translate(each, settings, architecture)}
+    return architecture, config, tensors
 
 
 def _check_is_model(metadata: Settings) -> None:

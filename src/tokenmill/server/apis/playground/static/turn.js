@@ -66,7 +66,7 @@ export class TurnView {
     if (this.#reasoning.open) this.#thoughts.show(reasoning);
     setText(this.#summary, isRunning && !content ? "Thinking…" : "Reasoning");
     setText(this.#note, note);
-    setText(this.#facts, [model, facts].filter(Boolean).join(" · "));
+    setText(this.#facts, [model?.split("/").at(-1), facts].filter(Boolean).join(" · "));
     this.#note.classList.toggle("failed", Boolean(hasFailed));
     this.#toggle.ariaPressed = String(showsTokens);
     this.#answer.ariaBusy = String(isRunning);

@@ -147,8 +147,10 @@ def test_a_quant_selects_its_files(hub, branch):
             open_checkpoint(model)
 
 
-def test_a_gguf_file_that_cannot_run_costs_only_its_header(hub):
-    (branch := hub.root / "main").mkdir()
+@pytest.mark.parametrize("modelscope", ["0", "1"])
+def test_a_gguf_file_that_cannot_run_costs_only_its_header(hub, monkeypatch, modelscope):
+    monkeypatch.setenv("TOKENMILL_USE_MODELSCOPE", modelscope)
+    (branch := hub.root / ("master" if modelscope == "1" else "main")).mkdir()
     long = {"general.description": "a header that needs a second look" * 40_000}
     unknown = {"output.weight": (np.zeros((1, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K)}
     write_gguf(branch / "m-type.gguf", unknown, long)

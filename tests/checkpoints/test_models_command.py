@@ -130,7 +130,7 @@ def test_rm_spares_other_revisions_and_a_copy_with_the_same_commits(hub, models,
 
 
 def test_fit_downloads_no_weights(hub, models, monkeypatch):
-    monkeypatch.setattr(hub_module, "_SMALLEST_PREVIEWED", 0)
+    monkeypatch.setattr(hub_module, "SMALLEST_PREVIEWED", 0)
     write_folder(hub.root / "main")
     write_folder(hub.root / "awq", quantization_config={"quant_method": "awq", "bits": 4})
     write_quants(hub.root / "gguf")

@@ -16,7 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenmill.checkpoints.source import Source, is_inside, is_offline, open_folder
+from tokenmill.checkpoints.source import (
+    SMALLEST_PREVIEWED,
+    Source,
+    is_inside,
+    is_offline,
+    open_folder,
+)
 from tokenmill.config.checkpoint import HubAccess
 from tokenmill.config.json import read_object
 from tokenmill.errors import CheckpointError
@@ -29,8 +35,6 @@ logger = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 10
-_SMALLEST_PREVIEWED = 1 << 20
-"""A smaller file is as quickly downloaded."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Snapshot:
 
             url = hf_hub_url(self.name, name, revision=self.commit, endpoint=_endpoint())
             facts = get_hf_file_metadata(url, self.access.token, endpoint=_endpoint())
-            if (facts.size or 0) < _SMALLEST_PREVIEWED:
+            if (facts.size or 0) < SMALLEST_PREVIEWED:
                 return None
             headers = build_hf_headers(token=self.access.token) | {"Range": f"bytes=0-{size - 1}"}
             with get_session().stream(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenmill.checkpoints.source import is_inside, is_offline
+from tokenmill.checkpoints.source import SMALLEST_PREVIEWED, is_inside, is_offline
 from tokenmill.config.json import read_object
 from tokenmill.errors import CheckpointError
 from tokenmill.files import write_cache
@@ -44,6 +44,18 @@ class Snapshot:
                         file_size=size or None,
                     )
         return self.folder
+
+    def preview(self, name: str, size: int) -> bytes | None:
+        if (self.folder / name).exists() or self.size(name) < SMALLEST_PREVIEWED:
+            return None
+        # The download that follows reports any failure.
+        with suppress(CheckpointError), _client(self.name, self.revision, self.folder) as client:
+            wanted = {"Range": f"bytes=0-{size - 1}"}
+            stream = client.legacy.download_stream(self.name, "model", name, self.revision, wanted)
+            with stream as response:  # The server may ignore the range.
+                start: bytes = next(response.iter_content(size), b"")
+                return start
+        return None
 
     def size(self, name: str) -> int:
         return self.files[name][0]

@@ -9,6 +9,9 @@ from typing import Protocol, runtime_checkable
 from tokenmill.config.json import JsonObject, read_object
 from tokenmill.errors import CheckpointError
 
+SMALLEST_PREVIEWED = 1 << 20
+"""A smaller file is as quickly downloaded."""
+
 
 class Source(Protocol):
     @property

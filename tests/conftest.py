@@ -61,3 +61,11 @@ def smol_model():
     from tests.support.models import SMOL
 
     return SMOL
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    """A folder with a tiny random SmolVLM."""
+    from tests.support.vision import write_smolvlm
+
+    return write_smolvlm(tmp_path_factory.mktemp("tiny-smolvlm"))

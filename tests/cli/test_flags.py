@@ -79,8 +79,8 @@ def test_help_breaks_no_flag_across_lines(capsys, monkeypatch, columns):
 def test_flags_that_ask_for_nothing_are_named_in_one_line(parse, caplog):
     before = "--trust-remote-code m --port 0 --disable-log-requests --enable-chunked-prefill False"
     after = (
-        "--swap_space=4 --tokenizer-mode auto --limit-mm-per-prompt.image 0 --no-numa-bind "
-        "--allowed-media-domains a b --uvicorn-log-level warning "
+        "--swap_space=4 --tokenizer-mode auto --media-io-kwargs.video.fps 2 --no-numa-bind "
+        "--cuda-graph-sizes 1 2 --uvicorn-log-level warning "
         "--distributed-executor-backend uni "
         '--no-enable-auto-tool-choice --allowed-methods ["*"] -cc.custom_ops+=a,b'
     )
@@ -395,3 +395,12 @@ def test_help_and_the_remote_client_import_nothing_heavy():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("limit", ['={"image":2}', ".image=2", "=image=2"])
+def test_the_flags_for_images(parse, limit):
+    flags = [f"--limit-mm-per-prompt{limit}", "--allowed-media-domains", "a.org", "b.org:8080"]
+    engine, _ = parse("m", "--port=0", *flags, "--max-image-bytes", "5MB")
+    assert engine.limit_mm_per_prompt == {"image": 2}
+    assert list(engine.allowed_media_domains) == ["a.org", "b.org:8080"]
+    assert engine.max_image_bytes == 5_000_000

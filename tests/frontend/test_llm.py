@@ -52,7 +52,7 @@ def test_older_vllms_keyword_for_ids(llm):
 
 def test_a_template_gets_content_only_as_a_string(llm):
     with pytest.raises(InvalidRequestError, match="chat_template_content_format"):
-        llm.chat([{"role": "user", "content": "a"}], chat_template_content_format="openai")
+        llm.chat([{"role": "user", "content": "a"}], chat_template_content_format="list")
 
 
 def test_a_script_for_vllm_starts_and_frees_a_model(tiny_model, llm):
@@ -200,7 +200,7 @@ def test_a_request_larger_than_the_cache_is_refused_and_the_next_served(tiny_mod
         (b"bytes", {}, "a prompt is a string"),
         (5, {}, "prompt_token_ids"),
         ({"prompt": 5}, {}, "must be a string"),
-        ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"audio": 1}}, {}, "multi_modal_data"),
         ({"prompt": "a", "cache_salt": "\ud800"}, {}, "cache_salt"),
         ({"prompt_token_ids": [1, 49152]}, {}, "49152"),
         ({"prompt_token_ids": [-1]}, {}, "-1"),

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from tokenmill.errors import TokenmillError
 from tokenmill.files import not_text
+from tokenmill.server.http.body import may_have_images
 
 _PADDING = " \t\n\u00a0\ufeff\x1a"
 """Byte order marks end up between records when files are concatenated."""
@@ -39,8 +40,9 @@ codecs.register_error(_MARK_UNDECODABLE, _mark)
 class BatchInput:
     """Iterating gives the lines that are not blank. It may be a pipe."""
 
-    def __init__(self, path: Path, max_length: int) -> None:
-        self.path, self.max_length = path, max_length
+    def __init__(self, path: Path, max_length: int, image_length: int = 0) -> None:
+        """A line that seems to have images may be `image_length` longer."""
+        self.path, self.max_length, self._image_length = path, max_length, image_length
         try:
             file = path.open("rb")
         except OSError as error:
@@ -80,7 +82,11 @@ class BatchInput:
         number, limit = 0, self.max_length + 1
         while piece := self._text.readline(limit):
             number += 1
-            text, is_cut = piece.strip(_PADDING), len(piece.removesuffix("\n")) == limit
+            is_cut = len(piece.removesuffix("\n")) == limit
+            if is_cut and may_have_images(piece.encode(errors="ignore")):
+                piece += self._text.readline(self._image_length)
+                is_cut = len(piece.removesuffix("\n")) == limit + self._image_length
+            text = piece.strip(_PADDING)
             while is_cut and piece and not piece.endswith("\n"):
                 piece = self._text.readline(limit)
             if text or is_cut:

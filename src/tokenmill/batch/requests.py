@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tokenmill.batch.lines import BatchError, BatchInput, Line
-from tokenmill.server.http.body import parse_json
+from tokenmill.server.http.body import has_excess_text, parse_json
 from tokenmill.server.http.errors import ApiError
 
 
@@ -49,15 +49,21 @@ def read_requests(source: BatchInput, model: str) -> Generator[BatchRequest, Non
 
 
 def _fields(line: Line, max_length: int) -> dict[str, object]:
+    message = f"The line has more than {max_length} characters (--max-body-bytes)"
+    if line.is_cut and len(line.text) > max_length + 1:
+        message += " and more for images than --max-body-image-bytes allows"
     if line.is_cut:
-        raise ApiError(413, f"The line has more than {max_length} characters (--max-body-bytes)")
+        raise ApiError(413, message)
     try:
-        return parse_json(line.text.encode())
+        fields = parse_json(line.text.encode())
     except UnicodeEncodeError:
         raise ApiError(400, "The line is not Unicode text; save the file as UTF-8") from None
     except ApiError as error:
-        message = error.message.replace("The body", "The line").replace(" line 1 column", " column")
-        raise ApiError(error.status, message, code="invalid_json_line") from None
+        fault = error.message.replace("The body", "The line").replace(" line 1 column", " column")
+        raise ApiError(error.status, fault, code="invalid_json_line") from None
+    if has_excess_text(fields, len(line.text), max_length):
+        raise ApiError(413, message)
+    return fields
 
 
 def _custom_id(fields: dict[str, object]) -> str | int:

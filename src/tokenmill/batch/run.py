@@ -33,7 +33,7 @@ def run_batch_file(
     check_serving(args, options)
     num_unserved = 0
     with (
-        BatchInput(source, options.max_body_bytes) as lines,
+        BatchInput(source, options.max_body_bytes, options.max_body_image_bytes) as lines,
         Journal(target, lines) as journal,
         closing(read_requests(lines, _model_key(args))) as requests,
     ):
@@ -112,4 +112,5 @@ def _answer_all(
 def _model_key(args: EngineArgs) -> str:
     """Part of each record's id. Options that are not set leave it as earlier releases wrote it."""
     replaced = args.tokenizer, args.tokenizer_revision, args.hf_overrides
-    return repr((args.model, args.revision, *(replaced if any(replaced) else ())))
+    images = [args.mm_processor_kwargs] if args.mm_processor_kwargs else []
+    return repr((args.model, args.revision, *(replaced if any(replaced) else ()), *images))

@@ -25,6 +25,7 @@ def run_batch(
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
     max_body_bytes: int = ServerOptions.max_body_bytes,
+    max_body_image_bytes: int = ServerOptions.max_body_image_bytes,
     auto_truncate: _Switch = False,
     retry_failed: _Switch = False,
     config: ConfigFlag = None,
@@ -46,7 +47,9 @@ def run_batch(
     reasoning_parser
         How the model marks its reasoning, or `none`. By default the chat template tells.
     max_body_bytes
-        A longer line gets an error record.
+        A line that is longer, apart from its images, gets an error record.
+    max_body_image_bytes
+        How much longer its images may make it.
     auto_truncate
         Cut an input to embed, score or rerank that is too long, in place of refusing it.
     retry_failed
@@ -63,6 +66,7 @@ def run_batch(
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
         max_body_bytes=max_body_bytes,
+        max_body_image_bytes=max_body_image_bytes,
         auto_truncate=auto_truncate,
     )
     run_batch_file(engine, options, Path(input_file), Path(output_file), retry_failed)

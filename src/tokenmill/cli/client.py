@@ -10,7 +10,7 @@ OnText: TypeAlias = Callable[[str, bool], None]
 
 @dataclass(frozen=True)
 class ClientRequest:
-    prompt: str | Sequence[Mapping[str, str]]
+    prompt: str | Sequence[Mapping[str, object]]
     """Text to continue, or the messages of a chat."""
     max_tokens: int | None
     sampling: Mapping[str, object]

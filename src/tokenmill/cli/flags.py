@@ -7,7 +7,7 @@ model may be left out.
 
 import dataclasses
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, ArgumentCollection, CycloptsError, Group, Parameter
@@ -26,6 +26,9 @@ _ENGINE_GROUPS = {
     "default_chat_template_kwargs escape_turn_tokens",
     "Limits of a request": "max_logprobs max_request_tokens max_request_logprobs "
     "max_tokenizer_window max_bad_words_chars max_schema_steps",
+    "Images": "language_model_only mm_processor_kwargs limit_mm_per_prompt allowed_media_domains "
+    "allowed_local_media_path media_fetch_timeout max_image_bytes max_image_pixels "
+    "max_request_image_bytes max_request_image_pixels max_queued_image_bytes mm_processor_cache_gb",
     "Adapters": "enable_lora max_loras max_lora_rank",
     "Parallelism": "tensor_parallel_size pipeline_parallel_size data_parallel_size "
     "enable_expert_parallel distributed_executor_backend max_replica_restarts",
@@ -59,6 +62,8 @@ def as_flags(options: type, groups: Mapping[str, str], rank: int) -> type:
             metavar="JSON" if is_object else None,
             show_default=False if getattr(options, name, None) in (False, ()) else None,
         )
+        if kinds(hint) == {Sequence}:
+            flag = Parameter.combine(flag, Parameter(consume_multiple=1, negative=()))
         if kinds(hint) == {str, bool}:  # `VllmFlags` takes such a flag off when it has no text.
             hint = str | None
         annotations[name] = Annotated[dict[str, object] | None if is_object else hint, flag]

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tokenmill.cli.attachments import read_attachment
+from tokenmill.cli.attachments import AttachedImage, content_of, read_attachment
 from tokenmill.cli.client import Client, ClientRequest
 from tokenmill.cli.config_file import ConfigFlag
 from tokenmill.cli.flags import OptionalEngineFlags
@@ -20,8 +20,8 @@ from tokenmill.errors import ConfigError, InvalidRequestError
 _DEFAULT_URL = "http://127.0.0.1:8000/v1"
 _COMPLETION_TOKENS = 256
 _GREETING = (
-    "/clear starts a new conversation, /exit or Ctrl-D leaves, and /help shows this. "
-    "Ctrl-C stops a reply."
+    "/attach FILE adds an image or a text to the next message, /clear starts a new conversation, "
+    "/exit or Ctrl-D leaves, and /help shows this. Ctrl-C stops a reply."
 )
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ATTACH = Parameter(allow_leading_hyphen=True, json_list=False, show_default=False, metavar="FILE")
@@ -80,15 +80,16 @@ def chat(
 
     Args:
         system_prompt: Opens the conversation.
-        attach: A text file to add to the first message, or `-` for standard input. Repeat the
-            flag for several.
+        attach: An image or a text file to add to the first message, or `-` for standard input.
+            Repeat the flag for several.
     """
     session = session or Session()
     if "-" in attach and session.quick is None:
         raise ConfigError("--attach - takes all of standard input, so give the message with -q")
     attached = [read_attachment(name) for name in attach]
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    turns: list[dict[str, str]] = []
+    turns: list[dict[str, object]] = []
+    for_next: list[str | AttachedImage] = []
     with _client(engine, session) as client:
         if _is_interactive(session):
             print(_GREETING, file=sys.stderr)
@@ -100,13 +101,31 @@ def chat(
                     print(_GREETING, file=sys.stderr)
                 case "/clear":
                     turns.clear()
+                    for_next.clear()
                     print("[a new conversation]", file=sys.stderr)
+                case str(command) if command.startswith("/attach "):
+                    for_next += _attach(command.removeprefix("/attach "), session)
                 case _:
-                    text = line if turns else "\n\n".join([*attached, line])
-                    asked = [*turns, {"role": "user", "content": text}]
-                    request = ClientRequest(opening + asked, session.max_tokens, session.sampling())
+                    content = content_of(for_next if turns else attached + for_next, line)
+                    for_next.clear()
+                    asked = [*turns, {"role": "user", "content": content}]
+                    request = ClientRequest(
+                        [*opening, *asked], session.max_tokens, session.sampling()
+                    )
                     if (answer := _print_reply(client, request, session)) is not None:
                         turns = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _attach(typed: str, session: Session) -> list[str | AttachedImage]:
+    """A terminal puts quotes around a file that is dragged into it. A dialogue outlives a typo."""
+    name = typed.strip().strip("'\"")
+    try:
+        return [read_attachment("./-" if name == "-" else name)]
+    except ConfigError as error:
+        if not _is_interactive(session):
+            raise
+        print(f"[{str(error).removeprefix('--attach: ')}]", file=sys.stderr)
+        return []
 
 
 def complete(

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from cyclopts import UNSET, App, Argument, ArgumentCollection, Token
 
-from tokenmill.config.flag_text import json_or_text, kinds, parse_integer
+from tokenmill.config.flag_text import counts_or_json, json_or_text, kinds, parse_integer
 from tokenmill.errors import ConfigError
 
 
@@ -46,7 +46,8 @@ def _with_plain_integer(argument: Argument, token: Token) -> Token:
 
 
 def _json_object(argument: Argument, token: Token) -> object:
-    value = json_or_text(token.value)
+    read = counts_or_json if argument.name == "--limit-mm-per-prompt" else json_or_text
+    value = read(token.value)
     if argument.name == "--compilation-config" and type(value) is int:
         return {"mode": value}
     if not isinstance(value, dict):

@@ -4,8 +4,9 @@ import argparse
 import dataclasses
 import functools
 import typing
+from collections.abc import Sequence
 
-from tokenmill.config.flag_text import flag_of, json_or_text, kinds, parse_integer
+from tokenmill.config.flag_text import counts_or_json, flag_of, json_or_text, kinds, parse_integer
 from tokenmill.config.vllm_options import ENGINE_RULES, SHORT_FLAGS
 
 
@@ -34,6 +35,8 @@ def add_flags(parser: argparse.ArgumentParser, options: type) -> None:
         default = None if field.default is dataclasses.MISSING else field.default
         if allowed == {bool}:
             add(*flags, action=argparse.BooleanOptionalAction, default=default)
+        elif allowed == {Sequence}:
+            add(*flags, nargs="+", default=default)
         elif allowed == {str, bool}:
             add(*flags, nargs="?", const=True, default=default)
         else:
@@ -49,5 +52,7 @@ def _spellings(name: str, taken: set[str]) -> list[str]:
 def _value(name: str, allowed: set[object], text: str) -> object:
     if str in allowed:
         return text
+    if name == "limit_mm_per_prompt":
+        return counts_or_json(text)
     number = parse_integer(text, is_size=name.endswith("_bytes")) if allowed == {int} else None
     return json_or_text(text) if number is None else number

@@ -3,7 +3,7 @@
 import argparse
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Concatenate, Literal, ParamSpec, Self, TypeVar
 
@@ -43,6 +43,13 @@ _RANGES = {
     "max_request_tokens": (1, 2**60),
     "max_request_logprobs": (1, 2**60),
     "max_tokenizer_window": (2**16, 2**60),
+    "media_fetch_timeout": (0.01, 3600),
+    "max_image_bytes": (1, 2**31),
+    "max_image_pixels": (1, 178_956_970),  # Pillow opens no larger image.
+    "max_request_image_bytes": (1, 2**60),
+    "max_request_image_pixels": (1, 2**60),
+    "max_queued_image_bytes": (1, 2**60),
+    "mm_processor_cache_gb": (0, 2**20),
     "max_loras": (1, 1024),
     "max_lora_rank": (1, 1024),
     "tensor_parallel_size": (1, 1024),
@@ -101,6 +108,39 @@ class EngineArgs:
 
     mm_processor_kwargs: Mapping[str, object] | None = None
     """Values that replace those of the model's image processor, such as the size of images."""
+
+    limit_mm_per_prompt: Mapping[str, object] | None = None
+    """The most images in a prompt, such as `{"image": 4}`; by default 999. With 0 the model is
+    loaded without its vision tower."""
+
+    allowed_media_domains: Sequence[str] | None = None
+    """The hosts from which requests may have images fetched, each as `host` or `host:port`. `*`
+    allows all, private addresses too. By default, none."""
+
+    allowed_local_media_path: str | None = None
+    """The folder whose images requests may name with `file://` URLs. By default, none."""
+
+    media_fetch_timeout: float = 20
+    """Seconds for all the downloads of one prompt."""
+
+    max_image_bytes: int = 2**25
+    """The largest image file."""
+
+    max_image_pixels: int = 2**26
+    """The most pixels of an image, before it is resized."""
+
+    max_request_image_bytes: int = 2**27
+    """The most bytes of all the image files of a prompt."""
+
+    max_request_image_pixels: int = 2**30
+    """The most pixels of all the images of a prompt."""
+
+    max_queued_image_bytes: int = 2**31
+    """Memory for the resized images of unfinished requests to a server or an `AsyncLLM`, beyond
+    the cache. Past it, a request with a new image is refused until others end."""
+
+    mm_processor_cache_gb: float = 1
+    """GiB for resized images, so that a chat's earlier images are not decoded in each turn."""
 
     download_dir: str | None = None
     """Where hub models are kept, in place of the hub's own cache."""

@@ -43,3 +43,10 @@ def json_or_text(text: str) -> object:
     except (ValueError, RecursionError):
         # As text, "False" would be true to a chat template.
         return {"None": None, "True": True, "False": False}.get(text, text)
+
+
+def counts_or_json(text: str) -> object:
+    """`--limit-mm-per-prompt` also has an older form, `image=4,video=0`."""
+    if not re.fullmatch(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*", text):
+        return json_or_text(text)
+    return {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", text)}

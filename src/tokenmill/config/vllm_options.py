@@ -64,7 +64,7 @@ _ALWAYS = Accepted("tokenmill does this anyway")
 _LOG_LEVEL = Accepted("TOKENMILL_LOGGING_LEVEL sets the level")
 _FOR_SERVERS = Accepted("only a server uses it")
 _MISSING = Refused("tokenmill lacks this feature; remove it")
-_TEXT_ONLY = Accepted("only text is taken")
+_OTHER_MEDIA = Accepted("it concerns video, or only tunes vLLM's handling of media")
 _NO_PLUGINS = Refused("classes written for vLLM cannot run here; remove it")
 _MANY_HOSTS = (
     "one command starts every worker; to use several hosts, start Ray on them and set "
@@ -123,7 +123,7 @@ _ACCEPTED = Rules(
         """task=auto convert=auto|none tokenizer_mode=auto|hf|slow|fast
         logprobs_mode=raw_logprobs worker_cls=auto nnodes=1
         per_request_spec_decode_metrics=none distributed_executor_backend=uni
-        chat_template_content_format=auto|string enable_prefix_caching=none enable_lora=none
+        chat_template_content_format=auto|string|openai enable_prefix_caching=none enable_lora=none
         enforce_eager=none max_num_seqs=none max_num_queued_reqs=none gpu_memory_utilization=none
         structured_outputs_config.reasoning_parser=""",
     ),
@@ -165,9 +165,12 @@ _ACCEPTED = Rules(
         lists="served_model_name",
     ),
     *_rows(
-        _TEXT_ONLY,
-        """allowed_local_media_path limit_mm_per_prompt media_io_kwargs
-        mm_processor_cache_gb mm_processor_cache_type mm_hasher_algorithm mm_processor_device
+        Refused("convert the images yourself; transparent pixels are always white"),
+        "media_io_kwargs.image",
+    ),
+    *_rows(
+        _OTHER_MEDIA,
+        """media_io_kwargs mm_processor_cache_type mm_hasher_algorithm mm_processor_device
         mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_tp_mode
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin video_pruning_rate
@@ -177,7 +180,6 @@ _ACCEPTED = Rules(
         skip_mm_profiling mm_device_do_normalize enable_tower_connector_lora
         disable_chunked_mm_input enable_mm_processor_stats disable_mm_preprocessor_cache
         enable_multimodal_encoder_data_parallel""",
-        lists="allowed_media_domains",
     ),
     *_rows(
         _DIAGNOSTIC,
@@ -370,7 +372,7 @@ _API_RULES = ENGINE_RULES + Rules(
         switches="""enable_auto_tool_choice enable_prompt_tokens_details
         enable_server_load_tracking enable_tokenizer_info_endpoint""",
     ),
-    *_rows(_TEXT_ONLY, switches="trust_request_mm_kwargs"),
+    *_rows(_OTHER_MEDIA, switches="trust_request_mm_kwargs"),
     *_rows(_DIAGNOSTIC, switches="enable_log_outputs enable_log_deltas log_error_stack"),
     *_rows(_LOG_LEVEL, "log_config_file"),
     *_rows(
@@ -405,7 +407,7 @@ SERVE_RULES = _API_RULES + Rules(
         "allowed_methods=['*'] allowed_headers=['*'] enable_request_id_headers=false",
     ),
     *_rows(_ALWAYS, switches="enable_offline_docs"),
-    *_rows(_TEXT_ONLY, "mm_tensor_refs_config"),
+    *_rows(_OTHER_MEDIA, "mm_tensor_refs_config"),
     *_rows(_LOG_LEVEL, "uvicorn_log_level"),
     *_rows(Accepted("only probes are left out of the log"), "disable_access_log_for_endpoints"),
     *_rows(

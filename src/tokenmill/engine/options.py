@@ -21,6 +21,7 @@ from tokenmill.config.checkpoint import CheckpointOptions, HubAccess, MediaOptio
 from tokenmill.config.choices import Dtype, Quantization, SchedulingPolicy
 from tokenmill.config.compilation import CompilationMode, read_compilation
 from tokenmill.config.faults import FaultLimits, read_step_timeout
+from tokenmill.config.images import image_count_limit
 from tokenmill.config.json import JsonObject
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.pooler import read_pooler
@@ -194,13 +195,14 @@ def _stored_quantization(checkpoint: Checkpoint) -> str | None:
 def checkpoint_options(args: EngineArgs) -> CheckpointOptions:
     """These are needed to open the model, and so before the other options can be resolved."""
     processor_kwargs = _as_json("mm_processor_kwargs", args.mm_processor_kwargs)
+    has_tower = image_count_limit(args.limit_mm_per_prompt) > 0 and not args.language_model_only
     return CheckpointOptions(
         hub_access(args),
         args.tokenizer,
         args.tokenizer_revision,
         _as_json("hf_overrides", args.hf_overrides),
         args.skip_tokenizer_init,
-        MediaOptions(not args.language_model_only, processor_kwargs),
+        MediaOptions(has_tower, processor_kwargs),
     )
 
 

@@ -25,6 +25,7 @@ from tokenmill.config.faults import STEP_TIMEOUT_VARIABLE, read_step_timeout
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.generate.preparation import BASE_MODEL, PreparedRequest, SharedSettings
+from tokenmill.frontend.images.loading import Kept, kept_part
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
@@ -50,6 +51,7 @@ from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.control import ResetPrefixCache
 from tokenmill.messages.request import EngineStats
+from tokenmill.models.towers.images import ProcessedImage
 
 _Output = TypeVar("_Output")
 
@@ -189,9 +191,10 @@ class AsyncLLM(LoadedModel):
                 lora = await asyncio.to_thread(preparer.choose_adapter, lora_request)
             # Each prompt queues anew for a thread, so other requests get theirs in between.
             for prompt, seed, share in zip(prompts, seeds, shares, strict=True):
+                rest, images = await self._with_images(prompt, kept_part(params))
                 prepare = functools.partial(
                     preparer.prepare,
-                    prompt,
+                    rest,
                     params,
                     seed,
                     request_id=request_id,
@@ -202,11 +205,20 @@ class AsyncLLM(LoadedModel):
                     group=reserved.group,
                     shared=shared,
                     reasoning_parser=reasoning_parser,
+                    images=images,
                 )
-                request = await self._threads.run(max(least, lane_for(prompt)), prepare)
+                request = await self._threads.run(max(least, lane_for(rest)), prepare)
                 arrival = Arrival(request.request_id, params, context, arrived_at)
                 requests.append(dataclasses.replace(request, ticket=Ticket(share, arrival)))
         return requests
+
+    async def _with_images(
+        self, prompt: object, kept: Kept
+    ) -> tuple[object, Sequence[ProcessedImage] | None]:
+        """The prompt without its images, and those; None for a model that takes none."""
+        if self._preparer.images is None:
+            return prompt, None
+        return await self._preparer.images.load_async(prompt, kept, self._threads)
 
     def stream(self, request: PreparedRequest) -> AsyncGenerator[RequestOutput, None]:
         """Run a prepared request, once, starting at the first iteration.
@@ -389,11 +401,11 @@ class AsyncLLM(LoadedModel):
         def encode() -> list[int]:
             if isinstance(prompt, str):
                 return self.tokenizer.encode(prompt, special)
-            turn = self._preparer.turns.plan(prompt, None)
-            return self.tokenizer.encode(self.tokenizer.render_chat(turn.prompt), special)
+            return self._preparer.chat_token_ids(rest, images, special)
 
         with self._threads.waiting(1):
-            return await self._threads.run(lane_for(prompt), encode)
+            rest, images = await self._with_images(prompt, "end")
+            return await self._threads.run(lane_for(rest), encode)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the running requests with these ids; their last outputs say `abort`."""

@@ -11,6 +11,7 @@ from tokenmill.config.choices import PoolingTask
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.executor.children import check_not_forked
 from tokenmill.frontend.generate.generation import Generation
+from tokenmill.frontend.images.inputs import check_processor_kwargs
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
@@ -154,18 +155,20 @@ class LLM(LoadedModel):
         parallel_tool_calls: bool | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
-        chat_template_content_format: Literal["auto", "string"] = "auto",
+        chat_template_content_format: Literal["auto", "string", "openai"] = "auto",
+        mm_processor_kwargs: Mapping[str, object] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them; see `ChatPrompt` for the options.
 
         Each reply is also parsed into `content`, `reasoning` and `tool_calls`.
         """
-        if chat_template_content_format not in ("auto", "string"):
+        if chat_template_content_format not in ("auto", "string", "openai"):
             raise InvalidRequestError(
-                "chat_template_content_format must be 'auto' or 'string': a template always gets "
-                "a message's content as one string",
+                "chat_template_content_format must be 'auto', 'string' or 'openai'; in each case "
+                "a template gets a message's content in the form that it can show",
                 "chat_template_content_format",
             )
+        check_processor_kwargs(mm_processor_kwargs, self.args.mm_processor_kwargs)
         prompts = [
             ChatPrompt(
                 conversation,

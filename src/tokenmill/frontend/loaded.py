@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import hashlib
+import json
 import reprlib
 from typing import Self
 
@@ -67,6 +68,8 @@ class LoadedModel(abc.ABC):
         parts = repr((__version__, model, settings, str(engine.config.numerics)))
         if files.tokenizer or files.tokenizer_revision:
             parts += text.tokenizer.to_str()
+        if processor_kwargs := files.media.processor_kwargs:
+            parts += json.dumps(processor_kwargs, sort_keys=True)
         self.fingerprint = "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:12]
         """Changes whenever the same request may give other bits."""
         self._default_params = defaults.params
@@ -83,6 +86,11 @@ class LoadedModel(abc.ABC):
         """`fingerprint`, extended by the content of the request's adapter."""
         adapter = request.choices[0].sequence.adapter
         return f"{self.fingerprint}_{adapter.digest.hex()[:8]}" if adapter else self.fingerprint
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether prompts may have images."""
+        return self._preparer.images is not None
 
     def get_tokenizer(self) -> Tokenizer:
         return self.tokenizer

@@ -8,6 +8,7 @@ from tokenmill.server.lora_modules import read_lora_modules
 
 _LEAST = {
     "max_body_bytes": 1,
+    "max_body_image_bytes": 0,
     "response_store_bytes": 0,
     "max_queued_body_bytes": 1,
     "max_connections": 1,
@@ -52,7 +53,10 @@ class ServerOptions:
     """Cut an input to embed, score or rerank that is too long, in place of refusing it."""
 
     max_body_bytes: int = 2**24
-    """A larger request gets a 413."""
+    """A request that is larger, apart from its images, gets a 413."""
+
+    max_body_image_bytes: int = 2**26
+    """How much larger its images may make it, in base64."""
 
     response_store_bytes: int = 2**28
     """Memory for stored responses of `/v1/responses`. Past it, the least recently used are

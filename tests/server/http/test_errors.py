@@ -46,7 +46,7 @@ def with_content(content):
         (CH, {"messages": []}, "messages"),
         (CH, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
         (CH, with_content(5), "messages[0].content"),
-        (CH, with_content([{"type": "image_url", "image_url": {}}]), "messages[0].content[0]"),
+        (CH, with_content([{"type": "video_url", "video_url": {}}]), "messages[0].content[0]"),
         (CH, with_content([{"type": "text", "text": 5}]), "messages[0].content[0].text"),
         (CH, {"top_logprobs": 2}, "top_logprobs"),
         (CH, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from tokenmill.config.json import Json
 from tokenmill.errors import InvalidRequestError
@@ -20,6 +20,7 @@ _TEXT_KEY_BY_PART_TYPE = {
     "output_text": "text",
     "refusal": "refusal",
 }
+_IMAGE_PART_TYPES = ("image_url", "image_pil", "image", "input_image")
 
 
 def plain(value: object, param: str) -> Json:
@@ -107,10 +108,19 @@ def content_text(content: object, where: str) -> str:
         return content
     if not isinstance(content, list):
         raise _refusal(f"{where} must be a string or a list of text parts")
-    return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return "\n".join(part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
-def _part(part: object, where: str) -> str:
+def is_image_part(part: object) -> TypeGuard[Mapping[str, object]]:
+    """vLLM also takes one without a `type`, such as `{"image_url": url}`."""
+    if not isinstance(part, Mapping):
+        return False
+    if (kind := part.get("type")) is None:
+        return "image_url" in part or "image_pil" in part or "image" in part
+    return isinstance(kind, str) and kind in _IMAGE_PART_TYPES
+
+
+def part_text(part: object, where: str) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):
@@ -118,7 +128,7 @@ def _part(part: object, where: str) -> str:
     kind = part.get("type", "text")
     key = _TEXT_KEY_BY_PART_TYPE.get(str(kind))
     if key is None:
-        raise _refusal(f"{where} has type {reprlib.repr(kind)}, but only text is supported")
+        raise _refusal(f"{where} has type {reprlib.repr(kind)}, which this model does not take")
     text = part.get(key)
     if not isinstance(text, str):
         raise _refusal(f"{where}.{key} must be a string")

@@ -13,24 +13,50 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenmill.config.json import Json
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.conversation import Record, records, template_kwargs, template_messages
+from tokenmill.frontend.chat.image_marks import MARK, ImageTokens, as_parts
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode
 
 # Appended to a message that is to be continued, to find its end in the rendered text. The space
 # shows whether the template trims content.
 _END_MARK = "TOKENMILL_END_OF_FINAL_MESSAGE "
 
+_PROBE = "TEXTMARK"
+_USER: Record = {"role": "user", "content": "a"}
+_CALL: Record = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}}
+_AROUND: Mapping[str, tuple[list[Record], list[Record]]] = {
+    "system": ([], [_USER]),
+    "user": ([], []),
+    "tool": ([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], []),
+}
+"""What comes before and after a message of each role, in the smallest conversation with one."""
 
-def render_chat(source: str, chat: ChatPrompt, special_tokens: Mapping[str, str]) -> str:
-    """The prompt text for `chat`, with every special token that the model expects, BOS included."""
+
+def render_chat(
+    source: str,
+    chat: ChatPrompt,
+    special_tokens: Mapping[str, str],
+    images: ImageTokens | None = None,
+) -> str:
+    """The prompt text for `chat`, with every special token that the model expects, BOS included.
+
+    With `images`, it has the marks of the chat's images, and nothing else that spells one.
+    """
     for name in chat.reply_options():
         raise InvalidRequestError(f"{name} applies only to generating a reply", name)
     try:
-        variables = _variables(source, chat)
+        messages = template_messages(chat.messages, source)
+        variables = _variables(messages, chat)
+        if images:
+            images.escape_within(variables)
     except RecursionError:
         raise InvalidRequestError("the conversation is nested too deeply", "messages") from None
+    numbers = _shape_content(messages, source, images)
     text = render(source, {**special_tokens, **variables})
+    if images and numbers:
+        text = images.with_marks(text, numbers)
     return _cut_at_end_mark(text) if chat.continue_final_message else text
 
 
@@ -69,8 +95,55 @@ def compile_template(source: str) -> jinja2.Template:
         ) from None
 
 
-def _variables(source: str, chat: ChatPrompt) -> Record:
-    messages = template_messages(chat.messages, source)
+def _shape_content(messages: list[Record], source: str, images: ImageTokens | None) -> list[str]:
+    """Make lists of the contents that need to be; return the numbers of the image parts in them.
+
+    Where the template would not show an image part, as many do not in a tool's result, the image's
+    mark stays in the text. So it does in an answer, which Gemma 4's shows after later messages.
+    """
+    numbers: list[str] = []
+    needs_lists = _needs_lists(source)
+    for message in messages if images or needs_lists else ():
+        text, role = str(message["content"]), str(message["role"])
+        found = MARK.findall(text) if role in _AROUND else []
+        has_parts = bool(images and found and _shows_images(source, role, images.marker))
+        if has_parts or needs_lists:
+            message["content"] = as_parts(text, images=has_parts)
+        numbers += found if has_parts else []
+    return numbers
+
+
+@functools.lru_cache(maxsize=16)
+def _needs_lists(source: str) -> bool:
+    """Whether it loses a string, as the templates of some models for images do."""
+    if _PROBE in _probe(source, "user", _PROBE).upper():
+        return False
+    shown = _probe(source, "user", as_parts(_PROBE, images=False))
+    return _PROBE in shown and "'type'" not in shown
+
+
+@functools.lru_cache(maxsize=64)
+def _shows_images(source: str, role: str, marker: str) -> bool:
+    text: Record = {"type": "text", "text": _PROBE}
+    shown = _probe(source, role, [text, {"type": "image"}, text])
+    return shown.count(marker) == 1 and shown.count(_PROBE) == 2
+
+
+def _probe(source: str, role: str, content: Json) -> str:
+    before, after = _AROUND[role]
+    if role != "user" and _needs_lists(source):
+        before, after = (
+            [{**each, "content": as_parts("a", images=False)} for each in side]
+            for side in (before, after)
+        )
+    messages = [*before, {"role": role, "content": content, "tool_call_id": _CALL["id"]}, *after]
+    try:
+        return render(source, {"messages": messages, "bos_token": "", "eos_token": ""})
+    except InvalidRequestError:
+        return ""
+
+
+def _variables(messages: list[Record], chat: ChatPrompt) -> Record:
     if chat.continue_final_message:
         if chat.add_generation_prompt:
             raise InvalidRequestError(

@@ -17,12 +17,15 @@ from tokenmill.config.sections import EngineConfig
 from tokenmill.engine.options import hub_access
 from tokenmill.errors import ContextLengthError, InvalidRequestError
 from tokenmill.frontend.cancellation import check_cancelled
+from tokenmill.frontend.chat.image_marks import ImageTokens
 from tokenmill.frontend.chat.reader import ReplyReader
 from tokenmill.frontend.chat.turn import ChatTurn, TurnPlanner
 from tokenmill.frontend.generate.completeness import CompletenessCheck
 from tokenmill.frontend.generate.constraints import ConstraintBuilder
 from tokenmill.frontend.generate.listing import token_listing
 from tokenmill.frontend.generate.reply_text import ReplyText
+from tokenmill.frontend.images.inputs import split_images
+from tokenmill.frontend.images.loading import ImageLoader, Kept, Loaded, kept_part, why_no_images
 from tokenmill.frontend.runtime.admission import Ticket
 from tokenmill.frontend.runtime.group import SequenceGroup
 from tokenmill.frontend.text.detokenizer import Detokenizer
@@ -36,7 +39,8 @@ from tokenmill.lora.request import LoRARequest
 from tokenmill.lora.store import AdapterStore
 from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineRequest, RequestId, Sampling, TokenListing
-from tokenmill.models.registry import describe_model
+from tokenmill.models.registry import describe_model, image_processor
+from tokenmill.models.towers.images import ProcessedImage
 
 _SEEDS = 2**64
 _MAX_BIAS = 100.0
@@ -117,7 +121,13 @@ class RequestPreparer:
         )
         self._tokenizer = tokenizer
         self.turns = TurnPlanner(checkpoint, args)
-        self._encoder = PromptEncoder(tokenizer, config.model)
+        processor = image_processor(checkpoint) if config.scheduler.media else None
+        self.images = ImageLoader(args, processor, self._max_model_len) if processor else None
+        self._no_images = why_no_images(args)
+        if processor:
+            placeholder = tokenizer.convert_ids_to_tokens(processor.placeholder_id)
+            tokenizer.image_tokens = ImageTokens(processor.marker, placeholder or processor.marker)
+        self._encoder = PromptEncoder(tokenizer, config.model, processor)
         self._constraints = ConstraintBuilder(
             checkpoint, self._vocab_size, args.max_bad_words_chars, args.max_schema_steps
         )
@@ -160,8 +170,14 @@ class RequestPreparer:
         group: SequenceGroup | None = None,
         reasoning_parser: str | None = None,
         shared: SharedSettings | None = None,
+        images: Sequence[ProcessedImage] | None = None,
     ) -> PreparedRequest:
-        """`params` must be a private copy. Raises `InvalidRequestError`, and queues nothing."""
+        """`params` must be a private copy. Raises `InvalidRequestError`, and queues nothing.
+
+        `images` are for a prompt that the image loader has already taken them from.
+        """
+        if images is None:
+            prompt, images = self._load_images(prompt, kept_part(params))
         shared = shared or SharedSettings()
         if self._tokenizer.is_skipped:
             params = shared.params = self._without_text(prompt, shared.params or params)
@@ -179,6 +195,7 @@ class RequestPreparer:
             add_special_tokens=add_special_tokens,
             keep=self._tokens_to_keep(params),
             keep_start=params.truncation_side == "right",
+            images=images,
         )
         max_tokens = self._max_tokens(encoded, params)
         eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
@@ -205,6 +222,7 @@ class RequestPreparer:
             priority=self.priority(priority),
             cache_salt=encoded.cache_salt,
             adapter=lora.adapter,
+            media=encoded.media,
         )
         if group is not None:
             first = group.add(first, params.n, open_ended=params.max_tokens is None)
@@ -238,6 +256,21 @@ class RequestPreparer:
             eos_token_ids,
             lora.request,
         )
+
+    def chat_token_ids(
+        self, chat: object, images: Sequence[ProcessedImage] | None, special: bool
+    ) -> list[int]:
+        """The ids that `prepare` would make of a chat, however many."""
+        if images is None:
+            chat, images = self._load_images(chat, "end")
+        if not isinstance(chat, ChatPrompt):
+            raise InvalidRequestError("only a string or a ChatPrompt can be tokenized", "prompt")
+        return self._encoder.whole_chat(self.turns.plan(chat, None).prompt, images, special)
+
+    def _load_images(self, prompt: object, kept: Kept) -> Loaded:
+        if self.images is None:
+            return split_images(prompt, 0, self._no_images)[0], ()
+        return self.images.load(prompt, kept)
 
     def _without_text(self, prompt: object, params: SamplingParams) -> SamplingParams:
         if isinstance(prompt, ChatPrompt):

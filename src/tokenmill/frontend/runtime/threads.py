@@ -28,9 +28,11 @@ class Lane(enum.IntEnum):
     SHORT = enum.auto()
     MEDIUM = enum.auto()
     LONG = enum.auto()
+    IMAGES = enum.auto()
+    """Decodes and resizes one image at a time."""
 
 
-_THREADS = {Lane.SHORT: 4, Lane.MEDIUM: 4, Lane.LONG: 1}
+_THREADS = {Lane.SHORT: 4, Lane.MEDIUM: 4, Lane.LONG: 1, Lane.IMAGES: 2}
 """These bound the memory of all preparation, since work that waits takes none."""
 
 

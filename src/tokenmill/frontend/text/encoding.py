@@ -2,15 +2,18 @@
 
 import functools
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tokenmill.config.sections import ModelConfig
 from tokenmill.errors import ContextLengthError, InvalidRequestError
 from tokenmill.frontend.chat.escapes import without_escapes
+from tokenmill.frontend.text.image_places import ImagePlacer, check_has_data
 from tokenmill.frontend.text.special_tokens import NO_SPECIAL_TOKENS, special_tokens_of
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode, checked_token_ids
+from tokenmill.messages.media import PlacedMedia
+from tokenmill.models.towers.images import ImageProcessor, ProcessedImage
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
@@ -26,10 +29,14 @@ class EncodedPrompt(NamedTuple):
     cache_salt: str
     param: str
     """The request field that errors about this prompt name."""
+    media: tuple[PlacedMedia, ...] = ()
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, model: ModelConfig) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, model: ModelConfig, images: ImageProcessor | None = None
+    ) -> None:
+        self._placer = ImagePlacer(tokenizer, images) if images else None
         self._tokenizer = tokenizer
         self._model = model
 
@@ -40,6 +47,7 @@ class PromptEncoder:
         add_special_tokens: bool | None = None,
         keep: int | None = None,
         keep_start: bool = False,
+        images: Sequence[ProcessedImage] = (),
     ) -> EncodedPrompt:
         """Ids within the vocabulary. They may be too many for the context, but not by far.
 
@@ -49,16 +57,41 @@ class PromptEncoder:
         text, token_ids, salt = self.unpack(prompt)
         is_chat = isinstance(prompt, ChatPrompt)
         param = "messages" if is_chat else "prompt"
-        added = NO_SPECIAL_TOKENS
+        added, vocab_size = NO_SPECIAL_TOKENS, self._model.vocab_size
+        placer = self._placer if images else None
         if token_ids is None and text is not None:
             special = not is_chat if add_special_tokens is None else add_special_tokens
-            token_ids = self._tokenize(text, special, keep, keep_start, param)
+            filled = text
+            if placer:
+                filled, images = placer.fill_text(text, images, is_chat=is_chat)
+                text = placer.with_markers(text)
+            if placer and keep:  # Images are told apart by counting, so none may be missed.
+                token_ids = self._tokenizer.encode(filled, special)
+            else:
+                token_ids = self._tokenize(filled, special, keep, keep_start, param)
             text = without_escapes(text)
             if special and keep:
                 added = special_tokens_of(self._tokenizer, pair=False)
+        elif placer:
+            token_ids = placer.fill_ids(checked_token_ids(token_ids, vocab_size, param), images)
         # A tokenizer can have more tokens than its model, so its ids are checked too.
-        ids = checked_token_ids(token_ids, self._model.vocab_size, param)
-        return EncodedPrompt(text, added.cut(ids, keep, keep_start) if keep else ids, salt, param)
+        ids = checked_token_ids(token_ids, vocab_size, param)
+        if placer is None:
+            ids = added.cut(ids, keep, keep_start) if keep else ids
+            return EncodedPrompt(text, ids, salt, param)
+        placed = placer.place(ids, images, param)
+        ids, media = placer.cut(ids, placed, keep or len(ids), added, keep_start=keep_start)
+        check_has_data(media, self._model.max_model_len, param)
+        return EncodedPrompt(text, ids, salt, param, tuple(media))
+
+    def whole_chat(
+        self, chat: ChatPrompt, images: Sequence[ProcessedImage], special: bool
+    ) -> list[int]:
+        """Its ids, however many."""
+        text = self._tokenizer.render_marked(chat)
+        if self._placer and images:
+            text, _ = self._placer.fill_text(text, images, is_chat=True)
+        return self._tokenizer.encode(text, special)
 
     def check_message_count(self, chat: ChatPrompt) -> None:
         """Call it before the conversation is fitted, since that renders it many times."""
@@ -75,7 +108,7 @@ class PromptEncoder:
             return None, prompt, ""
         if isinstance(prompt, ChatPrompt):
             salt = _optional_text(prompt.cache_salt, "cache_salt")
-            return self._tokenizer.render_chat(prompt), None, salt or ""
+            return self._tokenizer.render_marked(prompt), None, salt or ""
         if isinstance(prompt, Mapping):
             for key, value in prompt.items():
                 if key not in _KEYS and value is not None:

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, with the most used methods of Transformers' tokenizers."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Generic, Literal, TypeVar, overload
@@ -10,6 +11,7 @@ from tokenmill.checkpoints.checkpoint import TextAssets
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat.escapes import ESCAPE, unescaping
+from tokenmill.frontend.chat.image_marks import ImageTokens, with_image_marks
 from tokenmill.frontend.chat.traits import find_template
 from tokenmill.frontend.text.detokenizer import Detokenizer, TokenBytes
 from tokenmill.frontend.text.windows import encode_in_windows
@@ -41,6 +43,8 @@ class Tokenizer:
         self._max_window = max_window
         self.is_skipped = not assets.tokenizer.get_vocab_size(with_added_tokens=False)
         """Under `skip_tokenizer_init` it has no tokens, and refuses all text."""
+        self.image_tokens: ImageTokens | None = None
+        """Set at start-up for a model that takes images. Not public."""
 
     def require(self, param: str) -> None:
         """For a request field that cannot do without a tokenizer."""
@@ -182,7 +186,18 @@ class Tokenizer:
         return find_template(self._templates, choice, tools=tools)
 
     def render_chat(self, chat: ChatPrompt) -> str:
-        """The text already has its special tokens: encode it with `add_special_tokens=False`."""
+        """The text already has its special tokens: encode it with `add_special_tokens=False`.
+
+        An image is only its marker here, as in a prompt for `multi_modal_data`.
+        """
+        if self.image_tokens is None:
+            return self.render_marked(chat)
+        messages = with_image_marks(chat.messages, lambda part, where: None)
+        text = self.render_marked(dataclasses.replace(chat, messages=messages))
+        return self.image_tokens.spelt_out(text)
+
+    def render_marked(self, chat: ChatPrompt) -> str:
+        """For a chat whose images are marks, which the text then has too. Not public."""
         from tokenmill.frontend.chat.template import render_chat  # Jinja is slow to import.
 
         self.require("messages")
@@ -193,7 +208,7 @@ class Tokenizer:
                 "or send a plain prompt",
                 "messages",
             )
-        return render_chat(source, chat, self.special_tokens_map)
+        return render_chat(source, chat, self.special_tokens_map, self.image_tokens)
 
     @overload
     def apply_chat_template(

@@ -33,14 +33,18 @@ def refusing(way_out: str = "leave it out", /, **harmless: tuple[object, ...]) -
 
 _TUNING = "it only tunes the internals of another engine"
 _ONE_RESULT = "an input gives one result, or one for each token; split or select in the client"
-_NO_MEDIA = accepting(
-    "it concerns only images, audio and video",
+_IMAGE_SETTINGS = (
     "images_config",
     "max_dynamic_patch",
     "media_io_kwargs",
     "min_dynamic_patch",
     "mm_payload",
     "mm_processor_kwargs",
+)
+"""They are refused in a request that has an image."""
+_NO_MEDIA = accepting(
+    "it concerns only images, audio and video",
+    *_IMAGE_SETTINGS,
     "return_mm_kwargs",
     "use_audio_in_video",
     "video_config",
@@ -237,6 +241,11 @@ def screen(given: Mapping[str, object], declared: Collection[str], rules: Rules)
                     result.complaints[name] = f"{name} is another name of {rule.name}: give one"
             case Renamed() | None:
                 result.unknown.append(name)
+            case Accepted() if name in _IMAGE_SETTINGS and value and _has_image(given):
+                result.complaints[name] = (
+                    f"{name} is not supported with images: start the server with "
+                    "--mm-processor-kwargs, or resize them yourself"
+                )
             case Accepted():
                 result.notes.append(f"{name} has no effect: {rule.reason}")
             case Refused():
@@ -247,6 +256,16 @@ def screen(given: Mapping[str, object], declared: Collection[str], rules: Rules)
             case _:
                 assert_never(rule)
     return result
+
+
+def _has_image(value: object) -> bool:
+    """Whether a conversation, in the form of any API, has an image."""
+    if isinstance(value, list):
+        return any(map(_has_image, value))
+    if not isinstance(value, Mapping):
+        return False
+    inner = [value.get(key) for key in ("messages", "input", "content", "output")]
+    return "image_url" in value or value.get("type") == "image" or _has_image(inner)
 
 
 def _is_moot(name: str, given: Mapping[str, object]) -> bool:

@@ -14,14 +14,30 @@ ChatMessage: TypeAlias = Mapping[str, object]
 """In OpenAI's chat format: `role`, `content`, and perhaps `tool_calls` and others."""
 
 
-class TextPrompt(TypedDict):
+class MultiModalDataDict(TypedDict, total=False):
+    """Public."""
+
+    image: object
+    """A Pillow image, an array of uint8, the bytes of a file or a URL; or a list of them."""
+
+
+class _Media(TypedDict, total=False):
+    multi_modal_data: MultiModalDataDict
+    """The prompt has the model's marker, such as `<image>`, once for each image."""
+    multi_modal_uuids: Mapping[str, object]
+    """It has no effect, since an image is known by its content."""
+    mm_processor_kwargs: Mapping[str, object]
+    """It may only repeat the engine's."""
+
+
+class TextPrompt(_Media):
     """Public."""
 
     prompt: str
     cache_salt: NotRequired[str]
 
 
-class TokensPrompt(TypedDict):
+class TokensPrompt(_Media):
     """Public. `prompt` is only handed back in the output."""
 
     prompt_token_ids: Sequence[int]

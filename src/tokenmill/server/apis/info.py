@@ -28,6 +28,8 @@ class ModelCard(TypedDict):
     max_model_len: int | None
     """This and `task` are null until the model's config has been read."""
     task: Task | None
+    input_modalities: list[str] | None
+    """`text`, and `image` if the model takes images. Null likewise."""
     state: ModelState
     pinned: bool
     error: str | None
@@ -150,6 +152,7 @@ def _card(model: ListedModel, name: str) -> ModelCard:
         "parent": (adapter.base_model_name or model.names[0]) if adapter else None,
         "max_model_len": facts.max_model_len if facts else None,
         "task": facts.task if facts else None,
+        "input_modalities": ["text", *["image"] * facts.takes_images] if facts else None,
         "state": model.state,
         "pinned": model.pinned,
         "error": model.error,

@@ -14,25 +14,61 @@ MAX_KEYS = 2**18
 MAX_VALUES = 2**20
 """These cost far more per byte than text does, in time and in memory."""
 
+_SIGNS_OF_IMAGES = (b'"data:', b'"base64"', b'"images"')
+
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
-async def read_body(request: Request, max_bytes: int) -> bytes:
+async def read_body(request: Request, max_bytes: int, image_bytes: int = 0) -> bytes:
+    """A body that seems to have images may be `image_bytes` longer; see `has_excess_text`."""
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
         # Any web page may post other types to a loopback server without asking first.
         raise ApiError(415, "Send the body with the header 'Content-Type: application/json'")
 
     def check(size: int) -> None:
-        if size > max_bytes:
-            raise ApiError(413, f"The body has more than {max_bytes} bytes (--max-body-bytes)")
+        if size > max_bytes + image_bytes:
+            raise ApiError(
+                413,
+                f"The body has more than {max_bytes} bytes (--max-body-bytes) and {image_bytes} "
+                "for images (--max-body-image-bytes)",
+            )
 
     check(int(request.headers.get("content-length", 0)))
     data = bytearray()
     async for chunk in request.stream():  # A chunked body declares no length.
         data += chunk
         check(len(data))
+        if len(data) - len(chunk) <= max_bytes < len(data) and not may_have_images(data):
+            raise too_large(max_bytes)
     return bytes(data)
+
+
+def too_large(max_bytes: int) -> ApiError:
+    return ApiError(413, f"The body has more than {max_bytes} bytes (--max-body-bytes)")
+
+
+def may_have_images(data: bytes | bytearray) -> bool:
+    return any(sign in data for sign in _SIGNS_OF_IMAGES)
+
+
+def has_excess_text(fields: object, size: int, limit: int) -> bool:
+    """Whether parsed JSON, `size` long as it was sent, passes `limit` even without its images."""
+    pending = [fields]
+    while pending and size > limit:
+        match item := pending.pop():
+            case {"image_url": str(image) | {"url": str(image)}} | {
+                "type": "image",
+                "source": {"data": str(image)},
+            }:
+                size -= len(image)
+            case {"images": list(images)}:  # Ollama's form
+                size -= sum(len(image) for image in images if isinstance(image, str))
+            case dict():
+                pending += item.values()
+            case list():
+                pending += item
+    return size > limit
 
 
 def parse_json(data: bytes) -> dict[str, object]:

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.server.http.body import parse_json, read_body, validate
+from tokenmill.server.http.body import has_excess_text, parse_json, read_body, too_large, validate
 from tokenmill.server.http.errors import OpenAIError
 from tokenmill.server.http.offload import body_bytes, offload_if_large_body
 from tokenmill.server.http.reply import PiecewiseJson, encode
@@ -38,7 +38,7 @@ class _JsonRequest(Request):
 
     async def read(self) -> None:
         options: ServerOptions = self.app.state.options
-        self._data = await read_body(self, options.max_body_bytes)
+        self._data = await read_body(self, options.max_body_bytes, options.max_body_image_bytes)
         body_bytes.set(len(self._data))
 
     async def parse(self, schema: type[BaseModel]) -> None:
@@ -47,6 +47,8 @@ class _JsonRequest(Request):
 
         def check() -> BaseModel:
             fields = parse_json(data)
+            if has_excess_text(fields, len(data), options.max_body_bytes):
+                raise too_large(options.max_body_bytes)
             if options.enable_log_requests:
                 logger.info("Body: %s", json.dumps(fields)[: options.max_log_len])
             return validate(schema, fields)

@@ -248,6 +248,9 @@ class _EngineCollector(Collector):
         if self._llm.args.kv_transfer_config is not None:
             loaded = stats.num_transferred_tokens
             totals.append(("external_prefix_cache_hits", "Tokens from a connector.", loaded))
+        if self._llm.config.scheduler.media is not None:
+            text = "Images, tiles of them or stretches of sound that the tower has encoded."
+            totals.append(("encoded_media", text, stats.num_encoded_media))
         if self._llm.args.speculative_config is not None:
             totals += [
                 ("spec_decode_num_drafts", "Drafts that were verified.", stats.num_drafts),

@@ -2,8 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from typing import assert_never
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias, assert_never
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.server.apis.anthropic.schema import (
@@ -24,9 +24,11 @@ from tokenmill.server.apis.anthropic.schema import (
     ToolUseBlock,
 )
 from tokenmill.server.apis.anthropic.signature import read_signature
-from tokenmill.server.apis.chat.schema import Function, TextPart, text_of
+from tokenmill.server.apis.chat.schema import Function, TextPart, image_part, text_of
 from tokenmill.server.apis.chat.translation import (
     OfferedTools,
+    Piece,
+    as_content,
     forget_reasoning,
     leave_out_hosted,
     omitted,
@@ -37,11 +39,17 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 """Opens a system block of Claude Code's. Its hash varies, which would defeat the prefix cache."""
 
 
-def chat_messages(body: CountTokensRequest, offered: OfferedTools) -> list[FreeObject]:
+Blocks: TypeAlias = Mapping[str, Block]
+"""In order, by their places in the request."""
+
+
+def chat_messages(
+    body: CountTokensRequest, offered: OfferedTools, takes_images: bool
+) -> list[FreeObject]:
     """The request's tools, and those that its messages bring, go into `offered`."""
-    reader = _BlockReader(body, offered)
-    messages = list(reader.messages("system", _as_blocks(body.system or [])))
-    for role, blocks in _turns(body.messages):
+    reader = _BlockReader(body, offered, takes_images)
+    messages = list(reader.messages("system", _as_blocks(body.system or [], "system")))
+    for role, blocks in _turns(body.messages, takes_images):
         messages += reader.messages(role, blocks)
     for edit in body.context_management.edits:
         if isinstance(edit.keep, KeptThinking) and edit.keep.type == "thinking_turns":
@@ -51,41 +59,42 @@ def chat_messages(body: CountTokensRequest, offered: OfferedTools) -> list[FreeO
     return messages
 
 
-def _turns(messages: Sequence[InputMessage]) -> Iterator[tuple[str, list[Block]]]:
+def _turns(messages: Sequence[InputMessage], takes_images: bool) -> Iterator[tuple[str, Blocks]]:
     """The API reads consecutive messages of one role as one turn."""
     last_user = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
     for role, turn in itertools.groupby(enumerate(messages), lambda pair: pair[1].role):
         blocks: dict[str, Block] = {}
         for index, message in turn:
             is_cleared = message.clear_at == "next_user_message" and index < last_user
-            for position, block in enumerate(_as_blocks(message.content)):
+            for where, block in _as_blocks(message.content, f"messages[{index}].content").items():
                 if not (is_cleared and isinstance(block, TextPart)):
-                    blocks[f"messages[{index}].content[{position}]"] = block
+                    blocks[where] = block
         if not any(isinstance(block, ToolResultBlock) for block in blocks.values()):
             for where, block in blocks.items():
-                if _is_media(block):
+                if _is_file(block) or (isinstance(block, ImageBlock) and not takes_images):
                     raise InvalidRequestError(
-                        f"{where} has the type {block.type!r}, but this model reads only text",
+                        f"{where} has the type {block.type!r}, which this model does not take",
                         where,
                     )
-        yield role, list(blocks.values())
+        yield role, blocks
 
 
-def _as_blocks(content: str | Sequence[Block]) -> Sequence[Block]:
-    return [TextPart(type="text", text=content)] if isinstance(content, str) else content
+def _as_blocks(content: str | Sequence[Block], where: str) -> Blocks:
+    if isinstance(content, str):
+        return {where: TextPart(type="text", text=content)}
+    return {f"{where}[{position}]": block for position, block in enumerate(content)}
 
 
-def _is_media(block: Block) -> bool:
-    is_file = isinstance(block, DocumentBlock) and block.source.type not in ("text", "content")
-    return is_file or isinstance(block, ImageBlock)
+def _is_file(block: Block) -> bool:
+    return isinstance(block, DocumentBlock) and block.source.type not in ("text", "content")
 
 
 class _BlockReader:
     """Reads a request's blocks in their order, and notes the tools that they load."""
 
-    def __init__(self, body: CountTokensRequest, offered: OfferedTools) -> None:
+    def __init__(self, body: CountTokensRequest, offered: OfferedTools, takes_images: bool) -> None:
         leave_out_hosted(body.tools)
-        self._offered = offered
+        self._offered, self._takes_images = offered, takes_images
         self._functions: dict[str, Function] = {}
         # Nothing would find a deferred tool in place of the hosted search, so none is deferred.
         lacks_search = any(tool.type.startswith("tool_search") for tool in body.tools)
@@ -95,29 +104,35 @@ class _BlockReader:
                 if lacks_search or not tool.defer_loading:
                     offered.add(function)
 
-    def messages(self, role: str, blocks: Sequence[Block]) -> Iterator[FreeObject]:
-        calls = [block for block in blocks if isinstance(block, ToolUseBlock)]
-        results = [block for block in blocks if isinstance(block, ToolResultBlock)]
+    def messages(self, role: str, blocks: Blocks) -> Iterator[FreeObject]:
+        calls = [block for block in blocks.values() if isinstance(block, ToolUseBlock)]
+        results = {at: block for at, block in blocks.items() if isinstance(block, ToolResultBlock)}
         if (calls and role != "assistant") or (results and role != "user"):
             raise InvalidRequestError(
                 "tool_use belongs in a message of the assistant, and tool_result in one of the "
                 "user",
                 "messages",
             )
-        for result in results:
-            content = "\n".join(self._texts(_as_blocks(result.content)))
-            content = f"Error: {content}" if result.is_error else content
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-        texts = self._texts(blocks)
+        for where, result in results.items():
+            pieces = self._pieces(_as_blocks(result.content, f"{where}.content"))
+            if result.is_error:
+                text = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+                pieces.insert(0, f"Error: {text}")
+            yield {
+                "role": "tool",
+                "tool_call_id": result.tool_use_id,
+                "content": as_content(pieces),
+            }
+        pieces = self._pieces(blocks)
         if role == "assistant":
             thoughts = [
                 block.thinking or read_signature(block.signature)
-                for block in blocks
+                for block in blocks.values()
                 if isinstance(block, ThinkingBlock)
             ]
             yield {
                 "role": role,
-                "content": "\n".join(texts),
+                "content": as_content(pieces),
                 "reasoning": "\n".join(thoughts) or None,
                 "tool_calls": [
                     {"id": call.id, "function": {"name": call.name, "arguments": call.input}}
@@ -125,28 +140,37 @@ class _BlockReader:
                 ],
             }
         elif role == "system":
-            if content := "\n".join(filter(None, map(_without_billing_header, texts))):
+            if content := as_content([*filter(None, map(_without_billing_header, pieces))]):
                 yield {"role": role, "content": content}
-        elif texts or not results:
-            yield {"role": role, "content": "\n".join(texts)}
+        elif pieces or not results:
+            yield {"role": role, "content": as_content(pieces)}
 
-    def _texts(self, blocks: Sequence[Block]) -> list[str]:
-        return [
-            self._text(block)
-            for block in blocks
-            if isinstance(block, ContentBlock | ToolChangeBlock)
-        ]
+    def _pieces(self, blocks: Blocks) -> list[Piece]:
+        pieces: list[Piece] = []
+        for where, block in blocks.items():
+            if isinstance(block, DocumentBlock):
+                pieces += self._document(block, where)
+            elif isinstance(block, ContentBlock | ToolChangeBlock):
+                pieces.append(self._piece(block, where))
+        return pieces
 
-    def _text(self, block: ContentBlock | ToolChangeBlock) -> str:
+    def _document(self, block: DocumentBlock, where: str) -> list[Piece]:
+        content = _as_blocks(block.source.content or block.source.data, f"{where}.source.content")
+        own = [omitted(block.type)] if _is_file(block) else self._pieces(content)
+        return [each for each in (block.title, block.context, *own) if each] or [""]
+
+    def _piece(
+        self,
+        block: TextPart | ImageBlock | SearchResultBlock | ToolReferenceBlock | ToolChangeBlock,
+        where: str,
+    ) -> Piece:
         match block:
             case TextPart():
                 return block.text
+            case ImageBlock() if self._takes_images:
+                return image_part(block.url(), where)
             case ImageBlock():
                 return omitted(block.type)
-            case DocumentBlock():
-                content = _as_blocks(block.source.content or block.source.data)
-                texts = [omitted(block.type)] if _is_media(block) else self._texts(content)
-                return "\n".join(filter(None, [block.title, block.context, *texts]))
             case SearchResultBlock():
                 return "\n".join([block.title, block.source, text_of(block.content)])
             case ToolReferenceBlock():
@@ -168,9 +192,11 @@ class _BlockReader:
         return self._offered.load(function) if function else self._offered.withdraw(name)
 
 
-def _without_billing_header(text: str) -> str:
+def _without_billing_header(piece: Piece) -> Piece:
     """A proxy may have joined the header's block to the next one."""
-    return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_HEADER) else text
+    if isinstance(piece, str) and piece.startswith(_BILLING_HEADER):
+        return piece.partition("\n")[2].lstrip("\n")
+    return piece
 
 
 def _function(tool: ClientTool) -> Function:

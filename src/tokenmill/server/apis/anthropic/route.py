@@ -34,7 +34,7 @@ router = APIRouter(route_class=JsonRoute)
 async def create_message(body: MessagesRequest, served: Served) -> Response:
     """Reply to a conversation in Anthropic's format."""
     tools = OfferedTools()
-    chat = await offload_if_large_body(lambda: _as_chat(body, tools))
+    chat = await offload_if_large_body(lambda: _as_chat(body, tools, served.llm.takes_images))
     with renamed_fields(stop="stop_sequences", response_format="output_config.format"):
         job = await ChatJob.prepare(served, chat, tools.unlisted)
     omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
@@ -48,19 +48,21 @@ async def count_tokens(body: CountTokensRequest, served: Served) -> Response:
     served.check_name(body.model)
     tools = OfferedTools()
     fields = await offload_if_large_body(
-        lambda: ConversationFields.model_validate(_conversation(body, tools))
+        lambda: ConversationFields.model_validate(
+            _conversation(body, tools, served.llm.takes_images)
+        )
     )
     count = len(await prompt_token_ids(served, fields, tools.unlisted))
     return json_response(InputTokens(input_tokens=count))
 
 
-def _as_chat(body: MessagesRequest, tools: OfferedTools) -> ChatRequest:
+def _as_chat(body: MessagesRequest, tools: OfferedTools, takes_images: bool) -> ChatRequest:
     form = body.output_config.format or body.output_format
     budget = body.thinking.budget_tokens if body.thinking else None
     chat = ChatRequest.model_validate(
         {
             **body.sampling_fields(),
-            **_conversation(body, tools),
+            **_conversation(body, tools, takes_images),
             "max_tokens": body.max_tokens,
             "thinking_token_budget": body.thinking_token_budget if budget is None else budget,
             "stop": body.stop_sequences or body.stop,
@@ -78,9 +80,9 @@ def _as_chat(body: MessagesRequest, tools: OfferedTools) -> ChatRequest:
     return chat
 
 
-def _conversation(body: CountTokensRequest, tools: OfferedTools) -> FreeObject:
+def _conversation(body: CountTokensRequest, tools: OfferedTools, takes_images: bool) -> FreeObject:
     """Fills `tools`."""
-    messages = chat_messages(body, tools)
+    messages = chat_messages(body, tools, takes_images)
     last = messages[-1] if messages else {}
     choice = body.tool_choice
     return {

@@ -57,12 +57,25 @@ class RedactedThinkingBlock(_Block):
     ignored = _Block.ignored | {"data"}
 
 
+class ImageSource(RequestModel):
+    type: str
+    """`base64` or `url`."""
+    data: str = ""
+    url: str | None = None
+
+    ignored = frozenset({"file_id", "media_type"})
+
+
 class ImageBlock(_Block):
-    """Beside a tool's result, the model reads a note that it was left out. Elsewhere, a 400."""
+    """Beside a tool's result, a model that takes no images reads a note that it was left out."""
 
     type: Literal["image"]
+    source: ImageSource | None = None
 
-    ignored = _Block.ignored | {"source"}
+    def url(self) -> str | None:
+        if self.source and self.source.type == "base64":
+            return f"data:;base64,{self.source.data}"
+        return self.source.url if self.source else None
 
 
 class DocumentSource(RequestModel):
@@ -74,7 +87,8 @@ class DocumentSource(RequestModel):
 
 
 class DocumentBlock(_Block):
-    """The model reads a `text` or `content` source. Any other is treated as an image is."""
+    """The model reads a `text` or `content` source. Any other is a 400, or beside a tool's
+    result a note that it was left out."""
 
     type: Literal["document"]
     source: DocumentSource

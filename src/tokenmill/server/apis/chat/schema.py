@@ -1,5 +1,6 @@
 """The request and reply types of `/v1/chat/completions`."""
 
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, NotRequired, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -25,10 +26,49 @@ class RefusalPart(RequestModel):
     refusal: str
 
 
-Content = str | list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]]
+Detail = Literal["auto", "low", "high", "original"]
 
 
-def text_of(content: Content | list[TextPart]) -> str:
+class ImageUrl(RequestModel):
+    url: str
+    """A data URL, or one that `--allowed-media-domains` or `--allowed-local-media-path` covers."""
+    detail: Detail | None = None
+    """`low` shrinks the image to fit 512 by 512 pixels. The others leave its size to the model."""
+
+    ignored = frozenset({"format"})
+    refused = refusing(
+        "start the server with --mm-processor-kwargs", max_dynamic_patch=(), min_dynamic_patch=()
+    )
+
+
+class ImagePart(RequestModel):
+    type: Literal["image_url", "input_image"]
+    image_url: ImageUrl | str | None = None
+    detail: Detail | None = None
+    label: str | None = None
+    """What errors call this image, in place of its position. The model never reads it."""
+
+    ignored = frozenset({"cache_control", "uuid"})
+
+
+def image_part(
+    url: str | None, label: str | None = None, detail: Detail | None = None
+) -> FreeObject:
+    """For an API that is translated onto a chat, whose own positions `label` gives."""
+    return {"type": "image_url", "image_url": url, "label": label, "detail": detail}
+
+
+def _with_type(part: object) -> object:
+    """vLLM lets an image leave its type out."""
+    is_bare = isinstance(part, dict) and "image_url" in part and part.get("type") is None
+    return {**part, "type": "image_url"} if isinstance(part, dict) and is_bare else part
+
+
+_Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
+Content = str | list[Annotated[_Part, BeforeValidator(_with_type)]]
+
+
+def text_of(content: str | Sequence[TextPart | RefusalPart]) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part.text if isinstance(part, TextPart) else part.refusal for part in content)

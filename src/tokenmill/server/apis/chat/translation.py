@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from pydantic import BaseModel, Discriminator, Field
 from pydantic_core import from_json
@@ -52,6 +53,17 @@ def leave_out_hosted(tools: Sequence[object]) -> None:
         )
     for kind in hosted:
         warn_once("Leaving out the hosted tool %r: this server runs no tools of its own", kind)
+
+
+Piece: TypeAlias = str | FreeObject
+"""Of a message: a text, or an `image_part`."""
+
+
+def as_content(pieces: Sequence[Piece]) -> str | list[FreeObject]:
+    """A chat message's `content`, which is a string unless it has an image."""
+    if all(isinstance(piece, str) for piece in pieces):
+        return "\n".join(map(str, pieces))
+    return [{"type": "text", "text": each} if isinstance(each, str) else each for each in pieces]
 
 
 def omitted(kind: str) -> str:

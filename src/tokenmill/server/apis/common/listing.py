@@ -34,6 +34,7 @@ class ModelFacts:
 
     task: Task
     max_model_len: int
+    takes_images: bool
     config: JsonObject
     is_gguf: bool
     num_parameters: int
@@ -42,12 +43,19 @@ class ModelFacts:
 
     @classmethod
     def of(
-        cls, checkpoint: Checkpoint, tensors: Iterable[StoredTensor], task: Task, max_model_len: int
+        cls,
+        checkpoint: Checkpoint,
+        tensors: Iterable[StoredTensor],
+        task: Task,
+        max_model_len: int,
+        *,
+        takes_images: bool,
     ) -> "ModelFacts":
         sizes = [(math.prod(tensor.shape), tensor.nbytes) for tensor in tensors]
         return cls(
             task,
             max_model_len,
+            takes_images,
             checkpoint.config,
             checkpoint.source is None,
             sum(count for count, _ in sizes),
@@ -58,7 +66,13 @@ class ModelFacts:
     @classmethod
     def of_loaded(cls, llm: AsyncLLM) -> "ModelFacts":
         model, checkpoint = llm.model_config, llm.checkpoint
-        return cls.of(checkpoint, checkpoint.tensors.values(), model.task, model.max_model_len)
+        return cls.of(
+            checkpoint,
+            checkpoint.tensors.values(),
+            model.task,
+            model.max_model_len,
+            takes_images=llm.config.scheduler.media is not None,
+        )
 
 
 class ListedModel(abc.ABC):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
-from tokenmill.server.apis.chat.schema import Content, RefusalPart, TextPart, text_of
+from tokenmill.server.apis.chat.schema import Detail, RefusalPart, TextPart, text_of
 from tokenmill.server.apis.chat.translation import omitted
 from tokenmill.server.apis.common.wire import FreeObject, RequestModel
 from tokenmill.server.apis.responses.tools import ResponsesTool
@@ -25,19 +25,47 @@ class _Item(RequestModel):
     )
 
 
+class InputImage(RequestModel):
+    """In a tool's output, a model that takes no images reads a note that it was left out."""
+
+    type: Literal["input_image"]
+    image_url: str | None = None
+    """A data URL, or one that `--allowed-media-domains` or `--allowed-local-media-path` covers."""
+    detail: Detail = "auto"
+    """`low` shrinks the image to fit 512 by 512 pixels. The others leave its size to the model."""
+
+    ignored = frozenset({"file_id", "uuid"})
+
+
+class MediaPart(BaseModel):
+    """In a tool's output. The model reads a note that it was left out."""
+
+    type: Literal["input_file", "input_audio"]
+
+    def note(self) -> TextPart:
+        return TextPart(type="input_text", text=omitted(self.type.removeprefix("input_")))
+
+
+Part = TextPart | RefusalPart | InputImage
+
+
 class MessageItem(_Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: str | list[Annotated[Part, Field(discriminator="type")]]
 
     def as_json(self) -> FreeObject:
         """With the content in the form that the API gives back."""
         part: FreeObject = {"type": "input_text"}
         if self.role == "assistant":
             part = {"type": "output_text", "annotations": [], "logprobs": []}
-        content = self.content
-        texts = [content] if isinstance(content, str) else [text_of([each]) for each in content]
-        return {**super().as_json(), "content": [{**part, "text": text} for text in texts]}
+        if isinstance(self.content, str):
+            return {**super().as_json(), "content": [{**part, "text": self.content}]}
+        content = [
+            each.as_json() if isinstance(each, InputImage) else {**part, "text": text_of([each])}
+            for each in self.content
+        ]
+        return {**super().as_json(), "content": content}
 
 
 class ReasoningPart(RequestModel):
@@ -78,32 +106,22 @@ class SearchCallItem(_Item):
     arguments: FreeObject
 
 
-class MediaPart(BaseModel):
-    """In a tool's output. The model reads a note that it was left out."""
-
-    type: Literal["input_image", "input_file", "input_audio"]
-
-
 class CallOutputItem(_Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     """Without one, the output answers no call, and the model reads it as a message of the user."""
-    output: str | list[Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]]
+    output: str | list[Annotated[Part | MediaPart, Field(discriminator="type")]]
 
     ignored = _Item.ignored | {"name", "namespace"}
 
-    def text(self) -> str:
-        if isinstance(self.output, str):
-            return self.output
-        return "\n".join(
-            omitted(part.type.removeprefix("input_"))
-            if isinstance(part, MediaPart)
-            else text_of([part])
-            for part in self.output
-        )
-
     def as_json(self) -> FreeObject:
-        return {**super().as_json(), "output": self.text()}
+        """Without an image, the output is the text that the model reads."""
+        if isinstance(self.output, str):
+            return super().as_json()
+        kept = [part.note() if isinstance(part, MediaPart) else part for part in self.output]
+        texts = [part for part in kept if not isinstance(part, InputImage)]
+        output = text_of(texts) if len(texts) == len(kept) else [part.as_json() for part in kept]
+        return {**super().as_json(), "output": output}
 
 
 class _ToolsItem(_Item):

@@ -26,7 +26,7 @@ from tokenmill.server.apis.responses.schema import (
 from tokenmill.server.apis.responses.store import ResponseStore, decode_item, encode_items
 from tokenmill.server.apis.responses.tools import Toolbox, chat_choice
 from tokenmill.server.apis.responses.writer import ResponseWriter
-from tokenmill.server.http.body import validate
+from tokenmill.server.http.body import has_excess_text, validate
 from tokenmill.server.http.errors import ApiError
 from tokenmill.server.http.offload import body_bytes, offload_if_large_body
 from tokenmill.server.http.transport import JsonRoute, documented, json_response
@@ -55,7 +55,9 @@ async def create_response(body: ResponsesRequest, served: Served, store: Store) 
     with renamed_fields(
         messages="input", max_tokens="max_output_tokens", response_format="text.format"
     ):
-        chat = await offload_if_large_body(lambda: _as_chat(body, items, toolbox))
+        chat = await offload_if_large_body(
+            lambda: _as_chat(body, _conversation_fields(body, items, toolbox, served))
+        )
         job = await ChatJob.prepare(served, chat, toolbox.offered.unlisted)
 
     def on_finish(response: ResponseObject) -> None:
@@ -73,7 +75,9 @@ async def count_input_tokens(body: InputTokensRequest, served: Served, store: St
     items, toolbox = await _read_conversation(body, served, store)
     with renamed_fields(messages="input"):
         fields = await offload_if_large_body(
-            lambda: ConversationFields.model_validate(_conversation_fields(body, items, toolbox))
+            lambda: ConversationFields.model_validate(
+                _conversation_fields(body, items, toolbox, served)
+            )
         )
         count = len(await prompt_token_ids(served, fields, toolbox.offered.unlisted))
     return json_response(ResponseInputTokens(object="response.input_tokens", input_tokens=count))
@@ -138,25 +142,28 @@ async def _read_conversation(
             for item in body.input
         ]
     body_bytes.set(body_bytes.get() + sum(len(item) for item in items if isinstance(item, bytes)))
-    if body_bytes.get() > (limit := served.options.max_body_bytes):
-        message = f"With its stored items, the body has more than {limit} bytes (--max-body-bytes)"
-        raise ApiError(413, message, "input")
-    return await offload_if_large_body(
-        lambda: (
-            [decode_item(item) if isinstance(item, bytes) else item for item in items],
-            Toolbox(body.tools),
-        )
-    )
+    size, limit = body_bytes.get(), served.options.max_body_bytes
+    message = f"With its stored items, the body has more than {limit} bytes (--max-body-bytes)"
+    if size > limit + (extra := served.options.max_body_image_bytes):
+        raise ApiError(413, f"{message} and {extra} for images (--max-body-image-bytes)", "input")
+
+    def decode() -> tuple[list[Item], Toolbox]:
+        decoded = [decode_item(item) if isinstance(item, bytes) else item for item in items]
+        if size > limit and has_excess_text([item.as_json() for item in decoded], size, limit):
+            raise ApiError(413, message, "input")
+        return decoded, Toolbox(body.tools)
+
+    return await offload_if_large_body(decode)
 
 
-def _as_chat(body: ResponsesRequest, items: list[Item], toolbox: Toolbox) -> ChatRequest:
+def _as_chat(body: ResponsesRequest, conversation: FreeObject) -> ChatRequest:
     form = body.text.format.as_json()
     if form["type"] == "json_schema":
         form = {"type": "json_schema", "json_schema": {"schema": form["schema"]}}
     return ChatRequest.model_validate(
         {
             **body.sampling_fields(),
-            **_conversation_fields(body, items, toolbox),
+            **conversation,
             "max_tokens": body.max_output_tokens,
             "parallel_tool_calls": body.parallel_tool_calls,
             "response_format": form,
@@ -165,9 +172,10 @@ def _as_chat(body: ResponsesRequest, items: list[Item], toolbox: Toolbox) -> Cha
 
 
 def _conversation_fields(
-    body: InputTokensRequest, items: list[Item], toolbox: Toolbox
+    body: InputTokensRequest, items: list[Item], toolbox: Toolbox, served: ServedModel
 ) -> FreeObject:
-    messages = list(chat_messages(items, toolbox))
+    num_earlier = len(items) - (1 if isinstance(body.input, str) else len(body.input))
+    messages = list(chat_messages(items, toolbox, num_earlier, served.llm.takes_images))
     if body.instructions:
         messages.insert(0, {"role": "system", "content": body.instructions})
     if body.reasoning.context == "current_turn":

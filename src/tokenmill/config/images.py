@@ -1,0 +1,44 @@
+"""Where a request's images may come from, and how many and how large they may be."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from tokenmill.errors import ConfigError
+from tokenmill.files import option_path
+
+_DEFAULT_COUNT = 999
+_DOMAIN = re.compile(r"\*|([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?")
+
+
+def image_count_limit(limit_mm_per_prompt: Mapping[str, object] | None) -> int:
+    """Reads vLLM's forms: `{"image": 4}` and `{"image": {"count": 4}}`."""
+    given = (limit_mm_per_prompt or {}).get("image")
+    count = given.get("count") if isinstance(given, Mapping) else given
+    if count is None:
+        return _DEFAULT_COUNT
+    if type(count) is not int or count < 0:
+        raise ConfigError(f"limit_mm_per_prompt: image must be a count from 0 up, got {count!r}")
+    return count
+
+
+def media_domains(given: Iterable[str] | None) -> frozenset[str]:
+    """Each is `host`, `host:port` or `*`, in lower case."""
+    domains = frozenset(domain.lower() for domain in given or ())
+    for domain in domains:
+        if not _DOMAIN.fullmatch(domain):
+            raise ConfigError(
+                "allowed_media_domains takes hosts, such as example.com, example.com:8080 or "
+                f"[::1], or * for all; got {domain!r}"
+            )
+    return domains
+
+
+def media_folder(given: str | None) -> Path | None:
+    """With its links resolved."""
+    if not given:
+        return None
+    folder = option_path("allowed_local_media_path", given)
+    if not folder.is_dir():
+        raise ConfigError(f"allowed_local_media_path: {given} is not a folder")
+    return folder.resolve()

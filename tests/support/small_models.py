@@ -109,6 +109,10 @@ def write_gguf(path, tensors=None, metadata=None, config=CONFIG, architecture="l
         **bpe_metadata(small_tokenizer(), "gpt-2"),
         **(metadata or {}),
     }
+    return write_raw_gguf(path, architecture, values, tensors, **options)
+
+
+def write_raw_gguf(path, architecture, values, tensors, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in values.items():
         if key == "general.alignment":

@@ -13,6 +13,7 @@ from huggingface_hub import (
     scan_cache_dir,
 )
 
+from tokenmill.checkpoints.gguf.mmproj import find_projectors
 from tokenmill.checkpoints.gguf.model import choose_parts, find_models
 from tokenmill.checkpoints.hub import hub_cache, repo_folder
 from tokenmill.checkpoints.locate import prefers_gguf
@@ -67,7 +68,10 @@ def plan_removal(model: str, revision: str | None, access: HubAccess) -> DeleteC
         # A copy of a repository has its commits too, and the client would take either's.
         return replace(cache, repos=frozenset([repo])).delete_revisions(chosen[0].commit_hash)
     files = _files(replace(repo, revisions=frozenset(chosen)))
-    parts = choose_parts(_folder(f"The cached copy of {name}", files), quant or ":")
+    source = _folder(f"The cached copy of {name}", files)
+    parts = choose_parts(source, quant or ":")
+    if len(find_models(source.files)) == 1:
+        parts += find_projectors(source.files)
     return _without_files(cache, repo, {file for path, file in files if path in parts})
 
 
@@ -83,21 +87,21 @@ def _without_files(
 
 def _models(repo: CachedRepoInfo) -> Iterator[CachedModel]:
     files = _files(repo)
-    source, rest = _folder(repo.repo_id, files), repo.size_on_disk
-    ggufs = find_models(source.files)
+    source, counted = _folder(repo.repo_id, files), dict[Path, int]()
+    ggufs, projectors = find_models(source.files), find_projectors(source.files)
     for stem, parts in ggufs.items():
-        own = [file for path, file in files if path in parts]
-        size = sum({file.blob_path: file.size_on_disk for file in own}.values())
-        rest -= size
+        own = [file for path, file in files if path in parts or path in projectors]
+        counted |= (sizes := {file.blob_path: file.size_on_disk for file in own})
         quant = re.split(r"[-./]", stem)[-1]
         is_unique = sum(other.lower().endswith(quant.lower()) for other in ggufs) == 1
         yield CachedModel(
             f"{repo.repo_id}:{quant if is_unique else stem}",
-            size,
+            sum(sizes.values()),
             max(own, key=lambda file: file.blob_last_accessed).blob_last_accessed_str,
             "" if source.files.issuperset(parts) else "incomplete",
         )
     if not prefers_gguf(source):
+        rest = repo.size_on_disk - sum(counted.values())
         yield CachedModel(repo.repo_id, rest, repo.last_accessed_str, _note(repo))
 
 

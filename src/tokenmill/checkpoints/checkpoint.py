@@ -171,6 +171,15 @@ class TextAssets:
 
 
 @dataclass(frozen=True)
+class Projector:
+    """The mmproj file of a GGUF model. Its tensors and config are among the checkpoint's."""
+
+    processor_settings: JsonObject
+    digest: Digest
+    """`Checkpoint.digest` leaves this file out, since nothing that text gives depends on it."""
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """Config keys and tensor names are in Transformers' spelling for every format."""
 
@@ -190,3 +199,4 @@ class Checkpoint:
     invent: Callable[[str, tuple[int, ...]], StoredTensor] | None = None
     """For dummy weights: makes the tensor of a name and a shape, as `tensors` is empty."""
     media: MediaOptions = field(default_factory=MediaOptions)
+    projector: Projector | None = None

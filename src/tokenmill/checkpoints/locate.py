@@ -37,25 +37,27 @@ def open_checkpoint(
     """
     options = options or CheckpointOptions()
     tokenizer = None if options.skips_tokenizer else _other_tokenizer(model, revision, options)
-    given = Replacements(tokenizer, options.overrides, options.skips_tokenizer)
+    given = Replacements(tokenizer, options.overrides, options.skips_tokenizer, options.media)
     path = local_path(model)
     if path and not path.is_dir():
         if path.suffix in (".safetensors", ".json", ".bin"):
             raise CheckpointError(f"{model} is one file of a model. Give its folder instead.")
         _need_real_weights(model, load_format)
-        from tokenmill.checkpoints.gguf.model import open_gguf
+        from tokenmill.checkpoints.gguf.model import open_gguf_file
 
-        return open_gguf(path, model, given)
+        return open_gguf_file(path, model, given)
     place, quant = split_quant(model)
     source = open_source(place, revision, options.hub, f"The model {model!r}")
     if quant:
         _need_real_weights(model, load_format)
-    elif load_format == "dummy":
-        return open_dummy(source, model, given)
-    if quant or prefers_gguf(source):
+    if quant or (prefers_gguf(source) and load_format != "dummy"):
         from tokenmill.checkpoints.gguf.model import open_gguf_in
 
         return open_gguf_in(source, quant, model, given)
+    if options.media.projector:
+        raise CheckpointError(f"mmproj is only for GGUF models, and {model} is not read as one.")
+    if load_format == "dummy":
+        return open_dummy(source, model, given)
     return open_pretrained(source, model, given, check, takes_pickles=load_format != "safetensors")
 
 

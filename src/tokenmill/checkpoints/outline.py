@@ -1,12 +1,14 @@
 """A model's config and the shapes of its tensors, without downloading or reading its weights."""
 
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, replace
+
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from tokenmill.checkpoints import dummy
-from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
-from tokenmill.checkpoints.gguf.header import Entry, preview_header, read_header
+from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor, TextAssets
+from tokenmill.checkpoints.gguf.header import peek_header
+from tokenmill.checkpoints.gguf.mmproj import TextFile
 from tokenmill.checkpoints.gguf.model import choose_parts, outline_gguf
 from tokenmill.checkpoints.locate import (
     local_path,
@@ -17,9 +19,8 @@ from tokenmill.checkpoints.locate import (
 )
 from tokenmill.checkpoints.pretrained import ConfigCheck, find_quantization, read_config
 from tokenmill.checkpoints.quantized.methods import quantized_builder
-from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.shards import find_shards
-from tokenmill.checkpoints.source import KnowsSizes, Previews, Source
+from tokenmill.checkpoints.source import KnowsSizes, Replacements, Source
 from tokenmill.config.checkpoint import CheckpointOptions
 from tokenmill.config.json import JsonObject
 
@@ -39,13 +40,17 @@ def open_outline(
 ) -> Outline:
     """Takes what `open_checkpoint` takes, and refuses what it would from the config alone."""
     if (path := local_path(model)) and not path.is_dir():
-        bare = CheckpointOptions(overrides=options.overrides, skips_tokenizer=True)
+        bare = replace(options, skips_tokenizer=True)
         return Outline(open_checkpoint(model, options=bare))
     place, quant = split_quant(model)
     source = open_source(place, revision, options.hub, f"The model {model!r}")
     if quant or prefers_gguf(source):
-        headers = [_gguf_header(source, part) for part in choose_parts(source, quant)]
-        return Outline(_checkpoint(model, *outline_gguf(headers, options.overrides)))
+        parts = choose_parts(source, quant)
+        headers = [peek_header(source, part) for part in parts]
+        text = _checkpoint(model, *outline_gguf(headers, options.overrides))
+        given = Replacements(None, options.overrides, media=options.media)
+        file = TextFile(text, headers[0][0], source, parts[0])
+        return Outline(file.with_projector(given, downloads=False))
     config = read_config(source, options.overrides, check)
     files, size = find_shards(source, takes_pickles=True).files, None
     if quantization := find_quantization(source, config):
@@ -62,22 +67,13 @@ def _checkpoint(
         config=config,
         generation_config={},
         eos_token_ids=frozenset(),
-        text=dummy.byte_tokenizer({}),
+        text=TextAssets(Tokenizer(BPE()), {}, {}),
         tensors=tensors,
         identity="",
         digest=lambda folder=None: "",
         source=source,
         invent=None if tensors else dummy.inventor(name, config),
     )
-
-
-def _gguf_header(source: Source, part: str) -> tuple[Settings, list[Entry]]:
-    """A file that gives no preview is here already or small, or its source has no previews."""
-    if isinstance(source, Previews) and (
-        header := preview_header(Path(source.name, part), partial(source.preview, part))
-    ):
-        return header
-    return read_header(source.fetch([part]) / part)
 
 
 def _size(source: Source, file: str) -> int:

@@ -49,6 +49,7 @@ def open_pretrained(
         identity=fingerprint((folder / shard for shard in shards.files), config),
         digest=lazy_digest((folder / file for file in (*shards.files, *layout)), config),
         source=source,
+        media=given.media,
     )
 
 
@@ -76,6 +77,7 @@ def open_dummy(source: Source, name: str, given: Replacements) -> Checkpoint:
         digest=lambda folder=None: identity,
         source=source,
         invent=dummy.inventor(name, config),
+        media=given.media,
     )
 
 

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+from tokenmill.config.checkpoint import MediaOptions
 from tokenmill.config.json import JsonObject, read_object
 from tokenmill.errors import CheckpointError
 
@@ -59,6 +60,7 @@ class Replacements:
     config: JsonObject
     """See `overrides.overridden`."""
     skips_tokenizer: bool = False
+    media: MediaOptions = field(default_factory=MediaOptions)
 
 
 def open_folder(path: Path, name: str) -> Folder:

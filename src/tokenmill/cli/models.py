@@ -13,7 +13,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.checkpoint import HubAccess
 from tokenmill.config.choices import KVCacheDtype
 from tokenmill.engine.footprint import Footprint, OutlinedModel
-from tokenmill.engine.options import checkpoint_options, hub_access
+from tokenmill.engine.options import checkpoint_options, hub_access, with_media_of
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import Borrowed
@@ -38,9 +38,27 @@ def list_models(*, download_dir: _Cache = None) -> None:
 
 
 @app.command
-def pull(model: _Model, *, revision: _Revision = None, download_dir: _Cache = None) -> None:
-    """Download the files that loading a model needs, or bring them up to date."""
-    args = EngineArgs(model, revision=revision, download_dir=download_dir)
+def pull(
+    model: _Model,
+    *,
+    revision: _Revision = None,
+    download_dir: _Cache = None,
+    mmproj: str | None = None,
+    language_model_only: bool = False,
+) -> None:
+    """Download the files that loading a model needs, or bring them up to date.
+
+    Args:
+        mmproj: Which of a GGUF repository's mmproj files to take, such as `Q8_0`.
+        language_model_only: Take no mmproj file.
+    """
+    args = EngineArgs(
+        model,
+        revision=revision,
+        download_dir=download_dir,
+        mmproj=mmproj,
+        language_model_only=language_model_only,
+    )
     options, place, branch = checkpoint_options(args), split_quant(model)[0], revision or "main"
     if local_path(place):
         raise CheckpointError(f"{place} is on this machine, so there is nothing to download.")
@@ -50,7 +68,8 @@ def pull(model: _Model, *, revision: _Revision = None, download_dir: _Cache = No
     if is_on_hub:
         commit = hub.latest_snapshot(place, branch, options.hub).commit
         args = dataclasses.replace(args, revision=commit)
-    OutlinedModel.open(args)  # It refuses what cannot run, before any weights are fetched.
+    # This refuses what cannot run, before any weights are fetched.
+    options = checkpoint_options(with_media_of(OutlinedModel.open(args).outline.checkpoint, args))
     checkpoint = open_supported(model, args.revision, "auto", options, args.model_impl)
     describe_model(checkpoint, args.runner, args.model_impl)  # This fetches a pooler's files.
     if is_on_hub:  # Until here, the branch has meant its older copy, which is whole.

@@ -106,6 +106,10 @@ class EngineArgs:
     language_model_only: bool = False
     """Load a multimodal model without its vision tower. It then takes only text."""
 
+    mmproj: str | None = None
+    """The file with a GGUF model's vision tower: a path, or the end of the name of one in the
+    model's folder or repository, such as `Q8_0`. By default, the best one there."""
+
     mm_processor_kwargs: Mapping[str, object] | None = None
     """Values that replace those of the model's image processor, such as the size of images."""
 

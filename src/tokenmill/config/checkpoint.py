@@ -19,6 +19,8 @@ class MediaOptions:
     """Whether a multimodal model loads its tower."""
     processor_kwargs: JsonObject = field(default_factory=dict)
     """Values that replace those of its image processor."""
+    projector: str | None = None
+    """The option `mmproj`."""
 
 
 @dataclass(frozen=True)

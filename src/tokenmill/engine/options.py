@@ -202,8 +202,15 @@ def checkpoint_options(args: EngineArgs) -> CheckpointOptions:
         args.tokenizer_revision,
         _as_json("hf_overrides", args.hf_overrides),
         args.skip_tokenizer_init,
-        MediaOptions(has_tower, processor_kwargs),
+        MediaOptions(has_tower, processor_kwargs, args.mmproj),
     )
+
+
+def with_media_of(checkpoint: Checkpoint, args: EngineArgs) -> EngineArgs:
+    """Whoever opens the model with these gets the same mmproj file, or an error."""
+    media = checkpoint.media
+    text_only = args.language_model_only or not media.is_enabled
+    return dataclasses.replace(args, mmproj=media.projector, language_model_only=text_only)
 
 
 def _as_json(option: str, values: Mapping[str, object] | None) -> JsonObject:

@@ -31,6 +31,7 @@ from tokenmill.engine.options import (
     model_source,
     resolve_options,
     runs_towers,
+    with_media_of,
     worker_config,
 )
 from tokenmill.errors import CheckpointError, ConfigError
@@ -66,7 +67,7 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     check_stored_quantization(args, checkpoint)
     speculation = read_speculation(args.speculative_config)
     checkpoint, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))
-    options = resolve_options(args, checkpoint.name, spec)
+    options = resolve_options(with_media_of(checkpoint, args), checkpoint.name, spec)
     _check_draft_model(options.worker, checkpoint, spec)
     parallel = options.parallel
     connectors = [_connect(options.worker) for _ in range(parallel.num_replicas)]

@@ -8,6 +8,7 @@ from tokenmill.backends.ops import Activation
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
+from tokenmill.checkpoints.gguf.projector import GgufProjector
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.errors import CheckpointError
@@ -42,6 +43,8 @@ class Family(ABC):
     """The values of the keys that a config leaves out."""
     gguf: ClassVar[GgufArchitecture | None] = None
     """How its GGUF files are read. It applies to the class that sets it, not to subclasses."""
+    projectors: ClassVar[Sequence[GgufProjector]] = ()
+    """Likewise, how the mmproj files with its towers are read."""
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         self.config = config.with_defaults(self.defaults)

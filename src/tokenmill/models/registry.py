@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
+from tokenmill.checkpoints.gguf.projector import GgufProjector
 from tokenmill.checkpoints.modules import has_modules
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.checkpoint import CheckpointOptions
@@ -49,7 +51,7 @@ from tokenmill.models.families.gemma4.family import Gemma4, Gemma4Unified
 from tokenmill.models.family import Family
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.stack import DecoderSpec
-from tokenmill.models.towers.images import ImageProcessor
+from tokenmill.models.towers.images import ImageProcessor, SaltedProcessor
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
@@ -126,8 +128,9 @@ def open_supported(
 ) -> Checkpoint:
     """`open_checkpoint`, but an unknown architecture is refused before its weights download."""
     check = partial(check_supported, model, model_impl)
-    checkpoint = open_checkpoint(model, revision, load_format, check, options)
-    return replace(checkpoint, media=options.media) if options else checkpoint
+    if options and model_impl == "transformers":
+        options = replace(options, media=replace(options.media, is_enabled=False))
+    return open_checkpoint(model, revision, load_format, check, options)
 
 
 def check_supported(model: str, model_impl: ModelImpl, config: JsonObject) -> None:
@@ -198,7 +201,10 @@ def family_of(checkpoint: Checkpoint) -> Family:
 def image_processor(checkpoint: Checkpoint) -> ImageProcessor | None:
     """For a model whose engine has `SchedulerConfig.media`."""
     tower = family_of(checkpoint).tower()
-    return tower.images if tower else None
+    images = tower.images if tower else None
+    if images and checkpoint.projector:
+        return SaltedProcessor(images, checkpoint.projector.digest().encode())
+    return images
 
 
 def family_files(checkpoint: Checkpoint) -> tuple[Path, ...]:
@@ -282,6 +288,13 @@ def find_gguf(settings: GgufSettings) -> GgufArchitecture:
         names += [name for gguf in declared for name in (gguf.name, *gguf.aliases)]
     known = ", ".join(dict.fromkeys(names))
     raise settings.error(f"its architecture {settings.architecture!r} is not one of {known}")
+
+
+def gguf_projectors() -> Iterator[GgufProjector]:
+    """How the mmproj files of all families are read."""
+    for kind in chain(_plugin_families(), FAMILIES.values()):
+        if "projectors" in vars(kind):
+            yield from kind.projectors
 
 
 def _plugin_families() -> Iterator[type[Family]]:

@@ -228,18 +228,18 @@ def load_worker(
         yields if shard.is_last_stage else "hidden",
         drafts,
         isinstance(ops, EmbeddingDeltas),
-        _load_tower(cached, checkpoint.name, spec.tower)
-        if spec.tower and not shard.stage
-        else None,
+        _load_tower(cached, checkpoint, spec.tower) if spec.tower and not shard.stage else None,
     )
 
 
-def _load_tower(text: WorkerConfig, name: str, tower: Tower) -> LoadedTower:
+def _load_tower(text: WorkerConfig, checkpoint: Checkpoint, tower: Tower) -> LoadedTower:
     """It is never split, runs eagerly, and keeps 8 bits at least."""
-    cache = text.backend.weight_cache
+    name, cache = checkpoint.name, text.backend.weight_cache
     if cache is not None:
-        place = dataclasses.replace(cache.place, variant=f"{cache.place.variant} tower")
-        cache = dataclasses.replace(cache, place=place)
+        variant = f"{cache.place.variant} tower {checkpoint.media.projector or ''}"
+        digest = checkpoint.projector.digest if checkpoint.projector else cache.digest
+        place = dataclasses.replace(cache.place, variant=variant)
+        cache = dataclasses.replace(cache, place=place, digest=digest)
     settings = dataclasses.replace(
         text.backend,
         quantization=text.backend.quantization and "int8",

@@ -10,11 +10,13 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from tokenmill.checkpoints.gguf.blocks import BlockType, block_type
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.checkpoints.source import Previews, Source
 from tokenmill.checkpoints.weight_files import truncated
 from tokenmill.errors import CheckpointError
 from tokenmill.files import open_file
@@ -161,6 +163,15 @@ def preview_header(
         if len(data) < size:
             break
     return None
+
+
+def peek_header(source: Source, file: str) -> tuple[Settings, list[Entry]]:
+    """A file that gives no preview is here already or small, or its source has no previews."""
+    if isinstance(source, Previews) and (
+        header := preview_header(Path(source.name, file), partial(source.preview, file))
+    ):
+        return header
+    return read_header(source.fetch([file]) / file)
 
 
 def _parse_tables(cursor: _Cursor) -> tuple[Settings, list[_Tensor]]:

@@ -11,11 +11,12 @@ from tokenmill.checkpoints.digest import fingerprint, lazy_digest
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
 from tokenmill.checkpoints.gguf.header import Entry, preview_header, read_header
+from tokenmill.checkpoints.gguf.mmproj import TextFile, find_projectors, is_projector
 from tokenmill.checkpoints.gguf.tensors import translate, with_factors
 from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.settings import Settings
-from tokenmill.checkpoints.source import Previews, Replacements, Source
+from tokenmill.checkpoints.source import Folder, Previews, Replacements, Source
 from tokenmill.checkpoints.text import find_eos_ids, replaced_text
 from tokenmill.config.json import JsonObject
 from tokenmill.errors import CheckpointError
@@ -39,6 +40,8 @@ def find_models(files: Iterable[str]) -> dict[str, list[str]]:
 def choose_parts(source: Source, quant: str | None) -> list[str]:
     """Of the model whose file name ends in `quant`, or else of the only one."""
     models = find_models(sorted(source.files, reverse=True))
+    if not models and find_projectors(source.files):
+        raise CheckpointError(f"{source.name} has an mmproj file, but no GGUF model to go with it.")
     if not models:
         raise CheckpointError(f"{source.name} has no GGUF model; drop ':{quant}' from the name.")
     found = list(models)
@@ -65,11 +68,17 @@ def open_gguf_in(source: Source, quant: str | None, name: str, given: Replacemen
             if header and part == parts[0]:
                 _check_is_model(header[0])
                 find_gguf(GgufSettings.of(header[0]))
-    return open_gguf(source.fetch(parts) / parts[0], name, given)
+    return _open(source, parts[0], source.fetch(parts) / parts[0], name, given)
 
 
-def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
-    """Opens a file. If it is any one part of a split model, the others are beside it."""
+def open_gguf_file(path: Path, name: str, given: Replacements) -> Checkpoint:
+    """The other parts of a split model are beside any one of them, as is an mmproj file."""
+    folder = path.absolute().parent
+    beside = frozenset(each.name for each in folder.glob("*.[gG][gG][uU][fF]"))
+    return _open(Folder(str(folder), folder, beside), path.name, path, name, given)
+
+
+def _open(source: Source, file: str, path: Path, name: str, given: Replacements) -> Checkpoint:
     paths = [path.absolute().with_name(part) for part in _parts(path.name)]
     metadata, entries = _read_parts(paths)
     architecture, config, tensors = _translate(metadata, entries, given.config)
@@ -83,7 +92,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
             path.name,
             ", ".join(expanded),
         )
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name=name,
         config=config,
         generation_config=generation_config(metadata),
@@ -93,6 +102,7 @@ def open_gguf(path: Path, name: str, given: Replacements) -> Checkpoint:
         identity=fingerprint(paths, config),
         digest=lazy_digest(paths, config),
     )
+    return TextFile(checkpoint, metadata, source, file).with_projector(given)
 
 
 def outline_gguf(
@@ -116,6 +126,11 @@ def _translate(
 
 
 def _check_is_model(metadata: Settings) -> None:
+    if is_projector(metadata):
+        raise metadata.error(
+            "it is an mmproj file, which holds only a vision tower. Give the model's own GGUF "
+            "file, which finds this one beside it, or takes it as mmproj=..."
+        )
     if metadata.optional("general.type", str) not in (None, "model"):
         raise metadata.error(f"it is not a model but of type {metadata.values['general.type']!r}")
 

@@ -108,12 +108,12 @@ def with_factors(entries: Mapping[str, Entry]) -> dict[str, Entry]:
     return joined
 
 
-def _stored(name: str, entry: Entry) -> StoredTensor:
+def stored_tensor(name: str, entry: Entry) -> StoredTensor:
     def narrow(rows: range) -> StoredTensor | None:
         if len(entry.shape) < 2 or len(entry.factors) > 1:
             return None
         tall = replace(entry, shape=(math.prod(entry.shape[:-1]), entry.shape[-1]))
-        return _stored(name, _rows(tall, slice(rows.start, rows.stop)))
+        return stored_tensor(name, _rows(tall, slice(rows.start, rows.stop)))
 
     def format() -> WeightFormat:
         is_quantized = isinstance(entry.type.format, QuantizedFormat)
@@ -172,7 +172,7 @@ def translate(
             )
         try:
             for index, own in enumerate(_experts(entry, settings) if "{}" in name else [entry]):
-                tensor = _stored(prefix + name.format(index), _rows(own, rows))
+                tensor = stored_tensor(prefix + name.format(index), _rows(own, rows))
                 restored = _restored(tensor, part, suffix, settings, architecture)
                 yield tensor if restored is tensor else replace(restored, name=tensor.name)
         except ValueError as error:

@@ -8,13 +8,15 @@ import numpy as np
 
 from tokenmill.backends.batch import ForwardBatch
 from tokenmill.backends.ops import Ops, T
+from tokenmill.checkpoints.gguf.architecture import GgufSettings
+from tokenmill.checkpoints.gguf.projector import GgufProjector, Tensors, vision_config
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.messages.media import Media
 from tokenmill.models.families.text_half import TextHalf
 from tokenmill.models.towers.images import ProcessedImage
 from tokenmill.models.towers.pixels import Pixels, digest_of, processor_settings, token_text
-from tokenmill.models.towers.siglip import SiglipReader, SiglipTower
+from tokenmill.models.towers.siglip import SiglipReader, SiglipTower, siglip_gguf_names
 from tokenmill.models.towers.tower import Tower
 from tokenmill.models.weights import Weights
 
@@ -91,7 +93,29 @@ class _Tower(SiglipTower):
         return lambda x, batch: ops.merge_rows(x, batch.logit_rows, count, "concat")
 
 
+def _mmproj_config(settings: GgufSettings, tensors: Tensors) -> JsonObject:
+    merge = settings.count("vision.projector.scale_factor")
+    return {"vision_config": vision_config(settings), "scale_factor": merge}
+
+
 class SmolVlm(TextHalf):
+    projectors = (
+        GgufProjector(
+            "idefics3",
+            ["llama"],
+            tokens={"image_token_id": ["<image>"], "fake_image_token_id": [_FENCE]},
+            names={
+                **siglip_gguf_names("model.vision_model"),
+                "mm.model.fc": "model.connector.modality_projection.proj",
+            },
+            config=_mmproj_config,
+            processor=lambda settings: {
+                "size": {"longest_edge": settings.get("vision.preproc_image_size")}
+            },
+            class_name="Idefics3ForConditionalGeneration",
+        ),
+    )
+
     def __init__(self, config: Settings, weights: Weights) -> None:
         config.section("text_config").require("model_type", "llama")
         super().__init__(config, weights)
@@ -100,6 +124,8 @@ class SmolVlm(TextHalf):
         return config.flag("tie_word_embeddings")
 
     def body(self) -> Weights:
+        if self.weights.checkpoint.projector:
+            return super().body()
         return self.weights.body("model.text_model", "text_model")
 
     def tower(self) -> Tower | None:

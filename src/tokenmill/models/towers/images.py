@@ -1,6 +1,7 @@
 """What the frontend asks of a family in order to put an image into a prompt."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tokenmill.messages.media import Media
@@ -33,3 +34,23 @@ class ImageProcessor(Protocol):
 
         Raises `InvalidRequestError` for an image that the model cannot take.
         """
+
+
+@dataclass(frozen=True)
+class SaltedProcessor:
+    """For a tower whose weights the model's digest leaves out. With its own digest as the salt,
+    what it gives is never stored under the keys of another tower's."""
+
+    inner: ImageProcessor
+    salt: bytes
+
+    @property
+    def marker(self) -> str:
+        return self.inner.marker
+
+    @property
+    def placeholder_id(self) -> int:
+        return self.inner.placeholder_id
+
+    def process(self, image: "Image", digest: bytes) -> ProcessedImage:
+        return self.inner.process(image, self.salt + digest)

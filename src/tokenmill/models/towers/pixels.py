@@ -36,7 +36,7 @@ _NUM_FILTERS = 6
 def processor_settings(
     checkpoint: Checkpoint, defaults: JsonObject, adjustable: Collection[str]
 ) -> Settings:
-    """The files of Transformers' processor, and over them `mm_processor_kwargs`.
+    """The files of Transformers' processor or an mmproj file, and over them `mm_processor_kwargs`.
 
     Those may set the keys of `Pixels`, and the `adjustable` ones.
     """
@@ -50,7 +50,8 @@ def processor_settings(
     own = whole.section("image_processor").values or read_settings(
         checkpoint, "preprocessor_config.json"
     )
-    values = {**defaults, **whole.values, **own, **asked}
+    of_mmproj = checkpoint.projector.processor_settings if checkpoint.projector else {}
+    values = {**defaults, **whole.values, **own, **of_mmproj, **asked}
     return Settings(checkpoint.name, values, "the image processor's settings")
 
 

@@ -19,6 +19,23 @@ from tokenmill.models.weights import Weights
 
 _POSITIONS = Input("patch_positions", "token")
 _PIXELS = "pixels"
+_GGUF_BLOCK = {
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")},
+    "ln1": "layer_norm1",
+    "ln2": "layer_norm2",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+}
+
+
+def siglip_gguf_names(model: str) -> dict[str, str]:
+    """For `GgufProjector.names`, where `model` is the module that `SiglipReader` gets."""
+    return {
+        "v.patch_embd": f"{model}.embeddings.patch_embedding",
+        "v.position_embd": f"{model}.embeddings.position_embedding",
+        "v.post_ln": f"{model}.post_layernorm",
+        **{f"v.blk.{{}}.{a}": f"{model}.encoder.layers.{{}}.{b}" for a, b in _GGUF_BLOCK.items()},
+    }
 
 
 @dataclass(frozen=True)

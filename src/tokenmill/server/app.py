@@ -10,6 +10,7 @@ from tokenmill.server.apis.common.listing import Models
 from tokenmill.server.apis.completions import route as completions
 from tokenmill.server.apis.playground import route as playground
 from tokenmill.server.apis.pooling import route as pooling
+from tokenmill.server.apis.reference import route as reference
 from tokenmill.server.apis.responses import route as responses
 from tokenmill.server.apis.responses.store import ResponseStore
 from tokenmill.server.http.errors import install_error_handlers
@@ -26,9 +27,8 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
             "OpenAI's and Anthropic's APIs, with vLLM's extra fields. In a request, null means "
             "absent, an unknown field is ignored, and a field that cannot be honoured gets a 400."
         ),
-        # FastAPI's own pages load their scripts from other sites.
-        docs_url=None,
-        redoc_url=None,
+        # `reference` serves the document, and a page that loads no script from another site.
+        openapi_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.models, app.state.options = models, options
@@ -36,6 +36,7 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
     for api in (chat, completions, responses, anthropic, pooling, tokens, info, playground):
         app.include_router(api.router)
     app.include_router(responses.bodiless_router)
+    app.include_router(reference.router)
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)
     install_error_handlers(app)

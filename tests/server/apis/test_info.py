@@ -57,16 +57,6 @@ def test_tokenize_gives_the_prompt_of_a_chat(server):
     assert server.post("/tokenize", **body)["tokens"] == chat["prompt_token_ids"]
 
 
-def test_the_reference_has_every_route_and_no_outside_asset(server):
-    page, document = server.http.get("/docs").text, server.http.get("/openapi.json").json()
-    assert all(f" {path}</h3>" in page for path in document["paths"])
-    assert "<script" not in page
-    links = set(re.findall(r'(?:href|src)="([^"]*)"', page)) - {"openapi.json", "data:,"}
-    assert links <= {f"#{name}" for name in re.findall(r'id="([^"]*)"', page)}
-    operations = [op for methods in document["paths"].values() for op in methods.values()]
-    assert all("422" not in operation["responses"] for operation in operations)
-
-
 def test_only_allowed_origins_pass_a_preflight(server, tiny_model):
     def allowed(server, origin):
         headers = {

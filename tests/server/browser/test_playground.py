@@ -408,3 +408,21 @@ def test_chats_are_kept_in_the_browser_only_on_request(page, keyed):
     assert "Pears" not in page.evaluate(STORED)
     keep.uncheck()
     assert page.evaluate(STORED) == "[[],{},{}]"
+
+
+def test_the_reference_is_readable_with_a_key_and_on_a_phone(tab, keyed):
+    tab.set_viewport_size(PHONE)
+    assert tab.goto(f"{keyed.url}/docs").status == 200
+    route = "POST /v1/chat/completions"
+    tab.get_by_role("navigation", name="Contents").get_by_role("link", name=route).click()
+    expect(tab.get_by_role("heading", name=route)).to_be_in_viewport()
+    section = tab.locator("section:has(h3:target)")
+    expect(section.locator("pre").first).to_contain_text("Authorization: Bearer $KEY")
+    section.get_by_text("Its reply as a stream").click()
+    expect(section.get_by_text("chat.completion.chunk")).to_be_visible()
+    described = section.locator("dt:has-text('min_p') + dd + dd")
+    expect(described).to_contain_text("Drop the tokens")
+    assert described.bounding_box()["width"] > 0.8 * PHONE["width"]
+    assert_fits(tab, "html")
+    section.get_by_role("link", name="ChatChunk").click()
+    expect(tab.get_by_role("heading", name="ChatChunk")).to_be_in_viewport()

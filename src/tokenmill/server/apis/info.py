@@ -1,4 +1,4 @@
-"""What the server says about itself: its models, tokenizer, health, load, version and API."""
+"""What the server says about itself: its models, tokenizer, health, load and version."""
 
 from importlib.resources import files
 from typing import Literal
@@ -19,19 +19,26 @@ router = APIRouter()
 
 class ModelCard(TypedDict):
     id: str
+    """The name that requests give as `model`."""
     object: Literal["model"]
     created: int
+    """When the server started, in seconds since 1970."""
     owned_by: str
+    """Always `tokenmill`."""
     root: str
+    """The hub name or path that it is loaded from."""
     parent: str | None
     """For an adapter, its base model."""
     max_model_len: int | None
-    """This and `task` are null until the model's config has been read."""
+    """Its context, in tokens. Null until the model's config has been read."""
     task: Task | None
+    """What it does, such as `generate`, `embed` or `score`. Null likewise."""
     input_modalities: list[str] | None
     """`text`, and `image` if the model takes images. Null likewise."""
     state: ModelState
+    """Whether it is in memory. A request that names it loads it."""
     pinned: bool
+    """Whether it is never unloaded to make room."""
     error: str | None
     """Why it has failed."""
 
@@ -39,32 +46,45 @@ class ModelCard(TypedDict):
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+    """Every served name of every model, and every adapter."""
 
 
 class Version(TypedDict):
     version: str
+    """Such as `0.1.0`."""
 
 
 class Load(TypedDict):
     server_load: int
+    """The sequences that are being prepared, wait or run."""
 
 
 class AddedToken(TypedDict):
     content: str
+    """The token's text."""
     special: bool
+    """Whether `skip_special_tokens` leaves it out."""
 
 
 class TokenizerInfo(TypedDict):
     """The keys are those of `tokenizer_config.json`."""
 
     tokenizer_class: str
+    """The class with which Transformers would load it."""
     model_max_length: int
+    """The model's context, in tokens."""
     chat_template: str | None
+    """The Jinja source that is in use, if there is one."""
     bos_token: str | None
+    """Begins a text."""
     eos_token: str | None
+    """Ends a text or a reply."""
     pad_token: str | None
+    """Pads a batch in training. This server never pads."""
     unk_token: str | None
+    """Stands for text that the vocabulary lacks."""
     added_tokens_decoder: dict[int, AddedToken]
+    """The tokens that were added to the vocabulary, by id."""
 
 
 @router.get("/v1/models", responses=documented(ModelList))
@@ -131,14 +151,6 @@ async def metrics(models: AllModels) -> Response:
 async def version() -> Response:
     """The release of tokenmill."""
     return json_response(Version(version=__version__))
-
-
-@router.get("/docs", include_in_schema=False)
-def reference(request: Request) -> HTMLResponse:
-    import jinja2
-
-    source = files("tokenmill.server.apis").joinpath("reference.html").read_text("utf-8")
-    return HTMLResponse(jinja2.Template(source, autoescape=True).render(request.app.openapi()))
 
 
 def _card(model: ListedModel, name: str) -> ModelCard:

@@ -1,5 +1,4 @@
 import contextlib
-import re
 
 import openai
 import pytest

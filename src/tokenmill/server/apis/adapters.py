@@ -18,6 +18,7 @@ router = APIRouter(route_class=JsonRoute, default_response_class=PlainTextRespon
 
 class UnloadAdapterRequest(RequestModel):
     lora_name: str = Field(min_length=1, max_length=256)
+    """The name that requests give as `model`."""
 
     ignored = frozenset({"lora_int_id", "load_inplace"})
 

@@ -1,10 +1,9 @@
 """What the server says about itself: its models, tokenizer, health, load and version."""
 
-from importlib.resources import files
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi import APIRouter, Path, Request, Response
+from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
 from tokenmill.config.sections import Task
@@ -95,7 +94,9 @@ async def list_models(models: AllModels) -> Response:
 
 
 @router.get("/v1/models/{model:path}", responses=documented(ModelCard))
-async def retrieve_model(model: str, models: AllModels) -> Response:
+async def retrieve_model(
+    model: Annotated[str, Path(description="A served name or an adapter.")], models: AllModels
+) -> Response:
     """One of those names."""
     if not model:
         return await list_models(models)

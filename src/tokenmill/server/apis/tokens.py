@@ -21,26 +21,36 @@ router = APIRouter(route_class=JsonRoute)
 
 class TokenizeRequest(ConversationFields):
     model: str | None = None
+    """Whose tokenizer to use. By default, the model that is served."""
     prompt: str | None = None
     """Text to tokenize, in place of `messages`. Special tokens are added to it by default."""
     messages: list[ChatMessage] = Field(default_factory=list)
+    """A conversation to tokenize, as a chat would run it."""
     return_token_strs: bool = False
+    """Add each token's name in the vocabulary."""
 
 
 class Tokens(TypedDict):
     count: int
+    """The number of tokens."""
     max_model_len: int
+    """The model's context, in tokens."""
     tokens: list[int]
+    """Their ids."""
     token_strs: list[str | None] | None
+    """Their names in the vocabulary, with `return_token_strs`."""
 
 
 class DetokenizeRequest(RequestModel):
     model: str | None = None
+    """Whose tokenizer to use. By default, the model that is served."""
     tokens: list[TokenId]
+    """The ids to turn into text."""
 
 
 class Text(TypedDict):
     prompt: str
+    """The text of the tokens."""
 
 
 @router.post("/tokenize", responses=documented(Tokens))

@@ -29,23 +29,31 @@ _ANTHROPIC_KINDS = {401: "authentication_error", 404: "not_found_error", 413: "r
 
 class OpenAIErrorDetail(TypedDict):
     message: str
+    """The cause, and often the cure."""
     type: str
+    """`invalid_request_error`, or `server_error` for a status of 500 or more."""
     param: str | None
+    """The field at fault, such as `messages[0].role`, if one is."""
     code: str | None
+    """For a program to tell some causes, such as `context_length_exceeded` or `model_not_found`."""
 
 
 class OpenAIError(TypedDict):
     error: OpenAIErrorDetail
+    """What went wrong."""
 
 
 class AnthropicErrorDetail(TypedDict):
     type: str
+    """Such as `invalid_request_error`, `authentication_error` or `overloaded_error`."""
     message: str
+    """The cause, and often the cure."""
 
 
 class AnthropicError(TypedDict):
     type: Literal["error"]
     error: AnthropicErrorDetail
+    """What went wrong."""
 
 
 @dataclass

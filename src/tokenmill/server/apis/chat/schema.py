@@ -16,7 +16,9 @@ from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
 
 class TextPart(RequestModel):
     type: Literal["text", "input_text", "output_text"]
+    """The three are read alike."""
     text: str
+    """What the model reads."""
 
     ignored = frozenset({"annotations", "cache_control", "citations", "logprobs", "parsed"})
 
@@ -24,6 +26,7 @@ class TextPart(RequestModel):
 class RefusalPart(RequestModel):
     type: Literal["refusal"]
     refusal: str
+    """An earlier refusal of the assistant, which the model reads as text."""
 
 
 Detail = Literal["auto", "low", "high", "original"]
@@ -43,8 +46,11 @@ class ImageUrl(RequestModel):
 
 class ImagePart(RequestModel):
     type: Literal["image_url", "input_image"]
+    """The two are read alike."""
     image_url: ImageUrl | str | None = None
+    """The image's URL, alone or in an object."""
     detail: Detail | None = None
+    """The same as `image_url.detail`."""
     label: str | None = None
     """What errors call this image, in place of its position. The model never reads it."""
 
@@ -76,27 +82,38 @@ def text_of(content: str | Sequence[TextPart | RefusalPart]) -> str:
 
 class CalledFunction(RequestModel):
     name: str
+    """The function that was called."""
     arguments: str | FreeObject = "{}"
+    """A JSON object, or its text."""
 
     ignored = frozenset({"parsed_arguments"})
 
 
 class PastToolCall(RequestModel):
     id: str | None = None
+    """What the tool's message gives as `tool_call_id`."""
     type: Literal["function"] = "function"
     function: CalledFunction
+    """The call."""
 
     ignored = frozenset({"index"})
 
 
 class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
+    """Who speaks. `developer` is read as `system` by a template that lacks it."""
     content: Content | None = None
+    """Text, or a list of parts."""
     name: str | None = None
+    """The speaker's or the tool's name, for a template that shows it."""
     reasoning: str | None = None
+    """The assistant's earlier reasoning. The template decides whether the model sees it."""
     reasoning_content: str | None = None
+    """Another name of `reasoning`."""
     tool_calls: list[PastToolCall] | None = None
+    """The calls that the assistant made in this turn."""
     tool_call_id: str | None = None
+    """In a tool's message, the call that it answers."""
     refusal: str | None = None
     """Stands in for empty content."""
 
@@ -116,7 +133,9 @@ class ChatMessage(RequestModel):
 
 class Function(RequestModel):
     name: str
+    """What the model calls it by."""
     description: str | None = None
+    """Tells the model what it does."""
     parameters: FreeObject | None = None
     """A JSON schema."""
     strict: bool | None = None
@@ -126,6 +145,7 @@ class Function(RequestModel):
 class ChatTool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
+    """Its name and parameters."""
 
 
 class _ToolChoice(RequestModel):
@@ -136,16 +156,20 @@ class _ToolChoice(RequestModel):
 class NamedToolChoice(_ToolChoice):
     type: Literal["function"] = "function"
     function: Function
+    """Only its `name` is read."""
 
 
 class AllowedTools(RequestModel):
     mode: Literal["auto", "required"]
+    """With `required`, the model must call one."""
     tools: list[NamedToolChoice]
+    """The model sees all of the request's tools, but can call only these."""
 
 
 class AllowedToolsChoice(_ToolChoice):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
+    """Which tools, and whether one must be called."""
 
 
 class ReasoningOptions(RequestModel):
@@ -170,16 +194,21 @@ class ConversationFields(RequestModel):
     """What decides a chat's prompt."""
 
     messages: list[ChatMessage]
+    """The conversation so far, oldest first."""
     tools: list[ChatTool] | None = None
+    """Functions that the model may call, and the client runs."""
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice = "auto"
+    """Whether the model may or must call a tool, or which. `required` and a name are enforced."""
     documents: list[FreeObject] | None = None
     """For a chat template that takes documents."""
     add_generation_prompt: bool | None = None
     """True, unless `continue_final_message` is."""
     continue_final_message: bool = False
+    """Go on with the last message, in place of starting a new one."""
     add_special_tokens: bool = False
     """Add the tokenizer's special tokens to those that the template wrote."""
     chat_template_kwargs: FreeObject | None = None
+    """Further variables for the chat template, such as `enable_thinking`."""
     reasoning_effort: str | None = None
     """Handed to the chat template; `none` also sets its `enable_thinking` to false."""
     reasoning: Annotated[ReasoningOptions | None, BeforeValidator(_only_objects)] = None
@@ -204,9 +233,14 @@ class ChatRequest(ChoiceFields, ConversationFields):
     max_tokens: TokenCount | None = None
     """The older name of `max_completion_tokens`."""
     logprobs: bool = False
+    """Score each generated token."""
     top_logprobs: int = Field(0, ge=-1)
+    """With `logprobs`, also list this many of the likeliest tokens at each position; -1 lists all.
+    `--max-logprobs` bounds it."""
     parallel_tool_calls: bool = True
+    """If false, the reply has at most one call."""
     include_reasoning: bool = True
+    """If false, the reply leaves out the model's reasoning."""
     return_prompt_text: bool = False
     """Add the rendered chat template to the reply, as `prompt_text`."""
 
@@ -225,85 +259,125 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 class TopLogprob(TypedDict):
     token: str
+    """Its text. Part of a character is written as U+FFFD; see `bytes`."""
     logprob: float
+    """The natural logarithm of its probability. -9999 stands for a probability of zero."""
     bytes: list[int]
+    """Its exact bytes, in UTF-8."""
 
 
 class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
+    """The likeliest tokens at its position, best first."""
 
 
 class ChatLogprobs(TypedDict):
     content: list[TokenLogprob]
+    """One for each generated token, with those of reasoning, tool calls and the reply's end."""
     refusal: None
+    """Always null."""
 
 
 class FunctionCall(TypedDict):
     name: NotRequired[str]
+    """The function to call. A stream has it in the call's first chunk."""
     arguments: str
+    """As JSON text, or in a stream its next piece."""
 
 
 class ToolCall(TypedDict):
     id: str
+    """Give it as `tool_call_id` with the result."""
     type: Literal["function"]
     function: FunctionCall
+    """What to call, and with what."""
 
 
 class ReplyMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    """The answer, without reasoning and tool calls."""
     refusal: None
+    """Always null."""
     reasoning: str | None
+    """What the model thought before it answered, if anything."""
     reasoning_content: str | None
+    """The same as `reasoning`."""
     tool_calls: NotRequired[list[ToolCall]]
+    """The calls that the client should run."""
 
 
 class ChatChoice(TypedDict):
     index: int
+    """Which of the `n` choices this is."""
     message: ReplyMessage
+    """The reply."""
     logprobs: ChatLogprobs | None
+    """The tokens' scores, if `logprobs` was asked for."""
     finish_reason: FinishReason | None
+    """`length` at the limit of tokens or the end of the context."""
     stop_reason: int | str | None
+    """The stop string or the one of `stop_token_ids` that ended the reply, if any."""
     token_ids: list[int] | None
+    """The generated tokens, with `return_token_ids`."""
 
 
 class PromptFields(TypedDict, total=False):
     """A whole reply has them all, and so has the first chunk of a stream."""
 
     prompt_text: str | None
+    """The rendered chat template, with `return_prompt_text`."""
     prompt_token_ids: list[int] | None
+    """Its tokens, with `return_token_ids`."""
     prompt_logprobs: PromptLogprobs | None
+    """If asked for: for each token of the prompt but the first, itself and the likeliest, by id."""
 
 
 class ChatCompletion(Envelope, PromptFields):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    """The `n` replies."""
 
 
 class ToolCallDelta(TypedDict):
     index: int
+    """Which of the reply's calls this continues."""
     id: NotRequired[str]
+    """In the call's first chunk. Give it as `tool_call_id` with the result."""
     type: NotRequired[Literal["function"]]
     function: FunctionCall
+    """What to call, and with what."""
 
 
 class MessageDelta(TypedDict, total=False):
     role: Literal["assistant"]
+    """In a choice's first chunk."""
     content: str
+    """The next piece of the answer."""
     reasoning: str | None
+    """The next piece of the reasoning."""
     reasoning_content: str | None
+    """The same as `reasoning`."""
     tool_calls: list[ToolCallDelta]
+    """The start of a call, or the next piece of its arguments."""
 
 
 class ChunkChoice(TypedDict):
     index: int
+    """Which of the `n` choices this is."""
     delta: MessageDelta
+    """What to add to the reply."""
     logprobs: ChatLogprobs | None
+    """The tokens' scores, if `logprobs` was asked for."""
     finish_reason: FinishReason | None
+    """Null until the choice's last chunk."""
     stop_reason: int | str | None
+    """The stop string or the one of `stop_token_ids` that ended the reply, if any."""
     token_ids: list[int] | None
+    """The generated tokens, with `return_token_ids`."""
 
 
 class ChatChunk(Envelope, PromptFields):
     object: Literal["chat.completion.chunk"]
     choices: list[ChunkChoice]
+    """One choice's news. Empty in the last chunk under `stream_options.include_usage`."""

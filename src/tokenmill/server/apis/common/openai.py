@@ -48,6 +48,7 @@ _DistinctTokenIds = Annotated[list[TokenId], AfterValidator(lambda ids: sorted(s
 class JsonSchemaFormat(RequestModel):
     type: Literal["json_schema"]
     json_schema: JsonSchema
+    """Holds the schema."""
 
     def params(self) -> StructuredOutputsParams:
         return self.json_schema.params()
@@ -71,7 +72,9 @@ class ChoiceFields(SamplingFields):
     n: int | None = None
     """How many replies to generate."""
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    """Whether a stream reports its token counts."""
     response_format: ResponseFormat | None = None
+    """Plain text, any JSON object, or JSON of a schema. It is always enforced."""
     prompt_logprobs: int | None = None
     """Score each token of the prompt, along with this many of the likeliest."""
     logprob_token_ids: _DistinctTokenIds | None = None
@@ -81,6 +84,7 @@ class ChoiceFields(SamplingFields):
     length_penalty: float | None = None
     """Finished beams are ranked by their logprob, divided by their length to this power."""
     return_token_ids: bool = False
+    """Add `prompt_token_ids`, and each choice's `token_ids`, to the reply."""
     return_tokens_as_token_ids: bool = False
     """In logprobs, write each token as `token_id:123`."""
     request_id: str | None = Field(None, max_length=256)
@@ -89,13 +93,18 @@ class ChoiceFields(SamplingFields):
     guided_json: str | FreeObject | None = None
     """This and the next three are older spellings of `structured_outputs`."""
     guided_regex: str | None = None
+    """The older spelling of `structured_outputs.regex`."""
     guided_choice: list[str] | None = None
+    """The older spelling of `structured_outputs.choice`."""
     guided_grammar: str | None = None
+    """The older spelling of `structured_outputs.grammar`."""
 
     json_schema: Annotated[str | FreeObject | None, _EMPTY_IS_ABSENT] = None
     """This and the next two are SGLang's spellings of `structured_outputs`."""
     regex: Annotated[str | None, _EMPTY_IS_ABSENT] = None
+    """SGLang's spelling of `structured_outputs.regex`."""
     ebnf: Annotated[str | None, _EMPTY_IS_ABSENT] = None
+    """SGLang's spelling of `structured_outputs.grammar`."""
 
     ignored = ACCOUNT_FIELDS
 
@@ -115,19 +124,27 @@ class ChoiceFields(SamplingFields):
 
 class PromptTokensDetails(TypedDict):
     cached_tokens: int
+    """Those of the prompt that came from the prefix cache."""
 
 
 class Usage(TypedDict):
     prompt_tokens: int
+    """In the prompts, cached ones included."""
     completion_tokens: int
+    """Generated, over all choices and with any reasoning."""
     total_tokens: int
+    """The sum of those two."""
     prompt_tokens_details: PromptTokensDetails
+    """How much of the prompt was cached."""
 
 
 class RankedLogprob(TypedDict):
     logprob: float
+    """The natural logarithm of the token's probability."""
     rank: int
+    """1 for the likeliest token."""
     decoded_token: str | None
+    """The token's text."""
 
 
 PromptLogprobs = list[dict[str, RankedLogprob] | None]
@@ -136,7 +153,12 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]
 
 class Envelope(TypedDict):
     id: str
+    """Names this reply. All chunks of a stream have the same."""
     created: int
+    """When the request arrived, in seconds since 1970."""
     model: str
+    """The model or adapter that answered."""
     system_fingerprint: str
+    """Changes whenever the same request may give other bits."""
     usage: NotRequired[Usage]
+    """Token counts. A stream has them only as `stream_options` asks."""

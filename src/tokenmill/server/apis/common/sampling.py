@@ -28,13 +28,19 @@ class StructuredOutputs(RequestModel):
     json_: str | FreeObject | None = Field(None, alias="json")
     """A JSON schema."""
     regex: str | None = None
+    """A regular expression that the whole reply matches."""
     choice: list[str] | None = None
+    """The reply is one of these texts."""
     grammar: str | None = None
     """In Lark or GBNF."""
     json_object: bool | None = None
+    """If true, the reply is any JSON object."""
     disable_any_whitespace: bool = False
+    """Write JSON on one line, as Python's `json.dumps` does."""
     disable_additional_properties: bool = False
+    """An object with `properties` takes no other keys, unless its schema says so."""
     whitespace_pattern: str | None = None
+    """A regular expression for the whitespace between the parts of JSON."""
 
     refused = STRUCTURED_RULES
 
@@ -62,6 +68,7 @@ class JsonSchema(RequestModel):
     """The schema is always enforced, so `strict` changes nothing."""
 
     schema_: FreeObject = Field(alias="schema")
+    """The JSON schema of the reply."""
 
     ignored = frozenset({"name", "description", "strict"})
 
@@ -77,31 +84,46 @@ class SamplingFields(RequestModel):
     model: str | None = None
     """By default, the model that is served."""
     stream: bool = False
+    """Send the reply in pieces as it is generated, as server-sent events."""
 
     temperature: float | None = None
     """0 is greedy. A sampling field that is absent takes the server's default."""
     top_p: float | None = None
+    """Keep the fewest likeliest tokens whose probabilities add up to this, from 0 to 1."""
     top_k: int | None = None
     """0 or -1 keeps all tokens."""
     min_p: float | None = None
+    """Drop the tokens whose probability is under this share of the likeliest one's."""
     frequency_penalty: float | None = None
+    """Taken off a token's logit for each time that the reply has it, from -2 to 2."""
     presence_penalty: float | None = None
+    """Taken off the logit of each token that the reply has, from -2 to 2."""
     repetition_penalty: float | None = None
+    """Above 1, it makes the tokens of the prompt and the reply less likely to come again."""
     logit_bias: dict[int, float] | None = None
     """From token id to a bias, which is clamped to [-100, 100]."""
     seed: int | None = None
     """-1 asks for a fresh one, as clients of vLLM expect."""
 
     stop: str | list[str] | None = None
+    """The reply ends before the first of these texts."""
     stop_token_ids: list[TokenId] | None = None
+    """Tokens that end the reply, besides the model's own."""
     include_stop_str_in_output: bool | None = None
+    """Keep the stop string at the end of the reply."""
     min_tokens: int | None = None
+    """Nothing stops the reply within this many tokens."""
     ignore_eos: bool | None = None
+    """Go on past the model's own end of a reply."""
     skip_special_tokens: bool | None = None
+    """Leave special tokens out of the text. True by default."""
 
     allowed_token_ids: list[TokenId] | None = None
+    """Only these tokens can be generated."""
     bad_words: list[str] | None = None
+    """Words that the reply must not have."""
     structured_outputs: StructuredOutputs | None = None
+    """A form that the reply must have, such as a JSON schema or a regular expression."""
     thinking_token_budget: int | None = None
     """The model's reasoning is ended after this many tokens; -1 sets no limit."""
 

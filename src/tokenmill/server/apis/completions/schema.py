@@ -21,6 +21,7 @@ class CompletionRequest(ChoiceFields):
     logprobs: int | bool | None = None
     """Score each token, along with this many of the likeliest. `false` is 0 and `true` is 1."""
     add_special_tokens: bool = True
+    """Add the tokenizer's special tokens, such as BOS, to a prompt of text."""
     suffix: str = ""
     """The text after the reply, for a model with fill-in-the-middle tokens."""
 
@@ -45,20 +46,32 @@ def as_prompts(
 
 class CompletionLogprobs(TypedDict):
     tokens: list[str]
+    """The text of each token. Part of a character is written as its bytes, after `bytes:`."""
     token_logprobs: list[float | None]
+    """Of each token. The first token of an echoed prompt has null."""
     top_logprobs: list[dict[str, float] | None]
+    """For each position, the logprobs of its token and of the likeliest, by their text."""
     text_offset: list[int]
+    """Where each token starts, in characters of the choice's `text`."""
 
 
 class CompletionChoice(TypedDict):
     index: int
+    """Choice `i * n + j` is reply `j` to prompt `i`."""
     text: str
+    """The reply, or in a stream its next piece."""
     logprobs: CompletionLogprobs | None
+    """The tokens' scores, if `logprobs` was asked for."""
     finish_reason: Literal["stop", "length"] | None
+    """`length` at `max_tokens` or the end of the context. Null until a stream's last chunk."""
     stop_reason: int | str | None
+    """The stop string or the one of `stop_token_ids` that ended the reply, if any."""
     token_ids: list[int] | None
+    """Of the reply, with `return_token_ids`."""
     prompt_token_ids: list[int] | None
+    """Of the prompt, with `return_token_ids`."""
     prompt_logprobs: PromptLogprobs | None
+    """If asked for: for each token of the prompt but the first, itself and the likeliest, by id."""
 
 
 class Completion(Envelope):
@@ -66,3 +79,4 @@ class Completion(Envelope):
 
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
+    """`n` replies for each prompt."""

@@ -20,6 +20,7 @@ Texts = str | Annotated[list[str], Field(min_length=1)]
 
 class PoolingFields(RequestModel):
     model: str | None = None
+    """By default, the model that is served."""
     truncate_prompt_tokens: int | None = None
     """Keep only this many tokens from the start of each input; -1 keeps all that fit. Without it,
     an input that is too long is refused, unless the server has `--auto-truncate`."""
@@ -27,8 +28,11 @@ class PoolingFields(RequestModel):
     """Normalize an embedding, or turn logits into probabilities. By default the model's files
     decide."""
     add_special_tokens: bool = True
+    """Add the tokenizer's special tokens, such as `[CLS]`, to each text."""
     priority: int = 0
+    """Lower runs sooner. Needs `--scheduling-policy priority`."""
     cache_salt: str | None = None
+    """Only requests with equal salts share the prefix cache."""
     request_id: str | None = Field(None, max_length=256)
     """Used in the reply's `id`."""
 
@@ -68,13 +72,17 @@ class ScoreRequest(ScoringFields):
     queries: Texts | None = None
     """One text, or one for each document."""
     documents: Texts | None = None
+    """The texts to score against the queries."""
     text_1: Texts | None = None
     """This and `data_1` are other names of `queries`."""
     data_1: Texts | None = None
+    """Another name of `queries`."""
     text_2: Texts | None = None
     """This, `data_2` and `items` are other names of `documents`."""
     data_2: Texts | None = None
+    """Another name of `documents`."""
     items: Texts | None = None
+    """Another name of `documents`."""
 
     refused = SCORE_RULES
 
@@ -98,57 +106,75 @@ def _the_one(**spellings: Texts | None) -> tuple[str, Texts]:
 
 class Document(RequestModel):
     text: str
+    """The document."""
 
 
 class RerankRequest(ScoringFields):
     query: str
+    """What the documents are ranked against."""
     documents: str | Annotated[list[str | Document], Field(min_length=1)]
+    """The texts to rank."""
     top_n: int = Field(0, ge=0)
     """Return only the best documents; 0 returns all."""
     return_documents: bool = True
+    """Repeat each document's text in its result."""
 
     refused = RERANK_RULES
 
 
 class PoolingUsage(TypedDict):
     prompt_tokens: int
+    """Over all inputs."""
     total_tokens: int
+    """The same, since nothing is generated."""
 
 
 class PoolingEnvelope(TypedDict):
     id: str
+    """Names this reply."""
     created: int
+    """When the request arrived, in seconds since 1970."""
     model: str
+    """The model that answered."""
     usage: PoolingUsage
+    """Token counts."""
 
 
 class Embedding(TypedDict):
     object: Literal["embedding"]
     index: int
+    """The place of its input in the request."""
     embedding: list[float] | str
+    """The vector, in the request's `encoding_format`."""
 
 
 class Embeddings(PoolingEnvelope):
     object: Literal["list"]
     data: list[Embedding]
+    """One for each input, in their order."""
 
 
 class Classification(TypedDict):
     index: int
+    """The place of its input in the request."""
     label: str | None
     """The likeliest one."""
     probs: list[float]
+    """One for each label, or the logits without `use_activation`."""
     num_classes: int
+    """The number of labels."""
 
 
 class Classifications(PoolingEnvelope):
     object: Literal["list"]
     data: list[Classification]
+    """One for each input, in their order."""
 
 
 class Pooled(TypedDict):
     object: Literal["pooling"]
     index: int
+    """The place of its input in the request."""
     data: list[list[float]] | list[float] | str
     """A vector, or one for each token. In `base64`, those lie one after another."""
 
@@ -156,27 +182,35 @@ class Pooled(TypedDict):
 class PooledList(PoolingEnvelope):
     object: Literal["list"]
     data: list[Pooled]
+    """One for each input, in their order."""
 
 
 class Score(TypedDict):
     object: Literal["score"]
     index: int
+    """The place of its input in the request."""
     score: float
+    """Higher means that the two texts fit better."""
 
 
 class Scores(PoolingEnvelope):
     object: Literal["list"]
     data: list[Score]
+    """One for each input, in their order."""
 
 
 class RankedText(TypedDict):
     text: str
+    """The document."""
 
 
 class RankedDocument(TypedDict):
     index: int
+    """The document's place in the request."""
     relevance_score: float
+    """Higher means more relevant to the query."""
     document: NotRequired[RankedText]
+    """With `return_documents`."""
 
 
 class Ranking(PoolingEnvelope):

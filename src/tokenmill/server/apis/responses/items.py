@@ -12,6 +12,7 @@ from tokenmill.server.apis.responses.tools import ResponsesTool
 
 class _Item(RequestModel):
     id: str | None = None
+    """Names the item in a stored response. By default it gets a new one."""
 
     ignored = frozenset(
         {
@@ -52,7 +53,9 @@ Part = TextPart | RefusalPart | InputImage
 class MessageItem(_Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
+    """Who speaks."""
     content: str | list[Annotated[Part, Field(discriminator="type")]]
+    """Text, or a list of parts."""
 
     def as_json(self) -> FreeObject:
         """With the content in the form that the API gives back."""
@@ -70,7 +73,9 @@ class MessageItem(_Item):
 
 class ReasoningPart(RequestModel):
     type: Literal["reasoning_text", "summary_text", "text"]
+    """The three are read alike."""
     text: str
+    """Earlier reasoning, or its summary."""
 
 
 class ReasoningItem(_Item):
@@ -78,7 +83,9 @@ class ReasoningItem(_Item):
 
     type: Literal["reasoning"]
     content: list[ReasoningPart] | None = None
+    """The assistant's earlier reasoning."""
     summary: list[ReasoningPart] = Field(default_factory=list)
+    """Read in place of a `content` that is missing."""
 
     ignored = _Item.ignored | {"encrypted_content"}
 
@@ -86,31 +93,43 @@ class ReasoningItem(_Item):
 class CallItem(_Item):
     type: Literal["function_call"]
     call_id: str
+    """What its output gives as `call_id`."""
     name: str
+    """The tool that was called."""
     namespace: str | None = None
+    """The namespace that the tool is in, if any."""
     arguments: str
+    """A JSON object, as text."""
 
 
 class CustomCallItem(_Item):
     type: Literal["custom_tool_call"]
     call_id: str
+    """What its output gives as `call_id`."""
     name: str
+    """The tool that was called."""
     namespace: str | None = None
+    """The namespace that the tool is in, if any."""
     input: str
+    """The text for the tool."""
 
 
 class SearchCallItem(_Item):
     type: Literal["tool_search_call"]
     call_id: str
+    """What its output gives as `call_id`."""
     execution: Literal["client"] = "client"
     arguments: FreeObject
+    """Of the search."""
 
 
 class CallOutputItem(_Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
+    """The two are read alike."""
     call_id: str | None = None
     """Without one, the output answers no call, and the model reads it as a message of the user."""
     output: str | list[Annotated[Part | MediaPart, Field(discriminator="type")]]
+    """What the tool returned."""
 
     ignored = _Item.ignored | {"name", "namespace"}
 
@@ -126,6 +145,7 @@ class CallOutputItem(_Item):
 
 class _ToolsItem(_Item):
     tools: list[ResponsesTool]
+    """The model reads their definitions at this place in the conversation."""
 
 
 class SearchOutputItem(_ToolsItem):
@@ -133,6 +153,7 @@ class SearchOutputItem(_ToolsItem):
 
     type: Literal["tool_search_output"]
     call_id: str
+    """The search that it answers."""
     execution: Literal["client"] = "client"
 
 
@@ -141,6 +162,7 @@ class AdditionalToolsItem(_ToolsItem):
 
     type: Literal["additional_tools"]
     role: Literal["developer", "system"] = "developer"
+    """The two are read alike."""
 
 
 class ItemReference(RequestModel):
@@ -148,6 +170,7 @@ class ItemReference(RequestModel):
 
     type: Literal["item_reference"] = "item_reference"
     id: str
+    """The item's id."""
 
 
 def _item_type(item: object) -> str:

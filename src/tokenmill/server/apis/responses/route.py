@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Path, Request, Response
 from pydantic_core import from_json
 
 from tokenmill.frontend.types.arguments import renamed_fields
@@ -41,6 +41,7 @@ async def _store(request: Request) -> ResponseStore:
 
 
 Store = Annotated[ResponseStore, Depends(_store)]
+_ResponseId = Annotated[str, Path(description="The `id` of a stored response.")]
 
 
 @router.post(
@@ -90,14 +91,14 @@ async def decline_websocket() -> Response:
 
 
 @bodiless_router.get("/v1/responses/{response_id}", responses=documented(ResponseObject))
-async def retrieve_response(response_id: str, request: Request, store: Store) -> Response:
+async def retrieve_response(response_id: _ResponseId, request: Request, store: Store) -> Response:
     """A stored response, as it was when it finished."""
     validate(RetrievalQuery, dict(request.query_params))
     return Response(store.get(response_id).body, media_type="application/json")
 
 
 @bodiless_router.get("/v1/responses/{response_id}/input_items", responses=documented(ItemList))
-async def list_input_items(response_id: str, request: Request, store: Store) -> Response:
+async def list_input_items(response_id: _ResponseId, request: Request, store: Store) -> Response:
     """A page of the conversation that a stored response answered, earlier responses included.
 
     The query takes `order` (`desc` or `asc`), `limit` (20, at most 100) and `after` (an item's id).
@@ -121,7 +122,7 @@ async def list_input_items(response_id: str, request: Request, store: Store) -> 
 
 
 @bodiless_router.delete("/v1/responses/{response_id}", responses=documented(DeletedResponse))
-async def delete_response(response_id: str, store: Store) -> Response:
+async def delete_response(response_id: _ResponseId, store: Store) -> Response:
     """Forget a stored response. Those that continued it keep their copies of its items."""
     store.delete(response_id)
     return json_response(DeletedResponse(id=response_id, object="response", deleted=True))

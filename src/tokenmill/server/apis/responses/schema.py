@@ -68,7 +68,9 @@ class InputTokensRequest(RequestModel):
     parallel_tool_calls: bool = True
     """If false, the reply has at most one call."""
     text: TextOptions = Field(default_factory=TextOptions)
+    """The form of the reply."""
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    """The effort, and what becomes of the reasoning."""
     chat_template_kwargs: FreeObject | None = None
     """Further variables for the chat template."""
 
@@ -103,6 +105,7 @@ class ResponsesRequest(InputTokensRequest, SamplingFields):
     include_reasoning: bool = True
     """If false, the reply has no reasoning items."""
     prompt_cache_options: PromptCacheOptions | None = None
+    """Accepted, with no effect."""
 
     refused: ClassVar[Rules] = {
         "moderation": CHAT_RULES["moderation"],
@@ -136,63 +139,91 @@ Status = Literal["in_progress", "completed", "incomplete"]
 class OutputText(TypedDict):
     type: Literal["output_text"]
     text: str
+    """The answer."""
     annotations: list[object]
+    """Always empty."""
     logprobs: list[object]
+    """Always empty. `/v1/chat/completions` has logprobs."""
 
 
 class OutputMessage(TypedDict):
     type: Literal["message"]
     id: str
+    """Names the item, also for an `item_reference`."""
     status: Status
+    """`incomplete` if the reply was cut within it."""
     role: Literal["assistant"]
     content: list[OutputText]
+    """The text."""
 
 
 class ReasoningText(TypedDict):
     type: Literal["reasoning_text"]
     text: str
+    """The model's reasoning, in full."""
 
 
 class SummaryText(TypedDict):
     type: Literal["summary_text"]
     text: str
+    """The same as the reasoning's own text."""
 
 
 class OutputReasoning(TypedDict):
     type: Literal["reasoning"]
     id: str
+    """Names the item, also for an `item_reference`."""
     status: Status
+    """`incomplete` if the reply was cut within it."""
     summary: list[SummaryText]
+    """Empty, unless the request had `reasoning.summary`."""
     content: list[ReasoningText]
+    """The reasoning."""
 
 
 class OutputCall(TypedDict):
     type: Literal["function_call"]
     id: str
+    """Names the item, also for an `item_reference`."""
     status: Status
+    """`incomplete` if the reply was cut within it."""
     call_id: str
+    """Give it as `call_id` with the output."""
     name: str
+    """The tool to call."""
     namespace: NotRequired[str]
+    """The namespace that the tool is in, if any."""
     arguments: str
+    """A JSON object, as text."""
 
 
 class OutputCustomCall(TypedDict):
     type: Literal["custom_tool_call"]
     id: str
+    """Names the item, also for an `item_reference`."""
     status: Status
+    """`incomplete` if the reply was cut within it."""
     call_id: str
+    """Give it as `call_id` with the output."""
     name: str
+    """The tool to call."""
     namespace: NotRequired[str]
+    """The namespace that the tool is in, if any."""
     input: str
+    """The text for the tool."""
 
 
 class OutputSearchCall(TypedDict):
     type: Literal["tool_search_call"]
     id: str
+    """Names the item, also for an `item_reference`."""
     status: Status
+    """`incomplete` if the reply was cut within it."""
     call_id: str
+    """Give it as `call_id` with the output."""
     execution: Literal["client"]
     arguments: FreeObject
+    """Of the search."""
 
 
 OutputItem = OutputMessage | OutputReasoning | OutputCall | OutputCustomCall | OutputSearchCall
@@ -200,19 +231,27 @@ OutputItem = OutputMessage | OutputReasoning | OutputCall | OutputCustomCall | O
 
 class InputTokensDetails(TypedDict):
     cached_tokens: int
+    """Those that came from the prefix cache."""
     cache_write_tokens: int
+    """Always 0, since every prompt is cached unasked."""
 
 
 class OutputTokensDetails(TypedDict):
     reasoning_tokens: int
+    """Those of the reasoning."""
 
 
 class ResponseUsage(TypedDict):
     input_tokens: int
+    """In the prompt, cached ones included."""
     input_tokens_details: InputTokensDetails
+    """How much of the prompt was cached."""
     output_tokens: int
+    """Generated, with any reasoning."""
     output_tokens_details: OutputTokensDetails
+    """How much of that was reasoning."""
     total_tokens: int
+    """The sum of input and output."""
 
 
 class IncompleteDetails(TypedDict):
@@ -221,40 +260,64 @@ class IncompleteDetails(TypedDict):
 
 class ResponseError(TypedDict):
     code: Literal["invalid_prompt", "server_error"]
+    """Whether the request or the server was at fault."""
     message: str
+    """The cause."""
 
 
 class ResponseObject(TypedDict):
     id: str
+    """For `previous_response_id`, and to retrieve or delete it."""
     object: Literal["response"]
     created_at: int
+    """When the request arrived, in seconds since 1970."""
     model: str
+    """The model or adapter that answered."""
     status: Status | Literal["failed"]
+    """`incomplete` if it was cut at the limit of tokens or the end of the context."""
     error: ResponseError | None
+    """Why it failed, if it did."""
     incomplete_details: IncompleteDetails | None
+    """Why it is incomplete, if it is."""
     output: list[OutputItem]
+    """Reasoning, messages and tool calls, in the order that they were generated."""
     usage: NotRequired[ResponseUsage]
+    """Token counts, once it has ended."""
     instructions: str | None
+    """As in the request."""
     max_output_tokens: int | None
+    """As in the request."""
     metadata: dict[str, str]
+    """As in the request."""
     parallel_tool_calls: bool
+    """As in the request."""
     previous_response_id: str | None
+    """As in the request."""
     temperature: float
+    """The one that was used."""
     top_p: float
+    """The one that was used."""
     tool_choice: str | FreeObject
+    """As in the request."""
     tools: list[FreeObject]
+    """As in the request."""
 
 
 class ItemList(TypedDict):
     object: Literal["list"]
     data: list[FreeObject]
+    """One page of items."""
     first_id: str | None
+    """Of the page's first item."""
     last_id: str | None
+    """Of its last item. Give it as `after` for the next page."""
     has_more: bool
+    """Whether another page follows."""
 
 
 class DeletedResponse(TypedDict):
     id: str
+    """Of the response that is gone."""
     object: Literal["response"]
     deleted: Literal[True]
 
@@ -262,3 +325,4 @@ class DeletedResponse(TypedDict):
 class ResponseInputTokens(TypedDict):
     object: Literal["response.input_tokens"]
     input_tokens: int
+    """The length of the prompt."""

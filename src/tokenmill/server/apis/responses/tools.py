@@ -22,7 +22,9 @@ SEARCH_FUNCTION = "tool_search"
 
 class _NamedTool(RequestModel):
     name: str
+    """What the model calls it by."""
     description: str | None = None
+    """Tells the model what it does."""
     defer_loading: bool | None = None
     """Hide the tool until the client's `tool_search` returns it, if the client has one."""
 
@@ -61,7 +63,9 @@ class InputGrammar(RequestModel):
 
     type: Literal["grammar"]
     syntax: Literal["lark", "regex"]
+    """The language of `definition`."""
     definition: str
+    """What the tool's input should match."""
 
 
 class CustomTool(_NamedTool):
@@ -69,6 +73,7 @@ class CustomTool(_NamedTool):
 
     type: Literal["custom"]
     format: Annotated[FreeText | InputGrammar, Field(discriminator="type")] | None = None
+    """The form of its input. By default, any text."""
 
     def function(self) -> Function:
         text: FreeObject = {"type": "string"}
@@ -101,8 +106,11 @@ class NamespaceTool(RequestModel):
 
     type: Literal["namespace"]
     name: str = Field(max_length=256)
+    """Goes before the name of each of its tools."""
     description: str = ""
+    """Shown once, with the first of its tools."""
     tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+    """Its members."""
 
 
 class SearchTool(RequestModel):
@@ -110,8 +118,11 @@ class SearchTool(RequestModel):
 
     type: Literal["tool_search"]
     execution: Literal["server", "client"] = "server"
+    """With `server`, the tool is left out."""
     description: str | None = None
+    """Tells the model what it does."""
     parameters: FreeObject | None = None
+    """The JSON schema of a search."""
 
     def function(self) -> Function:
         return Function(
@@ -131,8 +142,11 @@ ResponsesTool = Annotated[
 
 class ToolName(RequestModel):
     type: Literal["function", "custom"]
+    """The kind of tool."""
     name: str
+    """One of the request's tools."""
     namespace: str | None = None
+    """The namespace that the tool is in, if any."""
 
     ignored = frozenset({"description", "parameters", "strict"})
 
@@ -142,6 +156,7 @@ class AllowedToolNames(RequestModel):
 
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
+    """With `required`, the model must call one."""
     tools: list[
         Annotated[
             Annotated[ToolName, Tag("function")]
@@ -150,6 +165,7 @@ class AllowedToolNames(RequestModel):
             by_type("function"),
         ]
     ]
+    """Some of the request's tools. Hosted ones are left out."""
 
 
 ToolChoice = (

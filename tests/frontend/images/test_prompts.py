@@ -1,5 +1,7 @@
 """Images in `LLM`'s prompts and chats, against Transformers' processor."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import openai
 import pytest
@@ -9,6 +11,10 @@ from tests.support.server import running_server
 from tests.support.vision import SMOLVLM, picture
 from tokenmill import LLM, SamplingParams
 from tokenmill.errors import InvalidRequestError
+from tokenmill.frontend.text.image_places import ImagePlacer
+from tokenmill.frontend.text.special_tokens import SpecialTokens
+from tokenmill.messages.media import Media
+from tokenmill.models.towers.images import ProcessedImage
 
 A, B = picture(), picture(40, 100, seed=1)
 PLACEHOLDER = 49190
@@ -157,6 +163,35 @@ def test_truncation_drops_an_image_whole(llm, side):
         ids = [id_ for segment in segments[:kept][::step] for id_ in segment]
         left = [A, B][::step][: kept // 2][::step]
         assert result(output) == result(generate(llm, ids, left))
+
+
+def test_truncation_keeps_the_tokens_that_a_tokenizer_adds(llm):
+    processor = SimpleNamespace(marker="<image>", placeholder_id=PLACEHOLDER)
+    placer, media = ImagePlacer(llm.tokenizer, processor), Media(b"", 2, 2)
+    image, added = ProcessedImage("<image>" * 2, [media]), SpecialTokens([1], [], [2], None)
+    ids = [1, PLACEHOLDER, PLACEHOLDER, 7, PLACEHOLDER, PLACEHOLDER, 2]
+    placed = placer.place(ids, [image] * 2, "prompt")
+    assert placer.cut(ids, placed, 6, added, keep_start=False) == ([1, *ids[3:]], [(2, media)])
+    assert placer.cut(ids, placed, 6, added, keep_start=True) == ([*ids[:4], 2], [(1, media)])
+
+
+def test_ids_are_filled_as_their_text_would_be(llm):
+    """With line breaks around each image, as Gemma 3 has them."""
+    processor = SimpleNamespace(marker="<global-img>", placeholder_id=PLACEHOLDER)
+    image = ProcessedImage("\n\n<global-img><image><image>\n\n", [Media(b"", 2, 2)])
+    text, encode = "<|im_start|>\n<global-img><global-img>\n<|im_end|>", llm.tokenizer.encode
+    filled = ImagePlacer(llm.tokenizer, processor).fill_ids(encode(text), [image] * 2)
+    assert filled == encode(text.replace(processor.marker, image.text))
+    assert len(filled) < len(encode(text)) + 2 * (len(encode(image.text)) - 1)
+
+
+def test_every_choice_and_beam_sees_the_image(llm):
+    expected = result(generate(llm, "<image>", A, SamplingParams(temperature=0, max_tokens=3)))[1]
+    beam = SamplingParams(use_beam_search=True, n=1, max_tokens=3)
+    assert result(generate(llm, "<image>", A, beam))[1] == expected
+    several = generate(llm, "<image>", A, SamplingParams(top_k=1, n=2, max_tokens=3))
+    assert [each.token_ids for each in several.outputs] == [expected] * 2
+    assert result(generate(llm, several.prompt_token_ids, []))[1] != expected
 
 
 def test_a_model_without_a_tower_says_so(tiny_model, tiny_vision_model):

@@ -104,6 +104,8 @@ def test_the_three_apis_run_and_count_the_same_prompt(server, client, claude, pr
     assert len(media) == 7 + 7
     assert prompts == [(ids, media)] * 4
 
+    as_in_a_chat = responses_agent(part(B) | {"type": "input_image"})
+    assert server.post("/v1/responses/input_tokens", input=as_in_a_chat)["input_tokens"] == len(ids)
     assert server.post("/tokenize", messages=AGENT)["tokens"] == list(ids)
     counted = claude.messages.count_tokens(model="tiny", messages=anthropic_agent(block(B)))
     assert counted.input_tokens == len(ids)

@@ -10,7 +10,7 @@ from tokenmill.frontend.chat.image_marks import with_image_marks
 from tokenmill.frontend.types.prompts import ChatPrompt
 
 _PROMPT_KEYS = ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs")
-_SOURCE_KEYS = ("image_url", "image_pil", "image", "url")
+_SOURCE_KEYS = ("image_url", "image_pil", "image", "url", "path")
 _DETAILS = (None, "auto", "low", "high", "original")
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from tokenmill.server.apis.chat.schema import image_part, text_of
+from tokenmill.server.apis.chat.schema import text_of
 from tokenmill.server.apis.chat.translation import Piece, as_content, omitted
 from tokenmill.server.apis.common.wire import FreeObject
 from tokenmill.server.apis.responses.items import (
@@ -66,7 +66,7 @@ def _pieces(
         if not isinstance(part, InputImage):
             return text_of([part.note() if isinstance(part, MediaPart) else part])
         if with_images:
-            return image_part(part.image_url, f"{where}[{position}]", part.detail)
+            return part.as_part(f"{where}[{position}]")
         return omitted("image")
 
     return [content] if isinstance(content, str) else [piece(*pair) for pair in enumerate(content)]

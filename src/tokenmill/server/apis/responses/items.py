@@ -4,7 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
-from tokenmill.server.apis.chat.schema import Detail, RefusalPart, TextPart, text_of
+from tokenmill.server.apis.chat.schema import (
+    Detail,
+    ImageUrl,
+    RefusalPart,
+    TextPart,
+    image_part,
+    text_of,
+)
 from tokenmill.server.apis.chat.translation import omitted
 from tokenmill.server.apis.common.wire import FreeObject, RequestModel
 from tokenmill.server.apis.responses.tools import ResponsesTool
@@ -30,12 +37,18 @@ class InputImage(RequestModel):
     """In a tool's output, a model that takes no images reads a note that it was left out."""
 
     type: Literal["input_image"]
-    image_url: str | None = None
+    image_url: str | ImageUrl | None = None
     """A data URL, or one that `--allowed-media-domains` or `--allowed-local-media-path` covers."""
     detail: Detail = "auto"
     """`low` shrinks the image to fit 512 by 512 pixels. The others leave its size to the model."""
 
     ignored = frozenset({"file_id", "uuid"})
+
+    def as_part(self, label: str) -> FreeObject:
+        """Some clients give `image_url` in the form of a chat."""
+        if isinstance(given := self.image_url, ImageUrl):
+            return image_part(given.url, label, given.detail or self.detail)
+        return image_part(given, label, self.detail)
 
 
 class MediaPart(BaseModel):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -168,6 +168,16 @@ class TextAssets:
     """`bos_token`, `eos_token` and their kin, as chat templates name them."""
     chat_templates: Mapping[str, str]
     """Jinja sources by name: `default`, and sometimes `tool_use`. Empty for a base model."""
+
+
+class DeferredText(TextAssets):
+    """It is read when one of its fields is first used."""
+
+    def __init__(self, read: Callable[[], TextAssets]) -> None:
+        vars(self)["_read"] = cache(read)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self)["_read"](), name)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn, TypeVar
 
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.platforms import find_platform
+from tokenmill.checkpoints.checkpoint import Checkpoint, DeferredText
+from tokenmill.config.checkpoint import CheckpointOptions
 from tokenmill.config.machine import Machine
+from tokenmill.config.sections import ModelSource
 from tokenmill.errors import ConfigError, EngineStoppedError, TokenmillError
 from tokenmill.executor.links import (
     LOOPBACK,
@@ -105,9 +109,7 @@ class _Service:
         self._configure_process(load)
         downstream = self._join_pipeline(load)
         group, source = _join_group(load, host, store_listener), load.job.config.source
-        checkpoint = open_supported(
-            source.model, source.revision, source.load_format, source.options, source.model_impl
-        )
+        checkpoint = _open(source)
         spec = describe_model(checkpoint, source.runner, source.model_impl, source.pooler)
         checkpoint, spec = with_draft_head(checkpoint, spec, load.job.config.speculation, source)
         loaded = load_worker(load.job, group, checkpoint, spec)
@@ -197,6 +199,18 @@ class _Service:
         if isinstance(message := self._incoming.get(), Lost):
             raise EngineStoppedError("the link to the previous stage was lost")
         return _expect(message, IntermediateTensors)
+
+
+def _open(source: ModelSource) -> Checkpoint:
+    """A tokenizer takes tens of megabytes, and few models need theirs to be built."""
+
+    def open_with(options: CheckpointOptions) -> Checkpoint:
+        return open_supported(
+            source.model, source.revision, source.load_format, options, source.model_impl
+        )
+
+    bare = open_with(replace(source.options, skips_tokenizer=True))
+    return replace(bare, text=DeferredText(lambda: open_with(source.options).text))
 
 
 def _open_store(host: str, is_local: bool) -> tuple[Store, socket.socket | None]:

@@ -18,7 +18,7 @@ import pytest
 
 FAILING = "EngineCore.step = lambda self: 1 / 0"
 SLOW = "step = EngineCore.step; EngineCore.step = lambda self: time.sleep(0.02) or step(self)"
-STUCK = "EngineCore.step = lambda self: time.sleep(600); run._LAST_STEP_SECONDS = 0.1"
+STUCK = "EngineCore.step = lambda self: time.sleep(600); single.LAST_STEP_SECONDS = 0.1"
 ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
 
 
@@ -49,7 +49,8 @@ def serving(model, *flags, patch="", **variables):
     """`patch` is code that runs first, to make the engine misbehave."""
     script = (
         "import time; from tokenmill.engine.core import EngineCore\n"
-        f"from tokenmill.server.process import run\n{patch}\n"
+        f"from tokenmill.server.process import run\nfrom tokenmill.server.pool import single\n"
+        f"{patch}\n"
         "from tokenmill.cli.main import main; main()"
     )
     launch = ("-c", script) if patch else ("-m", "tokenmill")

@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,7 @@ from tokenmill import LLM, AsyncLLM, EngineArgs, SamplingParams
 from tokenmill.engine.loop import EngineLoop
 from tokenmill.engine.startup import start_engine
 from tokenmill.errors import EngineStoppedError
-from tokenmill.messages.control import ResetPrefixCache
+from tokenmill.messages.control import LimitThreads, ResetPrefixCache
 from tokenmill.messages.request import EngineRequest, Sampling
 from tokenmill.models.registry import open_supported
 
@@ -120,3 +122,25 @@ def test_a_loop_that_fails_refuses_the_messages_that_wait_and_all_later_ones():
     for future in (*waiting, loop.control(ResetPrefixCache())):
         assert isinstance(future.exception(0), EngineStoppedError)
     assert [str(error) for error in errors] == ["the device has gone"]
+
+
+def test_threads_beyond_a_limit_sleep_and_no_token_changes(tiny_model):
+    def time_on_core(threads):
+        time.sleep(0.1)  # An idle thread spins for a moment.
+        return [(each / "schedstat").read_text().split()[0] for each in threads]
+
+    checkpoint = open_supported(tiny_model)
+    before = set(Path("/proc/self/task").iterdir())
+    engine = start_engine(EngineArgs(tiny_model, num_threads=3), checkpoint)
+    threads, replies, awake = sorted(set(Path("/proc/self/task").iterdir()) - before), [], []
+    try:
+        for id_, most in enumerate([1, 3]):
+            engine.control(LimitThreads(most))
+            earlier = time_on_core(threads)
+            engine.add(EngineRequest(id_, tuple(PROMPTS[0]), 8, Sampling(1), logprobs=0))
+            replies.append([score for output in run(engine) for score in output.scores])
+            awake.append(sum(a != b for a, b in zip(earlier, time_on_core(threads), strict=True)))
+    finally:
+        engine.close()
+    assert awake == [0, 2]
+    assert replies[0] == replies[1]

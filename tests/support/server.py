@@ -134,8 +134,17 @@ class _Script:
 def running_server(model, options=None, port=0, **engine_options):
     options = ServerOptions(**{"served_model_name": ("tiny",), **(options or {})})
     engine_options = {"kv_cache_memory_bytes": 2**26, "num_threads": 1, **engine_options}
-    with claim_port("127.0.0.1", port) as listener, AsyncLLM(model, **engine_options) as llm:
-        server = HttpServer(SingleModel(llm, options), options)
+    with (
+        AsyncLLM(model, **engine_options) as llm,
+        serving(SingleModel(llm, options), options, llm, port) as running,
+    ):
+        yield running
+
+
+@contextlib.contextmanager
+def serving(models, options, llm=None, port=0):
+    with claim_port("127.0.0.1", port) as listener:
+        server = HttpServer(models, options)
         url = open_port(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -2,9 +2,9 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import yaml
 from cyclopts import App, Argument, ArgumentCollection, Parameter, Token
@@ -12,6 +12,8 @@ from cyclopts import App, Argument, ArgumentCollection, Parameter, Token
 from tokenmill.cli.vllm_flags import Option, VllmFlags, by_name
 from tokenmill.config.flag_text import json_or_text
 from tokenmill.errors import ConfigError
+
+Entries: TypeAlias = Sequence[tuple[yaml.Node, yaml.Node]]
 
 ConfigFlag = Annotated[
     Path | None,
@@ -24,14 +26,25 @@ def read_config_file(
     flags: VllmFlags, app: App, commands: tuple[str, ...], arguments: ArgumentCollection
 ) -> None:
     """A cyclopts configuration hook that fills each flag that the command line left unset."""
-    own = by_name(arguments)
-    given = {name: argument.tokens[-1] for name, argument in own.items() if argument.tokens}
-    if "config" not in given:
+    argument = by_name(arguments).get("config")
+    if argument is None or not argument.tokens:
         return
-    path = Path(given["config"].value)
+    path = Path(argument.tokens[-1].value)
+    if (root := read_yaml(path)) is None:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{path} must hold `flag: value` lines")
+    fill_flags(flags, arguments, path, entries_of(path, root))
+
+
+def fill_flags(
+    flags: VllmFlags, arguments: ArgumentCollection, path: Path, entries: Entries
+) -> None:
+    own = by_name(arguments)
+    given = {name for name, argument in own.items() if argument.tokens}
     seen = {"config"}
-    for key, node in _entries(path):
-        where = f"{path}, line {key.start_mark.line + 1}: {key.value}"
+    for key, node in entries:
+        where = f"{place_of(path, key)}: {key.value}"
         option = flags.find("--" + str(key.value).lstrip("-"))
         if option.keys:
             raise ConfigError(f"{where} must be written as a nested mapping")
@@ -71,12 +84,31 @@ def _tokens(where: str, option: Option, node: yaml.Node, argument: Argument) -> 
     ]
 
 
-def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+def place_of(path: Path, node: yaml.Node) -> str:
+    return f"{path}, line {node.start_mark.line + 1}"
+
+
+def entries_of(path: Path, mapping: yaml.MappingNode) -> Entries:
+    """With those that `<<: *anchor` brings in, unless the mapping sets them itself."""
+    own = [(key, node) for key, node in mapping.value if key.tag != "tag:yaml.org,2002:merge"]
+    merged = yaml.MappingNode(mapping.tag, list(mapping.value))
+    try:
+        yaml.SafeLoader("").flatten_mapping(merged)
+    except (yaml.YAMLError, RecursionError):
+        raise ConfigError(f"{place_of(path, mapping)}: `<<` must name a mapping") from None
+    inherited = {str(key.value).replace("-", "_"): (key, node) for key, node in merged.value}
+    for key, _ in own:
+        inherited.pop(str(key.value).replace("-", "_"), None)
+    return [*inherited.values(), *own]
+
+
+def read_yaml(path: Path) -> yaml.Node | None:
     """Nodes and not values, so that `revision: 1.10` stays the text that was typed."""
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        root = yaml.compose(data.decode("utf-16" if wide else "utf-8-sig"), yaml.SafeLoader)
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
@@ -86,11 +118,7 @@ def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:
         raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid YAML: {error}") from None
-    if root is None:
-        return
-    if not isinstance(root, yaml.MappingNode):
-        raise ConfigError(f"{path} must hold `flag: value` lines")
-    yield from root.value
+    return root
 
 
 def _switch(where: str, node: yaml.Node) -> bool:

@@ -14,6 +14,7 @@ from cyclopts import App, ArgumentCollection, CycloptsError, Group, Parameter
 
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.flag_text import flag_of, kinds
+from tokenmill.server.options import MODEL_OPTIONS, ServerOptions
 
 _ENGINE_GROUPS = {
     "Model": "model revision dtype quantization load_format weight_cache runner max_model_len",
@@ -32,6 +33,14 @@ _ENGINE_GROUPS = {
     "Adapters": "enable_lora max_loras max_lora_rank",
     "Parallelism": "tensor_parallel_size pipeline_parallel_size data_parallel_size "
     "enable_expert_parallel distributed_executor_backend max_replica_restarts",
+}
+_SERVER_GROUPS = {
+    "Server": "",  # And every option that no group names.
+    "Several models": "models memory_budget_bytes",
+    "Served adapters": "lora_modules allow_runtime_lora_updating",
+    "Security": "api_key allowed_origins ssl_certfile ssl_keyfile ssl_ca_certs ssl_cert_reqs",
+    "Logs and traces": "disable_uvicorn_access_log disable_log_stats enable_log_requests "
+    "max_log_len enable_request_id_headers otlp_traces_endpoint",
 }
 _SHORT_FORMS = {
     "tensor_parallel_size": ("-tp",),
@@ -81,9 +90,15 @@ def as_flags(options: type, groups: Mapping[str, str], rank: int) -> type:
 
 
 def need_model(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-    """A cyclopts configuration hook for a command that uses a server unless it is given a model."""
+    """A cyclopts configuration hook for a command whose model may be left out."""
     engine = {flag_of(field.name) for field in dataclasses.fields(EngineArgs)}
-    given = [each.name for each in arguments if each.tokens and each.name in engine]
+    typed = [each.name for each in arguments if each.tokens]
+    given = [name for name in typed if name in {*engine, *map(flag_of, MODEL_OPTIONS)}]
+    if "--models" in typed and given and "--model" not in given:
+        raise CycloptsError(
+            msg=f"{', '.join(given)} would apply only to MODEL, and there is none; give each "
+            "model its options in the --models file"
+        )
     is_optional = {*engine, "--url"} <= {each.name for each in arguments}
     if is_optional and given and "--model" not in given:
         raise CycloptsError(
@@ -94,7 +109,10 @@ def need_model(app: App, commands: tuple[str, ...], arguments: ArgumentCollectio
 
 if TYPE_CHECKING:
     _Engine = EngineArgs
+    _Server = ServerOptions
 else:
     _Engine = as_flags(EngineArgs, _ENGINE_GROUPS, rank=10)
+    _Server = as_flags(ServerOptions, _SERVER_GROUPS, rank=30)
 EngineFlags = Annotated[_Engine, Parameter(name="*")]
 OptionalEngineFlags = Annotated[_Engine | None, Parameter(name="*")]
+ServerFlags = Annotated[_Server | None, Parameter(name="*", negative_bool=(), consume_multiple=1)]

@@ -23,7 +23,7 @@ from tokenmill.version import __version__
 
 # A command's module is imported only when it runs, so its summary is given here.
 _COMMANDS = {
-    "serve": ("serve:serve", "Serve a model over OpenAI's and Anthropic's HTTP APIs."),
+    "serve": ("serve:serve", "Serve models over OpenAI's, Anthropic's and Ollama's HTTP APIs."),
     "chat": ("interactive:chat", "Chat with a model, or with a running server."),
     "complete": ("interactive:complete", "Continue text with a model, or with a running server."),
     "run-batch": ("batch:run_batch", "Answer a file of requests in OpenAI's batch format."),

@@ -11,7 +11,7 @@ from tokenmill.checkpoints import StoredTensor
 from tokenmill.checkpoints.outline import Outline, open_outline
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import BLOCK_SIZE, SchedulerConfig, Shard
-from tokenmill.engine.options import Options, checkpoint_options, resolve_options
+from tokenmill.engine.options import Options, checkpoint_options, model_source, resolve_options
 from tokenmill.errors import ConfigError
 from tokenmill.models.registry import check_supported, describe_model
 from tokenmill.models.spec import Measured, ModelSpec
@@ -92,8 +92,14 @@ class OutlinedModel:
     @classmethod
     def open(cls, args: EngineArgs) -> "OutlinedModel":
         check = partial(check_supported, args.model, args.model_impl)
-        outline = open_outline(args.model, args.revision, check, checkpoint_options(args))
-        spec = describe_model(outline.checkpoint, args.runner, args.model_impl)
+        return cls.of(
+            open_outline(args.model, args.revision, check, checkpoint_options(args)), args
+        )
+
+    @classmethod
+    def of(cls, outline: Outline, args: EngineArgs) -> "OutlinedModel":
+        source = model_source(args)
+        spec = describe_model(outline.checkpoint, source.runner, source.model_impl, source.pooler)
         return cls(outline, spec, list(spec.tensors(Shard())))
 
     @property

@@ -455,6 +455,9 @@ class AsyncLLM(LoadedModel):
 
     async def check_health(self) -> None:
         """Raise `EngineStoppedError` if the engine has failed, is stuck or was shut down."""
+        self._check_health()
+
+    def _check_health(self) -> None:
         self._engine.check()
         if self._engine.stuck:
             raise EngineStoppedError(

@@ -8,6 +8,8 @@ from tokenmill.server.apis.anthropic import route as anthropic
 from tokenmill.server.apis.chat import route as chat
 from tokenmill.server.apis.common.listing import Models
 from tokenmill.server.apis.completions import route as completions
+from tokenmill.server.apis.ollama import info as ollama_info
+from tokenmill.server.apis.ollama import route as ollama
 from tokenmill.server.apis.playground import route as playground
 from tokenmill.server.apis.pooling import route as pooling
 from tokenmill.server.apis.reference import route as reference
@@ -24,7 +26,7 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
         title="tokenmill",
         version=__version__,
         description=(
-            "OpenAI's and Anthropic's APIs, with vLLM's extra fields. In a request, null means "
+            "OpenAI's, Anthropic's and Ollama's APIs, with vLLM's extra fields. In a request, null means "
             "absent, an unknown field is ignored, and a field that cannot be honoured gets a 400."
         ),
         # `reference` serves the document, and a page that loads no script from another site.
@@ -37,6 +39,8 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
         app.include_router(api.router)
     app.include_router(responses.bodiless_router)
     app.include_router(reference.router)
+    for router in (ollama.router, ollama_info.router, ollama_info.bodiless_router):
+        app.include_router(router)
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)
     install_error_handlers(app)

@@ -7,6 +7,7 @@ from tokenmill.errors import ConfigError
 from tokenmill.server.lora_modules import read_lora_modules
 
 _LEAST = {
+    "memory_budget_bytes": 1,
     "max_body_bytes": 1,
     "max_body_image_bytes": 0,
     "response_store_bytes": 0,
@@ -17,6 +18,17 @@ _LEAST = {
     "shutdown_timeout": 0,
     "max_log_len": 0,
 }
+MODEL_OPTIONS = frozenset(
+    {
+        "served_model_name",
+        "tool_call_parser",
+        "enable_auto_tool_choice",
+        "reasoning_parser",
+        "lora_modules",
+        "auto_truncate",
+    }
+)
+"""With `models`, each model has its own values for these."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +41,14 @@ class ServerOptions:
 
     served_model_name: tuple[str, ...] = ()
     """Names for the model in requests; replies carry the first. By default, the model argument."""
+
+    models: str | None = None
+    """A YAML list of further models, each with `model` and its own options. A request's `model`
+    picks one, which is loaded on first use."""
+
+    memory_budget_bytes: int | None = None
+    """With `--models`, the memory of all models together; the least recently used make room. By
+    default, four fifths of what is available."""
 
     allowed_origins: tuple[str, ...] = ()
     """Web origins whose pages may call the server, or `*` for all. By default, none."""
@@ -127,6 +147,8 @@ class ServerOptions:
                 raise ConfigError(f"{name} must be at least {least}, got {value}")
         if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
             raise ConfigError("an API key must be visible ASCII characters, and not empty")
+        if self.memory_budget_bytes and self.models is None:
+            raise ConfigError("--memory-budget-bytes needs --models; see --kv-cache-memory-bytes")
         read_lora_modules(self.lora_modules)
         self._check_tls()
 

@@ -111,6 +111,10 @@ class BackgroundEngine:
             self.check()  # It names the cause.
             raise
 
+    def post(self, message: Control) -> None:
+        """`control`, without waiting. It does nothing once the engine has stopped."""
+        self._loop.call(lambda engine: engine.control(message))
+
     def stop(self) -> None:
         """Return once the engine's memory is free, or its step counts as stuck."""
         if os.getpid() != self._owner:  # The lock may have been held at the fork.
@@ -136,6 +140,7 @@ class BackgroundEngine:
         self._stopped = True
         self._router.tracker.end_all()
         self._router.tracker.report()
+        self.observers.clear()  # One may refer to the `AsyncLLM`, whose finalizer refers to this.
         self._wake_all()
 
     def _change(self, job: Job, arrival: Arrival | None, aborted: bool) -> None:

@@ -56,6 +56,10 @@ class AnthropicError(TypedDict):
     """What went wrong."""
 
 
+class OllamaError(TypedDict):
+    error: str
+
+
 @dataclass
 class ApiError(TokenmillError):
     status: int
@@ -77,6 +81,9 @@ class ApiError(TokenmillError):
         # Anthropic's errors have no code. On these words, Claude Code compacts and tries again.
         message = self.message + (" (prompt is too long)" if self.code == _TOO_LONG else "")
         return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def for_ollama(self) -> OllamaError:
+        return {"error": self.message}
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -116,6 +123,8 @@ async def _respond(request: Request, cause: Exception) -> JSONResponse:
 
 
 def error_response(error: ApiError, path: str) -> JSONResponse:
+    if path.startswith("/api/"):
+        return JSONResponse(error.for_ollama(), error.status, error.headers)
     body = error.for_anthropic() if path.startswith("/v1/messages") else error.for_openai()
     return JSONResponse(body, error.status, error.headers)
 

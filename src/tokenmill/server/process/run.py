@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
@@ -20,6 +20,7 @@ from tokenmill.server.app import build_app
 from tokenmill.server.http.connection import HttpConnection
 from tokenmill.server.http.middleware import RequestIds
 from tokenmill.server.options import ServerOptions
+from tokenmill.server.pool.entry import PoolEntry
 from tokenmill.server.pool.single import SingleModel
 from tokenmill.server.process.acceptor import Acceptor
 from tokenmill.server.process.garbage import (
@@ -130,6 +131,7 @@ class HttpServer(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+        await models.stop()
 
     async def _replies_sent(self) -> None:
         """Waiting for connections to close would not work: idle TLS clients keep theirs open."""
@@ -156,6 +158,22 @@ def run_server(
         raise KeyboardInterrupt
 
 
+def run_pool(
+    entries: Sequence[PoolEntry],
+    options: ServerOptions,
+    listener: socket.socket,
+    signals: StopSignals,
+) -> None:
+    """`run_server` for several models, of which none can end the server."""
+    from tokenmill.server.pool.pool import ModelPool
+
+    with ExitStack() as stack:
+        tls, trace = _prepare(options, listener), _start_tracing(stack, options)
+        _serve(HttpServer(ModelPool(entries, options, trace), options, tls), listener, signals)
+    if signals.received == signal.SIGINT:
+        raise KeyboardInterrupt
+
+
 def _prepare(options: ServerOptions, listener: socket.socket) -> ssl.SSLContext | None:
     tls = tls_context(options)
     if not (is_loopback(listener) or options.api_key or options.ssl_cert_reqs == ssl.CERT_REQUIRED):
@@ -169,6 +187,7 @@ def _prepare(options: ServerOptions, listener: socket.socket) -> ssl.SSLContext 
 
 
 def _serve(server: HttpServer, listener: socket.socket, signals: StopSignals) -> None:
+    """What is loaded by now is frozen for the garbage collector, so a pool loads only later."""
     with rare_full_collections(server.server_state.tasks):
         signals.drain_with(server.drain)
         server.run([listener])

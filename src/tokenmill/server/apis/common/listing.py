@@ -1,6 +1,7 @@
 """The models that a server lists, loaded or not, and the one that a request's `model` picks."""
 
 import abc
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,8 @@ from typing import Annotated, Literal, TypeAlias
 from fastapi import Depends, Request
 from prometheus_client.core import Metric
 
+from tokenmill.backends.backend import policy_of
+from tokenmill.backends.platforms import choose_device, find_platform
 from tokenmill.checkpoints import Checkpoint, StoredTensor
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.json import JsonObject
@@ -71,7 +74,7 @@ class ModelFacts:
             checkpoint.tensors.values(),
             model.task,
             model.max_model_len,
-            takes_images=llm.config.scheduler.media is not None,
+            takes_images=llm.takes_images,
         )
 
 
@@ -92,6 +95,12 @@ class ListedModel(abc.ABC):
     @property
     @abc.abstractmethod
     def state(self) -> ModelState: ...
+
+    @functools.cached_property
+    def is_on_cpu(self) -> bool:
+        """For a model that has been loaded."""
+        device = choose_device(self.args.device, self.args.backend)
+        return policy_of(find_platform(device, self.args.backend)).is_host
 
     @property
     def memory_bytes(self) -> int:

@@ -101,6 +101,17 @@ Served = Annotated[ServedModel, Depends(_served)]
 """The request's model. It is loaded if need be, and held until the reply has been sent."""
 
 
+async def _pinned(request: Request) -> ServedModel:
+    if not (model := requested_model(request)).pinned:
+        message = f"{model.names[0]!r} would lose this when it is unloaded; give it `pinned: true`"
+        raise InvalidRequestError(message, "model")
+    return await _served(request)
+
+
+Pinned = Annotated[ServedModel, Depends(_pinned)]
+"""`Served`, for a route that changes the model's state."""
+
+
 @dataclass(slots=True)
 class TokenCounts:
     """Of one HTTP request, so far."""

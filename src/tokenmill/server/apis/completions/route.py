@@ -58,7 +58,7 @@ class CompletionJob:
     ) -> None:
         self._llm = served.llm
         self._body = body
-        self._requests = requests
+        self.requests = requests
         self._envelope = served.envelope("cmpl-", body, requests[0])
         self._counts = TokenCounts(sum(len(request.prompt_token_ids) for request in requests))
 
@@ -123,12 +123,12 @@ class CompletionJob:
 
     async def _choices(self) -> AsyncGenerator[CompletionChoice, None]:
         writers: dict[int, list[ChoiceWriter]] = {}
-        async with aclosing(_interleaved(self._llm, self._requests)) as outputs:
+        async with aclosing(_interleaved(self._llm, self.requests)) as outputs:
             async for number, output in outputs:
                 if number not in writers:
                     for choice in output.outputs:
                         finish_reason(choice)  # It raises for one that failed within its prompt.
-                    n = self._requests[number].params.n
+                    n = self.requests[number].params.n
                     self._counts.cached += output.num_cached_tokens
                     echoes = self._body.echo or self._body.prompt_logprobs is not None
                     prompt = await offload_if_many_tokens(

@@ -1,0 +1,1 @@
+"""Ollama's API, as a translation onto the chat, completion and embedding paths."""

@@ -223,6 +223,9 @@ struct Attention {
   // [tokens], in place of `causal` and `window`. Each holds its token's position and ends within
   // the span, where both ends ascend.
   const Visible* sights = nullptr;
+  // [heads][2 * reach + 1]: a term of each score, by how far the key lies after the query.
+  const float* bias = nullptr;
+  int reach = 0;
 };
 
 // The inputs of attention over latents. Its output is like `absorbed`.

@@ -175,14 +175,26 @@ class AttentionStep {
       }
       if (visible[0].begin >= visible[rows - 1].end) continue;
       const size_t query = kv_head * batch_.tokens * plan_.sharing + first;
+      RelativeBias biases[kQueryRows];
+      for (int row = 0; layer_.bias && row < rows; ++row) {
+        biases[row] = bias_of(kv_head, first + row, start);
+      }
       use(piece.tile, first, rows, sights, [&](float* partials) {
         with_constant<kQueryRows>(rows, [&]<int Rows>() {
           const auto kernel = first == piece.first ? attend_tile<F, Rows, Lookahead<F>>
                                                    : attend_tile<F, Rows, NoLookahead>;
-          kernel(tile, queries_ + query * cache_.query_stride(), visible, partials, stride_);
+          kernel(tile, queries_ + query * cache_.query_stride(), visible,
+                 layer_.bias ? biases : nullptr, partials, stride_);
         });
       });
     }
+  }
+
+  RelativeBias bias_of(size_t kv_head, int query, int tile_start) const {
+    const int reach = layer_.reach, sharing = plan_.sharing;
+    const size_t head = kv_head * sharing + query % sharing;
+    return {layer_.bias + head * (2 * reach + 1) + reach, reach,
+            batch_.positions[query / sharing] - tile_start};
   }
 
   // Takes a tile's softmaxes into the states of those of a few queries that see any of it.

@@ -17,6 +17,28 @@ INLINE Visible widened(Visible seen, int multiple) {
   return {seen.begin & -multiple, round_up(seen.end, multiple)};
 }
 
+// One query's terms by relative position, which are natural logarithms.
+struct RelativeBias {
+  const float* middle;  // The term of its own position. There are `reach` on each side.
+  int reach;
+  int own;  // Its position, counted from the tile's first.
+};
+
+INLINE void add_bias(float* scores, Visible covered, RelativeBias bias) {
+  for (int token = covered.begin; token < covered.end; token += kLanes) {
+    const int offset = token - bias.own;
+    F32 terms = {};
+    if (offset >= -bias.reach && offset <= bias.reach + 1 - kLanes) {
+      terms = load(bias.middle + offset);
+    } else {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        terms[lane] = bias.middle[min(max(offset + lane, -bias.reach), bias.reach)];
+      }
+    }
+    store(scores + token, fma(terms, splat(kLog2E), load(scores + token)));
+  }
+}
+
 // Caps the `covered` scores, hides those that are not `visible`, and returns each lane's highest.
 INLINE F32 mask_scores(float* scores, Visible visible, Visible covered, float cap) {
   const auto [begin, end] = covered;

@@ -189,9 +189,10 @@ INLINE void sum_values(const ContextTile<F>& tile, Ahead& ahead,
 }
 
 // Both ends of `visible` ascend from query to query. No float value is read that none of them sees.
+// `biases` is null for a layer without any.
 template <class F, int Rows, class Ahead>
 KERNEL void attend_tile(const ContextTile<F>& tile, const float* queries, const Visible* visible,
-                        float* partials, size_t stride) {
+                        const RelativeBias* biases, float* partials, size_t stride) {
   constexpr int kVectors = vectors_for<F>(Rows);
   alignas(64) float scores[Rows][kContextTile];
   const Visible seen = {visible[0].begin, visible[Rows - 1].end};
@@ -200,6 +201,7 @@ KERNEL void attend_tile(const ContextTile<F>& tile, const float* queries, const 
   score_keys<F, Rows>(tile, ahead, queries, covered, scores);
   if constexpr (kIsLatent<F> && F::kInteger)
     score_keys<F, Rows, true>(tile, ahead, queries, covered, scores);
+  for (int row = 0; biases && row < Rows; ++row) add_bias(scores[row], covered, biases[row]);
 
   // Folding a vector is a long chain of instructions, so the rows' folds come together.
   Normalizer normalizers[Rows];

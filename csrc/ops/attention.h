@@ -34,8 +34,9 @@ inline std::vector<Visible> sights_of(const Batch& batch, const int32_t* begins,
 inline void attend(Tape& tape, Array<uint16_t, 3> cache, CacheFormat format, int group, int heads,
                    int kv_heads, int head_dim, float scale, int window, float soft_cap, bool causal,
                    std::optional<NormLayer> query_norm, std::optional<NormLayer> key_norm,
-                   Maybe<float> sinks, const std::optional<Sight>& sight, Buffer qkv,
-                   std::optional<Buffer> angles, Buffer out) {
+                   Maybe<float> sinks, std::optional<Array<const float, 2>> bias,
+                   const std::optional<Sight>& sight, Buffer qkv, std::optional<Buffer> angles,
+                   Buffer out) {
   const int64_t dim = head_dim;
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0 && dim > 0 && window >= 0 &&
               qkv.width == (heads + 2 * int64_t(kv_heads)) * dim && out.width == heads * dim &&
@@ -48,6 +49,9 @@ inline void attend(Tape& tape, Array<uint16_t, 3> cache, CacheFormat format, int
   require((!query_norm || query_norm->fits(dim)) && (!key_norm || key_norm->fits(dim)),
           "attend: wrong norm");
   require(!sinks || sinks->size() == size_t(heads), "attend: wrong sinks");
+  require(!bias || (bias->shape(0) == size_t(heads) && bias->shape(1) % 2 &&
+                    bias->shape(1) < 1 << 30 && !soft_cap),
+          "attend: wrong bias");
   require(!sight || (causal && sight->ahead >= 0), "attend: wrong sight");
   const auto use = [&](const std::optional<Input>& input) {
     require(!input || input->axis == Axis::kToken, "attend: wrong sight");
@@ -63,6 +67,7 @@ inline void attend(Tape& tape, Array<uint16_t, 3> cache, CacheFormat format, int
     if (query_norm) layer.query_norm = query_norm->view();
     if (key_norm) layer.key_norm = key_norm->view();
     layer.sinks = data_of(sinks);
+    if (bias) layer.bias = bias->data(), layer.reach = int(bias->shape(1) / 2);
     std::vector<Visible> sights;
     if (sight) {
       const auto values = [&](int input) { return input < 0 ? nullptr : step.inputs[input]; };
@@ -86,8 +91,8 @@ inline const Binding kAttention([](nb::module_& module, nb::class_<Tape>& tape) 
   tape.def(
       "attend", attend, "cache"_a.noconvert(), "format"_a, "group"_a, "heads"_a, "kv_heads"_a,
       "head_dim"_a, "scale"_a, "window"_a, "soft_cap"_a, "causal"_a, "query_norm"_a.none(),
-      "key_norm"_a.none(), "sinks"_a.noconvert().none(), "sight"_a.none(), "qkv"_a,
-      "angles"_a.none(), "out"_a,
+      "key_norm"_a.none(), "sinks"_a.noconvert().none(), "bias"_a.noconvert().none(),
+      "sight"_a.none(), "qkv"_a, "angles"_a.none(), "out"_a,
       "`cache` is [KV heads, blocks, `block_bytes` / 2]. A window or a soft cap of 0 is none.");
 });
 

@@ -66,6 +66,31 @@ class SinkSuite:
         assert np.abs(actual[3]).max() < 1e-20
 
 
+class BiasSuite:
+    context = 300
+
+    @pytest.mark.parametrize(("causal", "reach"), [(False, 300), (False, 7), (True, 40)])
+    def test_a_bias_goes_by_relative_position(self, subject, causal, reach):
+        bias = weights(4, 2 * reach + 1).astype(np.float32)
+
+        def build(ops):
+            spec = AttentionSpec(4, 2, 16, 0.25, causal=causal)
+            layer = ops.attention_with_bias(spec, CachePlace(0), stored(bias))
+            return lambda batch, qkv: layer(qkv, None, batch)
+
+        qkv = weights(self.context, 128).astype(np.float32)
+        runner = subject.start(build, 128, [CacheSpec(2, 16)])
+        actual = np.hsplit(in_chunks(runner, qkv, *[self.context - 1] * causal), 4)
+        heads = np.hsplit(qkv.astype(np.float64), 8)
+        offsets = -np.subtract.outer(*[np.arange(self.context)] * 2)
+        for head in range(4):
+            scores = heads[head] @ heads[4 + head // 2].T * 0.25
+            shares = np.exp(scores + bias[head, reach + offsets.clip(-reach, reach)])
+            shares = np.tril(shares) if causal else shares
+            expected = shares @ heads[6 + head // 2] / shares.sum(axis=1, keepdims=True)
+            assert error(actual[head], expected) < 2 * subject.attention_bound
+
+
 class Latent:
     """A layer of latent attention. Its rotary keys are `loudness` times as large as its latents."""
 

@@ -2,13 +2,20 @@
 
 import pytest
 
-from tests.backends.attention_suites import LATENTS, LatentSuite, SinkSuite, in_chunks, latent_bound
+from tests.backends.attention_suites import (
+    LATENTS,
+    BiasSuite,
+    LatentSuite,
+    SinkSuite,
+    in_chunks,
+    latent_bound,
+)
 from tests.support.ops import NATIVE_CACHES, NATIVE_FORMATS, error
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
-class TestAttention(SinkSuite, LatentSuite):
+class TestAttention(SinkSuite, BiasSuite, LatentSuite):
     @pytest.fixture(params=NATIVE_CACHES)
     def subject(self, request):
         return NATIVE_CACHES[request.param]

@@ -192,6 +192,8 @@ Floats attend(const Kernels& kernels, Pool& pool, CacheFormat format, int heads,
     layer.soft_cap = 4;
     layer.query_norm = {gain.data(), nullptr, 0.01};
   }
+  const Floats bias = normal(heads * 41, 1);
+  if (heads == 6) layer.bias = bias.data(), layer.reach = 20;
   Ints blocks(kBlocks);
   std::iota(blocks.rbegin(), blocks.rend(), 0);
   Floats results;
@@ -425,6 +427,7 @@ int compare(const Kernels& fast, const Kernels& other, bool exactly) {
   // A weight's code may round either way, which is a 2,900th of its size when all are equal.
   check("attention on words", 1e-4, attend, CacheFormat::kInt16, 3, 1, 64, 0);
   check("attention on words in a window", 1e-4, attend, CacheFormat::kInt16, 2, 1, 40, 75);
+  check("attention with a relative bias", 1e-5, attend, kHalves, 6, 3, 16, 0);
   check("attention on bytes", 1e-4, attend, CacheFormat::kInt8, 3, 1, 64, 0);
   check("latent attention", 1e-4, attend_latents, kHalves);
   check("latent attention on words", 1e-4, attend_latents, CacheFormat::kInt16);

@@ -52,14 +52,14 @@ def batch_of(shape):
 
 
 def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed=False, **settings):
-    sinks, sight = settings.pop("sinks", None), settings.pop("sight", None)
+    extras = [settings.pop(name, None) for name in ("sinks", "sight", "bias")]
     spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, **settings)
     kernels.attention(
         empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype),
         None if pairs == 0 else torch.empty(tokens, 2 * pairs if pairs else dim),
         batch_of(mixed_shape(tokens, LIMITS)),
         empty(2, 1, BLOCK_SIZE, kv_heads, dim, dtype=dtype),
-        Attention(spec, 0, *[norm(dim) if normed else None] * 2, sinks, sight),
+        Attention(spec, 0, *[norm(dim) if normed else None] * 2, *extras),
     )
 
 
@@ -164,6 +164,7 @@ def attentions():
     for tokens in (1, 512):
         attend(FAST, tokens, 32, 8, 64)
         attend(FAST, tokens, 64, 8, 64, window=128, sinks=torch.empty(64))
+        attend(FAST, tokens, 12, 12, 64, pairs=0, causal=False, bias=torch.empty(12, 1029))
         attend(FAST, tokens, 8, 4, 256, normed=True, window=1024, soft_cap=50.0)
     own = Input("positions", "token")  # Any integers will do.
     attend(FAST, 512, 16, 16, 80, sight=Sight(own, own, ahead=64))

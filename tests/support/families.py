@@ -171,6 +171,14 @@ ENCODER_CONFIGS = {
     | {"hidden_act": "gelu_new"},
     "distilbert": {"model_type": "distilbert", "vocab_size": 320, "dim": 128, "hidden_dim": 192}
     | {"n_layers": 2, "n_heads": 4},
+    "mpnet": {"model_type": "mpnet", **SIZES, "pad_token_id": 1},
+    "modernbert": {"model_type": "modernbert", **SIZES, "local_attention": 20}
+    | {"cls_token_id": 1, "sep_token_id": 2},
+    "modernbert-biases": {"model_type": "modernbert", **SIZES, "num_hidden_layers": 3}
+    | {"global_attn_every_n_layers": 2, "global_rope_theta": 500.0, "local_rope_theta": 50.0}
+    | dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+    | {"classifier_pooling": "mean", "hidden_activation": "silu", "norm_eps": 0.01}
+    | {"cls_token_id": 1, "sep_token_id": 2},
     "nomic": {"model_type": "nomic_bert", **SIZES},
 }
 

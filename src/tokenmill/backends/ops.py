@@ -397,6 +397,16 @@ class Ops(Protocol[T]):
         """
         raise AttributeError(name="attention_with_sinks", obj=self)
 
+    def attention_with_bias(
+        self, spec: AttentionSpec, place: CachePlace, bias: StoredTensor
+    ) -> Callable[[T, T | None, ForwardBatch[T]], T]:
+        """`attention` without a soft cap, whose scaled scores get a term by relative position.
+
+        `bias` is [heads, 2 * reach + 1]. A key that is `d` positions after the query takes the
+        column `reach + clip(d, -reach, reach)`.
+        """
+        raise AttributeError(name="attention_with_bias", obj=self)
+
     def attention_in_ranges(
         self, spec: AttentionSpec, place: CachePlace, sight: Sight
     ) -> Callable[[T, T | None, ForwardBatch[T]], T]:

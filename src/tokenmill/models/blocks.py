@@ -19,6 +19,7 @@ from tokenmill.backends.ops import (
     RotarySpec,
     T,
 )
+from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import Shard
 from tokenmill.models.feedforward.experts import Experts
 from tokenmill.models.feedforward.mlp import Mlp
@@ -233,11 +234,15 @@ class BlockSpec:
     attention_output_norm: NormSpec | None = None
     """Applied before the half's output joins the residual."""
     mlp_output_norm: NormSpec | None = None
+    relative_bias: StoredTensor | None = dataclasses.field(default=None, kw_only=True)
+    """See `Ops.attention_with_bias`."""
 
     def as_block(self, kind: type[SequentialBlock] = SequentialBlock) -> SequentialBlock:
         return kind(
             self.attention_norm,
-            Attention(self.qkv, self.attention, self.output, self.rotary),
+            Attention(
+                self.qkv, self.attention, self.output, self.rotary, relative_bias=self.relative_bias
+            ),
             self.mlp_norm,
             feed_forward(self.mlp),
             self.attention_output_norm,

@@ -38,6 +38,8 @@ from tokenmill.models.families import (
     minimax,
     ministral,
     mistral,
+    modernbert,
+    mpnet,
     nemotron_h,
     nomic_bert,
     olmo,
@@ -107,6 +109,8 @@ FAMILIES: Mapping[str, type[Family]] = {
     "Idefics3ForConditionalGeneration": smolvlm.SmolVlm,
     "SmolVLMForConditionalGeneration": smolvlm.SmolVlm,
     "DistilBertModel": distilbert.DistilBert,
+    "MPNetModel": mpnet.MPNet,
+    "ModernBertModel": modernbert.ModernBert,
     "NomicBertModel": nomic_bert.NomicBert,
 }
 """By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""

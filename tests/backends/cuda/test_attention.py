@@ -2,7 +2,14 @@
 
 import pytest
 
-from tests.backends.attention_suites import LATENTS, LatentSuite, SinkSuite, in_chunks, latent_bound
+from tests.backends.attention_suites import (
+    LATENTS,
+    BiasSuite,
+    LatentSuite,
+    SinkSuite,
+    in_chunks,
+    latent_bound,
+)
 from tests.support.cuda import exhaustive, subject
 from tests.support.ops import error
 from tokenmill.config.compilation import CompilationConfig
@@ -10,7 +17,7 @@ from tokenmill.config.compilation import CompilationConfig
 pytestmark = pytest.mark.usefixtures("no_warm_up")
 
 
-class TestAttention(SinkSuite):
+class TestAttention(SinkSuite, BiasSuite):
     context = 70
 
     @pytest.fixture(

@@ -5,13 +5,13 @@ import functools
 import pytest
 import torch
 
-from tests.backends.attention_suites import LatentSuite, SinkSuite
+from tests.backends.attention_suites import BiasSuite, LatentSuite, SinkSuite
 from tests.support.ops import Subject
 from tokenmill.backends.torch.backend import Device, TorchBackend, load_on_cpu
 from tokenmill.backends.torch.kernels import Kernels
 
 
-class TestAttention(SinkSuite, LatentSuite):
+class TestAttention(SinkSuite, BiasSuite, LatentSuite):
     is_invariant = False
 
     @pytest.fixture

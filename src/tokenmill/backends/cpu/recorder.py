@@ -196,6 +196,11 @@ class Recorder:
     ) -> Callable[[Value, Value | None, Batch], Value]:
         return self._attention(spec, place, self._packer.floats(sinks))
 
+    def attention_with_bias(
+        self, spec: AttentionSpec, place: CachePlace, bias: StoredTensor
+    ) -> Callable[[Value, Value | None, Batch], Value]:
+        return self._attention(spec, place, None, bias=self._packer.floats(bias))
+
     def attention_in_ranges(
         self, spec: AttentionSpec, place: CachePlace, sight: Sight
     ) -> Callable[[Value, Value | None, Batch], Value]:
@@ -208,6 +213,7 @@ class Recorder:
         place: CachePlace,
         sinks: Floats | None,
         sight: _native.Sight | None = None,
+        bias: Floats | None = None,
     ) -> Callable[[Value, Value | None, Batch], Value]:
         query_norm = self._norm(spec.query_norm) if spec.query_norm else None
         key_norm = self._norm(spec.key_norm) if spec.key_norm else None
@@ -230,6 +236,7 @@ class Recorder:
                     query_norm=query_norm,
                     key_norm=key_norm,
                     sinks=sinks,
+                    bias=bias,
                     sight=sight,
                     qkv=at[qkv],
                     angles=at[angles] if angles else None,

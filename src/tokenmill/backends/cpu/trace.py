@@ -73,7 +73,10 @@ class Trace:
         return buffers
 
     def _plan(self, largest: Shape) -> dict[Value, Floats]:
-        """Give each value memory, which a later value of its shape reuses after its last reader."""
+        """Give each value memory, which a later value of its shape reuses after its last reader.
+
+        An output that nothing reads, such as the sum before a BERT block's norm, is free at once.
+        """
         last_reader = {
             value: instruction for instruction in self.instructions for value in instruction.inputs
         }
@@ -83,8 +86,10 @@ class Trace:
             for value in instruction.outputs:
                 spare = free[value.width, value.axis]
                 memory[value] = spare.pop() if spare else _allocate(value, largest)
-            for value in dict.fromkeys(instruction.inputs):
-                if last_reader[value] is instruction:
+            # An instruction without inputs may stand for the host, which writes before all others.
+            written = instruction.outputs if instruction.inputs else ()
+            for value in dict.fromkeys((*instruction.inputs, *written)):
+                if last_reader.get(value, instruction) is instruction:
                     free[value.width, value.axis].append(memory[value])
         return memory
 

@@ -92,6 +92,7 @@ def paged_attention(
     begins: Tensor | None = None,
     ends: Tensor | None = None,
     ahead: int = 0,
+    bias: Tensor | None = None,
 ) -> None:
     """From [tokens, heads, dim] to [tokens, heads * dim]. Rows after the last span are padding."""
     out.zero_()
@@ -101,6 +102,10 @@ def paged_attention(
     ):
         queries = query[span].float().reshape(len(visible), key.shape[1], -1, key.shape[2])
         scores = cap(torch.einsum("qhgd,khd->hgqk", queries, keys.float()) * scale, soft_cap)
+        if bias is not None:  # The keys end with the span's last token.
+            own, reach = positions[span, None], bias.shape[1] // 2
+            seen = torch.arange(1 - len(keys), 1, device=out.device) + own[-1]
+            scores += bias[:, reach + (seen - own).clamp(-reach, reach)].view_as(scores)
         scores = scores.masked_fill(~visible, -torch.inf)
         if sinks is not None:
             column = sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)

@@ -40,11 +40,13 @@ class Attention(NamedTuple):
     sinks: Tensor | None = None
     """[heads], float32."""
     sight: Sight | None = None
+    bias: Tensor | None = None
+    """Float32. See `Ops.attention_with_bias`."""
 
     @property
     def is_plain(self) -> bool:
         """Any other layer goes to `Kernels.extended_attention`."""
-        return self.sinks is None and self.sight is None
+        return self.sinks is None and self.sight is None and self.bias is None
 
     def sight_in(self, batch: ForwardBatch[Tensor]) -> tuple[Tensor | None, Tensor | None, int]:
         """The fields of `sight`, with the batch's arrays for its inputs."""
@@ -246,4 +248,5 @@ class Kernels:
             spec.causal,
             layer.sinks,
             *layer.sight_in(batch),
+            layer.bias,
         )

@@ -234,6 +234,11 @@ class TorchOps:
     ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
         return self._attention(spec, place, self.weights.floats(sinks, torch.float32))
 
+    def attention_with_bias(
+        self, spec: AttentionSpec, place: CachePlace, bias: StoredTensor
+    ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
+        return self._attention(spec, place, None, bias=self.weights.floats(bias, torch.float32))
+
     def attention_in_ranges(
         self, spec: AttentionSpec, place: CachePlace, sight: Sight
     ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
@@ -245,9 +250,10 @@ class TorchOps:
         place: CachePlace,
         sinks: Tensor | None,
         sight: Sight | None = None,
+        bias: Tensor | None = None,
     ) -> Callable[[Tensor, Tensor | None, ForwardBatch[Tensor]], Tensor]:
         query, key = (self._norm(n) if n else None for n in (spec.query_norm, spec.key_norm))
-        layer = Attention(spec, place.group, query, key, sinks, sight)
+        layer = Attention(spec, place.group, query, key, sinks, sight, bias)
         self.num_groups = max(self.num_groups, place.group + 1)
         kernels, pools, index = self._kernels, self.cache.pools, place.cache
         attend = kernels.attention if layer.is_plain else kernels.extended_attention

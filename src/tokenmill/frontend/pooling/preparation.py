@@ -3,7 +3,7 @@
 import numbers
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
 
 from tokenmill.config.choices import PoolingTask
@@ -281,9 +281,9 @@ class PoolingPreparer:
                 f"pooling_params must be a PoolingParams, got {reprlib.repr(given)}",
                 "pooling_params",
             )
-        params = given.clone() if given else PoolingParams()
-        if keep is not None:
-            params.truncate_prompt_tokens = keep
+        if given is None:
+            return PoolingParams(truncate_prompt_tokens=keep)
+        params = given.clone() if keep is None else replace(given, truncate_prompt_tokens=keep)
         if self._model.task == "score":
             for name in ("dimensions", "normalize"):
                 if getattr(params, name) is not None:
@@ -293,7 +293,7 @@ class PoolingPreparer:
                 f"dimensions is {params.dimensions}, but the model has {self._pooling.width}",
                 "dimensions",
             )
-        return params.clone()
+        return params
 
 
 def _check_reply_size(parts: Sequence[PooledText], width: int) -> None:

@@ -43,6 +43,8 @@ class Attention:
     sinks: StoredTensor | None = None
     """[heads]. See `Ops.attention_with_sinks`."""
     sight: Sight | None = field(default=None, kw_only=True)
+    relative_bias: StoredTensor | None = field(default=None, kw_only=True)
+    """See `Ops.attention_with_bias`. A layer has at most one of these three."""
 
     @property
     def cache(self) -> PagedCache:
@@ -73,23 +75,26 @@ class Attention:
         heads, size = self.spec.num_heads, self.spec.head_dim
         queries = share_of_heads(heads, size, shard)
         keys = share_of_heads(self.spec.num_kv_heads, size, shard)
-        spans = queries, keys, keys
+        spans, own_heads = (queries, keys, keys), share_of_heads(heads, 1, shard)
         return replace(
             self,
             qkv=[output_part(*part) for part in zip(self.qkv, spans, strict=False)],
             spec=replace(self.spec, num_heads=len(queries) // size, num_kv_heads=len(keys) // size),
             output=input_part(self.output, queries),
             gate=self.gate and output_part(self.gate, queries),
-            sinks=self.sinks and views.rows(self.sinks, share_of_heads(heads, 1, shard)),
+            sinks=self.sinks and views.rows(self.sinks, own_heads),
+            relative_bias=self.relative_bias and views.rows(self.relative_bias, own_heads),
         )
 
     def build(
         self, ops: Ops[T], places: Sequence[CachePlace], rotaries: Rotaries[T]
     ) -> MixerLayers[T]:
         qkv = self.build_qkv(ops)
+        assert sum(each is not None for each in (self.sinks, self.sight, self.relative_bias)) < 2
         if self.sight is not None:
-            assert self.sinks is None
             attend = ops.attention_in_ranges(self.spec, places[0], self.sight)
+        elif self.relative_bias is not None:
+            attend = ops.attention_with_bias(self.spec, places[0], self.relative_bias)
         elif self.sinks is None:
             attend = ops.attention(self.spec, places[0])
         else:

@@ -138,6 +138,7 @@ class TritonKernels(Kernels):
             spec.causal,
             self._invariant,
             *layer.sight_in(batch),
+            layer.bias,
         )
         return out
 

@@ -51,6 +51,7 @@ def attention(
     begins: Tensor | None = None,
     ends: Tensor | None = None,
     ahead: int = 0,
+    bias: Tensor | None = None,
 ) -> None:
     """Normalize and rotate, write to a pool of `PagedCache`, and attend.
 
@@ -61,7 +62,7 @@ def attention(
     # The queries wait in `out`, and a program replaces only those that no other one reads.
     rotate_and_store(out, cache[0], cache[1], qkv, angles, query_gain, key_gain, epsilons, *batch)
     sight = begins, ends, ahead or None
-    attend(out, cache, batch, scale, invariant, window, soft_cap, causal, sinks, sight=sight)
+    attend(out, cache, batch, scale, invariant, window, soft_cap, causal, sinks, None, sight, bias)
 
 
 def attend(
@@ -76,6 +77,7 @@ def attend(
     sinks: Tensor | None = None,
     rotary: Tensor | None = None,
     sight: tuple[Tensor | None, Tensor | None, int | None] = (None, None, None),
+    bias: Tensor | None = None,
 ) -> None:
     """Replaces the queries in `out`. With their `rotary` parts, the cache holds latents."""
     _, span_offsets, span_tables, tables = batch
@@ -100,6 +102,7 @@ def attend(
             *(out, partials, cache[0], cache[1], *batch, tables.stride(0), spans),
             *(scale, window, soft_cap, sinks, rotary, cache.stride(0) if half else None),
             *sight,
+            *(bias, None if bias is None else bias.shape[1] // 2),
             **shape,
             HALF=half,
             ROTARY_DIM=rotary_dim,
@@ -156,6 +159,7 @@ def _attend(
     sight: "tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]",
     memory: "tuple[tl.tensor, tl.tensor, tl.tensor]",
     rotary: "tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor] | None",
+    bias: "tuple[tl.tensor, tl.tensor, tl.tensor] | None",
     start: tl.tensor,
     stop: tl.tensor,
     scale: tl.tensor,
@@ -172,6 +176,8 @@ def _attend(
 
     Over latents, `rotary` is the rotary queries, where their keys lie in a token's row, which of
     their dimensions exist, and where the latent lies.
+
+    `bias` is where each row's term for its own position lies, that position, and the reach.
     """
     sums, peaks, totals = state
     lows, highs, low, high = sight
@@ -196,6 +202,9 @@ def _attend(
             scores = tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
         else:
             scores *= scale * LOG2_E
+        if bias is not None:
+            offsets = tl.minimum(tl.maximum(at[None, :] - bias[1], -bias[2]), bias[2])
+            scores += tl.load(bias[0] + offsets) * LOG2_E
         if MASKED:
             seen = (at[None, :] >= lows[:, None]) & (at[None, :] < highs[:, None])
             scores = tl.where(seen, scores, -float("inf"))
@@ -207,7 +216,7 @@ def _attend(
     return sums, peaks, totals
 
 
-@triton.jit(do_not_specialize=["tables", "table_stride", "num_spans", "window", "ahead"])
+@triton.jit(do_not_specialize=["tables", "table_stride", "num_spans", "window", "ahead", "reach"])
 def _attention(
     out: tl.tensor,
     partials: "tl.tensor | None",
@@ -228,6 +237,8 @@ def _attention(
     begins: "tl.tensor | None",
     ends: "tl.tensor | None",
     ahead: "tl.tensor | None",
+    bias: "tl.tensor | None",
+    reach: "tl.tensor | None",
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -319,15 +330,46 @@ def _attention(
         latent = turned, cells, exists, latent_cells(dims, half_stride, HALF)
     else:
         memory, latent = (keys + kv_head * DIM, values + kv_head * DIM, table), None
+    if bias is not None and reach is not None:
+        middles = bias + (kv_head * GROUP + rows % GROUP) * (2 * reach + 1) + reach
+        terms = middles[:, None], own[:, None], reach
+    else:
+        terms = None
     # Two loops may round differently, so the invariant form (with no short spans) keeps to one.
     if partials is None and window is None and begins is None and rotary is None and SHORT_ROWS > 0:
         edge = seen_by_all // TILE * TILE
         state = _attend(
-            state, queries, sight, memory, None, start, edge, scale, soft_cap, STRIDE, DIM, TILE, 0
+            state,
+            queries,
+            sight,
+            memory,
+            None,
+            terms,
+            start,
+            edge,
+            scale,
+            soft_cap,
+            STRIDE,
+            DIM,
+            TILE,
+            0,
         )
         start = edge
     sums, peaks, totals = _attend(
-        state, queries, sight, memory, latent, start, stop, scale, soft_cap, STRIDE, DIM, TILE, 1
+        state,
+        queries,
+        sight,
+        memory,
+        latent,
+        terms,
+        start,
+        stop,
+        scale,
+        soft_cap,
+        STRIDE,
+        DIM,
+        TILE,
+        1,
     )
     totals = tl.where(totals > 0, totals, 1.0)
     sums /= totals[:, None]

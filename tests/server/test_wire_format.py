@@ -28,7 +28,7 @@ EXTENSIONS = {
     "ResponseCustomToolCall": "status",
     "ResponseErrorEvent": "error",
     "ResponseFunctionCallArgumentsDoneEvent": "name",
-    "Model": "max_model_len parent root",
+    "Model": "error input_modalities max_model_len parent pinned root state task",
 }
 """The only fields that a reply may add."""
 NEVER_ABSENT_OR_NULL = {

@@ -8,6 +8,9 @@ import numpy as np
 import ollama
 import pytest
 
+from PIL import Image
+
+from tests.support.images import file_of, part, user
 from tests.support.server import running_server
 from tests.support.small_models import write_folder
 from tests.support.tools import CHAT_TOOLS, WEATHER_SCHEMA, call_text
@@ -196,3 +199,21 @@ def test_what_cannot_be_honoured_is_refused_by_name(llama, fields, status, messa
 )
 def test_keep_alive_takes_gos_durations(given, seconds):
     assert RunRequest(model="a", keep_alive=given).idle_timeout == seconds
+
+
+def test_images_reach_the_model_as_in_openais_api(tiny_vision_model):
+    red, blue = (Image.new("RGB", (40, 30), colour) for colour in ("red", "blue"))
+    with running_server(tiny_vision_model) as server, client_of(server) as llama:
+        body = {"messages": [user(part(red), "What?")], "max_tokens": 1, "temperature": 0}
+        (choice,) = server.post("/v1/chat/completions", logprobs=True, **body)["choices"]
+        asked = {"logprobs": True, "options": {"num_predict": 1, "temperature": 0}}
+        message = {"role": "user", "content": "What?", "images": [file_of(red)]}
+        replies = (
+            llama.chat("tiny", [message], **asked),
+            *(llama.generate("tiny", "What?", images=[file_of(i)], **asked) for i in (red, blue)),
+        )
+        expected = choice["logprobs"]["content"][0]["logprob"]
+        assert [reply.logprobs[0].logprob == expected for reply in replies] == [True, True, False]
+        assert "vision" in llama.show("tiny").capabilities
+        with pytest.raises(ollama.ResponseError, match=r"messages\[0\]\.images\[0\]"):
+            llama.chat("tiny", [message | {"images": [b"no picture"]}])

@@ -21,6 +21,7 @@ from tests.support.families import (
 from tests.support.small_models import write_json
 from tokenmill import SamplingParams
 from tokenmill.checkpoints import StoredTensor, open_checkpoint
+from tokenmill.config.checkpoint import MediaOptions
 from tokenmill.config.sections import Shard
 from tokenmill.models.registry import describe_model
 
@@ -100,7 +101,8 @@ MODEL_TYPES = sorted({config["model_type"] for config in (CONFIGS | ENCODER_CONF
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_an_empty_config_has_the_defaults_of_transformers(tmp_path, model_type):
     def described():
-        return plain(describe_model(open_checkpoint(str(tmp_path), load_format="dummy")))
+        checkpoint = open_checkpoint(str(tmp_path), load_format="dummy")
+        return plain(describe_model(dataclasses.replace(checkpoint, media=MediaOptions(False))))
 
     empty = (
         {"text_config": {}} if model_type in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe") else {}

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.families import (
     CONFIGS,
     PROMPT,
+    QWEN_IMAGE_TOKENS,
     QWEN_VISION,
     network_logprobs,
     open_llm,
@@ -65,7 +66,7 @@ def test_a_slowly_decaying_state_stays_right_for_4000_tokens(tmp_path, case, bac
 def test_the_published_layout_and_its_text_only_copy_load(tmp_path):
     """Published files have a vision tower, a draft head, and experts in two stacks."""
     config = {"model_type": "qwen3_5_moe", "text_config": CONFIGS["qwen3.5-moe"]}
-    network = random_network(config | {"vision_config": QWEN_VISION})
+    network = random_network(config | {"vision_config": QWEN_VISION, **QWEN_IMAGE_TOKENS})
     published = save(network, tmp_path / "published", save_original_format=False)
     tensors = load_file(file := tmp_path / "published/model.safetensors")
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import qwen_vl
 from tests.support.draft_heads import Eagle3, Mtp
 from tests.support.families import CONFIGS, PROMPT, open_llm, random_network, save, write_family
+from tests.support.vision import ImageEngine
 from tokenmill import SamplingParams
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.speculation.costs import StepCosts
@@ -91,6 +93,44 @@ def test_guesses_match_in_chunks_in_a_batch_and_after_a_hit(
     assert sum(len(found) == 3 for found in guesses.values()) >= 6
     for tokens, found in guesses.items():
         head.check(network, tokens, found)
+
+
+class MtpAfterImages(Mtp):
+    """For sequences that start with the prompt of a processor's `inputs`."""
+
+    def given(self, ids):
+        types = self.inputs["mm_token_type_ids"]
+        types = torch.nn.functional.pad(types, (0, ids.shape[1] - types.shape[1]))
+        return self.inputs | {"input_ids": ids, "mm_token_type_ids": types}
+
+    def states(self, network, ids):
+        return network.model(**self.given(ids), use_cache=False).last_hidden_state
+
+    def positions(self, network, ids):
+        return network.model.get_rope_index(**self.given(ids))[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_num_batched_tokens": 24}, pytest.param({"backend": "torch"}, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_a_head_follows_mrope_through_images(tmp_path, guesses, options):
+    network, prompt = qwen_vl.network_of("qwen3.5"), (qwen_vl.TEXT, *qwen_vl.IMAGES)
+    head = MtpAfterImages(network).randomize()
+    head.inputs = qwen_vl.reference_inputs("qwen3.5", *prompt)
+    model = head.add_to(qwen_vl.write_qwen(tmp_path, "qwen3.5"))
+    config = {"method": "mtp", "num_speculative_tokens": 3}
+    with ImageEngine(model, speculative_config=config, **options) as engine:
+        assert qwen_vl.distance("qwen3.5", engine) < 0.01
+        first = dict(guesses)
+        guesses.clear()
+        (after_a_hit,) = engine.run(engine.request(*prompt))
+    assert after_a_hit[0].num_cached_tokens >= 64
+    for each in (first, guesses):
+        assert any(len(found) == 3 for found in each.values())
+        for tokens, found in each.items():
+            head.check(network, tokens, found)
 
 
 @pytest.mark.parametrize(

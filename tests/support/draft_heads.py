@@ -46,7 +46,7 @@ class Mtp(Head):
 
     def __init__(self, network):
         super().__init__()
-        body, width = network.model, network.config.hidden_size
+        body, width = network.get_decoder(), network.config.get_text_config().hidden_size
         attends = max(i for i, layer in enumerate(body.layers) if hasattr(layer, "self_attn"))
         self.is_qwen, self.index = network.config.model_type.startswith("qwen"), len(body.layers)
         self.fc = nn.Linear(2 * width, width, bias=False)
@@ -58,13 +58,15 @@ class Mtp(Head):
     def states(self, network, ids):
         return network.model(ids, use_cache=False).last_hidden_state
 
-    def forward(self, network, states, ids):
-        embedded = self.pre_fc_norm_embedding(network.model.embed_tokens(ids))
-        x = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(states)], dim=-1))
+    def positions(self, network, ids):
         positions = torch.arange(ids.shape[1])[None]
-        if network.config.model_type.startswith("qwen3_5"):
-            positions = positions.expand(3, 1, -1)
-        angles = network.model.rotary_emb(x, positions)
+        is_mrope = network.config.model_type.startswith("qwen3_5")
+        return positions.expand(3, 1, -1) if is_mrope else positions
+
+    def forward(self, network, states, ids):
+        embedded = self.pre_fc_norm_embedding(network.get_input_embeddings()(ids))
+        x = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(states)], dim=-1))
+        angles = network.get_decoder().rotary_emb(x, self.positions(network, ids))
         x = self.layers[0](x, position_embeddings=angles, attention_mask=causal_mask(ids.shape[1]))
         return network.lm_head(self.norm(x)), self.norm(x)
 

@@ -45,6 +45,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
 QWEN_VISION |= {"patch_size": 4, "out_hidden_size": 128, "num_position_embeddings": 4}
+QWEN_IMAGE_TOKENS = {"vision_start_token_id": 0, "vision_end_token_id": 1, "image_token_id": 3}
 DELTA = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
 MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "rope_theta": 100.0}
@@ -130,6 +131,7 @@ CONFIGS = {
         | {"rope_parameters": {"rope_type": "default", **MROPE}},
         "vision_config": QWEN_VISION,
         "tie_word_embeddings": True,
+        **QWEN_IMAGE_TOKENS,
     },
     "qwen3.5-moe": _decoder("qwen3_5_moe_text", **DELTA, **QWEN_MOE),
     "qwen3-next": _decoder("qwen3_next", mlp_only_layers=[1], **DELTA, **QWEN_MOE)

@@ -61,6 +61,13 @@ A span's targets may include its own source. No other span of the batch reads or
 MEDIA_ENDS = Input("media_ends", "token")
 """For a token of an image, the position after the image's last. For text, 0."""
 
+MROPE_POSITIONS = tuple(Input(f"mrope_{axis}", "token") for axis in ("time", "row", "column"))
+"""What a token rotates by under M-RoPE, while `positions` stays its place in the cache.
+
+Text counts up on all three. An image's tokens start where the next token of text would, and add
+their row to the second and their column to the third. The text after goes on from the largest.
+"""
+
 MEDIA_ROWS = Input("media_rows", "token", padding=NONE)
 """A token's row in `MEDIA_EMBEDDINGS` and the tower's other outputs, or NONE for text."""
 

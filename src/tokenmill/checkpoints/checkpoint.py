@@ -107,8 +107,8 @@ class Reader:
     """Reads some columns of a matrix, if it can without decoding the others."""
     coded: CodedReader | None = None
     """Reads the same values on the file's own grid, where `read` has to give floats."""
-    transpose: "StoredTensor | None" = None
-    """The matrix that this one is the transpose of, if it was made so."""
+    transpose: Callable[[], "StoredTensor"] | None = None
+    """Gives the transposed matrix, if that can keep its codes."""
 
     @classmethod
     def of_codes(cls, coded: CodedReader) -> "Reader":

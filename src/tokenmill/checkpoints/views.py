@@ -127,15 +127,15 @@ def item(stack: StoredTensor, index: int) -> StoredTensor:
 def transposed(tensor: StoredTensor) -> StoredTensor:
     """It reads as floats, since the groups of a quantized matrix lie along its rows.
 
-    Transposing it again gives back the first matrix, with its codes.
+    FP8 keeps its codes, and transposing again gives back the first matrix with its own.
     """
     if isinstance(tensor.read, Reader) and tensor.read.transpose:
-        return replace(tensor.read.transpose, name=f"{tensor.name}.T")
+        return replace(tensor.read.transpose(), name=f"{tensor.name}.T")
 
     def narrow(span: range) -> StoredTensor:
         return transposed(columns(tensor, span))
 
-    reader = replace(_float_reader(tensor, lambda floats: floats.T), transpose=tensor)
+    reader = replace(_float_reader(tensor, lambda floats: floats.T), transpose=lambda: tensor)
     return StoredTensor(f"{tensor.name}.T", tensor.shape[::-1], tensor.nbytes, reader, narrow)
 
 

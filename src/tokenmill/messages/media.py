@@ -29,6 +29,11 @@ class Media:
     )
     """Such as resized pixels. Only the tower knows its layout."""
 
+    @property
+    def mrope_lag(self) -> int:
+        """How far it makes M-RoPE's positions fall behind the cache's, for all that follows."""
+        return self.num_tokens - max(self.grid)
+
     def without_data(self) -> "Media":
         return replace(self, data=_NO_DATA)
 

@@ -141,7 +141,8 @@ class DraftHead(Generic[T]):
         ids = spec.token_ids
         self._spread = None if ids is None else ops.spread(ids, vocab_size, _NEVER)
 
-        self.inputs = [Input(DRAFT_STATES, "token", spec.state_norm.weight.shape[0])]
+        states = Input(DRAFT_STATES, "token", spec.state_norm.weight.shape[0])
+        self.inputs = [states, *spec.mixer.inputs]
         self.outputs: Mapping[str, Axis] = {"logits": "logit_row", DRAFT_STATES: "logit_row"}
 
     def forward(self, batch: ForwardBatch[T]) -> Mapping[str, T]:

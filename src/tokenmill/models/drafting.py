@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 
+from tokenmill.backends.batch import MROPE_POSITIONS
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.config.sections import ModelSource
 from tokenmill.config.speculation import DraftHeadConfig, Speculation
@@ -47,7 +48,7 @@ def with_draft_head(
             f"speculative_config: the method 'mtp' uses the head in {checkpoint.name} itself; "
             "remove model"
         )
-    if inputs := [given.name for given in draft_head.mixer.inputs]:
+    if inputs := [given.name for given in draft_head.mixer.inputs if given not in MROPE_POSITIONS]:
         raise ConfigError(f"speculative_config: a draft head cannot have the input {inputs[0]}")
 
     def joined(*digests: str) -> str:

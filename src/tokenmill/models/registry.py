@@ -46,6 +46,7 @@ from tokenmill.models.families import (
     phi,
     qwen,
     qwen3_5,
+    qwen_vl,
     smollm3,
     smolvlm,
 )
@@ -106,6 +107,10 @@ FAMILIES: Mapping[str, type[Family]] = {
     "Qwen3NextForCausalLM": qwen3_5.Qwen3Next,
     "GraniteMoeHybridForCausalLM": granite_hybrid.GraniteMoeHybrid,
     "NemotronHForCausalLM": nemotron_h.NemotronH,
+    "Qwen2VLForConditionalGeneration": qwen_vl.Qwen2Vl,
+    "Qwen2_5_VLForConditionalGeneration": qwen_vl.Qwen25Vl,
+    "Qwen3VLForConditionalGeneration": qwen_vl.Qwen3Vl,
+    "Qwen3VLMoeForConditionalGeneration": qwen_vl.Qwen3VlMoe,
     "Idefics3ForConditionalGeneration": smolvlm.SmolVlm,
     "SmolVLMForConditionalGeneration": smolvlm.SmolVlm,
     "DistilBertModel": distilbert.DistilBert,
@@ -180,6 +185,8 @@ def describe_model(
     scores = scores or (pools and pooling.has_logit_score(checkpoint))
     if pools and pooler.task:
         scores = pooling.classifies(checkpoint, pooler.task, has_head=scores)
+    if pools:  # Its prompts are text, and a family may shape its blocks for a tower.
+        checkpoint = replace(checkpoint, media=replace(checkpoint.media, is_enabled=False))
     family = kind(config, Weights(checkpoint, headless=pools and not scores))
     family.config.require("is_causal", True)
     family.config.require("per_layer_config", {})

@@ -1,13 +1,14 @@
 """Rotary frequencies, from the config spellings of Transformers 4 and 5."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.batch import Floats
-from tokenmill.backends.ops import RotarySpec
+from tokenmill.backends.batch import MROPE_POSITIONS, Floats, Input
+from tokenmill.backends.ops import MultiAxisRotarySpec, RotarySpec
 from tokenmill.checkpoints.settings import Settings
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -71,6 +72,30 @@ def read_rotary(
                 key, "'default', 'linear', 'llama3', 'proportional', 'yarn' or 'longrope'"
             )
     return Rotary(RotarySpec(np.array([scaled], np.float32)), context)
+
+
+def with_mrope(spec: RotarySpec, rope: Settings, interleaved: bool) -> MultiAxisRotarySpec:
+    """Deals the pairs out to a token's time, row and column: in three runs, or in turns."""
+    rope.require("mrope_interleaved", interleaved)
+    sections, (rows, pairs) = rope.integers("mrope_section", 3), spec.frequencies.shape
+    if rows > 1:
+        raise rope.error("M-RoPE cannot be combined with longrope")
+    if min(sections) < 0 or not (interleaved or sum(sections) == pairs):
+        raise rope.refuse("mrope_section", f"whole numbers that sum to {pairs}")
+    if interleaved:  # The time gets the turns that the others have no more use for.
+        axes = [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs)]
+    else:
+        axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
+    return MultiAxisRotarySpec(
+        spec.frequencies, spec.magnitude, positions=MROPE_POSITIONS, axes=axes
+    )
+
+
+def axial_rotary(theta: float, head_dim: int, positions: Sequence[Input]) -> MultiAxisRotarySpec:
+    """Each of `positions` turns an equal run of the pairs, and every run has the same rates."""
+    rates = _frequencies(theta, head_dim // len(positions))
+    axes = [axis for axis in range(len(positions)) for _ in rates]
+    return MultiAxisRotarySpec(np.tile(rates, (1, len(positions))), positions=positions, axes=axes)
 
 
 def _frequencies(theta: float, rotated: int) -> Floats:

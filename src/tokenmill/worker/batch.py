@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill.backends.batch import (
     MEDIA_ENDS,
+    MROPE_POSITIONS,
     NONE,
     STATE_SOURCES,
     STATE_TARGETS,
@@ -50,11 +51,34 @@ def _media_ends(entry: Entry, span: Span) -> list[int]:
     return ends
 
 
+def _mrope_positions(axis: int, entry: Entry, start: int, end: int) -> Iterable[int]:
+    media = entry.request.media
+    if not media or media[-1].end <= start:
+        return range(start - entry.mrope_lag, end - entry.mrope_lag)
+    positions: list[int] = []
+    lag = 0
+    for placed in media:
+        if placed.start < end and start < placed.end:
+            positions += range(start - lag, placed.start - lag)
+            first, start = max(start, placed.start), min(end, placed.end)
+            origin, columns = placed.start - lag, placed.media.grid[1]
+            within = range(first - placed.start, start - placed.start)
+            positions += (origin + (0, *divmod(index, columns))[axis] for index in within)
+        if placed.end <= start:
+            lag += placed.media.mrope_lag
+    return [*positions, *range(start - lag, end - lag)]
+
+
+def _mrope_axis(axis: int) -> Callable[[Entry, Span], Iterable[int]]:
+    return lambda entry, span: _mrope_positions(axis, entry, span.start, span.end)
+
+
 _INPUTS: Mapping[Input, Callable[[Entry, Span], Iterable[int]]] = {
     USES_LONG_ROPE: lambda entry, span: [entry.uses_long_rope] * (span.end - span.start),
     STATE_SOURCES: _state_source,
     STATE_TARGETS: _state_targets,
     MEDIA_ENDS: _media_ends,
+    **{given: _mrope_axis(axis) for axis, given in enumerate(MROPE_POSITIONS)},
 }
 """For each input that a model may declare, a span's share of it."""
 
@@ -127,12 +151,17 @@ class BatchBuilder:
         return range(first_row, len(self._ints))
 
     def add_draft(self, entry: Entry, position: int, token: int, edits: LogitEdits) -> None:
-        """Append one position of a draft head, which samples and scores the token after next."""
+        """Append one position of a draft head, which samples and scores the token after next.
+
+        A head's only declared inputs are `MROPE_POSITIONS`.
+        """
         self._sample(len(self._token_ids), entry, position + 2, edits, None, num_top=0)
         self._token_ids.append(token)
         self._positions.append(position)
         self._token_types.append(0)
         self._lora_slots.append(NONE)
+        for given, values in self._declared.items():
+            values += _mrope_positions(MROPE_POSITIONS.index(given), entry, position, position + 1)
         self._span_offsets.append(len(self._token_ids))
         self._span_tables.append(entry.row)
 

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenmill.backends.batch import DRAFT_ROWS, NONE, Array, ForwardBatch, Outputs
+from tokenmill.backends.batch import (
+    DRAFT_ROWS,
+    MROPE_POSITIONS,
+    NONE,
+    Array,
+    ForwardBatch,
+    Input,
+    Outputs,
+)
 from tokenmill.backends.programs import DRAFT, Launch, pending_tokens, sampled
 from tokenmill.config.sections import BLOCK_SIZE
 from tokenmill.messages.request import RequestId
@@ -37,8 +45,15 @@ class HeadProposer:
     priors = MODEL_PRIORS
 
     def __init__(
-        self, launch: Launch, table: RequestTable, max_drafts: int, overlaps: bool
+        self,
+        launch: Launch,
+        table: RequestTable,
+        inputs: Sequence[Input],
+        max_drafts: int,
+        overlaps: bool,
     ) -> None:
+        """`inputs` are the model's."""
+        self._inputs = [given for given in inputs if given in MROPE_POSITIONS]
         self._launch, self._table, self._overlaps = launch, table, overlaps
         self._num_wanted = max_drafts
         self._num_asked = 0
@@ -119,7 +134,7 @@ class HeadProposer:
 
     def _start_round(self, contexts: Sequence[Context], ahead: int) -> Callable[[], Outputs]:
         """The `ahead` rounds before it have not been read, so their tokens are pending."""
-        builder, rows = BatchBuilder((), operator.invert), []
+        builder, rows = BatchBuilder(self._inputs, operator.invert), []
         for index, context in enumerate(contexts):
             sequence, position = self._sequences[context.request.id], _position(context, ahead)
             entry = sequence.entry

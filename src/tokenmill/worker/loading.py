@@ -133,7 +133,7 @@ class LoadedWorker:
         policy = policy_of(find_platform(config.device, config.backend_name))
         mapped = sum(mapped_bytes(each) for each, _ in shares)
         if self.tower:
-            spare = min(spare, self.tower.spare_memory())
+            spare = min(spare, self.tower.spare_memory(limits))
             mapped += mapped_bytes(self.tower.backend)
         spare = max(0, spare // self.job.num_sharers - mapped)
         slot_bytes = sum(state_bytes(each) for each, _ in shares)
@@ -165,7 +165,9 @@ class LoadedWorker:
                 raise ConfigError(
                     f"speculative_config: device={self.job.config.device!r} cannot run a draft head"
                 )
-            head = HeadProposer(runner.launch, table, self.drafts.max_drafts, self.backend.overlaps)
+            head = HeadProposer(
+                runner.launch, table, self.inputs, self.drafts.max_drafts, self.backend.overlaps
+            )
             speculator = Speculator(head, self.drafts.max_drafts)
         elif self.drafts:
             speculator = Speculator(NgramProposer(self.drafts.sizes), self.drafts.max_drafts)
@@ -183,7 +185,7 @@ class LoadedWorker:
                 self.drafts.backend if isinstance(self.drafts, _Draft) else None,
                 self.tower.backend if self.tower else None,
             ),
-            media=MediaEmbeddings(self.tower.start()) if self.tower else None,
+            media=MediaEmbeddings(self.tower.start(limits)) if self.tower else None,
         )
 
     def _connect(

@@ -22,18 +22,19 @@ class LoadedTower:
     tower: Tower
     backend: Backend
 
-    @property
-    def limits(self) -> StepLimits:
-        """A step is one piece of media, and its tokens are the patches."""
-        patches = self.tower.max_patches
-        return StepLimits(1, patches, self.tower.max_tokens, patches)
+    def limits(self, text: StepLimits) -> StepLimits:
+        """A step is one piece of media, and its tokens are the patches. An image fits a prompt."""
+        tower = self.tower
+        tokens = min(tower.max_tokens, text.max_model_len) if tower.images else tower.max_tokens
+        patches = -(-tower.max_patches * tokens // tower.max_tokens)
+        return StepLimits(1, patches, tokens, patches)
 
-    def spare_memory(self) -> int:
-        limits, backend = self.limits, self.backend
+    def spare_memory(self, text: StepLimits) -> int:
+        limits, backend = self.limits(text), self.backend
         return max(0, backend.spare_memory(limits) - limits.table_width * backend.block_bytes)
 
-    def start(self) -> "TowerRunner":
-        limits = self.limits
+    def start(self, text: StepLimits) -> "TowerRunner":
+        limits = self.limits(text)
         return TowerRunner(self.tower, self.backend.start(limits, limits.table_width), limits)
 
 

@@ -22,6 +22,8 @@ class Entry:
     uses_long_rope: bool
     num_blocks: list[int]
     """The length of each KV cache group's block table."""
+    mrope_lag: int = 0
+    """That of all its media together."""
     sampler_row: int = NONE
     """The row that sampled its token in the latest step."""
 
@@ -48,6 +50,7 @@ class RequestTable:
             NONE if slot is None else slot,
             uses_long_rope,
             [0] * len(self.block_tables),
+            sum(placed.media.mrope_lag for placed in request.media),
         )
         entry.extend(output)
 

@@ -49,6 +49,14 @@ class _Grid:
     def scales(self, part: slice) -> NDArray[np.float32]:
         return self.by_row(self._layer.floats(self._scales))[part]
 
+    def transposed(self) -> tuple[Callable[[slice], NDArray[np.float32]], NDArray[np.int64]]:
+        """The `scales` and the `groups` of the transposed matrix."""
+
+        def scales(part: slice) -> NDArray[np.float32]:
+            return self._layer.floats(self._scales).reshape(self.shape).T[self.groups()[part]]
+
+        return scales, self._row_blocks
+
     def groups(self) -> NDArray[np.int64]:
         return self._layer.groups("weight_g_idx", self._columns, self.shape[1], self._group_size)
 
@@ -100,21 +108,42 @@ def byte_weight(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
 
 
 def _fp8_weight(layer: Layer, grid: _Grid) -> StoredTensor:
-    weight, groups = layer.part("weight"), grid.groups()
+    weight = layer.part("weight")
     if weight.dtype not in _FP8:
         raise layer.error(f"cannot have weight of type {weight.dtype}")
-    name, levels, first_invalid = _FP8[weight.dtype]
+    rows, columns = weight.shape
+
+    def transpose() -> StoredTensor:
+        return _fp8_matrix(
+            layer, columns, lambda part: weight.read().T[part].copy(), *grid.transposed()
+        )
+
+    return _fp8_matrix(
+        layer, rows, lambda part: weight.rows(part).read(), grid.scales, grid.groups(), transpose
+    )
+
+
+def _fp8_matrix(
+    layer: Layer,
+    rows: int,
+    floats: Callable[[slice], NDArray[np.generic]],
+    scales: Callable[[slice], NDArray[np.float32]],
+    groups: NDArray[np.int64],
+    transpose: Callable[[], StoredTensor] | None = None,
+) -> StoredTensor:
+    """`floats` and `scales` read some of the rows, and `groups` has each column's."""
+    name, levels, first_invalid = _FP8[layer.part("weight").dtype]
     # Groups of unequal size are cut to a size that divides them all.
     size = math.gcd(len(groups), *(np.flatnonzero(np.diff(groups)) + 1).tolist())
     format, columns = CodedFormat(name, levels, size), groups[::size].copy()
 
     def read(part: slice) -> CodedMatrix:
-        codes = weight.rows(part).read().view(np.uint8)
+        codes = floats(part).view(np.uint8)
         if max(codes.view(np.int8).max(), int(codes.max()) - 0x80) >= first_invalid:
             raise layer.error("has a weight that is NaN or infinite")
-        return CodedMatrix(format, codes, Scales(grid.scales(part).take(columns, axis=1)))
+        return CodedMatrix(format, codes, Scales(scales(part).take(columns, axis=1)))
 
-    return layer.coded_weight(weight.shape[0], weight.shape[1], format, read)
+    return layer.coded_weight(rows, len(groups), format, read, transpose)
 
 
 def _byte_stack(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:

@@ -1,7 +1,7 @@
 """What the formats share: a layer's tensors, packed bits, and groups with zero points."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,15 +70,23 @@ class Layer:
         )
 
     def coded_weight(
-        self, rows: int, columns: int, format: CodedFormat, read: Callable[[slice], CodedMatrix]
+        self,
+        rows: int,
+        columns: int,
+        format: CodedFormat,
+        read: Callable[[slice], CodedMatrix],
+        transpose: Callable[[], StoredTensor] | None = None,
     ) -> StoredTensor:
+        """`transpose` is the `Reader`'s, for the whole matrix."""
+
         def checked(own: slice) -> CodedMatrix:
             if not (matrix := read(own)).is_finite():
                 raise self.error("has an invalid scale")
             return matrix
 
         def reader(own: slice) -> Reader:
-            return Reader.of_codes(CodedReader(format, lambda: checked(own)))
+            coded = Reader.of_codes(CodedReader(format, lambda: checked(own)))
+            return replace(coded, transpose=transpose) if own == slice(0, rows) else coded
 
         return self._weight(rows, columns, reader, 16 if format.group_size % KERNEL_GROUP else 4)
 

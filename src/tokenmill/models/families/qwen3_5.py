@@ -13,21 +13,20 @@ from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import SequentialBlock, feed_forward
 from tokenmill.models.draft_head import DraftHeadSpec
 from tokenmill.models.families import qwen3_5_gguf
-from tokenmill.models.families.text_half import TextHalf
+from tokenmill.models.families.qwen_vl import QwenWithImages
 from tokenmill.models.feedforward.experts import Experts, read_experts, with_gated_shared_expert
 from tokenmill.models.heads import HeadSpec
 from tokenmill.models.mixers.attention import Attention
 from tokenmill.models.mixers.recurrence import Recurrence, read_taps
 from tokenmill.models.parts import FeedForward, Mixer
 from tokenmill.models.rotary import Rotary, read_rotary
+from tokenmill.models.towers.qwen_readers import Qwen35TowerReader
 from tokenmill.models.weights import Weights, interleaved_order, split, split_interleaved
 
 _ATTENDS = {"linear_attention": False, "full_attention": True}
 
 
-class Qwen35(TextHalf):
-    """A text has the same position on all three axes of M-RoPE, which is then plain rotary."""
-
+class Qwen35(QwenWithImages):
     defaults: ClassVar[JsonObject] = {
         "vocab_size": 248_320,
         "hidden_size": 4096,
@@ -41,6 +40,13 @@ class Qwen35(TextHalf):
     }
     gguf = qwen3_5_gguf.DENSE
     has_head_norms = True
+    tower_reader = Qwen35TowerReader
+    image_tokens: ClassVar[JsonObject] = {
+        "vision_start_token_id": 248_053,
+        "vision_end_token_id": 248_054,
+        "image_token_id": 248_056,
+    }
+    mrope_section, interleaves_mrope = (11, 11, 10), True
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -54,10 +60,6 @@ class Qwen35(TextHalf):
         self.value_dim = config.count("linear_value_head_dim", 128)
         if self.value_heads % self.key_heads:
             raise config.refuse("linear_num_key_heads", f"a divisor of {self.value_heads}")
-
-    def ties_head(self, config: Settings) -> bool:
-        """The multimodal class reads the outer key, and the text-only class the inner one."""
-        return any(c.flag("tie_word_embeddings") for c in (config, config.section("text_config")))
 
     def decoder_layer(self, layer: Weights, index: int) -> SequentialBlock:
         by_default = (index + 1) % self.config.count("full_attention_interval", 4) == 0

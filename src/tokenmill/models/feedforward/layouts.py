@@ -45,18 +45,23 @@ def read_expert_mlps(
 ) -> list[MlpSpec]:
     """Experts are modules of their own, or two stacks of matrices with any gates above the ups.
 
-    Only modules can have biases.
+    Only modules can have biases. The matrices of Qwen3-VL's stacks are transposed.
     """
     stacked = next((names for names in _STACKED if mixture.shape_of(names[0])), None)
     if stacked is None or bias:
         modules = (mixture.under(f"experts.{index}") for index in range(count))
         mlps = (read_mlp(mlp, width, inner, activation, gated=gated, bias=bias) for mlp in modules)
         return [_fixed(mlp) for mlp in mlps]
-    ups = mixture.tensor(stacked[0], count, 2 * inner if gated else inner, width)
-    downs = mixture.tensor(stacked[1], count, width, inner)
+    shapes = [(2 * inner if gated else inner, width), (width, inner)]
+    flipped = [shape[::-1] for shape in shapes]
+    found = [mixture.shape_of(name) for name in stacked]
+    is_transposed = flipped != shapes and found == [(count, *shape) for shape in flipped]
+    pairs = zip(stacked, flipped if is_transposed else shapes, strict=True)
+    stacks = [mixture.tensor(name, count, *shape) for name, shape in pairs]
 
     def expert(index: int) -> MlpSpec:
-        up, down = (Projection(views.item(stack, index)) for stack in (ups, downs))
+        matrices = (views.item(stack, index) for stack in stacks)
+        up, down = map(Projection, map(views.transposed, matrices) if is_transposed else matrices)
         if not gated:
             return MlpSpec(None, up, down, activation)
         gate, up = split(up, inner, inner)

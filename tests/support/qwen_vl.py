@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from transformers import Qwen2VLImageProcessorPil
 
-from tests.support.families import DECODER, DELTA, QWEN_MOE, random_network
+from tests.support import hybrid_gguf
+from tests.support.families import DECODER, QWEN_MOE, random_network
 from tests.support.small_models import small_tokenizer, write_json
 from tests.support.vision import picture, reference_logprobs, scores_of
 
@@ -28,7 +29,7 @@ _QWEN2 = _TEXT | _TOKENS | {"rope_scaling": {"type": "mrope", "mrope_section": [
 _MROPE = {"rope_type": "default", "mrope_interleaved": True}
 _QWEN3 = _TEXT | {"head_dim": 32, "num_hidden_layers": 3}
 _QWEN3 |= {"rope_scaling": _MROPE | {"mrope_section": [7, 5, 4]}}
-_QWEN35 = _TEXT | DELTA | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]}}
+_QWEN35 = hybrid_gguf.QWEN | _TEXT | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]}}
 
 
 def _nested(model_type, text, deepstack, **keys):

@@ -1,5 +1,6 @@
 """What a GGUF file says of its pooling and its classification head, as config keys."""
 
+import re
 from collections.abc import Mapping
 
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
@@ -28,7 +29,7 @@ def task_config(
         raise settings.error(f"its pooling_type is {pooling}, which {what}, and is not supported")
     if not (pooling or architecture.is_encoder):
         return {"architectures": [name]}
-    embeds = name.replace("ForCausalLM", "Model").replace("LMHeadModel", "Model")
+    embeds = re.sub("ForCausalLM|LMHeadModel|ForConditionalGeneration", "Model", name)
     if pooling == _LAST and not architecture.is_encoder:  # It is what any decoder does.
         return {"architectures": [embeds]}
     return {"architectures": [embeds], "gguf_pooling_mode": _MODES.get(pooling, "mean")}

@@ -131,7 +131,7 @@ class Qwen2Moe(_QwenMoe):
         return mlp
 
 
-def _gguf_qwen3_moe_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
+def gguf_qwen3_moe_config(settings: GgufSettings, common: JsonObject) -> JsonObject:
     return {
         "num_experts": settings.count("expert_count"),
         "num_experts_per_tok": settings.count("expert_used_count"),
@@ -153,7 +153,7 @@ class Qwen3Moe(_QwenMoe, Qwen3):
         "qwen3moe",
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
-        config=_gguf_qwen3_moe_config,
+        config=gguf_qwen3_moe_config,
         block={**GGUF_BLOCK, **expert_names()},
     )
 

@@ -12,7 +12,7 @@ from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import SequentialBlock, feed_forward
 from tokenmill.models.draft_head import DraftHeadSpec
-from tokenmill.models.families import qwen3_5_gguf
+from tokenmill.models.families import qwen3_5_gguf, qwen_vl_gguf
 from tokenmill.models.families.qwen_vl import QwenWithImages
 from tokenmill.models.feedforward.experts import Experts, read_experts, with_gated_shared_expert
 from tokenmill.models.heads import HeadSpec
@@ -40,6 +40,7 @@ class Qwen35(QwenWithImages):
     }
     gguf = qwen3_5_gguf.DENSE
     has_head_norms = True
+    projectors = (qwen_vl_gguf.QWEN35,)
     tower_reader = Qwen35TowerReader
     image_tokens: ClassVar[JsonObject] = {
         "vision_start_token_id": 248_053,

@@ -10,6 +10,7 @@ from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.gguf import ssm
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings, Undo
 from tokenmill.config.json import Json, JsonObject
+from tokenmill.models.families.qwen_vl_gguf import mrope_config
 
 _MLP = ("gate", "up", "down")
 _BLOCK = {
@@ -42,6 +43,7 @@ def _config(settings: GgufSettings, common: JsonObject) -> JsonObject:
     value_heads = settings.count("ssm.time_step_rank")
     rotated = settings.count("rope.dimension_count", settings.head_dim)
     config: dict[str, Json] = {
+        **mrope_config(settings, common),
         # Also here, so that it outlives an override of `rope_parameters`.
         "partial_rotary_factor": rotated / settings.head_dim,
         "linear_conv_kernel_dim": settings.count("ssm.conv_kernel"),

@@ -4,11 +4,14 @@ from functools import cached_property
 from typing import ClassVar
 
 from tokenmill.backends.ops import RotarySpec
+from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import Block, BlockSpec
-from tokenmill.models.families import qwen
+from tokenmill.models.families import qwen, qwen_vl_gguf
+from tokenmill.models.families.qwen_vl_gguf import mrope_config
 from tokenmill.models.families.text_half import TextHalf
+from tokenmill.models.feedforward.gguf import expert_names
 from tokenmill.models.rotary import Rotary, read_rotary, rope_section, with_mrope
 from tokenmill.models.towers.qwen import DeepStackBlock, QwenTower
 from tokenmill.models.towers.qwen_readers import (
@@ -76,6 +79,10 @@ class Qwen2Vl(QwenWithImages, qwen.Qwen2):
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
     }
+    gguf = GgufArchitecture(
+        "qwen2vl", "qwen2_vl", "Qwen2VLForConditionalGeneration", config=mrope_config
+    )
+    projectors = (qwen_vl_gguf.QWEN2,)
     tower_reader = Qwen2TowerReader
     mrope_section, interleaves_mrope = (16, 24, 24), False
 
@@ -88,6 +95,9 @@ class Qwen2Vl(QwenWithImages, qwen.Qwen2):
 
 
 class Qwen25Vl(Qwen2Vl):
+    """Its GGUF files differ from Qwen2-VL's only in the tower."""
+
+    projectors = (qwen_vl_gguf.QWEN25,)
     tower_reader = Qwen25TowerReader
 
 
@@ -96,6 +106,10 @@ _QWEN3: JsonObject = {"max_position_embeddings": 128_000, "rope_theta": 5e5}
 
 class Qwen3Vl(QwenWithImages, qwen.Qwen3):
     defaults: ClassVar[JsonObject] = {**qwen.Qwen3.defaults, **_QWEN3}
+    gguf = GgufArchitecture(
+        "qwen3vl", "qwen3_vl", "Qwen3VLForConditionalGeneration", config=mrope_config
+    )
+    projectors = (qwen_vl_gguf.QWEN3,)
     tower_reader = Qwen3TowerReader
     mrope_section, interleaves_mrope = (24, 20, 20), True
 
@@ -125,6 +139,13 @@ class Qwen3VlMoe(Qwen3Vl, qwen.Qwen3Moe):
         "moe_intermediate_size": 1408,
         "norm_topk_prob": True,
     }
+    gguf = GgufArchitecture(
+        "qwen3vlmoe",
+        "qwen3_vl_moe",
+        "Qwen3VLMoeForConditionalGeneration",
+        config=lambda *given: {**qwen.gguf_qwen3_moe_config(*given), **mrope_config(*given)},
+        block={**GGUF_BLOCK, **expert_names()},
+    )
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         super().__init__(config, weights)

@@ -281,6 +281,8 @@ struct SamplingBatch {
   const uint64_t* noise_keys;
   const float *temperatures, *min_ps, *top_ps, *edit_values;
   const uint32_t* masks;
+  bool scores_processed = false;  // Score a sampled row as it is drawn from.
+  bool scores_logits = false;     // Do not normalize the scores.
 };
 
 struct SamplerOutput {

@@ -9,6 +9,7 @@
 namespace tokenmill::TOKENMILL_ISA {
 
 constexpr float kLargestLogit = 1e30f;
+constexpr float kLargestScaled = 1e38f;  // After the temperature.
 
 struct Winner {
   double score;
@@ -156,8 +157,7 @@ inline int race(Row weights, float floor, uint64_t key) {
 
 inline float just_below(float x) { return x > 0 ? __builtin_nextafterf(x, 0) : 0; }
 
-// Overwrites `row`.
-inline int draw(Row row, const SamplingBatch& draws, int index, Candidate* heap) {
+inline void edit_and_mask(Row row, const SamplingBatch& draws, int index) {
   for (int edit = draws.edit_offsets[index]; edit < draws.edit_offsets[index + 1]; ++edit) {
     float& x = row.values[draws.edit_tokens[edit]];
     const float penalty = draws.edit_values[2 * edit], shift = draws.edit_values[2 * edit + 1];
@@ -170,18 +170,33 @@ inline int draw(Row row, const SamplingBatch& draws, int index, Candidate* heap)
       return (bits & 1) != 0 ? x : splat(-kInfinity);
     });
   }
-  const Winner top = row.largest();
-  const float largest = top.score, temperature = draws.temperatures[index];
-  const int top_k = draws.top_ks[index];
-  if (temperature == 0 || top_k == 1) return row.first_equal(largest, top.token);
+}
 
-  const float slope = kLog2E / temperature;
+// Whether a token of this weight is among the fewest that together weigh `nucleus`.
+inline bool in_nucleus(Row weights, float weight, float nucleus) {
+  const float likelier = weights.sum_above(weight);
+  return likelier == 0 || likelier < nucleus;
+}
+
+// Turns logits into weights. Those above the result pass `min_p` and `top_k`.
+inline float weigh(Row row, float largest, const SamplingBatch& draws, int index, Candidate* heap) {
+  const float slope = kLog2E / draws.temperatures[index];
   row.transform([=](int, F32 x) { return exp2((x - largest) * slope); });
-  float floor = just_below(draws.min_ps[index]);
-  if (top_k > 0 && top_k < row.size) {
-    select_best(row, top_k, heap);
-    floor = max(floor, just_below(heap[0].value));
+  const float floor = just_below(draws.min_ps[index]);
+  const int top_k = draws.top_ks[index];
+  if (top_k <= 0 || top_k >= row.size) return floor;
+  select_best(row, top_k, heap);
+  return max(floor, just_below(heap[0].value));
+}
+
+// Overwrites `row`.
+inline int draw(Row row, const SamplingBatch& draws, int index, Candidate* heap) {
+  edit_and_mask(row, draws, index);
+  const Winner top = row.largest();
+  if (draws.temperatures[index] == 0 || draws.top_ks[index] == 1) {
+    return row.first_equal(top.score, top.token);
   }
+  float floor = weigh(row, top.score, draws, index, heap);
   if (draws.top_ps[index] >= 1) return race(row, floor, draws.noise_keys[index]);
   // A winner of all that lies in the nucleus is also the winner of the nucleus. One outside rules
   // out every token that is no likelier, so few rounds are needed.
@@ -189,21 +204,56 @@ inline int draw(Row row, const SamplingBatch& draws, int index, Candidate* heap)
   while (true) {
     const int token = race(row, floor, draws.noise_keys[index]);
     floor = row.values[token];
-    const float likelier = row.sum_above(floor);
-    if (likelier == 0 || likelier < nucleus) return token;
+    if (in_nucleus(row, floor, nucleus)) return token;
   }
 }
 
-inline void score(Row row, int index, int num_top, const SamplerOutput& drawn, Candidate* heap) {
-  const int token = drawn.token_ids[index];
-  const float largest = row.largest().score, own = row.values[token];
+// The floor that cuts all outside the nucleus. Positive floats are in the order of their bits.
+inline float nucleus_floor(Row weights, float floor, float top_p) {
+  const float nucleus = top_p * weights.sum_above(floor);
+  uint32_t outside = __builtin_bit_cast(uint32_t, floor),
+           inside = __builtin_bit_cast(uint32_t, 2.f);
+  while (outside + 1 < inside) {
+    const uint32_t middle = (outside + inside) / 2;
+    (in_nucleus(weights, __builtin_bit_cast(float, middle), nucleus) ? inside : outside) = middle;
+  }
+  return __builtin_bit_cast(float, outside);
+}
+
+// Makes `row` the logits that `draw` draws from. `weights` is scratch.
+inline void process(Row row, Row weights, const SamplingBatch& draws, int index, Candidate* heap) {
+  edit_and_mask(row, draws, index);
+  const float temperature = draws.temperatures[index];
+  if (temperature == 0) return;
+  std::memcpy(weights.values, row.values, round_up(row.size, kRowAlignment) * sizeof(float));
+  float floor = weigh(weights, row.largest().score, draws, index, heap);
+  if (draws.top_ps[index] < 1) floor = nucleus_floor(weights, floor, draws.top_ps[index]);
+  if (floor == 0) floor = -1;  // A weight that is too small for a float has not been cut,
+  float least = -kInfinity;    // except by `top_k`.
+  if (const int top_k = draws.top_ks[index]; top_k > 0 && top_k < row.size) {
+    select_best(row, top_k, heap);
+    least = heap[0].value;
+  }
+  row.transform([=](int token, F32 x) {
+    const F32 scaled = clamp(x / temperature, -kLargestScaled, kLargestScaled);
+    const I32 is_kept = (load(weights.values + token) > floor) & (x > -kInfinity);
+    // Two logits can have one weight, and then `draw` keeps both.
+    const I32 in_top = floor > 0 ? is_kept : x >= least;
+    return is_kept & in_top ? scaled : splat(-kInfinity);
+  });
+}
+
+inline void score(Row row, const SamplingBatch& draws, int index, const SamplerOutput& drawn,
+                  Candidate* heap) {
+  const int token = drawn.token_ids[index], num_top = draws.num_top[index];
+  const float largest = draws.scores_logits ? 0 : row.largest().score, own = row.values[token];
   F32 total = {};
   I32 ahead = {};
   row.scan([&](int first, F32 x) {
     total += exp2((x - largest) * kLog2E);
     ahead -= (x > own) | ((x == own) & (lane_indices() + first < token));
   });
-  const float log_total = __builtin_logf(sum_of(total));
+  const float log_total = draws.scores_logits ? 0 : __builtin_logf(sum_of(total));
   drawn.logprobs[index] = own - largest - log_total;
   drawn.ranks[index] = sum_of(ahead) + 1;
   if (num_top == 0) return;
@@ -231,10 +281,12 @@ inline void sample(Pool& pool, Rows logits, const SamplingBatch& draws,
     int token = draws.targets[index];
     if (token < 0) {
       if (scored) std::memcpy(copy, raw.values, padded * sizeof(float));
-      token = draw(scored ? Row{copy, raw.size, shared} : raw, draws, index, heap);
+      const Row work = {copy, raw.size, shared};
+      token = draw(scored ? work : raw, draws, index, heap);
+      if (scored && draws.scores_processed) process(raw, work, draws, index, heap);
     }
     drawn.token_ids[index] = token;
-    if (scored) score(raw, index, draws.num_top[index], drawn, heap);
+    if (scored) score(raw, draws, index, drawn, heap);
   };
   if (logits.count == 1) return sample_row(0, 0, &pool);
   pool.run(logits.count, [&](int index, int thread) { sample_row(index, thread, nullptr); });

@@ -44,15 +44,17 @@ inline SamplerOutput read_sampler_output(Fields& fields, size_t rows) {
 }
 
 inline void forward_and_sample(const Tape& tape, nb::handle batch, Counts counts,
-                               const Buffer& logits, nb::handle sampling, nb::handle sampled) {
+                               const Buffer& logits, nb::handle sampling, nb::handle sampled,
+                               bool scores_processed, bool scores_logits) {
   Fields batch_fields(batch), sampling_fields(sampling), sampled_fields(sampled);
   const Step step = tape.read(batch_fields, counts);
   const Rows rows = step.rows(logits);
   require(logits.axis == Axis::kLogitRow && size_t(rows.count) <= logits.memory.shape(0),
           "the sampling batch does not fit the logits");
   const SamplerOutput output = read_sampler_output(sampled_fields, rows.count);
-  const SamplingBatch settings =
-      read_sampling(sampling_fields, rows.count, rows.width, output.top_width);
+  SamplingBatch settings = read_sampling(sampling_fields, rows.count, rows.width, output.top_width);
+  settings.scores_processed = scores_processed;
+  settings.scores_logits = scores_logits;
   nb::gil_scoped_release unlocked;
   tape.forward(step);
   step.kernels.sample(step.pool, rows, settings, output);
@@ -61,7 +63,7 @@ inline void forward_and_sample(const Tape& tape, nb::handle batch, Counts counts
 inline const Binding kSample([](nb::module_&, nb::class_<Tape>& tape) {
   tape.def(
       "forward_and_sample", forward_and_sample, "batch"_a, "counts"_a, "logits"_a, "sampling"_a,
-      "sampled"_a,
+      "sampled"_a, "scores_processed"_a, "scores_logits"_a,
       "`forward`, and then a `SamplingBatch` on `logits`, into the `SamplerOutput` `sampled`.");
 });
 

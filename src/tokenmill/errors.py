@@ -36,3 +36,7 @@ class OverloadedError(TokenmillError, RuntimeError):
 
 class EngineStoppedError(TokenmillError, RuntimeError):
     """The engine was closed, or its step loop or a worker failed."""
+
+
+class EnginePausedError(TokenmillError, RuntimeError):
+    """The engine is paused or asleep, or lacks weights. The same request may succeed later."""

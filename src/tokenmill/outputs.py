@@ -14,6 +14,7 @@ from tokenmill.frontend.types.outputs import (
     ScoringOutput,
     ScoringRequestOutput,
     ToolCall,
+    WeightVersionSpan,
 )
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "ScoringOutput",
     "ScoringRequestOutput",
     "ToolCall",
+    "WeightVersionSpan",
 ]

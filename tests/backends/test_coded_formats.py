@@ -22,6 +22,7 @@ from tokenmill.backends.ops import ExpertsSpec, MlpSpec, Projection
 from tokenmill.backends.torch.backend import load_on_cpu
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.ops import TorchOps
+from tokenmill.backends.weights import check_replacement
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import Reader, StoredTensor
 from tokenmill.checkpoints.coded import CodedMatrix, CodedReader, Scales
@@ -185,11 +186,11 @@ def test_experts(subject, names):
 def test_a_refill_takes_only_the_same_format(subject, name):
     old, new, x = coded(name, 20, 256)[0], coded(name, 20, 256, 1)[0], normal(3, 256)
     backend, runner = load(subject, product(old), 256)
-    backend.weights.fill({old.name: new})
+    backend.weights.update({old.name: new})
     expected = subject.start(product(new), 256).forward(tokens(3), x)
     for other in (stored(weights(20, 256)), coded("IQ4_NL", 20, 256)[0]):
         with pytest.raises(CheckpointError, match="not quantized as the one that it replaces"):
-            backend.weights.fill({old.name: other})
+            check_replacement(old.name, old, other, None)
     assert np.array_equal(runner.forward(tokens(3), x), expected)
 
 

@@ -1,5 +1,7 @@
 """The native sampler against the reference, and the reference against probability."""
 
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from tests.support.ops import Subject, make_batch
 from tokenmill.backends.batch import NONE, SamplingBatch
 from tokenmill.backends.noise import noise_key
 from tokenmill.backends.torch.sampler import sample
+from tokenmill.config.choices import LogprobsMode
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -32,16 +35,21 @@ def make_draws(rows, *, seed=0, edits=(), masks=None, **settings):
     )
 
 
-def native_sample(logits, draws):
+def native_sample(logits, draws, mode="raw_logprobs"):
     runner = Subject().start(
-        lambda ops: lambda batch, x: ops.gather_rows(x, batch.logit_rows), logits.shape[1]
+        lambda ops: lambda batch, x: ops.gather_rows(x, batch.logit_rows),
+        logits.shape[1],
+        logprobs_mode=mode,
     )
     batch = make_batch((0, 0, len(logits)), logit_rows=range(len(logits)))
     return runner.run(batch, draws, logits)()
 
 
-def assert_agree(logits, draws):
-    actual, expected = native_sample(logits, draws), sample(torch.from_numpy(logits), draws)
+def assert_agree(logits, draws, mode="raw_logprobs"):
+    actual, expected = (
+        native_sample(logits, draws, mode),
+        sample(torch.from_numpy(logits), draws, mode),
+    )
     for name in ("token_ids", "ranks", "top_ids"):
         np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name))
     for name in ("logprobs", "top_logprobs"):
@@ -51,7 +59,8 @@ def assert_agree(logits, draws):
 
 @pytest.mark.parametrize("vocabulary", [5, 33, 3001])
 @pytest.mark.parametrize("ties", [False, True])
-def test_random_settings(vocabulary, ties):
+@pytest.mark.parametrize("mode", get_args(LogprobsMode))
+def test_random_settings(vocabulary, ties, mode):
     rng, rows = np.random.default_rng(vocabulary), 120
     logits = 2 * rng.standard_normal((rows, vocabulary), np.float32)
     masks = rng.integers(2**32, size=(rows, -(-vocabulary // 32)), dtype=np.uint32) | 1
@@ -66,7 +75,7 @@ def test_random_settings(vocabulary, ties):
         edits=[(1, 1.0, 3.0), (1, 1.3, -0.5), (4, 0.5, 0.0), (2, 1.0, -1e30)],
         masks=masks if vocabulary != 33 else None,
     )
-    assert_agree(logits.round() if ties else logits, draws)
+    assert_agree(logits.round() if ties else logits, draws, mode)
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,9 @@ class Launcher:
         caplog.set_level(logging.INFO, weight_cache.__name__)
         fill, start = WeightTable.fill, backend.CpuBackend.start
 
-        def counted_fill(table, tensors=None):
+        def counted_fill(table):
             self.num_packed += 1
-            fill(table, tensors)
+            fill(table)
 
         def noted_start(loaded, *args):
             self.backend = loaded
@@ -287,7 +287,7 @@ def test_a_running_model_and_its_entry_do_not_change_each_other(launch, model, t
     with launch.start(model, quantization="int4") as bystander:
         with launch.start(model, quantization="int4") as llm:
             assert str(entry) in Path("/proc/self/maps").read_text()
-            launch.backend.weights.fill(open_supported(str(other)).tensors)
+            llm.update_weights(other)
             assert bits(llm)[0] == updated
         assert entry.read_bytes() == whole
         write_weights(model, 2)

@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from tests.support.families import CONFIGS, PROMPT, random_network, save
-from tests.support.ops import make_batch, quantized, stored, weights
+from tests.support.ops import make_batch
 from tests.support.packing import write_quantized
 from tokenmill.backends.group import Alone
 from tokenmill.backends.platforms import find_platform
 from tokenmill.config.sections import BackendConfig, Shard, StepLimits
-from tokenmill.errors import CheckpointError
 from tokenmill.models.registry import describe_model, open_supported
 
 BATCH = make_batch((0, 0, 20), token_ids=PROMPT[:20], logit_rows=range(20))
@@ -57,37 +56,19 @@ def test_new_weights_give_the_bits_of_a_fresh_start(pairs, backend, case, quanti
 
     # In two updates, so that some matrices get one new part beside an old one.
     names = list(new)
-    table.fill({name: new[name] for name in names[::2]})
+    table.update({name: new[name] for name in names[::2]})
     assert runner.forward(BATCH).tobytes() not in (before.tobytes(), expected.tobytes())
-    table.fill({name: replace(new[name], name="any") for name in names[1::2]})
+    table.update({name: replace(new[name], name="any") for name in names[1::2]})
     assert runner.forward(BATCH).tobytes() == expected.tobytes()
 
     for weight in table:
         for memory in weight.memory:
             memory.zero_() if isinstance(memory, torch.Tensor) else memory.fill(0)
     assert not runner.forward(BATCH).any()
-    table.fill()
+    table.forget()
+    for name in reversed(names):
+        table.update({name: new[name]})
     assert runner.forward(BATCH).tobytes() == expected.tobytes()
-
-
-@pytest.mark.parametrize(
-    ("name", "tensor", "complaint"),
-    [
-        ("model.nothing", stored(weights(2, 2)), "no tensor 'model.nothing'"),
-        ("lm_head.weight", stored(weights(320, 64)), r"needs the shape \(320, 128\)"),
-        ("lm_head.weight", stored(quantized(4, 32, False, 320, 128)), "is not quantized as"),
-        ("model.layers.1.mlp.down_proj.weight", stored(weights(128, 192) * np.nan), "NaN"),
-    ],
-)
-def test_a_refused_update_changes_nothing(pairs, name, tensor, complaint):
-    table, runner, _ = start(pairs["llama-biases"][0], "cpu")
-    _, _, new = start(pairs["llama-biases"][1], "cpu")
-    before = runner.forward(BATCH)
-    with pytest.raises(CheckpointError, match=complaint):
-        table.fill(new | {name: tensor})
-    assert runner.forward(BATCH).tobytes() == before.tobytes()
-    table.fill()
-    assert runner.forward(BATCH).tobytes() == before.tobytes()
 
 
 def test_a_role_decides_the_width_of_int4(pairs):

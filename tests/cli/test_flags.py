@@ -123,7 +123,7 @@ def test_a_flag_of_vllms_ends_a_list_of_ours(parse):
 def test_a_config_file_follows_the_same_rule(parse, caplog, tmp_path):
     (path := tmp_path / "config.yaml").write_text(
         "trust-remote-code: true\nkv-cache-dtype: fp8\ntask: embed\nmax-model-len: auto\n"
-        "no-enable-sleep-mode: true\nmiddleware: []\nroot-path:\n"
+        "no-enable-prompt-embeds: true\nmiddleware: []\nroot-path:\n"
     )
     engine, _ = parse("m", "--port=0", "--config", str(path), "--kv-cache-dtype", "auto")
     assert engine == EngineArgs("m", runner="pooling", max_model_len=-1)

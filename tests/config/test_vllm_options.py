@@ -73,7 +73,7 @@ def test_one_line_names_all_that_are_accepted_without_effect(caplog):
         "tokenizer_mode": "auto",
         "load_format": "pt",
         "enable_prefix_caching": None,
-        "enable_sleep_mode": False,
+        "enable_prompt_embeds": False,
         "logits_processors": [],
         "speculative_model": None,
         "disable_log_stats": True,
@@ -121,7 +121,7 @@ def test_one_error_names_all_that_are_refused_or_unknown(caplog):
 
 
 def test_an_option_that_we_gain_is_honoured_whatever_the_table_says():
-    given = {"enable_sleep_mode": True, "block_size": 32}
+    given = {"enable_prompt_embeds": True, "block_size": 32}
     assert screen(given, set(given), ENGINE_RULES) == given
 
 

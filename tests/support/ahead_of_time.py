@@ -119,8 +119,10 @@ def adapt(rank, dtype=BF16):
 
 def draw(vocabulary, dtype=BF16):
     draws = demanding_batch(1)
-    arrays = (a if a.dtype == "f4" else a.view("i4") for a in arrays_to_upload(draws))
-    results = sample(empty(1, vocabulary, dtype=dtype), draws, list(map(torch.from_numpy, arrays)))
+    for mode in ("processed_logits", "raw_logprobs"):
+        arrays = (a if a.dtype == "f4" else a.view("i4") for a in arrays_to_upload(draws, mode))
+        uploaded = list(map(torch.from_numpy, arrays))
+        results = sample(empty(1, vocabulary, dtype=dtype), draws, uploaded, mode)
     resolve_ids(empty(1, dtype=torch.int32), results)
 
 

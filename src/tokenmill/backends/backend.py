@@ -1,6 +1,6 @@
 """What start-up and the worker need from a backend. Public, for packages that add a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tokenmill.backends.batch import Floats, ForwardBatch, Ints, SamplerOutput, SamplingBatch
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.config.choices import LogprobsMode, MemoryPart
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.messages.adapter import Adapter
 
@@ -78,6 +80,13 @@ class ScaledCache(Protocol):
 
 
 @runtime_checkable
+class Scorer(Protocol):
+    """A `Backend` that honours `BackendConfig.logprobs_mode`."""
+
+    logprobs_mode: LogprobsMode
+
+
+@runtime_checkable
 class _KeepsState(Protocol):
     state_bytes: int
 
@@ -112,6 +121,26 @@ class _HasThreadPool(Protocol):
 def thread_pools(*backends: object) -> list[ThreadPool]:
     """Of those backends that can leave some of their cores to other engines."""
     return [each.thread_pool for each in backends if isinstance(each, _HasThreadPool)]
+
+
+@runtime_checkable
+class LiveRunner(Protocol):
+    """A `Runner` whose weights can change, and whose memory can be lent to another program.
+
+    No run is unread during a call, and none starts until both parts of the memory are back.
+    """
+
+    def update_weights(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool) -> None:
+        """`WeightTable.update`. The weights' memory is not released."""
+
+    def release(self, part: MemoryPart, keeps_weights: bool) -> None:
+        """Give memory back, if it is still held. Kept weights wait in the host's memory.
+
+        Vectors, such as norms and biases, always stay.
+        """
+
+    def restore(self, part: MemoryPart) -> None:
+        """Take it again, if it was released."""
 
 
 @dataclass(frozen=True)

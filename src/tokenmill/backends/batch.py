@@ -157,8 +157,9 @@ class Shape(NamedTuple):
 class SamplingBatch(NamedTuple):
     """What to do with each row of logits. Arrays are [rows] unless noted.
 
-    A row is scored as the model gave it. To sample from it, apply its edits in order, then its
-    mask, its temperature, `min_p`, `top_k` and `top_p`, and take the Gumbel maximum of the rest.
+    To sample from a row, apply its edits in order, then its mask, its temperature, `min_p`, `top_k`
+    and `top_p`, and take the Gumbel maximum of the rest. It is scored as the model gave it, unless
+    it is sampled and `BackendConfig.logprobs_mode` says otherwise.
     """
 
     targets: Ints

@@ -30,6 +30,7 @@ from tokenmill.backends.batch import (
     Shape,
 )
 from tokenmill.backends.ops import CacheSpec, Model, Program, T
+from tokenmill.config.choices import LogprobsMode
 from tokenmill.errors import ConfigError
 
 TEXT = "text"
@@ -106,6 +107,11 @@ class ProgramRunner(ABC):
 def launcher(runner: Runner) -> Launch:
     """`ProgramRunner.launch` for any runner. A plain one can run only the text program."""
     return runner.launch if isinstance(runner, ProgramRunner) else functools.partial(_run, runner)
+
+
+def mode_for(program: str, mode: LogprobsMode) -> LogprobsMode:
+    """Drafts are graded by their raw logprobs, whatever requests get."""
+    return mode if program == TEXT else "raw_logprobs"
 
 
 def sampled(outputs: Outputs) -> SamplerOutput:

@@ -1,15 +1,15 @@
 """The weight table: where each weight comes from, how it is held, and how to fill it in place."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import monotonic
 from typing import Generic, Literal, TypeVar
 
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.coded import CodedFormat, CodedMatrix
+from tokenmill.checkpoints.views import copied
 from tokenmill.config.choices import Quantization
 from tokenmill.errors import CheckpointError
 
@@ -50,10 +50,8 @@ class Weight(Generic[Memory]):
     """It never moves, since tapes and CUDA graphs hold its addresses."""
     fill: Callable[[Sequence[StoredTensor]], None]
     """Overwrites the memory with tensors of the sources' shapes and formats."""
-
-    def replace_sources(self, sources: Sequence[StoredTensor]) -> None:
-        self.fill(sources)
-        self.sources = sources
+    fill_part: Callable[[int, StoredTensor], None] | None = None
+    """Overwrites one source's share, where no share depends on another."""
 
     @property
     def num_parameters(self) -> int:
@@ -79,6 +77,8 @@ class WeightTable(Generic[Memory]):
 
     def __init__(self) -> None:
         self._weights: list[Weight[Memory]] = []
+        self._latest: dict[str, StoredTensor | None] = {}
+        """What has replaced the sources that can only be filled together."""
 
     def __iter__(self) -> Iterator[Weight[Memory]]:
         return iter(self._weights)
@@ -86,44 +86,57 @@ class WeightTable(Generic[Memory]):
     def add(self, weight: Weight[Memory]) -> None:
         self._weights.append(weight)
 
-    def fill(self, tensors: Mapping[str, StoredTensor] | None = None) -> None:
-        """Read every weight from its sources, or replace the sources that `tensors` names.
+    def fill(self) -> None:
+        """Read every weight from its sources."""
+        progress = LoadProgress(sum(weight.num_parameters for weight in self))
+        for weight in self:
+            weight.fill(weight.sources)
+            progress.advance(weight.num_parameters)
 
-        The names are those of `ModelSpec.tensors`, which are not a checkpoint's where a tensor is
-        a slice or a transform of a stored one. An update that fails leaves the old weights, if
-        their sources can still be read. No step may be running.
+    def update(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool = False) -> None:
+        """Overwrite the sources that `tensors` names. It may name other tables' too.
+
+        The names are those of `ModelSpec.tensors`, and each tensor passes `check_replacement`.
+        Borrowed ones can be read only during the call. If it fails, the named weights are garbage.
         """
-        if tensors is None:
-            progress = LoadProgress(sum(weight.num_parameters for weight in self))
-            for weight in self:
-                weight.fill(weight.sources)
-                progress.advance(weight.num_parameters)
-            return
-        sources = {source.name: source for weight in self for source in weight.sources}
-        for name, tensor in tensors.items():
-            _check_replacement(name, sources.get(name), tensor)
-        with contextlib.ExitStack() as undo:
-            for weight in self:
-                if any(source.name in tensors for source in weight.sources):
-                    undo.callback(weight.replace_sources, weight.sources)
-                    # Under their old names, so that they can be replaced again.
-                    weight.replace_sources([_renamed(tensors, old) for old in weight.sources])
-            undo.pop_all()
+        for weight in self:
+            named = [(i, s.name) for i, s in enumerate(weight.sources) if s.name in tensors]
+            if not named:
+                continue
+            if weight.fill_part:
+                for index, name in named:
+                    weight.fill_part(index, tensors[name])
+            elif len(weight.sources) == 1:
+                weight.fill([tensors[named[0][1]]])
+            else:
+                for _, name in named:
+                    self._latest[name] = copied(tensors[name]) if are_borrowed else tensors[name]
+                latest = [self._latest.get(source.name, source) for source in weight.sources]
+                if len(known := list(filter(None, latest))) == len(latest):
+                    weight.fill(known)
+
+    def forget(self) -> None:
+        """The matrices' memory is lost. One that needs all its sources waits until it has them."""
+        self._latest = {source.name: None for weight in self for source in weight.sources}
 
 
-def _renamed(tensors: Mapping[str, StoredTensor], source: StoredTensor) -> StoredTensor:
-    return replace(tensors[source.name], name=source.name) if source.name in tensors else source
-
-
-def _check_replacement(name: str, old: StoredTensor | None, new: StoredTensor) -> None:
-    if old is None:
-        raise CheckpointError(f"the model has no tensor {name!r} in its weight table")
+def check_replacement(
+    name: str, old: StoredTensor, new: StoredTensor, quantization: Quantization | None
+) -> None:
+    """Whether `new` fits the memory that was laid out for `old`. Any float type does."""
     if new.shape != old.shape:
         raise CheckpointError(f"the tensor {name!r} needs the shape {old.shape}, not {new.shape}")
-    are_floats = isinstance(old.format, str) and isinstance(new.format, str)
-    if not are_floats and new.format != old.format:
+    held, given = (
+        kept_format(tensor, quantization) or (not isinstance(tensor.format, str) and tensor.format)
+        for tensor in (old, new)
+    )
+    if held != given:
         raise _other_format(name)
 
 
 def _other_format(name: str) -> CheckpointError:
-    return CheckpointError(f"the tensor {name!r} is not quantized as the one that it replaces")
+    return CheckpointError(
+        f"the tensor {name!r} is not quantized as the one that it replaces. A quantized checkpoint "
+        "can only be updated from another in the same format; to update with floats, start from "
+        "the 16-bit model with quantization='int8' or 'int4'"
+    )

@@ -16,6 +16,7 @@ from tokenmill.checkpoints.checkpoint import (
     Reader,
     StoredTensor,
     WeightFormat,
+    float_format,
 )
 from tokenmill.checkpoints.coded import KERNEL_GROUP, CodedReader
 
@@ -170,6 +171,38 @@ def sum_of_rows(tensor: StoredTensor, factors: Mapping[int, float]) -> StoredTen
 
     name, shape = f"{tensor.name}.sum{dict(factors)}", (1, *tensor.shape[1:])
     return StoredTensor(name, shape, 4 * math.prod(shape), Reader(read, lambda: "float32"))
+
+
+def in_memory(name: str, values: FloatArray) -> StoredTensor:
+    """It reads as `values` itself, and not as a copy."""
+
+    def narrow(span: range) -> StoredTensor:
+        return in_memory(name, values.reshape(-1, *values.shape[1:][-1:])[span.start : span.stop])
+
+    reader = Reader(lambda: values, lambda: float_format(values.dtype))
+    return StoredTensor(name, values.shape, values.nbytes, reader, narrow)
+
+
+def copied(tensor: StoredTensor) -> StoredTensor:
+    """Reads a tensor of floats now, into memory of its own."""
+    return in_memory(tensor.name, np.array(tensor.read()))
+
+
+def stacked(name: str, parts: Sequence[StoredTensor], *shape: int) -> StoredTensor:
+    """A stack from equally tall matrices, which lie one below another. Each keeps its format."""
+    height = parts[0].shape[0]
+
+    def read() -> FloatArray:
+        return np.concatenate([part.read_float32() for part in parts]).reshape(shape)
+
+    def narrow(span: range) -> StoredTensor | None:
+        if span.start % height or span.stop % height:
+            return None
+        within = parts[span.start // height : span.stop // height]
+        return within[0] if len(within) == 1 else stacked(name, within, len(span), shape[-1])
+
+    nbytes = sum(part.nbytes for part in parts)
+    return StoredTensor(name, shape, nbytes, Reader(read, lambda: "float32"), narrow)
 
 
 def are_equal(first: StoredTensor, second: StoredTensor) -> bool:

@@ -51,7 +51,7 @@ def truncated(path: Path, size: int, needed: int) -> CheckpointError:
     )
 
 
-def check_numbers(path: Path, name: str, weights: NDArray[np.generic]) -> None:
+def check_numbers(path: Path | str, name: str, weights: NDArray[np.generic]) -> None:
     """Kernels turn a NaN into a number, so a diverged model would answer with nonsense.
 
     Such a model has them throughout, so the start of each tensor is enough to tell.

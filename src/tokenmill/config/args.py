@@ -14,6 +14,7 @@ from tokenmill.config.choices import (
     ExecutorName,
     KVCacheDtype,
     LoadFormat,
+    LogprobsMode,
     ModelImpl,
     Quantization,
     RunnerName,
@@ -244,6 +245,10 @@ class EngineArgs:
     max_logprobs: int = 20
     """The most alternatives per token that a request may ask for; -1 sets no limit."""
 
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """What outputs report as logprobs. `processed` ones come after penalties, masks, temperature
+    and cuts, and `logits` are not normalized. A prompt's are never processed."""
+
     max_bad_words_chars: int = 2**20
     """The most characters in all the `bad_words` of a request."""
 
@@ -282,6 +287,9 @@ class EngineArgs:
 
     speculative_config: Mapping[str, object] | None = None
     """Such as `{"method": "ngram", "num_speculative_tokens": 5}`."""
+
+    enable_sleep_mode: bool = False
+    """Let `sleep` give the memory of the caches and the weights to other programs."""
 
     enable_lora: bool = False
     """Let requests name LoRA adapters."""

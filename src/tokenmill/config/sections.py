@@ -14,6 +14,7 @@ from tokenmill.config.choices import (
     ExecutorName,
     KVCacheDtype,
     LoadFormat,
+    LogprobsMode,
     ModelImpl,
     PoolingTask,
     Quantization,
@@ -98,6 +99,8 @@ class ModelConfig:
     """The (outputs, inputs) of each module that an adapter can change, by Transformers' name."""
     adapts_embedding: bool = field(default=True, repr=False)
     """Whether the device lets an adapter change the token embedding."""
+    ties_head: bool = field(default=False, repr=False)
+    """Whether the output head is the token embedding."""
 
 
 @dataclass(frozen=True)
@@ -191,6 +194,8 @@ class BackendConfig:
     """Only the native CPU backend is given one."""
     offloaded_routers: frozenset[str] = frozenset()
     """The mixtures that run on the native CPU kernels, by the names of their routers' weights."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """What the text program's `SamplerOutput` holds. A backend that honours it is a `Scorer`."""
 
 
 @dataclass(frozen=True)

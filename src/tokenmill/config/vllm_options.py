@@ -121,7 +121,7 @@ _ACCEPTED = Rules(
     *_rows(
         AT_DEFAULT,
         """task=auto convert=auto|none tokenizer_mode=auto|hf|slow|fast
-        logprobs_mode=raw_logprobs worker_cls=auto nnodes=1
+        worker_cls=auto nnodes=1
         per_request_spec_decode_metrics=none distributed_executor_backend=uni
         chat_template_content_format=auto|string|openai enable_prefix_caching=none enable_lora=none
         enforce_eager=none max_num_seqs=none max_num_queued_reqs=none gpu_memory_utilization=none
@@ -301,7 +301,6 @@ _REFUSED = Rules(
     *_rows(
         Refused("set max_model_len to the size of the window"), switches="disable_sliding_window"
     ),
-    *_rows(Refused("logprobs come from the model's own logits; remove it"), "logprobs_mode"),
     *_rows(Refused("give each request a logit_bias"), lists="masked_token_ids"),
     *_rows(Refused("limit the queue with max_num_queued_reqs"), "max_num_queued_tokens"),
     *_rows(
@@ -352,7 +351,7 @@ _REFUSED = Rules(
         _MISSING,
         """weight_transfer_config kv_events_config ec_transfer_config aux_output_config
         watermark_config diffusion_config per_request_spec_decode_metrics""",
-        switches="""enable_sleep_mode enable_prompt_embeds enable_return_routed_experts
+        switches="""enable_prompt_embeds enable_return_routed_experts
         return_sampling_mask enable_trace_replay mm_encoder_only tokens_only
         checkpoint_prepare_on_startup enable_prompt_adapter""",
     ),

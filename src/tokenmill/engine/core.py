@@ -10,8 +10,23 @@ from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.engine.constraints import Constraints
 from tokenmill.executor.interface import Executor
 from tokenmill.grammar.constraint import TokenConstraint
-from tokenmill.messages.control import Control, LimitThreads, Reset, ResetPrefixCache
-from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
+from tokenmill.messages.control import (
+    Control,
+    LimitThreads,
+    Pause,
+    Reset,
+    ResetPrefixCache,
+    SetWeightVersion,
+    Sleep,
+    UpdateWeights,
+)
+from tokenmill.messages.request import (
+    FIRST_WEIGHT_VERSION,
+    EngineOutput,
+    EngineRequest,
+    EngineStats,
+    RequestId,
+)
 from tokenmill.messages.step import StepPlan
 from tokenmill.scheduler.scheduler import Scheduler
 
@@ -33,10 +48,12 @@ class EngineCore:
         self._in_flight: deque[StepPlan] = deque()
         self._drained: deque[list[EngineOutput]] = deque()
         """The outputs of each plan that `control` has committed, until `step` returns them."""
+        self._is_paused = False
+        self._weight_version = FIRST_WEIGHT_VERSION
 
     @property
     def has_work(self) -> bool:
-        return bool(self._drained) or self._scheduler.has_work
+        return bool(self._drained) or (not self._is_paused and self._scheduler.has_work)
 
     @property
     def busy_since(self) -> None:
@@ -85,6 +102,12 @@ class EngineCore:
                 self._scheduler.reset_prefix_cache(recompute_running)
             case LimitThreads():
                 pass
+            case Pause(is_paused):
+                self._is_paused = is_paused
+            case SetWeightVersion(version):
+                self._weight_version = version
+            case UpdateWeights() | Sleep():
+                self._empty_caches()
             case _:
                 assert_never(message)
         self._executor.control(message)
@@ -93,7 +116,17 @@ class EngineCore:
         self._constraints.close()
         self._executor.close()
 
+    def _empty_caches(self) -> None:
+        """A connector's transfers end first, since their blocks belong to the present weights."""
+        self.control(ResetPrefixCache(recompute_running=True))
+        while (plan := self._scheduler.schedule_transfers()) is not None:
+            self._in_flight.append(plan)
+            self._executor.submit(plan)
+            self._drained.append(self._commit(time.monotonic()))
+
     def _commit(self, started: float) -> list[EngineOutput]:
         outputs = self._scheduler.commit(self._in_flight.popleft(), self._executor.receive())
         self._constraints.advance(outputs, time.monotonic() - started)
+        if (version := self._weight_version) != FIRST_WEIGHT_VERSION:
+            return [output._replace(weight_version=version) for output in outputs]
         return outputs

@@ -38,6 +38,6 @@ class Engine(Protocol):
 
     def control(self, message: Control) -> None:
         """Return once it has taken effect everywhere. Plans in flight end first, and later calls
-        of `step` give their outputs."""
+        of `step` give their outputs. It may raise one of `REFUSALS`."""
 
     def close(self) -> None: ...

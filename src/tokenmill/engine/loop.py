@@ -10,7 +10,7 @@ from typing import Protocol, TypeAlias
 
 from tokenmill.engine.interface import Engine
 from tokenmill.errors import EngineStoppedError, TokenmillError
-from tokenmill.messages.control import Control
+from tokenmill.messages.control import REFUSALS, Control
 from tokenmill.messages.request import EngineOutput
 
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -98,7 +98,10 @@ class EngineLoop:
         try:
             action(engine)
             self._listener.on_outputs(engine, [])
-        except BaseException:
+        except BaseException as error:
+            if done is not None and isinstance(error, REFUSALS):
+                done.set_exception(error)
+                return True
             self._inbox.put(call)  # It is refused with the rest, once the listener knows why.
             raise
         if done is not None:

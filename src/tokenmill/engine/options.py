@@ -255,6 +255,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         deterministic=args.deterministic,
         memory_utilization=args.gpu_memory_utilization,
         kv_cache_dtype=args.kv_cache_dtype,
+        logprobs_mode=args.logprobs_mode,
     )
     transfer, device = args.kv_transfer_config, choose_device(args.device, args.backend)
     weight_cache = _weight_cache(args)

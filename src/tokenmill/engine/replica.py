@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import queue
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from tokenmill.engine.interface import Engine
+from tokenmill.engine.journal import Journal, replay
 from tokenmill.engine.loop import EngineLoop, describe
 from tokenmill.errors import EngineStoppedError
 from tokenmill.executor.interface import WorkerProcesses
@@ -88,7 +90,9 @@ class Replica:
         start: StartEngine,
         max_restarts: int,
         news: queue.SimpleQueue[News],
+        journal: Journal,
     ) -> None:
+        self._journal = journal
         self.life = Life(index, engine, workers, news)
         self._past: tuple[EngineStats, ...] = ()
         self._start, self._max_restarts, self._news = start, max_restarts, news
@@ -145,11 +149,14 @@ class Replica:
                     return False
                 workers.await_loading()
                 engine = self._start(workers)
-                with self._lock:
+                with self._journal.lock, self._lock:
                     if self._is_closed.is_set():
                         return False
                     self._past += (dataclasses.replace(self.life.stats, num_replica_restarts=1),)
-                    self.life, self._loading = Life(index, engine, workers, self._news), None
+                    life = Life(index, engine, workers, self._news)
+                    # This comes before any request. If it fails, so does the life.
+                    life.loop.call(functools.partial(replay, self._journal.messages()))
+                    self.life, self._loading = life, None
                 on_failure.pop_all()
         except Exception as error:
             if not self._is_closed.is_set():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import queue
 import threading
@@ -13,11 +14,19 @@ from concurrent import futures
 from tokenmill.config.faults import FaultLimits
 from tokenmill.engine.affinity import Affinity
 from tokenmill.engine.interface import Engine
+from tokenmill.engine.journal import Journal
 from tokenmill.engine.replica import Life, News, Replica, StartEngine
 from tokenmill.errors import EngineStoppedError
 from tokenmill.executor.interface import WorkerProcesses
 from tokenmill.grammar.constraint import TokenConstraint
-from tokenmill.messages.control import Control, Reset, ResetPrefixCache
+from tokenmill.messages.control import (
+    REFUSALS,
+    Control,
+    Reset,
+    ResetPrefixCache,
+    Sleep,
+    UpdateWeights,
+)
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 
 logger = logging.getLogger(__name__)
@@ -75,12 +84,16 @@ class Replicas:
         started: Sequence[tuple[WorkerProcesses, Engine]],
         restart: StartEngine,
         limits: FaultLimits,
+        journal: Journal | None = None,
     ) -> None:
+        self._journal = journal = journal or Journal()
         self.config = started[0][1].config
         self._limits = limits
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._replicas = [
-            Replica(index, workers, engine, restart, limits.max_replica_restarts, self._news)
+            Replica(
+                index, workers, engine, restart, limits.max_replica_restarts, self._news, journal
+            )
             for index, (workers, engine) in enumerate(started)
         ]
         self._affinity = Affinity(self.config.scheduler, len(started))
@@ -90,7 +103,7 @@ class Replicas:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._unfinished)
+        return bool(self._unfinished) and not (self._journal.is_paused and self._news.empty())
 
     @property
     def busy_since(self) -> float | None:
@@ -154,9 +167,11 @@ class Replicas:
 
     def control(self, message: Control) -> None:
         """A silent replica is not waited for. It takes the message before any later request."""
-        lives = self._alive()
-        taken = {life.loop.control(message): life for life in lives}
-        if isinstance(message, Reset | ResetPrefixCache):
+        with self._journal.lock:
+            updates, lives = self._journal.updates, self._alive()
+            self._journal.record(message)
+            taken = {life.loop.control(message): life for life in lives}
+        if isinstance(message, Reset | ResetPrefixCache | UpdateWeights | Sleep):
             self._affinity = Affinity(self.config.scheduler, len(self._replicas))
         if isinstance(message, Reset):
             # Ids are never used twice, so `step` drops whatever is still on its way.
@@ -169,6 +184,12 @@ class Replicas:
             futures.wait(left, _MOVE_SECONDS)
             self._watch()
         self.check()
+        for future, life in taken.items():
+            if not future.done():
+                future.add_done_callback(functools.partial(_kill_if_failed, life))
+            elif isinstance(refusal := future.exception(), REFUSALS):
+                self._journal.updates = updates  # What it has spoilt must be sent again.
+                raise refusal
 
     def close(self) -> None:
         self._is_closed = True
@@ -250,6 +271,12 @@ def _busy_for(life: Life) -> float:
 def _withdraw(life: Life, request_ids: Sequence[RequestId]) -> None:
     life.load -= len(request_ids)
     life.loop.call(lambda engine: engine.abort(request_ids))
+
+
+def _kill_if_failed(life: Life, taken: futures.Future[None]) -> None:
+    """Nobody waits for this replica's answer, so it must not serve without the others' state."""
+    if isinstance(refusal := taken.exception(), REFUSALS):
+        _kill(life, str(refusal))
 
 
 def _kill(life: Life, cause: str) -> None:

@@ -39,7 +39,7 @@ from tokenmill.executor.inline import InlineWorkers
 from tokenmill.executor.interface import LoadedWorkers, WorkerProcesses
 from tokenmill.models.drafting import with_draft_head
 from tokenmill.models.registry import describe_model, open_supported
-from tokenmill.models.spec import ModelSpec
+from tokenmill.models.spec import ModelSpec, ties_head
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker, verifying_weight_cache
 
 logger = logging.getLogger(__name__)
@@ -93,15 +93,19 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     _announce(config, reports)
     if len(engines) == 1:
         return engines[0]
+    from tokenmill.engine.journal import Journal
     from tokenmill.engine.replicas import Replicas
+
+    journal = Journal()
 
     def restart(workers: LoadedWorkers) -> Engine:
         its_reports = workers.measure(options.limits)
-        if {report.weights for report in its_reports} - {report.weights for report in reports}:
+        strangers = {report.weights for report in its_reports} - {r.weights for r in reports}
+        if strangers and not journal.has_checkpoint:
             raise CheckpointError(f"the files of {checkpoint.name} have changed since start-up")
         return _start(options, config, workers, its_reports, _connect(options.worker))
 
-    return Replicas(list(zip(processes, engines, strict=True)), restart, options.faults)
+    return Replicas(list(zip(processes, engines, strict=True)), restart, options.faults, journal)
 
 
 def _start(
@@ -200,6 +204,7 @@ def _engine_config(
         spec.pooling,
         spec.linear_modules,
         reports[0].adapts_embedding,
+        ties_head(spec),
     )
     return EngineConfig(model, scheduler, adapters, _numerics(options, reports))
 

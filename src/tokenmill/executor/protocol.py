@@ -80,6 +80,7 @@ class Command:
 @dataclass(frozen=True)
 class Ack:
     serial: int
+    refusal: TokenmillError | None = None
 
 
 class Close:

@@ -119,9 +119,9 @@ class RemoteWorkers:
     def control(self, message: Control) -> None:
         self._num_commands += 1
         self._send(Command(self._num_commands, message))
-        for worker in self._workers:
-            while self._next_reply(worker) != Ack(self._num_commands):
-                pass
+        for ack in [self._next_ack(worker) for worker in self._workers]:
+            if ack.refusal:
+                raise ack.refusal
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # A forked child shares the sockets, and must leave them.
@@ -147,6 +147,12 @@ class RemoteWorkers:
             assert isinstance(reply, kind), f"{worker.name} sent a {type(reply).__name__}"
             replies.append(reply)
         return replies
+
+    def _next_ack(self, worker: WorkerHandle) -> Ack:
+        while True:
+            reply = self._next_reply(worker)
+            if isinstance(reply, Ack) and reply.serial == self._num_commands:
+                return reply
 
     def _next_reply(self, worker: WorkerHandle) -> object:
         self.check()

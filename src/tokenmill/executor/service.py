@@ -45,6 +45,7 @@ from tokenmill.executor.protocol import (
     Start,
     Store,
 )
+from tokenmill.messages.control import REFUSALS
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
 from tokenmill.models.drafting import with_draft_head
 from tokenmill.models.registry import describe_model, open_supported
@@ -190,8 +191,7 @@ class _Service:
                 pass_on(running)
                 running = None
             if isinstance(message, Command):
-                worker.control(message.message)
-                self._engine.send(Ack(message.serial))
+                self._engine.send(_obey(worker, message))
             elif isinstance(message, Close):
                 return
 
@@ -211,6 +211,14 @@ def _open(source: ModelSource) -> Checkpoint:
 
     bare = open_with(replace(source.options, skips_tokenizer=True))
     return replace(bare, text=DeferredText(lambda: open_with(source.options).text))
+
+
+def _obey(worker: Worker, command: Command) -> Ack:
+    try:
+        worker.control(command.message)
+    except REFUSALS as error:
+        return Ack(command.serial, error)
+    return Ack(command.serial)
 
 
 def _open_store(host: str, is_local: bool) -> tuple[Store, socket.socket | None]:

@@ -26,6 +26,8 @@ from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.generate.preparation import BASE_MODEL, PreparedRequest, SharedSettings
 from tokenmill.frontend.images.loading import Kept, kept_part
+from tokenmill.frontend.live.lifecycle import Lifecycle
+from tokenmill.frontend.live.verbs import AsyncLiveVerbs
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
@@ -63,7 +65,7 @@ AsyncEngineArgs = EngineArgs
 """vLLM's name for the same options."""
 
 
-class AsyncLLM(LoadedModel):
+class AsyncLLM(LoadedModel, AsyncLiveVerbs):
     """An engine in a background thread, for use from any asyncio loop. Public.
 
     The constructor takes the fields of `EngineArgs`, and blocks until the model is loaded.
@@ -76,6 +78,8 @@ class AsyncLLM(LoadedModel):
     def _start(self, args: EngineArgs) -> None:
         step_timeout = read_step_timeout()
         self._engine = BackgroundEngine(self._load(args), step_timeout)
+        verbs = threading.RLock(), self._engine.control_and_wait, self._engine.end_jobs
+        self._lifecycle = Lifecycle(args, self.checkpoint, self.config, *verbs)
         self._capacity = Capacity(args.max_num_queued_reqs)
         self._threads = PreparationThreads(self._engine.check)
         self._aborts = AbortIndex()
@@ -123,6 +127,7 @@ class AsyncLLM(LoadedModel):
         `InvalidRequestError` if it could never hold so many.
         """
         self._engine.check()
+        self._lifecycle.check_admits()
         limits = self.args.max_request_tokens, self.args.max_request_logprobs
         group = SequenceGroup(self._preparer.sequence_id(), count, *limits)
         return Places(self._capacity, group, count)

@@ -12,6 +12,8 @@ from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.executor.children import check_not_forked
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.images.inputs import check_processor_kwargs
+from tokenmill.frontend.live.lifecycle import Lifecycle
+from tokenmill.frontend.live.verbs import LiveVerbs
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
@@ -47,7 +49,7 @@ from tokenmill.messages.request import EngineStats
 LoRARequests: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
-class LLM(LoadedModel):
+class LLM(LoadedModel, LiveVerbs):
     """A model for offline work, which steps its engine in the calling thread. Public.
 
     The constructor takes the fields of `EngineArgs`. Calls from several threads take turns.
@@ -61,6 +63,10 @@ class LLM(LoadedModel):
         self._router = Router(self._load(args))
         self._lock = threading.RLock()
         self._needs_reset = False
+        me: LLM = weakref.proxy(self)  # A cycle would keep a dropped model in memory.
+        self._lifecycle = Lifecycle(
+            args, self.checkpoint, self.config, self._lock, lambda message: me._control(message)
+        )
         self._owner = os.getpid()
         self._close_engine = weakref.finalize(self, self._router.engine.close)
         self._close_engine.atexit = False  # A daemon thread may still be in a step then.
@@ -338,6 +344,7 @@ class LLM(LoadedModel):
         with self._lock, progress_bar(total, enabled=show_progress) as advance:
             self._check_open()
             self._recover()
+            self._lifecycle.check_runs()
             self._needs_reset = True
             for job in jobs:
                 router.add(job)

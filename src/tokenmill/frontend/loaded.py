@@ -14,6 +14,7 @@ from tokenmill.engine.startup import head_start, start_engine
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import chat_settings, sampling_defaults, with_chat_template
 from tokenmill.frontend.generate.preparation import PreparedRequest, RequestPreparer
+from tokenmill.frontend.live.lifecycle import Lifecycle
 from tokenmill.frontend.pooling.pair_prompt import pair_prompt
 from tokenmill.frontend.pooling.preparation import PoolingPreparer
 from tokenmill.frontend.text.tokenizer import Tokenizer
@@ -25,6 +26,8 @@ from tokenmill.version import __version__
 
 class LoadedModel(abc.ABC):
     """The base of `LLM` and `AsyncLLM`, which differ only in how they run the engine."""
+
+    _lifecycle: Lifecycle
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -63,15 +66,14 @@ class LoadedModel(abc.ABC):
         """The model's `name`, `task`, `vocab_size` and `max_model_len`."""
         self.default_max_tokens = defaults.max_tokens
         """`max_new_tokens` of the operator or the generation config, if either sets it."""
-        model = checkpoint.identity, sorted(checkpoint.eos_token_ids)
-        settings = sorted(text.chat_templates.items()), chat, defaults
-        parts = repr((__version__, model, settings, str(engine.config.numerics)))
+        settings = sorted(text.chat_templates.items()), chat, defaults, args.logprobs_mode
+        eos_token_ids = sorted(checkpoint.eos_token_ids)
+        parts = repr((__version__, eos_token_ids, settings, str(engine.config.numerics)))
         if files.tokenizer or files.tokenizer_revision:
             parts += text.tokenizer.to_str()
         if processor_kwargs := files.media.processor_kwargs:
             parts += json.dumps(processor_kwargs, sort_keys=True)
-        self.fingerprint = "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:12]
-        """Changes whenever the same request may give other bits."""
+        self._settings_digest = hashlib.sha256(parts.encode()).hexdigest()
         self._default_params = defaults.params
         self._preparer = RequestPreparer(args, engine.config, checkpoint, self.tokenizer)
         self._pooler = None
@@ -81,6 +83,12 @@ class LoadedModel(abc.ABC):
             )
         record_usage(args, checkpoint, engine.config)
         return engine
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the same request may give other bits."""
+        parts = self._settings_digest + self._lifecycle.identity
+        return "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:12]
 
     def fingerprint_of(self, request: PreparedRequest) -> str:
         """`fingerprint`, extended by the content of the request's adapter."""

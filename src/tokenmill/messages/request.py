@@ -12,6 +12,8 @@ from tokenmill.messages.media import PlacedMedia
 RequestId = NewType("RequestId", int)
 """Names one sequence. An engine never sees the same id twice."""
 
+FIRST_WEIGHT_VERSION = "default"
+
 FinishReason = Literal["stop", "length", "error"]
 """`error`: the sequence's constraint failed or allows no further token, or replicas died."""
 
@@ -125,6 +127,8 @@ class EngineOutput(NamedTuple):
     """`time.monotonic()` when the sequence was first admitted."""
     retryable: bool = False
     """Whether an `error` is the server's fault, so that the same request may succeed later."""
+    weight_version: str = FIRST_WEIGHT_VERSION
+    """The label of the weights that computed it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,17 +8,24 @@ import functools
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from tokenmill.backends.batch import Input
 from tokenmill.backends.ops import CacheSpec, MixtureSpec, Model, Ops, T
-from tokenmill.backends.torch.transformers.definition import VERSION, Definition, DefinitionError
+from tokenmill.backends.torch.transformers.definition import (
+    VERSION,
+    Definition,
+    DefinitionError,
+)
 from tokenmill.backends.torch.transformers.loading import Loader
 from tokenmill.backends.torch.transformers.probe import Outline, probe
 from tokenmill.backends.torch.transformers.program import OnPyTorch
-from tokenmill.checkpoints import Checkpoint, StoredTensor
+from tokenmill.checkpoints import Checkpoint, StoredTensor, views
 from tokenmill.checkpoints.modules import has_modules
 from tokenmill.config.choices import RunnerName
 from tokenmill.config.json import JsonObject
@@ -29,6 +36,10 @@ from tokenmill.models.parts import PagedCache
 from tokenmill.models.transformer import attention_cost
 
 logger = logging.getLogger(__name__)
+
+_ZERO = np.float32(0)
+_NO_SETTING = re.compile(r"_name_or_path|transformers_version|dtype|use_cache|\w+_token_id")
+"""Keys that a trainer changes as it saves, and that no forward pass here depends on."""
 
 
 def find_obstacle(architecture: str, config: JsonObject) -> str | None:
@@ -44,6 +55,14 @@ def find_obstacle(architecture: str, config: JsonObject) -> str | None:
 def _examine(architecture: str, config: str) -> tuple[Definition, Outline]:
     definition = Definition.find(architecture, json.loads(config))
     return definition, probe(definition)
+
+
+def _model_settings(config: Mapping[str, object]) -> dict[str, object]:
+    return {
+        key: _model_settings(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if not _NO_SETTING.fullmatch(str(key))
+    }
 
 
 class TransformersModel:
@@ -98,6 +117,30 @@ class TransformersModel:
         """Quantized ones are expanded to floats."""
         for tensor in self._loader.tensors.values():
             yield replace(tensor, nbytes=max(tensor.nbytes, 2 * math.prod(tensor.shape)))
+
+    @property
+    def parameters(self) -> Collection[str]:
+        return self._loader.outline.parameters
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        return self._loader.outline.aliases
+
+    @functools.cached_property
+    def updatable(self) -> Mapping[str, StoredTensor]:
+        shapes = self._loader.outline.updatable.items()
+        return {name: views.in_memory(name, np.broadcast_to(_ZERO, size)) for name, size in shapes}
+
+    @functools.cached_property
+    def settings(self) -> Mapping[str, object]:
+        return _model_settings(self._loader.definition.config().to_dict())
+
+    def convert(self, checkpoint: Checkpoint | None) -> Mapping[str, StoredTensor]:
+        loader = self._loader
+        if checkpoint is not None:
+            loader = replace(loader, tensors=checkpoint.tensors, is_complete=True)
+        with self._named():
+            return loader.convert()
 
     def mixtures(self, shard: Shard) -> Sequence[MixtureSpec]:
         return ()

@@ -1,11 +1,11 @@
 """What start-up needs from a model family."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, Protocol, runtime_checkable
 
 from tokenmill.backends.batch import Input
 from tokenmill.backends.ops import CacheSpec, MixtureSpec, Model, Ops, T
-from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
 from tokenmill.config.sections import CacheRules, MediaRules, PoolingConfig, Shard, Task
 from tokenmill.models.towers.tower import Tower
 
@@ -85,3 +85,32 @@ class Borrowed(Protocol):
 
     library: str
     """Its name and version."""
+
+    @property
+    def updatable(self) -> Mapping[str, StoredTensor]:
+        """Stand-ins for the tensors in its weight table, by the library's names."""
+
+    @property
+    def parameters(self) -> Collection[str]:
+        """Those of them that are trained."""
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        """From the other names of tied ones."""
+
+    @property
+    def settings(self) -> Mapping[str, object]:
+        """Its config, as the library reads it."""
+
+    def convert(self, checkpoint: Checkpoint | None) -> Mapping[str, StoredTensor]:
+        """Read all of `updatable`, from another checkpoint or from its own."""
+
+
+def ties_head(spec: ModelSpec) -> bool:
+    tables = spec.token_tables
+    return "head" in tables and tables["head"].name == tables["embedding"].name
+
+
+def all_tensors(spec: ModelSpec, shard: Shard) -> Iterable[StoredTensor]:
+    """With those of the tower, if the shard has it."""
+    return [*spec.tensors(shard), *(spec.tower.tensors() if spec.tower and not shard.stage else ())]

@@ -128,6 +128,8 @@ class Scheduler:
         """No plan may be in flight."""
         while recompute_running and self._batch.states:
             self._batch.preempt(self._batch.states[-1])
+        for state in self._states.values() if recompute_running else ():
+            state.forget_prompt_scores()
         for run in self._batch.runs.values():
             run.publishes = False
         if self._transfers:
@@ -160,6 +162,13 @@ class Scheduler:
             transfers,
             *(batch.media.end_plan(batch.begun_media()) if batch.media else ((), ())),
         )
+
+    def schedule_transfers(self) -> StepPlan | None:
+        """A plan that only lets a connector go on. None once it has nothing left to do."""
+        if not (self._transfers and self._transfers.has_work):
+            return None
+        self._in_flight.append(())
+        return StepPlan(transfers=self._transfers.take_new())
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Apply the oldest plan's result. Each request that sampled or finished has an output.

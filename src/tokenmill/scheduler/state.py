@@ -154,6 +154,10 @@ class RequestState:
             return range(0)
         return range(len(self._prompt_scores), len(request.prompt) - 1)
 
+    def forget_prompt_scores(self) -> None:
+        """Those of a prompt that is partly computed. It must not be running."""
+        self._prompt_scores.clear()
+
     def switch_to_long_rope(self) -> None:
         """The long factors change every position's keys, so no earlier block can be reused."""
         self.uses_long_rope = True

@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from tokenmill.server.apis import adapters, info, tokens
+from tokenmill.server.apis import adapters, info, tokens, training
 from tokenmill.server.apis.anthropic import route as anthropic
 from tokenmill.server.apis.chat import route as chat
 from tokenmill.server.apis.common.listing import Models
@@ -43,6 +43,9 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
         app.include_router(router)
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)
+    if options.allow_runtime_weight_updating:
+        app.include_router(training.router)
+        app.include_router(training.bodiless_router)
     install_error_handlers(app)
     app.add_middleware(Holds)
     app.add_middleware(QueuedBodies, limit=options.max_queued_body_bytes)

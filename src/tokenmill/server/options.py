@@ -69,6 +69,10 @@ class ServerOptions:
     """Add `/v1/load_lora_adapter` and `/v1/unload_lora_adapter`. Whoever can call them can have
     the server read any folder or hub repository."""
 
+    allow_runtime_weight_updating: bool = False
+    """Add `/update_weights`, `/sleep`, `/pause` and their kin. Whoever can call them can stop the
+    server's replies, and have it read any folder or hub repository."""
+
     auto_truncate: bool = False
     """Cut an input to embed, score or rerank that is too long, in place of refusing it."""
 

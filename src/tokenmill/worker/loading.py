@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -11,12 +10,12 @@ from tokenmill.backends.backend import (
     Backend,
     Runner,
     ScaledCache,
+    Scorer,
     mapped_bytes,
     policy_of,
     state_bytes,
     thread_pools,
 )
-from tokenmill.backends.batch import Input
 from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import EmbeddingDeltas, Model, ModelBuilder, Ops, T
 from tokenmill.backends.platforms import find_platform
@@ -45,6 +44,7 @@ from tokenmill.speculation.ngram import NgramProposer
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import check_inputs
 from tokenmill.worker.draft_head import HeadProposer
+from tokenmill.worker.live import LiveWorker
 from tokenmill.worker.media import LoadedTower, MediaEmbeddings
 from tokenmill.worker.memory import check_weights_fit, size_caches
 from tokenmill.worker.offload import Offload, plan_offload
@@ -101,14 +101,15 @@ class _Draft:
     def blocks_per_target_block(self, target: StepLimits) -> float:
         return len(self.spec.cache_rules.windows) / target.num_groups
 
-    def start(self, target: StepLimits, target_blocks: int) -> Speculator:
+    def start(self, target: StepLimits, target_blocks: int) -> tuple[Speculator, Runner]:
         from tokenmill.speculation.draft_model import DraftModelProposer
 
         limits = self.limits(target)
         num_blocks = max(1, int(target_blocks * self.blocks_per_target_block(target)))
-        worker = Worker(self.backend.start(limits, num_blocks), _table(limits), self.spec.inputs)
+        runner = self.backend.start(limits, num_blocks)
+        worker = Worker(runner, _table(limits), self.spec.inputs)
         proposer = DraftModelProposer(worker, limits, num_blocks, self.spec.cache_rules)
-        return Speculator(proposer, self.max_drafts)
+        return Speculator(proposer, self.max_drafts), runner
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class LoadedWorker:
     job: WorkerJob
     checkpoint: Checkpoint
     backend: Backend
-    inputs: Sequence[Input]
+    spec: ModelSpec
     yields: Yield
     drafts: _Draft | DraftHeadConfig | NgramConfig | None
     adapts_embedding: bool
@@ -156,9 +157,10 @@ class LoadedWorker:
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Worker:
         """`numerics` are the whole replica's, since this worker takes in the others' outputs."""
         runner = self.backend.start(limits, num_blocks)
-        table, speculator, head = _table(limits), None, None
+        table, speculator, head, draft = _table(limits), None, None, None
         if isinstance(self.drafts, _Draft):
-            speculator = self.drafts.start(limits, num_blocks)
+            speculator, draft_runner = self.drafts.start(limits, num_blocks)
+            draft = draft_runner, self.drafts.spec
         elif isinstance(self.drafts, DraftHeadConfig):
             if not isinstance(runner, ProgramRunner):
                 runner.close()
@@ -171,10 +173,12 @@ class LoadedWorker:
             speculator = Speculator(head, self.drafts.max_drafts)
         elif self.drafts:
             speculator = Speculator(NgramProposer(self.drafts.sizes), self.drafts.max_drafts)
+        tower = self.tower.start(limits) if self.tower else None
+        runners, job = [runner, tower.runner] if tower else [runner], self.job
         return Worker(
             runner,
             table,
-            self.inputs,
+            self.spec.inputs,
             self.yields,
             overlaps=self.backend.overlaps,
             speculator=speculator,
@@ -185,7 +189,8 @@ class LoadedWorker:
                 self.drafts.backend if isinstance(self.drafts, _Draft) else None,
                 self.tower.backend if self.tower else None,
             ),
-            media=MediaEmbeddings(self.tower.start(limits)) if self.tower else None,
+            media=MediaEmbeddings(tower) if tower else None,
+            live=LiveWorker(job.config, job.shard, self.checkpoint, self.spec, runners, draft),
         )
 
     def _connect(
@@ -213,6 +218,8 @@ def load_worker(
     check_inputs(checkpoint.name, spec.inputs)
     cached = _with_weight_cache(config, checkpoint, spec, shard)
     backend, ops = _load(cached, shard, checkpoint.name, spec, group)
+    if (mode := config.backend.logprobs_mode) != "raw_logprobs" and not isinstance(backend, Scorer):
+        raise ConfigError(f"the plug-in for device={config.device!r} lacks logprobs_mode={mode!r}")
     yields: Yield = "tokens" if spec.task == "generate" else "vectors"
     if spec.pooling and spec.pooling.per_token:
         yields = "token_vectors"
@@ -226,7 +233,7 @@ def load_worker(
         job,
         checkpoint,
         backend,
-        spec.inputs,
+        spec,
         yields if shard.is_last_stage else "hidden",
         drafts,
         isinstance(ops, EmbeddingDeltas),
@@ -265,7 +272,10 @@ def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:
     checkpoint = open_supported(draft.model, draft.revision, load_format, options, impl)
     spec = describe_model(checkpoint, "generate", impl)
     own = dataclasses.replace(
-        target.backend, quantization=draft.quantization, adapters=AdapterLimits()
+        target.backend,
+        quantization=draft.quantization,
+        adapters=AdapterLimits(),
+        logprobs_mode="raw_logprobs",
     )
     source = ModelSource(draft.model, draft.revision, load_format, "generate", options)
     config = dataclasses.replace(target, source=source, backend=own, cpu_offload_bytes=0)

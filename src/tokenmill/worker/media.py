@@ -41,7 +41,7 @@ class LoadedTower:
 class TowerRunner:
     def __init__(self, tower: Tower, runner: Runner, limits: StepLimits) -> None:
         self.widths = tower.widths
-        self._tower, self._runner = tower, runner
+        self._tower, self.runner = tower, runner
         self._block_tables = np.arange(limits.table_width, dtype=np.int32).reshape(1, 1, -1)
 
     def encode(self, media: Media) -> Mapping[str, Floats]:
@@ -61,11 +61,11 @@ class TowerRunner:
             logit_slots=np.full(tokens, NONE, np.int32),
             **given.arrays,
         )
-        outputs = launcher(self._runner)(TEXT, batch)().tensors
+        outputs = launcher(self.runner)(TEXT, batch)().tensors
         return outputs if given.order is None else {n: t[given.order] for n, t in outputs.items()}
 
     def close(self) -> None:
-        self._runner.close()
+        self.runner.close()
 
 
 class MediaEmbeddings:

@@ -15,12 +15,22 @@ from tokenmill.backends.batch import (
 )
 from tokenmill.backends.programs import TEXT, launcher, pending_tokens, sampled
 from tokenmill.connectors.interface import WorkerConnector
-from tokenmill.messages.control import Control, LimitThreads, Reset, ResetPrefixCache
+from tokenmill.messages.control import (
+    Control,
+    LimitThreads,
+    Pause,
+    Reset,
+    ResetPrefixCache,
+    SetWeightVersion,
+    Sleep,
+    UpdateWeights,
+)
 from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
 from tokenmill.messages.transfer import KVConnectorOutput, merge_outputs
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import BatchBuilder
 from tokenmill.worker.draft_head import HeadProposer
+from tokenmill.worker.live import LiveWorker
 from tokenmill.worker.media import MediaEmbeddings
 from tokenmill.worker.results import Placed, read_pooled, read_sampled, read_token_vectors
 from tokenmill.worker.table import RequestTable
@@ -46,6 +56,7 @@ class Worker:
         connector: WorkerConnector | None = None,
         thread_pools: Sequence[ThreadPool] = (),
         media: MediaEmbeddings | None = None,
+        live: LiveWorker | None = None,
     ) -> None:
         self._runner = runner
         self._launch_program = launcher(runner)
@@ -58,6 +69,7 @@ class Worker:
         self._connector = connector
         self._thread_pools = thread_pools
         self._media = media
+        self._live = live
         self._latest_run: Callable[[], Outputs] | None = None
 
     def begin(
@@ -69,7 +81,7 @@ class Worker:
         connector, earlier = self._connector, incoming.kv_connector_output if incoming else None
         if connector is None:
             return lambda: outcome(earlier)
-        connector.start(plan.transfers)
+        connector.start(self._live.salted(plan.transfers) if self._live else plan.transfers)
         is_idle = not (plan.spans or plan.releases)
         return lambda: outcome(merge_outputs(earlier, connector.poll(_IDLE_WAIT * is_idle)))
 
@@ -93,11 +105,19 @@ class Worker:
             case LimitThreads(most):
                 for pool in self._thread_pools:
                     pool.limit_threads(most)
+            case UpdateWeights():
+                assert self._live is not None
+                self._live.update(message)
+            case Sleep():
+                assert self._live is not None
+                self._live.sleep(message)
+            case Pause() | SetWeightVersion():
+                pass
             case _:
                 assert_never(message)
 
     def close(self) -> None:
-        self._latest_run, self._thread_pools = None, ()
+        self._latest_run, self._thread_pools, self._live = None, (), None
         for part in (self._speculator, self._connector, self._media, self._runner):
             if part:
                 part.close()

@@ -193,7 +193,7 @@ def test_closing_frees_what_a_compiled_model_holds_in_cycles(spec):
 
     forward.itself, watched = forward, weakref.ref(forward)
     runner = CudaRunner(
-        CUDA.open(0), load(spec).ops, {"text": CapturedProgram(forward, None, None)}
+        CUDA.open(0), load(spec).ops, {"text": CapturedProgram(forward, None, None)}.copy
     )
     del forward
     runner.close()

@@ -104,3 +104,28 @@ def test_logits_that_are_not_finite_still_give_an_allowed_token(temperature):
     logits = np.array([[np.nan] * 3, [np.inf, 0, np.inf], [-np.inf] * 3], np.float32)
     draws = make_draws(3, temperature=temperature, top_p=0.5, masks=np.full((3, 1), 4, np.uint32))
     assert assert_agree(logits, draws).token_ids.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("mode", ["raw_logits", "processed_logits", "processed_logprobs"])
+def test_other_logprobs_modes(mode):
+    rng, rows = np.random.default_rng(0), 8
+    logits = 2 * rng.standard_normal((rows, 333), np.float32)
+    draws = make_draws(
+        rows,
+        target=[3] + [NONE] * 7,
+        num_top=4,
+        temperature=[0, 0, 0.5, 0.5, 2, 1, 1, 0.7],
+        top_k=[0, 2, 1, 2, 0, 0, 0, 40],
+        top_p=[1, 1, 1, 1, 1, 0.3, 1, 0.9],
+        min_p=[0, 0, 0, 0, 0, 0, 0.6, 0],
+        edits=[(1, 1.0, 3.0), (1, 1.3, -0.5)],
+        masks=rng.integers(2**32, size=(rows, 11), dtype=np.uint32),
+    )
+    runner = subject("float32", logprobs_mode=mode).start(
+        lambda ops: lambda batch, x: ops.gather_rows(x, batch.logit_rows), 333
+    )
+    actual = runner.run(make_batch((0, 0, rows), logit_rows=range(rows)), draws, logits)()
+    expected = sample(torch.from_numpy(logits), draws, mode)
+    assert np.isinf(expected.top_logprobs).any() == ("processed" in mode)
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -7,7 +7,6 @@ import jsonschema
 import numpy as np
 import ollama
 import pytest
-
 from PIL import Image
 
 from tests.support.images import file_of, part, user

@@ -45,6 +45,7 @@ class CpuBackend:
         self._ops = Recorder(self._packer, config.adapters, group, self._cache_format)
         self._model = build(self._ops)
         self.weights = self._packer.weights
+        self.logprobs_mode = config.logprobs_mode
         self.mapped_bytes = self._fill(config)
 
     def _fill(self, config: BackendConfig) -> int:
@@ -92,7 +93,8 @@ class CpuBackend:
         ops.states.allocate(limits.num_state_slots)
         largest = Shape.largest(limits)
         taped = {name: self._tape(p, largest) for name, p in programs_of(model).items()}
-        return CpuRunner(Recording(taped, ops.caches, ops.slots, ops.states.slots))
+        memory = ops.states.slots, self.weights, self._packer.arena
+        return CpuRunner(Recording(taped, ops.caches, ops.slots, *memory), self.logprobs_mode)
 
     def _tape(self, program: Program[Value], largest: Shape) -> TapedProgram:
         trace, tape = self._ops.trace, _native.Tape(self.device)
@@ -110,4 +112,5 @@ class CpuBackend:
             {name: at[value] for name, value in floats.items()},
             [(name, at[value]) for name, value in outputs.items()],
             [(at[v], slots) for v, slots in self._ops.embedding_deltas.items() if v in at],
+            [buffer.memory for buffer in at.values()],
         )

@@ -46,6 +46,12 @@ def reserve(size: int, *, huge_pages: bool = False) -> NDArray[np.uint8]:
     return memory[start : start + size]
 
 
+def discard(memory: NDArray[np.generic]) -> None:
+    """Return the pages of memory from `reserve` to the system. Its addresses stay valid."""
+    if memory.nbytes and _libc.madvise(memory.ctypes.data, memory.nbytes, mmap.MADV_DONTNEED):
+        raise ConfigError(f"cannot give memory back: {os.strerror(ctypes.get_errno())}")
+
+
 def map_over(memory: NDArray[np.uint8], file: int, offset: int) -> None:
     """Put a file's pages at the addresses of memory from `reserve`.
 

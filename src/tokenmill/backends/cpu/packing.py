@@ -1,6 +1,5 @@
 """Lays out the weight table: matrices packed for the kernels, and vectors of floats."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -152,35 +151,45 @@ class Packer:
             allocate,
             encoding.tables,
         )
-        fill = functools.partial(_pack, self._device, matrix, scales, parts, gated)
-        self.weights.add(Weight(sources, first.role, str(encoding), memory, fill))
+        packed = _Packed(self._device, matrix, scales, parts, gated)
+        fill_part = None if encoding.balanced else packed.fill_part
+        self.weights.add(Weight(sources, first.role, str(encoding), memory, packed.fill, fill_part))
         return matrix
 
 
-def _pack(
-    device: _native.Device,
-    matrix: _native.Matrix,
-    scales: Floats,
-    likes: Sequence[_Part],
-    gated: bool,
-    sources: Sequence[StoredTensor],
-) -> None:
-    encoding = likes[0].encoding
-    parts = [like.read(source) for like, source in zip(likes, sources, strict=True)]
-    scales[:] = 1
-    if encoding.balanced:
-        scales[: matrix.inputs] = _input_scales(device, parts, matrix.inputs)
-    starts = itertools.accumulate((source.shape[0] for source in sources), initial=0)
-    for source, part, start in zip(sources, parts, starts, strict=False):
-        place = (0, start > 0) if gated else (start, False)
-        if isinstance(part, CodedMatrix):
-            _pack_coded(matrix, encoding, part, *place)
-        elif isinstance(part, QuantizedMatrix):
-            matrix.pack_codes(part.codes, part.scales, part.offsets, part.bits, *place)
-        elif not matrix.pack_floats(*_as_bytes(part), *place):
+@dataclass(frozen=True)
+class _Packed:
+    device: _native.Device
+    matrix: _native.Matrix
+    scales: Floats
+    parts: Sequence[_Part]
+    gated: bool
+
+    def fill(self, sources: Sequence[StoredTensor]) -> None:
+        values = [part.read(source) for part, source in zip(self.parts, sources, strict=True)]
+        self.scales[:] = 1
+        if self.parts[0].encoding.balanced:
+            inputs = self.matrix.inputs
+            self.scales[:inputs] = _input_scales(self.device, values, inputs)
+        for index, data in enumerate(values):
+            self._pack(index, data)
+
+    def fill_part(self, index: int, source: StoredTensor) -> None:
+        self.scales[:] = 1
+        self._pack(index, self.parts[index].read(source))
+
+    def _pack(self, index: int, data: FloatArray | QuantizedMatrix | CodedMatrix) -> None:
+        matrix, encoding = self.matrix, self.parts[0].encoding
+        start = sum(part.tensor.shape[0] for part in self.parts[:index])
+        place = (0, start > 0) if self.gated else (start, False)
+        if isinstance(data, CodedMatrix):
+            _pack_coded(matrix, encoding, data, *place)
+        elif isinstance(data, QuantizedMatrix):
+            matrix.pack_codes(data.codes, data.scales, data.offsets, data.bits, *place)
+        elif not matrix.pack_floats(*_as_bytes(data), *place):
             raise CheckpointError(
-                f"the tensor {source.name!r} has a weight that is NaN, infinite, "
-                f"or too large for {encoding}"
+                f"the tensor {self.parts[index].tensor.name!r} has a weight that is NaN, "
+                f"infinite, or too large for {encoding}"
             )
 
 

@@ -19,8 +19,12 @@ from tokenmill.backends.batch import (
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import EmbeddingSlots, ProjectionSlots
 from tokenmill.backends.cpu.cache import Cache, read_blocks, write_blocks
+from tokenmill.backends.cpu.memory import Arena, discard
 from tokenmill.backends.cpu.trace import Buffer
-from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows
+from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows, mode_for
+from tokenmill.backends.weights import WeightTable
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.config.choices import LogprobsMode, MemoryPart
 from tokenmill.errors import EngineStoppedError
 from tokenmill.messages.adapter import Adapter
 
@@ -33,6 +37,8 @@ class TapedProgram:
     float_inputs: Mapping[str, Buffer]
     outputs: Sequence[tuple[str, Buffer]]
     embedding_deltas: Sequence[tuple[Buffer, EmbeddingSlots]]
+    buffers: Sequence[Floats]
+    """The memory of every value. No step reads what an earlier step left there."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,14 @@ class Recording:
     caches: Sequence[Cache]
     slots: Sequence[ProjectionSlots | EmbeddingSlots]
     states: Floats
+    weights: WeightTable[NDArray[np.generic]]
+    arena: Arena
 
 
 class CpuRunner(ProgramRunner):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, logprobs_mode: LogprobsMode) -> None:
         self._recording: Recording | None = recording
+        self._logprobs_mode = logprobs_mode
 
     def launch(
         self, program: str, batch: ForwardBatch[Array], sampling: SamplingBatch | None = None
@@ -62,7 +71,10 @@ class CpuRunner(ProgramRunner):
             taped.tape.forward(batch, shape)
         else:
             wanted, sampled = wanted[1:], SamplerOutput.blank(sampling)
-            taped.tape.forward_and_sample(batch, shape, taped.outputs[0][1], sampling, sampled)
+            mode, logits = mode_for(program, self._logprobs_mode), taped.outputs[0][1]
+            taped.tape.forward_and_sample(
+                batch, shape, logits, sampling, sampled, "processed" in mode, "logits" in mode
+            )
         tensors = {
             name: buffer.rows(shape.along(buffer.axis)).copy()
             for name, buffer in wanted
@@ -90,6 +102,25 @@ class CpuRunner(ProgramRunner):
 
     def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
         self._open().states[slot].view(np.uint8)[start : start + len(data)] = data
+
+    def update_weights(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool) -> None:
+        self._open().weights.update(tensors, are_borrowed)
+
+    def release(self, part: MemoryPart, keeps_weights: bool) -> None:
+        recording = self._open()
+        if part == "kv_cache":
+            buffers = (rows for taped in recording.programs.values() for rows in taped.buffers)
+            for cache in recording.caches:
+                discard(cache)
+            for rows in (recording.states, *buffers):
+                discard(rows)
+        elif not keeps_weights:
+            recording.weights.forget()
+            for segment in recording.arena.segments:
+                discard(segment)
+
+    def restore(self, part: MemoryPart) -> None:
+        """Pages come back as they are touched."""
 
     def close(self) -> None:
         self._recording = None

@@ -20,12 +20,21 @@ from tokenmill.backends.batch import (
 )
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import Model, ModelBuilder
-from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows, programs_of
+from tokenmill.backends.programs import (
+    ProgramRunner,
+    check_inputs,
+    draft_rows,
+    mode_for,
+    programs_of,
+)
 from tokenmill.backends.torch.cache import block_bytes
 from tokenmill.backends.torch.compilation.model import CompiledProgram
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.sampler import sample
+from tokenmill.backends.torch.sleep import Sleeper
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.config.choices import LogprobsMode, MemoryPart
 from tokenmill.config.compilation import plan_compilation
 from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BackendConfig, StepLimits
@@ -85,6 +94,7 @@ class TorchBackend:
         with self._working():
             self.model: Model[Tensor] = build(self.ops)
         self.weights = self.ops.weights.table
+        self.logprobs_mode = config.logprobs_mode
 
     @property
     def arithmetic(self) -> str:
@@ -123,15 +133,21 @@ class TorchBackend:
         with self._working():
             programs = programs_of(self.model).items()
             compiled = {name: CompiledProgram(each, plan, self.ops) for name, each in programs}
-        return TorchRunner(compiled, self.ops, self._working)
+        return TorchRunner(compiled, self.ops, self._working, self.logprobs_mode)
 
 
 class TorchRunner(ProgramRunner):
     def __init__(
-        self, programs: Mapping[str, CompiledProgram], ops: TorchOps, working: _Scope
+        self,
+        programs: Mapping[str, CompiledProgram],
+        ops: TorchOps,
+        working: _Scope,
+        logprobs_mode: LogprobsMode = "raw_logprobs",
     ) -> None:
         self._loaded: tuple[Mapping[str, CompiledProgram], TorchOps] | None = programs, ops
         self._working = working
+        self._logprobs_mode = logprobs_mode
+        self._sleeper = Sleeper(moves_weights=ops.device.type != "cpu")
         self._draft_states: dict[str, Tensor] = {}
         """The latest of each program."""
 
@@ -149,7 +165,8 @@ class TorchRunner(ProgramRunner):
             if DRAFT_STATES in results:
                 self._draft_states[program] = results.pop(DRAFT_STATES)
             on_host = [(name, tensor.cpu().float()) for name, tensor in results.items()]
-            sampled = None if sampling is None else sample(on_host.pop(0)[1], sampling)
+            mode = mode_for(program, self._logprobs_mode)
+            sampled = None if sampling is None else sample(on_host.pop(0)[1], sampling, mode)
             outputs = Outputs({name: tensor.numpy().copy() for name, tensor in on_host}, sampled)
         return lambda: outputs
 
@@ -171,7 +188,23 @@ class TorchRunner(ProgramRunner):
     def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
         self._open()[1].states.write(slot, start, data)
 
+    def update_weights(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool) -> None:
+        with self._working(), torch.inference_mode():
+            self._open()[1].weights.table.update(tensors, are_borrowed)
+
+    def release(self, part: MemoryPart, keeps_weights: bool) -> None:
+        ops = self._open()[1]
+        with self._working(), torch.inference_mode():
+            self._sleeper.release(ops, part, keeps_weights)
+            if ops.device.type != "cpu":
+                torch.accelerator.empty_cache()
+
+    def restore(self, part: MemoryPart) -> None:
+        with self._working(), torch.inference_mode():
+            self._sleeper.restore(part)
+
     def close(self) -> None:
+        self._sleeper = Sleeper(moves_weights=False)
         if self._loaded is not None:
             self._loaded[1].cache.pools.clear()
             self._loaded[1].states.allocate(0)

@@ -112,12 +112,23 @@ class Weights:
             reader = self._reader
             memory = torch.empty(tensor.shape, dtype=dtype or reader.dtype, device=reader.device)
 
-        def fill(sources: Sequence[StoredTensor]) -> None:
-            memory.copy_(torch.from_numpy(sources[0].read_float32()))
-
+        fill = functools.partial(_fill_floats, memory)
         fill([tensor])
         self.table.add(Weight([tensor], "exact", _encoding(Matrix(memory)), [memory], fill))
         return memory
+
+    def adopt(self, name: str, memory: Tensor) -> None:
+        """Let updates reach a tensor that another library has loaded."""
+
+        def read() -> FloatArray:
+            values: FloatArray = memory.float().cpu().numpy()
+            return values
+
+        fill = functools.partial(_fill_floats, memory)
+        source = StoredTensor(name, tuple(memory.shape), memory.nbytes, read)
+        is_matrix = memory.ndim > 1 and isinstance(memory, torch.nn.Parameter)
+        role: Role = "plain" if is_matrix else "exact"
+        self.table.add(Weight([source], role, _encoding(Matrix(memory)), [memory], fill))
 
     def token_table(self, tensor: StoredTensor) -> AnyMatrix:
         """An embedding or a head, which keeps at least 8 bits. One name is loaded once."""
@@ -168,17 +179,23 @@ class Weights:
         matrices = read(tensors)
 
         def fill(sources: Sequence[StoredTensor]) -> None:
-            fresh = _tensors(read(sources))
-            pairs = list(zip(_tensors(matrices), fresh, strict=True))
-            if any(new.dtype.itemsize > old.dtype.itemsize for old, new in pairs):
-                raise CheckpointError(
-                    f"the scales of {sources[0].name!r} need more bits than those they replace"
-                )
-            for old, new in pairs:
+            for old, new in zip(_tensors(matrices), _tensors(read(sources)), strict=True):
                 old.copy_(new)
+                if old.dtype != new.dtype and not torch.equal(old.float(), new.float()):
+                    raise CheckpointError(
+                        f"the scales of {tensors[0].name!r} need more bits than those they replace"
+                    )
+
+        def fill_part(index: int, source: StoredTensor) -> None:
+            start, fresh = sum(t.shape[0] for t in tensors[:index]), reader.read(source, role, None)
+            for old, new in zip(_tensors(matrices), _tensors([fresh]), strict=True):
+                old.flatten(0, -2)[start : start + len(new)] = new
 
         encoding = " and ".join(dict.fromkeys(map(_encoding, matrices)))
-        weight = Weight(tensors, role, encoding, _tensors(matrices), fill)
+        # Floats always join into one matrix, in which each has rows of its own.
+        are_floats = not any(coded) and all(isinstance(t.format, str) for t in tensors)
+        memory = _tensors(matrices)
+        weight = Weight(tensors, role, encoding, memory, fill, fill_part if are_floats else None)
         self.table.add(weight)
         self._progress.advance(weight.num_parameters)
         return matrices
@@ -209,6 +226,10 @@ class _Reader:
             return Matrix(_as_tensor(data).to(self.device, self.dtype))
         self.quantized.add(_encoding(matrix))
         return matrix
+
+
+def _fill_floats(memory: Tensor, sources: Sequence[StoredTensor]) -> None:
+    memory.copy_(torch.from_numpy(sources[0].read_float32()))
 
 
 def quantize(weights: Tensor, bits: int) -> Matrix:

@@ -4,6 +4,7 @@ Progress piles up here until a reader takes it, so a slow reader gets fewer, lar
 holds no more memory than its reply.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from tokenmill.frontend.generate.preparation import PreparedRequest
@@ -15,9 +16,10 @@ from tokenmill.frontend.types.outputs import (
     Logprob,
     PositionLogprobs,
     RequestOutput,
+    WeightVersionSpan,
 )
 from tokenmill.frontend.types.sampling_params import RequestOutputKind
-from tokenmill.messages.request import EngineOutput, TokenScore
+from tokenmill.messages.request import FIRST_WEIGHT_VERSION, EngineOutput, TokenScore
 
 
 class Choice:
@@ -43,12 +45,17 @@ class Choice:
         self._token_ids: list[int] = []
         self.new_scores: list[TokenScore] = []
         self._logprobs: list[PositionLogprobs] = []
+        self._version: str | None = None
+        self._version_starts: list[tuple[str, int]] = []
 
     def update(self, output: EngineOutput) -> None:
         """Tokens are taken one by one, so those behind a stop string are dropped however many
         arrive together."""
         self.has_update = True
         before = self.length
+        if output.weight_version != self._version and output.token_ids:
+            self._version = output.weight_version
+            self._version_starts.append((output.weight_version, before))
         for token_id in output.token_ids:
             self.length += 1
             self._token_ids.append(token_id)
@@ -104,7 +111,12 @@ class Choice:
             self.finish_reason,
             self._stop_reason,
             retryable=self._retryable,
+            weight_versions=self._version_spans() if self.finish_reason else None,
         )
+
+    def _version_spans(self) -> list[WeightVersionSpan]:
+        bounds = itertools.pairwise([*self._version_starts, ("", self.length)])
+        return [WeightVersionSpan(version, start, end) for (version, start), (_, end) in bounds]
 
 
 class Generation:
@@ -122,6 +134,7 @@ class Generation:
         self._unfinished = len(self.parts)
         self._prompt_is_read = False
         self._num_cached_tokens = 0
+        self._weight_version = FIRST_WEIGHT_VERSION
         self._new_prompt_scores: Sequence[TokenScore] | None = None
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
 
@@ -148,6 +161,7 @@ class Generation:
             self._num_cached_tokens = output.num_cached_tokens
             if choice.sequence.prompt_logprobs is not None:
                 self._new_prompt_scores = output.prompt_scores
+        self._weight_version = output.weight_version
         choice.update(output)
         if choice.finish_reason is not None:
             self._unfinished -= 1
@@ -176,6 +190,7 @@ class Generation:
             self.finished,
             self._num_cached_tokens,
             self.request.lora_request,
+            self._weight_version,
         )
 
     def parse(self, output: RequestOutput) -> RequestOutput:

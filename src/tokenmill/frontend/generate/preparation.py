@@ -114,6 +114,7 @@ class RequestPreparer:
         self._vocab_size = config.model.vocab_size
         self._max_model_len = config.model.max_model_len
         self._max_request_len = config.scheduler.max_request_len
+        self._logprobs_mode = args.logprobs_mode
         self._max_logprobs = self._vocab_size if args.max_logprobs == -1 else args.max_logprobs
         self._has_priorities = config.scheduler.policy == "priority"
         self._eos_token_ids = frozenset(
@@ -203,6 +204,11 @@ class RequestPreparer:
             asked = self._ids(params.stop_token_ids, "stop_token_ids")
             shared.stop_token_ids = eos_token_ids.union(asked)
         shared.sampling = shared.sampling or self._sampling(params, seed)
+        if params.use_beam_search and self._logprobs_mode != "raw_logprobs":
+            raise InvalidRequestError(
+                f"a beam search needs raw logprobs, but logprobs_mode is {self._logprobs_mode!r}",
+                "use_beam_search",
+            )
         listing = shared.listing = shared.listing or token_listing(
             params, shared.stop_token_ids, self._vocab_size, self._max_logprobs
         )

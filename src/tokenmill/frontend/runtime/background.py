@@ -5,8 +5,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeVar
 
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.loop import EngineLoop, describe
@@ -21,6 +22,8 @@ from tokenmill.messages.request import EngineOutput
 _log = logging.getLogger(__name__)
 
 _Output = TypeVar("_Output")
+
+_POLL_SECONDS = 0.005
 
 
 class _Reader:
@@ -104,11 +107,30 @@ class BackgroundEngine:
         self.abort(job)
 
     async def control(self, message: Control) -> None:
+        with self._naming_the_cause():
+            await asyncio.wrap_future(self._loop.control(message))
+
+    def control_and_wait(self, message: Control) -> None:
+        with self._naming_the_cause():
+            self._loop.control(message).result()
+
+    def end_jobs(self, mode: Literal["abort", "wait"]) -> None:
+        """Block until every job that has been submitted so far has finished."""
+        with self._lock:
+            jobs = list(self._readers)
+        for job in jobs if mode == "abort" else ():
+            self.abort(job)
+        while jobs := [job for job in jobs if not job.finished]:
+            self.check()
+            time.sleep(_POLL_SECONDS)
+
+    @contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
         self.check()
         try:
-            await asyncio.wrap_future(self._loop.control(message))
+            yield
         except EngineStoppedError:
-            self.check()  # It names the cause.
+            self.check()
             raise
 
     def post(self, message: Control) -> None:

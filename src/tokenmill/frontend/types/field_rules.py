@@ -137,7 +137,6 @@ SAMPLING_RULES: Rules = {
         return_routed_experts=(False,),
         return_sampling_mask=(False,),
         return_spec_tokens_details=(False,),
-        return_weight_versions=(False,),
         sampling_logprobs_mode=(),
     ),
     **refusing("send text or token ids", prompt_embeds=()),

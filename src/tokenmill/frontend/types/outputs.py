@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.lora.request import LoRARequest
+from tokenmill.messages.request import FIRST_WEIGHT_VERSION
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 """`error`: the request's constraints allowed no further token, and `stop_reason` says why."""
@@ -14,7 +15,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(slots=True)
 class Logprob:
-    """A token's logprob and rank in the model's own distribution, before any sampling setting."""
+    """A token's logprob and rank before any sampling setting, unless `logprobs_mode` is set."""
 
     logprob: float
     rank: int
@@ -45,6 +46,15 @@ class ToolCall:
 
 
 @dataclass(slots=True)
+class WeightVersionSpan:
+    """The weights with this label sampled a reply's tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
 class CompletionOutput:
     """One choice. In a delta, the texts, `token_ids` and `logprobs` hold only what is new."""
 
@@ -67,6 +77,8 @@ class CompletionOutput:
 
     retryable: bool = False
     """Whether an `error` is the engine's fault, so that the same request may succeed later."""
+    weight_versions: list[WeightVersionSpan] | None = field(default=None, compare=False)
+    """Of the whole reply, once it has finished. There are several if it outlived an update."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -92,6 +104,8 @@ class RequestOutput:
     num_cached_tokens: int = 0
     """Prompt tokens that the prefix cache supplied."""
     lora_request: LoRARequest | None = None
+    weight_version: str = field(default=FIRST_WEIGHT_VERSION, compare=False)
+    """The label of the weights that computed its latest step."""
 
 
 @dataclass(slots=True)
@@ -150,6 +164,7 @@ class PoolingRequestOutput(Generic[_Pooled]):
     """For a score, those of both texts."""
     num_cached_tokens: int = 0
     finished: bool = True
+    weight_version: str = field(default=FIRST_WEIGHT_VERSION, compare=False, kw_only=True)
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -14,6 +15,7 @@ from typing_extensions import TypedDict
 
 from tokenmill.errors import (
     ContextLengthError,
+    EnginePausedError,
     EngineStoppedError,
     InvalidRequestError,
     OverloadedError,
@@ -96,9 +98,12 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.param)
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
+        case RequestValidationError():  # Of a query's parameter, since bodies are checked earlier.
+            problem = error.errors()[0]
+            return ApiError(400, f"{problem['loc'][1]} {_complaint(problem)}", problem["loc"][1])
         case OverloadedError():
             return ApiError(503, str(error), code=_OVERLOADED, headers={"Retry-After": "1"})
-        case EngineStoppedError():
+        case EngineStoppedError() | EnginePausedError():
             return ApiError(503, str(error))
     return ApiError(500, "The server failed on this request; its log has the cause")
 
@@ -111,7 +116,7 @@ def report_in_stream(error: Exception) -> ApiError:
 
 
 def install_error_handlers(app: FastAPI) -> None:
-    for kind in (TokenmillError, HTTPException, Exception):
+    for kind in (TokenmillError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _respond)
 
 

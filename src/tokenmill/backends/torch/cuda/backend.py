@@ -48,6 +48,7 @@ class CudaBackend:
             self.model: Model[Tensor] = build(self.ops)
         self._host_arithmetic = [self._host.load()] if self._host else []
         self.weights = self.ops.weights.table
+        self.logprobs_mode = config.logprobs_mode
 
     @property
     def arithmetic(self) -> str:
@@ -89,16 +90,19 @@ class CudaBackend:
         return max(min(allowed, free) - needed - _SLACK_BYTES, 0)
 
     def start(self, limits: StepLimits, num_blocks: int) -> CudaRunner:
-        plan = self._plan(limits)
         with self._working("allocating the KV cache"):
             self.ops.allocate_caches(self.model.caches, num_blocks)
             self.ops.states.allocate(limits.num_state_slots)
+        capture = functools.partial(self._capture_all, self._plan(limits), limits)
         with self._working("warming up"), torch.inference_mode():
-            programs = programs_of(self.model).items()
-            captured = {name: self._capture(program, plan, limits) for name, program in programs}
-            if self._host:
-                self._host.start()
-            return CudaRunner(self._gpu, self.ops, captured)
+            runner = CudaRunner(self._gpu, self.ops, capture, self.logprobs_mode, self._host)
+        if self._host:
+            self._host.start()
+        return runner
+
+    def _capture_all(self, plan: CompilationPlan, limits: StepLimits) -> dict[str, CapturedProgram]:
+        programs = programs_of(self.model).items()
+        return {name: self._capture(program, plan, limits) for name, program in programs}
 
     def _capture(
         self, program: Program[Tensor], plan: CompilationPlan, limits: StepLimits
@@ -139,7 +143,8 @@ class CudaBackend:
             batch = fixed.view(shape)
             output = next(iter(forward(batch).values()))[: shape.rows]
         sampling = demanding_batch(len(output))
-        results = sample(output, sampling, Staging(self._gpu).upload(arrays_to_upload(sampling)))
+        uploaded = Staging(self._gpu).upload(arrays_to_upload(sampling, self.logprobs_mode))
+        results = sample(output, sampling, uploaded, self.logprobs_mode)
         resolve_ids(batch.token_ids, results)
 
     @contextlib.contextmanager

@@ -18,7 +18,7 @@ from tokenmill.backends.backend import HOST
 from tokenmill.backends.batch import NONE, Array, Axis, Floats, ForwardBatch, Input
 from tokenmill.backends.group import Alone
 from tokenmill.backends.ops import MixtureSpec, Model, Ops, T
-from tokenmill.backends.programs import ProgramRunner, Programs
+from tokenmill.backends.programs import Programs
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.staging import Staging
 from tokenmill.backends.torch.opaque import opaque
@@ -26,6 +26,7 @@ from tokenmill.config.sections import AdapterLimits, BackendConfig, StepLimits
 
 if TYPE_CHECKING:
     from tokenmill.backends.cpu.backend import CpuBackend
+    from tokenmill.backends.cpu.runner import CpuRunner
 
 _ROWS = HOST.max_num_batched_tokens
 """A longer step is computed in parts, since every layer has host buffers of this many rows."""
@@ -51,7 +52,7 @@ class HostExperts:
         self._staging = Staging(gpu)
         self._specs: list[MixtureSpec] = []
         self._backend: CpuBackend | None = None
-        self._runner: ProgramRunner | None = None
+        self.runner: CpuRunner | None = None
         self._number = next(_numbers)
         _hosts[self._number] = self
 
@@ -79,7 +80,7 @@ class HostExperts:
 
     def start(self) -> None:
         assert self._backend is not None
-        self._runner = self._backend.start(_LIMITS, 0)
+        self.runner = self._backend.start(_LIMITS, 0)
 
     def run(self, layer: int, out: Tensor, inputs: Sequence[Tensor]) -> None:
         """Before `start`, it only makes the copies, whose device memory start-up measures."""
@@ -88,13 +89,13 @@ class HostExperts:
         reads = [self._staging.download(x.float().contiguous().view(torch.int32)) for x in inputs]
         arrays = [read().view(np.float32) for read in reads]
         result = np.zeros_like(arrays[0])
-        for start in range(0, len(out), _ROWS) if self._runner else ():
+        for start in range(0, len(out), _ROWS) if self.runner else ():
             rows = slice(start, start + _ROWS)
             result[rows] = self._compute(layer, arrays[0][rows], arrays[-1][rows])
         out.copy_(self._staging.upload([result])[0].view(out.shape))
 
     def _compute(self, layer: int, x: Floats, router_input: Floats) -> Floats:
-        assert self._runner is not None
+        assert self.runner is not None
         zeros = np.zeros(len(x), np.int32)
         batch = ForwardBatch[Array](
             token_ids=zeros,
@@ -109,7 +110,7 @@ class HostExperts:
             x=x,
             router_input=router_input,
         )
-        return self._runner.launch(str(layer), batch)().tensors["out"]
+        return self.runner.launch(str(layer), batch)().tensors["out"]
 
 
 class _Layer(Generic[T]):

@@ -19,16 +19,20 @@ from tokenmill.backends.batch import (
     SamplingBatch,
     Shape,
 )
-from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows
+from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows, mode_for
 from tokenmill.backends.torch.compilation.model import CompiledProgram
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.graphs import StepGraphs
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.offload import HostExperts
 from tokenmill.backends.torch.cuda.padding import Packing
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, as_sampler_output, sample
 from tokenmill.backends.torch.cuda.staging import Staging
 from tokenmill.backends.torch.ops import TorchOps
-from tokenmill.errors import EngineStoppedError
+from tokenmill.backends.torch.sleep import Sleeper
+from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.config.choices import LogprobsMode, MemoryPart
+from tokenmill.errors import ConfigError, EngineStoppedError
 from tokenmill.messages.adapter import Adapter
 
 
@@ -41,10 +45,19 @@ class CapturedProgram:
 
 
 class CudaRunner(ProgramRunner):
-    def __init__(self, gpu: Gpu, ops: TorchOps, programs: Mapping[str, CapturedProgram]) -> None:
+    def __init__(
+        self,
+        gpu: Gpu,
+        ops: TorchOps,
+        capture: Callable[[], Mapping[str, CapturedProgram]],
+        logprobs_mode: LogprobsMode = "raw_logprobs",
+        host: HostExperts | None = None,
+    ) -> None:
         self._gpu = gpu
         self._ops: TorchOps | None = ops
-        self._programs = programs
+        self._capture, self._programs = capture, capture()
+        self._logprobs_mode, self._host = logprobs_mode, host
+        self._sleeper = Sleeper(moves_weights=True)
         self._staging = Staging(gpu)
         self._last_results = torch.zeros(1, 3, dtype=torch.int32, device=gpu.place)
         self._draft_states: dict[str, Tensor] = {}
@@ -56,7 +69,8 @@ class CudaRunner(ProgramRunner):
         with self._open() as ops:
             captured = self._programs[program]
             batch, step = check_inputs(batch, captured.program.inputs)
-            extras = [] if sampling is None else arrays_to_upload(sampling)
+            mode = mode_for(program, self._logprobs_mode)
+            extras = [] if sampling is None else arrays_to_upload(sampling, mode)
             padded, uploaded = self._start(captured, batch, step, extras, ops.dtype)
             axes = captured.program.outputs
             if DRAFT_STATES in padded:
@@ -70,7 +84,7 @@ class CudaRunner(ProgramRunner):
             if sampling is not None:
                 _, logits = outputs.pop(0)
                 if step.rows:
-                    self._last_results = sample(logits[: step.rows], sampling, uploaded)
+                    self._last_results = sample(logits[: step.rows], sampling, uploaded, mode)
                 # Even without rows there is a wait, or the host would run ahead without bound.
                 read_sampled = self._staging.download(self._last_results[: step.rows])
             reads = {n: self._staging.download(t.float().view(torch.int32)) for n, t in outputs}
@@ -104,6 +118,33 @@ class CudaRunner(ProgramRunner):
         with self._open() as ops:
             ops.states.write(slot, start, data)
 
+    def update_weights(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool) -> None:
+        with self._open() as ops:
+            ops.weights.table.update(tensors, are_borrowed)
+        if self._host and self._host.runner:
+            self._host.runner.update_weights(tensors, are_borrowed)
+
+    def release(self, part: MemoryPart, keeps_weights: bool) -> None:
+        with self._open() as ops:
+            self._programs, self._draft_states = {}, {}
+            self._sleeper.release(ops, part, keeps_weights)
+            gc.collect()
+            self._gpu.memory()
+        if self._host and self._host.runner:
+            self._host.runner.release(part, keeps_weights)
+
+    def restore(self, part: MemoryPart) -> None:
+        with self._open():
+            try:
+                self._sleeper.restore(part)
+                if self._sleeper.is_awake and not self._programs:
+                    self._programs = self._capture()
+            except torch.OutOfMemoryError as error:
+                raise ConfigError(
+                    f"{self._gpu.name} has too little free memory to wake up; free what other "
+                    "programs hold, and try again"
+                ) from error
+
     def close(self) -> None:
         if self._ops is None:
             return
@@ -111,6 +152,7 @@ class CudaRunner(ProgramRunner):
             self._ops.cache.pools.clear()
             self._ops.states.allocate(0)
             self._ops, self._programs, self._draft_states = None, {}, {}
+            self._capture, self._host, self._sleeper = dict, None, Sleeper(moves_weights=True)
             gc.collect()  # compiled pieces hold the weights and their graphs in cycles
             with contextlib.suppress(RuntimeError):  # after a fault, every call repeats it
                 self._gpu.memory()

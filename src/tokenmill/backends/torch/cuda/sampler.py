@@ -10,19 +10,32 @@ from torch import Tensor
 from tokenmill.backends.batch import Ints, SamplerOutput, SamplingBatch
 from tokenmill.backends.torch.cuda.kernels.draws import draw, score
 from tokenmill.backends.torch.cuda.kernels.logits import copy_masked, edit, find_floors
+from tokenmill.backends.torch.sampler import finite, scale
+from tokenmill.config.choices import LogprobsMode
 
 
-def arrays_to_upload(sampling: SamplingBatch) -> list[NDArray[np.generic]]:
-    """The fields of `sampling`, then a floor for each row that cuts nothing."""
+def arrays_to_upload(
+    sampling: SamplingBatch, mode: LogprobsMode = "raw_logprobs"
+) -> list[NDArray[np.generic]]:
+    """The fields of `sampling`, then a floor for each row that cuts nothing.
+
+    `top_k=1` is drawn as greedy, so processed scores get the temperatures again, as they are.
+    """
     temperatures = np.where(sampling.top_ks == 1, np.float32(0), sampling.temperatures)
     floors = np.full(len(temperatures), -np.inf, np.float32)
-    return [*sampling._replace(temperatures=temperatures), floors]
+    scaling = [sampling.temperatures] if "processed" in mode else []
+    return [*sampling._replace(temperatures=temperatures), floors, *scaling]
 
 
-def sample(logits: Tensor, sampling: SamplingBatch, uploaded: Sequence[Tensor]) -> Tensor:
+def sample(
+    logits: Tensor,
+    sampling: SamplingBatch,
+    uploaded: Sequence[Tensor],
+    mode: LogprobsMode = "raw_logprobs",
+) -> Tensor:
     """Start the kernels that some row needs. `as_sampler_output` reads the result."""
     targets, num_top, noise_keys, temperatures, min_ps, top_ks, top_ps = uploaded[:7]
-    edit_offsets, edit_tokens, edit_values, mask_rows, masks, floors = uploaded[7:]
+    edit_offsets, edit_tokens, edit_values, mask_rows, masks, floors = uploaded[7:13]
     most_top = int(sampling.num_top.max(initial=-1))
     results = logits.new_zeros(len(logits), 3 + 2 * max(most_top, 0), dtype=torch.int32)
     work = logits.new_empty(logits.shape, dtype=torch.float32)
@@ -35,8 +48,16 @@ def sample(logits: Tensor, sampling: SamplingBatch, uploaded: Sequence[Tensor]) 
     ).any():
         find_floors(floors, work, temperatures, min_ps, top_ks, top_ps)
     draw(results, work, targets, noise_keys, temperatures, floors)
-    if most_top >= 0:
-        score(results, logits, num_top)
+    if most_top < 0:
+        return results
+    if is_processed := "processed" in mode:
+        scaling = torch.where(targets < 0, uploaded[13], 0)
+        if (sampling.top_ks == 1).any():
+            find_floors(floors, work, scaling, min_ps, top_ks, top_ps)
+        cut = work.masked_fill_(work < floors[:, None], -torch.inf)
+        processed = scale(cut, torch.where(scaling > 0, scaling, 1)[:, None])
+        logits = torch.where(targets[:, None] < 0, processed, finite(logits))
+    score(results, logits, num_top, is_processed, normalizes="logprobs" in mode)
     return results
 
 

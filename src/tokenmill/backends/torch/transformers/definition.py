@@ -124,6 +124,13 @@ def named_tensors(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
     return list(itertools.chain(parameters, buffers))
 
 
+def updatable_tensors(network: PreTrainedModel) -> dict[str, Tensor]:
+    """Its parameters, each under one name, and the buffers of floats that a checkpoint holds."""
+    stored = network.state_dict(keep_vars=True)
+    buffers = [(n, b) for n, b in network.named_buffers() if n in stored and b.is_floating_point()]
+    return dict([*network.named_parameters(), *buffers])
+
+
 @dataclass(frozen=True)
 class _Unread:
     """Transformers reads a tensor by slicing it, as it does those of a safetensors file."""

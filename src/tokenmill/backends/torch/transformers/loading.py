@@ -10,10 +10,15 @@ from tokenmill.backends.ops import CachePlace, CacheSpec, Model
 from tokenmill.backends.programs import TEXT, Programs
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.transformers.check import SelfCheck
-from tokenmill.backends.torch.transformers.definition import Definition, blaming_transformers
+from tokenmill.backends.torch.transformers.definition import (
+    Definition,
+    blaming_transformers,
+    updatable_tensors,
+)
 from tokenmill.backends.torch.transformers.probe import Outline
 from tokenmill.backends.torch.transformers.program import TransformersProgram
 from tokenmill.checkpoints.checkpoint import StoredTensor
+from tokenmill.checkpoints.views import in_memory
 
 
 @dataclass(frozen=True)
@@ -33,4 +38,12 @@ class Loader:
             check = SelfCheck(network, self.outline.vocab_size, ops.device)
             program = TransformersProgram(ops, network, self.outline, self.places)
             check.compare(program, ops, self.caches)
+        for name, tensor in updatable_tensors(network).items():
+            ops.weights.adopt(name, tensor)
         return Programs(self.caches, {TEXT: program})
+
+    def convert(self) -> Mapping[str, StoredTensor]:
+        """The tensors as the network holds them, renamed and merged."""
+        network = self.definition.load(self.tensors, torch.float32, is_complete=self.is_complete)
+        held = updatable_tensors(network).items()
+        return {name: in_memory(name, tensor.numpy()) for name, tensor in held}

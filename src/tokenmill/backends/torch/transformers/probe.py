@@ -20,6 +20,7 @@ from tokenmill.backends.torch.transformers.definition import (
     DefinitionError,
     blaming_transformers,
     named_tensors,
+    updatable_tensors,
 )
 from tokenmill.backends.torch.transformers.interface import Call, attention, forward
 
@@ -46,6 +47,10 @@ class Outline:
     context_length: int
     parameters: Mapping[str, tuple[int, ...]]
     """Their shapes. A tied one has one name."""
+    updatable: Mapping[str, tuple[int, ...]]
+    """The same, and the buffers that a checkpoint holds."""
+    aliases: Mapping[str, str]
+    """From the other names of tied parameters."""
 
 
 def probe(definition: Definition) -> Outline:
@@ -60,6 +65,10 @@ def probe(definition: Definition) -> Outline:
         context_length = _context_length(config)
     network = definition.skeleton(_PROBE)
     parameters = {name: tuple(tensor.shape) for name, tensor in network.named_parameters()}
+    updatable = {name: tuple(tensor.shape) for name, tensor in updatable_tensors(network).items()}
+    firsts = {id(tensor): name for name, tensor in network.named_parameters()}
+    every = network.named_parameters(remove_duplicate=False)
+    aliases = {name: firsts[id(tensor)] for name, tensor in every if name not in parameters}
     with blaming_transformers("a trial step"), torch.inference_mode():
         _fill_with_zeros(network)
         embedding = network.get_input_embeddings()
@@ -69,7 +78,8 @@ def probe(definition: Definition) -> Outline:
         if logits.isfinite().all():  # Otherwise, only the check after loading can tell.
             _check_tokens_apart(network, embedding)
     rows = getattr(embedding, "num_embeddings", logits.shape[1])
-    return Outline(specs, sinks, min(logits.shape[1], rows), context_length, parameters)
+    vocab_size = min(logits.shape[1], rows)
+    return Outline(specs, sinks, vocab_size, context_length, parameters, updatable, aliases)
 
 
 def _context_length(config: PreTrainedConfig) -> int:

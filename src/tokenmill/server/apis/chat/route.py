@@ -22,6 +22,7 @@ from tokenmill.server.apis.chat.schema import (
     ReplyMessage,
 )
 from tokenmill.server.apis.common.logprobs import LogprobWriter
+from tokenmill.server.apis.common.openai import weight_versions
 from tokenmill.server.apis.common.served import Served, ServedModel
 from tokenmill.server.http.errors import report_in_stream
 from tokenmill.server.http.offload import offload_if_many_tokens
@@ -129,6 +130,7 @@ class ChatWriter:
             "finish_reason": final.finish_reason,
             "stop_reason": final.output.stop_reason,
             "token_ids": reply.token_ids if self._body.return_token_ids else None,
+            **weight_versions(self._body, reply),
         }
 
     def _chunk(
@@ -161,7 +163,7 @@ class ChatWriter:
         if update.finish_reason is not None:
             last = self._chunk_choice(output.index, {})
             last["finish_reason"], last["stop_reason"] = update.finish_reason, output.stop_reason
-            yield last
+            yield {**last, **weight_versions(body, output)}
 
     def _chunk_choice(self, index: int, delta: MessageDelta) -> ChunkChoice:
         """Fields that OpenAI lacks are never absent, or its client's objects would lack them."""

@@ -9,7 +9,12 @@ from typing_extensions import TypedDict
 
 from tokenmill.config.screening import Renamed
 from tokenmill.frontend.types.field_rules import CHAT_RULES, Rules
-from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, PromptLogprobs
+from tokenmill.server.apis.common.openai import (
+    ChoiceFields,
+    Envelope,
+    PromptLogprobs,
+    WeightVersions,
+)
 from tokenmill.server.apis.common.sampling import TokenCount
 from tokenmill.server.apis.common.wire import FreeObject, RequestModel, refusing
 
@@ -307,7 +312,7 @@ class ReplyMessage(TypedDict):
     """The calls that the client should run."""
 
 
-class ChatChoice(TypedDict):
+class ChatChoice(WeightVersions):
     index: int
     """Which of the `n` choices this is."""
     message: ReplyMessage
@@ -362,7 +367,7 @@ class MessageDelta(TypedDict, total=False):
     """The start of a call, or the next piece of its arguments."""
 
 
-class ChunkChoice(TypedDict):
+class ChunkChoice(WeightVersions):
     index: int
     """Which of the `n` choices this is."""
     delta: MessageDelta

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.types.arguments import renamed_fields
+from tokenmill.frontend.types.outputs import CompletionOutput
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.frontend.types.structured import StructuredOutputsParams
 from tokenmill.server.apis.common.sampling import (
@@ -87,6 +88,8 @@ class ChoiceFields(SamplingFields):
     """Add `prompt_token_ids`, and each choice's `token_ids`, to the reply."""
     return_tokens_as_token_ids: bool = False
     """In logprobs, write each token as `token_id:123`."""
+    return_weight_versions: bool = False
+    """Give each finished choice the labels of the weights that sampled its tokens."""
     request_id: str | None = Field(None, max_length=256)
     """Used in the reply's `id`."""
 
@@ -149,6 +152,24 @@ class RankedLogprob(TypedDict):
 
 PromptLogprobs = list[dict[str, RankedLogprob] | None]
 """For each token of the prompt but the first, by token id: itself and the likeliest."""
+
+
+class VersionSpan(TypedDict):
+    version: str
+    start: int
+    end: int
+
+
+class WeightVersions(TypedDict):
+    weight_versions: NotRequired[list[VersionSpan]]
+
+
+def weight_versions(body: ChoiceFields, output: CompletionOutput) -> WeightVersions:
+    if not body.return_weight_versions or (spans := output.weight_versions) is None:
+        return {}
+    return {
+        "weight_versions": [VersionSpan(version=s.version, start=s.start, end=s.end) for s in spans]
+    }
 
 
 class Envelope(TypedDict):

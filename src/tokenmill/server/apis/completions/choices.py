@@ -6,6 +6,7 @@ from tokenmill.frontend.text.special_tokens import special_tokens_of
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.outputs import CompletionOutput, RequestOutput
 from tokenmill.server.apis.common.logprobs import LogprobWriter
+from tokenmill.server.apis.common.openai import weight_versions
 from tokenmill.server.apis.common.served import finish_reason
 from tokenmill.server.apis.completions.schema import (
     CompletionChoice,
@@ -57,6 +58,7 @@ class ChoiceWriter:
             "token_ids": output.token_ids if body.return_token_ids else None,
             "prompt_token_ids": prompt.token_ids if prompt and body.return_token_ids else None,
             "prompt_logprobs": prompt.logprobs if prompt else None,
+            **weight_versions(body, output),
         }
 
     def _logprobs(

@@ -6,7 +6,12 @@ from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.types.prompts import TextPrompt, TokensPrompt
-from tokenmill.server.apis.common.openai import ChoiceFields, Envelope, PromptLogprobs
+from tokenmill.server.apis.common.openai import (
+    ChoiceFields,
+    Envelope,
+    PromptLogprobs,
+    WeightVersions,
+)
 from tokenmill.server.apis.common.sampling import TokenCount
 from tokenmill.server.apis.common.wire import TokenId
 
@@ -55,7 +60,7 @@ class CompletionLogprobs(TypedDict):
     """Where each token starts, in characters of the choice's `text`."""
 
 
-class CompletionChoice(TypedDict):
+class CompletionChoice(WeightVersions):
     index: int
     """Choice `i * n + j` is reply `j` to prompt `i`."""
     text: str

@@ -36,13 +36,18 @@ def draw(
     )
 
 
-def score(results: Tensor, logits: Tensor, num_top: Tensor) -> None:
+def score(
+    results: Tensor, logits: Tensor, num_top: Tensor, is_processed: bool, *, normalizes: bool
+) -> None:
+    """Processed logits are taken as they are, so that a cut token has minus infinity."""
     rows, vocabulary = logits.shape
     chunk = chunk_size(vocabulary)
     _score[(rows,)](
         *(results, results.view(torch.float32), logits, num_top, results.shape[1], vocabulary),
         CHUNK=chunk,
         CHUNKS=power_of_two(ceil_div(vocabulary, chunk)),
+        PROCESSED=is_processed,
+        NORMALIZE=normalizes,
         num_warps=8,
     )
 
@@ -129,6 +134,17 @@ def _ranking(x: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     return (ordered.to(tl.int64) << 32) + (0x7FFFFFFF - tokens)
 
 
+@triton.jit
+def _load_scores(
+    row: tl.tensor, tokens: tl.tensor, vocabulary: tl.tensor, PROCESSED: tl.constexpr
+) -> tl.tensor:
+    if PROCESSED:
+        x = tl.load(row + tokens, tokens < vocabulary, -float("inf"))
+    else:
+        x = load_logits(row, tokens, vocabulary)
+    return x
+
+
 @triton.jit(do_not_specialize=["stride"])
 def _score(
     results: tl.tensor,
@@ -139,6 +155,8 @@ def _score(
     vocabulary: tl.tensor,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
+    PROCESSED: tl.constexpr,
+    NORMALIZE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     count = tl.load(num_top + index)
@@ -146,30 +164,32 @@ def _score(
         return
     row, result = logits + index * vocabulary, index * stride
     token = tl.load(results + result)
-    logit = load_logits(row, token, vocabulary)
+    logit = _load_scores(row, token, vocabulary, PROCESSED)
     own, lowest = _ranking(logit, token), tl.full([], -(1 << 63), tl.int64)
     chunks, lanes = tl.arange(0, CHUNKS), tl.arange(0, CHUNK)
     leaders = tl.full([CHUNKS], 0, tl.int64) + lowest  # each chunk's best that is not reported yet
-    peak, totals = tl.full([], -2e30, tl.float32), tl.full([CHUNK], 0, tl.float32)
+    peak, totals = tl.full([], -2e38, tl.float32), tl.full([CHUNK], 0, tl.float32)
     ahead = tl.full([CHUNK], 0, tl.int32)
     for chunk in range(tl.cdiv(vocabulary, CHUNK)):
         tokens = chunk * CHUNK + lanes
-        x = load_logits(row, tokens, vocabulary)
+        x = _load_scores(row, tokens, vocabulary, PROCESSED)
         higher, ranking = tl.maximum(peak, tl.max(x, 0)), _ranking(x, tokens)
         peak, totals = higher, totals * tl.exp(peak - higher) + tl.exp(x - higher)
         ahead += (ranking > own).to(tl.int32)
         leaders = tl.where(chunks == chunk, tl.max(ranking, 0), leaders)
     normalizer = tl.log(tl.sum(totals, 0))
+    if not NORMALIZE:
+        peak, normalizer = tl.full([], 0, tl.float32), tl.full([], 0, tl.float32)
     tl.store(floats + result + 1, logit - peak - normalizer)
     tl.store(results + result + 2, tl.sum(ahead, 0) + 1)
     for place in range(tl.minimum(count, vocabulary)):
         best = tl.max(leaders, 0)
         leader = 0x7FFFFFFF - (best & 0x7FFFFFFF).to(tl.int32)
-        logprob = load_logits(row, leader, vocabulary) - peak - normalizer
+        logprob = _load_scores(row, leader, vocabulary, PROCESSED) - peak - normalizer
         tl.store(results + result + 3 + 2 * place, leader)
         tl.store(floats + result + 4 + 2 * place, logprob)
         tokens = leader // CHUNK * CHUNK + lanes
-        ranking = _ranking(load_logits(row, tokens, vocabulary), tokens)
+        ranking = _ranking(_load_scores(row, tokens, vocabulary, PROCESSED), tokens)
         successor = tl.max(tl.where(ranking < best, ranking, lowest), 0)
         leaders = tl.where(chunks == leader // CHUNK, successor, leaders)
 

@@ -1,0 +1,67 @@
+"""Gives the weights' and the caches' memory back to a device, and takes it again."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.torch.ops import TorchOps
+from tokenmill.config.choices import MemoryPart
+
+
+class _Released(NamedTuple):
+    tensor: Tensor
+    nbytes: int
+    copy: Tensor | None
+
+
+class Sleeper:
+    """Tensors stay the same objects, but get new addresses, so graphs must be captured again."""
+
+    def __init__(self, *, moves_weights: bool) -> None:
+        """Without `moves_weights`, those that are kept stay where they are."""
+        self._moves_weights = moves_weights
+        self._released: dict[MemoryPart, list[_Released]] = {}
+
+    @property
+    def is_awake(self) -> bool:
+        return not self._released
+
+    def release(self, ops: TorchOps, part: MemoryPart, keeps_weights: bool) -> None:
+        if part == "kv_cache":
+            self._release(part, [*ops.cache.pools, ops.states.slots], keeps=False)
+            return
+        table = ops.weights.table
+        if not keeps_weights:
+            table.forget()
+        if self._moves_weights or not keeps_weights:
+            matrices = (each for w in table if w.role != "exact" for each in w.memory)
+            self._release(part, matrices, keeps=keeps_weights)
+
+    def restore(self, part: MemoryPart) -> None:
+        """It can be tried again after the device has run out of memory."""
+        released = self._released.get(part, [])
+        while released:
+            tensor, nbytes, copy = released[-1]
+            tensor.untyped_storage().resize_(nbytes)
+            if copy is not None:
+                tensor.copy_(copy)
+            elif part == "weights":
+                tensor.zero_()  # A warm-up may run before the new weights have come.
+            released.pop()
+        self._released.pop(part, None)
+
+    def _release(self, part: MemoryPart, tensors: Iterable[Tensor], *, keeps: bool) -> None:
+        released = self._released.setdefault(part, [])
+        if not keeps:
+            released[:] = [each._replace(copy=None) for each in released]
+        for tensor in tensors:
+            if not tensor.untyped_storage().nbytes():
+                continue
+            copy = tensor.to("cpu", copy=True) if keeps else None
+            if not tensor.untyped_storage().resizable():  # It is a NumPy array's memory.
+                own = torch.empty_like(tensor)
+                tensor.set_(own.untyped_storage(), 0, own.shape, own.stride())
+            released.append(_Released(tensor, tensor.untyped_storage().nbytes(), copy))
+            tensor.untyped_storage().resize_(0)

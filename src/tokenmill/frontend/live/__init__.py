@@ -1,0 +1,1 @@
+"""Weights that change while the engine runs, pauses, and sleep."""

@@ -1,0 +1,137 @@
+"""A trainer's own parameters, in each family, whatever Transformers renames or fuses in memory."""
+
+import pytest
+import torch
+import transformers
+
+from tests.support.draft_heads import Eagle3, Mtp
+from tests.support.families import CONFIGS, ENCODER_CONFIGS, random_network, save
+from tests.support.live import PROMPT, bits, fresh, open_llm
+from tests.support.packing import write_quantized
+from tokenmill.errors import CheckpointError, EnginePausedError
+
+QUICK = {"mixtral", "gpt2", "gpt-oss", "granite4-h"}
+
+
+def train(network):
+    for weight in network.parameters():
+        weight.data = weight.data.flip(-1).contiguous()
+    return network
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[] if c in QUICK else pytest.mark.slow) for c in CONFIGS]
+)
+def test_named_parameters_bring_a_model_back_from_level_2(tmp_path, case):
+    network = random_network(CONFIGS[case])
+    old, new = save(network, tmp_path / "old"), save(train(network), tmp_path / "new")
+    with open_llm(old, enable_sleep_mode=True) as llm:
+        first, expected = bits(llm), fresh(new)
+        llm.update_weights(network.state_dict())
+        assert bits(llm) == expected != first
+        llm.update_weights(old)
+        assert bits(llm) == first
+        llm.sleep(2)
+        llm.wake_up()
+        llm.update_weights(network.named_parameters())
+        assert bits(llm) == expected
+
+
+def test_experts_that_the_checkpoint_stacks_and_the_trainer_does_not(tmp_path):
+    network = random_network(CONFIGS["mixtral"]).bfloat16()
+    old = save(network, tmp_path / "old", save_original_format=False)
+    new = save(train(network), tmp_path / "new")
+    with open_llm(old, quantization="int8") as llm:
+        assert "model.layers.0.mlp.experts.down_proj" in llm.checkpoint.tensors
+        first = bits(llm)
+        llm.update_weights(new)
+        assert bits(llm) == fresh(new, quantization="int8") != first
+        name = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
+        with pytest.raises(CheckpointError, match="all of that tensor's experts"):
+            llm.update_weights({name: torch.zeros(128, 64)})
+        with pytest.raises(CheckpointError, match="cannot be read"):
+            llm.update_weights({"lm_head.weight": torch.zeros(320, 128, device="meta")})
+        llm.update_weights(train(network).named_parameters())
+        assert bits(llm) == first
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("method", ["gptq", "fp8"])
+def test_a_quantized_checkpoint_takes_only_its_own_format(pair, tmp_path, method, backend):
+    (tmp_path / "0").mkdir(), (tmp_path / "1").mkdir()
+    network = random_network(CONFIGS["llama"])
+    old, _ = write_quantized(save(network, tmp_path / "old"), tmp_path / "0", method)
+    new, floats = write_quantized(save(train(network), tmp_path / "new"), tmp_path / "1", method)
+    with open_llm(old, backend=backend, enable_sleep_mode=True) as llm:
+        first = bits(llm)
+        for weights in (floats, network.named_parameters()):
+            with pytest.raises(CheckpointError, match="not quantized as the one that it replaces"):
+                llm.update_weights(weights)
+        assert bits(llm) == first
+        llm.sleep(2)
+        llm.update_weights(new)
+        llm.wake_up()
+        assert bits(llm) == fresh(new, backend=backend) != first
+
+
+def test_an_encoder(tmp_path):
+    network = random_network(ENCODER_CONFIGS["roberta"], transformers.AutoModel)
+    old, new = save(network, tmp_path / "old"), save(train(network), tmp_path / "new")
+    with open_llm(old) as llm, open_llm(new) as other:
+        first, expected = (each.embed(PROMPT)[0].outputs for each in (llm, other))
+        llm.update_weights(network.named_parameters())
+        assert llm.embed(PROMPT)[0].outputs == expected != first
+
+
+@pytest.mark.parametrize("case", ["qwen3", pytest.param("mixtral", marks=pytest.mark.slow)])
+def test_a_model_that_transformers_runs(tmp_path, case):
+    network = random_network(CONFIGS[case])
+    old, new = save(network, tmp_path / "old"), save(train(network), tmp_path / "new")
+    with open_llm(old, model_impl="transformers", enable_sleep_mode=True) as llm:
+        first = bits(llm)
+        llm.update_weights(network.state_dict())
+        assert bits(llm) == fresh(new, model_impl="transformers") != first
+        llm.sleep(2)
+        llm.wake_up()
+        with pytest.raises(EnginePausedError):
+            bits(llm)
+        llm.update_weights(old)
+        assert bits(llm) == first
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "draft_model"])
+def test_what_drafts_comes_back_from_level_2_by_itself(tmp_path, method, monkeypatch):
+    network = random_network(CONFIGS["qwen3.5" if method == "mtp" else "smollm3"])
+    model = save(network, tmp_path / "model")
+    config = {"method": method, "num_speculative_tokens": 2}
+    if method == "mtp":
+        head = Mtp(network).randomize()
+        head.add_to(model)
+    elif method == "eagle3":
+        taps = {"eagle_aux_hidden_state_layer_ids": [1, 2]}
+        config["model"] = Eagle3(network, **taps).randomize().save(tmp_path / "head")
+    else:
+        config["model"] = model
+    guesses = []
+    for module in ("worker.draft_head", "speculation.draft_model"):
+        monkeypatch.setattr(f"tokenmill.{module}.graded", lambda *pair: guesses.append(pair))
+    monkeypatch.setattr(
+        "tokenmill.speculation.speculator.Speculator._worth_proposing", lambda _, all, *__: [*all]
+    )
+
+    def drafted(llm):
+        guesses.clear()
+        return bits(llm), guesses.copy()
+
+    with open_llm(model, speculative_config=config, enable_sleep_mode=True) as llm:
+        first = drafted(llm)
+        assert first[1]
+        llm.sleep(2)
+        llm.wake_up()
+        llm.update_weights(network.named_parameters())
+        assert drafted(llm) == first
+        if method == "mtp":
+            llm.update_weights({"mtp.fc.weight": -head.fc.weight})
+            assert drafted(llm)[1] != first[1]
+        llm.update_weights(train(network).named_parameters())
+        assert bits(llm) == fresh(save(network, tmp_path / "new"))

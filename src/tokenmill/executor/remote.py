@@ -54,7 +54,7 @@ class WorkerHandle:
 class RemoteWorkers:
     """`WorkerProcesses`, and after `start` their `Executor`. The first failure ends them all.
 
-    Only its own threads send and receive. Python raises `KeyboardInterrupt` in the main thread,
+    The main thread neither sends nor receives. Python raises `KeyboardInterrupt` only there,
     so an interrupt cannot cut a message in two, or let a plan reach only some of the workers.
     """
 
@@ -68,7 +68,7 @@ class RemoteWorkers:
         """`workers` are sorted by stage and then rank, and have been told to load."""
         self._close_seconds = _CLOSE_SECONDS + has_connector * CLOSING_SECONDS
         self._workers, self._last_stage = workers, workers[-num_ranks:]
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox: queue.Queue[bytes | None] = queue.Queue()
         self._failure: TokenmillError | None = None
         self._num_commands = 0
         self._respawn = respawn
@@ -138,7 +138,11 @@ class RemoteWorkers:
 
     def _send(self, message: object) -> None:
         self.check()
-        self._outbox.put(encode_portable(message))
+        data = encode_portable(message)
+        if threading.current_thread() is threading.main_thread() or self._outbox.unfinished_tasks:
+            self._outbox.put(data)
+        else:  # Waking another thread would add to every step.
+            self._send_to_all(data)
 
     def _gather(self, workers: Sequence[WorkerHandle], kind: type[_T]) -> list[_T]:
         replies = []
@@ -162,8 +166,12 @@ class RemoteWorkers:
 
     def _broadcast(self) -> None:
         while (data := self._outbox.get()) is not None:
-            for worker in self._workers:
-                worker.link.send_encoded(data)
+            self._send_to_all(data)
+            self._outbox.task_done()
+
+    def _send_to_all(self, data: bytes) -> None:
+        for worker in self._workers:
+            worker.link.send_encoded(data)
 
     def _on_message(self, worker: WorkerHandle, message: object) -> None:
         self._heard_at[worker.name] = time.monotonic()

@@ -19,6 +19,11 @@ class IsolatedLLM(AsyncLLM):
         self._core = super()._load(dataclasses.replace(args, distributed_executor_backend=backend))
         return self._core
 
+    @property
+    def is_halted(self) -> bool:
+        """Whether it is paused or asleep, so that its requests only wait."""
+        return self._lifecycle.is_paused or self._lifecycle.is_sleeping
+
     def check_running(self) -> None:
         """`check_health`, for callers that cannot await."""
         self._check_health()

@@ -161,8 +161,11 @@ def test_each_route_answers_with_the_model_that_it_names(folder, tmp_path):
 def test_models_make_room_but_never_under_a_request(folder):
     entries = entry(folder, "pin", pinned=True), entry(folder, "a"), entry(folder, "b")
     huge = entry(folder, "huge", kv_cache_memory_bytes=2**28)
-    with pooled(*entries, huge, memory_budget_bytes=2 * ONE_MODEL) as server:
+    options = {"memory_budget_bytes": 2 * ONE_MODEL, "allow_runtime_weight_updating": True}
+    with pooled(*entries, huge, **options) as server:
         assert states(server)["pin"] == "loaded"
+        assert server.http.get("/is_paused?model=pin").json() == {"is_paused": False}
+        assert "pinned: true" in server.refusal("/pause?model=a")["message"]
         worker = load(server, "a")
         (stay,) = server.pool.owner_of("a").stays
         freed = weakref.ref(stay.running.llm), weakref.ref(stay.running.llm.tokenizer)

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.frontend.live.lifecycle import PauseMode, WakeTag
-from tokenmill.server.apis.common.served import Served
+from tokenmill.server.apis.common.served import Pinned, Served
 from tokenmill.server.apis.common.wire import RequestModel
 from tokenmill.server.http.body import parse_json, read_body, validate
 from tokenmill.server.http.errors import ApiError
@@ -38,7 +38,7 @@ class VersionRequest(RequestModel):
 
 
 @router.post("/update_weights")
-async def update_weights(body: UpdateRequest, served: Served) -> Response:
+async def update_weights(body: UpdateRequest, served: Pinned) -> Response:
     """Replace some or all weights in place. Running requests go on with the new ones."""
     info = body.update_info
     with _refusing():
@@ -49,14 +49,14 @@ async def update_weights(body: UpdateRequest, served: Served) -> Response:
 
 
 @bodiless_router.post("/start_weight_update")
-async def start_weight_update(served: Served) -> Response:
+async def start_weight_update(served: Pinned) -> Response:
     """Run no request until `/finish_weight_update`."""
     await served.llm.start_weight_update()
     return json_response({"message": "Weight update started"})
 
 
 @bodiless_router.post("/finish_weight_update")
-async def finish_weight_update(request: Request, served: Served) -> Response:
+async def finish_weight_update(request: Request, served: Pinned) -> Response:
     """End a series of updates. A body is optional, and may give a `weight_version`."""
     data = await read_body(request, served.options.max_body_bytes)
     body = validate(FinishRequest, parse_json(data or b"{}"))
@@ -65,20 +65,20 @@ async def finish_weight_update(request: Request, served: Served) -> Response:
 
 
 @router.post("/update_weight_version")
-async def update_weight_version(body: VersionRequest, served: Served) -> Response:
+async def update_weight_version(body: VersionRequest, served: Pinned) -> Response:
     """Give the current weights another label."""
     await served.llm.update_weight_version(body.new_version)
     return json_response({"success": True, "new_version": body.new_version})
 
 
 @bodiless_router.get("/weight_info")
-async def weight_info(served: Served) -> Response:
+async def weight_info(served: Pinned) -> Response:
     """The label of the current weights."""
     return json_response({"weight_version": await served.llm.get_weight_version()})
 
 
 @bodiless_router.post("/sleep")
-async def sleep(served: Served, level: int = 1, mode: PauseMode = "abort") -> Response:
+async def sleep(served: Pinned, level: int = 1, mode: PauseMode = "abort") -> Response:
     """Pause; at level 1 give back the caches too, and at level 2 also discard the weights."""
     with _refusing():
         await served.llm.sleep(level, mode)
@@ -86,7 +86,7 @@ async def sleep(served: Served, level: int = 1, mode: PauseMode = "abort") -> Re
 
 
 @bodiless_router.post("/release_kv_cache_memory")
-async def release_kv_cache_memory(served: Served) -> Response:
+async def release_kv_cache_memory(served: Pinned) -> Response:
     """While paused: give back only the caches."""
     with _refusing():
         await served.llm.release_kv_cache_memory()
@@ -95,7 +95,7 @@ async def release_kv_cache_memory(served: Served) -> Response:
 
 @bodiless_router.post("/wake_up")
 async def wake_up(
-    served: Served, tags: Annotated[list[WakeTag] | None, Query()] = None
+    served: Pinned, tags: Annotated[list[WakeTag] | None, Query()] = None
 ) -> Response:
     """Take back the memory that `tags` name, or all."""
     with _refusing():
@@ -104,27 +104,27 @@ async def wake_up(
 
 
 @bodiless_router.get("/is_sleeping")
-async def is_sleeping(served: Served) -> Response:
+async def is_sleeping(served: Pinned) -> Response:
     """True from `/sleep` until all the memory is back."""
     return json_response({"is_sleeping": await served.llm.is_sleeping()})
 
 
 @bodiless_router.post("/pause")
-async def pause(served: Served, mode: PauseMode = "abort", clear_cache: bool = True) -> Response:
+async def pause(served: Pinned, mode: PauseMode = "abort", clear_cache: bool = True) -> Response:
     """After `abort` and `wait`, new requests get a 503. `keep` holds old and new ones."""
     await served.llm.pause_generation(mode=mode, clear_cache=clear_cache)
     return json_response({"status": "paused"})
 
 
 @bodiless_router.post("/resume")
-async def resume(served: Served) -> Response:
+async def resume(served: Pinned) -> Response:
     """End a pause."""
     await served.llm.resume_generation()
     return json_response({"status": "resumed"})
 
 
 @bodiless_router.get("/is_paused")
-async def is_paused(served: Served) -> Response:
+async def is_paused(served: Pinned) -> Response:
     """True from `/pause` or `/sleep` until its end."""
     return json_response({"is_paused": await served.llm.is_paused()})
 

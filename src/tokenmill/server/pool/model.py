@@ -176,7 +176,7 @@ class PooledModel(ListedModel):
             raise
         stay.running = Running(llm, served, StatusLine(llm.stats), needs)
         self.num_loads += 1
-        self.facts = ModelFacts.of_loaded(llm)
+        self.facts, self.error = ModelFacts.of_loaded(llm), None
         if self.metrics:
             self.metrics.watch(llm)
         else:

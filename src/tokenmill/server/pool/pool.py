@@ -111,7 +111,11 @@ class ModelPool(Models):
 
     def _share_cores(self) -> None:
         """Each model has a thread for every core. Those that are busy park all but their share."""
-        busy = [r for model, stay, r in self._running() if stay.holds and model.is_on_cpu]
+        busy = [
+            running
+            for model, stay, running in self._running()
+            if stay.holds and model.is_on_cpu and not running.llm.is_halted
+        ]
         wanted = [
             r.needs.num_workers * threads if (threads := r.llm.args.num_threads) else self._cores
             for r in busy

@@ -84,6 +84,7 @@ class HttpServer(uvicorn.Server):
         starting = asyncio.create_task(self._models.start())
         while not (await asyncio.wait([starting], timeout=_SIGNAL_SECONDS))[0]:
             if self.should_exit:
+                starting.cancel()
                 return
         starting.result()
         limit = connection_limit(self._options.max_connections)

@@ -7,6 +7,8 @@ from tests.support.families import CONFIGS, ENCODER_CONFIGS, open_llm
 from tests.support.small_models import CONFIG, write_folder, write_gguf, write_json
 from tokenmill import SamplingParams
 from tokenmill.checkpoints import open_checkpoint, views
+from tokenmill.config.args import EngineArgs
+from tokenmill.engine.footprint import estimate_memory
 from tokenmill.errors import CheckpointError
 
 
@@ -21,6 +23,22 @@ def test_a_decoder_runs_from_its_config(tmp_path, case):
     assert reply.text
     # Small weights give every token about the same chance.
     assert reply.cumulative_logprob / 5 == pytest.approx(-np.log(320), abs=1)
+
+
+@pytest.mark.parametrize(
+    "case", ["llama-odd", "gemma2", "gemma4-moe", "lfm2", "deepseek-v3", "qwen3.5", "granite4-h"]
+)
+def test_the_estimate_of_a_cache_is_the_cache_that_a_start_gives(tmp_path, case):
+    """One case for each kind of cache. The padding of a recurrent head is not estimated."""
+    write_json(tmp_path / "config.json", CONFIGS[case])
+    (tmp_path / "model.safetensors").touch()
+    options = {"kv_cache_memory_bytes": 2**20, "kv_cache_dtype": "float16", "max_model_len": 128}
+    options["max_num_seqs"] = 256
+    room = estimate_memory(EngineArgs(str(tmp_path), **options)).room(2**40)
+    with open_llm(tmp_path, load_format="dummy", **options) as llm:
+        real = llm.config.scheduler
+    assert room.longest_request == 128
+    assert room.num_requests == min(real.max_running, real.num_blocks // real.most_blocks(128))
 
 
 def test_an_encoder_runs_from_its_config(tmp_path):

@@ -163,6 +163,18 @@ def test_the_estimates_are_those_of_a_real_load(wide, options):
         assert footprint.room(2**40).longest_request == longest < 2048
 
 
+def test_a_vision_tower_counts_unless_it_is_left_out(tiny_vision_model):
+    def weights(**options):
+        return estimate_memory(
+            EngineArgs(str(tiny_vision_model), dtype="float32", **options)
+        ).weights
+
+    stored = open_checkpoint(str(tiny_vision_model)).tensors
+    sizes = {name: 4 * np.prod(tensor.shape) for name, tensor in stored.items()}
+    tower = sum(size for name, size in sizes.items() if "vision" in name or "connector" in name)
+    assert weights() - weights(language_model_only=True) == pytest.approx(tower, rel=0.02)
+
+
 def test_fit_tells_which_widths_and_contexts_fit(models, tmp_path):
     """Llama 3.1 8B: 8.03 billion parameters, and 128 KiB of cache for each token."""
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}

@@ -100,7 +100,7 @@ def _models(repo: CachedRepoInfo) -> Iterator[CachedModel]:
             max(own, key=lambda file: file.blob_last_accessed).blob_last_accessed_str,
             "" if source.files.issuperset(parts) else "incomplete",
         )
-    if not prefers_gguf(source):
+    if not (ggufs and prefers_gguf(source)):  # An mmproj file may be all that is left.
         rest = repo.size_on_disk - sum(counted.values())
         yield CachedModel(repo.repo_id, rest, repo.last_accessed_str, _note(repo))
 

@@ -56,7 +56,7 @@ def open_outline(
     if quantization := find_quantization(source, config):
         quantized_builder(source.name, quantization)  # It refuses a method that we lack.
         config, size = _unquantized(config), sum(_size(source, file) for file in files)
-    return Outline(_checkpoint(model, config, {}, source), size)
+    return Outline(replace(_checkpoint(model, config, {}, source), media=options.media), size)
 
 
 def _checkpoint(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tokenmill.backends.backend import DevicePolicy, policy_of
+from tokenmill.backends.ops import CacheSpec
 from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import StoredTensor
 from tokenmill.checkpoints.outline import Outline, open_outline
@@ -88,6 +89,7 @@ class OutlinedModel:
     outline: Outline
     spec: ModelSpec
     tensors: Sequence[StoredTensor]
+    tower_tensors: Sequence[StoredTensor]
 
     @classmethod
     def open(cls, args: EngineArgs) -> "OutlinedModel":
@@ -100,11 +102,12 @@ class OutlinedModel:
     def of(cls, outline: Outline, args: EngineArgs) -> "OutlinedModel":
         source = model_source(args)
         spec = describe_model(outline.checkpoint, source.runner, source.model_impl, source.pooler)
-        return cls(outline, spec, list(spec.tensors(Shard())))
+        tower = list(spec.tower.tensors()) if spec.tower else []
+        return cls(outline, spec, list(spec.tensors(Shard())), tower)
 
     @property
     def num_parameters(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.tensors)
+        return sum(math.prod(tensor.shape) for tensor in (*self.tensors, *self.tower_tensors))
 
     @property
     def is_quantized(self) -> bool:
@@ -120,9 +123,13 @@ class OutlinedModel:
         else:
             number_bytes = {"auto": policy.auto_weight_bytes, "float32": 4}.get(backend.dtype, 2)
         caches, state = (spec.caches, spec.state_width) if isinstance(spec, Measured) else ((), 0)
+        weights = weight_bytes(self.tensors, backend, policy)
+        if policy.runs_towers:  # A tower keeps 8 bits at least.
+            wider = replace(backend, quantization=backend.quantization and "int8")
+            weights += weight_bytes(self.tower_tensors, wider, policy)
         return Footprint(
-            self.outline.quantized_bytes or int(weight_bytes(self.tensors, backend, policy)),
-            BLOCK_SIZE * number_bytes * sum(cache.width for cache in caches),
+            self.outline.quantized_bytes or int(weights),
+            BLOCK_SIZE * number_bytes * sum(map(_padded_width, caches)),
             4 * state,
             policy,
             options,
@@ -135,6 +142,11 @@ class OutlinedModel:
                 pools=spec.task != "generate",
             ),
         )
+
+
+def _padded_width(cache: CacheSpec) -> int:
+    """Kernels round a head up to whole vectors, which published models' heads already are."""
+    return replace(cache, head_dim=cache.head_dim + -cache.head_dim % 16).width
 
 
 def estimate_memory(args: EngineArgs) -> Footprint:

@@ -29,7 +29,7 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
             "OpenAI's, Anthropic's and Ollama's APIs, with vLLM's extra fields. In a request, null means "
             "absent, an unknown field is ignored, and a field that cannot be honoured gets a 400."
         ),
-        # `reference` serves the document, and a page that loads no script from another site.
+        # `reference` has these routes.
         openapi_url=None,
         generate_unique_id_function=lambda route: route.name,
     )

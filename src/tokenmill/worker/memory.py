@@ -141,4 +141,6 @@ def _check_available(asked: int | None, spare: int) -> None:
 
 
 def in_words(size: float) -> str:
+    if 0 < size < 2**20:
+        return f"{math.ceil(size / 2**10):,} KiB"
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

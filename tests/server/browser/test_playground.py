@@ -11,8 +11,10 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from tests.server.pool.test_pool import entry, pooled
 from tests.support.browser import KEY, PHONE
 from tests.support.server import HeldEngine, running_server, wait_until
+from tests.support.small_models import write_folder
 from tokenmill.engine.core import EngineCore
 
 CHAT = "/v1/chat/completions"
@@ -313,22 +315,28 @@ def offer(page, *cards):
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
 
 
-def test_the_picker_tells_each_models_state(page):
-    offer(
-        page,
-        {"id": "embedder", "state": "loaded", "task": "embed"},
-        {"id": "cold", "state": "unloaded", "task": None},
-        {"id": "broken", "state": "failed", "task": "generate", "error": "no weights"},
-        {"id": "warm", "state": "loaded", "task": "generate"},
-    )
-    picker = page.get_by_label("Model")
-    labels = ["embedder · loaded · cannot chat", "cold · not loaded", "broken · failed to load"]
-    expect(picker.get_by_role("option")).to_have_text([*labels, "warm · loaded"])
-    expect(picker.get_by_role("option").first).to_be_disabled()
-    expect(picker).to_have_value("warm")
-    picker.select_option("broken")
-    expect(page.get_by_role("status")).to_have_text("broken failed to load: no weights")
-    assert send(page, "Hello")["model"] == "broken"
+def test_the_picker_tells_each_models_state(tab, tmp_path):
+    for name in ("good", "broken"):
+        write_folder(tmp_path / name)
+    (tmp_path / "broken" / "model.safetensors").write_bytes(b"damaged")
+    good, broken = str(tmp_path / "good"), str(tmp_path / "broken")
+    entries = entry(good, "embedder", runner="pooling"), entry(broken, "broken"), entry(good, "a")
+    picker, options = tab.get_by_label("Model"), tab.get_by_label("Model").get_by_role("option")
+    tab.route("**/metrics", lambda route: route.fulfill(status=403))  # As some proxies do.
+    with pooled(*entries) as server:
+        tab.goto(server.url)
+        labels = ["embedder · not loaded · cannot chat", "broken · not loaded", "a · not loaded"]
+        expect(options).to_have_text(labels)
+        expect(options.first).to_be_disabled()
+        expect(picker).to_have_value("broken")
+        tab.get_by_label("Max tokens").fill("2")
+        send(tab, "Hello")
+        expect(reply(tab)).to_contain_text("not a safetensors file")
+        expect(tab.get_by_role("status")).to_contain_text("broken failed to load")
+        picker.select_option("a")
+        assert sent_by(tab, button(tab, "Retry").click)["model"] == "a"
+        expect(reply(tab)).to_contain_text("first after")
+        expect(options).to_have_text([labels[0], "broken · failed to load", "a · loaded"])
 
 
 def picture(size, kind="PNG", **options):

@@ -60,6 +60,7 @@ class AnthropicError(TypedDict):
 
 class OllamaError(TypedDict):
     error: str
+    """The cause, and often the cure."""
 
 
 @dataclass

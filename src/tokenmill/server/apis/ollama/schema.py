@@ -35,16 +35,25 @@ class Options(RequestModel):
     num_predict: int | None = None
     """The most tokens of the reply. A negative number sets no limit."""
     temperature: float | None = None
+    """0 is greedy. An option that is absent takes the server's default."""
     top_k: int | None = None
+    """Keep only this many of the likeliest tokens; 0 keeps all."""
     top_p: float | None = None
+    """Keep the fewest likeliest tokens whose probabilities add up to this."""
     min_p: float | None = None
+    """Drop the tokens whose probability is under this share of the likeliest one's."""
     seed: int | None = None
+    """The same seed and request give the same reply."""
     stop: list[str] | None = None
+    """The reply ends before the first of these texts."""
     repeat_penalty: float | None = None
+    """Above 1, it makes the tokens of the prompt and the reply less likely to come again."""
     repeat_last_n: int | None = None
     """Penalties see the whole text (-1), or are off (0). A window is refused with a penalty."""
     presence_penalty: float | None = None
+    """Taken off the logit of each token that the reply has."""
     frequency_penalty: float | None = None
+    """Taken off a token's logit for each time that the reply has it."""
 
     refused = refusing("use top_k, top_p or min_p", mirostat=(0,), tfs_z=(1,), typical_p=(1,))
     # How Ollama loads a model and shifts its context, and settings of what is refused above.
@@ -67,6 +76,7 @@ class ShowRequest(ModelRequest):
 
 class RunRequest(ModelRequest):
     options: Options = Field(default_factory=Options)
+    """How to sample. Ollama's options for loading a model have no effect."""
     keep_alive: float | str | None = None
     """With `--models`, unload the model after it has been idle this long, such as `300` or `5m`."""
 
@@ -82,12 +92,15 @@ class RunRequest(ModelRequest):
 
 class ReplyRequest(RunRequest):
     stream: bool = True
+    """Send the reply in pieces, as lines of JSON."""
     format: Literal["", "json"] | FreeObject = ""
     """`json`, or a JSON schema."""
     think: bool | str | None = None
     """Whether the model reasons, or with what effort."""
     logprobs: bool = False
+    """Score each generated token."""
     top_logprobs: int = Field(0, ge=0)
+    """With `logprobs`, also list this many of the likeliest tokens at each position."""
 
     refused = refusing(
         "a text that is too long for the context gets an error", truncate=(False,), shift=(False,)
@@ -96,14 +109,18 @@ class ReplyRequest(RunRequest):
 
 class CalledFunction(RequestModel):
     name: str
+    """The function that was called."""
     arguments: FreeObject = Field(default_factory=dict)
+    """Those of the call."""
 
     ignored = frozenset({"index"})
 
 
 class PastCall(RequestModel):
     id: str | None = None
+    """What the tool's message gives as `tool_call_id`."""
     function: CalledFunction
+    """The call."""
 
     ignored = frozenset({"type"})
 
@@ -114,27 +131,37 @@ def _lower(value: object) -> object:
 
 class Message(RequestModel):
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
+    """Who speaks."""
     content: str = ""
+    """The text."""
     thinking: str | None = None
+    """The assistant's earlier reasoning. The template decides whether the model sees it."""
     images: list[str] = Field(default_factory=list)
     """Each in base64."""
     tool_calls: list[PastCall] = Field(default_factory=list)
+    """The calls that the assistant made in this turn."""
     tool_name: str | None = None
+    """In a tool's message, the tool."""
     tool_call_id: str | None = None
+    """In a tool's message, the call that it answers."""
 
 
 class OllamaChatRequest(ReplyRequest):
     messages: list[Message] = Field(default_factory=list)
     """Without any, the model is only loaded, or with `keep_alive: 0` unloaded."""
     tools: list[ChatTool] | None = None
+    """Functions that the model may call, and the client runs."""
 
 
 class GenerateRequest(ReplyRequest):
     prompt: str = ""
     """Without it, the model is only loaded, or with `keep_alive: 0` unloaded."""
     system: str = ""
+    """A system message."""
     suffix: str = ""
+    """The text after the reply, for a model with fill-in-the-middle tokens."""
     images: list[str] = Field(default_factory=list)
+    """Each in base64."""
     raw: bool = False
     """Use no chat template."""
     context: list[TokenId] = Field(default_factory=list)
@@ -148,102 +175,153 @@ class GenerateRequest(ReplyRequest):
 
 class EmbedRequest(RunRequest):
     input: str | list[str] = ""
+    """A text, or a list of texts."""
     truncate: bool = True
     """Cut an input that is too long, in place of refusing it."""
     dimensions: int | None = None
+    """Keep only the first numbers of each embedding, before it is normalized."""
 
 
 class OldEmbedRequest(RunRequest):
     prompt: str = ""
+    """The text to embed."""
 
 
 class Timings(TypedDict, total=False):
     """Durations are in nanoseconds."""
 
     total_duration: int
+    """Of the whole request, in nanoseconds."""
     load_duration: int
+    """Spent waiting for the model to load, in nanoseconds."""
     prompt_eval_count: int
+    """The tokens of the prompt."""
     prompt_eval_duration: int
+    """Until the first token, in nanoseconds."""
     eval_count: int
+    """The generated tokens."""
     eval_duration: int
+    """From the first token to the last, in nanoseconds."""
 
 
 class FunctionCall(TypedDict):
     index: int
+    """Which of the reply's calls this is."""
     name: str
+    """The function to call."""
     arguments: FreeObject
+    """Those of the call."""
 
 
 class Call(TypedDict):
     id: str
+    """Give it as `tool_call_id` with the result."""
     function: FunctionCall
+    """What to call, and with what."""
 
 
 class OllamaMessage(TypedDict):
     role: Literal["assistant"]
     content: str
+    """The answer, or in a stream its next piece."""
     thinking: NotRequired[str]
+    """The model's reasoning, or its next piece."""
     tool_calls: NotRequired[list[Call]]
+    """The calls that the client should run."""
 
 
 class OllamaReply(Timings):
     """A whole reply, or a line of a stream. A chat's has `message`, and any other `response`."""
 
     model: str
+    """The model that answered."""
     created_at: str
+    """When this was written, in RFC 3339."""
     message: NotRequired[OllamaMessage]
+    """The reply to a chat."""
     response: NotRequired[str]
+    """The reply to a prompt, or in a stream its next piece."""
     thinking: NotRequired[str]
+    """The reasoning before `response`, or its next piece."""
     logprobs: NotRequired[list[TokenLogprob]]
+    """The tokens' scores, if they were asked for."""
     done: bool
+    """True in a whole reply, and in a stream's last line, which has the counts and durations."""
     done_reason: NotRequired[Literal["stop", "length", "load", "unload"]]
+    """Why it ended. `load` and `unload` answer a request with nothing to generate."""
     context: NotRequired[list[int]]
+    """The tokens of the prompt and the reply. Give them as `context` to go on."""
 
 
 class Embedded(Timings):
     model: str
+    """The model that answered."""
     embeddings: list[list[float] | str]
+    """One for each input, in their order."""
 
 
 class OldEmbedded(TypedDict):
     embedding: list[float] | str
+    """The vector."""
 
 
 class Details(TypedDict):
     parent_model: str
+    """Always empty."""
     format: str
+    """`gguf` or `safetensors`."""
     family: str
+    """The config's `model_type`."""
     families: list[str]
+    """The same, as a list."""
     parameter_size: str
+    """Such as `3.1B`."""
     quantization_level: str
+    """The model's `quantization` option, if it has one."""
 
 
 class Tag(TypedDict):
     name: str
+    """The name that requests give as `model`."""
     model: str
+    """The same."""
     modified_at: str
+    """When the server started, in RFC 3339."""
     size: int
+    """In bytes: of the stored weights, or in `/api/ps` of the model's memory."""
     digest: str
+    """A hash of the model's name and options, not of its weights."""
     details: Details
+    """Its format, family and size."""
 
 
 class Tags(TypedDict):
     models: list[Tag]
+    """Every served name of every model, and every adapter."""
 
 
 class RunningModel(Tag):
     expires_at: str
+    """When it will be unloaded if it stays idle, in RFC 3339."""
     size_vram: int
+    """`size` on an accelerator, and 0 on a CPU."""
     context_length: int
+    """In tokens of prompt and reply."""
 
 
 class RunningModels(TypedDict):
     models: list[RunningModel]
+    """Those that are loaded."""
 
 
 class Shown(TypedDict):
     modified_at: str
+    """When the server started, in RFC 3339."""
     template: str
+    """The chat template, in Jinja. Empty until the model has been loaded."""
     details: Details
+    """Its format, family and size."""
     model_info: dict[str, object]
+    """Its shape, under GGUF's keys."""
     capabilities: list[str]
+    """Such as `completion`, `embedding`, `tools`, `thinking` and `vision`."""

@@ -72,7 +72,8 @@ export async function receive(reply, request, { key, signal, contextLength, chan
     numTokens > 1 && seconds > 0 && `${((numTokens - 1) / seconds).toFixed(1)} tokens/s`,
     limit && `context ${Math.ceil((100 * used) / limit)}% full`,
   ].filter(Boolean).join(" · ");
-  if (finishReason !== "length") reply.note = reply.content ? "" : "The model gave no answer.";
+  if (finishReason === "abort") reply.note = "The server stopped this reply.";
+  else if (finishReason !== "length") reply.note = reply.content ? "" : "The model gave no answer.";
   else if (limit && used >= limit) reply.note = `This chat is full: the model holds ${limit.toLocaleString("en")} tokens. ${CURE}`;
   else if (numTokens === request.max_tokens) reply.note = "Cut at Max tokens. Raise that in the settings, and retry.";
   else reply.note = "Cut at the longest reply that the server allows.";

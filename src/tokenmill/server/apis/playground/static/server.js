@@ -84,10 +84,11 @@ async function refresh() {
 export async function followServer() {
   for (; ; await new Promise((resolve) => setTimeout(resolve, 1000))) {
     if (document.hidden) continue;
-    const metrics = await readMetrics().catch(() => null);
     const wasDown = isDown;
-    isDown = !metrics;
-    plot(metrics);
+    const metrics = await readMetrics().catch((error) => error);
+    const hasFailed = metrics instanceof Error;
+    isDown = hasFailed && !(metrics.status < 500); // A proxy may keep /metrics to itself.
+    plot(hasFailed ? null : metrics);
     // A refused key is tried again only on a server that may be another one.
     if (!isDown && (keyForm.hidden || wasDown)) await refresh();
     else show();

@@ -26,8 +26,9 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
         title="tokenmill",
         version=__version__,
         description=(
-            "OpenAI's, Anthropic's and Ollama's APIs, with vLLM's extra fields. In a request, null means "
-            "absent, an unknown field is ignored, and a field that cannot be honoured gets a 400."
+            "OpenAI's, Anthropic's and Ollama's APIs, with vLLM's extra fields. In a request, "
+            "null means absent, an unknown field is ignored, and a field that cannot be honoured "
+            "gets a 400."
         ),
         # `reference` has these routes.
         openapi_url=None,

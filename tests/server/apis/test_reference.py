@@ -20,6 +20,7 @@ EXAMPLES = yaml.safe_load(
 @pytest.fixture(scope="module")
 def full(tiny_model):
     options = {"served_model_name": ("MODEL",), "allow_runtime_lora_updating": True}
+    options["allow_runtime_weight_updating"] = True
     with running_server(tiny_model, options, enable_lora=True) as server:
         yield server
 

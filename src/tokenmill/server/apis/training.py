@@ -13,28 +13,40 @@ from tokenmill.server.apis.common.served import Pinned, Served
 from tokenmill.server.apis.common.wire import RequestModel
 from tokenmill.server.http.body import parse_json, read_body, validate
 from tokenmill.server.http.errors import ApiError
-from tokenmill.server.http.transport import JsonRoute, json_response
+from tokenmill.server.http.transport import JsonRoute, documented, json_response
 
-router = APIRouter(route_class=JsonRoute)
-bodiless_router = APIRouter()
+router = APIRouter(route_class=JsonRoute, responses=documented(None))
+bodiless_router = APIRouter(responses=documented(None))
+
+_Mode = Annotated[
+    PauseMode, Query(description="End unfinished requests, await them, or hold them.")
+]
+_Level = Annotated[int, Query(description="0 only pauses; 1 frees the caches; 2 the weights too.")]
+_Tags = Annotated[list[WakeTag] | None, Query(description="What to take back. By default, all.")]
+_ClearCache = Annotated[bool, Query(description="Also forget every cached prefix.")]
+_ResetRunning = Annotated[bool, Query(description="Have running requests recompute their caches.")]
 
 
 class UpdateInfo(RequestModel):
     model: str = Field(min_length=1, max_length=4096)
     """A checkpoint or a safetensors file on the server's machine, or a hub name."""
     revision: str | None = Field(None, max_length=256)
+    """A branch, tag or commit of a hub name."""
 
 
 class FinishRequest(RequestModel):
     weight_version: str | None = Field(None, max_length=256)
+    """The label of the new weights, which replies then carry."""
 
 
 class UpdateRequest(FinishRequest):
     update_info: UpdateInfo
+    """Where the new weights are."""
 
 
 class VersionRequest(RequestModel):
     new_version: str = Field(max_length=256)
+    """The label that replies carry from now on."""
 
 
 @router.post("/update_weights")
@@ -78,7 +90,7 @@ async def weight_info(served: Pinned) -> Response:
 
 
 @bodiless_router.post("/sleep")
-async def sleep(served: Pinned, level: int = 1, mode: PauseMode = "abort") -> Response:
+async def sleep(served: Pinned, level: _Level = 1, mode: _Mode = "abort") -> Response:
     """Pause; at level 1 give back the caches too, and at level 2 also discard the weights."""
     with _refusing():
         await served.llm.sleep(level, mode)
@@ -94,9 +106,7 @@ async def release_kv_cache_memory(served: Pinned) -> Response:
 
 
 @bodiless_router.post("/wake_up")
-async def wake_up(
-    served: Pinned, tags: Annotated[list[WakeTag] | None, Query()] = None
-) -> Response:
+async def wake_up(served: Pinned, tags: _Tags = None) -> Response:
     """Take back the memory that `tags` name, or all."""
     with _refusing():
         is_awake = await served.llm.wake_up(tags)
@@ -110,7 +120,7 @@ async def is_sleeping(served: Pinned) -> Response:
 
 
 @bodiless_router.post("/pause")
-async def pause(served: Pinned, mode: PauseMode = "abort", clear_cache: bool = True) -> Response:
+async def pause(served: Pinned, mode: _Mode = "abort", clear_cache: _ClearCache = True) -> Response:
     """After `abort` and `wait`, new requests get a 503. `keep` holds old and new ones."""
     await served.llm.pause_generation(mode=mode, clear_cache=clear_cache)
     return json_response({"status": "paused"})
@@ -130,7 +140,9 @@ async def is_paused(served: Pinned) -> Response:
 
 
 @bodiless_router.post("/reset_prefix_cache")
-async def reset_prefix_cache(served: Served, reset_running_requests: bool = False) -> Response:
+async def reset_prefix_cache(
+    served: Served, reset_running_requests: _ResetRunning = False
+) -> Response:
     """Forget every cached prefix. An update does so by itself."""
     return json_response({"success": await served.llm.reset_prefix_cache(reset_running_requests)})
 

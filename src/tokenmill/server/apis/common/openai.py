@@ -156,12 +156,17 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]
 
 class VersionSpan(TypedDict):
     version: str
+    """The label of the weights."""
     start: int
+    """The first token of the reply that they sampled, from 0."""
     end: int
+    """One past the last."""
 
 
 class WeightVersions(TypedDict):
     weight_versions: NotRequired[list[VersionSpan]]
+    """With `return_weight_versions`: which weights sampled which tokens, once the choice has
+    ended."""
 
 
 def weight_versions(body: ChoiceFields, output: CompletionOutput) -> WeightVersions:

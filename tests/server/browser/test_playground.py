@@ -267,6 +267,7 @@ def test_a_double_click_sends_once_and_the_plots_follow_the_reply(page, keyed, m
     expect(page.locator("#throughput path")).to_have_attribute("d", re.compile(r"^M[-\d.,eLHV]+$"))
 
 
+@pytest.mark.slow
 def test_on_a_touch_screen_enter_breaks_the_line_and_two_taps_send_once(browser, keyed):
     with browser.new_context(viewport=PHONE, has_touch=True, is_mobile=True) as phone:
         page = phone.new_page()
@@ -315,6 +316,7 @@ def offer(page, *cards):
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
 
 
+@pytest.mark.slow
 def test_the_picker_tells_each_models_state(tab, tmp_path):
     for name in ("good", "broken"):
         write_folder(tmp_path / name)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.numpy import load_file
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification
 
 from tests.support.families import (
     CONFIGS,
@@ -193,6 +193,19 @@ def test_an_encoders_embedding_matches_peft(tmp_path):
     with open_llm(model, enable_lora=True) as llm:
         outputs = llm.embed([PROMPT] * 2, lora_request=[adapter, None])
     with_adapter, without = (np.abs(output.outputs.data - expected).mean() for output in outputs)
+    assert with_adapter < 0.002 < without / 10
+
+
+def test_a_token_classifiers_logits_match_peft(tmp_path):
+    network = random_network(ENCODER_CONFIGS["modernbert"], AutoModelForTokenClassification)
+    model = save(network, tmp_path / "model")
+    targets = ["Wqkv", "Wi", "Wo", "dense", "classifier"]
+    adapted, adapter = adapt(network, tmp_path / "adapter", target_modules=targets)
+    with torch.inference_mode():
+        expected = adapted(torch.tensor([PROMPT])).logits[0].softmax(-1).numpy()
+    with open_llm(model, enable_lora=True, max_model_len=200) as llm:
+        outputs = llm.encode([PROMPT] * 2, lora_request=[None, adapter])
+    without, with_adapter = (np.abs(output.outputs.data - expected).mean() for output in outputs)
     assert with_adapter < 0.002 < without / 10
 
 

@@ -97,6 +97,7 @@ TEXTS = [
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", TOLERANCES)
 @pytest.mark.parametrize(
     ("model", "kind"),
     [
@@ -109,17 +110,19 @@ TEXTS = [
         ("answerdotai/ModernBERT-base", AutoModel),
     ],
 )
-def test_trained_checkpoints_match_transformers(model, kind):
+def test_trained_checkpoints_match_transformers(model, kind, backend):
+    """A few of ModernBERT's tokens amplify any rounding fifty times, so only float32 bounds all."""
     ids = AutoTokenizer.from_pretrained(model)(TEXTS).input_ids
     theirs = reference(kind.from_pretrained(model, dtype=torch.float32), ids)
-    with LLM(model, num_threads=1, pooler_config=TOKENS if kind is AutoModel else None) as llm:
+    pooler = TOKENS if kind is AutoModel else None
+    with LLM(model, num_threads=1, backend=backend, pooler_config=pooler) as llm:
         outputs = llm.encode(TEXTS, LOGITS, use_tqdm=False)
     assert [output.prompt_token_ids for output in outputs] == ids
     ours = np.vstack([output.outputs.data for output in outputs])
     theirs = np.vstack(theirs)
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
     print(json.dumps({"mean": float(errors.mean()), "most": float(errors.max())}))
-    assert errors.mean() < 0.002
-    assert errors.max() < 0.02
+    assert errors.mean() < TOLERANCES[backend]
+    assert np.quantile(errors, 0.99) < 0.005 if backend == "cpu" else errors.max() < 0.001
     if kind is not AutoModel:
         assert np.array_equal(ours.argmax(1), theirs.argmax(1))

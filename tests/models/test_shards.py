@@ -114,8 +114,9 @@ def test_ranks_may_hold_whole_experts(family, case, backend, limit):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
-def test_an_encoder_splits(tmp_path, backend):
-    spec = describe(save(random_network(ENCODER_CONFIGS["bert"], AutoModel), tmp_path))
+@pytest.mark.parametrize("case", ["bert", "mpnet", "modernbert-biases"])
+def test_an_encoder_splits(tmp_path, case, backend):
+    spec = describe(save(random_network(ENCODER_CONFIGS[case], AutoModel), tmp_path))
     whole = run(spec, backend)
     assert np.array_equal(run(spec, backend, stages=2), whole)
     assert abs(run(spec, backend, stages=2, ranks=2) - whole).mean() < 2e-3

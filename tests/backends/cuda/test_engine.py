@@ -161,6 +161,21 @@ def test_embeddings_match(model):
     np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
+@exhaustive
+@pytest.mark.parametrize("case", ["distilbert", "mpnet", "modernbert", "nomic"])
+def test_an_encoders_token_labels_match_the_cpu(tmp_path, no_warm_up, case):
+    kind = pytest.importorskip("transformers").AutoModelForTokenClassification
+    from tests.support.families import ENCODER_CONFIGS, PROMPT, random_network, save
+
+    def classify(make):
+        with make(model) as llm:
+            outputs = llm.encode([PROMPT[:25], PROMPT[25:28]], use_tqdm=False)
+        return np.vstack([output.outputs.data for output in outputs])
+
+    model = save(random_network(ENCODER_CONFIGS[case], kind), tmp_path)
+    np.testing.assert_allclose(classify(on_gpu), classify(on_cpu), atol=2e-3)
+
+
 @pytest.mark.parametrize(
     "case", ["lfm2-biases", *(pytest.param(c, marks=exhaustive) for c in RARE_BLOCKS)]
 )

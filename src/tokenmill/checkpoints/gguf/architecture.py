@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Self, TypeAlias
 
-from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import Json, JsonObject
@@ -91,11 +90,6 @@ class GgufSettings(Settings):
 
 Undo: TypeAlias = Callable[[StoredTensor, GgufSettings], StoredTensor]
 """Gives a view of a tensor as Transformers has it. It raises `ValueError` for a wrong shape."""
-
-
-def as_matrix(tensor: StoredTensor, settings: GgufSettings) -> StoredTensor:
-    """The `Undo` for a matrix of one row that was stored as a vector."""
-    return views.reshaped(tensor, 1, *tensor.shape) if len(tensor.shape) == 1 else tensor
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,9 @@ def model_config(
         "pad_token_id": metadata.optional("tokenizer.ggml.padding_token_id", int),
     }
     if architecture.is_encoder:
-        common["layer_norm_eps"] = settings.number("attention.layer_norm_epsilon")
+        # The converter takes a config's `norm_eps`, as ModernBERT has it, for an RMS norm's.
+        eps = settings.optional_number("attention.layer_norm_rms_epsilon")
+        common["layer_norm_eps"] = eps or settings.number("attention.layer_norm_epsilon")
         common["type_vocab_size"] = metadata.optional("tokenizer.ggml.token_type_count", int)
     if "position_embd" not in architecture.outer:
         eps = settings.optional_number("attention.layer_norm_epsilon")

@@ -29,6 +29,8 @@ _NAME = re.compile(
     r"(?:blk\.(\d{1,4})\.)?((?:nextn\.|shortconv\.|cls\.(?=output|norm))?\w+(?:\.scale)?)(\.weight|\.bias)?",
     re.ASCII,
 )
+_MAY_BE_ONE_ROW = ("token_types.weight", "cls.output.weight")
+"""Older converters stored a matrix of one row as a vector."""
 _FUSED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -204,6 +206,8 @@ def _restored(
     """Raises `ValueError` for a wrong shape."""
     if undo := architecture.undo.get(role + suffix):
         return undo(tensor, settings)
+    if role + suffix in _MAY_BE_ONE_ROW and len(tensor.shape) == 1:
+        return views.reshaped(tensor, 1, *tensor.shape)
     is_vector = suffix != ".weight" or "norm" in role or role.endswith("scale")
     if len(tensor.shape) != (1 if is_vector else 2):
         raise ValueError

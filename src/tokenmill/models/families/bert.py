@@ -1,12 +1,12 @@
 """The encoders: BERT, and RoBERTa and XLM-R, which count positions from their padding id."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from tokenmill.backends.ops import AttentionSpec, MlpSpec, NormSpec
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
-from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, Undo, as_matrix
+from tokenmill.checkpoints.gguf.architecture import GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.blocks import BlockSpec
@@ -15,9 +15,6 @@ from tokenmill.models.family import ACTIVATIONS, Encoder
 from tokenmill.models.heads import Dense, PoolerSpec
 from tokenmill.models.stack import EncoderSpec
 from tokenmill.models.weights import Weights
-
-GGUF_TYPES: Mapping[str, Undo] = {"token_types.weight": as_matrix}
-"""Older converters stored a table of one row as a vector."""
 
 
 class Bert(Encoder):
@@ -49,7 +46,6 @@ class Bert(Encoder):
             "cls.output": "classifier",
         },
         layers="encoder.layer",
-        undo={**GGUF_TYPES, "cls.output.weight": as_matrix},
         only_with="token_types.weight",
         is_encoder=True,
     )

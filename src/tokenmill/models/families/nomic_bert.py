@@ -8,7 +8,7 @@ from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import Json, JsonObject
 from tokenmill.models.blocks import BlockSpec
 from tokenmill.models.embedding import EmbeddingSpec
-from tokenmill.models.families.bert import GGUF_TYPES, Bert
+from tokenmill.models.families.bert import Bert
 from tokenmill.models.family import ACTIVATIONS
 from tokenmill.models.rotary import Rotary, read_rotary, rope_section
 from tokenmill.models.stack import EncoderSpec
@@ -63,7 +63,6 @@ class NomicBert(Bert):
             "token_embd_norm": "emb_ln",
         },
         layers="encoder.layers",
-        undo=GGUF_TYPES,
         is_encoder=True,
     )
 

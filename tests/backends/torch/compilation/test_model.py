@@ -14,6 +14,7 @@ CASES = {
     "convolutions": ("lfm2-biases", {}),
     "latents": ("deepseek-v3", {"backend": ADAPTED}),
     "encoder": ("bert", {}),
+    "relative bias": ("mpnet", {}),
     "grouped and shared experts": ("glm4-moe", {"backend": ADAPTED}),
     "clamped experts and sinks": ("gpt-oss", {}),
     "middle stage": ("qwen2-window", {"shard": Shard(stage=1, num_stages=3)}),

@@ -13,7 +13,7 @@ def read(tmp_path, data, max_length=100):
     with BatchInput(tmp_path / "in", max_length) as lines:
         count, found = lines.count(), list(lines)
     assert count == len(found)
-    return found
+    return [line[:3] for line in found]
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
@@ -28,13 +28,13 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, end):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_may_be_concatenated(tmp_path, encoding):
-    assert [line.text for line in read(tmp_path, "{}\n".encode(encoding) * 2)] == ["{}"] * 2
+    assert [line[1] for line in read(tmp_path, "{}\n".encode(encoding) * 2)] == ["{}"] * 2
 
 
 def test_bytes_that_are_not_text_spoil_only_their_line(tmp_path):
-    assert [line.text for line in read(tmp_path, b'"caf\xe9"\n{}')] == ['"caf\udcff"', "{}"]
+    assert [line[1] for line in read(tmp_path, b'"caf\xe9"\n{}')] == ['"caf\udcff"', "{}"]
     cut = "{}\nab".encode("utf-16")[:-1]
-    assert [line.text for line in read(tmp_path, cut)] == ["{}", "a\udcff"]
+    assert [line[1] for line in read(tmp_path, cut)] == ["{}", "a\udcff"]
 
 
 @pytest.mark.parametrize("length", [9, 10, 11, 21, 22, 1000])
@@ -57,5 +57,5 @@ def test_a_pipe_is_read_once(tmp_path):
     os.write(writer, b"{}\n")
     os.close(writer)
     with BatchInput(tmp_path / f"/dev/fd/{reader}", 100) as lines:
-        assert (lines.count(), list(lines)) == (None, [(1, "{}", False)])
+        assert (lines.count(), list(lines)) == (None, [(1, "{}", False, None)])
     os.close(reader)

@@ -1,6 +1,7 @@
 """`tokenmill run-batch`, against the same requests over HTTP."""
 
 import asyncio
+import hashlib
 import json
 import os
 import subprocess
@@ -212,6 +213,30 @@ def test_a_run_resumes_from_a_record_torn_anywhere(batch, monkeypatch):
     monkeypatch.delattr(run, "AsyncLLM")  # With nothing left to do, no model is loaded.
     batch.source.write_text(batch.source.read_text().replace("\n", "\r\n\r\n"), "utf-16")
     assert len(batch.run()) == 4
+
+
+def test_records_from_before_images_were_taken_resume(batch, tiny_model):
+    """Their ids knew of no processor settings, and of a long line only its start."""
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 900}}
+    long = request("long", CHAT, messages=[{"role": "user", "content": [image]}])
+    lines = [json.dumps(completions(1)[0]), "  " + json.dumps(long), json.dumps(completions(2)[1])]
+    batch.write(lines)
+    stored = ""
+    for place, error in enumerate([None, {"message": "too long"}]):
+        facts = f"{(tiny_model, None)!r}\n{place}\n{lines[place][:501].strip()}"
+        digest = hashlib.sha256(facts.encode()).hexdigest()[:32]
+        stored += f'{{"id":"batch_req_{digest}","error":{json.dumps(error)}}}\n'
+    flags = "--max-body-bytes", "500", "--mm-processor-kwargs", '{"max_pixels": 9}'
+    for output, more, cause in [
+        (stored, (), "too long"),
+        (stored[:-3], (), "takes no image"),
+        (stored, ("--retry-failed",), "takes no image"),
+    ]:
+        batch.target.write_text(output)
+        first, second, third = batch.run(*flags, *more)
+        assert first == json.loads(stored.splitlines()[0])
+        assert cause in second["error"]["message"]
+        assert third["response"]["status_code"] == 200
 
 
 def test_an_output_that_is_not_this_runs_is_left_as_it_is(batch):

@@ -146,12 +146,13 @@ class Journal:
         index = self._index
         (unmet,) = index.execute("SELECT count(*) FROM records").fetchone()
         while unmet and (request := next(requests, None)):
-            meet = "UPDATE records SET input_line = ? WHERE digest = ? AND offset IS NOT NULL"
-            if index.execute(meet, (request.line, request.digest)).rowcount:
+            digests = request.digest, request.former_digest
+            meet = "UPDATE records SET input_line = ? WHERE digest IN (?, ?) AND offset IS NOT NULL"
+            if index.execute(meet, (request.line, *digests)).rowcount:
                 unmet -= 1
             else:
-                drop_torn = "DELETE FROM records WHERE digest = ?"
-                unmet -= index.execute(drop_torn, (request.digest,)).rowcount
+                drop_torn = "DELETE FROM records WHERE digest IN (?, ?)"
+                unmet -= index.execute(drop_torn, digests).rowcount
                 yield request
         if unmet:
             first = "SELECT min(output_line) FROM records WHERE input_line IS NULL"

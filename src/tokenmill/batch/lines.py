@@ -27,6 +27,8 @@ class Line(NamedTuple):
     """A lone surrogate stands for bytes that are not text."""
     is_cut: bool
     """Whether it is longer than the limit, and `text` only its start."""
+    start: str | None = None
+    """Of a line that was read on for its images: all that earlier releases read of it."""
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:
@@ -82,12 +84,13 @@ class BatchInput:
         number, limit = 0, self.max_length + 1
         while piece := self._text.readline(limit):
             number += 1
-            is_cut = len(piece.removesuffix("\n")) == limit
+            is_cut, start = len(piece.removesuffix("\n")) == limit, None
             if is_cut and may_have_images(piece.encode(errors="ignore")):
+                start = piece.strip(_PADDING)
                 piece += self._text.readline(self._image_length)
                 is_cut = len(piece.removesuffix("\n")) == limit + self._image_length
             text = piece.strip(_PADDING)
             while is_cut and piece and not piece.endswith("\n"):
                 piece = self._text.readline(limit)
             if text or is_cut:
-                yield Line(number, text, is_cut)
+                yield Line(number, text, is_cut, start)

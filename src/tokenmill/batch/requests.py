@@ -25,6 +25,8 @@ class BatchRequest:
     size: int
     custom_id: str | int | None
     call: Call | ApiError
+    former_digest: str | None = None
+    """That of the error record which earlier releases wrote for a line with large images."""
 
 
 def read_requests(source: BatchInput, model: str) -> Generator[BatchRequest, None, None]:
@@ -32,7 +34,7 @@ def read_requests(source: BatchInput, model: str) -> Generator[BatchRequest, Non
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         for place, line in enumerate(source):
-            facts = f"{model}\n{place}\n{line.text}".encode(errors="surrogatepass")
+            facts = _facts(model, place, line.text)
             custom_id = None
             call: Call | ApiError
             try:
@@ -44,8 +46,16 @@ def read_requests(source: BatchInput, model: str) -> Generator[BatchRequest, Non
                 call = error.with_traceback(None)
             except sqlite3.OperationalError as error:
                 raise BatchError(f"cannot keep the ids in a temporary file: {error}") from None
-            digest = hashlib.sha256(facts).hexdigest()[:32]
-            yield BatchRequest(digest, line.number, len(facts), custom_id, call)
+            former = _digest(_facts(model, place, line.start)) if line.start else None
+            yield BatchRequest(_digest(facts), line.number, len(facts), custom_id, call, former)
+
+
+def _facts(model: str, place: int, text: str) -> bytes:
+    return f"{model}\n{place}\n{text}".encode(errors="surrogatepass")
+
+
+def _digest(facts: bytes) -> str:
+    return hashlib.sha256(facts).hexdigest()[:32]
 
 
 def _fields(line: Line, max_length: int) -> dict[str, object]:

@@ -112,5 +112,4 @@ def _answer_all(
 def _model_key(args: EngineArgs) -> str:
     """Part of each record's id. Options that are not set leave it as earlier releases wrote it."""
     replaced = args.tokenizer, args.tokenizer_revision, args.hf_overrides
-    images = [args.mm_processor_kwargs] if args.mm_processor_kwargs else []
-    return repr((args.model, args.revision, *(replaced if any(replaced) else ()), *images))
+    return repr((args.model, args.revision, *(replaced if any(replaced) else ())))

@@ -23,7 +23,7 @@ def image_count_limit(limit_mm_per_prompt: Mapping[str, object] | None) -> int:
 
 
 def media_domains(given: Iterable[str] | None) -> frozenset[str]:
-    """Each is `host`, `host:port` or `*`, in lower case."""
+    """Each is `host`, `host:port` or `*`, in lower case and in ASCII."""
     domains = frozenset(domain.lower() for domain in given or ())
     for domain in domains:
         if not _DOMAIN.fullmatch(domain):
@@ -31,7 +31,11 @@ def media_domains(given: Iterable[str] | None) -> frozenset[str]:
                 "allowed_media_domains takes hosts, such as example.com, example.com:8080 or "
                 f"[::1], or * for all; got {domain!r}"
             )
-    return domains
+    return frozenset(re.sub(r"[\w-]+", _as_ascii, domain) for domain in domains)
+
+
+def _as_ascii(label: re.Match[str]) -> str:
+    return label[0] if label[0].isascii() else "xn--" + label[0].encode("punycode").decode()
 
 
 def media_folder(given: str | None) -> Path | None:

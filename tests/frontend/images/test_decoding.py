@@ -134,5 +134,7 @@ def test_data_urls_as_clients_write_them():
         f"data:image/png,{urllib.parse.quote(data)}",
     ):
         assert read_data_url(url.encode()) == data
+    for shift in range(3):
+        assert read_data_url(b"data:," + b"a" * shift + b"%61" * 30_000) == b"a" * (shift + 30_000)
     with pytest.raises(InvalidRequestError, match="not valid base64"):
         read_data_url(f"data:image/png;base64,{text.encode()}".encode())

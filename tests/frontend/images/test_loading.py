@@ -5,16 +5,18 @@ import os
 import struct
 import threading
 import time
+import tracemalloc
 import zlib
 from unittest import mock
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from tests.support.images import data_url, file_of, image_host, part, user
 from tests.support.vision import picture
 from tokenmill import ChatPrompt, EngineArgs
+from tokenmill.config.images import media_domains
 from tokenmill.errors import ConfigError, ContextLengthError, InvalidRequestError, OverloadedError
 from tokenmill.frontend.images.loading import ImageLoader
 from tokenmill.frontend.runtime.threads import PreparationThreads
@@ -97,7 +99,7 @@ def test_a_later_turn_decodes_only_its_new_image():
     assert loader.processed == 2
     with mock.patch.object(Image, "open", wraps=Image.open) as opened:
         second = loader.load(part(A), part(B), part(C))
-    assert (opened.call_count, loader.processed, second[:2]) == (1, 3, first[:2])
+    assert (opened.call_count, loader.processed, second[:2]) == (2, 3, first[:2])
 
 
 def test_the_cache_forgets_the_least_recently_used():
@@ -121,6 +123,7 @@ def claiming(width, height):
         ({"max_image_bytes": len(PNG)}, PNG + b"\0", "max_image_bytes"),
         ({"max_request_image_bytes": 2 * len(PNG) - 1}, PNG, "max_request_image_bytes"),
         ({"max_image_pixels": 90 * 60}, claiming(91, 60), "91 by 60 pixels"),
+        ({}, claiming(1, 2**26), "no side may exceed 65536"),
         ({}, claiming(9000, 9000), "max_image_pixels"),
         ({}, claiming(10**5, 10**5), "max_image_pixels"),
         ({"max_request_image_pixels": 2 * 90 * 60 - 1}, PNG, "max_request_image_pixels"),
@@ -133,6 +136,29 @@ def test_limits_are_checked_before_any_image_is_decoded(options, last, cause):
     assert loader.processed == 0
     assert len(loader.load(part(A))) == 1
     assert cause in loader.refusal(part(A), part(last))  # Whatever is cached.
+
+
+def peak_memory(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_unpacked_headers_do_not_add_up():
+    (notes := PngImagePlugin.PngInfo()).add_text("note", "a" * 10**6, zip=True)
+    loader, parts = Loader(), [part(data_url(file_of(A, pnginfo=notes)))] * 30
+    assert 10**6 < peak_memory(lambda: loader.load(*parts)) < 10**7
+
+
+def test_a_url_of_escapes_takes_memory_like_its_length():
+    loader, file = Loader(), PNG + bytes(200_000)
+    url = "data:image/png," + "".join(f"%{byte:02x}" for byte in file)
+    loader.load(part(B))
+    assert peak_memory(lambda: loader.load(part(url))) < 12 * len(url)
+    assert np.array_equal(loader.load(part(url))[0].data, A)
 
 
 def test_the_context_bounds_the_images_that_are_kept():
@@ -212,6 +238,10 @@ def test_urls_and_redirects_stay_within_their_hosts():
             assert other.asked == []
             for domain in ("127.0.0.1", "*"):
                 assert Loader(allowed_media_domains=[domain]).load(part(f"{base}/far"))
+
+
+def test_a_host_is_listed_as_urls_spell_it():
+    assert media_domains(["Bücher.example:8443"]) == {"xn--bcher-kva.example:8443"}
 
 
 def test_a_download_is_bounded_and_stalls_no_other_request():

@@ -25,8 +25,6 @@ from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.models.towers.images import ImageProcessor, ProcessedImage
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from tokenmill.frontend.images.fetching import Fetcher
 
 Kept: TypeAlias = Literal["all", "start", "end"]
@@ -35,6 +33,8 @@ Loaded: TypeAlias = tuple[object, Sequence[ProcessedImage]]
 """A prompt without its images, and those."""
 
 _DOWNLOADS_AT_ONCE = 4
+_MAX_SIDE = 2**16
+"""A resizing filter takes memory by the length of a side: gigabytes for one row of 2**26 pixels."""
 
 
 def kept_part(params: SamplingParams) -> Kept:
@@ -123,11 +123,12 @@ class ImageLoader:
 @dataclass
 class _Item:
     given: ImageInput
-    download: bytes | None = None
+    file: bytes | None = None
+    """From its download or its measuring, until it is decoded. It does not stay open that long,
+    since a header of kilobytes can unpack to 64 MB."""
     key: bytes | None = None
     """In the cache, for a file. Other images are known only by their pixels."""
     file_bytes: int = 0
-    opened: "Image | None" = None
     cached: CachedImage | None = None
 
     @property
@@ -159,7 +160,7 @@ class _Job:
                             data += chunk
                             received += len(chunk)
                             self._check_bytes(len(data), received)
-                item.download = bytes(data)
+                item.file = bytes(data)
 
         seconds = self._args.media_fetch_timeout
         try:
@@ -173,7 +174,7 @@ class _Job:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         except TimeoutError:
-            for late in (item for item in self.remote if item.download is None):
+            for late in (item for item in self.remote if item.file is None):
                 with _naming(late):
                     raise InvalidRequestError(
                         f"{late.url!r:.200} did not arrive within {seconds:g} seconds "
@@ -195,7 +196,7 @@ class _Job:
                         f"max_request_image_pixels allows {most}"
                     )
             if scheme_of(item.url) == "file":
-                item.opened = None  # It is read again in its turn, and takes no memory until then.
+                item.file = None  # It is read again in its turn, and takes no memory until then.
 
     def steps(self, kept: Kept) -> Iterator[Callable[[], None]]:
         """Yields the work for each image that is not cached, which must be done before the next.
@@ -236,8 +237,8 @@ class _Job:
         data = read_data_url(data) if is_url else data
         item.file_bytes = len(data)
         self._check_bytes(len(data))
-        item.opened = decoding.open_image(data)
-        return self._checked_pixels(*item.opened.size)
+        item.file = data
+        return self._checked_pixels(*decoding.open_image(data).size)
 
     def _file_of(self, item: _Item) -> bytes | None:
         """Its bytes, or a data URL; None for an image that is given as pixels."""
@@ -252,7 +253,7 @@ class _Job:
             case "file":
                 return read_file_url(source, self._loader.folder, self._args.max_image_bytes + 1)
             case "http" | "https":
-                data, item.download = item.download, None
+                data, item.file = item.file, None
                 return data
         raise InvalidRequestError(
             "an image's URL must begin with data:image/png;base64, or the like, https://, http:// "
@@ -266,12 +267,12 @@ class _Job:
         with _naming(item):
             if scheme_of(item.url) == "file":
                 self._open(item)
-            image, item.opened = item.opened, None
+            file, item.file = item.file, None
             # The same image may have been processed while this one waited.
             item.cached = item.cached or (cache.get(item.key) if item.key else None)
             if item.cached:
                 return
-            image = image or decoding.own_copy(item.given.source)
+            image = decoding.open_image(file) if file else decoding.own_copy(item.given.source)
             pixels = image.width * image.height
             image = decoding.upright_rgb(image, low_detail=item.given.low_detail)
             digest = self._hash(image.size, image.tobytes())
@@ -310,6 +311,10 @@ class _Job:
             raise InvalidRequestError(
                 f"the image has {width} by {height} pixels, but must have from 1 to {most} "
                 "(max_image_pixels)"
+            )
+        if max(width, height) > _MAX_SIDE:
+            raise InvalidRequestError(
+                f"the image has {width} by {height} pixels, but no side may exceed {_MAX_SIDE}"
             )
         return width * height
 

@@ -2,6 +2,7 @@
 
 import binascii
 import os
+import re
 import stat
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -9,6 +10,8 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from tokenmill.errors import InvalidRequestError
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_STRETCH = re.compile(rb".{1,65536}[^%]{0,2}", re.DOTALL)
+"""It never ends within an escape. Unescaping takes about a hundred bytes of memory for each."""
 
 
 def scheme_of(url: str) -> str:
@@ -19,7 +22,7 @@ def scheme_of(url: str) -> str:
 def read_data_url(url: bytes) -> bytes:
     """Its media type is not read, since clients often give a wrong one."""
     header, _, payload = url.partition(b",")
-    data = unquote_to_bytes(payload)
+    data = b"".join(unquote_to_bytes(stretch[0]) for stretch in _STRETCH.finditer(payload))
     if not header.lower().rstrip().endswith(b";base64"):
         return data
     digits = data.translate(_FROM_URL_SAFE, b" \t\r\n=")

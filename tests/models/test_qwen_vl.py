@@ -258,7 +258,7 @@ def test_the_towers_buffers_hold_no_more_than_a_prompt(published, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"mm_processor_kwargs": {"fps": 2}}, ConfigError, "'fps', but .* takes only min_pixels"),
+        ({"mm_processor_kwargs": {"edge": 2}}, ConfigError, "'edge', but .* takes only min_pixels"),
         ({"mm_processor_kwargs": {"max_pixels": 0}}, CheckpointError, "'max_pixels' .* positive"),
         ({"mm_processor_kwargs": {"size": {"height": 9}}}, CheckpointError, "'shortest_edge'"),
     ],

@@ -166,7 +166,7 @@ def test_without_its_tower_the_text_has_the_same_bits(tiny, engine, tmp_path):
 @pytest.mark.parametrize(
     ("kwargs", "error", "cause"),
     [
-        ({"max_pixels": 5}, ConfigError, "has 'max_pixels', but .* takes only size"),
+        ({"do_resize": False}, ConfigError, "has 'do_resize', but .* takes only size"),
         ({"size": 5}, CheckpointError, "'size' in the image processor's settings is 5"),
         ({"image_std": [1, 0, 1]}, CheckpointError, "'image_std' .* a positive number"),
         ({"resample": 9}, CheckpointError, "a filter of Pillow's"),

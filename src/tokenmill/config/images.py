@@ -9,6 +9,11 @@ from tokenmill.files import option_path
 
 _DEFAULT_COUNT = 999
 _DOMAIN = re.compile(r"\*|([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?")
+NOT_FOR_IMAGES = frozenset(
+    """audio_kwargs do_sample_frames fps max_frames min_frames num_frames sampling_rate
+    use_audio_in_video videos_kwargs backend device use_fast""".split()  # noqa: SIM905
+)
+"""Keys of `mm_processor_kwargs` that concern video or sound, or choose among Transformers' code."""
 
 
 def image_count_limit(limit_mm_per_prompt: Mapping[str, object] | None) -> int:
@@ -20,6 +25,14 @@ def image_count_limit(limit_mm_per_prompt: Mapping[str, object] | None) -> int:
     if type(count) is not int or count < 0:
         raise ConfigError(f"limit_mm_per_prompt: image must be a count from 0 up, got {count!r}")
     return count
+
+
+def image_settings(mm_processor_kwargs: Mapping[str, object] | None) -> dict[str, object]:
+    """The values that concern images. Those within `images_kwargs` win, as in Transformers."""
+    given = dict(mm_processor_kwargs or {})
+    if isinstance(scoped := given.get("images_kwargs"), Mapping):
+        given = {**given, "images_kwargs": None, **scoped}
+    return {k: value for k, value in given.items() if value is not None and k not in NOT_FOR_IMAGES}
 
 
 def media_domains(given: Iterable[str] | None) -> frozenset[str]:

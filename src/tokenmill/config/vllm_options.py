@@ -165,7 +165,10 @@ _ACCEPTED = Rules(
         lists="served_model_name",
     ),
     *_rows(
-        Refused("convert the images yourself; transparent pixels are always white"),
+        Refused(
+            "convert the images yourself; transparent pixels are always white",
+            tuple({"rgba_background_color": form([255] * 3)} for form in (list, tuple)),
+        ),
         "media_io_kwargs.image",
     ),
     *_rows(

@@ -21,7 +21,7 @@ from tokenmill.config.checkpoint import CheckpointOptions, HubAccess, MediaOptio
 from tokenmill.config.choices import Dtype, Quantization, SchedulingPolicy
 from tokenmill.config.compilation import CompilationMode, read_compilation
 from tokenmill.config.faults import FaultLimits, read_step_timeout
-from tokenmill.config.images import image_count_limit
+from tokenmill.config.images import NOT_FOR_IMAGES, image_count_limit, image_settings
 from tokenmill.config.json import JsonObject
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.pooler import read_pooler
@@ -194,7 +194,7 @@ def _stored_quantization(checkpoint: Checkpoint) -> str | None:
 
 def checkpoint_options(args: EngineArgs) -> CheckpointOptions:
     """These are needed to open the model, and so before the other options can be resolved."""
-    processor_kwargs = _as_json("mm_processor_kwargs", args.mm_processor_kwargs)
+    processor_kwargs = _as_json("mm_processor_kwargs", image_settings(args.mm_processor_kwargs))
     has_tower = image_count_limit(args.limit_mm_per_prompt) > 0 and not args.language_model_only
     return CheckpointOptions(
         hub_access(args),
@@ -362,6 +362,8 @@ def _without_effect(
         yield "max_num_batched_tokens", cause
     if args.mm_processor_kwargs and not (spec.tower and spec.tower.images):
         yield "mm_processor_kwargs", "the model runs without images"
+    elif idle := NOT_FOR_IMAGES.intersection(args.mm_processor_kwargs or ()):
+        logger.warning("In mm_processor_kwargs, no image depends on %s", ", ".join(sorted(idle)))
     for option in ("tokenizer", "tokenizer_revision", "chat_template"):
         if option in changed and args.skip_tokenizer_init:
             yield option, "skip_tokenizer_init is on"

@@ -174,7 +174,8 @@ class LLM(LoadedModel, LiveVerbs):
                 "a template gets a message's content in the form that it can show",
                 "chat_template_content_format",
             )
-        check_processor_kwargs(mm_processor_kwargs, self.args.mm_processor_kwargs)
+        if self.takes_images:
+            check_processor_kwargs(mm_processor_kwargs, self.args.mm_processor_kwargs)
         prompts = [
             ChatPrompt(
                 conversation,

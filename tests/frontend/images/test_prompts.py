@@ -125,6 +125,31 @@ def test_processor_settings_belong_to_the_engine(llm, tiny_vision_model):
         assert other.fingerprint != llm.fingerprint
 
 
+def test_vllms_settings_for_video_or_another_family_have_no_effect(
+    tiny_model, tiny_vision_model, caplog
+):
+    settings = {
+        "do_image_splitting": True,
+        "images_kwargs": {"do_image_splitting": False},
+        "max_image_size": {"longest_edge": 48},
+        "size": None,
+        "fps": 1,
+        "max_pixels": 9,
+    }
+    options = {
+        "mm_processor_kwargs": settings,
+        "limit_mm_per_prompt": {"image": {"count": 2, "width": 512}, "video": 0},
+        "allowed_local_media_path": "",
+        "media_io_kwargs": {"image": {"rgba_background_color": [255] * 3}, "video": {"fps": 1}},
+    }
+    with LLM(tiny_vision_model, **options, **SMALL) as llm:
+        output = chat(llm, [user(part(A))], mm_processor_kwargs={"fps": 2})
+    assert output.prompt_token_ids.count(PLACEHOLDER) == 9
+    assert caplog.text.count("'max_pixels'") == caplog.text.count("mm_processor_kwargs.fps") == 1
+    with LLM(tiny_model, **options, **SMALL) as llm:
+        assert chat(llm, [user("Hello")], mm_processor_kwargs={"size": 1}).outputs[0].token_ids
+
+
 def test_text_that_spells_an_image_stays_text(llm):
     tools = [{"type": "function", "function": {"name": "f", "description": "Reads <image> tags"}}]
     call = {"id": "1", "function": {"name": "f", "arguments": '{"tag": "\\u003cimage>"}'}}

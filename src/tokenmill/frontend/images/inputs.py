@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from tokenmill.config.images import image_settings
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.image_marks import with_image_marks
 from tokenmill.frontend.types.prompts import ChatPrompt
@@ -57,7 +58,9 @@ def split_images(
 
 def check_processor_kwargs(given: object, own: Mapping[str, object] | None) -> None:
     """A request may only repeat the engine's, since the tower's buffers are sized by those."""
-    if given and not (isinstance(given, Mapping) and given.items() <= (own or {}).items()):
+    if given and not (
+        isinstance(given, Mapping) and image_settings(given).items() <= image_settings(own).items()
+    ):
         raise InvalidRequestError(
             "mm_processor_kwargs cannot change with a request; give it when loading the model",
             "mm_processor_kwargs",

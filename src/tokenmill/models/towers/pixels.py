@@ -1,6 +1,9 @@
 """What the image processors of all families share: their settings, resizing and patches."""
 
+import functools
 import hashlib
+import logging
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -30,7 +33,14 @@ _COMMON_KEYS = (
     "image_mean",
     "image_std",
 )
+_KEYS_OF_FAMILIES = re.compile(
+    r"m(in|ax)_(pixels|dynamic_patch)|max_soft_tokens|num_crops|dynamic_hd|do_image_splitting"
+    r"|do_pan_and_scan|pan_and_scan_\w+"
+)
+"""A processor that lacks one of these ignores it in vLLM too, so scripts give them to any model."""
 _NUM_FILTERS = 6
+
+_warn_once = functools.lru_cache(16)(logging.getLogger(__name__).warning)
 
 
 def processor_settings(
@@ -40,18 +50,23 @@ def processor_settings(
 
     Those may set the keys of `Pixels`, and the `adjustable` ones.
     """
-    asked, known = checkpoint.media.processor_kwargs, [*adjustable, *_COMMON_KEYS]
-    if unknown := [key for key in asked if key not in known]:
-        raise ConfigError(
-            f"mm_processor_kwargs has {unknown[0]!r}, but the image processor of "
-            f"{checkpoint.name} takes only {', '.join(known)}"
-        )
     whole = Settings(checkpoint.name, read_settings(checkpoint, "processor_config.json"))
     own = whole.section("image_processor").values or read_settings(
         checkpoint, "preprocessor_config.json"
     )
     of_mmproj = checkpoint.projector.processor_settings if checkpoint.projector else {}
-    values = {**defaults, **whole.values, **own, **of_mmproj, **asked}
+    values, known = {**defaults, **whole.values, **own, **of_mmproj}, [*adjustable, *_COMMON_KEYS]
+    for key, value in checkpoint.media.processor_kwargs.items():
+        complaint = (
+            f"mm_processor_kwargs has {key!r}, but the image processor of {checkpoint.name} "
+            f"takes only {', '.join(known)}"
+        )
+        if key in known:
+            values[key] = value
+        elif _KEYS_OF_FAMILIES.fullmatch(key):
+            _warn_once("%s; it has no effect", complaint)
+        elif value != values.get(key):
+            raise ConfigError(complaint)
     return Settings(checkpoint.name, values, "the image processor's settings")
 
 

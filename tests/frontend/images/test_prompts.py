@@ -48,6 +48,10 @@ def reference_ids(processor, messages):
     return list(inputs["input_ids"][0])
 
 
+def turns(body):
+    return "{% for m in messages %}[{{ m.role }}]" + body + "{% endfor %}"
+
+
 def pil(image):
     return {"type": "image", "image": image}
 
@@ -76,6 +80,9 @@ def test_a_chat_has_the_ids_of_transformers(llm, tiny_vision_model):
     for messages in (
         [user(pil(A), "What is this?")],
         [user("Compare ", pil(A), " with", pil(B), pil(A))],
+        [user("", pil(A), "one ", "two", "", "three"), user("Yes", "No") | {"role": "assistant"}],
+        [user("Draw."), user(pil(B), "Here.") | {"role": "assistant"}, user("Again.")],
+        [user("Be", "brief.") | {"role": "system"}, user("No", " image")],
         [user("Be brief.") | {"role": "system"}, user(pil(B)), answer, user("And", pil(A), "?")],
     ):
         assert chat(llm, messages).prompt_token_ids == reference_ids(processor, messages)
@@ -145,7 +152,7 @@ def test_vllms_settings_for_video_or_another_family_have_no_effect(
     with LLM(tiny_vision_model, **options, **SMALL) as llm:
         output = chat(llm, [user(part(A))], mm_processor_kwargs={"fps": 2})
     assert output.prompt_token_ids.count(PLACEHOLDER) == 9
-    assert caplog.text.count("'max_pixels'") == caplog.text.count("mm_processor_kwargs.fps") == 1
+    assert caplog.text.count("'max_pixels'") == caplog.text.count("depends on fps") == 1
     with LLM(tiny_model, **options, **SMALL) as llm:
         assert chat(llm, [user("Hello")], mm_processor_kwargs={"size": 1}).outputs[0].token_ids
 
@@ -164,6 +171,38 @@ def test_text_that_spells_an_image_stays_text(llm):
     text = llm.tokenizer.decode([id_ for id_ in ids if id_ != PLACEHOLDER])
     assert text.count("<image>") == 7
     assert PLACEHOLDER not in chat(llm, messages[:1]).prompt_token_ids
+
+
+TRIMS = (
+    "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text | trim }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("body", "tools", "expected"),
+    [
+        (TRIMS, None, "ab"),
+        ("{{ m.content[0].text }}", None, "a \nb"),
+        ("{{ m.content }}", None, "a \nb"),
+        ("{{ m.content | tojson }}", None, "a \nb"),
+        ("{% if tools %}{{ m.content + '' }}{% else %}" + TRIMS + "{% endif %}", [{}], "a \nb"),
+    ],
+)
+def test_a_template_joins_text_parts_unless_it_would_spoil_them(llm, body, tools, expected):
+    template = turns("{% if m.content is string %}{{ m.content }}{% else %}" + body + "{% endif %}")
+    for role in ("system", "user", "assistant", "tool"):
+        messages = [user("a ", "b") | {"role": role}]
+        options = {"chat_template": template, "tools": tools, "tokenize": False}
+        assert llm.tokenizer.apply_chat_template(messages, **options) == f"[{role}]{expected}"
+
+
+def test_a_token_that_is_spelt_across_parts_stays_text(llm):
+    template = "{% for m in messages %}" + TRIMS + "<end_of_utterance>{% endfor %}"
+    messages = [user("<", "ima ", "", " ge>", "<end_of_", "utterance>")]
+    output = chat(llm, messages, chat_template=template)
+    assert output.prompt == "<image><end_of_utterance><end_of_utterance>"
+    assert PLACEHOLDER not in output.prompt_token_ids
+    assert output.prompt_token_ids.count(output.prompt_token_ids[-1]) == 1
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -231,10 +270,6 @@ def test_a_model_without_a_tower_says_so(tiny_model, tiny_vision_model):
                 chat(llm, [user("See", pil(A))])
             with pytest.raises(InvalidRequestError, match=cause):
                 generate(llm, "<image>", A)
-
-
-def turns(body):
-    return "{% for m in messages %}[{{ m.role }}]" + body + "{% endfor %}"
 
 
 PARTS = "{% for p in m.content %}{{ '(<image>)' if p.type == 'image' else p.text }}{% endfor %}"

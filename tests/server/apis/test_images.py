@@ -112,6 +112,23 @@ def test_the_three_apis_run_and_count_the_same_prompt(server, client, claude, pr
     assert client.responses.input_tokens.count(model="tiny", input=items).input_tokens == len(ids)
 
 
+def test_only_the_text_parts_of_one_message_are_left_to_the_template(server, prompts):
+    def prompt(path, **fields):
+        server.post(path, **fields)
+        return server.llm.tokenizer.decode(list(prompts[-1][0]))
+
+    texts = [{"type": "input_text", "text": text} for text in "ab"]
+    assert "User: ab<" in prompt(CHAT, messages=[user("a", "b")], max_tokens=1)
+    assert "User: ab<" in prompt("/v1/responses", input=[user(*texts)], max_output_tokens=1)
+    source = {"type": "text", "media_type": "text/plain", "data": "e"}
+    document = {"type": "document", "title": "d", "source": source}
+    messages = [user("a", "b"), user("c", document, "f", block(A))]
+    assert "User: ab\nc\nd\ne\nf<" in prompt("/v1/messages", messages=messages, max_tokens=1)
+    pdf = {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}}
+    note = "Here:\n[The document was left out, because this model cannot read it.]"
+    assert note in prompt("/v1/messages", messages=anthropic_agent(pdf), max_tokens=1)
+
+
 def test_a_stored_response_keeps_its_images(server, client, prompts):
     items = responses_agent(input_image(B))
     first = client.responses.create(model="tiny", input=items, max_output_tokens=1)

@@ -19,6 +19,11 @@ ESCAPE = secrets.token_hex(8)
 """Random, so that no text holds it; letters and digits, so that no filter of a template alters it.
 No id depends on its value."""
 
+PART_BREAK = f"BREAK{secrets.token_hex(8)}"
+"""Stands between two text parts of a message, for a model that takes images. Its template may trim
+them and write nothing in between, so a token can be spelt across one."""
+_BREAKS = rf"(?:\s*+{PART_BREAK}\s*+)*+"
+
 _ESCAPED_ROLES = ("user", "tool", "function", "ipython")
 """The last two are a tool's role in OpenAI's older API and in Llama 3."""
 
@@ -34,7 +39,8 @@ def with_escapes(messages: Sequence[JsonObject], tokens: Collection[str]) -> lis
 
 
 def escaped(text: str, tokens: Collection[str]) -> str:
-    return re.sub(_first_character_of(tokens), rf"\g<0>{ESCAPE}", text)
+    gap = _BREAKS if PART_BREAK in text else ""
+    return re.sub(_first_character_of(tokens, gap), rf"\g<0>{ESCAPE}", text)
 
 
 def without_escapes(text: str) -> str:
@@ -76,7 +82,13 @@ def _found_before_normalizing(token: AddedToken) -> AddedToken:
     )
 
 
-def _first_character_of(tokens: Collection[str]) -> str:
-    """A pattern for the first character of each occurrence, even of those that overlap."""
-    patterns = (f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in sorted(tokens))
+def _first_character_of(tokens: Collection[str], gap: str = "") -> str:
+    """A pattern for the first character of each occurrence, even of those that overlap.
+
+    The pattern `gap` may come before each later character.
+    """
+    patterns = (
+        f"{re.escape(token[0])}(?={''.join(gap + re.escape(each) for each in token[1:])})"
+        for token in sorted(tokens)
+    )
     return "|".join(patterns) or "(?!)"

@@ -2,7 +2,8 @@
 
 Each image part becomes a numbered mark in its message's text, so whatever rewrites a conversation
 moves images as it moves words. Only the chat template sees parts again. In its output the marks
-are put back, and so each image is known wherever the template has placed it.
+are put back, and so each image is known wherever the template has placed it. Likewise
+`PART_BREAK` keeps text parts apart, since it is the template that decides how to join them.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from tokenmill.config.json import Json
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.conversation import Record, is_image_part, part_text, plain
-from tokenmill.frontend.chat.escapes import ESCAPE, escaped
+from tokenmill.frontend.chat.escapes import ESCAPE, PART_BREAK, escaped
 from tokenmill.frontend.types.prompts import ChatMessage
 
 _PREFIX = f"IMAGE{secrets.token_hex(8)}N"
@@ -27,18 +28,24 @@ def mark(index: int) -> str:
 
 
 def with_image_marks(
-    messages: Sequence[ChatMessage], on_image: Callable[[Mapping[str, object], str], None]
+    messages: Sequence[ChatMessage],
+    on_image: Callable[[Mapping[str, object], str], None],
+    *,
+    with_breaks: bool = True,
 ) -> Sequence[ChatMessage]:
     """Calls `on_image` with each image part and its place, in the order of the marks' numbers.
 
-    What is no conversation at all is left for rendering to refuse.
+    What is no conversation at all is left for rendering to refuse. Without `with_breaks`, a
+    message of only text parts stays as it is.
     """
     if not isinstance(messages, list | tuple):
         return messages
     marked, numbers = list(messages), itertools.count()
     for index, message in enumerate(messages):
         parts = message.get("content") if isinstance(message, Mapping) else None
-        if not isinstance(parts, list | tuple) or not any(map(is_image_part, parts)):
+        if not isinstance(parts, list | tuple):
+            continue
+        if not ((with_breaks and len(parts) > 1) or any(map(is_image_part, parts))):
             continue
         texts, follows_text = [], False
         for position, part in enumerate(parts):
@@ -47,7 +54,10 @@ def with_image_marks(
                 on_image(part, where)
                 texts.append(mark(next(numbers)))
             else:
-                texts.append("\n" * follows_text + part_text(plain(part, "messages"), where))
+                text = part_text(plain(part, "messages"), where)
+                # SmolVLM's template asks whether the first part is a text, even an empty one.
+                opens_empty = not (position or text) and is_image_part(parts[1])
+                texts.append(PART_BREAK * (follows_text or opens_empty) + text)
             follows_text = not is_image_part(part)
         marked[index] = {**message, "content": "".join(texts)}
     return marked
@@ -60,7 +70,7 @@ def as_parts(text: str, *, images: bool) -> list[Record]:
         if position % 2:
             parts.append({"type": "image"})
         elif piece or not text:
-            parts.append({"type": "text", "text": piece})
+            parts += [{"type": "text", "text": each} for each in piece.split(PART_BREAK)]
     return parts
 
 
@@ -82,7 +92,7 @@ class ImageTokens(NamedTuple):
             value[:] = map(self._escaped, value)
 
     def _escaped(self, value: Json) -> Json:
-        if isinstance(value, str) and (self.marker in value or self.placeholder in value):
+        if isinstance(value, str) and any(each in value for each in (*self, PART_BREAK)):
             return escaped(value, self)
         self.escape_within(value)
         return value

@@ -5,7 +5,7 @@ import json
 import reprlib
 from collections.abc import Mapping
 from datetime import datetime
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenmill.config.json import Json
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.chat.conversation import Record, records, template_kwargs, template_messages
+from tokenmill.frontend.chat.escapes import PART_BREAK
 from tokenmill.frontend.chat.image_marks import MARK, ImageTokens, as_parts
 from tokenmill.frontend.types.prompts import ChatPrompt, check_unicode
 
@@ -29,9 +30,26 @@ _CALL: Record = {"id": "abcdefghi", "type": "function", "function": {"name": "f"
 _AROUND: Mapping[str, tuple[list[Record], list[Record]]] = {
     "system": ([], [_USER]),
     "user": ([], []),
+    "assistant": ([_USER], []),
     "tool": ([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], []),
 }
 """What comes before and after a message of each role, in the smallest conversation with one."""
+_TOOL: Record = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "a",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+
+
+class _Place(NamedTuple):
+    """What decides which branch of a template shows a message."""
+
+    role: str
+    has_calls: bool = False
+    has_tools: bool = False
 
 
 def render_chat(
@@ -53,7 +71,7 @@ def render_chat(
             images.escape_within(variables)
     except RecursionError:
         raise InvalidRequestError("the conversation is nested too deeply", "messages") from None
-    numbers = _shape_content(messages, source, images)
+    numbers = _shape_content(messages, source, images, bool(variables["tools"]))
     text = render(source, {**special_tokens, **variables})
     if images and numbers:
         text = images.with_marks(text, numbers)
@@ -95,19 +113,26 @@ def compile_template(source: str) -> jinja2.Template:
         ) from None
 
 
-def _shape_content(messages: list[Record], source: str, images: ImageTokens | None) -> list[str]:
+def _shape_content(
+    messages: list[Record], source: str, images: ImageTokens | None, has_tools: bool
+) -> list[str]:
     """Make lists of the contents that need to be; return the numbers of the image parts in them.
 
     Where the template would not show an image part, as many do not in a tool's result, the image's
-    mark stays in the text. So it does in an answer, which Gemma 4's shows after later messages.
+    mark stays in the text. So it does beside calls, where Gemma 4's shows it after their results.
+    Where it would not show several text parts, a line break joins them.
     """
     numbers: list[str] = []
     needs_lists = _needs_lists(source)
     for message in messages if images or needs_lists else ():
         text, role = str(message["content"]), str(message["role"])
-        found = MARK.findall(text) if role in _AROUND else []
-        has_parts = bool(images and found and _shows_images(source, role, images.marker))
-        if has_parts or needs_lists:
+        place = _Place(role, "tool_calls" in message, has_tools)
+        found = [] if place.has_calls else MARK.findall(text)
+        has_parts = bool(images and found and _shows_images(source, place, images.marker))
+        has_breaks = PART_BREAK in text and _shows_texts(source, place)
+        if not has_breaks:
+            message["content"] = text = text.replace(PART_BREAK, "\n")
+        if has_parts or has_breaks or needs_lists:
             message["content"] = as_parts(text, images=has_parts)
         numbers += found if has_parts else []
     return numbers
@@ -116,29 +141,42 @@ def _shape_content(messages: list[Record], source: str, images: ImageTokens | No
 @functools.lru_cache(maxsize=16)
 def _needs_lists(source: str) -> bool:
     """Whether it loses a string, as the templates of some models for images do."""
-    if _PROBE in _probe(source, "user", _PROBE).upper():
+    if _PROBE in _probe(source, _Place("user"), _PROBE).upper():
         return False
-    shown = _probe(source, "user", as_parts(_PROBE, images=False))
+    shown = _probe(source, _Place("user"), as_parts(_PROBE, images=False))
     return _PROBE in shown and "'type'" not in shown
 
 
 @functools.lru_cache(maxsize=64)
-def _shows_images(source: str, role: str, marker: str) -> bool:
+def _shows_images(source: str, place: _Place, marker: str) -> bool:
     text: Record = {"type": "text", "text": _PROBE}
-    shown = _probe(source, role, [text, {"type": "image"}, text])
+    shown = _probe(source, place, [text, {"type": "image"}, text])
     return shown.count(marker) == 1 and shown.count(_PROBE) == 2
 
 
-def _probe(source: str, role: str, content: Json) -> str:
+@functools.lru_cache(maxsize=64)
+def _shows_texts(source: str, place: _Place) -> bool:
+    """Not if it prints the list itself, or only the first part, as Gemma 3's does for a system."""
+    shown = _probe(source, place, as_parts(_PROBE + PART_BREAK + _PROBE, images=False))
+    around = shown.split(_PROBE)
+    return len(around) == 3 and "text" not in around[1]
+
+
+def _probe(source: str, place: _Place, content: Json) -> str:
+    if (role := place.role) not in _AROUND:
+        return ""
     before, after = _AROUND[role]
     if role != "user" and _needs_lists(source):
         before, after = (
             [{**each, "content": as_parts("a", images=False)} for each in side]
             for side in (before, after)
         )
-    messages = [*before, {"role": role, "content": content, "tool_call_id": _CALL["id"]}, *after]
+    message: Record = {"role": role, "content": content, "tool_call_id": _CALL["id"]}
+    if place.has_calls:
+        message["tool_calls"] = [_CALL]
+    variables = {"tools": [_TOOL] if place.has_tools else None, "bos_token": "", "eos_token": ""}
     try:
-        return render(source, {"messages": messages, "bos_token": "", "eos_token": ""})
+        return render(source, {"messages": [*before, message, *after], **variables})
     except InvalidRequestError:
         return ""
 

@@ -45,8 +45,10 @@ def split_images(
         images.append(image)
 
     if isinstance(prompt, ChatPrompt):
-        messages = with_image_marks(prompt.messages, lambda part, at: add(_from_part(part, at)))
-        return replace(prompt, messages=messages) if images else prompt, images
+        messages = with_image_marks(
+            prompt.messages, lambda part, at: add(_from_part(part, at)), with_breaks=most > 0
+        )
+        return replace(prompt, messages=messages) if most else prompt, images
     if not isinstance(prompt, Mapping):
         return prompt, images
     for index, source in enumerate(_listed(prompt.get("multi_modal_data"))):

@@ -19,7 +19,7 @@ from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.images.cache import CachedImage, ImageCache, data_bytes
 from tokenmill.frontend.images.inputs import ImageInput, split_images
 from tokenmill.frontend.images.sources import read_data_url, read_file_url, scheme_of
-from tokenmill.frontend.runtime.threads import Lane, PreparationThreads
+from tokenmill.frontend.runtime.threads import Lane, PreparationThreads, lane_for
 from tokenmill.frontend.types.prompts import ChatPrompt
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.models.towers.images import ImageProcessor, ProcessedImage
@@ -79,7 +79,10 @@ class ImageLoader:
 
     async def load_async(self, prompt: object, kept: Kept, threads: PreparationThreads) -> Loaded:
         """`load`. Each image queues anew for a thread, so other requests get theirs in between."""
-        job = self._job(prompt)
+        if lane_for(prompt) is Lane.SHORT:
+            job = self._job(prompt)
+        else:  # It may have a great many parts.
+            job = await threads.run(Lane.MEDIUM, functools.partial(self._job, prompt))
         if job.items:
             async with AsyncExitStack() as stack:
                 if job.remote:

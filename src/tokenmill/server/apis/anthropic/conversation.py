@@ -27,6 +27,7 @@ from tokenmill.server.apis.anthropic.signature import read_signature
 from tokenmill.server.apis.chat.schema import Function, TextPart, image_part, text_of
 from tokenmill.server.apis.chat.translation import (
     OfferedTools,
+    OwnPart,
     Piece,
     as_content,
     forget_reasoning,
@@ -123,7 +124,7 @@ class _BlockReader:
                 "tool_call_id": result.tool_use_id,
                 "content": as_content(pieces),
             }
-        pieces = self._pieces(blocks)
+        pieces = self._pieces(blocks, as_parts=self._takes_images)
         if role == "assistant":
             thoughts = [
                 block.thinking or read_signature(block.signature)
@@ -145,13 +146,21 @@ class _BlockReader:
         elif pieces or not results:
             yield {"role": role, "content": as_content(pieces)}
 
-    def _pieces(self, blocks: Blocks) -> list[Piece]:
+    def _pieces(self, blocks: Blocks, *, as_parts: bool = False) -> list[Piece]:
+        """With `as_parts`, neighbouring text blocks of one message stay apart."""
         pieces: list[Piece] = []
+        after_text = ""
         for where, block in blocks.items():
-            if isinstance(block, DocumentBlock):
+            content = where.removesuffix("]").rstrip(
+                "[0123456789"
+            )  # Such as `messages[2].content`.
+            if as_parts and isinstance(block, TextPart) and content == after_text:
+                pieces.append(OwnPart(block.text))
+            elif isinstance(block, DocumentBlock):
                 pieces += self._document(block, where)
             elif isinstance(block, ContentBlock | ToolChangeBlock):
                 pieces.append(self._piece(block, where))
+            after_text = content if isinstance(block, TextPart) else ""
         return pieces
 
     def _document(self, block: DocumentBlock, where: str) -> list[Piece]:

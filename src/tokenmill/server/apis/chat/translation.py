@@ -59,16 +59,30 @@ Piece: TypeAlias = str | FreeObject
 """Of a message: a text, or an `image_part`."""
 
 
+class OwnPart(str):
+    """A text that the client sent right after another. It stays a part, as it would in a chat."""
+
+    __slots__ = ()
+
+
 def as_content(pieces: Sequence[Piece]) -> str | list[FreeObject]:
-    """A chat message's `content`, which is a string unless it has an image."""
-    if all(isinstance(piece, str) for piece in pieces):
+    """A chat message's `content`. A line break joins texts, except before an `OwnPart`."""
+    runs: list[list[str] | FreeObject] = []
+    for piece in pieces:
+        if not isinstance(piece, str):
+            runs.append(piece)
+        elif runs and isinstance(runs[-1], list) and not isinstance(piece, OwnPart):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    if len(runs) < 2 and all(isinstance(piece, str) for piece in pieces):
         return "\n".join(map(str, pieces))
-    return [{"type": "text", "text": each} if isinstance(each, str) else each for each in pieces]
+    return [{"type": "text", "text": "\n".join(r)} if isinstance(r, list) else r for r in runs]
 
 
 def omitted(kind: str) -> str:
     """Stands in for what a tool returned, where a refusal would end the agent's run."""
-    return f"[The {kind} was left out, because this model reads only text.]"
+    return f"[The {kind} was left out, because this model cannot read it.]"
 
 
 class OfferedTools:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from tokenmill.server.apis.chat.schema import text_of
-from tokenmill.server.apis.chat.translation import Piece, as_content, omitted
+from tokenmill.server.apis.chat.translation import OwnPart, Piece, as_content, omitted
 from tokenmill.server.apis.common.wire import FreeObject
 from tokenmill.server.apis.responses.items import (
     AdditionalToolsItem,
@@ -35,12 +35,12 @@ def chat_messages(
     for from_model, group in itertools.groupby(placed, lambda pair: _is_models(pair[1])):
         if from_model:
             has_replied = True
-            yield _assistant_message(group)
+            yield _assistant_message(group, takes_images)
             continue
         for where, item in group:
             match item:
                 case MessageItem():
-                    pieces = _pieces(item.content, f"{where}.content")
+                    pieces = _message_pieces(item, where, takes_images)
                     yield {"role": item.role, "content": as_content(pieces)}
                 case CallOutputItem():
                     pieces = _pieces(item.output, f"{where}.output", with_images=takes_images)
@@ -57,6 +57,13 @@ def chat_messages(
                     yield {"role": item.role, "content": toolbox.load(item.tools)}
                 case AdditionalToolsItem():
                     toolbox.add(item.tools)
+
+
+def _message_pieces(item: MessageItem, where: str, takes_images: bool) -> list[Piece]:
+    pieces = _pieces(item.content, f"{where}.content")
+    if takes_images:
+        pieces[1:] = (OwnPart(each) if isinstance(each, str) else each for each in pieces[1:])
+    return pieces
 
 
 def _pieces(
@@ -78,7 +85,7 @@ def _is_models(item: Item) -> bool:
     return isinstance(item, ReasoningItem | CallItem | CustomCallItem | SearchCallItem)
 
 
-def _assistant_message(items: Iterable[tuple[str, Item]]) -> FreeObject:
+def _assistant_message(items: Iterable[tuple[str, Item]], takes_images: bool) -> FreeObject:
     """The reasoning, text and calls of one reply are several items, but one chat message."""
     pieces: list[Piece] = []
     thoughts: list[str] = []
@@ -90,7 +97,7 @@ def _assistant_message(items: Iterable[tuple[str, Item]]) -> FreeObject:
     for where, item in items:
         match item:
             case MessageItem():
-                pieces += _pieces(item.content, f"{where}.content") or [""]
+                pieces += _message_pieces(item, where, takes_images) or [""]
             case ReasoningItem():
                 thoughts += [part.text for part in item.content or item.summary]
             case CallItem():

@@ -144,9 +144,9 @@ def test_no_bit_depends_on_the_batch_the_chunks_or_a_hit(published, alone, case,
 
 @pytest.mark.parametrize("case", ["qwen3-vl", "qwen3.5"])
 def test_a_hit_may_end_within_an_image_and_is_never_of_another(published, case):
-    """A hybrid's hit ends at a snapshot, which it takes where prompts have been seen to branch."""
-    prompts = [(f"Hello {{}}{end}", IMAGES[0]) for end in ("a", " b c d", "e f")]
-    prompts.append(("Hello {}a", picture(58, 41, seed=5)))
+    """A hybrid's hit ends at a snapshot. One lies in the image, far from the prompt's end."""
+    prompts = [("Hello {}" + word * 40, IMAGES[0]) for word in "ab"]
+    prompts.append((prompts[0][0], picture(58, 41, seed=5)))
     with ImageEngine(published(case), enable_prefix_caching=False) as engine:
         expected = [scores_of(*engine.run(engine.request(*prompt))) for prompt in prompts]
     with ImageEngine(published(case)) as engine:
@@ -154,9 +154,9 @@ def test_a_hit_may_end_within_an_image_and_is_never_of_another(published, case):
         (placed,) = engine.request(*prompts[0]).media
         assert engine.engine.stats().num_encoded_media == 2
     assert list(map(scores_of, outputs)) == expected
-    assert placed.start < 32 <= outputs[2][0].num_cached_tokens
-    assert outputs[2][0].num_cached_tokens < placed.end or case != "qwen3.5"
-    assert outputs[3][0].num_cached_tokens <= placed.start
+    assert placed.start < 32 <= outputs[1][0].num_cached_tokens
+    assert outputs[1][0].num_cached_tokens < placed.end or case != "qwen3.5"
+    assert outputs[2][0].num_cached_tokens <= placed.start
 
 
 @pytest.mark.parametrize("case", ["qwen2.5-vl", "qwen3-vl"])
@@ -176,6 +176,24 @@ def test_preemption_and_drafts_change_no_bit(published, monkeypatch, case):
     drafted, stats = run(speculative_config={"method": "ngram", "num_speculative_tokens": 3})
     assert stats.num_accepted_tokens
     assert cramped == drafted == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CONFIGS)
+def test_int8_and_the_weight_cache_cover_the_tower(published, tmp_path, case):
+    options, errors = {"quantization": "int8", "weight_cache": str(tmp_path)}, set()
+    for _ in range(2):
+        with ImageEngine(published(case), **options) as engine:
+            errors.add(distance(case, engine))
+    (error,) = errors
+    assert 0.005 < error < 0.3
+
+
+@pytest.mark.slow
+def test_a_compiled_model_takes_images(published):
+    options = {"backend": "torch", "compilation_config": {"mode": 3, "backend": "eager"}}
+    with ImageEngine(published("qwen3-vl"), **options) as engine:
+        assert distance("qwen3-vl", engine) < 1e-4
 
 
 @pytest.mark.slow

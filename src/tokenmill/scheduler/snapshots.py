@@ -63,6 +63,8 @@ class StateCache:
         self.pool.hold(_listed(snapshot))
         length, size = len(state.request.prompt), self._size
         points = {num_matched, (length - 1) // size, (length - _REWRITTEN_TOKENS) // size}
+        if media := state.request.media:  # Another question about the same images parts here.
+            points.add(media[-1].end // size)
         return RunSlots(
             self.pool.allocate(), snapshot, position, {count * size for count in points}
         )

@@ -9,14 +9,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from tests.models.test_families import plain
+from tests.support.adapters import write_adapter
 from tests.support.families import open_llm
+from tests.support.images import part, user
 from tests.support.packing import write_quantized
 from tests.support.qwen_vl import (
     CONFIGS,
+    END,
     IMAGES,
+    PAD,
+    START,
     TEXT,
     distance,
     network_of,
@@ -27,7 +33,8 @@ from tests.support.qwen_vl import (
     write_qwen,
 )
 from tests.support.small_models import write_json
-from tests.support.vision import ImageEngine, picture, scores_of
+from tests.support.vision import ImageEngine, picture, reference_logprobs, scores_of
+from tokenmill import LoRARequest, SamplingParams
 from tokenmill.backends.batch import MROPE_POSITIONS
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.checkpoint import CheckpointOptions, MediaOptions
@@ -179,8 +186,8 @@ def test_preemption_and_drafts_change_no_bit(published, monkeypatch, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CONFIGS)
-def test_int8_and_the_weight_cache_cover_the_tower(published, tmp_path, case):
+@pytest.mark.parametrize("case", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"])
+def test_int8_and_the_weight_cache_cover_each_kind_of_tower(published, tmp_path, case):
     options, errors = {"quantization": "int8", "weight_cache": str(tmp_path)}, set()
     for _ in range(2):
         with ImageEngine(published(case), **options) as engine:
@@ -219,6 +226,36 @@ def test_it_embeds_text_without_its_tower(published):
     with torch.inference_mode():
         state = network_of("qwen3-vl").model(torch.tensor([[5, 6, 7]])).last_hidden_state[0, -1]
     np.testing.assert_allclose(output.outputs.embedding, state / state.norm(), atol=1e-3)
+
+
+@pytest.mark.parametrize("case", ["qwen2.5-vl", "qwen3-vl"])
+def test_a_chat_takes_images_and_an_adapter_for_the_text(published, tmp_path, caplog, case):
+    """The adapter has the names of Transformers' modules, and covers the tower too."""
+    network, inputs = copy.deepcopy(network_of(case)), reference_inputs(case, "{}Hi", IMAGES[0])
+    adapted = {n: m for n, m in network.named_modules() if n.endswith(("v_proj", "attn.qkv"))}
+    path = write_adapter(tmp_path, {name: m.weight.shape for name, m in adapted.items()}, gain=1)
+    factors = load_file(tmp_path / "adapter_model.safetensors")
+    for name in (name for name in adapted if "visual" not in name):
+        up, down = (factors[f"base_model.model.{name}.lora_{side}.weight"] for side in "BA")
+        adapted[name].weight.data += 2 * up @ down
+    template = (
+        "{% for p in messages[0].content %}{{ p.text or '" + START + PAD + END + "' }}{% endfor %}"
+    )
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
+    with open_llm(published(case), enable_lora=True, chat_template=template) as llm:
+        lora = LoRARequest("tuned", 1, path)
+        (output,) = llm.chat(
+            [user(part(IMAGES[0]), "Hi")], params, use_tqdm=False, lora_request=lora
+        )
+    assert list(output.prompt_token_ids) == inputs["input_ids"][0].tolist()
+    reply = output.outputs[0]
+    ours = [row[token].logprob for token, row in zip(reply.token_ids, reply.logprobs, strict=True)]
+    tuned, base = (
+        abs(ours - reference_logprobs(each, inputs, reply.token_ids)[-len(ours) :]).max()
+        for each in (network, network_of(case))
+    )
+    assert tuned < 0.01 < base
+    assert "weights for the vision tower" in caplog.text
 
 
 SIZES = [(1, 1), (200, 1), (3, 600), (12, 20), (36, 28), (97, 33), (301, 200)]

@@ -1,6 +1,7 @@
 """Turns a PEFT adapter's files into deltas, checked against the base model."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Mapping
 
@@ -15,6 +16,8 @@ from tokenmill.lora.copies import EMBEDDING_NAMES, TokenTables, check_copies, is
 from tokenmill.lora.settings import LoraSettings, read_settings
 from tokenmill.messages.adapter import TOKEN_EMBEDDING, Adapter, Delta
 
+logger = logging.getLogger(__name__)
+
 _FACTOR = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+)"
     r"\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))"
@@ -22,7 +25,8 @@ _FACTOR = re.compile(
 # These depend on the class that held the model in training, such as `BertModel` or one with a head.
 _WRAPPERS = re.compile(r"^((model|backbone|language_model|transformer|bert|roberta)\.)*")
 # Parts of a checkpoint that a text never passes through. Adapters often cover them all the same.
-_UNUSED_MODULES = ("vision_tower.", "multi_modal_projector.", "pooler.", "visual.", "mtp.")
+_TOWER_MODULES = ("vision_tower.", "multi_modal_projector.", "visual.")
+_UNUSED_MODULES = (*_TOWER_MODULES, "pooler.", "mtp.")
 
 
 def read_adapter(
@@ -33,7 +37,8 @@ def read_adapter(
     check_copies(files.tensors, tables)
     ours = {_WRAPPERS.sub("", name): name for name in model.linear_modules}
     deltas: dict[str, Delta] = {}
-    for module, factors in _factors_by_module(files.tensors).items():
+    factors_of = _factors_by_module(files.tensors)
+    for module, factors in factors_of.items():
         bare = _WRAPPERS.sub("", module)
         is_embedding = module.rpartition(".")[2] in EMBEDDING_NAMES
         name = TOKEN_EMBEDDING if is_embedding else ours.get(bare)
@@ -54,6 +59,12 @@ def read_adapter(
         if name not in deltas and f".{name}".endswith(targets):
             raise _other_base(f"it has nothing for {name}, which target_modules names", settings)
     check_base_model(settings.base_model, model.name)
+    if any(_WRAPPERS.sub("", module).startswith(_TOWER_MODULES) for module in factors_of):
+        logger.warning(
+            "An adapter's weights for the vision tower of %s are skipped, so images are encoded "
+            "without them. To use them, serve what PEFT's merge_and_unload makes of it.",
+            model.name,
+        )
     return Adapter(_digest(deltas), deltas)
 
 

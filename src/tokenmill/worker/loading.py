@@ -168,7 +168,11 @@ class LoadedWorker:
                     f"speculative_config: device={self.job.config.device!r} cannot run a draft head"
                 )
             head = HeadProposer(
-                runner.launch, table, self.inputs, self.drafts.max_drafts, self.backend.overlaps
+                runner.launch,
+                table,
+                self.spec.inputs,
+                self.drafts.max_drafts,
+                self.backend.overlaps,
             )
             speculator = Speculator(head, self.drafts.max_drafts)
         elif self.drafts:

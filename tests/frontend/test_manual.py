@@ -9,7 +9,7 @@ from tests.support.models import TINY_LLAMA
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLES = [
     example
-    for page in ("python", "embeddings", "lora")
+    for page in ("python", "embeddings", "lora", "reinforcement-learning")
     for example in re.findall(
         r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text("utf-8"), re.S
     )

@@ -4,10 +4,13 @@ import pytest
 import torch
 import transformers
 
+from tests.support import qwen_vl
 from tests.support.draft_heads import Eagle3, Mtp
 from tests.support.families import CONFIGS, ENCODER_CONFIGS, random_network, save
-from tests.support.live import PROMPT, bits, fresh, open_llm
+from tests.support.live import PROMPT, bits, fresh, open_llm, run
+from tests.support.models import llama_tensors
 from tests.support.packing import write_quantized
+from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
 from tokenmill.errors import CheckpointError, EnginePausedError
 
 QUICK = {"mixtral", "gpt2", "gpt-oss", "granite4-h"}
@@ -80,7 +83,40 @@ def test_an_encoder(tmp_path):
     with open_llm(old) as llm, open_llm(new) as other:
         first, expected = (each.embed(PROMPT)[0].outputs for each in (llm, other))
         llm.update_weights(network.named_parameters())
-        assert llm.embed(PROMPT)[0].outputs == expected != first
+        (output,) = llm.embed(PROMPT)
+        assert output.outputs == expected != first
+        assert output.weight_version == "1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", qwen_vl.CONFIGS)
+def test_a_model_with_a_tower_from_its_published_layout(tmp_path, case):
+    tensors = qwen_vl.published_tensors(case)
+    new = qwen_vl.write_qwen(tmp_path / "new", case)
+    old = qwen_vl.write_qwen(tmp_path / "old", case, {n: t.flip(-1) for n, t in tensors.items()})
+    image = {"image": qwen_vl.IMAGES[0]}
+    prompt = {"prompt": f"a{qwen_vl.START}{qwen_vl.PAD}{qwen_vl.END}b", "multi_modal_data": image}
+    with open_llm(new) as llm:
+        expected = run(llm, prompt).outputs
+    with open_llm(old, enable_sleep_mode=True) as llm:
+        first = run(llm, prompt).outputs
+        llm.sleep(2)
+        llm.wake_up()
+        llm.update_weights(qwen_vl.network_of(case).named_parameters())
+        assert run(llm, prompt).outputs == expected != first
+        llm.update_weights(old)
+        assert run(llm, prompt).outputs == first
+
+
+def test_a_gguf_file(tmp_path):
+    old = str(write_gguf(tmp_path / "old.gguf"))
+    new = str(write_gguf(tmp_path / "new.gguf", gguf_tensors(llama_tensors(CONFIG, seed=1))))
+    with open_llm(old) as llm:
+        first = bits(llm)
+        llm.update_weights(new)
+        assert bits(llm) == fresh(new) != first
+        llm.update_weights(llama_tensors(CONFIG))
+        assert bits(llm) == first
 
 
 @pytest.mark.parametrize("case", ["qwen3", pytest.param("mixtral", marks=pytest.mark.slow)])

@@ -91,7 +91,10 @@ class UpdateChecker:
         keys = self._check_matches(matches)
         if lacking := layout.needed - keys:
             raise CheckpointError(f"{checkpoint.name} lacks the tensor {min(lacking)!r}")
-        contents = {"": checkpoint.digest().encode()} if self._args.kv_transfer_config else {}
+        contents = {}
+        if self._args.kv_transfer_config:
+            tower = checkpoint.projector.digest() if checkpoint.projector else ""
+            contents[""] = (checkpoint.digest() + tower).encode()
         message = UpdateWeights(source, checkpoint.identity, _salt(contents), is_whole=True)
         return Update(message, keys, contents)
 

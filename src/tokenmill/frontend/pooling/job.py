@@ -22,7 +22,7 @@ from tokenmill.frontend.types.outputs import (
     ScoringRequestOutput,
 )
 from tokenmill.lora.request import LoRARequest
-from tokenmill.messages.request import EngineOutput, EngineRequest
+from tokenmill.messages.request import FIRST_WEIGHT_VERSION, EngineOutput, EngineRequest
 
 _MIN_NORM = 1e-12
 _MANY_VECTORS = 64
@@ -46,6 +46,10 @@ class PooledText:
     @property
     def num_cached_tokens(self) -> int:
         return self.output.num_cached_tokens if self.output else 0
+
+    @property
+    def weight_version(self) -> str:
+        return self.output.weight_version if self.output else FIRST_WEIGHT_VERSION
 
     def vector(self) -> NDArray[np.float32]:
         if self.output is None or self.output.pooled is None:
@@ -109,7 +113,13 @@ class PoolingJob:
         for part in self.parts:
             embedding, ids = EmbeddingOutput(part.result(None).tolist()), list(part.sequence.prompt)
             outputs.append(
-                EmbeddingRequestOutput(part.request_id, embedding, ids, part.num_cached_tokens)
+                EmbeddingRequestOutput(
+                    part.request_id,
+                    embedding,
+                    ids,
+                    part.num_cached_tokens,
+                    weight_version=part.weight_version,
+                )
             )
         return outputs
 
@@ -121,7 +131,11 @@ class PoolingJob:
             found = ClassificationOutput(part.result(labels).tolist(), best)
             outputs.append(
                 ClassificationRequestOutput(
-                    part.request_id, found, list(part.sequence.prompt), part.num_cached_tokens
+                    part.request_id,
+                    found,
+                    list(part.sequence.prompt),
+                    part.num_cached_tokens,
+                    weight_version=part.weight_version,
                 )
             )
         return outputs
@@ -132,7 +146,10 @@ class PoolingJob:
             return list(self.embeddings() if labels is None else self.classes())
         return [
             PoolingRequestOutput(
-                part.request_id, PoolingOutput(part.result(labels)), list(part.sequence.prompt)
+                part.request_id,
+                PoolingOutput(part.result(labels)),
+                list(part.sequence.prompt),
+                weight_version=part.weight_version,
             )
             for part in self.parts
         ]
@@ -168,6 +185,7 @@ def _cosine(first: PooledText, second: PooledText) -> ScoringRequestOutput:
         ScoringOutput(score),
         [*first.sequence.prompt, *second.sequence.prompt],
         first.num_cached_tokens + second.num_cached_tokens,
+        weight_version=second.weight_version,
     )
 
 
@@ -176,5 +194,9 @@ def _logit(part: PooledText) -> ScoringRequestOutput:
     if part.use_activation:
         score = math.exp(min(score, 0)) / (1 + math.exp(-abs(score)))  # Neither can overflow.
     return ScoringRequestOutput(
-        part.request_id, ScoringOutput(score), list(part.sequence.prompt), part.num_cached_tokens
+        part.request_id,
+        ScoringOutput(score),
+        list(part.sequence.prompt),
+        part.num_cached_tokens,
+        weight_version=part.weight_version,
     )

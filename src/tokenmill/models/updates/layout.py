@@ -72,7 +72,12 @@ class Layout:
             needed = frozenset().union(*map(_keys, all_tensors(spec, Shard())))
         self.needed = frozenset(key for key in needed if not _BUFFERS.search(key))
         """The keys of a whole update. `held` has those of buffers and of a draft head too."""
-        self.names = Names(self.stored, aliases)
+        tables = spec.token_tables
+        is_either_way = (
+            "embedding" in tables and checkpoint.config.get("model_type") == "qwen3_vl_moe"
+        )
+        width = tables["embedding"].shape[1] if is_either_way else 0
+        self.names = Names(self.stored, aliases, width)
 
     def tensors_of(self, other: Checkpoint) -> Mapping[str, StoredTensor]:
         """Transformers converts those of a model that it runs, which reads them all at once."""

@@ -55,6 +55,20 @@ def _pieces(name: str, tensor: StoredTensor) -> dict[str, StoredTensor]:
     return dict(zip(names, parts, strict=True))
 
 
+def _has_inputs_first(tensors: Mapping[str, StoredTensor], width: int) -> bool:
+    """Only the down projections tell, since the gates and ups together may be square."""
+    downs = (t for name, t in tensors.items() if name.endswith("experts.down_proj"))
+    return any(down.shape[1:2] != (width,) for down in downs)
+
+
+def _transposed(name: str, tensor: StoredTensor) -> StoredTensor:
+    if len(tensor.shape) != 3 or not _STACK.fullmatch(name):
+        return tensor
+    count, rows, columns = tensor.shape
+    matrices = [views.transposed(views.item(tensor, index)) for index in range(count)]
+    return views.stacked(tensor.name, matrices, count, columns, rows)
+
+
 @dataclass
 class Matches:
     by_key: dict[str, list[StoredTensor]] = field(default_factory=dict)
@@ -71,9 +85,12 @@ class Matches:
 class Names:
     """A key is the name of one of the `stored` tensors."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor], aliases: Mapping[str, str]) -> None:
-        """`aliases` lead from plain names to keys."""
-        self._stored = stored
+    def __init__(
+        self, stored: Mapping[str, StoredTensor], aliases: Mapping[str, str], width: int = 0
+    ) -> None:
+        """`aliases` lead from plain names to keys. `width` is that of the hidden states, for a
+        family whose stacks of experts may have their inputs or their outputs first."""
+        self._stored, self._width = stored, width
         self._keys: dict[str, str | None] = {}
         for key in stored:
             plain = plain_name(key)
@@ -82,6 +99,9 @@ class Names:
 
     def match(self, given: Mapping[str, StoredTensor]) -> Matches:
         """Names that are unknown are left out. Shapes are not checked."""
+        width = self._width
+        if width and _has_inputs_first(given, width) != _has_inputs_first(self._stored, width):
+            given = {name: _transposed(name, tensor) for name, tensor in given.items()}
         matches, loose = Matches(), dict[str, str]()
         for name, tensor in given.items():
             plain = plain_name(name)

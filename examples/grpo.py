@@ -75,7 +75,7 @@ def group_loss(model: PreTrainedModel, group: RequestOutput, advantages: Tensor)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     args = parser.parse_args()
 

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         ScoringOutput,
         ScoringRequestOutput,
         ToolCall,
+        WeightVersionSpan,
     )
     from tokenmill.frontend.types.pooling_params import PoolingParams
     from tokenmill.frontend.types.prompts import ChatPrompt, PromptType, TextPrompt, TokensPrompt
@@ -63,6 +64,7 @@ else:
             "CompletionOutput",
             "FunctionCall",
             "ToolCall",
+            "WeightVersionSpan",
             "Logprob",
             "RequestOutput",
             "EmbeddingOutput",
@@ -131,5 +133,6 @@ __all__ = [
     "Tokenizer",
     "TokensPrompt",
     "ToolCall",
+    "WeightVersionSpan",
     "__version__",
 ]

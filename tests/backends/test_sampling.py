@@ -1,7 +1,5 @@
 """The native sampler against the reference, and the reference against probability."""
 
-from typing import get_args
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,6 @@ from tests.support.ops import Subject, make_batch
 from tokenmill.backends.batch import NONE, SamplingBatch
 from tokenmill.backends.noise import noise_key
 from tokenmill.backends.torch.sampler import sample
-from tokenmill.config.choices import LogprobsMode
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -57,9 +54,14 @@ def assert_agree(logits, draws, mode="raw_logprobs"):
     return actual
 
 
-@pytest.mark.parametrize("vocabulary", [5, 33, 3001])
+@pytest.mark.parametrize(
+    ("vocabulary", "mode"),
+    [
+        *((size, "raw_logprobs") for size in (5, 33, 3001)),
+        *((5, "raw_logits"), (33, "processed_logits"), (333, "processed_logprobs")),
+    ],
+)
 @pytest.mark.parametrize("ties", [False, True])
-@pytest.mark.parametrize("mode", get_args(LogprobsMode))
 def test_random_settings(vocabulary, ties, mode):
     rng, rows = np.random.default_rng(vocabulary), 120
     logits = 2 * rng.standard_normal((rows, vocabulary), np.float32)

@@ -84,3 +84,12 @@ def test_bad_arguments_change_nothing(pair):
             with pytest.raises(InvalidRequestError, match=complaint):
                 call()
         assert bits(llm) == pair.old_bits
+
+
+def test_a_device_that_lacks_these_verbs_goes_on_serving(pair, monkeypatch):
+    monkeypatch.setattr("tokenmill.worker.live.LiveRunner", type("Lacking", (), {}))
+    with open_llm(pair.old, enable_sleep_mode=True) as llm:
+        for call in (lambda: llm.sleep(2), lambda: llm.update_weights(pair.new)):
+            with pytest.raises(ConfigError, match="can neither change its weights nor sleep"):
+                call()
+            assert bits(llm) == pair.old_bits

@@ -112,16 +112,15 @@ class Lifecycle:
         _check_choice("mode", mode, get_args(PauseMode))
         if level:
             self._check_sleep_mode()
-        with self._changing():
+        with self._changing(), self._undone_if_unsupported():
             self._is_sleeping |= not self.is_paused  # An earlier pause outlasts the sleep.
             self.pause(mode, clear_cache=False)
-            if not level:
-                self._pause, self._is_sleeping = "keep", True
-                return
-            with self._undone_if_unsupported():
-                if level == 2:
-                    self._missing = self._updates().layout.needed
+            if level == 2:
+                self._missing = self._updates().layout.needed
+            if level:
                 self._release(_PARTS, keeps_weights=level == 1)
+            else:
+                self._pause, self._is_sleeping = "keep", True
 
     def release_kv_cache(self) -> None:
         self._check_sleep_mode()
@@ -227,11 +226,11 @@ class Lifecycle:
     @contextlib.contextmanager
     def _undone_if_unsupported(self) -> Iterator[None]:
         """A device plug-in that lacks a verb says so before it changes anything."""
-        before = self._memory, self._missing
+        before = self._memory, self._missing, self._pause, self._is_sleeping
         try:
             yield
         except ConfigError:
-            self._memory, self._missing = before
+            self._memory, self._missing, self._pause, self._is_sleeping = before
             raise
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from tokenmill.checkpoints import Checkpoint, StoredTensor
 from tokenmill.checkpoints.modules import has_modules
 from tokenmill.config.sections import ModelSource, Shard
-from tokenmill.config.speculation import Speculation
+from tokenmill.config.speculation import DraftHeadConfig, Speculation
 from tokenmill.errors import CheckpointError
 from tokenmill.models.drafting import with_draft_head
 from tokenmill.models.registry import describe_model, open_supported
@@ -36,7 +36,7 @@ class Derived(NamedTuple):
 
     tensor: StoredTensor
     keys: frozenset[str]
-    """The stored tensors that it is a view of. None, if it comes from another file."""
+    """The stored tensors that it is a view of. Empty if it comes from another file."""
 
 
 def open_weights(source: ModelSource) -> Checkpoint:
@@ -63,13 +63,13 @@ class Layout:
         if isinstance(spec, Borrowed):
             self.stored = dict(spec.updatable)
             aliases = {plain_name(name): key for name, key in spec.aliases.items()}
-            self.held, needed = frozenset(self.stored), spec.parameters
+            self.held, needed = frozenset(self.stored), frozenset(spec.parameters)
         else:
             tied = _keys(spec.token_tables["embedding"]) if ties_head else ()
             aliases = {name: key for key in tied for name in (*HEADS, *EMBEDDINGS)}
-            with_head = self._with_head(checkpoint, {})
-            self.held = frozenset().union(*map(_keys, all_tensors(with_head, Shard())))
-            needed = frozenset().union(*map(_keys, all_tensors(spec, Shard())))
+            self.held = needed = _all_keys(spec)
+            if isinstance(speculation, DraftHeadConfig):
+                self.held = _all_keys(self._with_head(checkpoint, {}))
         self.needed = frozenset(key for key in needed if not _BUFFERS.search(key))
         """The keys of a whole update. `held` has those of buffers and of a draft head too."""
         tables = spec.token_tables
@@ -167,6 +167,10 @@ _Invent = Callable[[str, tuple[int, ...]], StoredTensor]
 
 def _keys(tensor: StoredTensor) -> frozenset[str]:
     return frozenset(_MARKED.findall(tensor.name))
+
+
+def _all_keys(spec: ModelSpec) -> frozenset[str]:
+    return frozenset().union(*map(_keys, all_tensors(spec, Shard())))
 
 
 def _settings(value: object, path: str = "") -> Iterator[tuple[str, object]]:

@@ -13,7 +13,8 @@ from tests.support.images import file_of, part, user
 from tests.support.server import running_server
 from tests.support.small_models import write_folder
 from tests.support.tools import CHAT_TOOLS, WEATHER_SCHEMA, call_text
-from tokenmill.server.apis.ollama.schema import RunRequest
+from tokenmill.server.apis.ollama.schema import OllamaChatRequest, RunRequest
+from tokenmill.server.apis.ollama.translation import as_chat
 
 HELLO = [{"role": "user", "content": "Hello"}]
 OPTIONS = {"seed": 3, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "presence_penalty": 0.5}
@@ -216,3 +217,14 @@ def test_images_reach_the_model_as_in_openais_api(tiny_vision_model):
         assert "vision" in llama.show("tiny").capabilities
         with pytest.raises(ollama.ResponseError, match=r"messages\[0\]\.images\[0\]"):
             llama.chat("tiny", [message | {"images": [b"no picture"]}])
+
+
+def test_results_are_paired_with_calls_by_name_or_else_in_order():
+    calls = [{"function": {"name": name}} for name in "aba"]
+    results = [{"role": "tool", "tool_name": name} for name in ("b", "a", None, "c")]
+    body = OllamaChatRequest(model="m", messages=[{"role": "assistant", "tool_calls": calls}, *results])
+    first, *rest = as_chat(body, "m", body.messages).messages
+    ids = [call.id for call in first.tool_calls]
+    assert len(set(ids)) == 3
+    pairs = [(each.tool_call_id, each.name) for each in rest]
+    assert pairs == [(ids[1], "b"), (ids[0], "a"), (ids[2], "a"), (None, "c")]

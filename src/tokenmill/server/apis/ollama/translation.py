@@ -1,5 +1,6 @@
 """Ollama's requests as those of OpenAI's API."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from tokenmill.errors import InvalidRequestError
@@ -87,7 +88,7 @@ def _penalties(options: Options) -> dict[str, float | None]:
 
 def _chat_messages(messages: Sequence[Message], is_chat: bool) -> Iterator[dict[str, object]]:
     """Templates pair results with calls by id, where Ollama's clients give a name or an order."""
-    unanswered: dict[str, str] = {}
+    unanswered = _Calls([])
     for number, message in enumerate(messages):
         chat: dict[str, object] = {
             "role": message.role,
@@ -98,12 +99,27 @@ def _chat_messages(messages: Sequence[Message], is_chat: bool) -> Iterator[dict[
             ids = [call.id or f"c{number:05}{index:03}" for index, call in enumerate(calls)]
             pairs = list(zip(ids, calls, strict=True))
             chat["tool_calls"] = [{"id": i, "function": c.function.as_json()} for i, c in pairs]
-            unanswered = {id_: call.function.name for id_, call in pairs}
+            unanswered = _Calls([(id_, call.function.name) for id_, call in pairs])
         if message.role == "tool":
-            fitting = (id_ for id_, name in unanswered.items() if message.tool_name in (None, name))
-            chat["tool_call_id"] = id_ = message.tool_call_id or next(fitting, None)
-            chat["name"] = unanswered.pop(id_ or "", message.tool_name)
+            chat["tool_call_id"], chat["name"] = unanswered.answer(message)
         yield chat
+
+
+class _Calls:
+    """Those of one message that have no result yet."""
+
+    def __init__(self, ids_and_names: Sequence[tuple[str, str]]) -> None:
+        self._names = dict(ids_and_names)
+        self._ids = defaultdict[str | None, deque[str]](deque, {None: deque(self._names)})
+        for id_, name in ids_and_names:
+            self._ids[name].append(id_)
+
+    def answer(self, result: Message) -> tuple[str | None, str | None]:
+        """The id and the name of the first call that fits."""
+        id_, fitting = result.tool_call_id, self._ids[result.tool_name or None]
+        while not id_ and fitting:
+            id_ = first if (first := fitting.popleft()) in self._names else None
+        return id_, self._names.pop(id_ or "", result.tool_name)
 
 
 def _content(message: Message, where: str) -> str | list[FreeObject]:

@@ -222,7 +222,9 @@ def test_images_reach_the_model_as_in_openais_api(tiny_vision_model):
 def test_results_are_paired_with_calls_by_name_or_else_in_order():
     calls = [{"function": {"name": name}} for name in "aba"]
     results = [{"role": "tool", "tool_name": name} for name in ("b", "a", None, "c")]
-    body = OllamaChatRequest(model="m", messages=[{"role": "assistant", "tool_calls": calls}, *results])
+    body = OllamaChatRequest(
+        model="m", messages=[{"role": "assistant", "tool_calls": calls}, *results]
+    )
     first, *rest = as_chat(body, "m", body.messages).messages
     ids = [call.id for call in first.tool_calls]
     assert len(set(ids)) == 3

@@ -5,7 +5,9 @@ import random
 
 import pytest
 
+from tokenmill import EngineArgs
 from tokenmill.server.pool.lease import Lease, MemoryBudget, share_cores
+from tokenmill.server.pool.sizing import Needs
 
 
 async def granted(budget, size, **fields):
@@ -105,3 +107,20 @@ def test_a_load_that_nobody_waits_for_any_more_unloads_nothing():
 )
 def test_busy_models_divide_the_cores(cores, wanted, shares):
     assert share_cores(cores, wanted) == shares
+
+
+@pytest.mark.parametrize(
+    ("options", "asked", "room", "cache"),
+    [
+        ({}, 0, 1000, 80),
+        ({}, 0, 200, 50),
+        ({"max_model_len": 9}, 70, 200, 70),
+        ({"max_model_len": 9}, 300, 1000, 300),
+        ({"max_model_len": 9}, 300, 200, 100),
+        ({"kv_cache_memory_bytes": 45, "data_parallel_size": 2}, 0, 200, 90),
+    ],
+)
+def test_a_cache_is_sized_to_the_room(options, asked, room, cache):
+    needs = Needs(EngineArgs("m", **options), fixed=100, cache=80, asked_cache=asked)
+    args, size = needs.within(room)
+    assert (args.kv_cache_memory_bytes * args.data_parallel_size, size) == (cache, 100 + cache)

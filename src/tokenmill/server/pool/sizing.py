@@ -30,6 +30,8 @@ class Needs:
     """The weights and the processes."""
     cache: int
     """What it would like."""
+    asked_cache: int
+    """For one request of `max_model_len`, if that is given."""
 
     @property
     def num_workers(self) -> int:
@@ -43,10 +45,8 @@ class Needs:
         args, spare = self.args, room - self.fixed
         if args.kv_cache_memory_bytes is not None:
             cache = args.kv_cache_memory_bytes * self.num_workers
-        elif (args.max_model_len or -1) > 0 and self.cache <= spare:
-            cache = self.cache
         else:
-            cache = min(self.cache, spare // 2)
+            cache = max(min(self.cache, spare // 2), min(self.asked_cache, spare))
         if not self.num_workers <= cache <= spare:
             raise ConfigError(
                 f"it needs {in_words(self.fixed + max(cache, 0))} or more, but "
@@ -83,12 +83,13 @@ def fetch_and_measure(args: EngineArgs) -> tuple[ModelFacts, Needs]:
         )
         parts.append(estimate_memory(own))
     least = _POOLING_CACHE_TOKENS if model.spec.pooling else _CACHE_TOKENS
-    tokens = max(least, args.max_model_len or 0, min(parts[0].max_model_len, _CACHE_TOKENS))
-    replicas = args.data_parallel_size
+    tokens = max(least, min(parts[0].max_model_len, _CACHE_TOKENS))
+    replicas, asked = args.data_parallel_size, max(args.max_model_len or 0, 0)
     needs = Needs(
         args,
         replicas * sum(part.weights for part in parts) + _num_workers(args) * PROCESS_BYTES,
         replicas * sum(_cache_bytes(part, tokens) for part in parts),
+        replicas * sum(_cache_bytes(part, asked) for part in parts if asked),
     )
     return _facts(args, model), needs
 
@@ -98,7 +99,8 @@ def _facts(args: EngineArgs, model: OutlinedModel) -> ModelFacts:
     length = asked if asked > 0 else model.spec.context_length
     spec, checkpoint = model.spec, model.outline.checkpoint
     takes_images = bool(spec.tower and spec.tower.images)
-    return ModelFacts.of(checkpoint, model.tensors, spec.task, length, takes_images=takes_images)
+    tensors = *model.tensors, *model.tower_tensors
+    return ModelFacts.of(checkpoint, tensors, spec.task, length, takes_images=takes_images)
 
 
 def _cache_bytes(footprint: Footprint, tokens: int) -> int:

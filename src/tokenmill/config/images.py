@@ -1,5 +1,6 @@
 """Where a request's images may come from, and how many and how large they may be."""
 
+import numbers
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -22,9 +23,9 @@ def image_count_limit(limit_mm_per_prompt: Mapping[str, object] | None) -> int:
     count = given.get("count") if isinstance(given, Mapping) else given
     if count is None:
         return _DEFAULT_COUNT
-    if type(count) is not int or count < 0:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 0:
         raise ConfigError(f"limit_mm_per_prompt: image must be a count from 0 up, got {count!r}")
-    return count
+    return int(count)
 
 
 def image_settings(mm_processor_kwargs: Mapping[str, object] | None) -> dict[str, object]:

@@ -9,6 +9,7 @@ from tokenmill.backends.group import Alone
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.checkpoint import MediaOptions
+from tokenmill.config.images import media_domains, media_folder
 from tokenmill.config.machine import Machine
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.pooler import read_pooler
@@ -64,6 +65,9 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
         logger.warning("%s takes only text here: this device runs no vision tower", checkpoint.name)
         checkpoint = dataclasses.replace(checkpoint, media=MediaOptions(is_enabled=False))
         return start_engine(dataclasses.replace(args, language_model_only=True), checkpoint)
+    if spec.tower and spec.tower.images:  # The frontend reads these only after the weights.
+        media_domains(args.allowed_media_domains)
+        media_folder(args.allowed_local_media_path)
     check_stored_quantization(args, checkpoint)
     speculation = read_speculation(args.speculative_config)
     checkpoint, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))

@@ -10,7 +10,7 @@ from tests.support.images import part, user
 from tests.support.server import running_server
 from tests.support.vision import SMOLVLM, picture
 from tokenmill import LLM, SamplingParams
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import ConfigError, InvalidRequestError
 from tokenmill.frontend.text.image_places import ImagePlacer
 from tokenmill.frontend.text.special_tokens import SpecialTokens
 from tokenmill.messages.media import Media
@@ -145,7 +145,7 @@ def test_vllms_settings_for_video_or_another_family_have_no_effect(
     }
     options = {
         "mm_processor_kwargs": settings,
-        "limit_mm_per_prompt": {"image": {"count": 2, "width": 512}, "video": 0},
+        "limit_mm_per_prompt": {"image": {"count": np.int64(2), "width": 512}, "video": 0},
         "allowed_local_media_path": "",
         "media_io_kwargs": {"image": {"rgba_background_color": [255] * 3}, "video": {"fps": 1}},
     }
@@ -155,6 +155,24 @@ def test_vllms_settings_for_video_or_another_family_have_no_effect(
     assert caplog.text.count("'max_pixels'") == caplog.text.count("depends on fps") == 1
     with LLM(tiny_model, **options, **SMALL) as llm:
         assert chat(llm, [user("Hello")], mm_processor_kwargs={"size": 1}).outputs[0].token_ids
+
+
+def test_a_bad_source_is_refused_before_the_weights_load(tiny_vision_model, tmp_path, monkeypatch):
+    monkeypatch.delattr("tokenmill.engine.startup._load_inline")
+    for options in (
+        {"allowed_media_domains": ["a,b"]},
+        {"allowed_local_media_path": tmp_path / "a"},
+    ):
+        with pytest.raises(ConfigError, match=next(iter(options))):
+            LLM(tiny_vision_model, **options, **SMALL)
+
+
+def test_without_a_tokenizer_ids_must_have_their_placeholders(llm, tiny_vision_model):
+    expected = generate(llm, "<image>", A)
+    with LLM(tiny_vision_model, skip_tokenizer_init=True, **SMALL) as bare:
+        assert result(generate(bare, expected.prompt_token_ids, A)) == result(expected)
+        with pytest.raises(InvalidRequestError, match=r"has 1 placeholder tokens .* take 63"):
+            generate(bare, [5, PLACEHOLDER], A)
 
 
 def test_text_that_spells_an_image_stays_text(llm):

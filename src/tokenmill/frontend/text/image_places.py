@@ -46,6 +46,8 @@ class ImagePlacer:
         """Ids that have all their placeholders already, as an output's do, return as they are."""
         if ids.count(self._placeholder_id) == _num_tokens(images) > len(images):
             return ids
+        if self._tokenizer.is_skipped:  # No marker can be filled, so `place` says what is missing.
+            return ids
         marker = self._encode(self._marker)
         starts = [
             at

@@ -226,6 +226,7 @@ struct Attention {
   // [heads][2 * reach + 1]: a term of each score, by how far the key lies after the query.
   const float* bias = nullptr;
   int reach = 0;
+  bool only_reads = false;  // Its input is queries alone, whose `sights` lie before their spans.
 };
 
 // The inputs of attention over latents. Its output is like `absorbed`.
@@ -283,6 +284,7 @@ struct SamplingBatch {
   const uint32_t* masks;
   bool scores_processed = false;  // Score a sampled row as it is drawn from.
   bool scores_logits = false;     // Do not normalize the scores.
+  const int32_t* first_timestamps = nullptr;
 };
 
 struct SamplerOutput {
@@ -302,6 +304,7 @@ struct SamplerOutput {
   X(void, experts, Pool&, const Experts&, Rows router_logits, Rows x, Rows out)                    \
   X(void, add_norm, Pool&, const Norm&, Rows x, const Addition&, Rows out)                         \
   X(void, attend, Pool&, const Attention&, const Batch&, Rows qkv, Rows angles, Rows out)          \
+  X(void, write_cache, Pool&, const Attention&, const Batch&, Rows kv)                             \
   X(void, attend_latents, Pool&, const Attention&, const Batch&, const LatentRows&, Rows out)      \
   X(void, matmul_heads, Pool&, const Matrix*, const Adapters*, int heads, Rows x, Rows out)        \
   X(void, short_conv, Pool&, const ShortConv&, const Batch&, Rows gated, Rows out)                 \

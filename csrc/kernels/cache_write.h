@@ -156,7 +156,7 @@ class CacheWriter {
   void write_tokens(int kv_head, int begin, int end, float* spare) const {
     for (int token = begin, span = 0; token < end; ++token) {
       while (batch_.span_offsets[span + 1] <= token) ++span;
-      if (token + 1 < end) fetch(kv_head, token + 1, span);
+      if (token + 1 < end && !layer_.only_reads) fetch(kv_head, token + 1, span);
       write(kv_head, token, block_table(batch_, span), spare);
     }
   }
@@ -186,6 +186,7 @@ class CacheWriter {
       const size_t index = (size_t(kv_head) * batch_.tokens + token) * sharing + i;
       write_query(token, kv_head * sharing + i, queries_ + index * cache_.query_stride(), head);
     }
+    if (layer_.only_reads) return;
     const int position = batch_.positions[token];
     Code* keys = cache_.keys(kv_head, table[position / kBlockSize]);
     write_key(token, layer_.heads + kv_head, keys, position % kBlockSize, head);
@@ -244,5 +245,13 @@ class CacheWriter {
   const Rows qkv_, angles_;
   float* queries_;
 };
+
+// For a layer without query heads.
+inline void write_cache(Pool& pool, const Attention& layer, const Batch& batch, Rows kv) {
+  with_cache_format(layer.format, [&]<class F>() {
+    std::byte* spare = pool.scratch(pool.threads() * Cache<F>(layer).dim * sizeof(float));
+    CacheWriter<F>(layer, batch, nullptr, kv, {}).run(pool, reinterpret_cast<float*>(spare));
+  });
+}
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -157,6 +157,20 @@ inline int race(Row weights, float floor, uint64_t key) {
 
 inline float just_below(float x) { return x > 0 ? __builtin_nextafterf(x, 0) : 0; }
 
+// See `first_timestamps` in backends/batch.py.
+inline void prefer_timestamps(Row row, int first) {
+  const int boundary = first / kRowAlignment * kRowAlignment;
+  F32 most = splat(-kInfinity), total = {};
+  Part{row.values, 0, first}.scan(
+      [&](int token, F32 x) { most = lane_indices() + token < first ? max(x, most) : most; });
+  const float best = max(max_of(most), -kLargestLogit);
+  Part{row.values, boundary, row.size}.scan([&](int token, F32 x) {
+    const F32 weights = exp2(clamp(x - best, -100, 1) * kLog2E);
+    total += lane_indices() + token < first ? F32{} : weights;
+  });
+  if (sum_of(total) > 1) std::fill_n(row.values, first, -kInfinity);
+}
+
 inline void edit_and_mask(Row row, const SamplingBatch& draws, int index) {
   for (int edit = draws.edit_offsets[index]; edit < draws.edit_offsets[index + 1]; ++edit) {
     float& x = row.values[draws.edit_tokens[edit]];
@@ -169,6 +183,9 @@ inline void edit_and_mask(Row row, const SamplingBatch& draws, int index) {
       const U32 bits = splat_bits(mask[token / 32] >> token % 32) >> U32(lane_indices());
       return (bits & 1) != 0 ? x : splat(-kInfinity);
     });
+  }
+  if (draws.first_timestamps && draws.first_timestamps[index]) {
+    prefer_timestamps(row, draws.first_timestamps[index]);
   }
 }
 

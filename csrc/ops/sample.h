@@ -8,6 +8,7 @@ namespace tokenmill::ops {
 inline SamplingBatch read_sampling(Fields& fields, size_t rows, int vocabulary, int top_width) {
   const auto edit_tokens = fields.any_length<const int32_t>("edit_tokens");
   const auto masks = fields.any_length<const uint32_t, 2>("masks");
+  const auto timestamps = fields.any_length<const int32_t>("first_timestamps");
   const size_t edits = edit_tokens.size();
   const SamplingBatch batch = {.targets = fields.get<const int32_t>("targets", rows),
                                .num_top = fields.get<const int32_t>("num_top", rows),
@@ -20,7 +21,8 @@ inline SamplingBatch read_sampling(Fields& fields, size_t rows, int vocabulary, 
                                .min_ps = fields.get<const float>("min_ps", rows),
                                .top_ps = fields.get<const float>("top_ps", rows),
                                .edit_values = fields.get<const float, 2>("edit_values", 2 * edits),
-                               .masks = masks.data()};
+                               .masks = masks.data(),
+                               .first_timestamps = timestamps.size() ? timestamps.data() : nullptr};
   require(within(batch.targets, rows, -1, vocabulary), "a target is out of range");
   require(within(batch.num_top, rows, -1, std::min(top_width, vocabulary) + 1),
           "num_top is out of range");
@@ -30,6 +32,9 @@ inline SamplingBatch read_sampling(Fields& fields, size_t rows, int vocabulary, 
   require(within(batch.mask_rows, rows, -1, masks.shape(0)) &&
               (masks.shape(0) == 0 || masks.shape(1) == size_t(vocabulary + 31) / 32),
           "a mask is out of range");
+  require(!timestamps.size() ||
+              (timestamps.size() == rows && within(timestamps.data(), rows, 0, vocabulary)),
+          "a first timestamp is out of range");
   return batch;
 }
 

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from tokenmill.frontend.types.prompts import ChatPrompt, PromptType, TextPrompt, TokensPrompt
     from tokenmill.frontend.types.sampling_params import RequestOutputKind, SamplingParams
     from tokenmill.frontend.types.structured import StructuredOutputsParams
+    from tokenmill.frontend.types.transcription import Segment, Transcript, TranscriptionParams
     from tokenmill.lora.request import LoRARequest
 else:
     # Names load on first use, so that importing one submodule does not import them all.
@@ -80,6 +81,7 @@ else:
         "frontend.types.pooling_params": ("PoolingParams",),
         "frontend.types.prompts": ("ChatPrompt", "PromptType", "TextPrompt", "TokensPrompt"),
         "frontend.types.structured": ("StructuredOutputsParams",),
+        "frontend.types.transcription": ("Segment", "Transcript", "TranscriptionParams"),
         "lora.request": ("LoRARequest",),
     }
 
@@ -128,11 +130,14 @@ __all__ = [
     "SamplingParams",
     "ScoringOutput",
     "ScoringRequestOutput",
+    "Segment",
     "StructuredOutputsParams",
     "TextPrompt",
     "Tokenizer",
     "TokensPrompt",
     "ToolCall",
+    "Transcript",
+    "TranscriptionParams",
     "WeightVersionSpan",
     "__version__",
 ]

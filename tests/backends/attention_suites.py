@@ -91,6 +91,48 @@ class BiasSuite:
             assert error(actual[head], expected) < 2 * subject.attention_bound
 
 
+class CrossSuite:
+    length = 300
+
+    def test_queries_see_the_keys_that_another_program_cached(self, subject):
+        spec, place, length = AttentionSpec(4, 2, 16, 0.25), CachePlace(0), self.length
+
+        def build(ops):
+            write, read = ops.write_cache(spec, place), ops.cross_attention(spec, place, length)
+
+            def program(layer):
+                return SimpleNamespace(
+                    inputs=[Input("x", "token", 64)],
+                    outputs={"y": "token"},
+                    forward=lambda batch: {"y": layer(batch.arrays["x"], batch)},
+                )
+
+            writer = program(lambda x, batch: write(x, batch) or ops.add(x, x))
+            return Programs([CacheSpec(2, 16)], {TEXT: program(read), "write": writer})
+
+        config = BackendConfig(
+            **{"dtype": "auto", "quantization": None, **subject.options}, num_threads=2
+        )
+        runner = subject.load(config, build, Alone()).start(LIMITS, NUM_BLOCKS)
+
+        def run(name, x, *spans):
+            batch = ForwardBatch(**make_batch(*spans).arrays, x=x)
+            return runner.launch(name, batch)().tensors["y"]
+
+        cached = [weights(length + 2, 64, seed=seed).astype(np.float32) for seed in (1, 2)]
+        run("write", np.vstack([cached[0][:7], cached[1]]), (0, 0, 7), (1, 0, length + 2))
+        run("write", cached[0][7:], (0, 7, length + 2))
+        queries = weights(5, 64, seed=3).astype(np.float32)
+        actual = run(TEXT, queries, (0, length, length + 4), (1, length + 40, length + 41))
+        for kv, rows in zip(cached, (slice(4), slice(4, 5)), strict=True):
+            heads = np.hsplit(kv[:length].astype(np.float64), 4)
+            for head in range(4):
+                own = rows, slice(16 * head, 16 * head + 16)
+                shares = np.exp(queries[own] @ heads[head // 2].T * 0.25)
+                expected = shares @ heads[2 + head // 2] / shares.sum(axis=1, keepdims=True)
+                assert error(actual[own], expected) < 2 * subject.attention_bound
+
+
 class Latent:
     """A layer of latent attention. Its rotary keys are `loudness` times as large as its latents."""
 

@@ -5,6 +5,7 @@ import pytest
 from tests.backends.attention_suites import (
     LATENTS,
     BiasSuite,
+    CrossSuite,
     LatentSuite,
     SinkSuite,
     in_chunks,
@@ -15,7 +16,7 @@ from tests.support.ops import NATIVE_CACHES, NATIVE_FORMATS, error
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
-class TestAttention(SinkSuite, BiasSuite, LatentSuite):
+class TestAttention(BiasSuite, CrossSuite, SinkSuite, LatentSuite):
     @pytest.fixture(params=NATIVE_CACHES)
     def subject(self, request):
         return NATIVE_CACHES[request.param]

@@ -80,6 +80,28 @@ def test_random_settings(vocabulary, ties, mode):
     assert_agree(logits.round() if ties else logits, draws, mode)
 
 
+def check_timestamp_rule(agree, vocabulary, first, rows):
+    """Some rows' timestamps together outweigh their best other token, though none does alone."""
+    rng = np.random.default_rng(vocabulary)
+    logits = rng.standard_normal((rows, vocabulary), np.float32)
+    logits[:, first:] -= np.logaddexp.reduce(logits[:, first:], axis=1, keepdims=True) - 9
+    logits[:, 2] = 9 + np.resize([0.01, -0.01, -0.01, -0.01], rows)
+    logits[:, 0] = 20
+    masks = np.full((rows, -(-vocabulary // 32)), 2**32 - 1, np.uint32)
+    masks[:, 0] -= 1
+    firsts = np.resize(np.array([first, first, 0, first], np.int32), rows)
+    draws = make_draws(rows, temperature=0, masks=masks)._replace(first_timestamps=firsts)
+    best = first + logits[:, first:].argmax(axis=1)
+    assert (
+        agree(logits, draws).token_ids.tolist() == np.where(np.arange(rows) % 2, best, 2).tolist()
+    )
+
+
+@pytest.mark.parametrize(("vocabulary", "first"), [(9, 5), (64, 32), (51865, 50364)])
+def test_timestamps_win_by_their_total_probability(vocabulary, first):
+    check_timestamp_rule(assert_agree, vocabulary, first, rows=8)
+
+
 @pytest.mark.parametrize(
     ("settings", "weights"),
     [

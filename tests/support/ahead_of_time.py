@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, Input
 from tokenmill.backends.ops import AttentionSpec, NormSpec, RecurrenceSpec, Sight
 from tokenmill.backends.torch.adapters import Slots
+from tokenmill.backends.torch.cuda.kernels.cross_attention import write_cache
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
@@ -126,6 +127,13 @@ def draw(vocabulary, dtype=BF16):
     resolve_ids(empty(1, dtype=torch.int32), results)
 
 
+def cross_attend(tokens):
+    batch, cache = batch_of(mixed_shape(tokens, LIMITS)), empty(2, 1, BLOCK_SIZE, 20, 64)
+    spans = batch.positions, batch.span_offsets, batch.span_tables, batch.block_tables
+    write_cache(cache, empty(tokens, 2560), *spans, 0)
+    FAST.cross_attention(empty(tokens, 1280), batch, cache, 0, 0.125, 1500)
+
+
 def convolve():
     batch, cache = batch_of(mixed_shape(8, LIMITS)), empty(2, 1, BLOCK_SIZE, 8, 64)
     spans = batch.positions, batch.span_offsets, batch.span_tables, batch.block_tables
@@ -164,6 +172,7 @@ def essential():
 
 def attentions():
     for tokens in (1, 512):
+        cross_attend(tokens)
         attend(FAST, tokens, 32, 8, 64)
         attend(FAST, tokens, 64, 8, 64, window=128, sinks=torch.empty(64))
         attend(FAST, tokens, 12, 12, 64, pairs=0, causal=False, bias=torch.empty(12, 1029))

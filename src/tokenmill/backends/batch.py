@@ -68,6 +68,9 @@ Text counts up on all three. An image's tokens start where the next token of tex
 their row to the second and their column to the third. The text after goes on from the largest.
 """
 
+TEXT_STARTS = Input("text_starts", "token")
+"""The position of a sequence's first text token, after those of its encoder's output."""
+
 MEDIA_ROWS = Input("media_rows", "token", padding=NONE)
 """A token's row in `MEDIA_EMBEDDINGS` and the tower's other outputs, or NONE for text."""
 
@@ -183,6 +186,9 @@ class SamplingBatch(NamedTuple):
     """The row of `masks` that applies, or NONE."""
     masks: NDArray[np.uint32]
     """[masks, ceil(vocabulary / 32)], a set bit for each allowed token."""
+    first_timestamps: Ints = np.zeros(0, np.int32)
+    """Whisper's rule, which follows the mask: if the tokens from this id on are together likelier
+    than each one before, only they may be drawn. 0, or an empty array, turns it off."""
 
 
 class SamplerOutput(NamedTuple):

@@ -413,6 +413,21 @@ class Ops(Protocol[T]):
         """Causal `attention`, but for `sight`. The window applies too."""
         raise AttributeError(name="attention_in_ranges", obj=self)
 
+    def write_cache(
+        self, spec: AttentionSpec, place: CachePlace
+    ) -> Callable[[T, ForwardBatch[T]], None]:
+        """Caches keys and values, which lie side by side, at the batch's positions."""
+        raise AttributeError(name="write_cache", obj=self)
+
+    def cross_attention(
+        self, spec: AttentionSpec, place: CachePlace, length: int
+    ) -> Callable[[T, ForwardBatch[T]], T]:
+        """(queries, batch) to the heads' outputs over a sequence's first `length` positions.
+
+        It writes nothing, and no token lies there. Of `spec`, only the sizes and the scale apply.
+        """
+        raise AttributeError(name="cross_attention", obj=self)
+
     def latent_attention(
         self, spec: LatentAttentionSpec, place: CachePlace
     ) -> Callable[[T, T, T, ForwardBatch[T]], T]:

@@ -37,6 +37,8 @@ TEXT = "text"
 """The program that the scheduler's steps run."""
 DRAFT = "draft"
 """The program of a draft head."""
+CROSS = "cross"
+"""The program that caches the keys and values of cross-attention."""
 
 
 @dataclass(frozen=True)

@@ -148,6 +148,14 @@ def reshaped(tensor: StoredTensor, *shape: int) -> StoredTensor:
     return StoredTensor(f"{tensor.name}.reshape{shape}", shape, tensor.nbytes, reader)
 
 
+def after_zeros(matrix: StoredTensor, count: int) -> StoredTensor:
+    """With this many rows of zeros before its own. It reads as floats."""
+    reader = _float_reader(matrix, lambda floats: np.pad(floats, ((count, 0), (0, 0))))
+    shape = count + matrix.shape[0], matrix.shape[1]
+    nbytes = matrix.nbytes * shape[0] // matrix.shape[0]
+    return StoredTensor(f"{matrix.name}.after_zeros({count})", shape, nbytes, reader)
+
+
 def plus_one(tensor: StoredTensor) -> StoredTensor:
     """In float32, where the sum loses none of a small weight's digits."""
     reader = Reader(lambda: tensor.read_float32() + 1, lambda: "float32")

@@ -26,7 +26,7 @@ _ENGINE_GROUPS = {
     "Requests and replies": "seed generation_config override_generation_config chat_template "
     "default_chat_template_kwargs escape_turn_tokens",
     "Limits of a request": "max_logprobs max_request_tokens max_request_logprobs "
-    "max_tokenizer_window max_bad_words_chars max_schema_steps",
+    "max_tokenizer_window max_bad_words_chars max_schema_steps max_audio_seconds",
     "Images": "language_model_only mm_processor_kwargs limit_mm_per_prompt allowed_media_domains "
     "allowed_local_media_path media_fetch_timeout max_image_bytes max_image_pixels "
     "max_request_image_bytes max_request_image_pixels max_queued_image_bytes mm_processor_cache_gb",

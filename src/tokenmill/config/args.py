@@ -51,6 +51,7 @@ _RANGES = {
     "max_request_image_pixels": (1, 2**60),
     "max_queued_image_bytes": (1, 2**60),
     "mm_processor_cache_gb": (0, 2**20),
+    "max_audio_seconds": (1, 2**24),
     "max_loras": (1, 1024),
     "max_lora_rank": (1, 1024),
     "tensor_parallel_size": (1, 1024),
@@ -232,6 +233,9 @@ class EngineArgs:
     max_tokenizer_window: int = 2**20
     """The most characters that are tokenized at once. Long text is cut between words or tokens, so
     this refuses only a stretch without such a place."""
+
+    max_audio_seconds: int = 7200
+    """A longer recording is refused. An hour's spectrogram takes 115 to 185 MB."""
 
     enable_prefix_caching: bool = True
     """Reuse the KV cache of prompt prefixes that were computed before."""

@@ -88,6 +88,24 @@ class PoolingConfig:
 
 
 @dataclass(frozen=True)
+class SpeechConfig:
+    """A model that transcribes. Each of its sequences begins with one window of sound."""
+
+    num_mels: int
+    num_rows: int
+    """Of the encoder's output, each of which takes a position."""
+
+    @property
+    def num_frames(self) -> int:
+        return 2 * self.num_rows
+
+    @property
+    def text_start(self) -> int:
+        """In a block of its own, so that sequences with the same window share all of that."""
+        return self.num_rows + -self.num_rows % BLOCK_SIZE
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     name: str
     vocab_size: int
@@ -101,6 +119,8 @@ class ModelConfig:
     """Whether the device lets an adapter change the token embedding."""
     ties_head: bool = field(default=False, repr=False)
     """Whether the output head is the token embedding."""
+    speech: SpeechConfig | None = None
+    """With it, `max_model_len` counts only text."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ from tokenmill.config.speculation import read_speculation
 from tokenmill.config.transfer import read_transfer
 from tokenmill.errors import ConfigError
 from tokenmill.files import option_path
+from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.spec import Borrowed, ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ logger = logging.getLogger(__name__)
 _DTYPE_ALIASES: dict[Dtype, Dtype] = {"half": "float16", "float": "float32"}
 _COMPRESSIONS: dict[str | None, Quantization] = {"int8": "int8", "int4": "int4"}
 """Any other `quantization` only names how the checkpoint is stored."""
+_SPEECH_TOKENS = 4096
+"""A window's positions cost a fraction of a token's, so a step takes more of them."""
 _MIN_LOGIT_ROWS = 256
 """Lets a prompt be scored in large chunks even when few sequences may run."""
 
@@ -75,6 +78,9 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
     worker = worker_config(args)
     if worker.speculation and spec.task != "generate":
         raise ConfigError(f"speculative_config needs a model that generates; {name} pools")
+    for option in ("speculative_config", "enable_lora", "skip_tokenizer_init", "logprobs_mode"):
+        if getattr(args, option) != getattr(EngineArgs, option) and speech_of(spec):
+            raise ConfigError(f"{name} transcribes speech, which rules out {option}; remove it")
     if worker.transfer and not args.enable_prefix_caching:
         raise ConfigError("kv_transfer_config needs enable_prefix_caching, which it loads into")
     if worker.transfer and spec.cache_rules.whole_prompts:
@@ -296,6 +302,9 @@ def _step_limits(args: EngineArgs, name: str, spec: ModelSpec, policy: DevicePol
             f"holds at most {spec.context_length} tokens"
         )
     tokens = args.max_num_batched_tokens or policy.max_num_batched_tokens
+    if speech := speech_of(spec):
+        max_model_len += speech.text_start
+        tokens = args.max_num_batched_tokens or max(tokens, _SPEECH_TOKENS)
     if spec.cache_rules.whole_prompts:
         tokens = max(tokens, max_model_len)
     rows, seats = (
@@ -360,6 +369,8 @@ def _without_effect(
         if not spec.cache_rules.whole_prompts:
             cause = f"a step needs {tokens} tokens, for a whole image beside the running replies"
         yield "max_num_batched_tokens", cause
+    if args.language_model_only and speech_of(spec) and image_count_limit(args.limit_mm_per_prompt):
+        yield "language_model_only", "this model's decoder cannot run without its encoder"
     if args.mm_processor_kwargs and not (spec.tower and spec.tower.images):
         yield "mm_processor_kwargs", "the model runs without images"
     elif idle := NOT_FOR_IMAGES.intersection(args.mm_processor_kwargs or ()):

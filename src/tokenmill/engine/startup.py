@@ -39,6 +39,7 @@ from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.executor.inline import InlineWorkers
 from tokenmill.executor.interface import LoadedWorkers, WorkerProcesses
 from tokenmill.models.drafting import with_draft_head
+from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.models.spec import ModelSpec, ties_head
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker, verifying_weight_cache
@@ -200,6 +201,8 @@ def _engine_config(
     length = options.limits.max_model_len
     if options.fits_model_len:
         length = min(length, scheduler.max_request_len)
+    if speech := speech_of(spec):
+        length -= speech.text_start
     model = ModelConfig(
         name,
         spec.vocab_size,
@@ -209,6 +212,7 @@ def _engine_config(
         spec.linear_modules,
         reports[0].adapts_embedding,
         ties_head(spec),
+        speech,
     )
     return EngineConfig(model, scheduler, adapters, _numerics(options, reports))
 

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import (
     AsyncGenerator,
+    AsyncIterator,
     Callable,
     Collection,
     Iterable,
@@ -16,7 +17,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import aclosing, contextmanager, nullcontext
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from typing import Self, TypeVar
 
 from tokenmill.config.args import EngineArgs, keywords_of
@@ -37,7 +38,14 @@ from tokenmill.frontend.runtime.background import BackgroundEngine
 from tokenmill.frontend.runtime.group import SequenceGroup
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Activity, Arrival
-from tokenmill.frontend.runtime.threads import Lane, PreparationThreads, lane_for, lane_for_params
+from tokenmill.frontend.runtime.threads import (
+    Lane,
+    PreparationThreads,
+    lane_for,
+    lane_for_audio,
+    lane_for_params,
+)
+from tokenmill.frontend.speech.job import Transcription
 from tokenmill.frontend.types.arguments import as_batch
 from tokenmill.frontend.types.beam_search import BeamSearchParams, as_sampling_params
 from tokenmill.frontend.types.outputs import (
@@ -50,6 +58,7 @@ from tokenmill.frontend.types.outputs import (
 from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.frontend.types.prompts import ChatPrompt, PromptType
 from tokenmill.frontend.types.sampling_params import SamplingParams
+from tokenmill.frontend.types.transcription import Audio, Transcript, TranscriptionParams
 from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.control import ResetPrefixCache
 from tokenmill.messages.request import EngineStats
@@ -391,6 +400,58 @@ class AsyncLLM(LoadedModel, AsyncLiveVerbs):
                 while await self._engine.next_output(job, lambda: True):
                     pass
         return job
+
+    async def transcribe(
+        self,
+        audio: Audio,
+        params: TranscriptionParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> Transcript:
+        """As `LLM.transcribe`, for one recording. After `abort` it raises `EngineStoppedError`."""
+        async with self._transcribing(audio, params, request_id, priority) as job:
+            while await self._engine.next_output(job, lambda: True):
+                pass
+        return job.take()
+
+    async def transcribe_stream(
+        self,
+        audio: Audio,
+        params: TranscriptionParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[Transcript, None]:
+        """The transcript as it grows. The first is empty, and comes once the request is accepted.
+
+        The last is `finished`. Cancelling the reader or closing the generator aborts the request.
+        """
+        async with self._transcribing(audio, params, request_id, priority) as job:
+            job.streams = True
+            yield job.blank
+            while transcript := await self._engine.next_output(job, job.take):
+                yield transcript
+        yield job.take()
+
+    @asynccontextmanager
+    async def _transcribing(
+        self, audio: Audio, params: object, request_id: str | None, priority: int
+    ) -> AsyncIterator[Transcription]:
+        preparer, arrived_at, aborted = self._speech_preparer(), time.monotonic(), threading.Event()
+        params = preparer.check(params)
+        arguments = audio, params, preparer.seed_for(params), request_id, priority
+        with self.reserve(1):
+            with self._aborts.watching(request_id, aborted.set), self._threads.waiting(1):
+                job = await self._threads.run(
+                    lane_for_audio(audio), lambda: preparer.prepare(*arguments)
+                )
+            arrival = Arrival(job.blank.request_id, None, contextvars.copy_context(), arrived_at)
+            with (
+                preparer.holding(job.blank.duration),
+                self._running(job, arrival, aborted=aborted.is_set()),
+            ):
+                yield job
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter ahead of its first use. Raises `InvalidRequestError`."""

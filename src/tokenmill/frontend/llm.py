@@ -42,6 +42,7 @@ from tokenmill.frontend.types.outputs import (
 from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.frontend.types.prompts import ChatMessage, ChatPrompt, PromptType
 from tokenmill.frontend.types.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.frontend.types.transcription import Audio, Transcript, TranscriptionParams
 from tokenmill.lora.request import LoRARequest
 from tokenmill.messages.control import Control, ResetPrefixCache
 from tokenmill.messages.request import EngineStats
@@ -294,6 +295,23 @@ class LLM(LoadedModel, LiveVerbs):
         job = self._pooling_preparer().score(*score_pairs(data_1, data_2), options)
         self._run([job], use_tqdm)
         return job.scores()
+
+    def transcribe(
+        self,
+        audio: Audio | list[Audio],
+        params: TranscriptionParams | Sequence[TranscriptionParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[Transcript]:
+        """One transcript per recording, in order. If any is refused, none is run."""
+        self._check_open()
+        preparer, batch = self._speech_preparer(), audio if isinstance(audio, list) else [audio]
+        jobs = []
+        for index, each in enumerate(per_prompt(params, len(batch), "params", preparer.check)):
+            with indexed_errors("recording", index, len(batch)):
+                jobs.append(preparer.prepare(batch[index], each, preparer.seed_for(each)))
+        self._run(jobs, use_tqdm)
+        return [job.take() for job in jobs]
 
     def stats(self) -> EngineStats:
         """Counts of cache blocks and preemptions."""

@@ -17,6 +17,7 @@ from tokenmill.frontend.generate.preparation import PreparedRequest, RequestPrep
 from tokenmill.frontend.live.lifecycle import Lifecycle
 from tokenmill.frontend.pooling.pair_prompt import pair_prompt
 from tokenmill.frontend.pooling.preparation import PoolingPreparer
+from tokenmill.frontend.speech.preparation import Transcriber, speech_model
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.frontend.usage import record_usage
@@ -56,6 +57,7 @@ class LoadedModel(abc.ABC):
             engine = start_engine(args, checkpoint)
         try:
             pairs = pair_prompt(engine.config.model, self.tokenizer, args)
+            speech = speech_model(engine.config, checkpoint, self.tokenizer)
         except BaseException:
             engine.close()
             raise
@@ -81,6 +83,9 @@ class LoadedModel(abc.ABC):
             self._pooler = PoolingPreparer(
                 engine.config, pooling, self.tokenizer, self._preparer, pairs
             )
+        self._transcriber = (
+            Transcriber(speech, self._preparer, args.max_audio_seconds) if speech else None
+        )
         record_usage(args, checkpoint, engine.config)
         return engine
 
@@ -122,6 +127,13 @@ class LoadedModel(abc.ABC):
                 "model",
             )
         return self._pooler
+
+    def _speech_preparer(self) -> Transcriber:
+        if self._transcriber is None:
+            raise InvalidRequestError(
+                f"{self.model_config.name} does not take speech; load a Whisper model", "model"
+            )
+        return self._transcriber
 
     def _snapshot(self, params: object) -> SamplingParams:
         """A checked copy, which later changes by the caller cannot reach."""

@@ -34,6 +34,8 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    first_timestamp: int = 0
+    """For a sequence with a constraint. See `SamplingBatch.first_timestamps`."""
 
     @property
     def penalizes(self) -> bool:

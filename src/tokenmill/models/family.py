@@ -43,6 +43,8 @@ class Family(ABC):
     """The values of the keys that a config leaves out."""
     gguf: ClassVar[GgufArchitecture | None] = None
     """How its GGUF files are read. It applies to the class that sets it, not to subclasses."""
+    needs_tower: ClassVar[bool] = False
+    """Whether its decoder cannot run alone, so that options which leave a tower out do not."""
     projectors: ClassVar[Sequence[GgufProjector]] = ()
     """Likewise, how the mmproj files with its towers are read."""
 

@@ -22,6 +22,7 @@ from tokenmill.config.json import JsonObject
 from tokenmill.config.pooler import PoolerConfig
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import pooling
+from tokenmill.models.encoder_decoder import EncoderDecoder
 from tokenmill.models.families import (
     bert,
     cohere,
@@ -49,12 +50,14 @@ from tokenmill.models.families import (
     qwen_vl,
     smollm3,
     smolvlm,
+    whisper,
 )
 from tokenmill.models.families.gemma4.family import Gemma4, Gemma4Unified
 from tokenmill.models.family import Family
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.towers.images import ImageProcessor, SaltedProcessor
+from tokenmill.models.towers.speech import SpeechTower
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
@@ -117,6 +120,7 @@ FAMILIES: Mapping[str, type[Family]] = {
     "MPNetModel": mpnet.MPNet,
     "ModernBertModel": modernbert.ModernBert,
     "NomicBertModel": nomic_bert.NomicBert,
+    "WhisperForConditionalGeneration": whisper.Whisper,
 }
 """By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""
 
@@ -193,7 +197,10 @@ def describe_model(
     stack = family.stack()
     if isinstance(stack, DecoderSpec) and not pools:
         head = family.head(stack.embedding.tokens)
-        tower = family.tower() if checkpoint.media.is_enabled else None
+        tower = family.tower() if checkpoint.media.is_enabled or kind.needs_tower else None
+        if isinstance(tower, SpeechTower):
+            parts = checkpoint.name, stack, head, stack.context_length
+            return EncoderDecoder(*parts, tower=tower, speech=tower.speech)
         return Transformer(checkpoint.name, stack, head, stack.context_length, tower=tower)
     if runner == "generate":
         raise ConfigError(

@@ -5,6 +5,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from tokenmill.server.apis import adapters, info, tokens, training
 from tokenmill.server.apis.anthropic import route as anthropic
+from tokenmill.server.apis.audio import route as audio
 from tokenmill.server.apis.chat import route as chat
 from tokenmill.server.apis.common.listing import Models
 from tokenmill.server.apis.completions import route as completions
@@ -42,6 +43,7 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
     app.include_router(reference.router)
     for router in (ollama.router, ollama_info.router, ollama_info.bodiless_router):
         app.include_router(router)
+    app.include_router(audio.router)
     if options.allow_runtime_lora_updating:
         app.include_router(adapters.router)
     if options.allow_runtime_weight_updating:

@@ -10,6 +10,7 @@ _LEAST = {
     "memory_budget_bytes": 1,
     "max_body_bytes": 1,
     "max_body_image_bytes": 0,
+    "max_audio_bytes": 1,
     "response_store_bytes": 0,
     "max_queued_body_bytes": 1,
     "max_connections": 1,
@@ -81,6 +82,9 @@ class ServerOptions:
 
     max_body_image_bytes: int = 2**26
     """How much larger its images may make it, in base64."""
+
+    max_audio_bytes: int = 2**27
+    """A larger form, with its recording, gets a 413."""
 
     response_store_bytes: int = 2**28
     """Memory for stored responses of `/v1/responses`. Past it, the least recently used are

@@ -11,6 +11,7 @@ from tokenmill.backends.batch import (
     NONE,
     STATE_SOURCES,
     STATE_TARGETS,
+    TEXT_STARTS,
     USES_LONG_ROPE,
     ForwardBatch,
     Input,
@@ -18,6 +19,7 @@ from tokenmill.backends.batch import (
     SamplingBatch,
 )
 from tokenmill.backends.noise import noise_key
+from tokenmill.config.sections import BLOCK_SIZE
 from tokenmill.errors import ConfigError
 from tokenmill.messages.media import overlapping
 from tokenmill.messages.request import EngineRequest
@@ -73,12 +75,18 @@ def _mrope_axis(axis: int) -> Callable[[Entry, Span], Iterable[int]]:
     return lambda entry, span: _mrope_positions(axis, entry, span.start, span.end)
 
 
+def _text_starts(entry: Entry, span: Span) -> list[int]:
+    end = entry.request.media[0].end
+    return [end + -end % BLOCK_SIZE] * (span.end - span.start)
+
+
 _INPUTS: Mapping[Input, Callable[[Entry, Span], Iterable[int]]] = {
     USES_LONG_ROPE: lambda entry, span: [entry.uses_long_rope] * (span.end - span.start),
     STATE_SOURCES: _state_source,
     STATE_TARGETS: _state_targets,
     MEDIA_ENDS: _media_ends,
     **{given: _mrope_axis(axis) for axis, given in enumerate(MROPE_POSITIONS)},
+    TEXT_STARTS: _text_starts,
 }
 """For each input that a model may declare, a span's share of it."""
 
@@ -113,6 +121,8 @@ class BatchBuilder:
         self._edit_tokens = array("i")
         self._edit_values = array("f")
         self._masks: list[TokenMask] = []
+        self._first_timestamps: dict[int, int] = {}
+        """By row."""
 
     def add(self, entry: Entry, span: Span, masks: Sequence[TokenMask] | None) -> range:
         """Append a span, and return its rows that sample."""
@@ -195,6 +205,9 @@ class BatchBuilder:
             edit_values=np.array(self._edit_values, np.float32).reshape(-1, 2),
             masks=np.stack(self._masks) if self._masks else _NO_MASKS,
         )
+        if firsts := self._first_timestamps:
+            rows = [firsts.get(row, 0) for row in range(len(self._ints))]
+            sampling = sampling._replace(first_timestamps=np.array(rows, np.int32))
         return batch, sampling
 
     def _score(self, index: int, entry: Entry, target: int) -> None:
@@ -217,6 +230,8 @@ class BatchBuilder:
         if mask is not None:
             mask_row = len(self._masks)
             self._masks.append(mask)
+            if sampling.first_timestamp:
+                self._first_timestamps[len(self._ints)] = sampling.first_timestamp
         self._ints.append((index, NONE, num_top, min(sampling.top_k, 2**31 - 1), mask_row))
         temperature = sampling.temperature and min(max(sampling.temperature, _COLDEST), 1e30)
         self._floats.append((temperature, sampling.min_p, sampling.top_p))

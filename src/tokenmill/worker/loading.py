@@ -37,6 +37,7 @@ from tokenmill.config.sections import (
 from tokenmill.config.speculation import DraftHeadConfig, DraftModelConfig, NgramConfig
 from tokenmill.connectors.interface import Blocks, WorkerConnector
 from tokenmill.errors import ConfigError
+from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.registry import describe_model, family_files, open_supported
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.towers.tower import Tower
@@ -195,6 +196,7 @@ class LoadedWorker:
             ),
             media=MediaEmbeddings(tower) if tower else None,
             live=LiveWorker(job.config, job.shard, self.checkpoint, self.spec, runners, draft),
+            speech=speech_of(self.spec),
         )
 
     def _connect(

@@ -14,6 +14,7 @@ from tokenmill.backends.batch import (
     SamplingBatch,
 )
 from tokenmill.backends.programs import TEXT, launcher, pending_tokens, sampled
+from tokenmill.config.sections import SpeechConfig
 from tokenmill.connectors.interface import WorkerConnector
 from tokenmill.messages.control import (
     Control,
@@ -25,10 +26,11 @@ from tokenmill.messages.control import (
     Sleep,
     UpdateWeights,
 )
-from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
+from tokenmill.messages.step import IntermediateTensors, SpanResult, StepPlan, StepResult
 from tokenmill.messages.transfer import KVConnectorOutput, merge_outputs
 from tokenmill.speculation.speculator import Speculator
 from tokenmill.worker.batch import BatchBuilder
+from tokenmill.worker.cross_cache import CrossCache
 from tokenmill.worker.draft_head import HeadProposer
 from tokenmill.worker.live import LiveWorker
 from tokenmill.worker.media import MediaEmbeddings
@@ -57,6 +59,7 @@ class Worker:
         thread_pools: Sequence[ThreadPool] = (),
         media: MediaEmbeddings | None = None,
         live: LiveWorker | None = None,
+        speech: SpeechConfig | None = None,
     ) -> None:
         self._runner = runner
         self._launch_program = launcher(runner)
@@ -70,6 +73,7 @@ class Worker:
         self._thread_pools = thread_pools
         self._media = media
         self._live = live
+        self._cross = speech and media and CrossCache(self._launch_program, table, media, speech)
         self._latest_run: Callable[[], Outputs] | None = None
 
     def begin(
@@ -146,7 +150,11 @@ class Worker:
 
         started = time.perf_counter()
         placed, batch, sampling = self._build(plan)
-        if self._media:
+        if self._cross:
+            self._cross.fill(plan.spans)
+            if not len(batch.token_ids):
+                return lambda report: StepResult((SpanResult((), (), ()),) * len(placed), report)
+        elif self._media:
             batch = ForwardBatch(**batch.arrays, **self._media.inputs_for(placed))
         if incoming:  # The outputs of the stage before are this one's inputs of the same names.
             batch = ForwardBatch(**batch.arrays, **incoming.tensors)
@@ -174,7 +182,8 @@ class Worker:
         placed = []
         for span in plan.spans:
             entry = self._table.update(span)
-            rows = builder.add(entry, span, masks.get(span.request_id))
+            text = self._cross.text_of(span) if self._cross else span
+            rows = builder.add(entry, text, masks.get(span.request_id)) if text else range(0)
             placed.append(Placed(entry.request, span, rows))
         return placed, *builder.build(self._table.block_tables)
 

@@ -5,6 +5,7 @@ import pytest
 from tests.backends.attention_suites import (
     LATENTS,
     BiasSuite,
+    CrossSuite,
     LatentSuite,
     SinkSuite,
     in_chunks,
@@ -17,8 +18,8 @@ from tokenmill.config.compilation import CompilationConfig
 pytestmark = pytest.mark.usefixtures("no_warm_up")
 
 
-class TestAttention(SinkSuite, BiasSuite):
-    context = 70
+class TestAttention(BiasSuite, CrossSuite, SinkSuite):
+    context = length = 70
 
     @pytest.fixture(
         params=[

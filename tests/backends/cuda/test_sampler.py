@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.test_sampling import make_draws
+from tests.backends.test_sampling import check_timestamp_rule, make_draws
 from tests.support.cuda import exhaustive, subject
 from tests.support.ops import make_batch
 from tokenmill.backends.batch import NONE
@@ -129,3 +129,7 @@ def test_other_logprobs_modes(mode):
     assert np.isinf(expected.top_logprobs).any() == ("processed" in mode)
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_timestamps_win_by_their_total_probability():
+    check_timestamp_rule(assert_agree, 9001, 5003, rows=4)

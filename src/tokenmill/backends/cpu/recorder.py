@@ -248,6 +248,22 @@ class Recorder:
 
         return layer
 
+    def write_cache(self, spec: AttentionSpec, place: CachePlace) -> Callable[[Value, Batch], None]:
+        settings = self._cache_format, place.group, spec.head_dim
+        return lambda kv, batch: self.trace.record(
+            [kv], [], lambda tape, at: tape.write_cache(self.caches[place.cache], *settings, at[kv])
+        )
+
+    def cross_attention(
+        self, spec: AttentionSpec, place: CachePlace, length: int
+    ) -> Callable[[Value, Batch], Value]:
+        sizes = place.group, spec.num_heads, spec.head_dim, spec.scale, length
+
+        def emit(tape: _native.Tape, queries: Buffer, out: Buffer) -> None:
+            tape.cross_attend(self.caches[place.cache], self._cache_format, *sizes, queries, out)
+
+        return lambda queries, batch: self._map(emit, queries)
+
     def latent_attention(
         self, spec: LatentAttentionSpec, place: CachePlace
     ) -> Callable[[Value, Value, Value, Batch], Value]:

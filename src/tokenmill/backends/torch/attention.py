@@ -57,6 +57,7 @@ def contexts(
             continue
         span, first = slice(start, end), int(positions[start])
         oldest = 0 if window is None else max(0, first - window + 1)
+        oldest = oldest if begins is None else max(oldest, int(begins[start]))
         seen = torch.arange(oldest, first + end - start, device=cache.device)
         places = table[seen // BLOCK_SIZE].long() * BLOCK_SIZE + seen % BLOCK_SIZE
         slots[:, places[first - oldest :]] = torch.stack([key[span], value[span]]).to(cache.dtype)

@@ -16,6 +16,7 @@ from tokenmill.backends.ops import Activation, AttentionSpec, Sight
 from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.attention import paged_attention, rotate
+from tokenmill.backends.torch.cross_attention import cross_attention
 from tokenmill.backends.torch.experts import Mixture, Router, mix, route
 from tokenmill.backends.torch.latent_attention import HeadMatrices, attend_latents, multiply_heads
 from tokenmill.backends.torch.lookup import LookupMatrix
@@ -86,6 +87,7 @@ class Kernels:
 
     _scan = staticmethod(scan)
     _multiply_heads = staticmethod(multiply_heads)
+    _cross_attend = staticmethod(cross_attention)
     _attend_latents = staticmethod(attend_latents)
     _invariant = False
 
@@ -215,6 +217,20 @@ class Kernels:
         out = qkv.new_empty((qkv.shape[0], spec.num_heads * spec.head_dim))
         attend = self.attend if layer.is_plain else functools.partial(Kernels.attend, self)
         attend(out, query, key, value, batch, cache, layer)
+        return out
+
+    def cross_attention(
+        self,
+        queries: Tensor,
+        batch: ForwardBatch[Tensor],
+        cache: Tensor,
+        group: int,
+        scale: float,
+        length: int,
+    ) -> Tensor:
+        out = queries.new_empty(queries.shape)
+        spans = batch.positions, batch.span_offsets, batch.span_tables, batch.block_tables
+        self._cross_attend(out, queries, cache, *spans, group, scale, length, self._invariant)
         return out
 
     extended_attention = attention

@@ -32,6 +32,7 @@ from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.adapters import AdapterSlots, Slots
 from tokenmill.backends.torch.attention import cap
 from tokenmill.backends.torch.cache import PagedCache, States
+from tokenmill.backends.torch.cross_attention import write_cache
 from tokenmill.backends.torch.experts import load_mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, LatentAttention, Norm
 from tokenmill.backends.torch.latent_attention import HeadMatrices
@@ -87,6 +88,7 @@ def _cos_and_sin(angles: Tensor, magnitude: float) -> Tensor:
 class TorchOps:
     activations: Sequence[str] = tuple(ACTIVATIONS)
     _short_conv = staticmethod(short_conv)
+    _write_cache = staticmethod(write_cache)
 
     def __init__(
         self,
@@ -258,6 +260,26 @@ class TorchOps:
         kernels, pools, index = self._kernels, self.cache.pools, place.cache
         attend = kernels.attention if layer.is_plain else kernels.extended_attention
         return lambda qkv, angles, batch: attend(qkv, angles, batch, pools[index], layer)
+
+    def write_cache(
+        self, spec: AttentionSpec, place: CachePlace
+    ) -> Callable[[Tensor, ForwardBatch[Tensor]], None]:
+        self.num_groups = max(self.num_groups, place.group + 1)
+        write, pools, index, group = self._write_cache, self.cache.pools, place.cache, place.group
+
+        def layer(kv: Tensor, batch: ForwardBatch[Tensor]) -> None:
+            spans = batch.positions, batch.span_offsets, batch.span_tables, batch.block_tables
+            write(pools[index], kv, *spans, group)
+
+        return layer
+
+    def cross_attention(
+        self, spec: AttentionSpec, place: CachePlace, length: int
+    ) -> Callable[[Tensor, ForwardBatch[Tensor]], Tensor]:
+        self.num_groups = max(self.num_groups, place.group + 1)
+        attend, pools, index = self._kernels.cross_attention, self.cache.pools, place.cache
+        settings = place.group, float(spec.scale), length
+        return lambda queries, batch: attend(queries, batch, pools[index], *settings)
 
     def latent_attention(
         self, spec: LatentAttentionSpec, place: CachePlace

@@ -50,6 +50,9 @@ def _edited(raw: Tensor, sampling: SamplingBatch, row: int) -> Tensor:
         words = torch.tensor(sampling.masks[sampling.mask_rows[row]].astype("int64"))
         tokens = torch.arange(len(logits))
         logits[(words[tokens // 32] >> tokens % 32) & 1 == 0] = -torch.inf
+    first = int(sampling.first_timestamps[row]) if len(sampling.first_timestamps) else 0
+    if first and logits[first:].logsumexp(dim=0) > logits[:first].max():
+        logits[:first] = -torch.inf
     return logits
 
 

@@ -16,6 +16,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
 from tokenmill.engine.options import hub_access
 from tokenmill.errors import ContextLengthError, InvalidRequestError
+from tokenmill.frontend.audio.prompts import after_window, split_window
 from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat.image_marks import ImageTokens
 from tokenmill.frontend.chat.reader import ReplyReader
@@ -113,7 +114,10 @@ class RequestPreparer:
         )
         self._vocab_size = config.model.vocab_size
         self._max_model_len = config.model.max_model_len
-        self._max_request_len = config.scheduler.max_request_len
+        self._speech = speech = config.model.speech
+        self._max_request_len = config.scheduler.max_request_len - (
+            speech.text_start if speech else 0
+        )
         self._logprobs_mode = args.logprobs_mode
         self._max_logprobs = self._vocab_size if args.max_logprobs == -1 else args.max_logprobs
         self._has_priorities = config.scheduler.policy == "priority"
@@ -177,6 +181,11 @@ class RequestPreparer:
 
         `images` are for a prompt that the image loader has already taken them from.
         """
+        window = None
+        if self._speech:
+            prompt, window = split_window(
+                prompt, params, self._speech, self._vocab_size, self._encoder, self._tokenizer
+            )
         if images is None:
             prompt, images = self._load_images(prompt, kept_part(params))
         shared = shared or SharedSettings()
@@ -203,7 +212,7 @@ class RequestPreparer:
         if shared.stop_token_ids is None:
             asked = self._ids(params.stop_token_ids, "stop_token_ids")
             shared.stop_token_ids = eos_token_ids.union(asked)
-        shared.sampling = shared.sampling or self._sampling(params, seed)
+        shared.sampling = shared.sampling or self.sampling(params, seed)
         if params.use_beam_search and self._logprobs_mode != "raw_logprobs":
             raise InvalidRequestError(
                 f"a beam search needs raw logprobs, but logprobs_mode is {self._logprobs_mode!r}",
@@ -230,6 +239,8 @@ class RequestPreparer:
             adapter=lora.adapter,
             media=encoded.media,
         )
+        if self._speech and window:
+            first = after_window(first, window, self._speech)
         if group is not None:
             first = group.add(first, params.n, open_ended=params.max_tokens is None)
         sequences = [first, *(self._child_request(first, index) for index in range(1, params.n))]
@@ -390,7 +401,7 @@ class RequestPreparer:
             )
         return reply
 
-    def _sampling(self, params: SamplingParams, seed: int) -> Sampling:
+    def sampling(self, params: SamplingParams, seed: int) -> Sampling:
         bias = params.logit_bias or {}
         amounts = (max(-_MAX_BIAS, min(float(amount), _MAX_BIAS)) for amount in bias.values())
         greedy = params.temperature < _MIN_TEMPERATURE or params.top_p < _MIN_TOP_P

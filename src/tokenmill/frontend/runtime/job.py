@@ -14,7 +14,8 @@ class Part(Protocol):
     """One of a job's sequences."""
 
     @property
-    def sequence(self) -> EngineRequest: ...
+    def sequence(self) -> EngineRequest:
+        """If a part has not finished when its sequence does, this is the next, with a new id."""
 
     @property
     def constraint(self) -> TokenConstraint | None: ...

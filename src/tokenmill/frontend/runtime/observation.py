@@ -102,6 +102,11 @@ class Tracker:
         if part.finish_reason is not None:
             self.end(output.request_id, part.finish_reason)
 
+    def follow(self, ended: RequestId, successor: RequestId) -> None:
+        """A part that goes on in another sequence keeps its record."""
+        if record := self._records.pop(ended, None):
+            self._records[successor] = record
+
     def end(self, sequence_id: RequestId, reason: FinishReason) -> None:
         if record := self._records.pop(sequence_id, None):
             record.ended_at, record.finish_reason = time.monotonic(), reason

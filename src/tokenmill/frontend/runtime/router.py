@@ -22,10 +22,7 @@ class Router:
 
     def add(self, job: Job) -> None:
         for index, part in enumerate(job.parts):
-            self._unfinished[part.sequence.id] = job, index, part
-            if job.beam_search is None:
-                # A fork, so that a grammar's state is freed with its sequence and not its job.
-                self.engine.add(part.sequence, part.constraint and part.constraint.fork())
+            self._start(job, index, part)
         if job.beam_search is not None:
             self._beams.start(job.beam_search)
 
@@ -54,6 +51,10 @@ class Router:
                 del self._unfinished[output.request_id]
                 if output.finish_reason is None:  # A stop string, which the engine cannot see.
                     self.engine.abort([output.request_id])
+            elif output.finish_reason is not None:
+                del self._unfinished[output.request_id]
+                self.tracker.follow(output.request_id, part.sequence.id)
+                self._start(job, index, part)
             if job.reportable:
                 news[job] = None
         return list(news)
@@ -63,3 +64,9 @@ class Router:
         self._unfinished.clear()
         self._beams.clear()
         self.engine.control(Reset())
+
+    def _start(self, job: Job, index: int, part: Part) -> None:
+        self._unfinished[part.sequence.id] = job, index, part
+        if job.beam_search is None:
+            # A fork, so that a grammar's state is freed with its sequence and not its job.
+            self.engine.add(part.sequence, part.constraint and part.constraint.fork())

@@ -48,11 +48,16 @@ def lane_for_params(params: SamplingParams) -> Lane:
     return _lane(size, params.structured_outputs is not None)
 
 
-def _lane(size: int, has_grammar: bool) -> Lane:
-    """A grammar is never short, since even a small one can be slow."""
+def lane_for_audio(audio: object) -> Lane:
+    """Never short, since even a small file can take long to decode."""
+    return _lane(len(audio) if isinstance(audio, bytes) else 0, is_slow=True)
+
+
+def _lane(size: int, is_slow: bool) -> Lane:
+    """`is_slow`: even a small input can take long, as a grammar can."""
     if size > _LONG_CHARS:
         return Lane.LONG
-    return Lane.MEDIUM if size > _SHORT_CHARS or has_grammar else Lane.SHORT
+    return Lane.MEDIUM if size > _SHORT_CHARS or is_slow else Lane.SHORT
 
 
 def _size(value: object) -> int:

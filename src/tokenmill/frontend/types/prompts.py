@@ -19,6 +19,8 @@ class MultiModalDataDict(TypedDict, total=False):
 
     image: object
     """A Pillow image, an array of uint8, the bytes of a file or a URL; or a list of them."""
+    audio: object
+    """For Whisper: up to 30 seconds, in any form that `transcribe` takes."""
 
 
 class _Media(TypedDict, total=False):

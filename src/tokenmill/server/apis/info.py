@@ -6,8 +6,7 @@ from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
-from tokenmill.config.sections import Task
-from tokenmill.server.apis.common.listing import AllModels, ListedModel, ModelState
+from tokenmill.server.apis.common.listing import AllModels, ListedModel, ListedTask, ModelState
 from tokenmill.server.apis.common.served import Served
 from tokenmill.server.http.transport import documented, json_response
 from tokenmill.server.telemetry.metrics import MEDIA_TYPE, metrics_text
@@ -30,10 +29,10 @@ class ModelCard(TypedDict):
     """For an adapter, its base model."""
     max_model_len: int | None
     """Its context, in tokens. Null until the model's config has been read."""
-    task: Task | None
-    """What it does, such as `generate`, `embed` or `score`. Null likewise."""
+    task: ListedTask | None
+    """What it does, such as `generate`, `embed`, `score` or `transcribe`. Null likewise."""
     input_modalities: list[str] | None
-    """`text`, and `image` if the model takes images. Null likewise."""
+    """`text`, and `image` if the model takes images; or `audio`. Null likewise."""
     state: ModelState
     """Whether it is in memory. A request that names it loads it."""
     pinned: bool
@@ -165,7 +164,7 @@ def _card(model: ListedModel, name: str) -> ModelCard:
         "parent": (adapter.base_model_name or model.names[0]) if adapter else None,
         "max_model_len": facts.max_model_len if facts else None,
         "task": facts.task if facts else None,
-        "input_modalities": ["text", *["image"] * facts.takes_images] if facts else None,
+        "input_modalities": facts.modalities if facts else None,
         "state": model.state,
         "pinned": model.pinned,
         "error": model.error,

@@ -1,6 +1,7 @@
 """A request's body, as strict JSON of bounded size."""
 
 import codecs
+from collections.abc import AsyncGenerator
 from typing import TypeVar
 
 from fastapi import Request
@@ -21,27 +22,36 @@ _Body = TypeVar("_Body", bound=BaseModel)
 
 async def read_body(request: Request, max_bytes: int, image_bytes: int = 0) -> bytes:
     """A body that seems to have images may be `image_bytes` longer; see `has_excess_text`."""
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if media_type != "application/json":
+    if media_type_of(request) != "application/json":
         # Any web page may post other types to a loopback server without asking first.
         raise ApiError(415, "Send the body with the header 'Content-Type: application/json'")
-
-    def check(size: int) -> None:
-        if size > max_bytes + image_bytes:
-            raise ApiError(
-                413,
-                f"The body has more than {max_bytes} bytes (--max-body-bytes) and {image_bytes} "
-                "for images (--max-body-image-bytes)",
-            )
-
-    check(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    async for chunk in request.stream():  # A chunked body declares no length.
+    data, limit = bytearray(), f"{max_bytes} bytes (--max-body-bytes)"
+    if image_bytes:
+        limit += f" and {image_bytes} for images (--max-body-image-bytes)"
+    async for chunk in bounded_chunks(request, max_bytes + image_bytes, limit):
         data += chunk
-        check(len(data))
         if len(data) - len(chunk) <= max_bytes < len(data) and not may_have_images(data):
             raise too_large(max_bytes)
     return bytes(data)
+
+
+def media_type_of(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+async def bounded_chunks(request: Request, most: int, limit: str) -> AsyncGenerator[bytes, None]:
+    """`limit` says `most` in words, with the flag that sets it."""
+
+    def check(size: int) -> None:
+        if size > most:
+            raise ApiError(413, f"The body has more than {limit}")
+
+    check(int(request.headers.get("content-length", 0)))
+    size = 0
+    async for chunk in request.stream():  # A chunked body declares no length.
+        size += len(chunk)
+        check(size)
+        yield chunk
 
 
 def too_large(max_bytes: int) -> ApiError:

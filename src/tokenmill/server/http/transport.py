@@ -29,7 +29,7 @@ DONE = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 """A comment, which readers of server-sent events skip."""
 
-_CLIENT_LEFT = 499
+CLIENT_LEFT = 499
 """The status that nginx logs for this. Nobody receives it."""
 
 
@@ -79,9 +79,9 @@ class JsonRoute(APIRoute):
             try:
                 await request.read()
             except ClientDisconnect:
-                return Response(status_code=_CLIENT_LEFT)
-            response = await _while_connected(answer(request), request.receive)
-            return response or Response(status_code=_CLIENT_LEFT)
+                return Response(status_code=CLIENT_LEFT)
+            response = await while_connected(answer(request), request.receive)
+            return response or Response(status_code=CLIENT_LEFT)
 
         return handle
 
@@ -139,7 +139,7 @@ class EventStream(Response):
         options: ServerOptions = scope["app"].state.options
         comments = asyncio.create_task(self._keep_alive(send, options.sse_keep_alive_interval))
         try:
-            await _while_connected(self._pump(send), receive)
+            await while_connected(self._pump(send), receive)
         finally:
             comments.cancel()
         await send({"type": "http.response.body"})
@@ -164,7 +164,7 @@ class EventStream(Response):
         self._sent_at = time.monotonic()
 
 
-async def _while_connected(work: Coroutine[object, object, _T], receive: Receive) -> _T | None:
+async def while_connected(work: Coroutine[object, object, _T], receive: Receive) -> _T | None:
     """The result of `work`, or None if the client left first. The body must have been read."""
 
     async def disconnect() -> None:

@@ -9,6 +9,7 @@ from tokenmill.engine.footprint import PROCESS_BYTES, Footprint, OutlinedModel, 
 from tokenmill.engine.options import checkpoint_options
 from tokenmill.errors import ConfigError
 from tokenmill.frontend.defaults import with_chat_template
+from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.registry import open_supported
 from tokenmill.server.apis.common.listing import ModelFacts
 from tokenmill.worker.memory import in_words
@@ -100,7 +101,14 @@ def _facts(args: EngineArgs, model: OutlinedModel) -> ModelFacts:
     spec, checkpoint = model.spec, model.outline.checkpoint
     takes_images = bool(spec.tower and spec.tower.images)
     tensors = *model.tensors, *model.tower_tensors
-    return ModelFacts.of(checkpoint, tensors, spec.task, length, takes_images=takes_images)
+    return ModelFacts.of(
+        checkpoint,
+        tensors,
+        spec.task,
+        length,
+        takes_images=takes_images,
+        takes_speech=bool(speech_of(spec)),
+    )
 
 
 def _cache_bytes(footprint: Footprint, tokens: int) -> int:

@@ -13,6 +13,7 @@ from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.activation import gated
 from tokenmill.backends.torch.cuda.kernels.adapters import add_delta
 from tokenmill.backends.torch.cuda.kernels.attention import attention
+from tokenmill.backends.torch.cuda.kernels.cross_attention import cross_attention, write_cache
 from tokenmill.backends.torch.cuda.kernels.experts import mix_experts
 from tokenmill.backends.torch.cuda.kernels.latent import attend_latents, multiply_heads
 from tokenmill.backends.torch.cuda.kernels.norm import add_norm, sum_squares
@@ -33,6 +34,7 @@ from tokenmill.config.sections import BackendConfig
 class TritonKernels(Kernels):
     _scan = staticmethod(scan)
     _multiply_heads = staticmethod(multiply_heads)
+    _cross_attend = staticmethod(cross_attention)
     _attend_latents = staticmethod(attend_latents)
 
     def __init__(self, invariant: bool) -> None:
@@ -147,6 +149,7 @@ class TritonKernels(Kernels):
 
 class CudaOps(TorchOps):
     _short_conv = staticmethod(short_conv)
+    _write_cache = staticmethod(write_cache)
 
     def __init__(
         self,

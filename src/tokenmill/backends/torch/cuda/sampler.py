@@ -9,7 +9,12 @@ from torch import Tensor
 
 from tokenmill.backends.batch import Ints, SamplerOutput, SamplingBatch
 from tokenmill.backends.torch.cuda.kernels.draws import draw, score
-from tokenmill.backends.torch.cuda.kernels.logits import copy_masked, edit, find_floors
+from tokenmill.backends.torch.cuda.kernels.logits import (
+    copy_masked,
+    edit,
+    find_floors,
+    prefer_timestamps,
+)
 from tokenmill.backends.torch.sampler import finite, scale
 from tokenmill.config.choices import LogprobsMode
 
@@ -35,13 +40,16 @@ def sample(
 ) -> Tensor:
     """Start the kernels that some row needs. `as_sampler_output` reads the result."""
     targets, num_top, noise_keys, temperatures, min_ps, top_ks, top_ps = uploaded[:7]
-    edit_offsets, edit_tokens, edit_values, mask_rows, masks, floors = uploaded[7:13]
+    edit_offsets, edit_tokens, edit_values, mask_rows, masks = uploaded[7:12]
+    first_timestamps, floors = uploaded[12:14]
     most_top = int(sampling.num_top.max(initial=-1))
     results = logits.new_zeros(len(logits), 3 + 2 * max(most_top, 0), dtype=torch.int32)
     work = logits.new_empty(logits.shape, dtype=torch.float32)
     copy_masked(work, logits, mask_rows, masks)
     if len(sampling.edit_tokens):
         edit(work, edit_offsets, edit_tokens, edit_values)
+    if len(sampling.first_timestamps):
+        prefer_timestamps(work, first_timestamps)
     if (
         (sampling.temperatures > 0)
         & ((sampling.min_ps > 0) | (sampling.top_ks > 1) | (sampling.top_ps < 1))
@@ -51,7 +59,7 @@ def sample(
     if most_top < 0:
         return results
     if is_processed := "processed" in mode:
-        scaling = torch.where(targets < 0, uploaded[13], 0)
+        scaling = torch.where(targets < 0, uploaded[14], 0)
         if (sampling.top_ks == 1).any():
             find_floors(floors, work, scaling, min_ps, top_ks, top_ps)
         cut = work.masked_fill_(work < floors[:, None], -torch.inf)
@@ -88,4 +96,5 @@ def demanding_batch(rows: int) -> SamplingBatch:
         edit_values=np.ones((rows, 2), np.float32),
         mask_rows=ints(-1),
         masks=np.zeros((0, 0), np.uint32),
+        first_timestamps=ints(0),
     )

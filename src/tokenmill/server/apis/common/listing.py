@@ -26,6 +26,7 @@ from tokenmill.server.lora_modules import read_lora_modules
 from tokenmill.server.options import ServerOptions
 from tokenmill.server.telemetry.metrics import Metrics
 
+ListedTask: TypeAlias = Task | Literal["transcribe"]
 ModelState = Literal["unloaded", "loading", "loaded", "unloading", "failed"]
 Trace: TypeAlias = Callable[[str, Activity], None]
 """Takes a model's name, and what it has done."""
@@ -35,7 +36,7 @@ Trace: TypeAlias = Callable[[str, Activity], None]
 class ModelFacts:
     """What is known of a model. It refers to none of its memory."""
 
-    task: Task
+    task: ListedTask
     max_model_len: int
     takes_images: bool
     config: JsonObject
@@ -43,6 +44,10 @@ class ModelFacts:
     num_parameters: int
     stored_bytes: int
     chat_template: str | None
+
+    @property
+    def modalities(self) -> list[str]:
+        return ["audio"] if self.task == "transcribe" else ["text", *["image"] * self.takes_images]
 
     @classmethod
     def of(
@@ -53,10 +58,11 @@ class ModelFacts:
         max_model_len: int,
         *,
         takes_images: bool,
+        takes_speech: bool,
     ) -> "ModelFacts":
         sizes = [(math.prod(tensor.shape), tensor.nbytes) for tensor in tensors]
         return cls(
-            task,
+            "transcribe" if takes_speech else task,
             max_model_len,
             takes_images,
             checkpoint.config,
@@ -75,6 +81,7 @@ class ModelFacts:
             model.task,
             model.max_model_len,
             takes_images=llm.takes_images,
+            takes_speech=model.speech is not None,
         )
 
 

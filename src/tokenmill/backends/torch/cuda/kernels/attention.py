@@ -78,8 +78,12 @@ def attend(
     rotary: Tensor | None = None,
     sight: tuple[Tensor | None, Tensor | None, int | None] = (None, None, None),
     bias: Tensor | None = None,
+    context: int = 0,
 ) -> None:
-    """Replaces the queries in `out`. With their `rotary` parts, the cache holds latents."""
+    """Replaces the queries in `out`. With their `rotary` parts, the cache holds latents.
+
+    If attention is not causal, they see `context` positions, or by default up to their span's end.
+    """
     _, span_offsets, span_tables, tables = batch
     kv_heads, dim = cache.shape[3:]
     tokens, spans, heads = out.shape[0], span_tables.shape[0], out.shape[1] // dim
@@ -108,6 +112,7 @@ def attend(
             ROTARY_DIM=rotary_dim,
             ROTARY_DIMS=max(power_of_two(rotary_dim), 16),
             CAUSAL=causal,
+            CONTEXT=context,
             ROWS=rows,
             TILE=16 if out.itemsize == 4 else min(max(16384 // row_bytes, 16), 64),
             num_warps=warps,
@@ -250,6 +255,7 @@ def _attention(
     ROTARY_DIM: tl.constexpr,
     ROTARY_DIMS: tl.constexpr,
     CAUSAL: tl.constexpr,
+    CONTEXT: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -285,7 +291,7 @@ def _attention(
         high = origin + tl.minimum((first_row + ROWS - 1) // GROUP + 1, length)
         highs, seen_by_all = own + 1, earliest + 1
     else:
-        high = origin + length
+        high = tl.full([], CONTEXT, tl.int32) if CONTEXT else origin + length
         highs, seen_by_all = tl.full([ROWS], 0, tl.int32) + high, high
     if window is not None:
         lows, low = own - window + 1, tl.maximum(earliest - window + 1, 0)

@@ -28,6 +28,12 @@ def edit(work: Tensor, offsets: Tensor, tokens: Tensor, values: Tensor) -> None:
     _edit[(work.shape[0],)](work, offsets, tokens, values, work.shape[1], BLOCK=64)
 
 
+def prefer_timestamps(work: Tensor, firsts: Tensor) -> None:
+    """See `SamplingBatch.first_timestamps`."""
+    rows, vocabulary = work.shape
+    _prefer_timestamps[(rows,)](work, firsts, vocabulary, CHUNK=chunk_size(vocabulary), num_warps=8)
+
+
 def find_floors(
     floors: Tensor,
     work: Tensor,
@@ -127,6 +133,22 @@ def _survey(
         above = tl.where(kept, tl.minimum(above, x), above)
         below = tl.where(kept, below, tl.maximum(below, x))
     return tl.sum(measure, 0), tl.min(above, 0), tl.max(below, 0)
+
+
+@triton.jit
+def _prefer_timestamps(
+    work: tl.tensor, firsts: tl.tensor, vocabulary: tl.tensor, CHUNK: tl.constexpr
+) -> None:
+    first = tl.load(firsts + tl.program_id(0))
+    if first == 0:
+        return
+    row = work + tl.program_id(0).to(tl.int64) * vocabulary
+    beyond, one = tl.full([], float("inf"), tl.float32), tl.full([], 1, tl.float32)
+    best = _survey(row, first, beyond, beyond, one, False, CHUNK)[2]
+    if _survey(row + first, vocabulary - first, -LARGEST * one, best, one, True, CHUNK)[0] > 1:
+        for start in range(0, first, CHUNK):
+            tokens = start + tl.arange(0, CHUNK)
+            tl.store(row + tokens, -beyond, tokens < first)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Recordings: from a file or an array to the windows that a speech model takes."""

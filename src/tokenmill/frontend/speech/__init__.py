@@ -1,0 +1,1 @@
+"""Transcripts of whole recordings, which are decoded one window after another."""

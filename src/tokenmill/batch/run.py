@@ -15,6 +15,7 @@ from tokenmill.batch.records import Record
 from tokenmill.batch.requests import BatchRequest, read_requests
 from tokenmill.batch.window import Window
 from tokenmill.config.args import EngineArgs
+from tokenmill.config.pooler import read_pooler
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.runtime.observation import Activity
 from tokenmill.frontend.runtime.progress import progress_bar
@@ -112,4 +113,5 @@ def _answer_all(
 def _model_key(args: EngineArgs) -> str:
     """Part of each record's id. Options that are not set leave it as earlier releases wrote it."""
     replaced = args.tokenizer, args.tokenizer_revision, args.hf_overrides
-    return repr((args.model, args.revision, *(replaced if any(replaced) else ())))
+    key = repr((args.model, args.revision, *(replaced if any(replaced) else ())))
+    return key + repr(read_pooler(args.pooler_config)) if args.pooler_config else key

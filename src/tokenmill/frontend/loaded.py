@@ -8,6 +8,7 @@ import reprlib
 from typing import Self
 
 from tokenmill.config.args import EngineArgs
+from tokenmill.config.pooler import read_pooler
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.options import checkpoint_options
 from tokenmill.engine.startup import head_start, start_engine
@@ -71,6 +72,8 @@ class LoadedModel(abc.ABC):
         settings = sorted(text.chat_templates.items()), chat, defaults, args.logprobs_mode
         eos_token_ids = sorted(checkpoint.eos_token_ids)
         parts = repr((__version__, eos_token_ids, settings, str(engine.config.numerics)))
+        if args.pooler_config:
+            parts += repr(read_pooler(args.pooler_config))
         if files.tokenizer or files.tokenizer_revision:
             parts += text.tokenizer.to_str()
         if processor_kwargs := files.media.processor_kwargs:

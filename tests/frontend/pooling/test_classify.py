@@ -21,6 +21,7 @@ from tokenmill.errors import ConfigError, InvalidRequestError
 from tokenmill.frontend.pooling import preparation
 
 PROMPTS = [PROMPT[:20], PROMPT[20:23]]
+PER_TOKEN = PoolingParams(task="token_embed")
 NAMES = ["bad", "fair", "good"]
 IDENTITY = "torch.nn.modules.linear.Identity"
 
@@ -134,7 +135,7 @@ def test_an_impossible_pooler_config_is_refused(request, model, pooler, complain
     [
         ("embedder", lambda llm: llm.classify("a"), "has no labels"),
         ("embedder", lambda llm: llm.encode("a", pooling_task="token_embed"), "--pooler-config"),
-        ("embedder", lambda llm: llm.encode("a", PoolingParams(task="token_embed")), "--pooler"),
+        ("embedder", lambda llm: llm.score("a", "b", pooling_params=PER_TOKEN), "--pooler-config"),
         ("embedder", lambda llm: llm.encode("a", pooling_task="plugin"), "must be one of"),
         ("classifier", lambda llm: llm.score("a", "b"), "has 3 labels.*call classify"),
         ("classifier", lambda llm: llm.encode("a", PoolingParams(dimensions=1)), "not apply"),
@@ -204,3 +205,5 @@ def test_batch_files_take_both_routes(classifier, tmp_path):
     records = map(json.loads, results.read_text().splitlines())
     for record, field in zip(records, ("probs", "data"), strict=True):
         assert_close([item[field] for item in record["response"]["body"]["data"]], logits)
+    with pytest.raises(SystemExit):  # Probabilities must not be appended to those logits.
+        main(words.split())

@@ -30,7 +30,7 @@ def test_a_keyword_that_asks_for_nothing_is_logged_once(caplog):
 
 
 def test_pooling_keywords():
-    assert PoolingParams(task="embed", softmax=False) == PoolingParams(use_activation=False)
+    assert PoolingParams(softmax=False) == PoolingParams(use_activation=False)
     with pytest.raises(InvalidRequestError, match="step_tag_id"):
         PoolingParams(task="token_embed", step_tag_id=3)
 

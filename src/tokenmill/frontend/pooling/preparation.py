@@ -101,13 +101,10 @@ class PoolingPreparer:
     def encode(
         self, task: object, prompts: Sequence[object], options: PoolingOptions
     ) -> PoolingJob:
-        """For single texts. Without `task`, it is that of their `PoolingParams`, or the model's."""
+        """For single texts. A `task` that is not the model's is refused."""
         if task is not None:
             self._check_task(task)
         settings = self._settings(options, len(prompts))
-        if task is None:
-            for asked in {each.params.task for each in settings} - {None}:
-                self._check_task(asked)
         for name in ("max_tokens_per_query", "max_tokens_per_doc"):
             if any(getattr(each.params, name) for each in settings):
                 message = f"{name} applies only to scores; use truncate_prompt_tokens"
@@ -284,6 +281,8 @@ class PoolingPreparer:
         if given is None:
             return PoolingParams(truncate_prompt_tokens=keep)
         params = given.clone() if keep is None else replace(given, truncate_prompt_tokens=keep)
+        if params.task not in (None, "score"):
+            self._check_task(params.task)
         if self._model.task == "score":
             for name in ("dimensions", "normalize"):
                 if getattr(params, name) is not None:

@@ -1,7 +1,7 @@
 """`PoolingParams`: what a request for embeddings, labels or scores asks for."""
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from tokenmill.config.choices import PoolingTask
@@ -32,8 +32,8 @@ class PoolingParams:
     """For a score: keep at most this many of the query's own tokens, from its start."""
     max_tokens_per_doc: int | None = None
     """The same for the document, which is also cut to what fits the model."""
-    task: PoolingTask | Literal["score"] | None = field(default=None, compare=False)
-    """For `encode`, which refuses a task that is not the model's. Other calls name their own."""
+    task: PoolingTask | Literal["score"] | None = None
+    """One that is not the model's is refused. `score` is from older releases of vLLM."""
 
     def __post_init__(self) -> None:
         simplify_fields(self)

@@ -140,7 +140,8 @@ class Layout:
         return self._describe(self._marked(self._checkpoint, {}))
 
     def _describe(self, checkpoint: Checkpoint) -> ModelSpec:
-        return describe_model(checkpoint, self._source.runner, self._source.model_impl)
+        source = self._source
+        return describe_model(checkpoint, source.runner, source.model_impl, source.pooler)
 
     def _with_head(self, base: Checkpoint, given: Mapping[str, StoredTensor]) -> ModelSpec:
         marked = self._marked(base, given)

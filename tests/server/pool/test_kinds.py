@@ -6,6 +6,7 @@ from PIL import Image
 from tests.support.images import part, user
 from tests.support.server import running_server, serving
 from tests.support.small_models import write_folder, write_gguf
+from tests.support.speech import as_wav, warble, write_whisper
 from tokenmill import EngineArgs
 from tokenmill.server.options import ServerOptions
 from tokenmill.server.pool.entry import PoolEntry
@@ -69,3 +70,22 @@ def test_the_context_is_what_the_budget_leaves_room_for(tmp_path):
         assert pool.listed[0].memory_bytes < 197 << 20
         assert card["max_model_len"] == pytest.approx((4 << 20) / 256, rel=0.02)  # Bytes a token.
         server.refusal("/v1/completions", prompt=[5] * (card["max_model_len"] + 1))
+
+
+def test_speech_is_picked_by_the_forms_model(tmp_path):
+    def transcribe(server):
+        fields = {"model": "tiny", "response_format": "verbose_json", "temperature": "0"}
+        files = {"file": as_wav(warble(3))}
+        response = server.http.post("/v1/audio/transcriptions", data=fields, files=files)
+        assert response.status_code == 200, response.text
+        return response.json()["segments"]
+
+    with running_server(model := write_whisper(tmp_path)) as alone:
+        expected = transcribe(alone)
+    entries = [
+        PoolEntry(EngineArgs(path, num_threads=1), ServerOptions(served_model_name=(name,)))
+        for name, path in (("other", str(tmp_path / "absent")), ("tiny", model))
+    ]
+    with serving(ModelPool(entries, ServerOptions()), ServerOptions()) as pooled:
+        assert transcribe(pooled) == expected != []
+        assert pooled.http.get("/v1/models/tiny").json()["task"] == "transcribe"

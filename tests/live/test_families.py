@@ -1,16 +1,22 @@
 """A trainer's own parameters, in each family, whatever Transformers renames or fuses in memory."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_model
 
 from tests.support import qwen_vl
+from tests.support.connectors import transfer_config
 from tests.support.draft_heads import Eagle3, Mtp
 from tests.support.families import CONFIGS, ENCODER_CONFIGS, random_network, save
 from tests.support.live import PROMPT, bits, fresh, open_llm, run
 from tests.support.models import llama_tensors
 from tests.support.packing import write_quantized
 from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
+from tests.support.speech import as_wav, warble, write_whisper
+from tokenmill import TranscriptionParams
 from tokenmill.errors import CheckpointError, EnginePausedError
 
 QUICK = {"mixtral", "gpt2", "gpt-oss", "granite4-h"}
@@ -171,3 +177,34 @@ def test_what_drafts_comes_back_from_level_2_by_itself(tmp_path, method, monkeyp
             assert drafted(llm)[1] != first[1]
         llm.update_weights(train(network).named_parameters())
         assert bits(llm) == fresh(save(network, tmp_path / "new"))
+
+
+@pytest.mark.slow
+def test_whisper(tmp_path):
+    old = write_whisper(tmp_path / "old")
+    network = train(transformers.WhisperForConditionalGeneration.from_pretrained(old))
+    new = shutil.copytree(old, tmp_path / "new")
+    save_model(network, new / "model.safetensors", {"format": "pt"})
+    audio, params = as_wav(warble(1.5)), TranscriptionParams(language="en", temperature=0)
+    with open_llm(str(new)) as llm:
+        expected = llm.transcribe(audio, params)[0].segments
+    with open_llm(old, enable_sleep_mode=True) as llm:
+        first = llm.transcribe(audio, params)[0].segments
+        llm.sleep(2)
+        llm.wake_up()
+        llm.update_weights(network.state_dict())
+        assert llm.transcribe(audio, params)[0].segments == expected != first
+
+
+@pytest.mark.slow
+def test_no_old_state_comes_back_from_a_connector(tmp_path):
+    network = random_network(CONFIGS["qwen3.5"])
+    old, new = save(network, tmp_path / "old"), save(train(network), tmp_path / "new")
+    options = {"kv_transfer_config": transfer_config("disk", path=str(tmp_path / "kv"))}
+    with open_llm(old, **options) as llm:
+        first = bits(llm)
+        llm.update_weights(network.named_parameters())
+        assert bits(llm) == fresh(new) != first
+    with open_llm(old, **options) as llm:
+        output = run(llm)
+        assert (output.outputs[0], output.num_cached_tokens) == (first, 32)

@@ -132,7 +132,7 @@ def attend(
             rows, warps = 16, 8
         elif half or dims >= 512:
             rows, warps = _WIDE_ROWS, 8
-        elif invariant or row_bytes > 256:
+        elif invariant or row_bytes > 256 or bias is not None:  # Its terms are staged too.
             rows, warps = 64, 4 if row_bytes <= 256 else 8
         else:
             rows, warps = 128, 8

@@ -110,10 +110,12 @@ def main(
     reranker: str = "cross-encoder/ms-marco-MiniLM-L6-v2",
     rounds: int = 16,
     cycles: int = 50,
+    async_scheduling: bool = False,
 ) -> None:
     """Compare memory and rates, then load and unload `chat` in a fresh server `cycles` times.
 
-    Rates are in tokens for the chat model, and in texts for the others.
+    Rates are in tokens for the chat model, and in texts for the others. `async_scheduling` is for
+    the one server, where it overlaps a step with the way to the worker and back.
     """
     work = {chat: _chat, embedder: _embed, reranker: _rerank}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as clients:
@@ -123,7 +125,8 @@ def main(
             return clients.enter_context(client)
 
         listed = Path(folder, "models.yaml")
-        listed.write_text(json.dumps(list(work)))
+        items = [{"model": model, "async_scheduling": async_scheduling} for model in work]
+        listed.write_text(json.dumps(items))
         with contextlib.ExitStack() as servers:
             three = [servers.enter_context(serving(model)) for model in work]
             one = servers.enter_context(serving(f"--models={listed}"))

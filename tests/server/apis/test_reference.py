@@ -50,6 +50,8 @@ def test_every_field_and_parameter_is_described(document):
     assert list(undescribed(document)) == []
     delta = document["components"]["schemas"]["MessageDelta"]["properties"]
     assert delta["content"]["description"] == "The next piece of the answer."
+    forms = document["components"]["schemas"]["StructuredOutputs"]["properties"]
+    assert forms["json"]["description"] == "A JSON schema."
 
 
 def test_the_page_has_every_route_and_no_outside_asset(document, page):
@@ -65,8 +67,8 @@ def test_the_page_has_every_route_and_no_outside_asset(document, page):
 
 def test_every_body_has_a_valid_example_and_every_stream_one_too(document):
     posts = {path: each["post"] for path, each in document["paths"].items() if "post" in each}
-    for path in (path for path, post in posts.items() if "requestBody" in post):
-        example = EXAMPLES[path]
+    assert {path for path, post in posts.items() if "requestBody" in post} == EXAMPLES.keys()
+    for path, example in EXAMPLES.items():
         (body,) = posts[path]["requestBody"]["content"].values()
         schema = body["schema"] | {"components": document["components"]}
         jsonschema.validate(example.get("request") or example["form"], schema)

@@ -45,11 +45,13 @@ class AudioRequest(RequestModel):
     file: _Upload = Field(repr=False)
     """WAV, MP3, FLAC, Ogg, M4A or WebM, at any rate. Its name and type do not matter."""
     model: str | None = None
+    """By default, the model that is served."""
     language: str | None = None
     """What is spoken, as a code such as `de`. By default the first 30 seconds tell."""
     prompt: str | None = None
     """Text that seems to come before each window, to suggest spellings and a style."""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    """`verbose_json`, `srt` and `vtt` have timestamps."""
     timestamp_granularities: list[Literal["segment", "word"]] | None = None
     """Only `segment` is supported."""
     stream: bool = False
@@ -57,8 +59,12 @@ class AudioRequest(RequestModel):
     temperature: float | list[float] = 0.0
     """With several, a window that fails a threshold is decoded again at the next."""
     compression_ratio_threshold: float | None = None
+    """A window fails if zlib shrinks its text by more than this, as it does a repetition."""
     logprob_threshold: float | None = None
+    """A window fails if the mean logprob of its tokens is below this."""
     no_speech_threshold: float | None = None
+    """Skip a window that is likelier than this to be silent, unless it meets
+    `logprob_threshold`."""
     condition_on_prev_tokens: bool | None = None
     """Let each window see the transcript so far."""
     max_completion_tokens: int | None = None
@@ -66,13 +72,21 @@ class AudioRequest(RequestModel):
     to_language: str | None = None
     """Only English, and only for a translation."""
     seed: int | None = None
+    """The same seed and request give the same transcript."""
     top_k: int | None = None
+    """Keep only this many of the likeliest tokens."""
     top_p: float | None = None
+    """Keep the fewest likeliest tokens whose probabilities add up to this."""
     min_p: float | None = None
+    """Drop the tokens whose probability is under this share of the likeliest one's."""
     repetition_penalty: float | None = None
+    """Above 1, it makes a window's tokens less likely to come again."""
     frequency_penalty: float | None = None
+    """Taken off a token's logit for each time that the window has it."""
     presence_penalty: float | None = None
+    """Taken off the logit of each token that the window has."""
     priority: int = 0
+    """Lower runs sooner. Needs `--scheduling-policy priority`."""
 
     ignored = frozenset({"user"})
     refused = {  # noqa: RUF012
@@ -130,27 +144,44 @@ class AudioRequest(RequestModel):
 class DurationUsage(TypedDict):
     type: Literal["duration"]
     seconds: int
+    """The recording's length, rounded up."""
 
 
 class TimedSegment(TypedDict):
     id: int
+    """Its place among the segments."""
     seek: int
+    """Where its window starts, in hundredths of a second."""
     start: float
+    """In seconds."""
     end: float
+    """In seconds."""
     text: str
+    """What is said."""
     tokens: list[int]
+    """Their ids."""
     temperature: float
+    """At which its window was decoded."""
     avg_logprob: float
+    """The mean over its window's tokens."""
     compression_ratio: float
+    """How much zlib shrinks its window's text. A repetition gives a high one."""
     no_speech_prob: float | None
+    """The probability that its window is silent."""
 
 
 class AudioReply(TypedDict):
     """The optional fields are those of `verbose_json`."""
 
     text: str
+    """The whole transcript."""
     usage: DurationUsage
+    """How much audio it took."""
     task: NotRequired[str]
+    """`transcribe` or `translate`."""
     language: NotRequired[str]
+    """The English name of the text's language."""
     duration: NotRequired[float]
+    """Of the recording, in seconds."""
     segments: NotRequired[list[TimedSegment]]
+    """The transcript in timed pieces."""

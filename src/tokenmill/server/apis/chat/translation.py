@@ -28,7 +28,8 @@ _HOSTED = (
 class HostedTool(BaseModel):
     """A tool that the API's own servers run, such as web search. It is left out here."""
 
-    type: str = Field(pattern=_HOSTED, description="Such as `web_search`.")
+    type: str = Field(pattern=_HOSTED)
+    """Such as `web_search`."""
 
 
 def by_type(default: str) -> Discriminator:

@@ -59,7 +59,6 @@ class RequestModel(BaseModel):
 
     model_config = ConfigDict(
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         json_schema_extra=_allow_null,
     )
 

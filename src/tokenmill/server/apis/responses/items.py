@@ -54,7 +54,8 @@ class InputImage(RequestModel):
 class MediaPart(BaseModel):
     """In a tool's output. The model reads a note that it was left out."""
 
-    type: Literal["input_file", "input_audio"] = Field(description="The kind of part.")
+    type: Literal["input_file", "input_audio"]
+    """The kind of part."""
 
     def note(self) -> TextPart:
         return TextPart(type="input_text", text=omitted(self.type.removeprefix("input_")))

@@ -309,6 +309,7 @@ struct SamplerOutput {
   X(void, matmul_heads, Pool&, const Matrix*, const Adapters*, int heads, Rows x, Rows out)        \
   X(void, short_conv, Pool&, const ShortConv&, const Batch&, Rows gated, Rows out)                 \
   X(void, recurrence, Pool&, const Recurrence&, const StateSlots&, const Batch&, Rows x, Rows out) \
+  X(void, clamp, Pool&, float low, float high, Activation, Rows x, Rows out)                       \
   X(void, sigmoid_gate, Pool&, Rows x, Rows gates, Rows out)                                       \
   X(void, sample, Pool&, Rows logits, const SamplingBatch&, const SamplerOutput&)
 

@@ -46,6 +46,15 @@ inline void scale(Tape& tape, Array<const float> factor, Buffer x, Buffer out) {
   });
 }
 
+inline void standardize(Tape& tape, Array<const float> shift, Array<const float> scale, Buffer x,
+                        Buffer out) {
+  require(shift.size() == size_t(x.width) && scale.size() == shift.size() && x.is_like(out),
+          "standardize: wrong shape");
+  record_rows(tape, {x, out}, x, out, [=](const Step&, int, const float* from, float* to) {
+    for (int k = 0; k < x.width; ++k) to[k] = (from[k] - shift.data()[k]) * scale.data()[k];
+  });
+}
+
 inline void position_scale(Tape& tape, float beta, int period, const Input& positions, Buffer x,
                            Buffer out) {
   require(period > 0 && x.axis == positions.axis && x.is_like(out), "position_scale: wrong shape");
@@ -72,6 +81,8 @@ inline const Binding kRows([](nb::module_&, nb::class_<Tape>& tape) {
            "Copies `x` into the columns of `out` from `first` on.");
   tape.def("multiply", multiply, "x"_a, "y"_a, "out"_a);
   tape.def("scale", scale, "factor"_a.noconvert(), "x"_a, "out"_a);
+  tape.def("standardize", standardize, "shift"_a.noconvert(), "scale"_a.noconvert(), "x"_a,
+           "out"_a);
   tape.def("position_scale", position_scale, "beta"_a, "period"_a, "positions"_a, "x"_a, "out"_a);
   tape.def("head_norm", head_norm, "head_dim"_a, "eps"_a, "x"_a, "out"_a);
 });

@@ -207,6 +207,23 @@ class ProductSuite:
 
 
 class RowSuite:
+    @pytest.mark.parametrize("width", [5, 72])
+    def test_bounds_come_before_an_activation_and_a_shift_before_a_scale(self, subject, width):
+        shift, scale = weights(2, width)
+        bounds = [stored(np.float32([each])) for each in (-0.5, np.inf, -1, 0.25)]
+        x = normal(21, width).astype(np.float16).astype(np.float32)
+
+        def build(ops):
+            layers = [ops.clamp(*bounds[:2], None), ops.clamp(*bounds[2:], "tanh")]
+            layers.append(ops.standardize(stored(shift), stored(scale)))
+            concat = ops.concat()
+            return lambda batch, x: concat([layer(x) for layer in layers])
+
+        whole = subject.start(build, width).forward(tokens(21), x)
+        expected = x.clip(-0.5), np.tanh(x.clip(-1, 0.25)), (x - shift) * scale
+        for ours, theirs in zip(np.split(whole, 3, axis=1), expected, strict=True):
+            assert error(ours, theirs) < 2 * subject.row_bound
+
     @pytest.mark.parametrize(("heads", "dim"), [(1, 5), (3, 10), (2, 256)])
     def test_small_ops_are_their_formulas(self, subject, heads, dim):
         factor, x = weights(1), normal(21, heads * dim).astype(np.float16).astype(np.float32)

@@ -306,6 +306,14 @@ Floats recur(const Kernels& kernels, Pool& pool, bool delta, int key_dim, int va
   return results;
 }
 
+Floats bounded(const Kernels& kernels, Pool& pool, Activation activation) {
+  const Table x(19, 577, 1), out(19, 577);
+  kernels.clamp(pool, -0.5f, 0.25f, activation, x.rows, out.rows);
+  Floats results;
+  out.append_to(results);
+  return results;
+}
+
 Floats gate(const Kernels& kernels, Pool& pool, int gate_width) {
   const Table x(19, 577, 1), gates(19, gate_width, 2), out(19, 577);
   kernels.sigmoid_gate(pool, x.rows, gates.rows, out.rows);
@@ -437,6 +445,7 @@ int compare(const Kernels& fast, const Kernels& other, bool exactly) {
   check("delta rule, heads of 128", 1e-5, recur, true, 128, 128, 4);
   check("delta rule, odd heads", 1e-5, recur, true, 9, 83, 1);
   check("Mamba's rule", 1e-5, recur, false, 21, 5, 6);
+  check("bounds before an activation", 1e-6, bounded, Activation::kGeluTanh);
   check("a gate for each number", 1e-6, gate, 577);
   check("a gate for each row", 1e-6, gate, 1);
   check("sampling", 1e-6, sample);

@@ -470,6 +470,16 @@ class Ops(Protocol[T]):
         """Multiplies by a weight of shape [1]."""
         raise AttributeError(name="scale", obj=self)
 
+    def standardize(self, shift: StoredTensor, scale: StoredTensor) -> Callable[[T], T]:
+        """`(x - shift) * scale`, in float32. Both have a number for each column."""
+        raise AttributeError(name="standardize", obj=self)
+
+    def clamp(
+        self, low: StoredTensor, high: StoredTensor, activation: Activation | None
+    ) -> Callable[[T], T]:
+        """`activation(min(max(x, low), high))`, for bounds of shape [1], which may be infinite."""
+        raise AttributeError(name="clamp", obj=self)
+
     def position_scale(self, beta: float, period: int) -> Callable[[T, ForwardBatch[T]], T]:
         """Multiplies each token's row by `1 + beta * log(1 + position // period)`."""
         raise AttributeError(name="position_scale", obj=self)

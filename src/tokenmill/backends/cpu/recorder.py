@@ -379,6 +379,16 @@ class Recorder:
         weight = self._packer.floats(factor)
         return lambda x: self._map(lambda tape, *at: tape.scale(weight, *at), x)
 
+    def standardize(self, shift: StoredTensor, scale: StoredTensor) -> Callable[[Value], Value]:
+        weights = self._packer.floats(shift), self._packer.floats(scale)
+        return lambda x: self._map(lambda tape, *at: tape.standardize(*weights, *at), x)
+
+    def clamp(
+        self, low: StoredTensor, high: StoredTensor, activation: Activation | None
+    ) -> Callable[[Value], Value]:
+        settings = self._packer.floats(low), self._packer.floats(high), _activation(activation)
+        return lambda x: self._map(lambda tape, *at: tape.clamp(*settings, *at), x)
+
     def position_scale(self, beta: float, period: int) -> Callable[[Value, Batch], Value]:
         def layer(x: Value, batch: Batch) -> Value:
             settings = beta, period, batch.positions.as_input()

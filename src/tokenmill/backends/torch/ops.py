@@ -345,6 +345,17 @@ class TorchOps:
         weight = self.weights.floats(factor, torch.float32)
         return lambda x: (x * weight).to(x.dtype)
 
+    def standardize(self, shift: StoredTensor, scale: StoredTensor) -> Callable[[Tensor], Tensor]:
+        offsets, factors = (self.weights.floats(each, torch.float32) for each in (shift, scale))
+        return lambda x: ((x - offsets) * factors).to(x.dtype)
+
+    def clamp(
+        self, low: StoredTensor, high: StoredTensor, activation: Activation | None
+    ) -> Callable[[Tensor], Tensor]:
+        activate = ACTIVATIONS[activation] if activation else lambda x: x
+        least, most = (self.weights.floats(each, torch.float32) for each in (low, high))
+        return lambda x: activate(x.float().clamp(least, most)).to(x.dtype)
+
     def position_scale(
         self, beta: float, period: int
     ) -> Callable[[Tensor, ForwardBatch[Tensor]], Tensor]:

@@ -98,7 +98,7 @@ class ForwardBatch(Generic[T_co]):
 
     token_ids: T_co
     """[tokens]. For a backend that overlaps steps, `~row` stands for the token in that row of the
-    previous `SamplerOutput`, which may not have been read yet."""
+    previous `SamplerOutput`, which may not have been read yet. A token of media has the id 0."""
     positions: T_co
     """[tokens], consecutive within a span."""
     token_types: T_co

@@ -58,7 +58,8 @@ def check_numbers(path: Path | str, name: str, weights: NDArray[np.generic]) -> 
     """
     with np.errstate(invalid="ignore"):  # a signalling NaN
         finite = np.isfinite(weights.flat[:_CHECKED_NUMBERS]).all()
-    if not finite:
+    is_open_bound = name.endswith(("put_min", "put_max")) and np.isinf(weights).all()
+    if not finite and not is_open_bound:
         raise CheckpointError(
             f"{path} has NaN or infinite weights in {name}. The file is damaged, or the model's "
             "training diverged."

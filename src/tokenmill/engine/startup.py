@@ -89,6 +89,12 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
             on_failure.callback(workers.close)
         by_replica = [workers.measure(options.limits) for workers in replicas]
         reports = [report for its_reports in by_replica for report in its_reports]
+        first_stages = (r for each in by_replica for r in each[: parallel.num_ranks])
+        if spec.tower and not all(report.has_tower for report in first_stages):
+            raise CheckpointError(
+                f"a worker cannot read the tower of {checkpoint.name}, and its log says why. Give "
+                "every host the same files, or set language_model_only=True."
+            )
         config = _engine_config(options, checkpoint.name, spec, reports)
         engines = []
         for workers, connector, its_reports in zip(replicas, connectors, by_replica, strict=True):

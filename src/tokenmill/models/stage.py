@@ -57,7 +57,7 @@ class Stage(Generic[T]):
         last = max((index for index, block in enumerate(spec.blocks) if block.mixers), default=0)
         if spec.tapping.own or any(block.reads for block in spec.blocks[last + 1 :]):
             last = len(spec.blocks) - 1  # Carried tensors have a row for every token.
-        may_select = len(spec.blocks[last].mixers) == 1 and not spec.tapping.reads_output
+        may_select = head and len(spec.blocks[last].mixers) == 1 and not spec.tapping.reads_output
         select = head.pool if head and head.selects and may_select else None
         self._layers = []
         for index, block in enumerate(spec.blocks):

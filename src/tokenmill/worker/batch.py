@@ -133,6 +133,11 @@ class BatchBuilder:
             self._token_ids += span.drafts[max(0, start - len(tokens)) :]
         elif end > len(tokens):
             self._token_ids.append(self._pending_token(entry.sampler_row))
+        if (media := entry.request.media) and start < media[-1].end:
+            for placed in overlapping(media, start, end):
+                first, stop = max(start, placed.start), min(end, placed.end)
+                at = index_of_position + first
+                self._token_ids[at : at + stop - first] = [0] * (stop - first)
         self._positions += range(start, end)
         if (second_text := entry.request.second_text) is None:
             self._token_types += [0] * (end - start)

@@ -84,6 +84,7 @@ class WorkerReport:
     """None if it keeps no recurrent state."""
     blocks_per_state: int = 0
     """How many of its blocks have the room of a state slot. 0 if it lacks either."""
+    has_tower: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,7 @@ class LoadedWorker:
             slot_bytes,
             max_slots,
             backend.block_bytes and -(-state_bytes(backend) // backend.block_bytes),
+            self.tower is not None,
         )
 
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Worker:

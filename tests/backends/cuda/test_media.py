@@ -42,3 +42,22 @@ def test_a_reply_about_an_image_matches_and_decodes_in_graphs(gpu, tmp_path, mod
     actual = scores(device="cuda", compilation_config=config)
     np.testing.assert_allclose(actual, scores(device="cpu", backend="torch"), atol=0.01)
     assert gpu is None or mode or gpu.pool.replays >= 2
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=exhaustive) for case in ("gemma3", "E2B", "31B", "unified")]
+)
+def test_gemma_matches_transformers(gpu, tmp_path, case):
+    pytest.importorskip("transformers")
+    from tests.support.gemma_vision import Gemma
+    from tests.support.vision import ImageEngine, picture, scores_of
+
+    model, image = Gemma(case, tmp_path), picture(500, 12)  # In Gemma 4, one row of tokens.
+    options = {"device": "cuda", "dtype": "float32", "max_num_seqs": 1, "max_model_len": 96}
+    options |= {"compilation_config": {"mode": 0, "cudagraph_capture_sizes": [1]}}
+    with ImageEngine(tmp_path, kv_cache_memory_bytes=1 << 21, **options) as engine:
+        request = engine.request("Hi {}?", image, max_tokens=3, prompt_logprobs=0)
+        tokens, logprobs = zip(*scores_of(*engine.run(request)), strict=True)
+    expected = model.logprobs(model.inputs("Hi {}?", image), tokens[-3:])
+    np.testing.assert_allclose(logprobs, expected, atol=0.01)
+    assert gpu is None or gpu.pool.replays >= 2

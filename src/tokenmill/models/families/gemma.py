@@ -4,19 +4,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from tokenmill.backends.ops import Activation, AttentionSpec, NormSpec, RotarySpec
+from tokenmill.backends.batch import MEDIA_ENDS
+from tokenmill.backends.ops import Activation, AttentionSpec, NormSpec, RotarySpec, Sight
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
-from tokenmill.models.blocks import BlockSpec
+from tokenmill.models.blocks import Block, BlockSpec
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.families.text_half import TextHalf
 from tokenmill.models.family import ACTIVATIONS
 from tokenmill.models.heads import HeadSpec
 from tokenmill.models.rotary import Rotary, read_rotary
 from tokenmill.models.stack import DecoderSpec
+from tokenmill.models.towers import gemma3
+from tokenmill.models.towers.tower import Tower
 from tokenmill.models.weights import Weights
 
 _GGUF_BLOCK = {
@@ -132,12 +135,28 @@ class Gemma3(TextHalf, Gemma2):
         block=_GGUF_BLOCK,
         shifted_norms=True,
     )
+    projectors = (gemma3.PROJECTOR,)
     has_head_norms = True
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         super().__init__(config, weights)
         # Transformers reads this key but does not apply it, so no answer is known to be right.
         self.config.require("attn_logit_softcapping", None)
+
+    def tower(self) -> Tower | None:
+        return self._tower
+
+    @cached_property
+    def _tower(self) -> Tower | None:
+        return self.optional_tower(gemma3.read_tower)
+
+    def decoder_layer(self, layer: Weights, index: int) -> BlockSpec | Block:
+        """In every layer, an image's tokens see each other."""
+        block = self.block(layer, index)
+        if self._tower is None:
+            return block
+        attention = self.self_attention(layer.under("self_attn"), index)
+        return replace(block.as_block(), mixer=replace(attention, sight=Sight(ends=MEDIA_ENDS)))
 
     def window(self, index: int) -> int | None:
         period = self.config.count("sliding_window_pattern", 6)

@@ -1,10 +1,17 @@
 """The base of families whose checkpoints may also hold towers for images or sound."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import replace
 
+from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.errors import CheckpointError
 from tokenmill.models.families.llama import Llama
+from tokenmill.models.towers.tower import Tower
 from tokenmill.models.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 
 class TextHalf(Llama):
@@ -19,6 +26,25 @@ class TextHalf(Llama):
             if "language_model.model" in weights:  # Its name before Transformers 4.52
                 weights = replace(weights, prefix="language_model.")
         super().__init__(config, weights)
+
+    def optional_tower(
+        self, read: Callable[[Checkpoint, Settings, Settings], Tower | None]
+    ) -> Tower | None:
+        """`read` takes the whole config and the text model's.
+
+        Fine-tunes of the text often lose a part of the tower, its tokens or its files. They run as
+        text models, with a warning, unless an option shows that the operator wants images.
+        """
+        checkpoint, media = self.weights.checkpoint, self.weights.checkpoint.media
+        if not media.is_enabled or self.whole_config.get("vision_config") is None:
+            return None
+        try:
+            return read(checkpoint, self.whole_config, self.config)
+        except CheckpointError as error:
+            if media.processor_kwargs or checkpoint.projector:
+                raise
+            logger.warning("%s takes only text. %s", checkpoint.name, error)
+            return None
 
     def ties_head(self, config: Settings) -> bool:
         """Whether a multimodal config ties the head to the embedding."""

@@ -5,13 +5,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from tokenmill.backends.ops import Activation, AttentionSpec, MixtureSpec, RotarySpec
+from tokenmill.backends.batch import MEDIA_ENDS
+from tokenmill.backends.ops import Activation, AttentionSpec, MixtureSpec, RotarySpec, Sight
 from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
 from tokenmill.models.families.gemma4.block import ExpertNorms, Gemma4Block, LayerEmbedding
 from tokenmill.models.families.gemma4.gguf import FOLDED_SCALES, GEMMA4_GGUF
+from tokenmill.models.families.gemma4.mmproj import PROJECTORS
+from tokenmill.models.families.gemma4.vision import read_tower
 from tokenmill.models.families.text_half import TextHalf
 from tokenmill.models.family import ACTIVATIONS
 from tokenmill.models.feedforward.experts import Experts
@@ -22,6 +25,7 @@ from tokenmill.models.heads import HeadSpec
 from tokenmill.models.mixers.shared_attention import SharedAttention
 from tokenmill.models.rotary import Rotary, read_rotary
 from tokenmill.models.stack import DecoderSpec
+from tokenmill.models.towers.tower import Tower
 from tokenmill.models.weights import Weights, output_part
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -50,6 +54,7 @@ class Gemma4(TextHalf):
         "vocab_size_per_layer_input": 262_144,
     }
     gguf = GEMMA4_GGUF
+    projectors = PROJECTORS
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -115,9 +120,26 @@ class Gemma4(TextHalf):
             spec,
             attention.linear("o_proj", self.width, self.heads * size, bias),
             self.rotary(index),
+            sight=Sight(ends=MEDIA_ENDS) if kind == _SLIDING and self._sees_both_ways else None,
             value_eps=config.number("rms_norm_eps", 1e-6),
             shared_name=f"{kind}_kv" if is_shared else None,
         )
+
+    def tower(self) -> Tower | None:
+        return self._tower
+
+    @cached_property
+    def _tower(self) -> Tower | None:
+        return self.optional_tower(read_tower)
+
+    @cached_property
+    def _sees_both_ways(self) -> bool:
+        """Whether an image's tokens see each other in the sliding layers. In full ones none do."""
+        config, default = self.config, None
+        # GGUF does not record it. It holds for the models without per-layer embeddings.
+        if self.weights.checkpoint.projector and not config.get("hidden_size_per_layer_input"):
+            default = "vision"
+        return bool(self._tower and config.values.get("use_bidirectional_attention", default))
 
     @cached_property
     def rope(self) -> Rotary:
@@ -226,4 +248,5 @@ class Gemma4Unified(Gemma4):
         "max_position_embeddings": 262_144,
         "sliding_window": 1024,
         "hidden_size_per_layer_input": 0,
+        "use_bidirectional_attention": "vision",
     }

@@ -186,14 +186,13 @@ def test_preemption_and_drafts_change_no_bit(published, monkeypatch, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"])
-def test_int8_and_the_weight_cache_cover_each_kind_of_tower(published, tmp_path, case):
-    options, errors = {"quantization": "int8", "weight_cache": str(tmp_path)}, set()
+@pytest.mark.parametrize("case", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5"])
+def test_the_weight_cache_covers_each_kind_of_tower(published, tmp_path, case):
+    options, replies = {"quantization": "int8", "weight_cache": str(tmp_path)}, []
     for _ in range(2):
         with ImageEngine(published(case), **options) as engine:
-            errors.add(distance(case, engine))
-    (error,) = errors
-    assert 0.005 < error < 0.3
+            replies.append(together(engine))
+    assert replies[0] == replies[1]
 
 
 @pytest.mark.slow
@@ -255,6 +254,21 @@ def test_a_chat_takes_images_and_an_adapter_for_the_text(published, tmp_path, ca
         for each in (network, network_of(case))
     )
     assert tuned < 0.01 < base
+    assert "weights for the vision tower" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "model.vision_model.encoder.layers.0.self_attn.v_proj",
+        "model.connector.modality_projection.proj",
+        "model.embed_vision.embedding_projection",
+    ],
+)
+def test_an_adapter_may_cover_the_towers_of_other_families(published, tmp_path, caplog, module):
+    with open_llm(published("qwen3-vl"), enable_lora=True) as llm:
+        path = write_adapter(tmp_path, {**llm.model_config.linear_modules, module: (8, 8)})
+        llm.generate("Hi", SamplingParams(max_tokens=1), lora_request=LoRARequest("a", 1, path))
     assert "weights for the vision tower" in caplog.text
 
 

@@ -25,7 +25,10 @@ _FACTOR = re.compile(
 # These depend on the class that held the model in training, such as `BertModel` or one with a head.
 _WRAPPERS = re.compile(r"^((model|backbone|language_model|transformer|bert|roberta)\.)*")
 # Parts of a checkpoint that a text never passes through. Adapters often cover them all the same.
-_TOWER_MODULES = ("vision_tower.", "multi_modal_projector.", "visual.")
+_TOWER_MODULES = (
+    *("vision_tower.", "vision_model.", "visual."),
+    *("multi_modal_projector.", "embed_vision.", "connector."),
+)
 _UNUSED_MODULES = (*_TOWER_MODULES, "pooler.", "mtp.")
 
 

@@ -13,6 +13,7 @@ from tests.support import hybrid_gguf
 from tests.support.families import DECODER, QWEN_MOE, random_network
 from tests.support.small_models import small_tokenizer, write_json
 from tests.support.vision import picture, reference_logprobs, scores_of
+from tokenmill.messages.request import Sampling
 
 START, PAD, END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 TEXT = "Hello, what is in {} and, unlike that, in {}? Say it."
@@ -57,9 +58,25 @@ CONFIGS = {
 }
 """Every expert is chosen, since rounding would break a near tie between two."""
 
+_PUBLISHED_3 = {"hidden_size": 1152, "intermediate_size": 4304, "num_position_embeddings": 2304}
+_PUBLISHED_TOWERS = {
+    "qwen2-vl": {"embed_dim": 1280, "patch_size": 14},
+    "qwen2.5-vl": {"hidden_size": 1280, "intermediate_size": 3420, "patch_size": 14}
+    | {"window_size": 112},
+    "qwen3-vl": _PUBLISHED_3 | {"patch_size": 16, "deepstack_visual_indexes": [0]},
+}
+WIDE = {
+    f"{case}-wide": CONFIGS[case]
+    | {"vision_config": CONFIGS[case]["vision_config"] | sizes | {"depth": 2, "num_heads": 16}}
+    for case, sizes in _PUBLISHED_TOWERS.items()
+}
+"""Their towers have two blocks of the published sizes."""
+_ALL = CONFIGS | WIDE
+
 
 def preprocessor(case):
-    settings = _PATCHES | {"merge_size": 2, "image_processor_type": "Qwen2VLImageProcessor"}
+    settings = {key: _ALL[case]["vision_config"][key] for key in _PATCHES}
+    settings |= {"merge_size": 2, "image_processor_type": "Qwen2VLImageProcessor"}
     if case.startswith("qwen2"):
         settings |= {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
         return settings | {"min_pixels": 256, "max_pixels": 12_845_056}
@@ -69,7 +86,7 @@ def preprocessor(case):
 
 @functools.cache
 def network_of(case):
-    network = random_network(CONFIGS[case])
+    network = random_network(_ALL[case])
     for name, weight in network.model.visual.named_parameters():
         if case.startswith("qwen3.5") and weight.ndim == 1 and name.endswith("weight"):
             weight.data.copy_((weight + 1).bfloat16())  # Only the text model's norms add the 1.
@@ -107,7 +124,7 @@ def write_qwen(folder, case, tensors=None, **changes):
     """`changes` edit the config, at any depth."""
     (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
     named = {"architectures": [type(network_of(case)).__name__]}
-    write_json(folder / "config.json", _merged(CONFIGS[case] | named, changes))
+    write_json(folder / "config.json", _merged(_ALL[case] | named, changes))
     write_json(folder / "preprocessor_config.json", preprocessor(case))
     (folder / "tokenizer.json").write_text(tokenizer_json(), encoding="utf-8")
     save_file(tensors or published_tensors(case), folder / "model.safetensors", {"format": "pt"})
@@ -124,11 +141,18 @@ def reference_inputs(case, text, *images, **kwargs):
     return inputs | {"input_ids": ids, "mm_token_type_ids": is_image}
 
 
-def distance(case, engine, text=TEXT, images=IMAGES, network=None, **fields):
-    """The largest error of a logprob, over the prompt and the reply."""
+def distance(*args, **kwargs):
+    """The largest of `errors`."""
+    return np.abs(errors(*args, **kwargs)).max()
+
+
+def errors(case, engine, text=TEXT, images=IMAGES, network=None, **fields):
+    """Of each logprob, over the prompt and the reply."""
     inputs = reference_inputs(case, text, *images)
-    request = engine.request(text, *images, prompt_logprobs=0, **fields)
+    # Transformers would take a placeholder in the reply for part of an image.
+    sampling = Sampling(temperature=0, logit_bias=((_TOKENS["image_token_id"], -100.0),))
+    request = engine.request(text, *images, prompt_logprobs=0, sampling=sampling, **fields)
     assert list(request.prompt) == inputs["input_ids"][0].tolist()
     tokens, logprobs = zip(*scores_of(*engine.run(request)), strict=True)
     reply = tokens[len(request.prompt) - 1 :]
-    return np.abs(logprobs - reference_logprobs(network or network_of(case), inputs, reply)).max()
+    return logprobs - reference_logprobs(network or network_of(case), inputs, reply)

@@ -5,7 +5,9 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+from tokenmill.backends.backend import policy_of
 from tokenmill.backends.group import Alone
+from tokenmill.backends.platforms import find_platform
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.checkpoint import MediaOptions
@@ -48,6 +50,8 @@ logger = logging.getLogger(__name__)
 
 _BLOCKS_PER_STATE = 256
 """If no worker has both a KV cache and recurrent state, so that no size is given."""
+_LARGE_IMAGE_TOKENS = 4096
+"""A CPU core takes minutes to encode so many, and over ten times as long for four times more."""
 
 
 def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
@@ -102,6 +106,7 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
             on_failure.callback(engines[-1].close)
         on_failure.pop_all()
     _announce(config, reports)
+    _warn_of_large_images(options, spec)
     if len(engines) == 1:
         return engines[0]
     from tokenmill.engine.journal import Journal
@@ -250,4 +255,17 @@ def _announce(config: EngineConfig, reports: Sequence[WorkerReport]) -> None:
             "The KV cache holds requests of up to %d tokens, fewer than max_model_len (%d)",
             scheduler.max_request_len,
             model.max_model_len,
+        )
+
+
+def _warn_of_large_images(options: Options, spec: ModelSpec) -> None:
+    worker, tower = options.worker, spec.tower
+    tokens = min(tower.max_tokens, options.limits.max_model_len) if tower and tower.images else 0
+    is_host = policy_of(find_platform(worker.device, worker.backend_name)).is_host
+    if is_host and tokens > _LARGE_IMAGE_TOKENS:
+        logger.warning(
+            "An image may take up to %s tokens. On a CPU, encoding one that large takes gigabytes "
+            "and can outlast the step timeout, while every other request waits. Set a limit, such "
+            """as --mm-processor-kwargs '{"max_pixels": 1048576}'""",
+            f"{tokens:,}",
         )

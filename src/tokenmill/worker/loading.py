@@ -1,6 +1,7 @@
 """Loads one worker's share of a model, and then gives it a cache."""
 
 import dataclasses
+import functools
 import logging
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -136,13 +137,17 @@ class LoadedWorker:
         policy = policy_of(find_platform(config.device, config.backend_name))
         mapped = sum(mapped_bytes(each) for each, _ in shares)
         if self.tower:
-            spare = min(spare, self.tower.spare_memory(limits))
             mapped += mapped_bytes(self.tower.backend)
         spare = max(0, spare // self.job.num_sharers - mapped)
         slot_bytes = sum(state_bytes(each) for each, _ in shares)
-        max_blocks, max_slots = size_caches(
-            config.kv_cache_bytes, policy, limits, counted_bytes, slot_bytes, spare
+        sizes_within = functools.partial(
+            size_caches, config.kv_cache_bytes, policy, limits, counted_bytes, slot_bytes
         )
+        max_blocks, max_slots = sizes_within(spare)
+        if self.tower:  # If only this second try fails, the tower is the cause.
+            spare = max(0, spare - self.tower.needed_memory(limits))
+            with self.tower.naming_cure(limits):
+                max_blocks, max_slots = sizes_within(spare)
         return WorkerReport(
             config.backend.num_threads,
             backend.arithmetic,
@@ -257,8 +262,14 @@ def _load_tower(text: WorkerConfig, checkpoint: Checkpoint, tower: Tower) -> Loa
         digest = checkpoint.projector.digest if checkpoint.projector else cache.digest
         place = dataclasses.replace(cache.place, variant=variant)
         cache = dataclasses.replace(cache, place=place, digest=digest)
+    dtype = text.backend.dtype
+    if dtype == "float16" and tower.overflows_float16:
+        logger.info("The vision tower can overflow in float16, so it has dtype='auto'")
+        dtype = "auto"
     settings = dataclasses.replace(
         text.backend,
+        dtype=dtype,
+        memory_utilization=1.0,
         quantization=text.backend.quantization and "int8",
         adapters=AdapterLimits(),
         compilation=CompilationConfig(),
@@ -270,7 +281,8 @@ def _load_tower(text: WorkerConfig, checkpoint: Checkpoint, tower: Tower) -> Loa
     free = platform.free_memory(settings)
     check_weights_fit(name, list(tower.tensors()), settings, policy_of(platform), free)
     config = dataclasses.replace(text, backend=settings)
-    return LoadedTower(tower, _build(config, name, tower.build, Alone())[0])
+    backend, _ = _build(config, name, tower.build, Alone())
+    return LoadedTower(tower, backend, functools.partial(platform.free_memory, settings))
 
 
 def _load_draft(target: WorkerConfig, draft: DraftModelConfig) -> _Draft:

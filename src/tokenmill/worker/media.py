@@ -1,6 +1,7 @@
 """Runs a model's tower, keeps what it gives, and feeds that to the text program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from tokenmill.backends.backend import Backend, Runner
 from tokenmill.backends.batch import MEDIA_ROWS, NONE, Array, Floats, ForwardBatch
 from tokenmill.backends.programs import TEXT, launcher
 from tokenmill.config.sections import StepLimits
+from tokenmill.errors import ConfigError
 from tokenmill.messages.media import Media, MediaDigest, overlapping
 from tokenmill.messages.step import StepPlan
 from tokenmill.models.towers.tower import Tower
@@ -21,6 +23,8 @@ class LoadedTower:
 
     tower: Tower
     backend: Backend
+    """It may use all of the device's free memory, so what it does not spare is what it needs."""
+    free_memory: Callable[[], int]
 
     def limits(self, text: StepLimits) -> StepLimits:
         """A step is one piece of media, and its tokens are the patches. An image fits a prompt."""
@@ -29,13 +33,31 @@ class LoadedTower:
         patches = -(-tower.max_patches * tokens // tower.max_tokens)
         return StepLimits(1, patches, tokens, patches)
 
-    def spare_memory(self, text: StepLimits) -> int:
-        limits, backend = self.limits(text), self.backend
-        return max(0, backend.spare_memory(limits) - limits.table_width * backend.block_bytes)
+    def needed_memory(self, text: StepLimits) -> int:
+        """For its largest step and its scratch cache."""
+        limits, free = self.limits(text), self.free_memory()
+        with self.naming_cure(text):
+            spare = self.backend.spare_memory(limits)
+        return max(0, free - spare) + limits.table_width * self.backend.block_bytes
 
     def start(self, text: StepLimits) -> "TowerRunner":
         limits = self.limits(text)
-        return TowerRunner(self.tower, self.backend.start(limits, limits.table_width), limits)
+        with self.naming_cure(text):
+            return TowerRunner(self.tower, self.backend.start(limits, limits.table_width), limits)
+
+    @contextmanager
+    def naming_cure(self, text: StepLimits) -> Iterator[None]:
+        """For a lack of memory, since a backend's advice is about text."""
+        try:
+            yield
+        except ConfigError as error:
+            if not self.tower.images:
+                raise
+            raise ConfigError(
+                f"{error}. The vision tower needs room for an image of "
+                f"{self.limits(text).max_logit_rows:,} tokens: allow less in mm_processor_kwargs "
+                "(for Qwen, max_pixels), or set language_model_only=True"
+            ) from error
 
 
 class TowerRunner:

@@ -10,6 +10,9 @@ from torch import Tensor
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.config.sections import BLOCK_SIZE
 
+_MOST_SCORES = 1 << 24
+"""Of one head at a time. All of a large image's at once would take hundreds of gigabytes."""
+
 
 class Context(NamedTuple):
     """What the queries of one span see."""
@@ -46,10 +49,12 @@ def contexts(
     begins: Tensor | None = None,
     ends: Tensor | None = None,
     ahead: int = 0,
+    most_scores: int | None = None,
 ) -> Iterator[Context]:
     """Write the whole batch to the cache, then read back what each span sees, and nothing older.
 
-    `tables` has a row for each span. The last three arguments are those of a `Sight`.
+    `tables` has a row for each span. `begins`, `ends` and `ahead` are those of a `Sight`. A span
+    whose queries times keys exceed `most_scores` comes in parts, each with all the keys.
     """
     slots, spans = cache.flatten(1, 2), []
     for (start, end), table in zip(itertools.pairwise(span_offsets.tolist()), tables, strict=True):
@@ -61,7 +66,8 @@ def contexts(
         seen = torch.arange(oldest, first + end - start, device=cache.device)
         places = table[seen // BLOCK_SIZE].long() * BLOCK_SIZE + seen % BLOCK_SIZE
         slots[:, places[first - oldest :]] = torch.stack([key[span], value[span]]).to(cache.dtype)
-        spans.append((span, seen, places))
+        step = max(1, most_scores // len(seen)) if most_scores else end - start
+        spans += [(slice(at, min(at + step, end)), seen, places) for at in range(start, end, step)]
     for span, seen, places in spans:
         visible = (seen <= positions[span, None] + ahead) | (not causal)
         if ends is not None:
@@ -98,8 +104,9 @@ def paged_attention(
     """From [tokens, heads, dim] to [tokens, heads * dim]. Rows after the last span are padding."""
     out.zero_()
     tables = block_tables[group][span_tables]
+    sight, most = (begins, ends, ahead), _MOST_SCORES if bias is None else None
     for span, keys, values, visible in contexts(
-        cache, key, value, positions, span_offsets, tables, window, causal, begins, ends, ahead
+        cache, key, value, positions, span_offsets, tables, window, causal, *sight, most
     ):
         queries = query[span].float().reshape(len(visible), key.shape[1], -1, key.shape[2])
         scores = cap(torch.einsum("qhgd,khd->hgqk", queries, keys.float()) * scale, soft_cap)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -104,6 +105,8 @@ class QwenTower(Tower):
     window: int | None
     """The side of the squares that most blocks attend within, in tokens."""
     mergers: Sequence[Merger]
+
+    overflows_float16: ClassVar[bool] = True
 
     @property
     def inputs(self) -> Sequence[Input]:

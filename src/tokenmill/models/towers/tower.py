@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import ClassVar, Generic, NamedTuple
 
 from tokenmill.backends.batch import HIDDEN_STATES, Array, Axis, ForwardBatch, Input, Ints
 from tokenmill.backends.ops import Model, NormSpec, Ops, T
@@ -48,6 +48,9 @@ class Tower(ABC):
     """Of one piece of media, like `max_tokens`."""
     max_tokens: int
     images: ImageProcessor | None
+
+    overflows_float16: ClassVar[bool] = False
+    """Whether its activations can exceed 65,504, so that `dtype="float16"` must not apply to it."""
 
     @property
     @abstractmethod

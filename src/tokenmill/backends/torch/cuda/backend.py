@@ -73,7 +73,9 @@ class CudaBackend:
 
         def peak(program: Program[Tensor], shape: Shape) -> int:
             inputs = program.inputs
-            return gpu.peak(
+            # Float inputs, such as an image's patches, arrive in float32 and stay for the step.
+            uploaded = 4 * sum(shape.along(given.axis) * given.width for given in inputs)
+            return uploaded + gpu.peak(
                 functools.partial(self._rehearse, program.forward, inputs, [shape], limits)
             )
 

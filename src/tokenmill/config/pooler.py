@@ -23,6 +23,11 @@ class PoolerConfig:
     use_activation: bool | None = None
     """This and `dimensions` are for the requests that leave them out."""
     dimensions: int | None = None
+    normalize: bool | None = None
+    """An older name of `use_activation`, which only a model that embeds reads."""
+    activation: bool | None = None
+    """This and `softmax` are older names that only a classifier reads."""
+    softmax: bool | None = None
 
     def __post_init__(self) -> None:
         check_section(self, "pooler_config")
@@ -30,6 +35,17 @@ class PoolerConfig:
             raise ConfigError(f"pooler_config: dimensions must be positive, got {self.dimensions}")
         if self.pooling_type and self.seq_pooling_type:
             raise ConfigError("pooler_config: give pooling_type or seq_pooling_type, not both")
+
+    def uses_activation(self, *, has_labels: bool) -> bool | None:
+        given = {"use_activation": self.use_activation}
+        if has_labels:
+            given |= {"activation": self.activation, "softmax": self.softmax}
+        else:
+            given |= {"normalize": self.normalize}
+        chosen = {name: value for name, value in given.items() if value is not None}
+        if len(set(chosen.values())) > 1:
+            raise ConfigError(f"pooler_config: {' and '.join(chosen)} disagree")
+        return next(iter(chosen.values()), None)
 
 
 def read_pooler(given: PoolerConfig | Mapping[str, object] | None) -> PoolerConfig:

@@ -141,7 +141,7 @@ class _Screening:
     def place_renamed(self) -> None:
         """Last, so that a conflict is blamed on the old spelling."""
         for shown, name, value in self._renamed:
-            if name.partition(".")[0] in self._own:
+            if name.partition(".")[0] in self._own and name not in self._rules.sections:
                 self._keep(shown, name, value)
             else:
                 self.take(name, value)

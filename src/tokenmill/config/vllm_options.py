@@ -76,10 +76,6 @@ _HONOURED = Rules(
     *_rows(Renamed("runner", "pooling"), "task=embed|embedding|score convert=embed"),
     *_rows(Renamed("pooler_config.task", "classify"), "task=classify convert=classify"),
     *_rows(Renamed("pooler_config"), "override_pooler_config"),
-    *_rows(
-        Renamed("pooler_config.use_activation"),
-        _within("pooler_config", "normalize softmax activation"),
-    ),
     *_rows(Renamed("max_model_len", -1), "max_model_len=auto"),
     *_rows(Renamed("dtype", "bfloat16"), "dtype=torch.bfloat16"),
     *_rows(Renamed("dtype", "float16"), "dtype=torch.float16"),

@@ -56,10 +56,8 @@ def embedder(
         )
     modules, width = read_modules(checkpoint), stack.embedding.tokens.shape[1]
     if not modules:
-        decodes, config = (
-            isinstance(stack, DecoderSpec),
-            Settings(checkpoint.name, checkpoint.config),
-        )
+        decodes = isinstance(stack, DecoderSpec)
+        config = Settings(checkpoint.name, checkpoint.config)
         head = PoolerSpec(config.choice(_GGUF_MODE, _MODES, "lasttoken" if decodes else "mean"))
         normalize = decodes or _GGUF_MODE in config.values
         return _model(checkpoint, stack, head, PoolingConfig(width, normalize=normalize))
@@ -166,7 +164,7 @@ def configured(model: Transformer, pooler: PoolerConfig) -> Transformer:
             f"pooler_config: dimensions is {pooler.dimensions}, but {model.name} {has}"
         )
     pooling = replace(pooling, per_token=head.pooling == "all", dimensions=pooler.dimensions)
-    if (use := pooler.use_activation) is not None:
+    if (use := pooler.uses_activation(has_labels=pooling.labels is not None)) is not None:
         labels = pooling.labels and replace(pooling.labels, use_activation=use)
         pooling = replace(pooling, normalize=use, sigmoid=use, labels=labels)
     return replace(model, head=head, pooling=pooling)

@@ -105,6 +105,23 @@ def test_pooler_config_overrules_the_files(embedder, pooler, expected):
         assert_close([each.outputs.data for each in llm.encode(PROMPTS)], map(expected, states))
 
 
+@pytest.mark.parametrize("option", ["pooler_config", "override_pooler_config"])
+@pytest.mark.parametrize("use", [False, True])
+def test_each_older_name_of_use_activation_is_for_one_kind_of_model(
+    embedder, classifier, option, use
+):
+    given = {option: {"normalize": use, "softmax": not use, "step_tag_id": None}}
+    model, states = embedder
+    normalizes_by_default = {"gguf_pooling_mode": "mean"}
+    with open_llm(model, hf_overrides={} if use else normalizes_by_default, **given) as llm:
+        mean = states[0].mean(0)
+        assert_close([llm.embed(PROMPTS[0])[0].outputs.data], [unit(mean) if use else mean])
+    model, logits = classifier
+    with open_llm(model, task="classify", **given) as llm:
+        expected = logits[0] if use else softmax(logits[0])
+        assert_close([llm.classify(PROMPTS[0])[0].outputs.data], [expected])
+
+
 def test_a_classifier_can_embed_without_its_head(classifier):
     network = AutoModel.from_pretrained(classifier[0])
     with open_llm(classifier[0], pooler_config={"task": "embed"}) as llm, torch.inference_mode():
@@ -120,6 +137,7 @@ def test_a_classifier_can_embed_without_its_head(classifier):
         ("embedder", {"task": "embed", "pooling_type": "ALL"}, "cannot pool with 'ALL'"),
         ("embedder", {"dimensions": 129}, "has 128"),
         ("embedder", {"step_tag_id": 3}, "step_tag_id is refused"),
+        ("embedder", {"normalize": False, "use_activation": True}, "disagree"),
         ("classifier", {"dimensions": 2}, "is a classifier"),
         ("tagger", {"task": "classify"}, "classifies tokens"),
         ("tagger", {"pooling_type": "MEAN"}, "classifies tokens"),

@@ -96,8 +96,10 @@ TEXTS = [
 ]
 
 
+MODERNBERT = "answerdotai/ModernBERT-base"
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", TOLERANCES)
 @pytest.mark.parametrize(
     ("model", "kind"),
     [
@@ -107,22 +109,29 @@ TEXTS = [
         ),
         ("dslim/bert-base-NER", AutoModelForTokenClassification),
         ("sentence-transformers/all-mpnet-base-v2", AutoModel),
-        ("answerdotai/ModernBERT-base", AutoModel),
+        (MODERNBERT, AutoModel),
     ],
 )
-def test_trained_checkpoints_match_transformers(model, kind, backend):
-    """A few of ModernBERT's tokens amplify any rounding fifty times, so only float32 bounds all."""
+def test_trained_checkpoints_match_transformers(model, kind):
     ids = AutoTokenizer.from_pretrained(model)(TEXTS).input_ids
-    theirs = reference(kind.from_pretrained(model, dtype=torch.float32), ids)
-    pooler = TOKENS if kind is AutoModel else None
-    with LLM(model, num_threads=1, backend=backend, pooler_config=pooler) as llm:
-        outputs = llm.encode(TEXTS, LOGITS, use_tqdm=False)
-    assert [output.prompt_token_ids for output in outputs] == ids
-    ours = np.vstack([output.outputs.data for output in outputs])
-    theirs = np.vstack(theirs)
-    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
-    print(json.dumps({"mean": float(errors.mean()), "most": float(errors.max())}))
-    assert errors.mean() < TOLERANCES[backend]
-    assert np.quantile(errors, 0.99) < 0.005 if backend == "cpu" else errors.max() < 0.001
-    if kind is not AutoModel:
-        assert np.array_equal(ours.argmax(1), theirs.argmax(1))
+    theirs = np.vstack(reference(kind.from_pretrained(model, dtype=torch.float32), ids))
+
+    def errors(**options):
+        pooler = TOKENS if kind is AutoModel else None
+        with LLM(model, num_threads=1, pooler_config=pooler, **options) as llm:
+            outputs = llm.encode(TEXTS, LOGITS, use_tqdm=False)
+        assert [output.prompt_token_ids for output in outputs] == ids
+        ours = np.vstack([output.outputs.data for output in outputs])
+        if kind is not AutoModel:
+            assert np.array_equal(ours.argmax(1), theirs.argmax(1))
+        each = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+        print(json.dumps({**options, "mean": float(each.mean()), "most": float(each.max())}))
+        assert each.mean() < TOLERANCES[options["backend"]]
+        return each
+
+    assert errors(backend="torch").max() < 0.001
+    native = errors(backend="cpu")
+    assert np.quantile(native, 0.99) < 0.005
+    if model == MODERNBERT:  # A few of its tokens amplify the rounding of 16-bit matmuls.
+        native = errors(backend="cpu", dtype="float32", kv_cache_dtype="int16")
+    assert native.max() < 0.02

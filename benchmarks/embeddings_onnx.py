@@ -5,6 +5,7 @@
 
 import functools
 import re
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -28,13 +29,14 @@ Vectors = NDArray[np.float32]
 
 
 class Peer:
-    """It sorts texts by their number of tokens, so that a batch has little padding."""
+    """It sorts texts by their number of tokens, so that a batch has little padding.
+
+    The graph is as exported: after `onnxruntime.transformers.optimizer`, it ran slower on a CPU.
+    """
 
     def __init__(self, file: str, max_length: int) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = Machine().num_threads()
-        # Its threads spin between the operators of a run, but not into the next contender's turn.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         path = hf_hub_download(EXPORT, f"onnx/{file}.onnx")
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._tokenizer = Tokenizer.from_file(hf_hub_download(EXPORT, "tokenizer.json"))
@@ -66,6 +68,8 @@ def _ours(llm: LLM, texts: Sequence[str]) -> Vectors:
 
 
 def _rate(embed: Callable[[Sequence[str]], Vectors], calls: Sequence[Sequence[str]]) -> float:
+    time.sleep(0.5)  # Until the threads of the contender before have stopped spinning.
+    embed(calls[0][:8])
     return sum(map(len, calls)) / seconds(lambda: [embed(texts) for texts in calls])
 
 

@@ -15,10 +15,7 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.types.arguments import renamed_fields
-from tokenmill.frontend.types.outputs import (
-    EncodedOutput,
-    ScoringRequestOutput,
-)
+from tokenmill.frontend.types.outputs import EncodedOutput, ScoringRequestOutput
 from tokenmill.frontend.types.pooling_params import PoolingParams
 from tokenmill.lora.request import LoRARequest
 from tokenmill.server.apis.common.served import Served, ServedModel
@@ -232,8 +229,10 @@ def _warn_of_token_ids() -> None:
 
 def _floats(array: NDArray[np.float32]) -> list[list[float]] | list[float]:
     """Row by row, so that other threads get their turns."""
-    vector: list[float] = array.tolist() if array.ndim == 1 else []
-    return vector or [row.tolist() for row in array]
+    if array.ndim > 1:
+        return [row.tolist() for row in array]
+    vector: list[float] = array.tolist()
+    return vector
 
 
 def _base64(array: NDArray[np.float32]) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.support.speech import Reference, warble, write_whisper
 from tokenmill import LLM, SamplingParams, TranscriptionParams
@@ -118,6 +119,40 @@ def test_tensor_parallel(model, reference):
     with LLM(model, tensor_parallel_size=2, **COMMON) as llm:
         transcript = transcribe(llm, warble(3.1))
     assert_same_segments(transcript, reference.segments(warble(3.1), True, task="transcribe"))
+
+
+@pytest.mark.slow
+def test_new_weights_reach_the_encoder_and_cross_attention(model, tmp_path):
+    changed = write_whisper(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in (
+        "encoder.conv2",
+        "decoder.embed_positions",
+        "decoder.layers.0.encoder_attn.k_proj",
+    ):
+        tensors[f"model.{name}.weight"] = -tensors[f"model.{name}.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with LLM(model, enable_sleep_mode=True, **COMMON) as llm, LLM(changed, **COMMON) as fresh:
+        before = transcribe(llm, warble(1)).segments
+        llm.sleep(level=1)
+        llm.wake_up()
+        assert transcribe(llm, warble(1)).segments == before
+        llm.update_weights(changed)
+        assert (
+            transcribe(llm, warble(1)).segments == transcribe(fresh, warble(1)).segments != before
+        )
+
+
+@pytest.mark.slow
+def test_compiled_programs(tmp_path):
+    model = write_whisper(tmp_path, encoder_layers=1, decoder_layers=1)
+    with (
+        LLM(model, backend="torch", compilation_config={"mode": 3}, **COMMON) as compiled,
+        LLM(model, backend="torch", **COMMON) as eager,
+    ):
+        actual, expected = (transcribe(llm, warble(1)).segments[0] for llm in (compiled, eager))
+    assert actual.token_ids == expected.token_ids
+    assert actual.avg_logprob == pytest.approx(expected.avg_logprob, abs=1e-4)
 
 
 def test_thresholds_retry_or_skip_a_window(llm):

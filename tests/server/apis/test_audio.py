@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -90,7 +91,8 @@ def test_the_five_formats_agree(whisper):
     assert "".join(each.text for each in verbose.segments).strip() == verbose.text
     assert transcribe(whisper, LONG, language="de").text == verbose.text
     assert transcribe(whisper, LONG, language="de", response_format="text") == verbose.text + "\n"
-    times = [f"{t:06.3f}" for each in verbose.segments if each.text for t in (each.start, each.end)]
+    spans = [(s.start, max(s.end, s.start + 0.001)) for s in verbose.segments if s.text]
+    times = [f"{time:06.3f}" for span in spans for time in span]
     for kind, point in (("srt", ","), ("vtt", ".")):
         text = transcribe(whisper, LONG, language="de", response_format=kind)
         assert re.findall(r"00:00:(\d\d.\d{3})", text) == [t.replace(".", point) for t in times]
@@ -106,6 +108,8 @@ def test_no_text_can_break_a_subtitle_file():
     segments = [Segment(*cue, [], 0, 0, 0, 0, None) for cue in cues]
     transcript = Transcript("", "", "en", 4000, segments, True)
     assert transcript.as_srt() == "1\n00:01:00,000 --> 01:01:01,500\na <b> -> & c\n\n"
+    instant = dataclasses.replace(transcript, segments=[Segment(2, 2, "a", [], 0, 0, 0, 0, None)])
+    assert "00:00:02.000 --> 00:00:02.001" in instant.as_vtt()
     assert transcript.as_vtt() == (
         "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\na &lt;b&gt; --&gt; &amp; c\n\n"
     )

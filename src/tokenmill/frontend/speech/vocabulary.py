@@ -1,7 +1,7 @@
 """Whisper's special tokens, and the rules for what it may write next."""
 
 import copy
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -68,22 +68,6 @@ class SpeechVocabulary:
         """Only text. Further tokens extend the result, and never change it."""
         detokenizer = Detokenizer(self._tokenizer.bytes_by_id, frozenset(), None)
         return "".join(detokenizer.push(id_) for id_ in token_ids if id_ < self.end)
-
-
-class OneOf:
-    """A `TokenConstraint` for a reply of one token."""
-
-    def __init__(self, token_ids: Collection[int], vocab_size: int) -> None:
-        self._mask = mask_of(token_ids, vocab_size)
-
-    def mask(self) -> TokenMask:
-        return self._mask
-
-    def advance(self, token_id: int) -> None:
-        pass
-
-    def fork(self) -> "OneOf":
-        return self
 
 
 class TranscriptRules:

@@ -13,9 +13,10 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from tokenmill.config.sections import SpeechConfig
 from tokenmill.frontend.audio.spectrogram import FRAMES_PER_SECOND, Spectrogram
-from tokenmill.frontend.speech.vocabulary import OneOf, SpeechVocabulary, TranscriptRules
+from tokenmill.frontend.speech.vocabulary import SpeechVocabulary, TranscriptRules
 from tokenmill.frontend.types.transcription import Segment, TranscriptionParams
 from tokenmill.grammar.constraint import TokenConstraint
+from tokenmill.grammar.words import AllowedTokens
 from tokenmill.messages.media import Media
 from tokenmill.messages.request import Sampling, TokenScore
 
@@ -121,7 +122,7 @@ class WindowDecoder:
 
     def _ask(self, seek: int, prompt: Sequence[int], choices: Sequence[int]) -> Rounds[TokenScore]:
         """The likeliest of some tokens."""
-        constraint = OneOf(choices, self._words.size)
+        constraint = AllowedTokens(choices, self._words.size)
         window = self._recording.window(seek)
         scores = yield Round(window, prompt, 1, Sampling(temperature=0.0), constraint)
         return scores[0]

@@ -142,14 +142,17 @@ class Transcript:
         return "".join(("WEBVTT\n\n", *cues))
 
     def _cues(self, point: str) -> list[tuple[str, str]]:
-        """Each on one line, since an empty line would end it."""
-        return [
-            (f"{_clock(each.start, point)} --> {_clock(each.end, point)}", text)
-            for each in self.segments
-            if (text := " ".join(each.text.split()))
-        ]
+        """Each on one line, since an empty line would end it. WebVTT needs it to last a while."""
+        cues = []
+        for segment in self.segments:
+            start, end = round(1000 * segment.start), round(1000 * segment.end)
+            if text := " ".join(segment.text.split()):
+                cues.append(
+                    (f"{_clock(start, point)} --> {_clock(max(end, start + 1), point)}", text)
+                )
+        return cues
 
 
-def _clock(seconds: float, point: str) -> str:
-    whole, thousandths = divmod(round(1000 * seconds), 1000)
+def _clock(milliseconds: int, point: str) -> str:
+    whole, thousandths = divmod(milliseconds, 1000)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{thousandths:03}"

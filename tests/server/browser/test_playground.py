@@ -117,6 +117,14 @@ def test_a_chat_follows_the_settings_and_shades_tokens_by_probability(page, keye
     assert send(page, "Hello")["messages"] == messages
 
 
+def test_a_seed_that_the_browser_would_round_is_refused(page):
+    page.get_by_label("Seed").fill(str(2**53 + 1))
+    box(page).fill("Hello")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Seed")).to_be_focused()
+    expect(box(page)).to_have_value("Hello")
+
+
 def test_a_token_that_is_part_of_a_character_shows_its_bytes(page, keyed):
     pieces = [keyed.llm.tokenizer.token_bytes(id_) for id_ in keyed.llm.tokenizer.encode("🦩")]
     assert len(pieces) > 1
@@ -194,9 +202,9 @@ def test_retry_and_edit_keep_the_earlier_versions(page, keyed):
         assert contents(sent_by(page, button(page, "Retry").click)) == ["A", "one", "B"]
         reply(page)
     expect(texts).to_have_text(["A", "one", "B", "three"])
-    for text, key in (("dropped", "Escape"), ("C", "Enter")):
+    for shown, text, key in (("A", "A draft", "Escape"), ("A draft", "C", "Enter")):
         page.get_by_role("button", name="Edit").first.click()
-        expect(page.get_by_label("Edit your message")).to_have_value("A")
+        expect(page.get_by_label("Edit your message")).to_have_value(shown)
         page.get_by_label("Edit your message").fill(text)
         with keyed.saying("four"):
             page.keyboard.press(key)
@@ -394,17 +402,30 @@ STORED = """async () => {
 }"""
 
 
+def asks_before_leaving(page):
+    return not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")
+
+
 def test_chats_are_kept_in_the_browser_only_on_request(page, keyed):
     chats, keep = page.get_by_role("navigation"), page.get_by_label("Keep chats")
+    assert not asks_before_leaving(page)
     chat(page, keyed, "Apples", "red")
     assert page.evaluate(STORED) == "[[],{},{}]"
-    page.get_by_label("Seed").fill("7")
+    assert asks_before_leaving(page)
     keep.check()
+    box(page).fill("Unsent")
+    assert asks_before_leaving(page)
+    box(page).clear()
+    button(page, "Edit").click()
+    assert asks_before_leaving(page)
+    button(page, "Cancel").click()
+    assert not asks_before_leaving(page)
     button(page, "New chat").click()
     chat(page, keyed, "Pears", "green")
     assert "green" in page.evaluate(STORED)
     assert KEY not in page.evaluate(STORED)
 
+    page.get_by_label("Seed").fill("7")  # It still has the focus.
     page.reload()
     enter_key(page)
     expect(page.locator(".user, .markdown")).to_have_text(["Pears", "green"])

@@ -76,7 +76,7 @@ export async function receive(reply, request, { key, signal, contextLength, chan
   else if (finishReason !== "length") reply.note = reply.content ? "" : "The model gave no answer.";
   else if (limit && used >= limit) reply.note = `This chat is full: the model holds ${limit.toLocaleString("en")} tokens. ${CURE}`;
   else if (numTokens === request.max_tokens) reply.note = "Cut at Max tokens. Raise that in the settings, and retry.";
-  else reply.note = "Cut at the longest reply that the server allows.";
+  else reply.note = `The server allows no longer reply, or its cache holds no longer chat. ${CURE}`;
 }
 
 function explain(error) {

@@ -8,6 +8,7 @@ import * as storage from "./storage.js";
 
 const keep = byId("keep");
 const chats = new Set();
+let hasFailed = false;
 
 /** Another tab may have changed it, so this does not ask the checkbox. */
 const isKeeping = () => storage.savedSettings() !== null;
@@ -16,6 +17,7 @@ async function storing(action) {
   try {
     await action();
   } catch (error) {
+    hasFailed = true;
     complain(`This browser cannot keep chats: ${error.message || error.name}`);
   }
   keep.checked = isKeeping();
@@ -38,6 +40,9 @@ export function forget(chat) {
 }
 
 export const isListed = (chat) => chats.has(chat);
+
+/** Whether some chat is only in this page: it is not to be kept, or the browser could not keep it. */
+export const hasUnkept = () => chats.size > 0 && (!isKeeping() || hasFailed);
 
 export function showList(current, { open, remove }) {
   const items = [...chats].sort((a, b) => b.updated - a.updated).map((chat) => {
@@ -69,6 +74,6 @@ keep.addEventListener("change", () =>
   }),
 );
 for (const id of ["settings", "model"]) {
-  byId(id).addEventListener("change", () => isKeeping() && storing(saveSettings));
+  byId(id).addEventListener("input", () => isKeeping() && storing(saveSettings));
 }
 addEventListener("storage", () => (keep.checked = isKeeping()));

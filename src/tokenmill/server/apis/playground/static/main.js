@@ -8,7 +8,7 @@ import { showConversation } from "./panels.js";
 import * as server from "./server.js";
 import { areSettingsValid, readSettings, requestFor } from "./settings.js";
 import { choose } from "./tokens.js";
-import { TurnView } from "./turn.js";
+import { TurnView, isEditing } from "./turn.js";
 
 const DOUBLE_TAP_MS = 400;
 
@@ -148,6 +148,10 @@ send.addEventListener("click", (event) => {
 });
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing) stop();
+});
+addEventListener("beforeunload", (event) => {
+  const isWriting = message.value.trim() || attachments.images.length || isEditing();
+  if (isWriting || running.size || library.hasUnkept()) event.preventDefault(); // The browser asks.
 });
 byId("new-chat").addEventListener("click", () => open(newChat()));
 

@@ -6,6 +6,10 @@ import { Attachments, thumbnail } from "./images.js";
 import { Markdown } from "./markdown.js";
 import { Tokens, choose } from "./tokens.js";
 
+/** The views that have an unsent edit, in any chat or version. */
+const editing = new Set();
+export const isEditing = () => editing.size > 0;
+
 export class TurnView {
   node = element("div", { className: "turn" });
   showsTokens = false;
@@ -15,6 +19,7 @@ export class TurnView {
 
   #question = element("article", { className: "user", ariaLabel: "You" });
   #editor = null;
+  #draft = null;
   #edit = button("Edit", () => this.#openEditor(), { className: "edit" });
   #earlier = button("‹", () => this.#actions.move(-1), { className: "earlier", ariaLabel: "Previous version" });
   #later = button("›", () => this.#actions.move(1), { className: "later", ariaLabel: "Next version" });
@@ -84,24 +89,29 @@ export class TurnView {
   }
 
   #openEditor() {
-    const field = element("textarea", { value: this.#turn.text, ariaLabel: "Edit your message", dir: "auto" });
-    const attachments = new Attachments(element("ul", { className: "images" }), field, this.#turn.images);
-    const close = () => {
+    const { text, images } = this.#draft ?? this.#turn;
+    const field = element("textarea", { value: text, ariaLabel: "Edit your message", dir: "auto" });
+    const attachments = new Attachments(element("ul", { className: "images" }), field, images);
+    const written = () => ({ text: field.value, images: attachments.images });
+    const close = (draft = null) => {
+      this.#draft = draft;
+      if (!draft || draft.text === this.#turn.text) editing.delete(this);
       this.#editor = null;
       this.show();
       this.#edit.focus();
     };
     const send = () => {
-      if (this.#actions.ask({ text: field.value, images: attachments.images })) close();
+      if (this.#actions.ask(written())) close();
     };
     const onkeydown = (event) => {
       if (event.key !== "Escape" || event.isComposing) return;
       event.stopPropagation();
-      close();
+      close(written()); // Escape also stops a reply, so it may not be meant for this.
     };
     onEnter(field, send);
-    const buttons = [button("Cancel", close), button("Send", send, { className: "primary" })];
+    const buttons = [button("Cancel", () => close()), button("Send", send, { className: "primary" })];
     this.#editor = element("div", { className: "editor", onkeydown }, attachments.list, field, ...buttons);
+    editing.add(this);
     this.show();
     field.focus();
   }

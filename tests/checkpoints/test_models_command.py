@@ -1,5 +1,6 @@
 """`tokenmill models`, against a hub on loopback and against real loads."""
 
+import json
 import re
 import shutil
 
@@ -7,9 +8,11 @@ import gguf
 import numpy as np
 import pytest
 from huggingface_hub import scan_cache_dir
+from safetensors.numpy import save_file
 
 from tests.support.models import llama_tensors, write_llama
 from tests.support.small_models import CONFIG, gguf_tensors, write_folder, write_gguf
+from tests.support.speech import write_whisper
 from tokenmill import LLM
 from tokenmill.checkpoints import hub as hub_module
 from tokenmill.checkpoints import open_checkpoint
@@ -62,6 +65,36 @@ def test_pull_fetches_what_a_load_needs_and_no_more(hub, models, monkeypatch):
     assert len(rows(models("list"))[REPO]) == 2  # No note.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     LLM(REPO, num_threads=1).close()
+
+
+def test_a_pulled_embedder_has_its_modules_offline(hub, models, monkeypatch):
+    write_folder(folder := hub.root / "main")
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense"}
+    files = {
+        "modules.json": [{"type": f"sentence_transformers.{k}", "path": paths[k]} for k in paths],
+        "1_Pooling/config.json": {"pooling_mode": "mean"},
+        "2_Dense/config.json": {"out_features": 8, "bias": False},
+    }
+    for name, value in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(value))
+    weight = np.ones((8, CONFIG["hidden_size"]), np.float32)
+    save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
+    models("fit", REPO)
+    assert all(name.endswith(".json") for name in hub.downloads)
+    models("pull", REPO)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with LLM(REPO, num_threads=1) as llm:
+        assert len(llm.embed({"prompt_token_ids": [1, 2]})[0].outputs.embedding) == 8
+
+
+def test_a_pulled_vision_model_takes_images_offline(hub, models, monkeypatch, tiny_vision_model):
+    shutil.copytree(tiny_vision_model, hub.root / "main")
+    models("pull", REPO)
+    assert "preprocessor_config.json" in hub.downloads
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with LLM(REPO, num_threads=1) as llm:
+        assert llm.takes_images
 
 
 @pytest.mark.parametrize(
@@ -127,6 +160,61 @@ def test_rm_spares_other_revisions_and_a_copy_with_the_same_commits(hub, models,
     assert cached() == {REPO: ["main"], **copies}
     models("rm", REPO)
     assert cached() == copies
+
+
+def test_rm_takes_an_mmproj_file_with_the_last_models_and_nothing_of_the_users(
+    hub, models, tmp_path
+):
+    write_quants(hub.root / "main")
+    for quant in ("Q4_0", "Q8_0"):
+        models("pull", f"{REPO}:{quant}")
+    (snapshot,) = (tmp_path / "cache").glob("*/snapshots/*")
+    (own := tmp_path / "mmproj-F16.gguf").write_bytes(b"mine")
+    (snapshot / own.name).symlink_to(own)
+    models("rm", REPO, "--revision", "", fails=True)  # As from a shell variable that is not set.
+    models("rm", f"{REPO}:Q4_0", f"{REPO}:Q8_0")
+    assert not [*snapshot.iterdir(), *(tmp_path / "cache").glob("*/blobs/*")]
+    assert own.exists()
+
+
+def test_a_damaged_copy_is_listed_and_can_be_removed(hub, models, tmp_path):
+    write_folder(hub.root / "main")
+    models("pull", REPO)
+    size = rows(models("list"))[REPO][0]
+    (snapshot,) = (tmp_path / "cache").glob("*/snapshots/*")
+    (snapshot / "gone.json").symlink_to("../../blobs/gone")
+    assert rows(models("list"))[REPO] == [size, "damaged"]
+    assert size in models("rm", REPO)
+    assert "has no models" in models("list")
+
+
+def test_fit_and_a_failed_pull_leave_another_tools_copy_in_use(hub, models, monkeypatch, tmp_path):
+    write_quants(hub.root / "main")
+    models("pull", f"{REPO}:Q4_0")
+    shutil.rmtree(tmp_path / "own-cache")  # Other tools keep no list of files.
+    (old,) = scan_cache_dir(tmp_path / "cache").repos
+    monkeypatch.setattr(hub, "commit", lambda branch: "1" * 40)
+    monkeypatch.setattr(hub_module, "SMALLEST_PREVIEWED", 0)
+    models("fit", f"{REPO}:Q8_0")
+    models("pull", f"{REPO}:Q5_0", fails=True)
+    (new,) = scan_cache_dir(tmp_path / "cache").repos
+    assert new.refs["main"].commit_hash == old.refs["main"].commit_hash
+
+
+def test_pull_tells_of_a_branch_that_moved_meanwhile(hub, models, monkeypatch):
+    write_folder(hub.root / "main")
+    monkeypatch.setattr(hub, "commit", lambda _: "12"["model.safetensors" in hub.downloads] * 40)
+    assert "Pull it again" in models("pull", REPO, fails=True)
+
+
+def test_fit_counts_a_window_of_sound_in_the_cache_and_not_in_the_context(models, tmp_path):
+    model = write_whisper(tmp_path)
+    assert "One request of 48 tokens and a window of sound" in models("fit", model)
+    options = {"max_model_len": -1, "kv_cache_memory_bytes": 9 * 2**13, "num_threads": 1}
+    with LLM(model, **options) as llm:
+        longest = llm.model_config.max_model_len
+    assert estimate_memory(EngineArgs(model, **options)).room(2**40).longest_request == longest < 48
+    assert estimate_memory(EngineArgs(model, kv_cache_memory_bytes=2**15)).room(2**40) is None
 
 
 def test_fit_downloads_no_weights(hub, models, monkeypatch):

@@ -1,7 +1,7 @@
 """Lists and removes the models in the Hugging Face cache, through `huggingface_hub`."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -39,13 +39,26 @@ class CachedModel:
 def list_cached(access: HubAccess) -> list[CachedModel]:
     if not hub_cache(access).exists():
         return []
-    repos = (repo for repo in scan_cache_dir(hub_cache(access)).repos if repo.repo_type == "model")
-    return sorted((each for repo in repos for each in _models(repo)), key=lambda m: m.name.lower())
+    scanned = {repo.repo_path.name: repo for repo in scan_cache_dir(hub_cache(access)).repos}
+    models = list[CachedModel]()
+    for folder in hub_cache(access).glob("models--*"):
+        if repo := scanned.get(folder.name):
+            models += _models(repo)
+        elif size := _size_of_blobs(folder):  # The scan passes over what it finds damaged.
+            name = folder.name.removeprefix("models--").replace("--", "/")
+            models.append(CachedModel(name, size, "", "damaged"))
+    return sorted(models, key=lambda model: model.name.lower())
 
 
-def plan_removal(model: str, revision: str | None, access: HubAccess) -> DeleteCacheStrategy:
-    """Removes a repository, one revision of it, or with `:quant` one of its GGUF models."""
-    name, _, quant = model.partition(":")
+def plan_removal(
+    models: Sequence[str], revision: str | None, access: HubAccess
+) -> DeleteCacheStrategy:
+    """Removes a repository, one revision of it, or with `:quant` some of its GGUF models.
+
+    All of `models` are of one repository, since they may share files.
+    """
+    name = models[0].partition(":")[0]
+    quants = [model.partition(":")[2] for model in models if ":" in model]
     # `a--b` is no repository's name, but its folder would be that of `a/b`.
     if "--" in name or not (folder := repo_folder(name, access)).is_dir():
         raise CheckpointError(
@@ -54,25 +67,38 @@ def plan_removal(model: str, revision: str | None, access: HubAccess) -> DeleteC
         )
     cache = scan_cache_dir(hub_cache(access))
     repo = next((repo for repo in cache.repos if repo.repo_path.name == folder.name), None)
-    if repo is None and (":" in model or revision):
-        raise CheckpointError(f"The cached copy of {name} is damaged. Remove all of it.")
-    if repo is None or not (":" in model or revision):
-        size = repo.size_on_disk if repo else 0
+    if name in models and revision is None:
+        size = repo.size_on_disk if repo else _size_of_blobs(folder)
         return replace(
             cache.delete_revisions(), repos=frozenset([folder]), expected_freed_size=size
         )
+    if repo is None:
+        raise CheckpointError(f"The cached copy of {name} is damaged. Remove all of it.")
     chosen = [each for each in repo.revisions if revision in (None, each.commit_hash, *each.refs)]
     if not chosen:
         raise CheckpointError(f"The cache has no revision {revision!r} of {name}.")
-    if ":" not in model:
+    if name in models:
         # A copy of a repository has its commits too, and the client would take either's.
-        return replace(cache, repos=frozenset([repo])).delete_revisions(chosen[0].commit_hash)
+        plan = replace(cache, repos=frozenset([repo])).delete_revisions(chosen[0].commit_hash)
+        return _within(repo, plan)
     files = _files(replace(repo, revisions=frozenset(chosen)))
     source = _folder(f"The cached copy of {name}", files)
-    parts = choose_parts(source, quant or ":")
-    if len(find_models(source.files)) == 1:
-        parts += find_projectors(source.files)
-    return _without_files(cache, repo, {file for path, file in files if path in parts})
+    parts = {part for quant in quants for part in choose_parts(source, quant or ":")}
+    if not find_models(source.files - parts):
+        parts.update(find_projectors(source.files))
+    unwanted = {file for path, file in files if path in parts}
+    return _within(repo, _without_files(cache, repo, unwanted))
+
+
+def _within(repo: CachedRepoInfo, plan: DeleteCacheStrategy) -> DeleteCacheStrategy:
+    """A snapshot may link to a file in the user's own folder, which the client takes for a blob."""
+    outside = {path for path in plan.blobs if not path.is_relative_to(repo.repo_path)}
+    size = plan.expected_freed_size - sum(path.stat().st_size for path in outside)
+    return replace(plan, blobs=plan.blobs - outside, expected_freed_size=size)
+
+
+def _size_of_blobs(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("blobs/*") if path.is_file())
 
 
 def _without_files(

@@ -97,15 +97,21 @@ class Snapshot:
         return repo_folder(self.name, self.access) / "snapshots" / self.commit
 
 
-def open_repository(repo: str, revision: str | None, access: HubAccess) -> Source:
-    """Uses the cached commit of `revision` if there is one, without asking for a newer one."""
+def open_repository(
+    repo: str, revision: str | None, access: HubAccess, *, records: bool = True
+) -> Source:
+    """Uses the cached commit of `revision` if there is one, without asking for a newer one.
+
+    Whoever may download nothing turns `records` off: a branch that names a commit without files
+    hides the older copy from every tool, and makes the client take the repository for damaged.
+    """
     revision = revision or "main"
     storage = repo_folder(repo, access)
     commit = _cached_commit(storage, revision)
     if commit and (files := _cached_listing(storage, commit)):
         return Snapshot(repo, commit, files, access)
     try:
-        return _ask_hub(repo, revision, access)
+        return (_ask_hub if records else latest_snapshot)(repo, revision, access)
     except CheckpointError as error:
         # Other tools fill the cache without a file list.
         if commit and (folder := storage / "snapshots" / commit).is_dir():

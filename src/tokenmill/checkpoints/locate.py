@@ -99,8 +99,13 @@ def local_path(name: str) -> Path | None:
     return Path(expanded) if os.path.exists(expanded) else None  # noqa: PTH110
 
 
-def open_source(place: str, revision: str | None, hub: HubAccess, what: str) -> Source:
-    """A folder, or a repository on the hub in use. `what` names it in an error."""
+def open_source(
+    place: str, revision: str | None, hub: HubAccess, what: str, *, records: bool = True
+) -> Source:
+    """A folder, or a repository on the hub in use. `what` names it in an error.
+
+    For `records`, see `open_repository`.
+    """
     if path := local_path(place):
         return open_folder(path, place)
     if not _REPOSITORY.fullmatch(place) or place.endswith(".gguf"):
@@ -112,4 +117,4 @@ def open_source(place: str, revision: str | None, hub: HubAccess, what: str) -> 
         raise CheckpointError(f"{revision!r} is not the name of a branch, tag or commit.")
     if is_switched_on("TOKENMILL_USE_MODELSCOPE"):
         return open_modelscope(place, revision, hub.cache)
-    return open_repository(place, revision, hub)
+    return open_repository(place, revision, hub, records=records)

@@ -43,7 +43,7 @@ def open_outline(
         bare = replace(options, skips_tokenizer=True)
         return Outline(open_checkpoint(model, options=bare))
     place, quant = split_quant(model)
-    source = open_source(place, revision, options.hub, f"The model {model!r}")
+    source = open_source(place, revision, options.hub, f"The model {model!r}", records=False)
     if quant or prefers_gguf(source):
         parts = choose_parts(source, quant)
         headers = [peek_header(source, part) for part in parts]

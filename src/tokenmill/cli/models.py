@@ -62,18 +62,17 @@ def pull(
     options, place, branch = checkpoint_options(args), split_quant(model)[0], revision or "main"
     if local_path(place):
         raise CheckpointError(f"{place} is on this machine, so there is nothing to download.")
-    is_on_hub = isinstance(
-        open_source(place, revision, options.hub, f"The model {model!r}"), hub.Snapshot
-    )
-    if is_on_hub:
+    source = open_source(place, revision, options.hub, f"The model {model!r}", records=False)
+    if is_on_hub := isinstance(source, hub.Snapshot):
         commit = hub.latest_snapshot(place, branch, options.hub).commit
         args = dataclasses.replace(args, revision=commit)
     # This refuses what cannot run, before any weights are fetched.
     options = checkpoint_options(with_media_of(OutlinedModel.open(args).outline.checkpoint, args))
     checkpoint = open_supported(model, args.revision, "auto", options, args.model_impl)
     describe_model(checkpoint, args.runner, args.model_impl)  # This fetches a pooler's files.
-    if is_on_hub:  # Until here, the branch has meant its older copy, which is whole.
-        hub.record_revision(place, branch, options.hub)
+    # Until here, the branch has meant its older copy, which is whole.
+    if is_on_hub and hub.record_revision(place, branch, options.hub) != args.revision:
+        raise CheckpointError(f"{model} changed on the hub during the download. Pull it again.")
     print(f"{model} is ready.")
 
 
@@ -82,14 +81,16 @@ def rm(*models: _Model, revision: _Revision = None, download_dir: _Cache = None)
     """Remove models from the Hugging Face cache. With `:quant`, only that GGUF model goes."""
     if not models:
         raise ConfigError("name the models to remove; `tokenmill models list` shows them")
-    access = _access(download_dir)
+    access, by_repo = _access(download_dir), dict[str, list[str]]()
+    for model in dict.fromkeys(models):
+        by_repo.setdefault(model.partition(":")[0], []).append(model)
     # A wrong name stops the command before anything is gone.
-    plans = {model: plan_removal(model, revision, access) for model in models}
-    for model, plan in plans.items():
+    plans = {", ".join(names): plan_removal(names, revision, access) for names in by_repo.values()}
+    for names, plan in plans.items():
         plan.execute()
         if left := [path for path in (*plan.repos, *plan.snapshots, *plan.blobs) if path.exists()]:
             raise CheckpointError(f"Cannot remove {left[0]}. Check its owner and permissions.")
-        print(f"Removed {model} ({in_words(plan.expected_freed_size)}).")
+        print(f"Removed {names} ({in_words(plan.expected_freed_size)}).")
 
 
 @app.command
@@ -123,10 +124,10 @@ def fit(
     widths = dict(_widths(outlined, args))
     first = next(iter(widths.values()))
     free = first.free_memory() if memory_bytes is None else memory_bytes
-    context = first.max_model_len
+    context, sound = first.max_model_len, " and a window of sound" * bool(first.text_start)
     print(
         f"{model} has {_count_in_words(outlined.num_parameters)} parameters. One request of "
-        f"{context:,} tokens takes {in_words(first.cache_bytes(context))} of cache.\n"
+        f"{context:,} tokens{sound} takes {in_words(first.cache_bytes(context))} of cache.\n"
         f"{in_words(free)} of memory is free on the device {first.options.worker.device!r}.\n"
     )
     rows = [
@@ -163,6 +164,8 @@ def _access(download_dir: str | None) -> HubAccess:
 
 
 def _count_in_words(count: int) -> str:
+    if count < 1e6:
+        return f"{count:,}"
     return f"{count / 1e9:,.1f} billion" if count >= 1e9 else f"{count / 1e6:,.0f} million"
 
 

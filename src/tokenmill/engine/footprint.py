@@ -14,6 +14,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import BLOCK_SIZE, SchedulerConfig, Shard
 from tokenmill.engine.options import Options, checkpoint_options, model_source, resolve_options
 from tokenmill.errors import ConfigError
+from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.registry import check_supported, describe_model
 from tokenmill.models.spec import Measured, ModelSpec
 from tokenmill.worker.memory import size_caches, weight_bytes
@@ -45,14 +46,17 @@ class Footprint:
     options: Options
     scheduler: SchedulerConfig
     """Its number of blocks is not chosen yet."""
+    text_start: int = 0
+    """The positions that a window of sound takes in each request. Lengths here leave them out."""
 
     @property
     def max_model_len(self) -> int:
-        return self.options.limits.max_model_len
+        return self.options.limits.max_model_len - self.text_start
 
     def cache_bytes(self, num_tokens: int) -> int:
         """For one request of this length."""
-        return self.scheduler.most_blocks(num_tokens) * self.block_bytes + self.state_bytes
+        blocks = self.scheduler.most_blocks(self.text_start + num_tokens)
+        return blocks * self.block_bytes + self.state_bytes
 
     def total(self, num_tokens: int) -> int:
         """For a server that has run one request of this length."""
@@ -74,11 +78,14 @@ class Footprint:
             return None
         limits = replace(limits, num_state_slots=slots or 0)
         scheduler = replace(self.scheduler, limits=limits, num_blocks=blocks)
-        longest = min(self.max_model_len, scheduler.max_request_len)
+        longest = min(self.max_model_len, scheduler.max_request_len - self.text_start)
+        if longest < 1:
+            return None
+        each = scheduler.most_blocks(self.text_start + longest)
         return Room(
             blocks * self.block_bytes + (slots or 0) * self.state_bytes,
             longest,
-            min(scheduler.max_running, max(1, blocks // scheduler.most_blocks(longest))),
+            min(scheduler.max_running, max(1, blocks // each)),
         )
 
 
@@ -141,6 +148,7 @@ class OutlinedModel:
                 rules=spec.cache_rules,
                 pools=spec.task != "generate",
             ),
+            speech.text_start if (speech := speech_of(spec)) else 0,
         )
 
 

@@ -48,6 +48,67 @@ def test_the_least_recently_used_idle_models_make_room(loaded, size, victims):
     asyncio.run(run())
 
 
+async def busy_and_awaited(budget, sizes, asked):
+    """Busy leases, and a load that waits for the first of them."""
+    leases = [await granted(budget, size) for size in sizes]
+    for lease in leases:
+        lease.holds = 1
+    asking = asyncio.create_task(granted(budget, asked))
+    await asyncio.sleep(0)
+    assert [lease.is_retired for lease in leases] == [True, *[False] * len(sizes[1:])]
+    return leases, asking
+
+
+def test_a_long_reply_holds_up_no_load_that_an_idle_model_can_make_room_for(monkeypatch):
+    monkeypatch.setattr("tokenmill.server.pool.lease._PATIENCE_SECONDS", 0.001)
+
+    async def run():
+        budget = MemoryBudget(10)
+        (long, short), asking = await busy_and_awaited(budget, [4, 4], 4)
+        long.used_at = short.used_at + 1
+        await asyncio.sleep(0.01)
+        assert not short.is_retired  # One busy model is enough.
+        short.holds = 0
+        await short.ended.wait()
+        budget.release(short)
+        await asking
+        assert not long.ended.is_set()
+
+    asyncio.run(asyncio.wait_for(run(), 10))
+
+
+def test_a_load_goes_ahead_only_into_memory_that_earlier_ones_do_not_need():
+    async def run():
+        budget = MemoryBudget(10)
+        (busy,), first = await busy_and_awaited(budget, [5], 8)
+        await granted(budget, 2)
+        last = asyncio.create_task(granted(budget, 1))
+        await asyncio.sleep(0.01)
+        assert not last.done()
+        budget.release(busy)
+        await first
+        assert not last.done()
+
+    asyncio.run(asyncio.wait_for(run(), 10))
+
+
+def test_a_load_whose_requests_have_left_gives_up_its_turn(monkeypatch):
+    monkeypatch.setattr("tokenmill.server.pool.lease._PATIENCE_SECONDS", 0.001)
+
+    async def run():
+        budget, lease = MemoryBudget(10), Lease(holds=1)
+        (await granted(budget, 5)).holds = 1
+        first = asyncio.create_task(budget.grant(lease, lambda room: ("plan", 8)))
+        second = asyncio.create_task(granted(budget, 5))
+        await asyncio.sleep(0.01)
+        assert not second.done()
+        lease.holds = 0
+        assert await first is None
+        await second
+
+    asyncio.run(asyncio.wait_for(run(), 10))
+
+
 def test_random_traffic_keeps_to_the_budget_and_starves_nobody():
     rng, budget = random.Random(0), MemoryBudget(10)
     current, resident, lives, counts = {}, set(), [], {"loads": 0, "retired while busy": 0}

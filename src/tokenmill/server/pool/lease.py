@@ -4,11 +4,16 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import TypeVar
 
 _Plan = TypeVar("_Plan")
+
+_PATIENCE_SECONDS = 2
+"""How long a load waits for a busy model before it looks for one that has become idle. Looking at
+once would often unload both, and this is about what a needless load costs."""
 
 
 @dataclass(eq=False)
@@ -56,45 +61,68 @@ class Lease:
 
 
 class MemoryBudget:
-    """Leases get their memory in the order of asking, so none starves."""
+    """Leases get their memory in the order of asking, so none starves.
+
+    One goes ahead of its turn only into free memory that those before it will not need.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total
         self._leases: list[Lease] = []
-        self._queue = asyncio.Lock()
-        self._released = asyncio.Event()
+        self._waiting: dict[Lease, int] = {}
+        """With the size that each asks for, in the order of asking."""
+        self._changed = asyncio.Event()
 
     async def grant(self, lease: Lease, fit: Callable[[int], tuple[_Plan, int]]) -> _Plan | None:
         """Retire others to make room, and wait until they are freed. Pair it with `release`.
 
         `fit` is told the most that the lease could ever get, and gives a plan and its size or
-        raises. None means that nobody wanted the lease any more when its turn came.
+        raises. None means that the requests for the lease left while it waited.
         """
-        async with self._queue:
-            if not (lease.holds or lease.pinned):
-                return None
-            plan, size = fit(self.total - _sum([each for each in self._leases if each.pinned]))
-            staying = [each for each in self._leases if not each.is_retired]
-            for victim in _victims(staying, _sum(staying) + size - self.total):
-                victim.retire()
-            while _sum(self._leases) + size > self.total:
-                self._released.clear()
-                await self._released.wait()
-            lease.size = size
-            self._leases.append(lease)
-            return plan
+        self._waiting[lease] = 0
+        try:
+            while lease.holds or lease.pinned:
+                ahead = list(takewhile(lambda each: each is not lease, self._waiting))
+                pinned = _sum([each for each in self._leases if each.pinned])
+                pinned += sum(self._waiting[each] for each in ahead if each.pinned)
+                plan, size = fit(self.total - pinned)
+                self._waiting[lease] = size
+                if not ahead:
+                    self._make_room(size)
+                promised = _sum([each for each in self._leases if not each.is_retired])
+                promised += sum(self._waiting[each] for each in ahead)
+                if max(_sum(self._leases), promised) + size <= self.total:
+                    lease.size = size
+                    self._leases.append(lease)
+                    return plan
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PATIENCE_SECONDS):
+                        await self._changed.wait()
+            return None
+        finally:
+            del self._waiting[lease]
+            self._wake_waiting()
 
     def release(self, lease: Lease) -> None:
         if lease in self._leases:
             self._leases.remove(lease)
-            self._released.set()
+            self._wake_waiting()
+
+    def _make_room(self, size: int) -> None:
+        in_use = [each for each in self._leases if not each.ended.is_set()]
+        for victim in _victims(in_use, _sum(in_use) + size - self.total):
+            victim.retire()
+
+    def _wake_waiting(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
 
 def _victims(leases: Sequence[Lease], shortfall: int) -> list[Lease]:
-    """The least recently used of the idle ones, and busy ones only if those are too few."""
+    """The least recently used idle ones. If those are too few, busy ones too, retired first."""
     candidates = [each for each in leases if not each.pinned]
-    victims = sorted(candidates, key=lambda each: (each.holds > 0, each.used_at))
-    for lease in victims[::-1]:  # Spare each that the rest can do without, the dearest first.
+    victims = sorted(candidates, key=lambda c: (c.holds > 0, not c.is_retired, c.used_at))
+    for lease in victims[::-1]:  # From the last choice back, spare each that is not needed.
         if _sum(victims) - lease.size >= shortfall:
             victims.remove(lease)
     return victims

@@ -182,6 +182,8 @@ def test_the_models_are_described(server, llama):
         ({"raw": True, "system": "a"}, 400, "system needs the chat template"),
         ({"suffix": "a"}, 400, "fill-in-the-middle"),
         ({"keep_alive": "soon"}, 400, "keep_alive should be seconds"),
+        ({"raw": True, "logprobs": True, "top_logprobs": 99}, 400, "top_logprobs is 99"),
+        ({"logprobs": True, "top_logprobs": 99}, 400, "top_logprobs is 99"),
         ({"format": {"type": "nothing"}}, 400, "format"),
         ({"images": [b"picture"]}, 400, "image"),
     ],
@@ -199,6 +201,15 @@ def test_what_cannot_be_honoured_is_refused_by_name(llama, fields, status, messa
 )
 def test_keep_alive_takes_gos_durations(given, seconds):
     assert RunRequest(model="a", keep_alive=given).idle_timeout == seconds
+
+
+def test_keep_alive_is_no_switch(server):
+    assert "keep_alive" in server.refusal("/api/generate", model="tiny", keep_alive=True)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_top_logprobs_alone_asks_for_nothing(llama, raw):
+    assert llama.generate("tiny", "a", raw=raw, top_logprobs=2, options=SHORT).logprobs is None
 
 
 def test_images_reach_the_model_as_in_openais_api(tiny_vision_model):

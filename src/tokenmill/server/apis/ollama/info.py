@@ -118,7 +118,13 @@ def _capabilities(model: ListedModel) -> list[str]:
 
 def _tag(model: ListedModel, name: str) -> Tag:
     adapter, args = model.adapters.get(name), model.args
-    identity = args.model, args.revision, args.quantization, adapter and adapter.path
+    identity = (
+        model.names[0],
+        args.model,
+        args.revision,
+        args.quantization,
+        adapter and adapter.path,
+    )
     return {
         "name": name,
         "model": name,

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, ClassVar, Literal, NotRequired
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, StrictFloat, field_validator
 from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict
 
@@ -77,7 +77,7 @@ class ShowRequest(ModelRequest):
 class RunRequest(ModelRequest):
     options: Options = Field(default_factory=Options)
     """How to sample. Ollama's options for loading a model have no effect."""
-    keep_alive: float | str | None = None
+    keep_alive: StrictFloat | str | None = None
     """With `--models`, unload the model after it has been idle this long, such as `300` or `5m`."""
 
     @field_validator("keep_alive")
@@ -290,7 +290,7 @@ class Tag(TypedDict):
     size: int
     """In bytes: of the stored weights, or in `/api/ps` of the model's memory."""
     digest: str
-    """A hash of the model's name and options, not of its weights."""
+    """A hash of the model's first name, source, revision and quantization, not of its weights."""
     details: Details
     """Its format, family and size."""
 

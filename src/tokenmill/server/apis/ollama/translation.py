@@ -16,6 +16,7 @@ FIELD_NAMES = {
     "max_tokens": "options.num_predict",
     "repetition_penalty": "options.repeat_penalty",
     "response_format": "format",
+    "logprobs": "top_logprobs",
 }
 """For errors: what Ollama calls the fields of OpenAI's API."""
 
@@ -31,7 +32,7 @@ def as_chat(
         "continue_final_message": last.role == "assistant" and not last.tool_calls,
         "reasoning": {"enabled": think} if isinstance(think, bool) else {"effort": think},
         "logprobs": body.logprobs,
-        "top_logprobs": body.top_logprobs,
+        "top_logprobs": body.top_logprobs if body.logprobs else None,
     }
     return validate(ChatRequest, fields)
 

@@ -4,6 +4,8 @@ import contextlib
 import json
 import shutil
 import signal
+import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,6 +144,7 @@ def test_each_route_answers_with_the_model_that_it_names(folder, tmp_path):
         client = ollama.Client(server.url, trust_env=False)
         assert client.generate("chat:latest", keep_alive=0).done_reason == "unload"
         wait_until(lambda: states(server) == {"chat": "unloaded", "embed": "loaded"})
+        assert len({model.digest for model in client.list().models}) == 3
         assert [model.name for model in client.ps().models] == ["embed"]
         assert metric(server, "vllm:num_requests_running") == {"embed": 0}
         assert complete(server, "late") == tuned
@@ -214,6 +217,26 @@ def test_a_model_that_fails_fails_only_its_own_requests(folder, tmp_path):
         assert complete(server, "good") == complete(server, "bad") == expected
         assert metric(server, "tokenmill:model_failures_total") == {"good": 0, "bad": 2}
         assert metric(server, "tokenmill:model_loads_total") == {"good": 1, "bad": 2}
+
+
+def test_a_load_that_ends_its_thread_fails_like_any_other(folder, monkeypatch):
+    monkeypatch.setattr(IsolatedLLM, "from_engine_args", lambda _: sys.exit("no licence"))
+    with pooled(entry(folder, "a")) as server:
+        assert "no licence" in server.refusal("/v1/completions", 503, prompt="a")["message"]
+        assert metric(server, "tokenmill:model_memory_bytes") == {"a": 0}
+
+
+def test_a_server_stops_without_waiting_for_a_load(folder, monkeypatch):
+    began, never = threading.Event(), threading.Event()
+    monkeypatch.setattr(IsolatedLLM, "from_engine_args", lambda _: began.set() or never.wait())
+    with pooled(entry(folder, "a")) as server:
+        waiter = server.send("/v1/completions", prompt="a")
+        assert began.wait(60)
+    never.set()
+    with contextlib.closing(waiter):
+        reply = waiter.getresponse()
+        assert reply.status == 503
+        assert b"the server is stopping" in reply.read()
 
 
 @pytest.mark.slow

@@ -218,6 +218,8 @@ def _in_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
             done.set_result(work())
         except Exception as error:
             done.set_exception(error)
+        except BaseException as error:  # A panic in a Rust library, or a plug-in's `sys.exit`.
+            done.set_exception(RuntimeError(describe(error)))
 
     threading.Thread(target=run, name="tokenmill-load", daemon=True).start()
     return asyncio.wrap_future(done)

@@ -146,11 +146,13 @@ def test_only_a_sane_request_id_is_taken_over(server, offered, is_kept):
     assert re.fullmatch(expected, response.headers["x-request-id"])
 
 
-def test_a_500_has_its_request_id(server, monkeypatch):
+def test_a_500_has_its_request_id_and_its_cause_is_logged(server, monkeypatch, caplog):
     monkeypatch.setattr(server.llm, "tokenize", None)
     headers = {"x-request-id": "mine", "connection": "close"}
     response = server.http.post("/tokenize", json={"prompt": "a"}, headers=headers)
     assert (response.status_code, response.headers["x-request-id"]) == (500, "mine")
+    # uvicorn logs it after the reply has gone, so without this wait it could land in the next test.
+    wait_until(lambda: any(r.exc_info and r.exc_info[0] is TypeError for r in caplog.records))
 
 
 def test_the_status_line_tells_of_its_interval_and_is_silent_when_idle(monkeypatch):

@@ -134,7 +134,7 @@ def test_threads_beyond_a_limit_sleep_and_no_token_changes(tiny_model):
     engine = start_engine(EngineArgs(tiny_model, num_threads=3), checkpoint)
     threads, replies, awake = sorted(set(Path("/proc/self/task").iterdir()) - before), [], []
     try:
-        for id_, most in enumerate([1, 3]):
+        for id_, most in enumerate([1, 3, 2, 3]):
             engine.control(LimitThreads(most))
             earlier = time_on_core(threads)
             engine.add(EngineRequest(id_, tuple(PROMPTS[0]), 8, Sampling(1), logprobs=0))
@@ -142,5 +142,5 @@ def test_threads_beyond_a_limit_sleep_and_no_token_changes(tiny_model):
             awake.append(sum(a != b for a, b in zip(earlier, time_on_core(threads), strict=True)))
     finally:
         engine.close()
-    assert awake == [0, 2]
-    assert replies[0] == replies[1]
+    assert awake == [0, 2, 1, 2]
+    assert replies[1:] == replies[:-1]

@@ -29,7 +29,8 @@ _numbers = itertools.count()
 
 
 def _post(client: httpx.Client, path: str, **body: object) -> None:
-    client.post(path, json=body).raise_for_status()
+    reply = client.post(path, json=body).raise_for_status()
+    assert b'data: {"error"' not in reply.content, reply.text  # A stream fails with status 200.
 
 
 def _chat(client: httpx.Client, model: str) -> float:
@@ -138,6 +139,7 @@ def main(
                 run()
             for model, pair in runs.items():
                 _rates(model, pair, rounds)
+            assert set(connect(one).get("/health").json()["models"].values()) == {"loaded"}
             _compare("Three servers and one", _memory(three), _memory([one]))
         if cycles:
             with serving(f"--models={listed}") as server:

@@ -38,7 +38,13 @@ if TYPE_CHECKING:
         WeightVersionSpan,
     )
     from tokenmill.frontend.types.pooling_params import PoolingParams
-    from tokenmill.frontend.types.prompts import ChatPrompt, PromptType, TextPrompt, TokensPrompt
+    from tokenmill.frontend.types.prompts import (
+        ChatPrompt,
+        MultiModalDataDict,
+        PromptType,
+        TextPrompt,
+        TokensPrompt,
+    )
     from tokenmill.frontend.types.sampling_params import RequestOutputKind, SamplingParams
     from tokenmill.frontend.types.structured import StructuredOutputsParams
     from tokenmill.frontend.types.transcription import Segment, Transcript, TranscriptionParams
@@ -79,7 +85,13 @@ else:
         ),
         "frontend.types.sampling_params": ("RequestOutputKind", "SamplingParams"),
         "frontend.types.pooling_params": ("PoolingParams",),
-        "frontend.types.prompts": ("ChatPrompt", "PromptType", "TextPrompt", "TokensPrompt"),
+        "frontend.types.prompts": (
+            "ChatPrompt",
+            "MultiModalDataDict",
+            "PromptType",
+            "TextPrompt",
+            "TokensPrompt",
+        ),
         "frontend.types.structured": ("StructuredOutputsParams",),
         "frontend.types.transcription": ("Segment", "Transcript", "TranscriptionParams"),
         "lora.request": ("LoRARequest",),
@@ -118,6 +130,7 @@ __all__ = [
     "KVTransferConfig",
     "LoRARequest",
     "Logprob",
+    "MultiModalDataDict",
     "Places",
     "PoolerConfig",
     "PoolingOutput",

@@ -18,6 +18,8 @@ _QUIET = (
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
+_FRUGAL = ("--process-per-site", "--disable-site-isolation-trials", "--in-process-gpu")
+"""Otherwise each page that is opened starts a process."""
 
 
 @contextlib.contextmanager
@@ -29,6 +31,6 @@ def chromium():
     api.expect.set_options(timeout=60_000)
     with (
         api.sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=program, args=_QUIET) as browser,
+        playwright.chromium.launch(executable_path=program, args=_QUIET + _FRUGAL) as browser,
     ):
         yield browser

@@ -90,6 +90,12 @@ def test_the_files_need_no_key_and_come_with_a_strict_policy(keyed):
 
 
 def test_a_chat_follows_the_settings_and_shades_tokens_by_probability(page, keyed):
+    page.get_by_label("Seed").fill(str(2**53 + 1))  # JavaScript would round it.
+    box(page).fill("Hello")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Seed")).to_be_focused()
+    expect(box(page)).to_have_value("Hello")
+
     settings = {"Temperature": "0.5", "Max tokens": "6", "Seed": "0", "System prompt": "Be brief"}
     for label, value in settings.items():
         page.get_by_label(label).fill(value)
@@ -115,14 +121,6 @@ def test_a_chat_follows_the_settings_and_shades_tokens_by_probability(page, keye
     reply(page)
     button(page, "New chat").click()
     assert send(page, "Hello")["messages"] == messages
-
-
-def test_a_seed_that_the_browser_would_round_is_refused(page):
-    page.get_by_label("Seed").fill(str(2**53 + 1))
-    box(page).fill("Hello")
-    page.keyboard.press("Enter")
-    expect(page.get_by_label("Seed")).to_be_focused()
-    expect(box(page)).to_have_value("Hello")
 
 
 def test_a_token_that_is_part_of_a_character_shows_its_bytes(page, keyed):

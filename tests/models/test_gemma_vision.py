@@ -135,11 +135,10 @@ OPTIONS = {
     "speculation": {"max_num_batched_tokens": 8, "speculative_config": NGRAM},
     "plans in flight": {"max_num_batched_tokens": 9, "async_scheduling": True, "num_threads": 2},
     "short prefills": {"long_prefill_token_threshold": 7},
-    "preemption": {"max_model_len": 224, "kv_cache_memory_bytes": None},
     "stages": {"pipeline_parallel_size": 2, "max_num_batched_tokens": 8},
     "draft model": {"speculative_config": {"num_speculative_tokens": 2}},
 }
-_QUICK = {"gemma3": list(OPTIONS)[:6]}
+_QUICK = {"gemma3": list(OPTIONS)[:5]}
 
 
 @pytest.mark.parametrize(
@@ -150,17 +149,24 @@ def test_no_bit_depends_on_the_batch_or_the_options(gemma, alone, case, name):
     path, options = gemma(case).path, dict(OPTIONS[name])
     if name == "draft model":
         options["speculative_config"] = options["speculative_config"] | {"model": str(path)}
-    if name == "preemption":
-        with start(path) as engine:
-            config = engine.engine.config.scheduler
-        blocks = config.most_blocks(224) + 2
-        options["kv_cache_memory_bytes"] = (1 << 24) // config.num_blocks * blocks
     with start(path, **options) as engine:
         for _ in range(2):  # The second time, from the prefix cache.
             assert list(map(scores_of, engine.run(*traffic(engine)))) == alone(case)
         stats = engine.engine.stats()
-    assert name != "preemption" or stats.num_preemptions
     assert "speculative_config" not in options or stats.num_accepted_tokens
+
+
+@pytest.mark.parametrize("case", ["gemma3", slow("E2B"), slow("E2B, seeing both ways")])
+def test_a_preempted_reply_keeps_its_bits(gemma, case):
+    def run(memory):
+        with start(gemma(case).path, kv_cache_memory_bytes=memory) as engine:
+            requests = [engine.request(f"{n}{{}}", IMAGES[n % 2], max_tokens=250) for n in range(4)]
+            return list(map(scores_of, engine.run(*requests))), engine.engine.stats()
+
+    expected, ample = run(1 << 24)
+    actual, tight = run((1 << 24) // ample.num_blocks * 60)
+    assert (actual, ample.num_preemptions) == (expected, 0)
+    assert tight.num_preemptions
 
 
 @pytest.mark.parametrize(

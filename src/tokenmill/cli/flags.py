@@ -27,9 +27,10 @@ _ENGINE_GROUPS = {
     "default_chat_template_kwargs escape_turn_tokens",
     "Limits of a request": "max_logprobs max_request_tokens max_request_logprobs "
     "max_tokenizer_window max_bad_words_chars max_schema_steps max_audio_seconds",
-    "Images": "language_model_only mm_processor_kwargs limit_mm_per_prompt allowed_media_domains "
-    "allowed_local_media_path media_fetch_timeout max_image_bytes max_image_pixels "
-    "max_request_image_bytes max_request_image_pixels max_queued_image_bytes mm_processor_cache_gb",
+    "Images": "language_model_only mmproj mm_processor_kwargs limit_mm_per_prompt "
+    "allowed_media_domains allowed_local_media_path media_fetch_timeout max_image_bytes "
+    "max_image_pixels max_request_image_bytes max_request_image_pixels max_queued_image_bytes "
+    "mm_processor_cache_gb",
     "Adapters": "enable_lora max_loras max_lora_rank",
     "Parallelism": "tensor_parallel_size pipeline_parallel_size data_parallel_size "
     "enable_expert_parallel distributed_executor_backend max_replica_restarts",

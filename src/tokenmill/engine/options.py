@@ -371,6 +371,8 @@ def _without_effect(
         yield "max_num_batched_tokens", cause
     if args.language_model_only and speech_of(spec) and image_count_limit(args.limit_mm_per_prompt):
         yield "language_model_only", "this model's decoder cannot run without its encoder"
+    if args.mmproj and not spec.tower:
+        yield "mmproj", "the model runs without images"
     if args.mm_processor_kwargs and not (spec.tower and spec.tower.images):
         yield "mm_processor_kwargs", "the model runs without images"
     elif idle := NOT_FOR_IMAGES.intersection(args.mm_processor_kwargs or ()):

@@ -47,15 +47,16 @@ def test_a_reply_about_an_image_matches_and_decodes_in_graphs(gpu, tmp_path, mod
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=exhaustive) for case in ("gemma3", "E2B", "31B", "unified")]
 )
-def test_gemma_matches_transformers(gpu, tmp_path, case):
+def test_gemma_matches_transformers(gpu, no_warm_up, tmp_path, case):
     pytest.importorskip("transformers")
     from tests.support.gemma_vision import Gemma
     from tests.support.vision import ImageEngine, picture, scores_of
 
-    model, image = Gemma(case, tmp_path), picture(500, 12)  # In Gemma 4, one row of tokens.
-    options = {"device": "cuda", "dtype": "float32", "max_num_seqs": 1, "max_model_len": 96}
+    model, image = Gemma(case, tmp_path), picture(180, 10)  # In Gemma 4, one row of 35 tokens.
+    options = {"device": "cuda", "dtype": "float32", "max_num_seqs": 1, "max_model_len": 48}
     options |= {"compilation_config": {"mode": 0, "cudagraph_capture_sizes": [1]}}
-    with ImageEngine(tmp_path, kv_cache_memory_bytes=1 << 21, **options) as engine:
+    options |= {"max_num_batched_tokens": 48}
+    with ImageEngine(tmp_path, kv_cache_memory_bytes=1 << 20, **options) as engine:
         request = engine.request("Hi {}?", image, max_tokens=3, prompt_logprobs=0)
         tokens, logprobs = zip(*scores_of(*engine.run(request)), strict=True)
     expected = model.logprobs(model.inputs("Hi {}?", image), tokens[-3:])

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import save_model
 
-from tests.support import qwen_vl
+from tests.support import gemma_vision, qwen_vl
 from tests.support.connectors import transfer_config
 from tests.support.draft_heads import Eagle3, Mtp
 from tests.support.families import CONFIGS, ENCODER_CONFIGS, random_network, save
@@ -208,3 +208,19 @@ def test_no_old_state_comes_back_from_a_connector(tmp_path):
     with open_llm(old, **options) as llm:
         output = run(llm)
         assert (output.outputs[0], output.num_cached_tokens) == (first, 32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", gemma_vision.CASES)
+def test_gemma_with_its_tower(tmp_path, case):
+    gemma = gemma_vision.Gemma(case, old := tmp_path / "old")
+    train(gemma.network).save_pretrained(new := shutil.copytree(old, tmp_path / "new"))
+    prompt = {"prompt": f"a{gemma.marker}b", "multi_modal_data": {"image": qwen_vl.IMAGES[0]}}
+    with open_llm(str(new)) as llm:
+        expected = run(llm, prompt).outputs
+    with open_llm(str(old), enable_sleep_mode=True) as llm:
+        first = run(llm, prompt).outputs
+        llm.sleep(2)
+        llm.wake_up()
+        llm.update_weights(gemma.network.named_parameters())
+        assert run(llm, prompt).outputs == expected != first

@@ -18,6 +18,7 @@ from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
 from tests.support.speech import as_wav, warble, write_whisper
 from tokenmill import TranscriptionParams
 from tokenmill.errors import CheckpointError, EnginePausedError
+from tokenmill.frontend.live.arrays import host_arrays
 
 QUICK = {"mixtral", "gpt2", "gpt-oss", "granite4-h"}
 
@@ -44,6 +45,24 @@ def test_named_parameters_bring_a_model_back_from_level_2(tmp_path, case):
         llm.wake_up()
         llm.update_weights(network.named_parameters())
         assert bits(llm) == expected
+
+
+def test_a_generator_may_change_the_parameters_that_it_has_yielded(tmp_path):
+    network = random_network(CONFIGS["gpt2"])
+    old, new = save(network, tmp_path / "old"), save(train(network), tmp_path / "new")
+    borrowed = host_arrays(network.named_parameters(), copies=False)
+    assert [each.ctypes.data for each in borrowed.values()] == [
+        weight.data_ptr() for weight in network.parameters()
+    ]
+
+    def merged_for_a_while():
+        yield from network.named_parameters()
+        for weight in network.parameters():
+            weight.data *= 2
+
+    with open_llm(old) as llm:
+        llm.update_weights(merged_for_a_while())
+        assert bits(llm) == fresh(new)
 
 
 def test_experts_that_the_checkpoint_stacks_and_the_trainer_does_not(tmp_path):

@@ -1,6 +1,7 @@
 """Pauses, sleep and updates while requests run, on `AsyncLLM` and over HTTP."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.connectors import transfer_config
 from tests.support.live import PARAMS, PROMPT, SMALL, open_llm, run
 from tests.support.server import running_server
 from tokenmill import AsyncLLM, SamplingParams
+from tokenmill.backends.weights import WeightTable
 from tokenmill.errors import EnginePausedError
 
 LONG = SamplingParams(max_tokens=1500, logprobs=0, seed=1, ignore_eos=True)
@@ -50,6 +52,30 @@ def test_a_reply_goes_on_as_if_its_start_were_a_prompt(pair, tmp_path, case):
             scores = run(llm, whole, SamplingParams(max_tokens=0, prompt_logprobs=0))
         part = slice(span.start, span.end)
         assert scores.prompt_logprobs[-1500:][part] == reply.logprobs[part]
+
+
+def test_the_tensors_are_free_once_a_cancelled_update_has_returned(pair, monkeypatch):
+    lent = {name: tensor.copy() for name, tensor in pair.new_tensors.items()}
+    has_begun, has_returned, update = threading.Event(), threading.Event(), WeightTable.update
+
+    def slowly(*args):
+        has_begun.set()
+        has_returned.wait(0.3)
+        update(*args)
+
+    async def play(llm):
+        updating = asyncio.create_task(llm.update_weights(lent))
+        await asyncio.to_thread(has_begun.wait, 60)
+        updating.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await updating
+        for tensor in lent.values():
+            tensor *= 2
+        has_returned.set()
+        return await last_of(llm.generate(PROMPT, PARAMS))
+
+    monkeypatch.setattr(WeightTable, "update", slowly)
+    assert scenario(pair.old, play) == pair.new_bits
 
 
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep"])

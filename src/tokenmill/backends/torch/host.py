@@ -1,6 +1,6 @@
 """Reads a tensor that a caller's own PyTorch code holds."""
 
-from typing import NamedTuple
+import inspect
 
 import ml_dtypes
 import torch
@@ -9,25 +9,22 @@ from tokenmill.checkpoints.checkpoint import FloatArray
 from tokenmill.errors import CheckpointError
 
 
-class HostValues(NamedTuple):
-    values: FloatArray
-    is_lasting: bool
-    """Whether they are a module's parameter or a copy, and so no buffer that is used again."""
+def is_named_parameters(pairs: object) -> bool:
+    """Whether it is PyTorch's own generator, which changes nothing that it has yielded."""
+    return inspect.isgenerator(pairs) and pairs.gi_code is torch.nn.Module.named_parameters.__code__
 
 
-def to_host(name: str, tensor: object) -> HostValues | None:
-    """None unless it is a tensor. One in the host's memory is not copied."""
+def to_host(name: str, tensor: object, copies: bool) -> FloatArray | None:
+    """None unless it is a tensor."""
     if not isinstance(tensor, torch.Tensor):
         return None
     try:
-        on_host = tensor.detach().cpu()
+        on_host = tensor.detach().to("cpu", copy=copies)
         if on_host.dtype == torch.bfloat16:
-            values = on_host.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        else:
-            values = on_host.numpy()
+            return on_host.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return on_host.numpy()
     except (RuntimeError, TypeError) as error:
         raise CheckpointError(
             f"the tensor {name!r} cannot be read ({error}). It must be dense, hold floats of at "
             "least 16 bits, and be gathered if it is sharded"
         ) from error
-    return HostValues(values, isinstance(tensor, torch.nn.Parameter) or not tensor.is_cpu)

@@ -15,10 +15,11 @@ NamedTensors: TypeAlias = Iterable[tuple[str, object]] | Mapping[str, object]
 
 
 def host_arrays(weights: NamedTensors, *, copies: bool) -> dict[str, FloatArray]:
-    """A generator may reuse its buffer, so all that it yields is copied, except for parameters."""
+    """What a generator yields is copied, since it may reuse a buffer or unmerge an adapter next."""
     pairs: object = weights.items() if isinstance(weights, Mapping) else weights
     if not isinstance(pairs, Iterable):
         raise _not_pairs(weights)
+    copies = copies or not _stay_as_they_are(pairs)
     arrays: dict[str, FloatArray] = {}
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
@@ -26,24 +27,31 @@ def host_arrays(weights: NamedTensors, *, copies: bool) -> dict[str, FloatArray]
         name, tensor = pair
         if name in arrays:
             raise CheckpointError(f"the tensor {name!r} comes twice in one update")
-        arrays[name] = _host_array(name, tensor, copies, not isinstance(pairs, Collection))
+        arrays[name] = _host_array(name, tensor, copies)
     return arrays
 
 
-def _host_array(name: str, tensor: object, copies: bool, may_be_reused: bool) -> FloatArray:
+def _stay_as_they_are(pairs: object) -> bool:
+    if "torch" not in sys.modules or isinstance(pairs, Collection):
+        return isinstance(pairs, Collection)
+    from tokenmill.backends.torch.host import is_named_parameters
+
+    return is_named_parameters(pairs)
+
+
+def _host_array(name: str, tensor: object, copies: bool) -> FloatArray:
     values = tensor
     if "torch" in sys.modules and not isinstance(tensor, np.ndarray):
         from tokenmill.backends.torch.host import to_host
 
-        if found := to_host(name, tensor):
-            values, may_be_reused = found.values, may_be_reused and not found.is_lasting
+        values, copies = to_host(name, tensor, copies), False
     if not isinstance(values, np.ndarray):
         raise CheckpointError(
             f"{name!r} must be a NumPy array or a PyTorch tensor, not a {type(tensor).__name__}"
         )
     if values.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
         raise CheckpointError(f"the tensor {name!r} must hold floats, not {values.dtype.name}")
-    return values.astype(float_format(values.dtype), order="C", copy=copies or may_be_reused)
+    return values.astype(float_format(values.dtype), order="C", copy=copies)
 
 
 def _not_pairs(found: object) -> CheckpointError:

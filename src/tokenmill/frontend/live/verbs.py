@@ -1,6 +1,7 @@
 """The methods of `LLM` and `AsyncLLM` for a trainer, under vLLM's names. Public."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -85,8 +86,19 @@ class AsyncLiveVerbs:
     async def update_weights(
         self, weights: "Weights", *, revision: str | None = None, weight_version: str | None = None
     ) -> None:
-        """Running requests wait, and go on from their latest token as if it were a prompt's."""
-        await asyncio.to_thread(self._lifecycle.update, weights, revision, weight_version)
+        """Running requests wait, and go on from their latest token as if it were a prompt's.
+
+        A cancellation waits for the update to end, since the tensors are read until then.
+        """
+        update = asyncio.get_running_loop().run_in_executor(
+            None, self._lifecycle.update, weights, revision, weight_version
+        )
+        try:
+            await asyncio.shield(update)
+        finally:
+            while not update.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([update])
 
     async def start_weight_update(self) -> None:
         await asyncio.to_thread(self._lifecycle.start_series)

@@ -1,6 +1,7 @@
 """After an update, an engine gives the bits of a fresh start on the same weights."""
 
 import gc
+import os
 import shutil
 import weakref
 
@@ -104,7 +105,36 @@ def test_the_first_files_may_be_overwritten_or_gone(pair, tmp_path):
         assert bits(llm) == pair.old_bits
 
 
+def test_int4_takes_no_partner_from_files_that_have_changed(pair, tmp_path):
+    folder, keys = shutil.copytree(pair.old, tmp_path / "model"), QUERIES.replace("q_", "k_")
+    subset = {QUERIES: pair.new_tensors[QUERIES]}
+    mixed = write(tmp_path / "mixed", pair.old_tensors | subset, pair.config)
+    with open_llm(str(folder), quantization="int4") as llm:
+        write(folder, pair.new_tensors, pair.config)
+        with pytest.raises(CheckpointError, match=f"together with '{keys}'"):
+            llm.update_weights(subset)
+        llm.update_weights({QUERIES: pair.old_tensors[QUERIES], keys: pair.old_tensors[keys]})
+        llm.update_weights(subset)
+        assert bits(llm) == fresh(mixed, quantization="int4")
+
+
+def test_a_checkpoint_that_is_rewritten_during_its_update(pair, tmp_path, monkeypatch):
+    folder, update = shutil.copytree(pair.new, tmp_path / "model"), CpuRunner.update_weights
+
+    def rewriting(*args, **kwargs):
+        write(folder, pair.old_tensors, pair.config)
+        update(*args, **kwargs)
+
+    with open_llm(pair.old) as llm:
+        monkeypatch.setattr(CpuRunner, "update_weights", rewriting)
+        with pytest.raises(CheckpointError, match="changed while they were read"):
+            llm.update_weights(folder)
+        with pytest.raises(EnginePausedError, match="lacks weights"):
+            bits(llm)
+
+
 def test_what_is_refused_changes_nothing(pair, tmp_path):
+    os.mkfifo(tmp_path / "pipe.safetensors")
     new, queries = pair.new_tensors, pair.new_tensors[QUERIES]
 
     def failing():
@@ -125,6 +155,8 @@ def test_what_is_refused_changes_nothing(pair, tmp_path):
         "has no tensors": iter(()),
         "the trainer failed": failing(),
         "is not a file or folder": tmp_path / "nothing",
+        "pipe.safetensors' is not a file": tmp_path / "pipe.safetensors",
+        "x00.safetensors' is not a file": "\0.safetensors",
         "lacks the tensor": write(tmp_path / "lacking", lacking, pair.config),
         "not the same model.*frequencies": write(
             tmp_path / "rope", new, pair.config | {"rope_theta": 5.0}

@@ -130,7 +130,9 @@ class LiveRunner(Protocol):
     No run is unread during a call, and none starts until both parts of the memory are back.
     """
 
-    def update_weights(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool) -> None:
+    def update_weights(
+        self, tensors: Mapping[str, StoredTensor], are_borrowed: bool, has_files: bool = True
+    ) -> None:
         """`WeightTable.update`. The weights' memory is not released."""
 
     def release(self, part: MemoryPart, keeps_weights: bool) -> None:

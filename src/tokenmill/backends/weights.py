@@ -79,6 +79,8 @@ class WeightTable(Generic[Memory]):
         self._weights: list[Weight[Memory]] = []
         self._latest: dict[str, StoredTensor | None] = {}
         """What has replaced the sources that can only be filled together."""
+        self._copies: set[str] = set()
+        """Those of them that lie in memory, and not in a checkpoint's files."""
 
     def __iter__(self) -> Iterator[Weight[Memory]]:
         return iter(self._weights)
@@ -93,11 +95,17 @@ class WeightTable(Generic[Memory]):
             weight.fill(weight.sources)
             progress.advance(weight.num_parameters)
 
-    def update(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool = False) -> None:
+    def update(
+        self,
+        tensors: Mapping[str, StoredTensor],
+        are_borrowed: bool = False,
+        has_files: bool = True,
+    ) -> None:
         """Overwrite the sources that `tensors` names. It may name other tables' too.
 
         The names are those of `ModelSpec.tensors`, and each tensor passes `check_replacement`.
         Borrowed ones can be read only during the call. If it fails, the named weights are garbage.
+        `has_files`: whether the checkpoint that the others came from can still be read.
         """
         for weight in self:
             named = [(i, s.name) for i, s in enumerate(weight.sources) if s.name in tensors]
@@ -111,9 +119,17 @@ class WeightTable(Generic[Memory]):
             else:
                 for _, name in named:
                     self._latest[name] = copied(tensors[name]) if are_borrowed else tensors[name]
+                    (self._copies.add if are_borrowed else self._copies.discard)(name)
                 latest = [self._latest.get(source.name, source) for source in weight.sources]
-                if len(known := list(filter(None, latest))) == len(latest):
-                    weight.fill(known)
+                if len(known := list(filter(None, latest))) < len(latest):
+                    continue
+                absent = {source.name for source in weight.sources} - self._copies
+                if absent and not has_files:
+                    raise CheckpointError(
+                        f"{named[0][1]!r} is rounded together with {min(absent)!r}, whose "
+                        "checkpoint has changed or is gone, so both must come in one update"
+                    )
+                weight.fill(known)
 
     def forget(self) -> None:
         """The matrices' memory is lost. One that needs all its sources waits until it has them."""

@@ -209,4 +209,6 @@ class Checkpoint:
     invent: Callable[[str, tuple[int, ...]], StoredTensor] | None = None
     """For dummy weights: makes the tensor of a name and a shape, as `tensors` is empty."""
     media: MediaOptions = field(default_factory=MediaOptions)
+    is_unchanged: Callable[[], bool] = field(default=lambda: True, kw_only=True)
+    """Whether the weights' files are as they were when it was opened."""
     projector: Projector | None = None

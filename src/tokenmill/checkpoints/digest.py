@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import repeat
@@ -33,6 +33,20 @@ def fingerprint(paths: Iterable[Path], config: JsonObject) -> str:
     stats = [(str(path.resolve()), path.stat()) for path in paths]
     facts = [(place, stat.st_size, stat.st_mtime_ns) for place, stat in stats]
     return hashlib.sha256(json.dumps([facts, config], sort_keys=True).encode()).hexdigest()
+
+
+def watching(paths: Iterable[Path]) -> Callable[[], bool]:
+    """Returns a function that tells whether the files are still as they are now."""
+    paths = list(paths)
+    opened = fingerprint(paths, {})
+
+    def is_unchanged() -> bool:
+        try:
+            return fingerprint(paths, {}) == opened
+        except OSError:
+            return False
+
+    return is_unchanged
 
 
 def lazy_digest(paths: Iterable[Path], config: JsonObject) -> Digest:

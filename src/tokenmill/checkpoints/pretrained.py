@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from tokenmill.checkpoints import dummy
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.checkpoints.digest import fingerprint, lazy_digest
+from tokenmill.checkpoints.digest import fingerprint, lazy_digest, watching
 from tokenmill.checkpoints.overrides import overridden
 from tokenmill.checkpoints.quantized.methods import (
     TensorBuilder,
@@ -48,6 +48,7 @@ def open_pretrained(
         tensors=build_tensors(entries),
         identity=fingerprint((folder / shard for shard in shards.files), config),
         digest=lazy_digest((folder / file for file in (*shards.files, *layout)), config),
+        is_unchanged=watching(folder / shard for shard in shards.files),
         source=source,
         media=given.media,
     )

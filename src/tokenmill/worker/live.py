@@ -66,8 +66,11 @@ class LiveWorker:
         if strangers := sources.keys() - self._names:
             raise CheckpointError(f"the new weights need a tensor {min(strangers)!r} to be held")
         self._salt = message.salt
+        has_files = (self._files or self._checkpoint).is_unchanged()
         for runner in runners:
-            runner.update_weights(sources, are_borrowed=files is None)
+            runner.update_weights(sources, are_borrowed=files is None, has_files=has_files)
+        if files and not files.is_unchanged():
+            raise CheckpointError(f"the files of {files.name} changed while they were read")
 
     def sleep(self, message: Sleep) -> None:
         draft = [self._draft[0]] if self._draft else []

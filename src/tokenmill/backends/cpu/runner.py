@@ -103,8 +103,10 @@ class CpuRunner(ProgramRunner):
     def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
         self._open().states[slot].view(np.uint8)[start : start + len(data)] = data
 
-    def update_weights(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool) -> None:
-        self._open().weights.update(tensors, are_borrowed)
+    def update_weights(
+        self, tensors: Mapping[str, StoredTensor], are_borrowed: bool, has_files: bool = True
+    ) -> None:
+        self._open().weights.update(tensors, are_borrowed, has_files)
 
     def release(self, part: MemoryPart, keeps_weights: bool) -> None:
         recording = self._open()

@@ -188,9 +188,11 @@ class TorchRunner(ProgramRunner):
     def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
         self._open()[1].states.write(slot, start, data)
 
-    def update_weights(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool) -> None:
+    def update_weights(
+        self, tensors: Mapping[str, StoredTensor], are_borrowed: bool, has_files: bool = True
+    ) -> None:
         with self._working(), torch.inference_mode():
-            self._open()[1].weights.table.update(tensors, are_borrowed)
+            self._open()[1].weights.table.update(tensors, are_borrowed, has_files)
 
     def release(self, part: MemoryPart, keeps_weights: bool) -> None:
         ops = self._open()[1]

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
-from tokenmill.checkpoints.digest import fingerprint, lazy_digest
+from tokenmill.checkpoints.digest import fingerprint, lazy_digest, watching
 from tokenmill.checkpoints.gguf.architecture import GgufArchitecture, GgufSettings
 from tokenmill.checkpoints.gguf.config import ROTARY_TENSORS, generation_config, model_config
 from tokenmill.checkpoints.gguf.header import Entry, preview_header, read_header
@@ -101,6 +101,7 @@ def _open(source: Source, file: str, path: Path, name: str, given: Replacements)
         tensors=tensors,
         identity=fingerprint(paths, config),
         digest=lazy_digest(paths, config),
+        is_unchanged=watching(paths),
     )
     return TextFile(checkpoint, metadata, source, file).with_projector(given)
 

@@ -13,6 +13,7 @@ from xxhash import xxh3_128_digest
 
 from tokenmill.backends.weights import check_replacement
 from tokenmill.checkpoints import Checkpoint, StoredTensor, views
+from tokenmill.checkpoints.digest import watching
 from tokenmill.checkpoints.safetensors import read_entries
 from tokenmill.checkpoints.weight_files import check_numbers
 from tokenmill.config.args import EngineArgs
@@ -54,8 +55,7 @@ class UpdateChecker:
         if isinstance(weights, str | os.PathLike):
             if not (name := os.fspath(weights)).endswith(".safetensors"):
                 return self._from_files(name, revision)
-            entries = read_entries(Path(os.path.expanduser(name)), may_map=False)  # noqa: PTH111
-            weights = {name: entry.read() for name, entry in entries.items()}
+            weights = _read_file(name)
         if revision is not None:
             raise CheckpointError("revision needs a checkpoint's name, and not tensors")
         # Replicas keep the arrays, for one that restarts.
@@ -110,6 +110,17 @@ class UpdateChecker:
                     f"{first.name!r} and {other.name!r} differ, but are one tensor in this model"
                 )
         return keys
+
+
+def _read_file(name: str) -> NamedTensors:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    if not os.path.isfile(path):  # noqa: PTH113  A pipe would block every later verb.
+        raise CheckpointError(f"{name[:200]!r} is not a file")
+    is_unchanged = watching([path])
+    arrays = {key: entry.read() for key, entry in read_entries(path, may_map=False).items()}
+    if not is_unchanged():
+        raise CheckpointError(f"{path} changed while it was read")
+    return arrays
 
 
 def _are_same(first: StoredTensor, second: StoredTensor) -> bool:

@@ -118,11 +118,13 @@ class CudaRunner(ProgramRunner):
         with self._open() as ops:
             ops.states.write(slot, start, data)
 
-    def update_weights(self, tensors: Mapping[str, StoredTensor], are_borrowed: bool) -> None:
+    def update_weights(
+        self, tensors: Mapping[str, StoredTensor], are_borrowed: bool, has_files: bool = True
+    ) -> None:
         with self._open() as ops:
-            ops.weights.table.update(tensors, are_borrowed)
+            ops.weights.table.update(tensors, are_borrowed, has_files)
         if self._host and self._host.runner:
-            self._host.runner.update_weights(tensors, are_borrowed)
+            self._host.runner.update_weights(tensors, are_borrowed, has_files)
 
     def release(self, part: MemoryPart, keeps_weights: bool) -> None:
         with self._open() as ops:

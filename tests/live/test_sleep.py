@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from tests.support.live import Pair, bits, fresh, open_llm, run
+from tokenmill.backends.cpu.runner import CpuRunner
 from tokenmill.errors import ConfigError, EnginePausedError, InvalidRequestError
 
 
@@ -93,3 +94,22 @@ def test_a_device_that_lacks_these_verbs_goes_on_serving(pair, monkeypatch):
             with pytest.raises(ConfigError, match="can neither change its weights nor sleep"):
                 call()
             assert bits(llm) == pair.old_bits
+
+
+def test_a_sleep_that_fails_midway_is_not_taken_back(pair, monkeypatch):
+    release = CpuRunner.release
+
+    def failing(runner, part, keeps_weights):
+        release(runner, part, keeps_weights)
+        if part == "weights":
+            raise ConfigError("cannot give memory back")
+
+    monkeypatch.setattr(CpuRunner, "release", failing)
+    with open_llm(pair.old, enable_sleep_mode=True) as llm:
+        with pytest.raises(ConfigError, match="cannot give memory back"):
+            llm.sleep(2)
+        llm.wake_up()
+        with pytest.raises(EnginePausedError, match="lacks weights"):
+            bits(llm)
+        llm.update_weights(pair.new_tensors)
+        assert bits(llm) == pair.new_bits

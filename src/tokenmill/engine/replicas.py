@@ -168,7 +168,7 @@ class Replicas:
     def control(self, message: Control) -> None:
         """A silent replica is not waited for. It takes the message before any later request."""
         with self._journal.lock:
-            updates, lives = self._journal.updates, self._alive()
+            before, lives = (self._journal.updates, dict(self._journal.settings)), self._alive()
             self._journal.record(message)
             taken = {life.loop.control(message): life for life in lives}
         if isinstance(message, Reset | ResetPrefixCache | UpdateWeights | Sleep):
@@ -188,7 +188,8 @@ class Replicas:
             if not future.done():
                 future.add_done_callback(functools.partial(_kill_if_failed, life))
             elif isinstance(refusal := future.exception(), REFUSALS):
-                self._journal.updates = updates  # What it has spoilt must be sent again.
+                # What it has spoilt must be sent again. A replica that restarts would refuse it too.
+                self._journal.updates, self._journal.settings = before
                 raise refusal
 
     def close(self) -> None:

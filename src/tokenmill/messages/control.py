@@ -70,5 +70,10 @@ Control: TypeAlias = (
     Reset | ResetPrefixCache | LimitThreads | Pause | UpdateWeights | SetWeightVersion | Sleep
 )
 
+
+class UnsupportedError(ConfigError):
+    """A device plug-in lacks the verb. Unlike after other refusals, nothing has changed."""
+
+
 REFUSALS = (CheckpointError, ConfigError)
 """A message that raises one of these leaves the engine and its workers alive."""

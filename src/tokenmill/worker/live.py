@@ -10,8 +10,8 @@ from tokenmill.backends.backend import LiveRunner, Runner
 from tokenmill.checkpoints import Checkpoint, StoredTensor, views
 from tokenmill.config.choices import MemoryPart
 from tokenmill.config.sections import ModelSource, Shard, WorkerConfig
-from tokenmill.errors import CheckpointError, ConfigError
-from tokenmill.messages.control import Sleep, UpdateWeights
+from tokenmill.errors import CheckpointError
+from tokenmill.messages.control import Sleep, UnsupportedError, UpdateWeights
 from tokenmill.messages.transfer import BlockHash, Transfer
 from tokenmill.models.spec import Borrowed, ModelSpec, all_tensors, ties_head
 
@@ -118,7 +118,7 @@ class LiveWorker:
 
     def _live(self, runner: Runner) -> LiveRunner:
         if not isinstance(runner, LiveRunner):
-            raise ConfigError(
+            raise UnsupportedError(
                 f"the plug-in for device={self._config.device!r} can neither change its weights "
                 "nor sleep"
             )

@@ -11,7 +11,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.choices import MemoryPart
 from tokenmill.config.sections import EngineConfig
 from tokenmill.errors import CheckpointError, ConfigError, EnginePausedError, InvalidRequestError
-from tokenmill.messages.control import Control, Pause, ResetPrefixCache, SetWeightVersion, Sleep
+from tokenmill.messages.control import Control, Pause, ResetPrefixCache, SetWeightVersion, Sleep, UnsupportedError
 from tokenmill.messages.request import FIRST_WEIGHT_VERSION
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ class Lifecycle:
             self._is_in_series = False
 
     def set_version(self, version: str) -> None:
-        _check_version(version)
+        _check_version(version, is_optional=False)
         with self._lock:
             self._control(SetWeightVersion(version))
             self.version = version
@@ -229,7 +229,7 @@ class Lifecycle:
         before = self._memory, self._missing, self._pause, self._is_sleeping
         try:
             yield
-        except ConfigError:
+        except UnsupportedError:
             self._memory, self._missing, self._pause, self._is_sleeping = before
             raise
 
@@ -242,8 +242,8 @@ def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         )
 
 
-def _check_version(version: object) -> None:
-    if not isinstance(version, str | None):
+def _check_version(version: object, *, is_optional: bool = True) -> None:
+    if not isinstance(version, str) and not (is_optional and version is None):
         raise InvalidRequestError(
             f"a weight version must be a string, got {reprlib.repr(version)}", "weight_version"
         )

@@ -17,6 +17,7 @@ from tests.support.packing import write_quantized
 from tests.support.small_models import CONFIG, gguf_tensors, write_gguf
 from tests.support.speech import as_wav, warble, write_whisper
 from tokenmill import TranscriptionParams
+from tokenmill.engine.journal import Journal, replay
 from tokenmill.errors import CheckpointError, EnginePausedError
 from tokenmill.frontend.live.arrays import host_arrays
 
@@ -243,3 +244,24 @@ def test_gemma_with_its_tower(tmp_path, case):
         llm.wake_up()
         llm.update_weights(gemma.network.named_parameters())
         assert run(llm, prompt).outputs == expected != first
+
+
+@pytest.mark.parametrize("first", ["checkpoint", "tensors"])
+def test_a_replica_that_restarts_gets_the_buffers_of_an_earlier_update(tmp_path, first):
+    network = random_network(CONFIGS["deepseek-v3"])
+    old = save(network, tmp_path / "old")
+    for name, buffer in train(network).named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(torch.linspace(-9, 9, len(buffer)))
+    new, journal = save(network, tmp_path / "new"), Journal()
+    with open_llm(old, enable_sleep_mode=True) as llm, open_llm(old) as restarted:
+        control = llm._router.engine.control
+        llm._router.engine.control = lambda message: (journal.record(message), control(message))
+        llm.update_weights(new if first == "checkpoint" else network.state_dict())
+        llm.sleep(2)
+        llm.wake_up()
+        for each in (llm, restarted):
+            each.update_weights(network.named_parameters())
+        assert bits(restarted) != bits(llm) == fresh(new)
+        replay(journal.messages(), restarted._router.engine)
+        assert bits(restarted) == bits(llm)

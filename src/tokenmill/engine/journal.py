@@ -42,7 +42,7 @@ class Journal:
         elif isinstance(message, Pause | SetWeightVersion | Sleep | LimitThreads):
             self.settings[type(message)] = message
         if isinstance(message, Sleep) and "weights" in message.parts and not message.keeps_weights:
-            self.updates = ()
+            self.updates = list(filter(None, map(_after_level_2, self.updates)))
 
     def messages(self) -> list[Control]:
         return [*self.updates, *self.settings.values()]
@@ -62,6 +62,13 @@ def _without(old: UpdateWeights, new: UpdateWeights) -> UpdateWeights | None:
     if isinstance(new.weights, ModelSource):
         return None
     if isinstance(old.weights, ModelSource):
-        return None if new.is_whole else old
+        return None if new.is_whole and not old.lasting else old
     rest = {name: values for name, values in old.weights.items() if name not in new.weights}
+    return replace(old, weights=rest) if rest else None
+
+
+def _after_level_2(old: UpdateWeights) -> UpdateWeights | None:
+    if isinstance(old.weights, ModelSource):
+        return old if old.lasting else None
+    rest = {name: values for name, values in old.weights.items() if name in old.lasting}
     return replace(old, weights=rest) if rest else None

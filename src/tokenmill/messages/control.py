@@ -51,6 +51,8 @@ class UpdateWeights:
     salt: bytes
     """With a KV connector: a digest of their contents."""
     is_whole: bool
+    lasting: frozenset[str] = frozenset()
+    """The names of those that outlast a whole update and sleep level 2, such as buffers."""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ class UpdateChecker:
         is_whole = layout.needed <= keys
         if self._args.kv_transfer_config:
             contents = {**contents, **{key: _digest(matches.by_key[key][0]) for key in keys}}
-        message = UpdateWeights(arrays, secrets.token_hex(), _salt(contents), is_whole)
+        lasting = frozenset(n for n in arrays if layout.needed.isdisjoint(matches.keys_of[n]))
+        message = UpdateWeights(arrays, secrets.token_hex(), _salt(contents), is_whole, lasting)
         return Update(message, keys, contents)
 
     def _from_files(self, model: str, revision: str | None) -> Update:
@@ -95,7 +96,8 @@ class UpdateChecker:
         if self._args.kv_transfer_config:
             tower = checkpoint.projector.digest() if checkpoint.projector else ""
             contents[""] = (checkpoint.digest() + tower).encode()
-        message = UpdateWeights(source, checkpoint.identity, _salt(contents), is_whole=True)
+        lasting = keys - layout.needed | ({"modules"} if layout.takes_modules(checkpoint) else set())
+        message = UpdateWeights(source, checkpoint.identity, _salt(contents), True, lasting)
         return Update(message, keys, contents)
 
     def _check_matches(self, matches: Matches) -> frozenset[str]:

@@ -72,6 +72,8 @@ def test_a_pause_outlasts_a_sleep(pair):
 
 def test_bad_arguments_change_nothing(pair):
     with open_llm(pair.old) as llm:
+        with pytest.raises(InvalidRequestError, match="must be a string"):
+            llm.update_weight_version(None)
         with pytest.raises(ConfigError, match="needs enable_sleep_mode"):
             llm.sleep()
         for call, complaint in (

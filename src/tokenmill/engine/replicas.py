@@ -188,7 +188,7 @@ class Replicas:
             if not future.done():
                 future.add_done_callback(functools.partial(_kill_if_failed, life))
             elif isinstance(refusal := future.exception(), REFUSALS):
-                # What it has spoilt must be sent again. A replica that restarts would refuse it too.
+                # What it has spoilt must be sent again. A restarted replica would refuse it too.
                 self._journal.updates, self._journal.settings = before
                 raise refusal
 

@@ -21,10 +21,12 @@ def to_host(name: str, tensor: object, copies: bool) -> FloatArray | None:
     try:
         on_host = tensor.detach().to("cpu", copy=copies)
         if on_host.dtype == torch.bfloat16:
-            return on_host.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        return on_host.numpy()
+            values: FloatArray = on_host.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        else:
+            values = on_host.numpy()
     except (RuntimeError, TypeError) as error:
         raise CheckpointError(
             f"the tensor {name!r} cannot be read ({error}). It must be dense, hold floats of at "
             "least 16 bits, and be gathered if it is sharded"
         ) from error
+    return values

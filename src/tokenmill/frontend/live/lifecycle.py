@@ -11,7 +11,14 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.choices import MemoryPart
 from tokenmill.config.sections import EngineConfig
 from tokenmill.errors import CheckpointError, ConfigError, EnginePausedError, InvalidRequestError
-from tokenmill.messages.control import Control, Pause, ResetPrefixCache, SetWeightVersion, Sleep, UnsupportedError
+from tokenmill.messages.control import (
+    Control,
+    Pause,
+    ResetPrefixCache,
+    SetWeightVersion,
+    Sleep,
+    UnsupportedError,
+)
 from tokenmill.messages.request import FIRST_WEIGHT_VERSION
 
 if TYPE_CHECKING:

@@ -96,7 +96,9 @@ class UpdateChecker:
         if self._args.kv_transfer_config:
             tower = checkpoint.projector.digest() if checkpoint.projector else ""
             contents[""] = (checkpoint.digest() + tower).encode()
-        lasting = keys - layout.needed | ({"modules"} if layout.takes_modules(checkpoint) else set())
+        lasting = keys - layout.needed | (
+            {"modules"} if layout.takes_modules(checkpoint) else set()
+        )
         message = UpdateWeights(source, checkpoint.identity, _salt(contents), True, lasting)
         return Update(message, keys, contents)
 

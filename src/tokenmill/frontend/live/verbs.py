@@ -95,10 +95,11 @@ class AsyncLiveVerbs:
         )
         try:
             await asyncio.shield(update)
-        finally:
+        except asyncio.CancelledError:
             while not update.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([update])
+            raise
 
     async def start_weight_update(self) -> None:
         await asyncio.to_thread(self._lifecycle.start_series)

@@ -218,6 +218,47 @@ Floats attend(const Kernels& kernels, Pool& pool, CacheFormat format, int heads,
   return results;
 }
 
+// As in Whisper: a window's keys and values in two chunks, unwritten positions up to the next
+// block, and then text that attends both to itself and to the window.
+Floats cross_attend(const Kernels& kernels, Pool& pool, CacheFormat format, int dim) {
+  constexpr int kBlocks = 20, kHeads = 3, kWindow = 275, kTextStart = 288;
+  std::vector<std::byte> cache(kHeads * kBlocks * block_bytes(format, dim), std::byte{0xFF});
+  const Attention shape = {kHeads, kHeads,       dim,    1 / std::sqrt(float(dim)),
+                           format, cache.data(), kBlocks};
+  Ints blocks(kBlocks), positions(kBlocks * kBlockSize), offsets = {0, 0}, tables = {0};
+  std::iota(blocks.rbegin(), blocks.rend(), 0);
+  std::iota(positions.begin(), positions.end(), 0);
+  const auto span = [&](int start, int tokens) {
+    offsets[1] = tokens;
+    return Batch{tokens,       1, kBlocks, &positions[start], offsets.data(), tables.data(),
+                 blocks.data()};
+  };
+  Attention writer = shape;
+  writer.heads = 0;
+  for (const auto [start, end] : {Visible{0, 37}, Visible{37, kWindow}}) {
+    const Table kv(end - start, 2 * kHeads * dim, start);
+    kernels.write_cache(pool, writer, span(start, end - start), kv.rows);
+  }
+  Floats results;
+  int start = kTextStart;
+  for (const int tokens : {21, 1, 2}) {
+    for (const bool crosses : {false, true}) {
+      std::vector<Visible> sights;
+      for (int end = start + 1; end <= start + tokens; ++end) {
+        sights.push_back(crosses ? Visible{0, kWindow} : Visible{kTextStart, end});
+      }
+      Attention layer = shape;
+      layer.sights = sights.data();
+      layer.only_reads = crosses;
+      const Table x(tokens, (crosses ? 1 : 3) * kHeads * dim, start), out(tokens, kHeads * dim);
+      kernels.attend(pool, layer, span(start, tokens), x.rows, {}, out.rows);
+      out.append_to(results);
+    }
+    start += tokens;
+  }
+  return results;
+}
+
 // Three heads over latents of 40 and rotary keys of 8, and then each head's own matmul.
 Floats attend_latents(const Kernels& kernels, Pool& pool, CacheFormat format) {
   constexpr int kBlocks = 10, kTokens = 150, kHeads = 3, kDim = 40, kRotary = 8, kOutputs = 21;
@@ -323,10 +364,10 @@ Floats gate(const Kernels& kernels, Pool& pool, int gate_width) {
 }
 
 // Each of the settings in and out of force. Ids count for more than the bound, so they must match.
-Floats sample(const Kernels& kernels, Pool& pool) {
+Floats sample(const Kernels& kernels, Pool& pool, bool timestamps) {
   constexpr int kRows = 32, kVocabulary = 333, kTop = 3;
   const Table logits(kRows, kVocabulary);
-  Ints none(kRows, -1), num_top(kRows, kTop), no_edits(kRows + 1), top_ks, mask_rows;
+  Ints none(kRows, -1), num_top(kRows, kTop), no_edits(kRows + 1), top_ks, mask_rows, firsts;
   Floats temperatures, min_ps, top_ps;
   std::vector<uint64_t> keys;
   for (int row = 0; row < kRows; ++row) {
@@ -335,6 +376,8 @@ Floats sample(const Kernels& kernels, Pool& pool) {
     top_ps.push_back(row & 4 ? 0.6 : 1);
     min_ps.push_back(row & 8 ? 0.1 : 0);
     mask_rows.push_back(row & 16 ? 0 : -1);
+    // The rule is off, and then wins in all but the last few rows.
+    firsts.push_back(row ? kVocabulary - 2 * (kRows - row) : 0);
     keys.push_back(row * 0x9E3779B97F4A7C15);
   }
   const std::vector<uint32_t> mask(kVocabulary / 32 + 1, 0x5A3C96E1);
@@ -349,7 +392,8 @@ Floats sample(const Kernels& kernels, Pool& pool) {
                                .temperatures = temperatures.data(),
                                .min_ps = min_ps.data(),
                                .top_ps = top_ps.data(),
-                               .masks = mask.data()};
+                               .masks = mask.data(),
+                               .first_timestamps = timestamps ? firsts.data() : nullptr};
   kernels.sample(pool, logits.rows, draws,
                  {tokens.data(), ranks.data(), top_ids.data(), &results[0], &results[kRows], kTop});
   for (const Ints& ids : {tokens, ranks, top_ids}) {
@@ -437,6 +481,9 @@ int compare(const Kernels& fast, const Kernels& other, bool exactly) {
   check("attention on words in a window", 1e-4, attend, CacheFormat::kInt16, 2, 1, 40, 75);
   check("attention with a relative bias", 1e-5, attend, kHalves, 6, 3, 16, 0);
   check("attention on bytes", 1e-4, attend, CacheFormat::kInt8, 3, 1, 64, 0);
+  check("cross-attention", 1e-5, cross_attend, kHalves, 64);
+  check("cross-attention on words", 1e-4, cross_attend, CacheFormat::kInt16, 64);
+  check("cross-attention on bytes", 1e-4, cross_attend, CacheFormat::kInt8, 40);
   check("latent attention", 1e-4, attend_latents, kHalves);
   check("latent attention on words", 1e-4, attend_latents, CacheFormat::kInt16);
   check("latent attention on bytes", 1e-3, attend_latents, CacheFormat::kInt8);
@@ -448,7 +495,8 @@ int compare(const Kernels& fast, const Kernels& other, bool exactly) {
   check("bounds before an activation", 1e-6, bounded, Activation::kGeluTanh);
   check("a gate for each number", 1e-6, gate, 577);
   check("a gate for each row", 1e-6, gate, 1);
-  check("sampling", 1e-6, sample);
+  check("sampling", 1e-6, sample, false);
+  check("sampling with the timestamp rule", 1e-6, sample, true);
   std::printf("%s against %s: %d passed, %d failed\n", fast.name, other.name, passed, failed);
   return failed > 0;
 }

@@ -2,7 +2,10 @@
 
 import importlib.util
 import io
+import tempfile
+import threading
 import wave
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import av
 import numpy as np
@@ -54,6 +57,14 @@ def test_a_file_at_16_khz_keeps_every_sample(tmp_path):
             np.testing.assert_array_equal(samples_of(form), exact / 32768)
 
 
+@pytest.mark.parametrize("kind", [tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile])
+def test_a_temporary_file_is_a_binary_file(kind):
+    with kind() as file:
+        file.write(as_wav(tones(16_000)))
+        file.seek(0)
+        assert_has_tones(samples_of(file))
+
+
 def test_channels_are_averaged_whichever_axis_they_lie_on():
     stereo = np.stack([tones(44_100), np.zeros(44_100)], axis=1)
     for form in (as_wav(stereo, 44_100), (stereo, 44_100), (stereo.T, 44_100.0)):
@@ -70,6 +81,34 @@ def test_files_that_were_streamed_tagged_joined_or_cut_off():
     assert len(samples_of(mp3 + other)) >= 31_000
 
 
+@pytest.mark.parametrize(
+    ("container", "codec", "pictures"),
+    [("mp3", "libmp3lame", "png"), ("mp4", "aac", "libx264"), ("webm", "libopus", "libvpx-vp9")],
+)
+def test_covers_and_video_are_not_decoded(monkeypatch, container, codec, pictures):
+    """A small file can hold a picture of gigabytes."""
+    file, formats, real_open = io.BytesIO(), [], av.open
+    with av.open(file, "w", container) as out:
+        video = out.add_stream(pictures, 1, width=64, height=64)
+        video.pix_fmt = "rgb24" if pictures == "png" else "yuv420p"
+        sound = out.add_stream(codec, 16_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tones(16_000)[None], "flt", "mono")
+        frame.sample_rate, frame.pts = 16_000, 0
+        picture = av.VideoFrame.from_ndarray(np.zeros((64, 64, 3), np.uint8))
+        out.mux([*video.encode(picture), *video.encode(), *sound.encode(frame), *sound.encode()])
+
+    def spy(*arguments, **options):
+        opened = real_open(*arguments, **options)
+        formats.append(opened.streams.video[0].codec_context.format)
+        return opened
+
+    monkeypatch.setattr(av, "open", spy)
+    assert_has_tones(samples_of(file.getvalue()))
+    av.open(io.BytesIO(file.getvalue())).close()
+    if pictures == "png":  # Only decoding tells its format.
+        assert [each is None for each in formats] == [True, False]
+
+
 def test_a_playlist_cannot_open_another_file(tmp_path, monkeypatch):
     (tmp_path / "other.wav").write_bytes(as_wav(tones(16_000)))
     (tmp_path / "list").write_text("ffconcat version 1.0\nfile other.wav\n")
@@ -78,6 +117,32 @@ def test_a_playlist_cannot_open_another_file(tmp_path, monkeypatch):
         assert next(container.decode(audio=0)).samples
     with pytest.raises(InvalidRequestError, match="is not WAV, MP3"):
         samples_of("list")
+
+
+def test_a_playlist_cannot_fetch_a_url(tmp_path, monkeypatch):
+    fetched, sound = [], encoded(tones(16_000), 16_000, "adts", "aac")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            fetched.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(sound)
+
+    monkeypatch.delenv("http_proxy", raising=False)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url, path = f"http://127.0.0.1:{server.server_port}/a.aac", tmp_path / "list.m3u8"
+        path.write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n")
+        try:
+            for form in (path, path.read_bytes(), url):
+                with pytest.raises(InvalidRequestError, match=r"is not WAV, MP3|No such file"):
+                    samples_of(form)
+            assert not fetched
+            with path.open("rb") as file, av.open(file):  # Left to itself, FFmpeg does.
+                assert fetched
+        finally:
+            server.shutdown()
 
 
 def damaged():
@@ -100,6 +165,9 @@ def damaged():
         (lambda: (tones(100), 0), "needs a whole rate"),
         (lambda: np.array([0, np.nan]), "infinite or not numbers"),
         (lambda: np.zeros(9, np.uint8), "floats or signed integers"),
+        (lambda: ([9000, -9000], 16_000), "up to 32 bits.*got int64"),
+        (lambda: io.StringIO("RIFF"), "a binary file"),
+        (lambda: "a\0b", "cannot be read from .*null byte"),
         (lambda: np.zeros((2, 0)), "no samples"),
         (lambda: "no/such.wav", "'no/such.wav': No such file"),
         (lambda: None, "must be a path"),

@@ -9,7 +9,7 @@ import os
 import reprlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -32,6 +32,13 @@ _MOST_DAMAGE = 0.02
 """The share of packets that may be undecodable, as a tag or a cut-off end is, beside the first."""
 
 
+@runtime_checkable
+class _Readable(Protocol):
+    """Temporary files and many others derive from none of `io`'s classes."""
+
+    def read(self) -> object: ...
+
+
 class DurationLimit(NamedTuple):
     seconds: float
     source: str = "max_audio_seconds allows"
@@ -51,15 +58,12 @@ def read_audio(audio: object, limit: DurationLimit) -> Floats:
         case bytes() | bytearray() | memoryview():
             samples = _from_file(io.BytesIO(audio), limit)
         case str() | os.PathLike():
-            try:
-                with Path(audio).expanduser().open("rb") as file:
-                    samples = _from_file(file, limit)
-            except OSError as error:
-                raise _refusal(
-                    f"cannot be read from {os.fspath(audio)!r}: {error.strerror}"
-                ) from None
-        case io.BufferedIOBase() | io.RawIOBase():
-            samples = _from_file(io.BytesIO(audio.read() or b""), limit)
+            with _open(audio) as file:
+                samples = _from_file(file, limit)
+        case _Readable() if not isinstance(audio, io.TextIOBase) and isinstance(
+            content := audio.read(), bytes
+        ):
+            samples = _from_file(io.BytesIO(content), limit)
         case _:
             raise _refusal(
                 "must be a path, bytes, a binary file, an array of samples at 16 kHz, or a tuple "
@@ -72,12 +76,21 @@ def read_audio(audio: object, limit: DurationLimit) -> Floats:
     return samples
 
 
+def _open(path: str | os.PathLike[str]) -> IO[bytes]:
+    try:
+        return Path(path).expanduser().open("rb")
+    except (OSError, ValueError, RuntimeError) as error:  # Also a NUL, or an unknown `~user`.
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise _refusal(f"cannot be read from {os.fspath(path)!r}: {cause}") from None
+
+
 def _from_array(given: object, rate: float, limit: DurationLimit) -> Floats:
     array = np.asarray(given)
-    if array.dtype.kind not in "fi" or array.ndim not in (1, 2):
+    # Python's integers become int64, at whose full scale any recording would be silent.
+    if array.dtype.kind not in "fi" or array.dtype == np.int64 or array.ndim not in (1, 2):
         raise _refusal(
-            "must hold floats or signed integers, in one dimension or with a second for channels, "
-            f"got {array.dtype} of shape {array.shape}"
+            "must hold floats or signed integers of up to 32 bits, in one dimension or with a "
+            f"second for channels, got {array.dtype} of shape {array.shape}"
         )
     if rate % 1 or int(rate) not in _RATES:
         raise _refusal(f"needs a whole rate from {_RATES[0]} to {_RATES[-1]} Hz, got {rate:g}")
@@ -101,9 +114,14 @@ def _from_file(file: IO[bytes], limit: DurationLimit) -> Floats:
     _require_av()
     import av
 
-    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     try:
-        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(
+            file,
+            "r",
+            container_options={"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"},
+            options={"max_pixels": "1"},  # Or opening would decode any cover or video, however big.
+            metadata_errors="ignore",
+        ) as container:
             if not container.streams.audio:
                 raise _refusal("has no sound track")
             if container.duration and container.format.name not in _ESTIMATE_DURATIONS:

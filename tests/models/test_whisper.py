@@ -193,7 +193,10 @@ def test_vllms_prompts(llm):
     outputs = llm.generate(forms, params)
     assert {tuple(output.prompt_token_ids) for output in outputs} == {(257, 259, 262)}
     assert len({output.outputs[0].text for output in outputs}) == 1
+    assert llm.generate(data, params)[0].prompt_token_ids == [257]
     for prompt, settings, cause in [
+        ({"multi_modal_data": {"audio": warble(1), "image": b""}}, params, "nothing else"),
+        ({"multi_modal_data": {"audio": [warble(1)] * 2}}, params, "one recording"),
         ("Hello", params, "cannot continue a text"),
         ({"prompt": "", "multi_modal_data": {"audio": warble(3)}}, params, "use transcribe"),
         (forms[0], dataclasses.replace(params, prompt_logprobs=1), "cannot score sound"),
@@ -233,3 +236,12 @@ def test_vllms_usual_options_apply(model):
     with LLM(model, max_model_len=20, limit_mm_per_prompt=limits, **COMMON) as llm:
         assert llm.model_config.max_model_len == 20
         assert len(transcribe(llm, warble(1)).segments[0].token_ids) == 20 - 4
+
+
+def test_time_moves_on_whatever_the_model_writes(llm):
+    """So hot that any allowed token may come, and with room for just one segment in a window."""
+    params = [TranscriptionParams(temperature=2, max_tokens=4, seed=seed) for seed in range(8)]
+    steps = []
+    for transcript in llm.transcribe([warble(5)] * 8, params):
+        steps += np.diff([segment.seek for segment in transcript.segments]).tolist()
+    assert 0 < min(steps) < max(steps) == 200

@@ -31,9 +31,9 @@ def split_window(
 ) -> tuple[Mapping[str, object], Media]:
     """The decoder's prompt as token ids, and the window."""
     match prompt:
-        case {"encoder_prompt": {"multi_modal_data": {"audio": audio}}, **others}:
-            rest = others.get("decoder_prompt") or ""
-        case {"multi_modal_data": {"audio": audio}, **others}:
+        case {"encoder_prompt": {"multi_modal_data": {"audio": audio, **unused}}, **others}:
+            rest = others.get("decoder_prompt")
+        case {"multi_modal_data": {"audio": audio, **unused}, **others}:
             rest = {key: value for key, value in others.items() if key != "multi_modal_uuids"}
         case _:
             raise InvalidRequestError(
@@ -43,15 +43,20 @@ def split_window(
             )
     if params.prompt_logprobs is not None:
         raise InvalidRequestError("prompt_logprobs cannot score sound", "prompt_logprobs")
-    text, given, salt = encoder.unpack(rest)
+    if isinstance(audio, list) and len(audio) == 1:
+        audio = audio[0]
+    if unused or isinstance(audio, list):
+        raise InvalidRequestError(
+            "multi_modal_data must hold one recording under 'audio', and nothing else",
+            "multi_modal_data",
+        )
+    text, given, salt = encoder.unpack(rest or "")
     if given is None:
         given = tokenizer.encode(text or "", add_special_tokens=False)
     ids = checked_token_ids(given, vocab_size, "prompt")
     starts = tokenizer.encode("<|startoftranscript|><|startofprev|>", add_special_tokens=False)
     if not ids or ids[0] not in starts:
         ids = [starts[0], *ids]
-    if isinstance(audio, list) and len(audio) == 1:
-        audio = audio[0]
     limit = DurationLimit(config.num_frames / FRAMES_PER_SECOND, "a prompt holds; use transcribe")
     window = Spectrogram(read_audio(audio, limit), config).window(0)
     return {"prompt": text, "prompt_token_ids": ids, "cache_salt": salt}, window

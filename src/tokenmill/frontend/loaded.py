@@ -123,6 +123,10 @@ class LoadedModel(abc.ABC):
             raise InvalidRequestError(f"{model.name} {does}, and cannot generate", "model")
 
     def _pooling_preparer(self) -> PoolingPreparer:
+        if self._transcriber is not None:
+            raise InvalidRequestError(
+                f"{self.model_config.name} transcribes speech, and cannot embed or score", "model"
+            )
         if self._pooler is None:
             raise InvalidRequestError(
                 f"{self.model_config.name} generates text; to embed with it, load it with "

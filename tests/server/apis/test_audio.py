@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import dataclasses
 import re
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 
@@ -42,7 +44,17 @@ def transcribe(server, file, **fields):
 
 
 @needs_espeak
-@pytest.mark.parametrize("model", [speech.TINY, pytest.param(speech.BASE, marks=pytest.mark.slow)])
+def test_a_trained_model_hears_words_and_silence():
+    with serving(speech.TINY, quantization="int8") as server:
+        reply = transcribe(server, speak("Thousands of people came to watch the football game."))
+        assert "people came to watch" in reply.text
+        quiet = {"no_speech_threshold": 0.6}
+        assert transcribe(server, as_wav(np.zeros(16_000)), extra_body=quiet).text == ""
+
+
+@needs_espeak
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [speech.TINY, speech.BASE])
 def test_trained_models_give_transformers_transcripts(model):
     reference, german, long = Reference(model), speak(speech.GERMAN, "de"), speak(speech.LONG)
     with serving(model) as server:
@@ -104,14 +116,14 @@ def test_the_five_formats_agree(whisper):
 
 
 def test_no_text_can_break_a_subtitle_file():
-    cues = [(0, 1, " "), (59.9996, 3661.5, " a\n\n<b> --> & c")]
+    cues = [(0, 1, " "), (59.9996, 3661.5, " a\n\n<b> ---> & c")]
     segments = [Segment(*cue, [], 0, 0, 0, 0, None) for cue in cues]
     transcript = Transcript("", "", "en", 4000, segments, True)
     assert transcript.as_srt() == "1\n00:01:00,000 --> 01:01:01,500\na <b> -> & c\n\n"
     instant = dataclasses.replace(transcript, segments=[Segment(2, 2, "a", [], 0, 0, 0, 0, None)])
     assert "00:00:02.000 --> 00:00:02.001" in instant.as_vtt()
     assert transcript.as_vtt() == (
-        "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\na &lt;b&gt; --&gt; &amp; c\n\n"
+        "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\na &lt;b&gt; ---&gt; &amp; c\n\n"
     )
 
 
@@ -140,6 +152,16 @@ def test_requests_share_steps_and_count_once(whisper):
     assert max(map(len, engine.outputs)) == 3
     key = "request_success_total", "stop"
     assert whisper.metrics()[key] - before[key] == 3
+
+
+def test_metrics_count_the_prompt_of_every_window(whisper):
+    before = whisper.metrics()
+    reply = transcribe(whisper, LONG, language="de", response_format="verbose_json")
+    windows, after = len({segment.seek for segment in reply.segments}), whisper.metrics()
+    assert windows >= 4
+    # A window's 112 positions come before the question of silence, and before the text's start.
+    for name in ("prompt_tokens_total", "request_prompt_tokens_sum"):
+        assert after[name] - before[name] == windows * (112 + 1 + 112 + 3)
 
 
 def test_a_client_that_leaves_ends_its_request(whisper):
@@ -182,6 +204,8 @@ def test_unfinished_sound_is_bounded_and_can_be_aborted(whisper):
         (SHORT, {"response_format": "diarized_json"}, 400, "response_format", "'srt'"),
         (SHORT, {"response_format": "srt", "stream": "true"}, 400, "stream", "only text"),
         (SHORT, {"timestamp_granularities[]": "word"}, 400, "timestamp_granularities", "not timed"),
+        (SHORT, {"timestamp_granularities": "word"}, 400, "timestamp_granularities", "not timed"),
+        (SHORT, {"temperature[0]": "-1", "temperature[1]": "0"}, 400, "temperature", "from 0 to"),
         (SHORT, {"include[]": "logprobs"}, 400, "include", "avg_logprob"),
         (SHORT, {"use_beam_search": "true"}, 400, "use_beam_search", "leave it out"),
         (SHORT, {"to_language": "de"}, 400, "to_language", "only be 'en'"),
@@ -211,10 +235,18 @@ def test_bodies_and_origins(whisper):
         assert post(files=files, headers=headers).status_code == status
 
 
+def test_an_upload_needs_no_disk(tmp_path, monkeypatch):
+    with serving(speech.write_whisper(tmp_path)) as server:
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+        file = as_wav(np.zeros((2**20, 1)), 768_000)
+        assert transcribe(server, file, response_format="verbose_json").duration > 1.36
+
+
 def test_each_kind_of_model_refuses_the_other_kind_of_request(whisper, server):
     assert PATH in whisper.refusal("/v1/completions", prompt="Hello")["message"]
     messages = [{"role": "user", "content": "Hello"}]
     assert PATH in whisper.refusal("/v1/chat/completions", messages=messages)["message"]
+    assert "transcribes speech" in whisper.refusal("/v1/embeddings", input="Hello")["message"]
     assert "load a Whisper model" in server.http.post(PATH, files={"file": SHORT}).text
     (card,) = whisper.http.get("/v1/models").json()["data"]
     assert (card["task"], card["input_modalities"]) == ("transcribe", ["audio"])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenmill.frontend.runtime.job import Job, Part
 from tokenmill.frontend.types.outputs import FinishReason
 from tokenmill.frontend.types.sampling_params import SamplingParams
-from tokenmill.messages.request import EngineOutput, RequestId
+from tokenmill.messages.request import EngineOutput, EngineRequest, RequestId
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +55,8 @@ class Activity:
 
     arrived: list[SequenceRecord] = field(default_factory=list)
     prompt_tokens: int = 0
-    """A prompt counts, cached tokens and all, with its sequence's first output."""
+    """A prompt counts, cached tokens and all, with its sequence's first output. A recording's
+    later prompts count as they are queued."""
     generated_tokens: int = 0
     first_token_latencies: list[float] = field(default_factory=list)
     token_gaps: list[float] = field(default_factory=list)
@@ -102,10 +103,13 @@ class Tracker:
         if part.finish_reason is not None:
             self.end(output.request_id, part.finish_reason)
 
-    def follow(self, ended: RequestId, successor: RequestId) -> None:
-        """A part that goes on in another sequence keeps its record."""
+    def follow(self, ended: RequestId, successor: EngineRequest) -> None:
+        """A part that goes on in another sequence keeps its record, which sums their prompts."""
         if record := self._records.pop(ended, None):
-            self._records[successor] = record
+            self._records[successor.id] = record
+            record.num_prompt_tokens += len(successor.prompt)
+            self._activity = self._activity or Activity()
+            self._activity.prompt_tokens += len(successor.prompt)
 
     def end(self, sequence_id: RequestId, reason: FinishReason) -> None:
         if record := self._records.pop(sequence_id, None):

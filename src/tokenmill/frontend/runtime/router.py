@@ -53,7 +53,7 @@ class Router:
                     self.engine.abort([output.request_id])
             elif output.finish_reason is not None:
                 del self._unfinished[output.request_id]
-                self.tracker.follow(output.request_id, part.sequence.id)
+                self.tracker.follow(output.request_id, part.sequence)
                 self._start(job, index, part)
             if job.reportable:
                 news[job] = None

@@ -3,6 +3,7 @@
 import dataclasses
 import html
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Literal, Self, TypeAlias
@@ -134,7 +135,7 @@ class Transcript:
         cues = enumerate(self._cues(","), 1)
         # SubRip has no escapes, and a reader takes any line with an arrow for a cue's times.
         return "".join(
-            f"{n}\n{times}\n{text.replace('-->', '->')}\n\n" for n, (times, text) in cues
+            f"{n}\n{times}\n{re.sub('--+>', '->', text)}\n\n" for n, (times, text) in cues
         )
 
     def as_vtt(self) -> str:

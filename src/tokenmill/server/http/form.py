@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from typing import get_type_hints
 
@@ -52,26 +53,29 @@ def documented_form(schema: type[BaseModel]) -> dict[str, object]:
 
 
 async def _read_form(request: Request, options: ServerOptions) -> dict[str, object]:
-    """An empty field is absent. One that repeats, or whose name ends in `[]`, is a list."""
+    """An empty field is absent. One that repeats, also as `name[]` or `name[0]`, is a list."""
     if media_type_of(request) != _MEDIA_TYPE:
         raise ApiError(415, f"Send the body as a form, with the type '{_MEDIA_TYPE}'")
     _check_origin(request, options)
     most = options.max_audio_bytes
     chunks = bounded_chunks(request, most, f"{most} bytes (--max-audio-bytes)")
     parser = MultiPartParser(request.headers, chunks, max_files=1, max_fields=_MOST_FIELDS)
+    parser.spool_max_size = most  # The file is read whole anyway, and the disk may be read-only.
     try:
         form = await parser.parse()
     except MultiPartException as error:
         raise ApiError(400, f"The body is not a valid form: {error.message}") from None
-    fields: dict[str, object] = {}
+    values = defaultdict[str, list[str | bytes]](list)
     try:
-        for key in form:
-            values = [v if isinstance(v, str) else await v.read() for v in form.getlist(key) if v]
-            name, bracket, _ = key.partition("[")
-            if values:
-                fields[name] = values if bracket or len(values) > 1 else values[0]
+        for key, value in form.multi_items():
+            if value:
+                name = key.partition("[")[0]
+                values[name].append(value if isinstance(value, str) else await value.read())
     finally:
         await form.close()
+    fields: dict[str, object] = {
+        name: given if len(given) > 1 else given[0] for name, given in values.items()
+    }
     if options.enable_log_requests:
         text = json.dumps(fields, default=lambda data: f"{len(data)} bytes")
         logger.info("Body: %s", text[: options.max_log_len])

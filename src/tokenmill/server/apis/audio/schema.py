@@ -39,6 +39,11 @@ def _check_upload(value: object) -> object:
 _Upload = Annotated[
     bytes, BeforeValidator(_check_upload), WithJsonSchema({"type": "string", "format": "binary"})
 ]
+_Granularities = Annotated[
+    list[Literal["segment", "word"]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+"""A form cannot tell a list of one from its item."""
 
 
 class AudioRequest(RequestModel):
@@ -52,7 +57,7 @@ class AudioRequest(RequestModel):
     """Text that seems to come before each window, to suggest spellings and a style."""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     """`verbose_json`, `srt` and `vtt` have timestamps."""
-    timestamp_granularities: list[Literal["segment", "word"]] | None = None
+    timestamp_granularities: _Granularities | None = None
     """Only `segment` is supported."""
     stream: bool = False
     """For `json` and `text`."""

@@ -53,7 +53,7 @@ def speak(number: int) -> Floats:
 
 
 def peers(folder: str, threads: int, timestamps: bool) -> Mapping[str, Contender]:
-    """Its three ways to run. Each decodes greedily, once, without looking for silence first."""
+    """Its four ways to run. Each decodes greedily, once, without looking for silence first."""
     options = {"language": "en", "beam_size": 1, "temperature": 0, "vad_filter": False}
     options |= {"without_timestamps": not timestamps, "condition_on_previous_text": False}
     load = functools.partial(faster_whisper.WhisperModel, folder, device="cpu", compute_type="int8")
@@ -66,18 +66,25 @@ def peers(folder: str, threads: int, timestamps: bool) -> Mapping[str, Contender
         with ThreadPoolExecutor(threads) as pool:
             return "".join(pool.map(functools.partial(one, split), recordings))
 
-    def batched(recordings: Sequence[Floats]) -> str:
+    def batched(model: faster_whisper.WhisperModel, recordings: Sequence[Floats]) -> str:
         bounds = itertools.accumulate((len(each) / SAMPLE_RATE for each in recordings), initial=0.0)
         clips = [{"start": start, "end": end} for start, end in itertools.pairwise(bounds)]
-        segments, _ = faster_whisper.BatchedInferencePipeline(whole).transcribe(
+        segments, _ = faster_whisper.BatchedInferencePipeline(model).transcribe(
             np.concatenate(recordings), clip_timestamps=clips, batch_size=len(clips), **options
         )
         return "".join(segment.text for segment in segments)
 
+    def batched_by_workers(recordings: Sequence[Floats]) -> str:
+        size = -(-len(recordings) // threads)
+        batches = [recordings[first : first + size] for first in range(0, len(recordings), size)]
+        with ThreadPoolExecutor(threads) as pool:
+            return "".join(pool.map(functools.partial(batched, split), batches))
+
     return {
         "faster-whisper, in turn": lambda recordings: "".join(one(whole, r) for r in recordings),
         "faster-whisper, a worker a core": by_workers,
-        "faster-whisper, batched": batched,
+        "faster-whisper, batched": functools.partial(batched, whole),
+        "faster-whisper, a batch a core": batched_by_workers,
     }
 
 

@@ -176,6 +176,34 @@ def test_a_file_that_does_not_fit_is_an_error_only_if_named(model, beside, caplo
     assert re.search(f"takes only text.*{cause}", caplog.text)
 
 
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("a lost tensor", "post_layernorm.bias.* missing"),
+        ("a wrong shape", "post_layernorm.bias.* shape"),
+        (0, "not a GGUF file"),
+        (100, "truncated"),
+        (-100, "truncated"),
+    ],
+)
+def test_a_damaged_file_gives_way_to_the_next(model, beside, caplog, fault, cause):
+    def change(tensors):
+        bias = tensors.pop("v.post_ln.bias")
+        if fault != "a lost tensor":
+            tensors["v.post_ln.bias"] = bias[:8] if fault == "a wrong shape" else bias
+        return tensors
+
+    write_tower(file := beside / "mmproj-BF16.gguf", change=change)
+    if isinstance(fault, int):
+        file.write_bytes(file.read_bytes()[:fault])
+    with pytest.raises(CheckpointError, match=cause):
+        LLM(str(model), mmproj=str(file))
+    assert chosen(model) is None
+    assert re.search(f"takes only text.*mmproj-BF16.gguf.*{cause}", caplog.text)
+    write_tower(beside / "mmproj-F32.gguf")
+    assert chosen(model) == "mmproj-F32.gguf"
+
+
 def test_files_in_the_wrong_place_are_named(model, beside, tmp_path, caplog):
     file = write_tower(beside / "mmproj-F16.gguf")
     plain = write_gguf(beside / "plain.gguf")

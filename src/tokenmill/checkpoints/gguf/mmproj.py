@@ -16,7 +16,7 @@ from tokenmill.checkpoints.gguf.tensors import stored_tensor
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.checkpoints.source import Folder, Replacements, Source
 from tokenmill.errors import CheckpointError
-from tokenmill.models.registry import gguf_projectors
+from tokenmill.models.registry import family_of, gguf_projectors
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +61,13 @@ class TextFile:
             return text_only
         for file in nearby:
             try:
-                return self._joined(self.source, file, given, downloads)
+                joined = self._joined(self.source, file, given, downloads)
+                if not given.media.processor_kwargs:  # A fault in those would not be the file's.
+                    family_of(joined).tower()  # It may lack a tensor, or have one in a wrong shape.
             except CheckpointError as error:
-                reasons.append(str(error))
+                reasons.append(str(error) if file in str(error) else f"{file}: {error}")
+            else:
+                return joined
         logger.warning(
             "%s takes only text, as no mmproj file near it can be used. Name one with mmproj=..., "
             "or set language_model_only=True. %s",

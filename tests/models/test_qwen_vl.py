@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 import functools
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from tests.models.test_families import plain
@@ -32,7 +33,7 @@ from tests.support.qwen_vl import (
     tokenizer_json,
     write_qwen,
 )
-from tests.support.small_models import write_json
+from tests.support.small_models import small_tokenizer, write_json
 from tests.support.vision import ImageEngine, picture, reference_logprobs, scores_of
 from tokenmill import LoRARequest, SamplingParams
 from tokenmill.backends.batch import MROPE_POSITIONS
@@ -348,9 +349,30 @@ def test_bad_settings_are_named(published, options, error, cause):
         ("qwen3-vl", {"vision_config": {"num_position_embeddings": 143}}, "a square number"),
     ],
 )
-def test_a_bad_config_is_named(tmp_path, case, changes, cause):
+def test_a_bad_config_is_named(tmp_path, caplog, case, changes, cause):
+    model = write_qwen(tmp_path, case, **changes)
     with pytest.raises(CheckpointError, match=cause):
-        open_llm(write_qwen(tmp_path, case, **changes))
+        open_llm(model, mm_processor_kwargs={"resample": 3})
+    assert describe_model(open_checkpoint(model)).tower is None
+    assert re.search(f"takes only text.*{cause}", caplog.text)
+
+
+@pytest.mark.parametrize("lost", ["blocks.1.mlp", "markers"])
+def test_a_fine_tune_that_lost_its_images_runs_as_text(published, tmp_path, caplog, lost):
+    def reply(model):
+        with open_llm(str(model)) as llm:
+            params = SamplingParams(max_tokens=4, temperature=0, logprobs=0)
+            (output,) = llm.generate({"prompt_token_ids": [5, 6, 7]}, params, use_tqdm=False)
+            return llm.takes_images, output.outputs
+
+    shutil.copytree(published("qwen3.5"), tmp_path, dirs_exist_ok=True)
+    tensors = load_file(Path(published("qwen3.5"), "model.safetensors"))
+    save_file({n: t for n, t in tensors.items() if lost not in n}, tmp_path / "model.safetensors")
+    if lost == "markers":
+        (tmp_path / "tokenizer.json").write_text(small_tokenizer(), encoding="utf-8")
+    assert reply(tmp_path) == (False, reply(published("qwen3.5"))[1])
+    cause = "its tokenizer lacks" if lost == "markers" else "is missing"
+    assert re.search(f"takes only text.*{cause}", caplog.text)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from tokenmill.backends.ops import RotarySpec
+from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.gguf.architecture import GGUF_BLOCK, GgufArchitecture
 from tokenmill.checkpoints.settings import Settings
 from tokenmill.config.json import JsonObject
@@ -55,13 +56,16 @@ class QwenWithImages(TextHalf):
 
     @cached_property
     def _tower(self) -> QwenTower | None:
-        checkpoint, config = self.weights.checkpoint, self.whole_config
-        if not checkpoint.media.is_enabled or config.get("vision_config") is None:
-            return None
+        return self.optional_tower(self._read_tower)
+
+    def _read_tower(
+        self, checkpoint: Checkpoint, config: Settings, text: Settings
+    ) -> QwenTower | None:
         root = Weights(checkpoint)
         module = next((name for name in _TOWER_MODULES if checkpoint.invent or name in root), None)
         if module is None:
             return None
+        _ = self._mrope  # Only images need its settings, so a fault in them is the tower's.
         config = config.with_defaults(self.image_tokens)
         return self.tower_reader(config, root.under(module), self.width).tower()
 

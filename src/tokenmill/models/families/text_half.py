@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.settings import Settings
@@ -12,6 +13,8 @@ from tokenmill.models.towers.tower import Tower
 from tokenmill.models.weights import Weights
 
 logger = logging.getLogger(__name__)
+
+_Tower = TypeVar("_Tower", bound=Tower)
 
 
 class TextHalf(Llama):
@@ -28,8 +31,8 @@ class TextHalf(Llama):
         super().__init__(config, weights)
 
     def optional_tower(
-        self, read: Callable[[Checkpoint, Settings, Settings], Tower | None]
-    ) -> Tower | None:
+        self, read: Callable[[Checkpoint, Settings, Settings], _Tower | None]
+    ) -> _Tower | None:
         """`read` takes the whole config and the text model's.
 
         Fine-tunes of the text often lose a part of the tower, its tokens or its files. They run as

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import logging
+import re
 import shutil
 
 import numpy as np
@@ -10,14 +12,17 @@ from safetensors.numpy import load_file, save_file
 
 from tests.checkpoints.test_gguf_families import CASES as GGUF_CASES
 from tests.checkpoints.test_gguf_families import GEMMA4_KEYS, GEMMA_KEYS, convert
+from tests.support.adapters import write_adapter
 from tests.support.connectors import transfer_config
 from tests.support.gemma_vision import CASES, Gemma
+from tests.support.packing import write_quantized
 from tests.support.small_models import CONFIG, bpe_metadata, small_tokenizer, write_gguf
 from tests.support.vision import ImageEngine, picture, scores_of
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.config.args import EngineArgs
+from tokenmill.config.machine import Machine
 from tokenmill.engine.startup import start_engine
-from tokenmill.errors import CheckpointError
+from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.messages.control import ResetPrefixCache
 from tokenmill.models.mixers import attention
 from tokenmill.models.registry import open_supported
@@ -283,6 +288,58 @@ def test_a_fine_tune_that_lost_its_images_runs_as_text(gemma, tmp_path, caplog, 
     assert (cause in caplog.text, "takes only text" in caplog.text) == (True, bool(cause))
 
 
+def test_gemma3_starts_in_memory_that_holds_only_its_text_model(gemma, monkeypatch, caplog):
+    path, spare = gemma("gemma3").path, 1 << 27
+    monkeypatch.setattr(Machine, "available_memory", lambda self: spare)
+    with pytest.raises(ConfigError, match=f"only {spare} bytes"):
+        text_reply(path, kv_cache_memory_bytes=spare + 1)
+    with pytest.raises(ConfigError, match="The vision tower needs room"):
+        text_reply(path, kv_cache_memory_bytes=spare, limit_mm_per_prompt={"image": 1})
+    assert "takes only text" not in caplog.text
+    assert text_reply(path, kv_cache_memory_bytes=spare) == (False, *text_reply(path)[1:])
+    assert re.search("takes only text.*The vision tower needs room", caplog.text)
+
+
+def test_gemma3_starts_though_training_has_ruined_its_tower(gemma, tmp_path, caplog):
+    tensors = load_file(file := copy(gemma("gemma3"), tmp_path) / "model.safetensors")
+    ruined = {n: t * np.nan for n, t in tensors.items() if n.endswith("fc1.weight")}
+    save_file({n: t.copy() for n, t in tensors.items()} | ruined, file)
+    assert text_reply(tmp_path) == (False, *text_reply(gemma("gemma3").path)[1:])
+    assert re.search("takes only text.*NaN", caplog.text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_quantized_gemma3_takes_images_and_an_adapter(gemma, tmp_path, method):
+    """Of the tower, only the second matrix of each MLP has a shape that is quantized."""
+    model = gemma("gemma3")
+    packed, twin = write_quantized(copy(model, tmp_path / "whole", as_published), tmp_path, method)
+    for file in model.path.glob("[tp]*.json"):
+        for folder in (packed, twin):
+            shutil.copy(file, folder)
+    assert 0 < np.abs(np.subtract(scores(packed), scores(twin)))[:-6].mean() < 0.02
+    replies = []
+    for text_only in (False, True):
+        with LLM(packed, num_threads=1, enable_lora=True, language_model_only=text_only) as llm:
+            assert llm.takes_images != text_only
+            folder = write_adapter(tmp_path / "adapter", llm.model_config.linear_modules)
+            for lora in (None, LoRARequest("adapter", 1, folder)):
+                params = SamplingParams(max_tokens=4, temperature=0, logprobs=0)
+                replies += llm.generate("Some text", params, lora_request=lora)[0].outputs
+    assert replies[0] == replies[2] != replies[1] == replies[3]
+
+
+def test_the_log_gives_the_towers_size(gemma, caplog):
+    caplog.set_level(logging.INFO, "tokenmill")
+    text_reply(gemma("gemma3").path, language_model_only=True)
+    assert "Loaded" in caplog.text
+    assert "vision tower" not in caplog.text
+    text_reply(gemma("gemma3").path)
+    named = gemma("gemma3").network.named_parameters()
+    size = sum(t.numel() for name, t in named if "language_model" not in name)
+    assert re.search(f"Loaded .*, a vision tower of {size / 1e6:.2f}M parameters, ", caplog.text)
+
+
 @pytest.mark.parametrize(
     ("case", "kwargs", "cause"),
     [
@@ -299,7 +356,8 @@ def test_bad_processor_kwargs_are_named(gemma, case, kwargs, cause):
 
 @pytest.mark.slow
 def test_a_worker_that_cannot_read_the_tower_stops_the_start(gemma, tmp_path):
-    args = EngineArgs(str(copy(gemma("gemma3"), tmp_path)), distributed_executor_backend="mp")
+    options = {"distributed_executor_backend": "mp", "limit_mm_per_prompt": {"image": 1}}
+    args = EngineArgs(str(copy(gemma("gemma3"), tmp_path)), **options)
     checkpoint = open_supported(args.model)
     (tmp_path / "tokenizer.json").write_text(small_tokenizer(), encoding="utf-8")
     (tmp_path / "tokenizer_config.json").unlink()
@@ -315,6 +373,7 @@ _GGUF_KEYS = {
     | {"{}.rope.freq_base": 1e6, "{}.rope.freq_base_swa": 100.0},
     "E2B": GGUF_CASES["gemma4"][3] | {"{}.feed_forward_length": [192] * 3 + [384] * 2},
     "31B": _LARGE_KEYS,
+    "26B, with experts": GGUF_CASES["gemma4-moe"][3] | _LARGE_KEYS,
     "unified": _LARGE_KEYS,
 }
 

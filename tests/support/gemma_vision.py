@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from tests.support.families import CONFIGS, DECODER, GEMMA4, GEMMA4_EDGE, random_network
+from tests.support.families import CONFIGS, DECODER, GEMMA4, GEMMA4_EDGE, GEMMA4_MOE, random_network
 from tests.support.mmproj import mmproj_tensors, write_mmproj
 from tests.support.small_models import small_tokenizer
 from tests.support.vision import reference_logprobs
@@ -51,6 +51,9 @@ CASES = {
     ),
     "31B": _gemma4(
         _LARGE | _BOTH_WAYS | {"hidden_size_per_layer_input": 0}, _ENCODER | {"standardize": True}
+    ),
+    "26B, with experts": _gemma4(
+        DECODER | GEMMA4_MOE | _BOTH_WAYS, _ENCODER | {"standardize": True}
     ),
     "unified": _gemma4(
         _LARGE,

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import gc
 import logging
+import math
 from collections.abc import Sequence
 
 from tokenmill.backends.backend import policy_of
@@ -68,16 +70,43 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     spec = describe_model(checkpoint, args.runner, args.model_impl, read_pooler(args.pooler_config))
     if spec.tower and spec.tower.images and not runs_towers(args):
         logger.warning("%s takes only text here: this device runs no vision tower", checkpoint.name)
-        checkpoint = dataclasses.replace(checkpoint, media=MediaOptions(is_enabled=False))
-        return start_engine(dataclasses.replace(args, language_model_only=True), checkpoint)
+        return _start_without_tower(args, checkpoint)
     if spec.tower and spec.tower.images:  # The frontend reads these only after the weights.
         media_domains(args.allowed_media_domains)
         media_folder(args.allowed_local_media_path)
     check_stored_quantization(args, checkpoint)
     speculation = read_speculation(args.speculative_config)
-    checkpoint, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))
-    options = resolve_options(with_media_of(checkpoint, args), checkpoint.name, spec)
-    _check_draft_model(options.worker, checkpoint, spec)
+    whole, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))
+    options = resolve_options(with_media_of(whole, args), whole.name, spec)
+    _check_draft_model(options.worker, whole, spec)
+    try:
+        return _launch(options, whole, spec)
+    except (CheckpointError, ConfigError) as error:
+        if not (spec.tower and spec.tower.is_optional) or _asks_for_images(args):
+            raise
+        cause = str(error)
+    gc.collect()  # The second try needs the memory of the first.
+    engine = _start_without_tower(args, checkpoint)
+    logger.warning(
+        "%s takes only text, as it did not start with its vision tower. language_model_only=True "
+        "spares that try, which ended with: %s",
+        checkpoint.name,
+        cause,
+    )
+    return engine
+
+
+def _asks_for_images(args: EngineArgs) -> bool:
+    places = args.allowed_media_domains, args.allowed_local_media_path
+    return any((args.mmproj, args.mm_processor_kwargs, args.limit_mm_per_prompt, *places))
+
+
+def _start_without_tower(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
+    checkpoint = dataclasses.replace(checkpoint, media=MediaOptions(is_enabled=False))
+    return start_engine(dataclasses.replace(args, language_model_only=True), checkpoint)
+
+
+def _launch(options: Options, checkpoint: Checkpoint, spec: ModelSpec) -> Engine:
     parallel = options.parallel
     connectors = [_connect(options.worker) for _ in range(parallel.num_replicas)]
 
@@ -105,7 +134,7 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
             engines.append(_start(options, config, workers, its_reports, connector))
             on_failure.callback(engines[-1].close)
         on_failure.pop_all()
-    _announce(config, reports)
+    _announce(config, reports, spec)
     _warn_of_large_images(options, spec)
     if len(engines) == 1:
         return engines[0]
@@ -228,17 +257,22 @@ def _engine_config(
     return EngineConfig(model, scheduler, adapters, _numerics(options, reports))
 
 
-def _announce(config: EngineConfig, reports: Sequence[WorkerReport]) -> None:
+def _announce(config: EngineConfig, reports: Sequence[WorkerReport], spec: ModelSpec) -> None:
     model, scheduler = config.model, config.scheduler
     # A window that fits in a block takes next to nothing.
     tables = sum(window is None or window > BLOCK_SIZE for window in scheduler.rules.windows)
+    tower = ""
+    if spec.tower and spec.tower.images:
+        size = sum(math.prod(tensor.shape) for tensor in spec.tower.tensors())
+        tower = f"a vision tower of {size / 1e6:,.2f}M parameters, "
     logger.info(
-        "Loaded %s: %s, %s%d threads, a KV cache of %s tokens (%.2f GiB)",
+        "Loaded %s: %s, %s%d threads, %sa KV cache of %s tokens (%.2f GiB)",
         model.name,
         # Stored keys hold the encoding's name, which here would read as a quantization.
         str(config.numerics).replace("int16", "16-bit"),
         f"{len(reports)} workers of " if len(reports) > 1 else "",
         reports[0].num_threads,
+        tower,
         f"{scheduler.num_blocks // max(1, tables) * BLOCK_SIZE:,}",
         scheduler.num_blocks * sum(report.block_bytes for report in reports) / 2**30,
     )

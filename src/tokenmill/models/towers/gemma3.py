@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -95,6 +95,9 @@ class _Processor:
 @dataclass(frozen=True)
 class _Tower(SiglipTower):
     pooled_norm: NormSpec
+
+    is_optional: ClassVar[bool] = True
+    """Earlier releases ran these checkpoints as text models, and what started then must start."""
 
     def build_merger(self, ops: Ops[T]) -> Callable[[T, ForwardBatch[T]], T]:
         count, norm = self.embedding.merge**2, ops.norm(self.pooled_norm)

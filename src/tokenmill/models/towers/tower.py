@@ -51,6 +51,8 @@ class Tower(ABC):
 
     overflows_float16: ClassVar[bool] = False
     """Whether its activations can exceed 65,504, so that `dtype="float16"` must not apply to it."""
+    is_optional: ClassVar[bool] = False
+    """Whether a model that cannot start with it, as for lack of memory, starts without it."""
 
     @property
     @abstractmethod

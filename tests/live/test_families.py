@@ -246,6 +246,26 @@ def test_gemma_with_its_tower(tmp_path, case):
         assert run(llm, prompt).outputs == expected != first
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "changed"),
+    [("gemma3", "multi_modal_projector"), ("E2B", "put_max"), ("31B", "std_scale")],
+)
+def test_an_update_of_gemmas_tower_alone_reaches_a_cached_image(tmp_path, case, changed):
+    gemma = gemma_vision.Gemma(case, old := tmp_path / "old")
+    tensors = {n: t for n, t in gemma.network.state_dict().items() if changed in n}
+    for tensor in tensors.values():
+        tensor.view(-1)[::2] *= 0.5
+    gemma.network.save_pretrained(new := shutil.copytree(old, tmp_path / "new"))
+    prompt = {"prompt": f"a{gemma.marker}b", "multi_modal_data": {"image": qwen_vl.IMAGES[0]}}
+    with open_llm(str(new)) as llm:
+        expected = run(llm, prompt).outputs
+    with open_llm(str(old)) as llm:
+        first = run(llm, prompt).outputs
+        llm.update_weights(tensors)
+        assert run(llm, prompt).outputs == expected != first
+
+
 @pytest.mark.parametrize("first", ["checkpoint", "tensors"])
 def test_a_replica_that_restarts_gets_the_buffers_of_an_earlier_update(tmp_path, first):
     network = random_network(CONFIGS["deepseek-v3"])

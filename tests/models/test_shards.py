@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tokenmill.backends.group import Alone
 from tokenmill.backends.platforms import find_platform
 from tokenmill.backends.programs import TEXT
 from tokenmill.checkpoints import open_checkpoint
+from tokenmill.config.checkpoint import MediaOptions
 from tokenmill.config.sections import AdapterLimits, BackendConfig, Shard, StepLimits
 from tokenmill.errors import ConfigError
 from tokenmill.messages.adapter import Adapter, Delta
@@ -83,7 +85,8 @@ def run(spec, backend="cpu", stages=1, ranks=1, adapter=None, whole_experts=Fals
 
 
 def describe(model, **options):
-    return describe_model(open_checkpoint(str(model), **options))
+    text_only = MediaOptions(is_enabled=False)
+    return describe_model(replace(open_checkpoint(str(model), **options), media=text_only))
 
 
 @pytest.mark.parametrize(("backend", "limit"), [("cpu", 0.01), ("torch", 1e-5)])

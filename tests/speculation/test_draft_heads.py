@@ -109,6 +109,9 @@ class MtpAfterImages(Mtp):
     def positions(self, network, ids):
         return network.model.get_rope_index(**self.given(ids))[0]
 
+    def embedded(self, network, ids):
+        return super().embedded(network, ids * (ids != network.config.image_token_id))
+
 
 @pytest.mark.parametrize(
     "options",

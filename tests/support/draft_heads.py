@@ -63,8 +63,11 @@ class Mtp(Head):
         is_mrope = network.config.model_type.startswith("qwen3_5")
         return positions.expand(3, 1, -1) if is_mrope else positions
 
+    def embedded(self, network, ids):
+        return network.get_input_embeddings()(ids)
+
     def forward(self, network, states, ids):
-        embedded = self.pre_fc_norm_embedding(network.get_input_embeddings()(ids))
+        embedded = self.pre_fc_norm_embedding(self.embedded(network, ids))
         x = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(states)], dim=-1))
         angles = network.get_decoder().rotary_emb(x, self.positions(network, ids))
         x = self.layers[0](x, position_embeddings=angles, attention_mask=causal_mask(ids.shape[1]))

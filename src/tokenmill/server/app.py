@@ -1,5 +1,7 @@
 """The routes as one ASGI application."""
 
+import dataclasses
+
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
@@ -35,6 +37,8 @@ def build_app(models: Models, options: ServerOptions) -> FastAPI:
         openapi_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
+    if all(model.facts and not model.facts.takes_images for model in models.listed):
+        options = dataclasses.replace(options, max_body_image_bytes=0)
     app.state.models, app.state.options = models, options
     app.state.responses = ResponseStore(options.response_store_bytes)
     for api in (chat, completions, responses, anthropic, pooling, tokens, info, playground):

@@ -81,7 +81,7 @@ class ServerOptions:
     """A request that is larger, apart from its images, gets a 413."""
 
     max_body_image_bytes: int = 2**26
-    """How much larger its images may make it, in base64."""
+    """How much larger its images may make it, in base64, unless the only model takes none."""
 
     max_audio_bytes: int = 2**27
     """A larger form, with its recording, gets a 413."""

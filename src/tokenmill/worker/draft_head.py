@@ -19,6 +19,7 @@ from tokenmill.backends.batch import (
 )
 from tokenmill.backends.programs import DRAFT, Launch, pending_tokens, sampled
 from tokenmill.config.sections import BLOCK_SIZE
+from tokenmill.messages.media import overlapping
 from tokenmill.messages.request import RequestId
 from tokenmill.speculation.costs import StepCosts
 from tokenmill.speculation.proposer import MODEL_PRIORS, Context, Proposal, graded
@@ -75,8 +76,10 @@ class HeadProposer:
         for (request, span, rows), first in zip(placed, batch.span_offsets.tolist(), strict=False):
             entry, row_of_position = self._table.entry(request.id), int(first) - span.start
             self._sequences[request.id] = _Sequence(entry, row_of_position)
-            following = entry.tokens[span.end : span.end + 1] or [0]
-            token_ids[row_of_position + span.end - 1] = following[0]
+            # As in the batch, a position of an image has the id 0.
+            is_media = any(overlapping(request.media, span.end, span.end + 1))
+            is_known = span.end < len(entry.tokens) and not is_media
+            token_ids[row_of_position + span.end - 1] = entry.tokens[span.end] if is_known else 0
             for row in rows:
                 token_ids[batch.logit_rows[row]] = pending(row)
         no_rows = np.zeros(0, np.int32)

@@ -114,10 +114,8 @@ def test_narrow_weights_keep_their_bits_in_any_chunks(model, network, options):
 def test_a_model_that_is_too_large_fits_without_its_experts(model, network, gpu, monkeypatch):
     monkeypatch.setattr(CudaBackend, "spare_memory", lambda *_: 1 << 30)
     gpu.free = 4 * network.num_parameters() - LAYER_BYTES - 1
-    for asked, left in ((0, 2), (1e-9, 1)):
-        with pytest.raises(
-            ConfigError, match=f"too large.*cpu_offload_gb would move up to {left} MiB"
-        ):
+    for asked, left in ((0, "2 MiB"), (1e-9, "772 KiB")):
+        with pytest.raises(ConfigError, match=f"too large.*cpu_offload_gb would move up to {left}"):
             open_llm(model, cpu_offload_gb=asked, **COMMON)
     hosts = set(offload._hosts)
     with open_llm(model, cpu_offload_gb=1, **COMMON):

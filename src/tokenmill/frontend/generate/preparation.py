@@ -129,7 +129,7 @@ class RequestPreparer:
         processor = image_processor(checkpoint) if config.scheduler.media else None
         self.images = ImageLoader(args, processor, self._max_model_len) if processor else None
         self._no_images = why_no_images(args)
-        if processor:
+        if processor and processor.marker:  # A stand-in tokenizer may have no text for it.
             placeholder = tokenizer.convert_ids_to_tokens(processor.placeholder_id)
             tokenizer.image_tokens = ImageTokens(processor.marker, placeholder or processor.marker)
         self._encoder = PromptEncoder(tokenizer, config.model, processor)

@@ -17,10 +17,10 @@ from tokenmill.server.apis.ollama.schema import (
     Embedded,
     EmbedRequest,
     GenerateRequest,
-    Message,
     OldEmbedded,
     OldEmbedRequest,
     OllamaChatRequest,
+    OllamaInputMessage,
     OllamaReply,
     ReplyRequest,
     RunRequest,
@@ -132,8 +132,8 @@ async def _prepare(served: ServedModel, body: GenerateRequest, name: str) -> Pre
         if body.context:
             given = body.context + await llm.tokenize(prompt, add_special_tokens=False)
     else:
-        system = [Message(role="system", content=body.system)] if body.system else []
-        messages = [*system, Message(role="user", content=prompt, images=body.images)]
+        system = [OllamaInputMessage(role="system", content=body.system)] if body.system else []
+        messages = [*system, OllamaInputMessage(role="user", content=prompt, images=body.images)]
         chat = await offload_if_large_body(lambda: as_chat(body, name, messages))
         if not body.context:
             return (await ChatJob.prepare(served, chat)).request

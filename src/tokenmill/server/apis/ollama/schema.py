@@ -129,7 +129,7 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-class Message(RequestModel):
+class OllamaInputMessage(RequestModel):
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
     """Who speaks."""
     content: str = ""
@@ -147,7 +147,7 @@ class Message(RequestModel):
 
 
 class OllamaChatRequest(ReplyRequest):
-    messages: list[Message] = Field(default_factory=list)
+    messages: list[OllamaInputMessage] = Field(default_factory=list)
     """Without any, the model is only loaded, or with `keep_alive: 0` unloaded."""
     tools: list[ChatTool] | None = None
     """Functions that the model may call, and the client runs."""

@@ -8,7 +8,12 @@ from tokenmill.server.apis.chat.schema import ChatRequest, ChatTool, image_part
 from tokenmill.server.apis.chat.translation import as_content
 from tokenmill.server.apis.common.wire import FreeObject
 from tokenmill.server.apis.completions.schema import CompletionRequest
-from tokenmill.server.apis.ollama.schema import GenerateRequest, Message, Options, ReplyRequest
+from tokenmill.server.apis.ollama.schema import (
+    GenerateRequest,
+    OllamaInputMessage,
+    Options,
+    ReplyRequest,
+)
 from tokenmill.server.http.body import validate
 
 FIELD_NAMES = {
@@ -22,7 +27,10 @@ FIELD_NAMES = {
 
 
 def as_chat(
-    body: ReplyRequest, name: str, messages: Sequence[Message], tools: list[ChatTool] | None = None
+    body: ReplyRequest,
+    name: str,
+    messages: Sequence[OllamaInputMessage],
+    tools: list[ChatTool] | None = None,
 ) -> ChatRequest:
     last, think = messages[-1], body.think
     fields = {
@@ -87,7 +95,9 @@ def _penalties(options: Options) -> dict[str, float | None]:
     return penalties
 
 
-def _chat_messages(messages: Sequence[Message], is_chat: bool) -> Iterator[dict[str, object]]:
+def _chat_messages(
+    messages: Sequence[OllamaInputMessage], is_chat: bool
+) -> Iterator[dict[str, object]]:
     """Templates pair results with calls by id, where Ollama's clients give a name or an order."""
     unanswered = _Calls([])
     for number, message in enumerate(messages):
@@ -115,7 +125,7 @@ class _Calls:
         for id_, name in ids_and_names:
             self._ids[name].append(id_)
 
-    def answer(self, result: Message) -> tuple[str | None, str | None]:
+    def answer(self, result: OllamaInputMessage) -> tuple[str | None, str | None]:
         """The id and the name of the first call that fits."""
         id_, fitting = result.tool_call_id, self._ids[result.tool_name or None]
         while not id_ and fitting:
@@ -123,7 +133,7 @@ class _Calls:
         return id_, self._names.pop(id_ or "", result.tool_name)
 
 
-def _content(message: Message, where: str) -> str | list[FreeObject]:
+def _content(message: OllamaInputMessage, where: str) -> str | list[FreeObject]:
     images = [
         image_part(f"data:;base64,{image}", f"{where}images[{index}]")
         for index, image in enumerate(message.images)

@@ -109,14 +109,12 @@ def main(
     chat: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
     reranker: str = "cross-encoder/ms-marco-MiniLM-L6-v2",
-    rounds: int = 16,
+    rounds: int = 24,
     cycles: int = 50,
-    async_scheduling: bool = False,
 ) -> None:
     """Compare memory and rates, then load and unload `chat` in a fresh server `cycles` times.
 
-    Rates are in tokens for the chat model, and in texts for the others. `async_scheduling` is for
-    the one server, where it overlaps a step with the way to the worker and back.
+    Rates are in tokens for the chat model, and in texts for the others.
     """
     work = {chat: _chat, embedder: _embed, reranker: _rerank}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as clients:
@@ -126,7 +124,7 @@ def main(
             return clients.enter_context(client)
 
         listed = Path(folder, "models.yaml")
-        items = [{"model": model, "async_scheduling": async_scheduling} for model in work]
+        items = [{"model": model} for model in work]
         listed.write_text(json.dumps(items))
         with contextlib.ExitStack() as servers:
             three = [servers.enter_context(serving(model)) for model in work]

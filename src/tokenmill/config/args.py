@@ -286,8 +286,8 @@ class EngineArgs:
     """Use batch-invariant kernels on a GPU. The native CPU kernels always are."""
 
     async_scheduling: bool | None = None
-    """Plan the next step while this one runs. By default, on devices where the two overlap. It
-    has no effect with speculation or a pipeline."""
+    """Plan the next step while this one runs. By default, on devices where the two overlap, and for
+    a pooling model in a worker process. It has no effect with speculation or a pipeline."""
 
     speculative_config: Mapping[str, object] | None = None
     """Such as `{"method": "ngram", "num_speculative_tokens": 5}`."""

@@ -222,6 +222,8 @@ def _engine_config(
 ) -> EngineConfig:
     adapters, asked = options.worker.backend.adapters, options.async_scheduling
     head = options.worker.speculation
+    # A second plan hides the way to a worker process. A model that pools loses nothing by it.
+    overlaps = reports[0].overlaps or bool(spec.pooling and options.parallel.executor)
     scheduler = SchedulerConfig(
         _with_state_slots(options.limits, spec, reports),
         min(report.max_blocks for report in reports),
@@ -232,7 +234,7 @@ def _engine_config(
         num_adapter_slots=adapters.num_slots,
         num_stages=options.parallel.num_stages,
         num_workers=options.parallel.workers_per_replica,
-        runs_ahead=reports[0].overlaps if asked is None else asked,
+        runs_ahead=overlaps if asked is None else asked,
         long_prefill_token_threshold=options.long_prefill_token_threshold,
         position_cost=spec.position_cost,
         lookahead=head.max_drafts - 1 if isinstance(head, DraftHeadConfig) else 0,

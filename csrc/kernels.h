@@ -116,7 +116,7 @@ struct Batch {
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kTanh };
 
-// See `ClampedSwiglu` in backends/ops.py.
+// See `ClampedSwiglu` in backends/specs.py.
 struct ClampedSwiglu {
   float alpha = 0, limit = 0;  // The latter is 0 for none.
 };
@@ -150,7 +150,7 @@ struct Adapters {
   const int32_t* row_slots;
 };
 
-// See `RouterSpec` and `SigmoidScores` in backends/ops.py. The router's matmul is not part of it.
+// See `RouterSpec` and `SigmoidScores` in backends/specs.py. The router's matmul is not part of it.
 struct Router {
   int count, top_k;
   bool renormalize;
@@ -195,7 +195,7 @@ __attribute__((always_inline)) constexpr size_t block_bytes(CacheFormat format, 
   return 2 * kBlockSize * (codes * (format == CacheFormat::kInt8 ? 1 : 2) + scale_bytes);
 }
 
-// The same for a block of latents. See `LatentAttentionSpec.cache` in backends/ops.py.
+// The same for a block of latents. See `LatentAttentionSpec.cache` in backends/specs.py.
 __attribute__((always_inline)) constexpr size_t latent_block_bytes(CacheFormat format, size_t dim,
                                                                    size_t rotary_dim) {
   const size_t runs =
@@ -237,9 +237,9 @@ struct LatentRows {
   Rows angles;
 };
 
-// Some channels of a `ShortConvSpec` (backends/ops.py). It keeps its inputs in an attention cache's
-// memory, which is [page][block][block_stride]. A block starts with float16 [token][page_width],
-// and the channels run across the pages.
+// Some channels of a `ShortConvSpec` (backends/specs.py). It keeps its inputs in an attention
+// cache's memory, which is [page][block][block_stride]. A block starts with float16
+// [token][page_width], and the channels run across the pages.
 struct ShortConv {
   int first_channel, channels, taps;
   const float *weight, *bias;  // [taps][all channels], and [all channels] or null.
@@ -248,7 +248,7 @@ struct ShortConv {
   size_t block_stride;
 };
 
-// See `RecurrenceSpec` in backends/ops.py. Its state is each head's matrix, and then the
+// See `RecurrenceSpec` in backends/specs.py. Its state is each head's matrix, and then the
 // convolution's latest inputs as [taps - 1][channels].
 struct Recurrence {
   __attribute__((always_inline)) int channels() const {

@@ -6,7 +6,7 @@
 
 namespace tokenmill::ops {
 
-// See `Sight` in backends/ops.py.
+// See `Sight` in backends/specs.py.
 struct Sight {
   std::optional<Input> begins, ends;
   int ahead;

@@ -43,8 +43,12 @@ def assert_generates(venv, model, home, **variables):
     assert "Paris" in text
 
 
+BUILT = ".so", ".pyc", ".pyi"
+"""What an editable install leaves among the sources."""
+
+
 def sources(folder):
-    paths = (path for path in (ROOT / folder).rglob("*") if path.suffix not in (".so", ".pyc"))
+    paths = (path for path in (ROOT / folder).rglob("*") if path.suffix not in BUILT)
     return {path.relative_to(ROOT).as_posix() for path in paths if path.is_file()}
 
 
@@ -91,7 +95,7 @@ def test_the_wheel_holds_the_package_its_types_and_its_licence(wheel):
     files = {f"src/{name}" for name in names if "-info/" not in name}
     (module,) = (name for name in files if name.endswith(".so"))
     assert module.startswith("src/tokenmill/backends/cpu/_native.")
-    assert files - {module} == sources("src")
+    assert files - {module, "src/tokenmill/backends/cpu/_native.pyi"} == sources("src")
 
 
 def test_the_plain_install_is_small(venv):

@@ -85,7 +85,7 @@ MODELS = {
         quick=("chunks", "preemption", "two plans", "mtp", "connector"),
     ),
     "deepseek-v3": Model(family("deepseek-v3", kv_lora_rank=48), 8 * 4096, quick=("chunks",)),
-    "gemma4": Model(family("gemma4-moe"), 16 * 4096, quick=("chunks", "ngram")),
+    "gemma4": Model(family("gemma4-moe"), 32 * 4096, long_reply=119, quick=("chunks", "ngram")),
     "cohere": Model(family("cohere"), 8 * 4096, quick=("chunks", "preemption", "ngram")),
 }
 

@@ -24,6 +24,7 @@ def test_importing_loads_only_what_is_used():
     heavy = {"torch", "transformers", "pydantic", "fastapi", "jinja2", "llguidance", "rich"}
     heavy |= {"xxhash", "tokenmill.speculation.draft_model"}
     assert not modules_after("from tokenmill import *") & heavy
+    assert not modules_after("from tokenmill import LLM") & {"asyncio", "PIL", "av"}
 
 
 def test_the_import_paths_of_vllm_work():

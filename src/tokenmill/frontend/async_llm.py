@@ -27,8 +27,8 @@ from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.generate.preparation import BASE_MODEL, PreparedRequest, SharedSettings
 from tokenmill.frontend.images.loading import Kept, kept_part
+from tokenmill.frontend.live.async_verbs import AsyncLiveVerbs
 from tokenmill.frontend.live.lifecycle import Lifecycle
-from tokenmill.frontend.live.verbs import AsyncLiveVerbs
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs

@@ -3,7 +3,6 @@
 Every image is measured before any is decoded, so a request past a limit costs little.
 """
 
-import asyncio
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -70,6 +69,8 @@ class ImageLoader:
         """In the calling thread. Raises `InvalidRequestError`, which names the image."""
         job = self._job(prompt)
         if job.remote:
+            import asyncio  # `LLM` starts sooner without it.
+
             with ThreadPoolExecutor(1) as thread:  # The caller's may be running an event loop.
                 thread.submit(asyncio.run, job.download(self._fetcher_for(job))).result()
         job.measure()
@@ -164,6 +165,8 @@ class _Job:
                             received += len(chunk)
                             self._check_bytes(len(data), received)
                 item.file = bytes(data)
+
+        import asyncio
 
         seconds = self._args.media_fetch_timeout
         try:

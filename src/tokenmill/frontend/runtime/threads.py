@@ -1,6 +1,5 @@
 """The threads that prepare requests: they render templates, tokenize and compile grammars."""
 
-import asyncio
 import contextvars
 import dataclasses
 import enum
@@ -115,6 +114,8 @@ class PreparationThreads:
             check()
             cancellation_check.set(check)
             return work()
+
+        import asyncio  # `LLM` imports this module too, and starts sooner without it.
 
         self._check_engine()
         context = contextvars.copy_context()

@@ -62,6 +62,14 @@ def test_a_walk_that_must_use_every_value_meets_no_dead_end(items, count):
         jsonschema.validate(json.loads(reply), schema)
 
 
+@pytest.mark.xfail(strict=True, reason="a token that ends an item is not checked against that item")
+def test_no_token_ends_an_item_and_opens_one_that_can_only_repeat():
+    constraint = builder().build(Form(json=set_of({"enum": [[1], [1, 2], None]})), bad_words=["zq"])
+    for token_id in encode("[[1],[1,2"):
+        constraint.advance(token_id)
+    assert encode("],[")[0] not in allowed(constraint)
+
+
 def test_a_set_that_has_every_value_closes():
     constraint = builder().build(Form(json=set_of(COLOURS)))
     for token_id in encode('["red", "blue", "rose'):

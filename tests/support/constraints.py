@@ -101,7 +101,7 @@ def accepts(params, text, markers=False, prompt=""):
 
 @functools.cache
 def _punctuation(markers):
-    pieces = tokenizer(markers).get_vocab()
+    pieces = dict(sorted(tokenizer(markers).get_vocab().items()))  # Its own order varies by run.
     return np.array(
         [i for text, i in pieces.items() if re.fullmatch(r'[]["}{,)Ċ<>]|[<[].+[]>]', text)]
     )

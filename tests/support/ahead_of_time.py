@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.fake_gpu import SPECS
 from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, Input
 from tokenmill.backends.ops import AttentionSpec, NormSpec, RecurrenceSpec, Sight
 from tokenmill.backends.torch.adapters import Slots
@@ -26,6 +27,7 @@ from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
+from tokenmill.backends.torch.cuda.tuning.tiles import attach
 from tokenmill.backends.torch.experts import Mixture, Router
 from tokenmill.backends.torch.kernels import Attention, Experts, LatentAttention, Norm
 from tokenmill.backends.torch.latent_attention import HeadMatrices
@@ -258,6 +260,7 @@ def main(capability, *groups):
         get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
+    attach(torch.device("cpu"), SPECS[int(capability)])
 
     def compile_only(function, *args, grid, warmup, **constants):
         kernel = run(function, *args, grid=grid, warmup=True, **constants)

@@ -15,8 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from tokenmill.backends.torch.cuda.gpu import Memory
+from tokenmill.backends.torch.cuda.gpu import Memory, Specs
 
+SPECS = {
+    80: Specs(80, 108, 163 << 10),
+    89: Specs(89, 142, 99 << 10),
+    90: Specs(90, 132, 227 << 10),
+}
+"""Of an A100, an L40S and an H100."""
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"}
 
@@ -140,6 +146,8 @@ class FakeGpu:
 
     place = torch.device("cpu")
     name = "a fake GPU"
+    specs = SPECS[90]._replace(multiprocessors=4)
+    """Each program takes the interpreter milliseconds, so the fake is a small GPU."""
 
     def __init__(self, pool=None):
         self.pool = pool or RecordingPool(self)
@@ -194,3 +202,7 @@ class FakeGpu:
     def peak(self, work):
         work()
         return self.step_bytes
+
+    def time(self, work):
+        self.pool.capture(work)
+        return 1e-5

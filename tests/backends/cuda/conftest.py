@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.support.fake_gpu import INTERPRETED, FakeGpu, tune_interpreter
+from tests.support.fake_gpu import INTERPRETED, SPECS, FakeGpu, tune_interpreter
 from tokenmill.backends.torch.cuda.backend import CudaBackend
 from tokenmill.backends.torch.cuda.kernels import attention
 from tokenmill.backends.torch.cuda.platform import CUDA
+from tokenmill.backends.torch.cuda.tuning.tiles import attach
 
 if INTERPRETED:
     tune_interpreter()
@@ -20,9 +21,11 @@ def gpu(request, monkeypatch):
     fake = FakeGpu() if INTERPRETED else None
     if fake:
         monkeypatch.setattr(CUDA, "open", lambda index: fake)
-        # Each program takes the interpreter milliseconds, so the fake is a small GPU.
         if "full_size" not in request.fixturenames:
             monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 8)
+        else:
+            fake.specs = SPECS[90]
+        attach(fake.place, fake.specs)
     with np.errstate(all="ignore"):  # kernels compute on lanes that they then drop
         yield fake
 

@@ -24,6 +24,7 @@ from tokenmill.backends.torch.cuda.padding import FixedInputs, Packing, mixed_sh
 from tokenmill.backends.torch.cuda.runner import CapturedProgram, CudaRunner
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.cuda.staging import Staging
+from tokenmill.backends.torch.cuda.tuning.tiles import attach
 from tokenmill.config.compilation import CompilationPlan, plan_compilation
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import ConfigError
@@ -40,6 +41,7 @@ class CudaBackend:
     def __init__(self, gpu: Gpu, config: BackendConfig, build: ModelBuilder, group: Group) -> None:
         self._gpu = gpu
         self._config = config
+        attach(gpu.place, gpu.specs)
         with self._working("loading the weights"):
             self._free_before = gpu.memory().free
             self._host = HostExperts(gpu, config) if config.offloaded_routers else None

@@ -1,10 +1,12 @@
 """Everything that needs a real GPU, apart from the kernels. Tests replace it."""
 
+import statistics
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
+import triton
 from torch import Tensor
 
 from tokenmill.backends.torch.compilation.graphs import CudaGraphPool, GraphPool
@@ -16,6 +18,22 @@ class Memory(NamedTuple):
     total: int
 
 
+class Specs(NamedTuple):
+    """What kernels and their tiles are chosen by."""
+
+    capability: int
+    """Such as 80 for an A100, and 90 for an H100."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most shared memory that one program can have."""
+
+
+def read_specs(place: torch.device) -> Specs:
+    found = torch.cuda.get_device_properties(place)
+    shared = triton.runtime.driver.active.utils.get_device_properties(place.index)["max_shared_mem"]
+    return Specs(10 * found.major + found.minor, found.multi_processor_count, shared)
+
+
 class Gpu(Protocol):
     """All work goes to one stream, and so runs in order."""
 
@@ -24,6 +42,9 @@ class Gpu(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def specs(self) -> Specs: ...
 
     def current(self) -> AbstractContextManager[object]:
         """Within it, this thread's kernels go to this device."""
@@ -45,6 +66,12 @@ class Gpu(Protocol):
     def peak(self, work: Callable[[], object]) -> int:
         """The most bytes that PyTorch holds during `work`, above what it held before."""
 
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on `work`, as a graph and with a cold L2 cache.
+
+        `work` must have run before, to load its kernels.
+        """
+
 
 class CudaGpu:
     def __init__(self, index: int) -> None:
@@ -56,6 +83,7 @@ class CudaGpu:
                 f"{self.name} has compute capability {major}.{minor}, but the CUDA backend needs "
                 "8.0 or later; set device='cpu'"
             )
+        self.specs = read_specs(self.place)
 
     def current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.place)
@@ -86,3 +114,17 @@ class CudaGpu:
         before = torch.cuda.memory_reserved(self.place)
         work()
         return torch.cuda.max_memory_reserved(self.place) - before
+
+    def time(self, work: Callable[[], object]) -> float:
+        replay, _ = self.graph_pool().capture(work)
+        # Reading this evicts the cache and, unlike writing, leaves nothing to write back. It also
+        # keeps the device busy while the host queues the replay.
+        filler = torch.zeros(128 << 20, device=self.place)
+        laps = [[torch.Event(self.place, enable_timing=True) for _ in range(2)] for _ in range(15)]
+        for start, end in laps:
+            filler.sum()
+            start.record()
+            replay()
+            end.record()
+        torch.cuda.synchronize(self.place)
+        return statistics.median(start.elapsed_time(end) for start, end in laps) / 1000

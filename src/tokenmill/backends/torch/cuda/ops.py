@@ -22,6 +22,7 @@ from tokenmill.backends.torch.cuda.kernels.product import product
 from tokenmill.backends.torch.cuda.kernels.recurrence import gated_norm, scan
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.offload import HostExperts
+from tokenmill.backends.torch.cuda.tuning.case import rowwise
 from tokenmill.backends.torch.experts import Mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.lookup import LookupMatrix
@@ -41,21 +42,25 @@ class TritonKernels(Kernels):
         """If `invariant`, no row's bits depend on the other rows, or on where its span starts."""
         self._invariant = invariant
 
+    @rowwise("x")
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         normed = x.new_empty(x.shape)
         add_norm(normed, None, x, None, norm.weight, norm.bias, 1.0, norm.eps, norm.centered)
         return normed
 
+    @rowwise("x")
     def sum_squares(self, x: Tensor) -> Tensor:
         out = x.new_empty((x.shape[0], 1), dtype=torch.float32)
         sum_squares(out, x)
         return out
 
+    @rowwise("x", "residual")
     def add(self, x: Tensor, residual: Tensor, scale: float) -> Tensor:
         total = x.new_empty(x.shape)
         add_norm(None, total, x, residual, None, None, float(scale), 0.0, False)
         return total
 
+    @rowwise("x", "residual")
     def add_norm(
         self, x: Tensor, residual: Tensor, norm: Norm, scale: float
     ) -> tuple[Tensor, Tensor]:
@@ -64,6 +69,7 @@ class TritonKernels(Kernels):
         add_norm(normed, total, x, residual, weight, bias, float(scale), eps, centered)
         return normed, total
 
+    @rowwise("x")
     def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if matrix.scales is None and not self._invariant:
             return functional.linear(x, matrix.values, bias)
@@ -71,6 +77,7 @@ class TritonKernels(Kernels):
             x = x.index_select(1, matrix.column_order)
         return self._multiply(x, Matrix(matrix.values, matrix.scales, matrix.offsets), bias)
 
+    @rowwise("x")
     def lookup_product(self, x: Tensor, matrix: LookupMatrix, bias: Tensor | None = None) -> Tensor:
         return self._multiply(x, matrix, bias)
 
@@ -86,6 +93,7 @@ class TritonKernels(Kernels):
             add_delta(y, x, slots, down, up, start)
         return y
 
+    @rowwise("both")
     def gated(self, both: Tensor, activation: Activation) -> Tensor:
         out = both.new_empty((both.shape[0], both.shape[1] // 2))
         gated(out, both, activation)

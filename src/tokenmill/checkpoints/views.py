@@ -1,10 +1,12 @@
 """Tensors derived from stored ones. Making a view reads nothing, and it has its own name."""
 
+import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +21,8 @@ from tokenmill.checkpoints.checkpoint import (
     float_format,
 )
 from tokenmill.checkpoints.coded import KERNEL_GROUP, CodedReader
+
+_Columns = TypeVar("_Columns", bound=Sequence[int])
 
 _COMPARED_ROWS = 1024
 _LARGEST_READ = 1 << 30
@@ -40,6 +44,26 @@ def split_rows(tensor: StoredTensor, *counts: int) -> list[StoredTensor]:
     """One run of rows after another."""
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
     return [rows(tensor, range(start, stop)) for start, stop in bounds]
+
+
+def in_runs(tensor: StoredTensor, most: int) -> Iterator[tuple[range, StoredTensor]]:
+    """All the rows of a matrix or a stack, in runs of one row or of at most `most` weights.
+
+    If its format cannot read rows alone, it is read once, and held until the runs are dropped.
+    """
+    every = range(math.prod(tensor.shape[:-1]))
+    if math.prod(tensor.shape) <= most:
+        yield every, tensor
+        return
+    height = max(1, most // tensor.shape[-1])
+    spans = [every[start : start + height] for start in every[::height]]
+    runs = list(itertools.takewhile(bool, map(tensor.narrow, spans)))
+    coded = tensor.coded and CodedReader(tensor.coded.format, functools.cache(tensor.coded.read))
+    held = replace(
+        tensor, read=Reader(functools.cache(tensor.read), lambda: tensor.format, coded=coded)
+    )
+    for span, run in itertools.zip_longest(spans, runs):
+        yield span, run or _taken_rows(held, tensor.name, span)
 
 
 def permuted_rows(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
@@ -79,7 +103,8 @@ def columns(tensor: StoredTensor, span: range) -> StoredTensor:
     name, nbytes = f"{tensor.name}[:, {span.start}:{span.stop}]", tensor.nbytes * len(span) // width
     direct = tensor.read.columns(span) if isinstance(tensor.read, Reader) else None
     coded = _coded_columns(tensor, lambda: np.array(span), math.gcd(span.start, span.stop))
-    return StoredTensor(name, (height, len(span)), nbytes, direct or coded or Reader(read, format))
+    reader, narrow = direct or coded or Reader(read, format), _narrow_first(tensor, columns, span)
+    return StoredTensor(name, (height, len(span)), nbytes, reader, narrow)
 
 
 def permuted_columns(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
@@ -116,7 +141,8 @@ def permuted_columns(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor
 
     name = f"{tensor.name}[:, order {_digest(order)}]"
     reader = _coded_columns(tensor, indices, run) or Reader(read, format)
-    return StoredTensor(name, (height, width), tensor.nbytes, reader)
+    narrow = _narrow_first(tensor, permuted_columns, order)
+    return StoredTensor(name, (height, width), tensor.nbytes, reader, narrow)
 
 
 def item(stack: StoredTensor, index: int) -> StoredTensor:
@@ -133,7 +159,9 @@ def transposed(tensor: StoredTensor) -> StoredTensor:
     if isinstance(tensor.read, Reader) and tensor.read.transpose:
         return replace(tensor.read.transpose(), name=f"{tensor.name}.T")
 
-    def narrow(span: range) -> StoredTensor:
+    def narrow(span: range) -> StoredTensor | None:
+        if isinstance(tensor.format, QuantizedFormat) and tensor.format.column_order is not None:
+            return None  # `columns` would round them again.
         return transposed(columns(tensor, span))
 
     reader = replace(_float_reader(tensor, lambda floats: floats.T), transpose=lambda: tensor)
@@ -231,6 +259,13 @@ def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
 
 def _digest(order: Sequence[int]) -> str:
     return hashlib.sha256(np.array(order, np.int64).tobytes()).hexdigest()[:16]
+
+
+def _narrow_first(
+    tensor: StoredTensor, view: Callable[[StoredTensor, _Columns], StoredTensor], which: _Columns
+) -> Callable[[range], StoredTensor | None]:
+    """The `narrow` of a view that treats every row alike."""
+    return lambda span: (part := tensor.narrow(span)) and view(part, which)
 
 
 def _taken_rows(tensor: StoredTensor, name: str, indices: Sequence[int]) -> StoredTensor:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.fake_gpu import INTERPRETED, SPECS, FakeGpu, tune_interpreter
+from tokenmill.backends.torch.cuda import uploads
 from tokenmill.backends.torch.cuda.backend import CudaBackend
 from tokenmill.backends.torch.cuda.kernels import attention
 from tokenmill.backends.torch.cuda.platform import CUDA
@@ -21,6 +22,8 @@ def gpu(request, monkeypatch):
     fake = FakeGpu() if INTERPRETED else None
     if fake:
         monkeypatch.setattr(CUDA, "open", lambda index: fake)
+        monkeypatch.setattr(uploads, "BUFFER_BYTES", 1 << 16)
+        # Each program takes the interpreter milliseconds, so the fake is a small GPU.
         if "full_size" not in request.fixturenames:
             monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 8)
         else:

@@ -1,11 +1,12 @@
 """A checkpoint's `CodedMatrix` on a device, in about the room that it has in the file."""
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tokenmill.backends.torch.uploads import Uploader
 from tokenmill.checkpoints.coded import CodedMatrix, Scales
 
 _SCALE_TYPES = {"multiples": torch.int8, "powers": torch.bfloat16}
@@ -52,42 +53,24 @@ class LookupMatrix(NamedTuple):
         return groups.flatten(-2).to(dtype)
 
 
-def load_lookup(data: CodedMatrix, device: torch.device) -> LookupMatrix:
+def load_lookup(data: CodedMatrix, uploader: Uploader) -> LookupMatrix:
     format, count = data.format, 8 // data.format.bits
-    scale_type = _SCALE_TYPES.get(format.scaling)
+    scale_type = _SCALE_TYPES.get(format.scaling, torch.float32)
 
     def load(part: Scales) -> tuple[Tensor, Tensor | None]:
-        values = torch.tensor(part.values, device=device)
-        factors = None if part.factors is None else torch.tensor(part.factors).float().to(device)
-        return values.to(scale_type) if scale_type else narrowed(values), factors
+        factors = None if part.factors is None else uploader.upload(part.factors.astype(np.float32))
+        return uploader.upload(part.values).to(scale_type), factors
 
-    codes = torch.tensor(data.codes, device=device)
+    codes = uploader.upload(data.codes)
     values = codes[:, ::count].contiguous()
     for index in range(1, count):
         values |= codes[:, index::count] << index * format.bits
     scales, scale_factors = load(data.scales)
+    if format.scaling == "row_factor" and scale_factors is None:  # GGUF may leave it out.
+        scale_factors = scales.new_ones((len(scales), 1))
     offsets, offset_factors = load(data.offsets) if data.offsets else (None, None)
-    levels = torch.tensor(format.levels, dtype=torch.float32, device=device)
+    levels = uploader.upload(np.array(format.levels, np.float32))
     return LookupMatrix(values, scales, offsets, scale_factors, offset_factors, levels)
-
-
-def join_lookups(
-    parts: Sequence[LookupMatrix], join: Callable[[list[Tensor]], Tensor]
-) -> LookupMatrix | None:
-    """None unless they are of one format."""
-    shapes = {tuple(None if field is None else field.shape[-1] for field in part) for part in parts}
-    levels = parts[0].levels
-    if len(shapes) > 1 or not all(torch.equal(part.levels, levels) for part in parts):
-        return None
-    fields = [[field for field in kind if field is not None] for kind in zip(*parts, strict=True)]
-    rest = [join(kind) if kind else None for kind in fields[2:5]]
-    return LookupMatrix(join(fields[0]), join(fields[1]), rest[0], rest[1], rest[2], levels)
-
-
-def narrowed(values: Tensor) -> Tensor:
-    """As float16, if that loses nothing."""
-    narrow = values.half()
-    return (narrow if torch.equal(narrow.float(), values) else values).contiguous()
 
 
 def _in_parts(values: Tensor, count: int) -> Tensor:

@@ -39,6 +39,7 @@ from tokenmill.backends.torch.latent_attention import HeadMatrices
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.rows import gather_rows, place_rows, pool, rows_ending_at
+from tokenmill.backends.torch.uploads import Uploader
 from tokenmill.backends.torch.weights import AnyMatrix, Matrix, Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.choices import Quantization
@@ -99,10 +100,11 @@ class TorchOps:
         adapters: AdapterLimits | None = None,
         group: Group | None = None,
         kernels: Kernels | None = None,
+        uploader: Uploader | None = None,
     ) -> None:
         self.dtype = dtype
         self.device = torch.device(device)
-        self.weights = Weights(dtype, self.device, quantization)
+        self.weights = Weights(dtype, self.device, quantization, uploader)
         self.cache = PagedCache(self.device)
         self.states = States(self.device)
         self.num_groups = 1

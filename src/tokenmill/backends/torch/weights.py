@@ -1,18 +1,22 @@
-"""Stored tensors as device tensors. Quantized weights stay compressed."""
+"""Stored tensors as device tensors. Quantized weights stay compressed.
+
+A matrix is read, uploaded, converted and written to its place in runs of rows. So neither the host
+nor the device ever holds a second copy of it.
+"""
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.torch.lookup import LookupMatrix, join_lookups, load_lookup, narrowed
+from tokenmill.backends.torch.lookup import LookupMatrix, load_lookup
+from tokenmill.backends.torch.uploads import Uploader
 from tokenmill.backends.weights import (
     LoadProgress,
     Role,
@@ -21,12 +25,20 @@ from tokenmill.backends.weights import (
     kept_format,
     read_coded,
 )
-from tokenmill.checkpoints.checkpoint import FloatArray, QuantizedMatrix, StoredTensor
+from tokenmill.checkpoints import views
+from tokenmill.checkpoints.checkpoint import (
+    FloatArray,
+    QuantizedFormat,
+    QuantizedMatrix,
+    StoredTensor,
+)
 from tokenmill.checkpoints.coded import CodedFormat
 from tokenmill.config.choices import Quantization
 from tokenmill.errors import CheckpointError
 
 _GROUP_SIZES = {8: 64, 4: 32}
+RUN_WEIGHTS = 8 << 20
+"""The most weights in a run of rows."""
 
 
 class Matrix(NamedTuple):
@@ -93,9 +105,14 @@ class Weights:
     """Lays out the weight table on one device. Each weight is read as it is added."""
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, quantization: Quantization | None = None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: Quantization | None = None,
+        uploader: Uploader | None = None,
     ) -> None:
-        self._reader = _Reader(dtype, device, quantization)
+        self.uploader = uploader or Uploader(device)
+        self._reader = _Reader(dtype, self.uploader, quantization)
         self.table: WeightTable[Tensor] = WeightTable()
         self._progress = LoadProgress()
         self.token_tables: dict[str, AnyMatrix] = {}
@@ -109,10 +126,10 @@ class Weights:
     ) -> Tensor:
         """Never quantized: a bias, a norm's weight or a router."""
         if memory is None:
-            reader = self._reader
-            memory = torch.empty(tensor.shape, dtype=dtype or reader.dtype, device=reader.device)
+            dtype = dtype or self._reader.dtype
+            memory = torch.empty(tensor.shape, dtype=dtype, device=self.uploader.device)
 
-        fill = functools.partial(_fill_floats, memory)
+        fill = functools.partial(_fill_floats, self.uploader, memory)
         fill([tensor])
         self.table.add(Weight([tensor], "exact", _encoding(Matrix(memory)), [memory], fill))
         return memory
@@ -124,7 +141,7 @@ class Weights:
             values: FloatArray = memory.float().cpu().numpy()
             return values
 
-        fill = functools.partial(_fill_floats, memory)
+        fill = functools.partial(_fill_floats, self.uploader, memory)
         source = StoredTensor(name, tuple(memory.shape), memory.nbytes, read)
         is_matrix = memory.ndim > 1 and isinstance(memory, torch.nn.Parameter)
         role: Role = "plain" if is_matrix else "exact"
@@ -133,7 +150,7 @@ class Weights:
     def token_table(self, tensor: StoredTensor) -> AnyMatrix:
         """An embedding or a head, which keeps at least 8 bits. One name is loaded once."""
         if tensor.name not in self.token_tables:
-            self.token_tables[tensor.name] = self._add([tensor], "table", list)[0]
+            self.token_tables[tensor.name] = self._add([tensor], "table")[0]
         return self.token_tables[tensor.name]
 
     def side_by_side(
@@ -150,86 +167,206 @@ class Weights:
         if self._reader.quantization or is_quantized:
             cut -= exact
         runs: dict[Role, Sequence[StoredTensor]] = {"plain": tensors[:cut], "exact": tensors[cut:]}
-        return [m for role, run in runs.items() if run for m in self._add(run, role, _side_by_side)]
+        return [m for role, run in runs.items() if run for m in self._add(run, role)]
 
     def stack(self, tensors: Sequence[StoredTensor], *, lookup: bool = True) -> AnyMatrix:
         """Matrices of one shape along a new first axis; as floats if their formats differ.
 
         Without `lookup`, what would be a `LookupMatrix` is loaded as floats are.
         """
-        return self._add(tensors, "plain", functools.partial(_stack, self._reader.dtype), lookup)[0]
+        return self._add(tensors, "plain", is_stack=True, lookup=lookup)[0]
 
     def _add(
         self,
         tensors: Sequence[StoredTensor],
         role: Role,
-        join: Callable[[list[AnyMatrix]], list[AnyMatrix]],
+        *,
+        is_stack: bool = False,
         lookup: bool = True,
     ) -> list[AnyMatrix]:
-        reader = self._reader
         if role != "table":
             self.widest = max(self.widest, *(side for tensor in tensors for side in tensor.shape))
-        coded = [kept_format(tensor, reader.quantization) if lookup else None for tensor in tensors]
-
-        def read(sources: Sequence[StoredTensor]) -> list[AnyMatrix]:
-            return join(
-                [reader.read(s, role, kept) for s, kept in zip(sources, coded, strict=True)]
-            )
-
-        matrices = read(tensors)
-
-        def fill(sources: Sequence[StoredTensor]) -> None:
-            for old, new in zip(_tensors(matrices), _tensors(read(sources)), strict=True):
-                old.copy_(new)
-                if old.dtype != new.dtype and not torch.equal(old.float(), new.float()):
-                    raise CheckpointError(
-                        f"the scales of {tensors[0].name!r} need more bits than those they replace"
-                    )
-
-        def fill_part(index: int, source: StoredTensor) -> None:
-            start, fresh = sum(t.shape[0] for t in tensors[:index]), reader.read(source, role, None)
-            for old, new in zip(_tensors(matrices), _tensors([fresh]), strict=True):
-                old.flatten(0, -2)[start : start + len(new)] = new
-
-        encoding = " and ".join(dict.fromkeys(map(_encoding, matrices)))
+        quantization = self._reader.quantization
+        coded = [kept_format(tensor, quantization) if lookup else None for tensor in tensors]
+        held = _Matrices(self._reader, tensors, role, coded, is_stack)
+        encoding = " and ".join(dict.fromkeys(map(_encoding, held.matrices)))
+        memory = [field for each in held.matrices for field in each if isinstance(field, Tensor)]
         # Floats always join into one matrix, in which each has rows of its own.
         are_floats = not any(coded) and all(isinstance(t.format, str) for t in tensors)
-        memory = _tensors(matrices)
-        weight = Weight(tensors, role, encoding, memory, fill, fill_part if are_floats else None)
+        fill_part = held.fill_part if are_floats else None
+        weight = Weight(tensors, role, encoding, memory, held.fill, fill_part)
         self.table.add(weight)
         self._progress.advance(weight.num_parameters)
-        return matrices
+        return held.matrices
+
+
+class _Checks:
+    """Conditions that the device computes. Reading them waits for it, so they are read together."""
+
+    def __init__(self) -> None:
+        self._conditions: list[Tensor] = []
+        self._failures: list[str] = []
+
+    def require(self, holds: Tensor, failure: str) -> None:
+        self._conditions.append(holds.all())
+        self._failures.append(failure)
+
+    def verify(self) -> None:
+        results = torch.stack(self._conditions).tolist() if self._conditions else []
+        if not all(results):
+            raise CheckpointError(self._failures[results.index(False)])
 
 
 @dataclass(frozen=True)
 class _Reader:
     dtype: torch.dtype
-    device: torch.device
+    uploader: Uploader
     quantization: Quantization | None
     quantized: set[str] = dataclasses.field(default_factory=set)
 
-    def read(self, tensor: StoredTensor, role: Role, coded: CodedFormat | None) -> AnyMatrix:
+    def read(
+        self,
+        run: StoredTensor,
+        whole: StoredTensor,
+        role: Role,
+        coded: CodedFormat | None,
+        checks: _Checks,
+    ) -> AnyMatrix:
+        """Some rows of `whole`, as the device holds them. Nothing here may wait for the device.
+
+        A field of two dimensions has a row for each. One of one dimension is the whole matrix's.
+        """
         if coded:
             self.quantized.add(coded.name)
-            return load_lookup(read_coded(tensor, coded), self.device)
-        data = tensor.read()
-        if isinstance(data, QuantizedMatrix):
-            matrix = _keep_grid(data, self.device)
+            return load_lookup(read_coded(run, coded), self.uploader)
+        data = run.read()
+        if isinstance(data, QuantizedMatrix) and isinstance(whole.format, QuantizedFormat):
+            matrix = _keep_grid(data, whole.format.has_offsets, self.uploader)
         elif self.quantization and role != "exact":
-            floats = _as_tensor(data).to(self.device)
-            if not floats.isfinite().all():
-                raise CheckpointError(
-                    f"the tensor {tensor.name!r} has a weight that is NaN or infinite"
-                )
+            floats = self.uploader.upload(_as_floats(data))
+            failure = f"the tensor {whole.name!r} has a weight that is NaN or infinite"
+            checks.require(floats.isfinite(), failure)
             matrix = quantize(floats, 4 if self.quantization == "int4" and role != "table" else 8)
         else:
-            return Matrix(_as_tensor(data).to(self.device, self.dtype))
+            return Matrix(self.uploader.upload(_as_floats(data)).to(self.dtype))
         self.quantized.add(_encoding(matrix))
         return matrix
 
 
-def _fill_floats(memory: Tensor, sources: Sequence[StoredTensor]) -> None:
-    memory.copy_(torch.from_numpy(sources[0].read_float32()))
+class _Matrices:
+    """The memory of one `Weight`: a stack, one matrix with all its sources' rows, or one each."""
+
+    def __init__(
+        self,
+        reader: _Reader,
+        tensors: Sequence[StoredTensor],
+        role: Role,
+        coded: Sequence[CodedFormat | None],
+        is_stack: bool,
+    ) -> None:
+        self._reader, self._role, self._coded, self._is_stack = reader, role, coded, is_stack
+        self._heights = [tensor.shape[0] for tensor in tensors]
+        layouts = {_layout(*source, is_stack) for source in zip(tensors, coded, strict=True)}
+        self._are_alike = len(layouts) == 1
+        self.matrices: list[AnyMatrix] = []
+        self.fill(tensors)
+        self.matrices = [_with_narrow_scales(matrix) for matrix in self.matrices]
+
+    def fill(self, sources: Sequence[StoredTensor]) -> None:
+        checks = _Checks()
+        for index, source in enumerate(sources):
+            self._stream(index, source, checks)
+        checks.verify()
+
+    def fill_part(self, index: int, source: StoredTensor) -> None:
+        checks = _Checks()
+        self._stream(index, source, checks)
+        checks.verify()
+
+    def _stream(self, index: int, source: StoredTensor, checks: _Checks) -> None:
+        for rows, part in views.in_runs(source, RUN_WEIGHTS):
+            run = self._reader.read(part, source, self._role, self._coded[index], checks)
+            if self._is_stack and not self._are_alike:
+                run = Matrix(run.dense(self._reader.dtype))
+            matrix, first = self._place(index, run)
+            for old, new in zip(matrix, run, strict=True):
+                if not isinstance(old, Tensor):
+                    continue
+                assert isinstance(new, Tensor)
+                held = old if new.ndim == 1 else old[first + rows.start : first + rows.stop]
+                held.copy_(new)
+                if held.dtype != new.dtype:
+                    failure = (
+                        f"the scales of {source.name!r} need more bits than those they replace"
+                    )
+                    checks.require(held == new, failure)
+
+    def _place(self, index: int, run: AnyMatrix) -> tuple[AnyMatrix, int]:
+        """A source's matrix, and its first row there. A matrix's first run shows its layout."""
+        heights = self._heights
+        if self._is_stack:
+            if not self.matrices:
+                self.matrices.append(_room_for(run, len(heights), heights[0]))
+            return self.matrices[0].select(index), 0
+        if self._are_alike:
+            if not self.matrices:
+                self.matrices.append(_room_for(run, sum(heights)))
+            return self.matrices[0], sum(heights[:index])
+        if len(self.matrices) == index:
+            self.matrices.append(_room_for(run, heights[index]))
+        return self.matrices[index], 0
+
+
+def _layout(tensor: StoredTensor, coded: CodedFormat | None, is_stack: bool) -> Hashable:
+    """Equal for tensors that one matrix can hold. In a stack, each has its own column order."""
+    if coded:
+        return dataclasses.replace(coded, name="")
+    if not isinstance(format := tensor.format, QuantizedFormat):
+        return "floats"
+    order = None if format.column_order is None else is_stack or format.column_order.tobytes()
+    return format.bits <= 4, format.group_size, format.has_offsets, order
+
+
+def _room_for(run: AnyMatrix, *leading: int) -> AnyMatrix:
+    """An empty matrix like `run`, with the axes `leading` in the place of its rows."""
+
+    def room(name: str, field: Tensor) -> Tensor:
+        if name == "levels":
+            return torch.empty_like(field)
+        return field.new_empty((*(leading[:-1] if field.ndim == 1 else leading), field.shape[-1]))
+
+    fields = run._asdict()
+    fields |= {name: room(name, f) for name, f in fields.items() if isinstance(f, Tensor)}
+    return run._replace(**fields)
+
+
+def _with_narrow_scales(matrix: AnyMatrix) -> AnyMatrix:
+    """A checkpoint's scales and offsets are held as float16, where that loses nothing."""
+
+    def narrowed(values: Tensor) -> Tensor:
+        if values.dtype != torch.float32:
+            return values
+        narrow = values.half()
+        return narrow if bool((narrow == values).all()) else values
+
+    if matrix.scales is None:
+        return matrix
+    offsets = None if matrix.offsets is None else narrowed(matrix.offsets)
+    return matrix._replace(scales=narrowed(matrix.scales), offsets=offsets)
+
+
+def _fill_floats(uploader: Uploader, memory: Tensor, sources: Sequence[StoredTensor]) -> None:
+    if memory.ndim < 2 or not memory.is_contiguous():
+        memory.copy_(uploader.upload(_as_floats(sources[0].read())))
+        return
+    tall = memory.flatten(0, -2)
+    for rows, part in views.in_runs(sources[0], RUN_WEIGHTS):
+        held = tall[rows.start : rows.stop]
+        held.copy_(uploader.upload(_as_floats(part.read())).view(held.shape))
+
+
+def _as_floats(data: FloatArray | QuantizedMatrix) -> FloatArray:
+    return data.dequantize() if isinstance(data, QuantizedMatrix) else data
 
 
 def quantize(weights: Tensor, bits: int) -> Matrix:
@@ -250,16 +387,17 @@ def quantize(weights: Tensor, bits: int) -> Matrix:
     return Matrix(_pack(codes.to(torch.int8).reshape(rows, columns), bits), scales, offsets)
 
 
-def _keep_grid(data: QuantizedMatrix, device: torch.device) -> Matrix:
-    half = 2 ** (data.bits - 1)
-    codes = torch.from_numpy((data.codes - np.uint8(half)).view(np.int8)).to(device)
-    offsets = None if data.offsets is None else data.offsets + np.float32(half) * data.scales
-    order = data.column_order
+def _keep_grid(data: QuantizedMatrix, has_offsets: bool, uploader: Uploader) -> Matrix:
+    """`has_offsets` is the whole matrix's. These rows may happen to need none."""
+    half, order = 2 ** (data.bits - 1), data.column_order
+    codes = (uploader.upload(data.codes) - half).view(torch.int8)
+    scales, offsets = uploader.upload(data.scales), None
+    if data.offsets is not None:
+        offsets = uploader.upload(data.offsets) + half * scales
+    elif has_offsets:
+        offsets = torch.zeros_like(scales)
     return Matrix(
-        _pack(codes, data.bits),
-        narrowed(torch.tensor(data.scales, device=device)),
-        None if offsets is None else narrowed(torch.tensor(offsets, device=device)),
-        None if order is None else torch.tensor(order, device=device),
+        _pack(codes, data.bits), scales, offsets, None if order is None else uploader.upload(order)
     )
 
 
@@ -270,65 +408,8 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
     return (halves[:, 0::2] | halves[:, 1::2] << 4).contiguous()
 
 
-def _as_tensor(data: FloatArray) -> Tensor:
-    """A copy, since the array may be a read-only map of a file."""
-    if data.dtype.name == "bfloat16":
-        return torch.from_numpy(data.view(np.int16).copy()).view(torch.bfloat16)
-    return torch.from_numpy(data.copy())
-
-
 def _encoding(matrix: AnyMatrix) -> str:
     if isinstance(matrix, LookupMatrix):
         return f"lookup{matrix.bits}"
     dtype = matrix.values.dtype
     return "int4" if dtype == torch.uint8 else str(dtype).removeprefix("torch.")
-
-
-def _tensors(matrices: Sequence[AnyMatrix]) -> list[Tensor]:
-    return [field for matrix in matrices for field in matrix if field is not None]
-
-
-def _side_by_side(parts: list[AnyMatrix]) -> list[AnyMatrix]:
-    plain = [part for part in parts if isinstance(part, Matrix)]
-    if len(parts) == 1 or len(plain) < len(parts):
-        return [joined] if len(parts) > 1 and (joined := _as_lookup(parts, torch.cat)) else parts
-    first = plain[0].column_order
-    if not _alike(plain):
-        return parts
-    orders = (part.column_order for part in plain if part.column_order is not None)
-    if first is not None and not all(torch.equal(order, first) for order in orders):
-        return parts
-    return [_combine(plain, torch.cat)._replace(column_order=first)]
-
-
-def _stack(dtype: torch.dtype, parts: list[AnyMatrix]) -> list[AnyMatrix]:
-    if joined := _as_lookup(parts, torch.stack):
-        return [joined]
-    plain = [part for part in parts if isinstance(part, Matrix)]
-    if len(plain) < len(parts) or not _alike(plain):
-        plain = [Matrix(part.dense(dtype)) for part in parts]
-    return [_combine(plain, torch.stack)]
-
-
-def _as_lookup(
-    parts: Sequence[AnyMatrix], join: Callable[[list[Tensor]], Tensor]
-) -> LookupMatrix | None:
-    lookups = [part for part in parts if isinstance(part, LookupMatrix)]
-    return join_lookups(lookups, join) if len(lookups) == len(parts) else None
-
-
-def _alike(parts: Sequence[Matrix]) -> bool:
-    formats = {
-        (part.values.dtype, *(None if field is None else field.shape[-1] for field in part))
-        for part in parts
-    }
-    return len(formats) == 1
-
-
-def _combine(parts: Sequence[Matrix], join: Callable[[list[Tensor]], Tensor]) -> Matrix:
-    def joined(fields: Sequence[Tensor | None]) -> Tensor | None:
-        present = [field for field in fields if field is not None]
-        return join(present) if present else None
-
-    _, *rest = zip(*parts, strict=True)
-    return Matrix(join([part.values for part in parts]), *map(joined, rest))

@@ -25,6 +25,7 @@ from tokenmill.backends.torch.cuda.runner import CapturedProgram, CudaRunner
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.cuda.staging import Staging
 from tokenmill.backends.torch.cuda.tuning.tiles import attach
+from tokenmill.backends.torch.cuda.uploads import PinnedUploader
 from tokenmill.config.compilation import CompilationPlan, plan_compilation
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import ConfigError
@@ -46,7 +47,7 @@ class CudaBackend:
             self._free_before = gpu.memory().free
             self._host = HostExperts(gpu, config) if config.offloaded_routers else None
             dtype = DTYPES.get(config.dtype, torch.bfloat16)
-            self.ops = CudaOps(dtype, gpu.place, config, group, self._host)
+            self.ops = CudaOps(dtype, gpu.place, config, group, self._host, PinnedUploader(gpu))
             self.model: Model[Tensor] = build(self.ops)
         self._host_arithmetic = [self._host.load()] if self._host else []
         self.weights = self.ops.weights.table

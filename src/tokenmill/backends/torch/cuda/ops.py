@@ -28,6 +28,7 @@ from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
 from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.recurrence import Recurrence
+from tokenmill.backends.torch.uploads import Uploader
 from tokenmill.backends.torch.weights import AnyMatrix, Matrix, as_fields
 from tokenmill.config.sections import BackendConfig
 
@@ -166,6 +167,7 @@ class CudaOps(TorchOps):
         config: BackendConfig,
         group: Group,
         host: HostExperts | None = None,
+        uploader: Uploader | None = None,
     ) -> None:
         super().__init__(
             dtype,
@@ -174,6 +176,7 @@ class CudaOps(TorchOps):
             adapters=config.adapters,
             group=group,
             kernels=TritonKernels(config.deterministic),
+            uploader=uploader,
         )
         self._host, self._offloaded = host, config.offloaded_routers
         # NCCL sums in an order that depends on a number's place in the message. Two terms have

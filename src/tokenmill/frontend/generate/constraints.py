@@ -32,7 +32,7 @@ from tokenmill.grammar.work import MAX_STEPS, bounded_request
 
 if TYPE_CHECKING:
     from tokenmill.grammar.matcher import GrammarCompiler
-    from tokenmill.grammar.sets.unique import TokenIndex
+    from tokenmill.grammar.sets.tokens import TokenIndex
 
 _PARAM = "structured_outputs"
 _CACHED_WORD_LISTS = 4
@@ -102,9 +102,7 @@ class ConstraintBuilder:
                 # If some tokens are forbidden, the grammar must accept other tokenizations.
                 canonical = not lists and ends == self._eos_token_ids
                 compiled = self._get_compiler().constraint(grammar, ends, canonical=canonical)
-                parts.append((_PARAM, compiled))
-                if roots := roots_with_sets(grammar):
-                    parts.append(("uniqueItems", self._unique_items(roots, start)))
+                parts.append((_PARAM, self._with_sets(compiled, roots_with_sets(grammar), start)))
             if not parts:
                 return None
             constraint = parts[0][1] if len(parts) == 1 else Intersection(parts)
@@ -180,14 +178,18 @@ class ConstraintBuilder:
             raise ConstraintError("it holds half of a surrogate pair")
         return grammar
 
-    def _unique_items(self, roots: Sequence[Root], start: ReasoningCursor) -> TokenConstraint:
+    def _with_sets(
+        self, grammar: TokenConstraint, roots: Sequence[Root], start: ReasoningCursor
+    ) -> TokenConstraint:
+        if not roots:
+            return grammar
         from tokenmill.grammar.sets.unique import UniqueItems
 
-        return UniqueItems(roots, start, self._token_index)
+        return UniqueItems(grammar, roots, start, self._token_index)
 
     @functools.cached_property
     def _token_index(self) -> "TokenIndex":
-        from tokenmill.grammar.sets.unique import TokenIndex
+        from tokenmill.grammar.sets.tokens import TokenIndex
 
         return TokenIndex(self._vocabulary)
 

@@ -1,1 +1,1 @@
-"""`uniqueItems`, which no grammar can express, as a constraint beside the grammar."""
+"""`uniqueItems`, which no grammar can express, as a constraint around the grammar."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tokenmill.grammar.sets.members import END, Members
+from tokenmill.grammar.sets.members import END, Items, Members, respelled
 from tokenmill.grammar.sets.shapes import Root, Shape
 
 WHITESPACE = b" \t\r\n"
@@ -76,12 +76,28 @@ class Position:
                 continue
             item = bytes(self._text[start:])
             yield from (end[len(item) :] for end in members.dead_ends if end.startswith(item))
-            if depth == 0 and self.mode == b'"' and members.has(item + b'"'):
-                yield b'"'
-            elif depth == 0 and not self.mode and members.has(item):
+            if depth == 0 and not self.mode and members.has(item):
                 yield END
-            elif depth == 1 and members.has(item + (rest := self.mode + self._frames[-1].closer)):
-                yield rest
+
+    def open_sets(self) -> Iterator[tuple[Members, bytes]]:
+        """Each with the byte that closes its current item, if that is an array or an object."""
+        for depth, frame in enumerate(self._frames, 1):
+            if frame.members is not None:
+                yield frame.members, self._frames[depth].closer if self._frames[depth:] else b""
+
+    @property
+    def string(self) -> bytes:
+        """The string that is open, from its quote on and `respelled`."""
+        return respelled(bytes(self._text[self._string_start :])) if self.mode else b""
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether an item has begun that can only be a repetition."""
+        return any(
+            members.is_spent(bytes(self._text[start:]))
+            for _, _, members, start, _ in self._frames
+            if members is not None and start is not None
+        )
 
     def _in_string(self, byte: int) -> None:
         self._text.append(byte)
@@ -110,7 +126,7 @@ class Position:
         shapes += [shape for root in roots for shape in root.shapes]
         kind, closer = ("array", b"]") if byte == ord("[") else ("object", b"}")
         shapes = list({id(s.schema): s for s in shapes if s.schema["type"] == kind}.values())
-        members = Members(shapes) if any(shape.is_set for shape in shapes) else None
+        members = Members(Items(shapes)) if any(shape.is_set for shape in shapes) else None
         self._text.append(byte)
         self._frames.append(_Frame(closer, shapes, members, len(self._text)))
 

@@ -1,74 +1,54 @@
-"""Forbids the tokens after which an item of a set could only repeat an earlier one."""
+"""Forbids the tokens after which an item of a set could only repeat an earlier one.
 
-import bisect
+Most of them are found by how they begin. A token such as `],[` also ends an item, and so changes
+what may follow within it. The few that could go wrong in that way are tried on a copy.
+"""
+
 import copy
 import functools
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tokenmill.grammar.constraint import ConstraintError, mask_of
-from tokenmill.grammar.sets.members import END
-from tokenmill.grammar.sets.position import WHITESPACE, Position
+from tokenmill.grammar.constraint import ConstraintError, TokenConstraint, allows, mask_of
+from tokenmill.grammar.sets.members import Members
+from tokenmill.grammar.sets.position import Position
 from tokenmill.grammar.sets.shapes import Root
+from tokenmill.grammar.sets.tokens import TokenIndex, Tokens
 from tokenmill.grammar.thinking import ReasoningCursor
-from tokenmill.grammar.vocabulary import Vocabulary
 from tokenmill.messages.step import TokenMask
 
-_STRING_OR_SPACE = re.compile(rb'("(?:\\.?|[^"\\])*"?)|[ \t\r\n]+', re.DOTALL)
-
-
-def _compact(data: bytes, mode: bytes) -> bytes:
-    if b'"' in data:
-        return _STRING_OR_SPACE.sub(rb"\1", mode + data)[len(mode) :]
-    return data if mode else data.translate(None, WHITESPACE)
-
-
-class TokenIndex:
-    """Finds tokens by how they begin, apart from whitespace between JSON's tokens."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self._spaced = [i for i, data in enumerate(vocabulary.tokens) if data[:1] in WHITESPACE]
-        self._sorted = functools.cache(self._sort)
-        for mode in (b"", b'"'):  # Now, while no step waits for a mask.
-            self._sorted(mode)
-
-    def beginning_with(self, text: bytes, mode: bytes) -> Sequence[int]:
-        """`mode` is that of a `Position`. `END` is anything that ends a number."""
-        if text.endswith(END):
-            ended = (self.beginning_with(text[:-1] + end, mode) for end in (b",", b"]"))
-            return [*(i for ids in ended for i in ids), *(self._spaced if text == END else ())]
-        texts, token_ids = self._sorted(mode)
-        first = bisect.bisect_left(texts, text)
-        last = bisect.bisect_right(texts, text, first, key=lambda each: each[: len(text)])
-        return token_ids[first:last]
-
-    def _sort(self, mode: bytes) -> tuple[list[bytes], list[int]]:
-        texts = [_compact(data, mode) for data in self.vocabulary.tokens]
-        token_ids = sorted(range(len(texts)), key=texts.__getitem__)
-        return [texts[i] for i in token_ids], token_ids
+_CACHED_SETS = 16
 
 
 class UniqueItems:
-    """Goes beside the grammar that `roots` came from."""
+    """Narrows the grammar that `roots` came from."""
 
-    def __init__(self, roots: Sequence[Root], start: ReasoningCursor, index: TokenIndex) -> None:
+    def __init__(
+        self,
+        grammar: TokenConstraint,
+        roots: Sequence[Root],
+        start: ReasoningCursor,
+        index: TokenIndex,
+    ) -> None:
+        self._grammar = grammar
         self._position = Position(roots)
         self._cursor = start
         self._index = index
+        self._before_scarce_items = functools.lru_cache(_CACHED_SETS)(_before_scarce_items)
 
     def mask(self) -> TokenMask:
-        vocabulary, banned = self._index.vocabulary, set[int]()
-        for text in self._position.dead_ends():
-            if not text:
-                raise ConstraintError("an array with uniqueItems has no new item left")
-            banned.update(self._index.beginning_with(text, self._position.mode))
-        if not banned:
-            return vocabulary.all_tokens
-        return vocabulary.all_tokens & ~mask_of(banned, len(vocabulary.tokens))
+        mask, tokens = self._grammar.mask(), self._index.in_mode(self._position.mode)
+        banned = {i for text in self._position.dead_ends() for i in tokens.beginning_with(text)}
+        is_stuck_after = functools.cache(self._is_stuck_after)
+        for token_id in set(self._suspects(tokens)) - banned:
+            if allows(mask, token_id) and is_stuck_after(tokens.texts[token_id]):
+                banned.add(token_id)
+        if banned and not (mask := mask & ~mask_of(banned, len(tokens.texts))).any():
+            raise ConstraintError("an array with uniqueItems has no new item left")
+        return mask
 
     def advance(self, token_id: int) -> None:
         vocabulary = self._index.vocabulary
+        self._grammar.advance(token_id)
         self._cursor, answer = self._cursor.read(vocabulary.tokens[token_id])
         self._position.read(answer)
         if token_id in vocabulary.control_ids:
@@ -76,5 +56,30 @@ class UniqueItems:
 
     def fork(self) -> "UniqueItems":
         fork = copy.copy(self)
-        fork._position = self._position.copy()
+        fork._grammar, fork._position = self._grammar.fork(), self._position.copy()
         return fork
+
+    def _suspects(self, tokens: Tokens) -> Iterator[int]:
+        yield from tokens.opening
+        string = self._position.string
+        for members, closer in self._position.open_sets():
+            yield from self._before_scarce_items(members, tokens)
+            # An earlier item may come again in another spelling, or with its keys in another order.
+            if closer and not string:
+                yield from tokens.by_closer[closer] if members.values else ()
+            else:
+                for known in (known for known in members.strings if known.startswith(string)):
+                    yield from tokens.beginning_with(known[len(string) :])
+
+    def _is_stuck_after(self, text: bytes) -> bool:
+        position = self._position.copy()
+        try:
+            position.read(self._cursor.read(text)[1])
+        except ConstraintError:
+            return True
+        return position.is_stuck
+
+
+def _before_scarce_items(members: Members, tokens: Tokens) -> Sequence[int]:
+    """The tokens that go past a comma into an item of which at most one value is left."""
+    return [i for text, ids in tokens.by_next_item.items() if members.is_scarce(text) for i in ids]

@@ -6,10 +6,12 @@ SmolLM2-135M learns to add two digits and then stop. It needs `tokenmill[transfo
 """
 
 import argparse
+import platform
 import random
 import re
 import time
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -79,7 +81,10 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     args = parser.parse_args()
 
-    llm = LLM(args.model, generation_config="vllm", max_model_len=128)
+    # On Arm, "auto" would follow the checkpoint's type, and refuse the trainer's float32.
+    on_arm = platform.machine() == "aarch64"
+    dtype: Literal["auto", "float16"] = "float16" if on_arm else "auto"
+    llm = LLM(args.model, dtype=dtype, generation_config="vllm", max_model_len=128)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     model.get_input_embeddings().requires_grad_(False)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

@@ -285,3 +285,37 @@ def test_a_replica_that_restarts_gets_the_buffers_of_an_earlier_update(tmp_path,
         assert bits(restarted) != bits(llm) == fresh(new)
         replay(journal.messages(), restarted._router.engine)
         assert bits(restarted) == bits(llm)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"data_parallel_size": 2}, marks=pytest.mark.slow)]
+)
+def test_a_router_is_never_rounded_to_the_first_checkpoints_type(tmp_path, options):
+    network, options = random_network(CONFIGS["mixtral"]), options | {"dtype": "float32"}
+    wide = save(train(network), tmp_path / "wide")
+    floats = {name: weight.clone() for name, weight in network.state_dict().items()}
+    narrow = save(train(network).bfloat16(), tmp_path / "narrow")
+    with open_llm(narrow, **options) as llm:
+        first = bits(llm)
+        for weights in (floats, wide):
+            with pytest.raises(CheckpointError, match=r"gate.weight' is float32.*as bfloat16, or"):
+                llm.update_weights(weights)
+            assert bits(llm) == first
+        routers = {n: w.bfloat16().float() for n, w in floats.items() if n.endswith(".gate.weight")}
+        llm.update_weights(floats | routers)
+        network.float().load_state_dict(floats | routers)
+        assert bits(llm) == fresh(save(network, tmp_path / "mixed"), dtype="float32") != first
+    with open_llm(wide, **options) as llm:
+        llm.update_weights(narrow)
+        assert bits(llm) == first
+
+
+def test_a_matrix_whose_encoding_follows_its_type_as_on_arm(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.backends.cpu.formats._multiplies_words_fast", lambda _: False)
+    network = random_network(CONFIGS["llama"])
+    wide, narrow = save(network, tmp_path / "wide"), save(network.bfloat16(), tmp_path / "narrow")
+    with open_llm(narrow) as llm, pytest.raises(CheckpointError, match="or set dtype"):
+        llm.update_weights(wide)
+    with open_llm(narrow, dtype="float16") as llm:
+        llm.update_weights(wide)
+        assert bits(llm) == fresh(wide, dtype="float16")

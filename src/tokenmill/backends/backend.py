@@ -145,6 +145,14 @@ class LiveRunner(Protocol):
         """Take it again, if it was released."""
 
 
+@runtime_checkable
+class ChecksWeights(Protocol):
+    """A `LiveRunner` whose memory depends on the float types of its first weights."""
+
+    def check_weights(self, tensors: Mapping[str, StoredTensor]) -> None:
+        """`WeightTable.check`."""
+
+
 @dataclass(frozen=True)
 class DevicePolicy:
     """The defaults that suit a kind of device."""

@@ -52,6 +52,8 @@ class Weight(Generic[Memory]):
     """Overwrites the memory with tensors of the sources' shapes and formats."""
     fill_part: Callable[[int, StoredTensor], None] | None = None
     """Overwrites one source's share, where no share depends on another."""
+    check_part: Callable[[int, StoredTensor], None] | None = None
+    """Raises `CheckpointError` if a fresh start would round that tensor to other values."""
 
     @property
     def num_parameters(self) -> int:
@@ -95,6 +97,13 @@ class WeightTable(Generic[Memory]):
             weight.fill(weight.sources)
             progress.advance(weight.num_parameters)
 
+    def check(self, tensors: Mapping[str, StoredTensor]) -> None:
+        """Raise `CheckpointError` if `update` would not give the bits of a fresh start."""
+        for weight in self:
+            for index, source in enumerate(weight.sources):
+                if weight.check_part and source.name in tensors:
+                    weight.check_part(index, tensors[source.name])
+
     def update(
         self,
         tensors: Mapping[str, StoredTensor],
@@ -107,6 +116,7 @@ class WeightTable(Generic[Memory]):
         Borrowed ones can be read only during the call. If it fails, the named weights are garbage.
         `has_files`: whether the checkpoint that the others came from can still be read.
         """
+        self.check(tensors)
         for weight in self:
             named = [(i, s.name) for i, s in enumerate(weight.sources) if s.name in tensors]
             if not named:
@@ -139,7 +149,7 @@ class WeightTable(Generic[Memory]):
 def check_replacement(
     name: str, old: StoredTensor, new: StoredTensor, quantization: Quantization | None
 ) -> None:
-    """Whether `new` fits the memory that was laid out for `old`. Any float type does."""
+    """Whether `new` fits the memory that was laid out for `old`, apart from its float type."""
     if new.shape != old.shape:
         raise CheckpointError(f"the tensor {name!r} needs the shape {old.shape}, not {new.shape}")
     held, given = (

@@ -74,7 +74,11 @@ Control: TypeAlias = (
 
 
 class UnsupportedError(ConfigError):
-    """A device plug-in lacks the verb. Unlike after other refusals, nothing has changed."""
+    """A device plug-in lacks the verb. Unlike after most refusals, nothing has changed."""
+
+
+class UnfitWeightsError(CheckpointError):
+    """A replica's only worker refused an update before it wrote a weight, so nothing has changed."""
 
 
 REFUSALS = (CheckpointError, ConfigError)

@@ -2,16 +2,16 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, get_args
 
-from tokenmill.backends.backend import LiveRunner, Runner
+from tokenmill.backends.backend import ChecksWeights, LiveRunner, Runner
 from tokenmill.checkpoints import Checkpoint, StoredTensor, views
 from tokenmill.config.choices import MemoryPart
 from tokenmill.config.sections import ModelSource, Shard, WorkerConfig
 from tokenmill.errors import CheckpointError
-from tokenmill.messages.control import Sleep, UnsupportedError, UpdateWeights
+from tokenmill.messages.control import Sleep, UnfitWeightsError, UnsupportedError, UpdateWeights
 from tokenmill.messages.transfer import BlockHash, Transfer
 from tokenmill.models.spec import Borrowed, ModelSpec, all_tensors, ties_head
 
@@ -52,7 +52,7 @@ class LiveWorker:
 
         runners, layout, files = [self._live(each) for each in self._runners], self._layout, None
         if isinstance(message.weights, ModelSource):
-            self._files = files = open_weights(message.weights)
+            files = open_weights(message.weights)
             tensors = layout.tensors_of(files)
         else:
             tensors = {name: views.in_memory(name, each) for name, each in message.weights.items()}
@@ -65,12 +65,23 @@ class LiveWorker:
         }
         if strangers := sources.keys() - self._names:
             raise CheckpointError(f"the new weights need a tensor {min(strangers)!r} to be held")
-        self._salt = message.salt
+        self._check_types(sources)
+        self._files, self._salt = files or self._files, message.salt
         has_files = (self._files or self._checkpoint).is_unchanged()
         for runner in runners:
             runner.update_weights(sources, are_borrowed=files is None, has_files=has_files)
         if files and not files.is_unchanged():
             raise CheckpointError(f"the files of {files.name} changed while they were read")
+
+    def _check_types(self, sources: Mapping[str, StoredTensor]) -> None:
+        try:
+            for runner in self._runners:
+                if isinstance(runner, ChecksWeights):
+                    runner.check_weights(sources)
+        except CheckpointError as error:
+            if self._shard != Shard():  # Another stage or rank may have taken its share.
+                raise
+            raise UnfitWeightsError(str(error)) from None
 
     def sleep(self, message: Sleep) -> None:
         draft = [self._draft[0]] if self._draft else []

@@ -1,9 +1,11 @@
 """Lays out the weight table: matrices packed for the kernels, and vectors of floats."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,6 +30,11 @@ from tokenmill.config.machine import Machine
 from tokenmill.config.sections import BackendConfig
 from tokenmill.errors import CheckpointError
 
+_FLOAT_TYPES: Mapping[_native.Format, type[np.generic]] = {
+    _native.Format.FLOAT32: np.float32,
+    _native.Format.FLOAT16: np.float16,
+    _native.Format.BFLOAT16: ml_dtypes.bfloat16,
+}
 _BALANCE = 1.25
 """The power of an input's RMS weight that is moved. 1 to 1.4 did best on SmolLM2-135M and 360M."""
 
@@ -153,8 +160,30 @@ class Packer:
         )
         packed = _Packed(self._device, matrix, scales, parts, gated)
         fill_part = None if encoding.balanced else packed.fill_part
-        self.weights.add(Weight(sources, first.role, str(encoding), memory, packed.fill, fill_part))
+        fills = packed.fill, fill_part, functools.partial(self._check_type, parts)
+        self.weights.add(Weight(sources, first.role, str(encoding), memory, *fills))
         return matrix
+
+    def _check_type(self, parts: Sequence[_Part], index: int, new: StoredTensor) -> None:
+        """The kernels widen floats exactly, so only the rounded values need to agree."""
+        part = parts[index]
+        held, fresh = part.encoding.format, self._part(new, part.role).encoding.format
+        if held == fresh or held not in _FLOAT_TYPES or fresh not in _FLOAT_TYPES:
+            return
+        values = new.read_float32()
+        with np.errstate(over="ignore"):
+            rounded = [values.astype(_FLOAT_TYPES[f]).astype(np.float32) for f in (held, fresh)]
+        if not np.array_equal(rounded[0], rounded[1], equal_nan=True):
+            cure = (
+                f"start from a checkpoint that stores it as {new.format}"
+                if part.role == "exact"
+                else "set dtype, which then applies to every type"
+            )
+            raise CheckpointError(
+                f"the tensor {part.tensor.name!r} is {new.format}, but the engine holds it as "
+                f"{part.encoding} because of the first checkpoint's type, so results would differ "
+                f"from a fresh start's. Send it as {part.encoding}, or {cure}"
+            )
 
 
 @dataclass(frozen=True)

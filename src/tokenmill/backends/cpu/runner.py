@@ -103,6 +103,9 @@ class CpuRunner(ProgramRunner):
     def write_state(self, slot: int, start: int, data: NDArray[np.uint8]) -> None:
         self._open().states[slot].view(np.uint8)[start : start + len(data)] = data
 
+    def check_weights(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._open().weights.check(tensors)
+
     def update_weights(
         self, tensors: Mapping[str, StoredTensor], are_borrowed: bool, has_files: bool = True
     ) -> None:

@@ -17,6 +17,7 @@ from tokenmill.messages.control import (
     ResetPrefixCache,
     SetWeightVersion,
     Sleep,
+    UnfitWeightsError,
     UnsupportedError,
 )
 from tokenmill.messages.request import FIRST_WEIGHT_VERSION
@@ -157,6 +158,8 @@ class Lifecycle:
                 self._missing |= update.keys
                 try:
                     self._control(update.message)
+                except UnfitWeightsError:
+                    raise
                 except CheckpointError as error:
                     raise CheckpointError(
                         f"{error}. The update was under way, so the engine runs no request until "
@@ -232,11 +235,11 @@ class Lifecycle:
 
     @contextlib.contextmanager
     def _undone_if_unsupported(self) -> Iterator[None]:
-        """A device plug-in that lacks a verb says so before it changes anything."""
+        """A worker raises these two errors before it changes anything."""
         before = self._memory, self._missing, self._pause, self._is_sleeping
         try:
             yield
-        except UnsupportedError:
+        except (UnsupportedError, UnfitWeightsError):
             self._memory, self._missing, self._pause, self._is_sleeping = before
             raise
 

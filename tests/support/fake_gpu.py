@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from tests.support.ptx import fma, inline_asm
 from tokenmill.backends.torch.cuda.gpu import Memory, Specs
 
 SPECS = {
@@ -55,7 +56,7 @@ def tune_interpreter():
         return convert(data, source, target, rounding)
 
     interpreter._patch_lang, interpreter._convert_float = patch_once, convert_to_nearest
-    builder.create_dot = dot
+    builder.create_dot, builder.create_inline_asm, builder.create_fma = dot, inline_asm, fma
     # These checks of overflow report nothing outside debug mode.
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
@@ -88,11 +89,13 @@ class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.work = []
+        self.launches = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if op._schema.is_mutable:
             self.work.append(lambda: op(*args, **kwargs))
+            self.launches.append(op.name())
             return args[0]
         result = op(*args, **kwargs)
         given = set(map(_address, _tensors([args, kwargs])))
@@ -105,6 +108,7 @@ class _Recorder(TorchDispatchMode):
             self.work.append(lambda: _spoil(result))
         elif not given.intersection(map(_address, _tensors(result))):  # a view is no work
             self.work.append(compute)
+            self.launches.append(op.name())
         return result
 
 
@@ -118,12 +122,15 @@ class RecordingPool:
         self._gpu = gpu
         self.captures = 0
         self.replays = 0
+        self.launches = []
+        """Of the latest capture: the name of each kernel, and of each PyTorch op that has one."""
 
     def capture(self, run):
         recorder, launch = _Recorder(), interpreter.InterpretedFunction.run
 
         def note(*args, **kwargs):
             recorder.work.append(lambda: launch(*args, **kwargs))
+            recorder.launches.append(args[0].fn.__name__)
 
         with (
             mock.patch.object(interpreter.InterpretedFunction, "run", note),
@@ -132,6 +139,7 @@ class RecordingPool:
         ):
             result = run()
         self.captures += 1
+        self.launches = recorder.launches
 
         def replay():
             self.replays += 1

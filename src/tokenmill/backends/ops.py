@@ -44,6 +44,7 @@ __all__ = [
     "ClampedSwiglu",
     "EmbeddingDeltas",
     "ExpertsSpec",
+    "FusedLayers",
     "LatentAttentionSpec",
     "Merging",
     "MixtureSpec",
@@ -264,6 +265,23 @@ class EmbeddingDeltas(Protocol[T]):
         """(the rows of `embedding(table, scale)`, batch) to those rows plus their deltas.
 
         A token whose slot's adapter has a `TOKEN_EMBEDDING` delta gets `scale * up @ down[:, id]`.
+        """
+
+
+@runtime_checkable
+class FusedLayers(Protocol[T]):
+    """`Ops` may have this method, to run several of its own layers in fewer kernels."""
+
+    def fuse_into_mlp(
+        self,
+        project: Callable[[T, T], T],
+        add_norm: Callable[[T, T], tuple[T, T]],
+        up: Callable[[T, T], T],
+    ) -> Callable[[T, T], tuple[T, T]] | None:
+        """One layer for `project`, `all_reduce`, `add_norm` and `up`, or None to leave them apart.
+
+        It maps (the input of `project`, the residual) to (the output of `up`, the residual sum).
+        The arguments may be any functions. What an adapter can change is not fused.
         """
 
 

@@ -12,6 +12,7 @@ from tokenmill.backends.ops import (
     AttentionSpec,
     CachePlace,
     ExpertsSpec,
+    FusedLayers,
     MlpSpec,
     NormSpec,
     Ops,
@@ -22,7 +23,7 @@ from tokenmill.backends.ops import (
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import Shard
 from tokenmill.models.feedforward.experts import Experts
-from tokenmill.models.feedforward.mlp import Mlp
+from tokenmill.models.feedforward.mlp import Mlp, MlpLayers
 from tokenmill.models.mixers.attention import Attention
 from tokenmill.models.parts import FeedForward, Mixer, Part, Rotaries, Step
 
@@ -73,6 +74,16 @@ class BlockBuilder(Generic[T]):
 
     def mixer(self, mixer: Mixer) -> Mix[T]:
         """Gives this rank's term of the output, and then the same rows of each `carried` tensor."""
+        mix, project = self.mixer_halves(mixer)
+
+        def layer(x: T, step: Step[T], /, *carried: T) -> list[T]:
+            tensors = mix(x, step, *carried)
+            return [project(tensors[0], self.lora_slots(step)), *tensors[1:]]
+
+        return layer
+
+    def mixer_halves(self, mixer: Mixer) -> tuple[Mix[T], Callable[[T, T], T]]:
+        """`mixer` without its output projection, and that projection."""
         _check_mixer(mixer)
         mix, project = mixer.build(self.ops, next(self.places), self.rotaries)
 
@@ -80,9 +91,9 @@ class BlockBuilder(Generic[T]):
             tensors = [mix(x, step), *carried]
             if self.select is not None:
                 tensors = [self.select(tensor, step.batch) for tensor in tensors]
-            return [project(tensors[0], self.lora_slots(step)), *tensors[1:]]
+            return tensors
 
-        return layer
+        return layer, project
 
     def lora_slots(self, step: Step[T]) -> T:
         """Those of the rows that the mixer leaves."""
@@ -148,15 +159,25 @@ class SequentialBlock(Block):
     mlp_output_norm: NormSpec | None = None
 
     def build(self, builder: BlockBuilder[T]) -> Layer[T]:
-        mixer_norm, mixer = builder.input_norm(self.mixer_norm), builder.mixer(self.mixer)
+        ops, mixer_norm = builder.ops, builder.input_norm(self.mixer_norm)
+        mix, project = builder.mixer_halves(self.mixer)
         finish_mixer = builder.sum_ranks(self.mixer_output_norm)
-        mlp_norm = builder.ops.add_norm(self.mlp_norm, builder.residual_scale)
-        mlp, finish_mlp = self.mlp.build(builder.ops), builder.sum_ranks(self.mlp_output_norm)
+        mlp_norm = ops.add_norm(self.mlp_norm, builder.residual_scale)
+        mlp, finish_mlp = self.mlp.build(ops), builder.sum_ranks(self.mlp_output_norm)
+        fused = None
+        if isinstance(ops, FusedLayers) and isinstance(mlp, MlpLayers):
+            if self.mixer_output_norm is None:
+                fused = ops.fuse_into_mlp(project, mlp_norm, mlp.up)
+            mlp = mlp if fused is None else mlp.down
 
         def layer(stream: Stream[T], step: Step[T]) -> Stream[T]:
             x, residual = mixer_norm(stream)
-            x, residual = mixer(x, step, residual)
-            x, residual = mlp_norm(finish_mixer(x), residual)
+            x, residual = mix(x, step, residual)
+            if fused is None:
+                x = project(x, builder.lora_slots(step))
+                x, residual = mlp_norm(finish_mixer(x), residual)
+            else:
+                x, residual = fused(x, residual)
             return Stream(residual, finish_mlp(mlp(x, builder.lora_slots(step))))
 
         return layer

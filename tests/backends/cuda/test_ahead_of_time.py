@@ -39,7 +39,7 @@ def compile_for(capability, group):
 @pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles_for_bfloat16_and_fits_in_registers(capability):
     compiled = compile_for(capability, "essential")
-    sources = "".join(file.read_text() for file in Path(kernels.__file__).parent.glob("*.py"))
+    sources = "".join(file.read_text() for file in Path(kernels.__file__).parent.rglob("*.py"))
     assert {kernel["name"] for kernel in compiled} == set(re.findall(r"\b(_\w+)\[\(", sources))
     for kernel in compiled:
         assert kernel["spilled"] <= SPILLED_BYTES[capability], kernel

@@ -33,6 +33,11 @@ class Norm(NamedTuple):
     centered: bool
 
 
+class Matmul(NamedTuple):
+    matrix: AnyMatrix
+    bias: Tensor | None
+
+
 class Attention(NamedTuple):
     spec: AttentionSpec
     group: int
@@ -116,6 +121,30 @@ class Kernels:
 
     def lookup_product(self, x: Tensor, matrix: LookupMatrix, bias: Tensor | None = None) -> Tensor:
         return self.product(x, Matrix(matrix.dense(x.dtype)), bias)
+
+    def matmul(self, x: Tensor, matmul: Matmul) -> Tensor:
+        """Leaves each kind of matrix to its own method."""
+        matrix, bias = matmul
+        if isinstance(matrix, Matrix):
+            return self.product(x, matrix, bias)
+        return self.lookup_product(x, matrix, bias)
+
+    def gated_product(self, x: Tensor, matmul: Matmul, activation: Activation) -> Tensor:
+        return self.gated(self.matmul(x, matmul), activation)
+
+    def product_norm_gated(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        first: Matmul,
+        norm: Norm,
+        scale: float,
+        second: Matmul,
+        activation: Activation,
+    ) -> tuple[Tensor, Tensor]:
+        """The middle of a block: the MLP's inner activations, and the residual sum."""
+        normed, total = self.add_norm(self.matmul(x, first), residual, norm, scale)
+        return self.gated_product(normed, second, activation), total
 
     def add_deltas(
         self, y: Tensor, x: Tensor, slots: Tensor, deltas: Sequence[tuple[int, Slots]]

@@ -34,13 +34,21 @@ from tokenmill.backends.torch.attention import cap
 from tokenmill.backends.torch.cache import PagedCache, States
 from tokenmill.backends.torch.cross_attention import write_cache
 from tokenmill.backends.torch.experts import load_mixture
-from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, LatentAttention, Norm
+from tokenmill.backends.torch.kernels import (
+    Attention,
+    Experts,
+    Kernels,
+    LatentAttention,
+    Matmul,
+    Norm,
+)
 from tokenmill.backends.torch.latent_attention import HeadMatrices
+from tokenmill.backends.torch.layers import AddNormLayer, GatedLayer, LinearLayer
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.rows import gather_rows, place_rows, pool, rows_ending_at
 from tokenmill.backends.torch.uploads import Uploader
-from tokenmill.backends.torch.weights import AnyMatrix, Matrix, Weights
+from tokenmill.backends.torch.weights import AnyMatrix, Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.choices import Quantization
 from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits
@@ -90,6 +98,7 @@ class TorchOps:
     activations: Sequence[str] = tuple(ACTIVATIONS)
     _short_conv = staticmethod(short_conv)
     _write_cache = staticmethod(write_cache)
+    _repacks = False
 
     def __init__(
         self,
@@ -104,7 +113,7 @@ class TorchOps:
     ) -> None:
         self.dtype = dtype
         self.device = torch.device(device)
-        self.weights = Weights(dtype, self.device, quantization, uploader)
+        self.weights = Weights(dtype, self.device, quantization, uploader, self._repacks)
         self.cache = PagedCache(self.device)
         self.states = States(self.device)
         self.num_groups = 1
@@ -186,8 +195,7 @@ class TorchOps:
     def add_norm(
         self, spec: NormSpec, scale: float = 1.0
     ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        kernels, norm = self._kernels, self._norm(spec)
-        return lambda x, residual: kernels.add_norm(x, residual, norm, scale)
+        return AddNormLayer(self._kernels, self._norm(spec), scale)
 
     def linear(self, *parts: Projection, activation: Activation | None = None) -> Linear:
         tensors, roles = [part.weight for part in parts], [part.role for part in parts]
@@ -199,6 +207,8 @@ class TorchOps:
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Linear:
         kernels, both = self._kernels, self.linear(gate, up)
+        if isinstance(both, LinearLayer) and both.plain:
+            return GatedLayer(kernels, both.plain, activation)
         return lambda x, slots: kernels.gated(both(x, slots), activation)
 
     def head(
@@ -411,28 +421,16 @@ class TorchOps:
 
     def _linear(self, parts: Sequence[Projection], matrices: Sequence[AnyMatrix]) -> Linear:
         """Each of `matrices` holds a run of the parts."""
-        kernels = self._kernels
         starts = list(itertools.accumulate((part.weight.shape[0] for part in parts), initial=0))
         cuts = itertools.accumulate((len(matrix.values) for matrix in matrices), initial=0)
         shares = [parts[a:b] for a, b in itertools.pairwise(map(starts.index, cuts))]
-        matmuls = list(zip(matrices, map(self._bias, shares), strict=True))
+        matmuls = [Matmul(m, self._bias(share)) for m, share in zip(matrices, shares, strict=True)]
         deltas = [
             (start, reserved)
             for part, start in zip(parts, starts, strict=False)
             if (reserved := self._adapters.reserve(part)) is not None
         ]
-
-        def layer(x: Tensor, slots: Tensor) -> Tensor:
-            outputs = [
-                kernels.product(x, matrix, bias)
-                if isinstance(matrix, Matrix)
-                else kernels.lookup_product(x, matrix, bias)
-                for matrix, bias in matmuls
-            ]
-            y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-            return kernels.add_deltas(y, x, slots, deltas) if deltas else y
-
-        return layer
+        return LinearLayer(self._kernels, matmuls, deltas)
 
     def _bias(self, parts: Sequence[Projection]) -> Tensor | None:
         if all(part.bias is None for part in parts):

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from tokenmill.backends.torch import nibbles
 from tokenmill.backends.torch.lookup import LookupMatrix, load_lookup
 from tokenmill.backends.torch.uploads import Uploader
 from tokenmill.backends.weights import (
@@ -49,7 +50,7 @@ class Matrix(NamedTuple):
 
     values: Tensor
     """Floats; or int8 codes; or uint8 pairs of 4-bit `code + 8`, the even column's in the low
-    half."""
+    half; or, only on the CUDA backend, those as the int16 words of `nibbles.repack`."""
     scales: Tensor | None = None
     """[outputs, groups], in any floating type. None exactly for floats."""
     offsets: Tensor | None = None
@@ -72,6 +73,8 @@ class Matrix(NamedTuple):
             return codes.to(dtype)
         if codes.dtype == torch.uint8:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).to(torch.int8) - 8
+        elif codes.dtype == torch.int16:
+            codes = nibbles.unpack(codes) - 8
         count = self.scales.shape[-1]
         groups = codes.reshape(*codes.shape[:-1], count, codes.shape[-1] // count).float()
         groups = groups * self.scales[..., None]
@@ -110,9 +113,11 @@ class Weights:
         device: torch.device,
         quantization: Quantization | None = None,
         uploader: Uploader | None = None,
+        repacks: bool = False,
     ) -> None:
+        """If `repacks`, 4-bit integers get the order of `nibbles`, where they fill its blocks."""
         self.uploader = uploader or Uploader(device)
-        self._reader = _Reader(dtype, self.uploader, quantization)
+        self._reader = _Reader(dtype, self.uploader, quantization, repacks)
         self.table: WeightTable[Tensor] = WeightTable()
         self._progress = LoadProgress()
         self.token_tables: dict[str, AnyMatrix] = {}
@@ -222,6 +227,7 @@ class _Reader:
     dtype: torch.dtype
     uploader: Uploader
     quantization: Quantization | None
+    repacks: bool
     quantized: set[str] = dataclasses.field(default_factory=set)
 
     def read(
@@ -249,6 +255,8 @@ class _Reader:
             matrix = quantize(floats, 4 if self.quantization == "int4" and role != "table" else 8)
         else:
             return Matrix(self.uploader.upload(_as_floats(data)).to(self.dtype))
+        if self.repacks and matrix.values.dtype == torch.uint8 and not run.shape[1] % nibbles.BLOCK:
+            matrix = matrix._replace(values=nibbles.repack(matrix.values))
         self.quantized.add(_encoding(matrix))
         return matrix
 
@@ -412,4 +420,4 @@ def _encoding(matrix: AnyMatrix) -> str:
     if isinstance(matrix, LookupMatrix):
         return f"lookup{matrix.bits}"
     dtype = matrix.values.dtype
-    return "int4" if dtype == torch.uint8 else str(dtype).removeprefix("torch.")
+    return "int4" if dtype in (torch.uint8, torch.int16) else str(dtype).removeprefix("torch.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Generic
 
 from tokenmill.backends.ops import BASIC_ACTIVATIONS, MlpSpec, MoreActivations, Ops, T
 from tokenmill.config.sections import Shard
@@ -11,6 +12,17 @@ from tokenmill.models.weights import count_weights, input_part, output_part, sen
 
 _CUT = 32
 """Ranks get multiples of this many neurons, which keeps quantized groups usable."""
+
+
+@dataclass(frozen=True)
+class MlpLayers(Generic[T]):
+    """In two halves, since a block may fuse the first with what comes before it."""
+
+    up: Callable[[T, T], T]
+    down: Callable[[T, T], T]
+
+    def __call__(self, x: T, slots: T) -> T:
+        return self.down(self.up(x, slots), slots)
 
 
 @dataclass(frozen=True)
@@ -44,8 +56,7 @@ class Mlp:
             up = ops.linear(spec.up, activation=spec.activation)
         else:
             up = ops.gated_linear(spec.gate, spec.up, spec.activation)
-        down = ops.linear(sensitive(spec.down))
-        return lambda x, slots: down(up(x, slots), slots)
+        return MlpLayers(up, ops.linear(sensitive(spec.down)))
 
     def check_activation(self, ops: Ops[T]) -> None:
         """A device plug-in might take an activation that it does not know for another."""

@@ -16,17 +16,23 @@ from tokenmill.backends.torch.cuda.kernels.attention import attention
 from tokenmill.backends.torch.cuda.kernels.cross_attention import cross_attention, write_cache
 from tokenmill.backends.torch.cuda.kernels.experts import mix_experts
 from tokenmill.backends.torch.cuda.kernels.latent import attend_latents, multiply_heads
+from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import arrivals
+from tokenmill.backends.torch.cuda.kernels.matmul.linear import (
+    gated_product,
+    product,
+    product_norm_gated,
+)
 from tokenmill.backends.torch.cuda.kernels.norm import add_norm, sum_squares
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
-from tokenmill.backends.torch.cuda.kernels.product import product
 from tokenmill.backends.torch.cuda.kernels.recurrence import gated_norm, scan
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.offload import HostExperts
 from tokenmill.backends.torch.cuda.tuning.case import rowwise
 from tokenmill.backends.torch.experts import Mixture
-from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Norm
+from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Matmul, Norm
+from tokenmill.backends.torch.layers import AddNormLayer, GatedLayer, LinearLayer
 from tokenmill.backends.torch.lookup import LookupMatrix
-from tokenmill.backends.torch.ops import TorchOps
+from tokenmill.backends.torch.ops import Linear, TorchOps
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.uploads import Uploader
 from tokenmill.backends.torch.weights import AnyMatrix, Matrix, as_fields
@@ -74,9 +80,7 @@ class TritonKernels(Kernels):
     def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if matrix.scales is None and not self._invariant:
             return functional.linear(x, matrix.values, bias)
-        if matrix.column_order is not None:  # once here, rather than in every tile
-            x = x.index_select(1, matrix.column_order)
-        return self._multiply(x, Matrix(matrix.values, matrix.scales, matrix.offsets), bias)
+        return self._multiply(x, matrix, bias)
 
     @rowwise("x")
     def lookup_product(self, x: Tensor, matrix: LookupMatrix, bias: Tensor | None = None) -> Tensor:
@@ -84,8 +88,33 @@ class TritonKernels(Kernels):
 
     def _multiply(self, x: Tensor, matrix: AnyMatrix, bias: Tensor | None) -> Tensor:
         out = x.new_empty((x.shape[0], matrix.values.shape[0]))
-        product(out, x, matrix.values, as_fields(matrix), bias, self._invariant)
+        product(out, x, *_flat(Matmul(matrix, bias)), self._invariant)
         return out
+
+    @rowwise("x")
+    def gated_product(self, x: Tensor, matmul: Matmul, activation: Activation) -> Tensor:
+        out = x.new_empty((x.shape[0], matmul.matrix.values.shape[0] // 2))
+        gated_product(out, x, *_flat(matmul), activation, self._invariant)
+        return out
+
+    @rowwise("x", "residual")
+    def product_norm_gated(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        first: Matmul,
+        norm: Norm,
+        scale: float,
+        second: Matmul,
+        activation: Activation,
+    ) -> tuple[Tensor, Tensor]:
+        """Only for RMSNorm without a bias, and not in float16, which has too small a range for
+        what lies between the two matmuls."""
+        out = x.new_empty((x.shape[0], second.matrix.values.shape[0] // 2))
+        total = x.new_empty(residual.shape)
+        matmuls = *_flat(first), float(scale), norm.weight, norm.eps, *_flat(second)
+        product_norm_gated(out, total, x, residual, *matmuls, activation, self._invariant)
+        return out, total
 
     def add_deltas(
         self, y: Tensor, x: Tensor, slots: Tensor, deltas: Sequence[tuple[int, Slots]]
@@ -156,9 +185,14 @@ class TritonKernels(Kernels):
     extended_attention = attention
 
 
+def _flat(matmul: Matmul) -> tuple[Tensor, list[Tensor | None], Tensor | None]:
+    return matmul.matrix.values, as_fields(matmul.matrix), matmul.bias
+
+
 class CudaOps(TorchOps):
     _short_conv = staticmethod(short_conv)
     _write_cache = staticmethod(write_cache)
+    _repacks = True
 
     def __init__(
         self,
@@ -182,6 +216,24 @@ class CudaOps(TorchOps):
         # NCCL sums in an order that depends on a number's place in the message. Two terms have
         # only one sum.
         self._ordered_ranks = group.size if config.deterministic and group.size > 2 else 0
+        arrivals(device)
+
+    def fuse_into_mlp(
+        self,
+        project: Linear,
+        add_norm: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        up: Linear,
+    ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None:
+        first = project.plain if isinstance(project, LinearLayer) else None
+        if not (first and isinstance(add_norm, AddNormLayer) and isinstance(up, GatedLayer)):
+            return None
+        kernels, norm = self._kernels, add_norm.norm
+        if norm.centered or norm.bias is not None:
+            return None
+        if self._num_ranks > 1 or self.dtype == torch.float16:
+            return None
+        rest = first, norm, add_norm.scale, up.matmul, up.activation
+        return lambda x, residual: kernels.product_norm_gated(x, residual, *rest)
 
     def experts(self, spec: ExpertsSpec) -> Callable[[Tensor], Tensor]:
         if spec.router.name not in self._offloaded:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenmill.backends.torch.cuda.kernels.activation import activate, sum_parts
 from tokenmill.backends.torch.cuda.kernels.grid import power_of_two
-from tokenmill.backends.torch.cuda.kernels.product import group_rows, multiply
+from tokenmill.backends.torch.cuda.kernels.matmul.product import group_rows, multiply
 from tokenmill.backends.torch.experts import Mixture, as_stacks, as_tensors
 from tokenmill.backends.torch.opaque import opaque
 

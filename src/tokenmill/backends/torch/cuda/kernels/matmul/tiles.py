@@ -1,0 +1,101 @@
+"""The candidate tiles of the matmul. The defaults are reasoned, not timed."""
+
+from typing import NamedTuple
+
+import torch
+
+from tokenmill.backends.torch.cuda.gpu import Specs
+from tokenmill.backends.torch.cuda.kernels.grid import ceil_div, power_of_two
+from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
+
+MOST_PARTS = 8
+MOST_SPLIT_TILES = 1024
+_LEAST_INPUTS_OF_A_PART = 512
+
+
+class Shape(NamedTuple):
+    outputs: int
+    inputs: int
+    matrices: int
+    dtype: torch.dtype
+    bits: int
+    """Of a weight."""
+    is_lookup: bool
+    epilogue: str
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int
+    """The inputs of one step."""
+    warps: int
+    stages: int
+    parts: int = 1
+    """How many programs share the inputs. Only with 1 is there one order of summation."""
+
+
+def candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> list[Tile]:
+    """Every default has 64 outputs for each four warps, so all use one instruction: `wgmma` on
+    Hopper and `mma` before. Narrower tiles get `mma` on both, which may round differently.
+
+    If `invariant`, the last is the same for any `rows`, for a device on which the others' bits do
+    depend on the tile.
+    """
+    if shape.dtype.itemsize == 4:  # Exact float32 has no tensor cores.
+        tile = Tile(16, 64, 64 if shape.bits == 4 else 32, 8, 1)
+        return [tile if invariant else _split(tile, shape, rows, specs)]
+
+    def sized(tile_rows: int, outputs: int, depth: int | None = None) -> Tile:
+        return _sized(shape, specs, tile_rows, outputs, depth)
+
+    height = max(power_of_two(rows // shape.matrices), 16)
+    sizes = [(256, 128)] if specs.capability == 90 and shape.bits == 16 else []
+    sizes += [(128, 128), (128, 64)]
+    large = [sized(*size) for size in sizes if size[0] <= height]
+    small = sized(min(height, 64), 64)
+    if large:
+        enough = 0.9 * specs.multiprocessors
+        full = [tile for tile in large if _programs(tile, shape, rows) >= enough]
+        tiles = [*full[:1], small, *large]
+    else:
+        tiles = [small, sized(small.rows, 128), sized(small.rows, 32)]
+        tiles.append(sized(small.rows, 64, small.depth // 2))
+    if invariant:
+        narrowest = [] if large else [sized(small.rows, 16)]
+        return [*dict.fromkeys([*tiles, *narrowest]), sized(64, 64)]
+    split = [_split(tile, shape, rows, specs) for tile in tiles]
+    halved = split[0]._replace(parts=ceil_div(split[0].parts, 2))
+    return list(dict.fromkeys([*split, halved]))
+
+
+TILES = Tiles("matmul", candidates)
+
+
+def _sized(shape: Shape, specs: Specs, rows: int, outputs: int, depth: int | None) -> Tile:
+    """With as many stages as fit, up to four."""
+    is_integer = shape.bits < 16 and not shape.is_lookup
+    if depth is None:
+        # Few rows wait for memory, so their steps are long. So are those whose scales would
+        # otherwise be too few to be loaded ahead.
+        depth = (128 if rows <= 64 else 64) * (2 if is_integer and rows != 64 else 1)
+    # The float32 levels that are looked up are staged too.
+    stage = depth * (2 * rows + outputs * (shape.bits + 32 * shape.is_lookup + 2 * is_integer) // 8)
+    stages = min((specs.shared_bytes - (8 << 10)) // stage, 2 if shape.is_lookup else 4)
+    return Tile(rows, outputs, depth, max(outputs // 16, 2), max(stages, 2))
+
+
+def _split(tile: Tile, shape: Shape, rows: int, specs: Specs) -> Tile:
+    """Over the inputs, until each multiprocessor has about two programs."""
+    wanted = min(2 * specs.multiprocessors, MOST_SPLIT_TILES) // _programs(tile, shape, rows)
+    parts = min(wanted, shape.inputs // _LEAST_INPUTS_OF_A_PART, MOST_PARTS)
+    return tile._replace(parts=max(parts, 1) if tile.rows <= 64 else 1)
+
+
+def row_tiles(tile: Tile, matrices: int, rows: int) -> int:
+    """Each matrix's rows may end in a tile that is not full."""
+    return min(ceil_div(rows, tile.rows) + matrices - 1, rows)
+
+
+def _programs(tile: Tile, shape: Shape, rows: int) -> int:
+    return row_tiles(tile, shape.matrices, rows) * ceil_div(shape.outputs, tile.outputs)

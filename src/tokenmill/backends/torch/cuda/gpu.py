@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
-import triton
 from torch import Tensor
+from triton.runtime import driver
 
 from tokenmill.backends.torch.compilation.graphs import CudaGraphPool, GraphPool
 from tokenmill.errors import ConfigError
@@ -30,7 +30,7 @@ class Specs(NamedTuple):
 
 def read_specs(place: torch.device) -> Specs:
     found = torch.cuda.get_device_properties(place)
-    shared = triton.runtime.driver.active.utils.get_device_properties(place.index)["max_shared_mem"]
+    shared = driver.active.utils.get_device_properties(place.index)["max_shared_mem"]
     return Specs(10 * found.major + found.minor, found.multi_processor_count, shared)
 
 

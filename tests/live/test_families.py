@@ -287,12 +287,18 @@ def test_a_replica_that_restarts_gets_the_buffers_of_an_earlier_update(tmp_path,
         assert bits(restarted) == bits(llm)
 
 
+def beyond_16_bits(network):
+    for weight in network.parameters():
+        weight.data *= 1.001
+    return network
+
+
 @pytest.mark.parametrize(
     "options", [{}, pytest.param({"data_parallel_size": 2}, marks=pytest.mark.slow)]
 )
 def test_a_router_is_never_rounded_to_the_first_checkpoints_type(tmp_path, options):
     network, options = random_network(CONFIGS["mixtral"]), options | {"dtype": "float32"}
-    wide = save(train(network), tmp_path / "wide")
+    wide = save(beyond_16_bits(network), tmp_path / "wide")
     floats = {name: weight.clone() for name, weight in network.state_dict().items()}
     narrow = save(train(network).bfloat16(), tmp_path / "narrow")
     with open_llm(narrow, **options) as llm:
@@ -313,7 +319,8 @@ def test_a_router_is_never_rounded_to_the_first_checkpoints_type(tmp_path, optio
 def test_a_matrix_whose_encoding_follows_its_type_as_on_arm(tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.backends.cpu.formats._multiplies_words_fast", lambda _: False)
     network = random_network(CONFIGS["llama"])
-    wide, narrow = save(network, tmp_path / "wide"), save(network.bfloat16(), tmp_path / "narrow")
+    wide = save(beyond_16_bits(network), tmp_path / "wide")
+    narrow = save(network.bfloat16(), tmp_path / "narrow")
     with open_llm(narrow) as llm, pytest.raises(CheckpointError, match="or set dtype"):
         llm.update_weights(wide)
     with open_llm(narrow, dtype="float16") as llm:

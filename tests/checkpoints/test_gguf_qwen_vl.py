@@ -102,7 +102,8 @@ def test_converted_files_keep_their_logprobs(tmp_path, case):
 
 def test_an_image_has_at_most_the_tokens_that_llama_cpp_gives_it(tmp_path):
     write_tower(tmp_path, "qwen2-vl")
-    processor = image_processor(open_supported(write_text(tmp_path, "qwen2-vl")))
+    checkpoint = open_supported(write_text(tmp_path, "qwen2-vl"))
+    processor = image_processor(checkpoint, describe_model(checkpoint))
     assert processor.process(picture(600, 600), b"").pieces[0].num_tokens == 4096
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import tokenmill
+from tests.compat.checkpoint import write_checkpoint
 from tokenmill.utils.print_utils import print_embeddings
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +26,22 @@ def test_importing_loads_only_what_is_used():
     heavy |= {"xxhash", "tokenmill.speculation.draft_model"}
     assert not modules_after("from tokenmill import *") & heavy
     assert not modules_after("from tokenmill import LLM") & {"asyncio", "PIL", "av"}
+
+
+def test_a_llama_starts_without_other_families_towers_and_readers(tmp_path):
+    model = str(write_checkpoint(tmp_path / "llama"))
+    start = f"from tokenmill import LLM; LLM({model!r}, num_threads=1).generate('Hi')"
+    modules = {name.removeprefix("tokenmill.") for name in modules_after(start)}
+
+    def within(package):
+        return {name.removeprefix(f"{package}.") for name in modules if f"{package}." in name}
+
+    assert within("models.families") == {"llama"}
+    assert within("models.mixers") == {"attention", "wide_norm_attention"}
+    # These four hold only the types that every family is written against.
+    assert within("models.towers") == {"tower", "images"}
+    assert within("checkpoints.gguf") == {"architecture", "projector"}
+    assert not modules & {"models.pooling", "frontend.speech", "frontend.audio", "grammar.matcher"}
 
 
 def test_the_import_paths_of_vllm_work():

@@ -124,7 +124,7 @@ class WithDepth(Attention):
 def test_a_family_may_bring_blocks_of_one_part(family, monkeypatch):
     model = family("llama")[1]
     expected = our_logprobs(model)
-    monkeypatch.setitem(registry.FAMILIES, "LlamaForCausalLM", InHalves)
+    monkeypatch.setattr(registry, "load_family", lambda name: InHalves)
     assert len(describe_model(open_supported(model)).stack.blocks) == 4
     assert our_logprobs(model).tobytes() == expected.tobytes()
 
@@ -152,7 +152,7 @@ def test_a_faulty_part_is_named_at_start_up(family, monkeypatch, change, error, 
             last = dataclasses.replace(stack.blocks[0], mixer=change(stack.blocks[0].mixer))
             return dataclasses.replace(stack, blocks=[*stack.blocks, last])
 
-    monkeypatch.setitem(registry.FAMILIES, "LlamaForCausalLM", Faulty)
+    monkeypatch.setattr(registry, "load_family", lambda name: Faulty)
     with pytest.raises(error, match=complaint):
         open_llm(family("llama")[1])
 

@@ -42,7 +42,7 @@ from tokenmill.config.checkpoint import CheckpointOptions, MediaOptions
 from tokenmill.config.sections import Shard
 from tokenmill.errors import CheckpointError, ConfigError, InvalidRequestError
 from tokenmill.messages.request import Sampling
-from tokenmill.models.registry import describe_model, image_processor, open_supported
+from tokenmill.models.registry import describe_model, open_supported
 from tokenmill.speculation.costs import StepCosts
 from tokenmill.worker.media import LoadedTower
 
@@ -73,7 +73,7 @@ def together(engine):
 
 def processor_of(model, **kwargs):
     options = CheckpointOptions(media=MediaOptions(processor_kwargs=kwargs))
-    return image_processor(open_supported(model, options=options))
+    return describe_model(open_supported(model, options=options)).tower.images
 
 
 @pytest.mark.parametrize(("backend", "limit"), [("cpu", 0.01), ("torch", 1e-4)])

@@ -24,7 +24,8 @@ from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.sections import Shard
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import registry
-from tokenmill.models.registry import FAMILIES, describe_model, open_supported
+from tokenmill.models.families import FAMILIES, load_family
+from tokenmill.models.registry import describe_model, open_supported
 
 
 @pytest.mark.parametrize(
@@ -208,8 +209,8 @@ def test_the_gguf_family_in_the_manual_runs(tmp_path, install):
 
 
 def test_a_subclass_does_not_claim_its_parents_gguf_files(tmp_path, monkeypatch):
-    for table in ("FAMILIES", "_FIRST_FAMILIES"):
-        monkeypatch.setattr(registry, table, {"Mistral": registry.mistral.Mistral})
+    for table in ("FAMILIES", "FIRST_FAMILIES"):
+        monkeypatch.setattr(registry, table, ["MistralForCausalLM"])
     with pytest.raises(CheckpointError, match="architecture 'llama' is not one of"):
         open_supported(write_gguf(tmp_path / "m.gguf"))
 
@@ -239,6 +240,6 @@ def test_a_broken_entry_point_is_named(tmp_path, install, source, complaint):
 
 def test_the_table_of_models_names_every_family_and_gguf_architecture():
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    files = [kind.gguf for kind in FAMILIES.values() if kind.gguf]
+    files = [kind.gguf for kind in map(load_family, FAMILIES) if kind.gguf]
     names = [*FAMILIES, *(name for file in files for name in (file.name, *file.aliases))]
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -19,6 +19,7 @@ from tokenmill import LLM
 from tokenmill.errors import CheckpointError, ConfigError, InvalidRequestError
 from tokenmill.messages.control import ResetPrefixCache
 from tokenmill.models import transformer
+from tokenmill.models.families.smolvlm import SmolVlm
 
 TEXT = "<|im_start|>User:{}What is here, and what here?{}<end_of_utterance>\nAssistant:"
 IMAGES = picture(90, 60), picture(40, 150, seed=1)
@@ -186,3 +187,11 @@ def test_what_save_pretrained_writes_loads(tiny, engine, tmp_path):
     with ImageEngine(tmp_path) as saved:
         ours, theirs = (scores_of(*e.run(e.request(TEXT, *IMAGES))) for e in (engine, saved))
     assert ours == theirs
+
+
+def test_a_start_describes_the_tower_once(tmp_path, monkeypatch):
+    towers, describe = [], SmolVlm.tower
+    monkeypatch.setattr(SmolVlm, "tower", lambda self: towers.append(self) or describe(self))
+    with LLM(write_smolvlm(tmp_path, bytes_only=True), num_threads=1) as llm:
+        assert llm.takes_images
+    assert len(towers) == 1

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tests.support.models import TINY_LLAMA, llama_tensors
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.options import checkpoint_options
-from tokenmill.engine.startup import start_engine
+from tokenmill.engine.startup import start_model
 from tokenmill.messages.media import PlacedMedia
 from tokenmill.messages.request import EngineRequest, Sampling
 from tokenmill.models.registry import image_processor, open_supported
@@ -109,8 +109,9 @@ class ImageEngine(contextlib.AbstractContextManager):
         defaults = {"num_threads": 1, "max_model_len": 2048, "kv_cache_memory_bytes": 1 << 27}
         args = EngineArgs(str(model), **(defaults | options))
         checkpoint = open_supported(args.model, None, args.load_format, checkpoint_options(args))
-        self.tokenizer, self.processor = checkpoint.text.tokenizer, image_processor(checkpoint)
-        self.engine = start_engine(args, checkpoint)
+        self.engine, spec = start_model(args, checkpoint)
+        self.tokenizer = checkpoint.text.tokenizer
+        self.processor = image_processor(checkpoint, spec)
 
     def __exit__(self, *error):
         self.engine.close()

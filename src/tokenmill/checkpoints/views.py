@@ -190,6 +190,11 @@ def plus_one(tensor: StoredTensor) -> StoredTensor:
     return StoredTensor(f"1+{tensor.name}", tensor.shape, 4 * math.prod(tensor.shape), reader)
 
 
+def minus_one(tensor: StoredTensor) -> StoredTensor:
+    """For a reader that restores what a converter changed, so it keeps the name."""
+    return replace(tensor, read=Reader(lambda: tensor.read_float32() - 1, lambda: "float32"))
+
+
 def scaled(tensor: StoredTensor, factor: float) -> StoredTensor:
     """In float32."""
     reader = Reader(lambda: tensor.read_float32() * np.float32(factor), lambda: "float32")

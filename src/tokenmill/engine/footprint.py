@@ -14,9 +14,8 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import BLOCK_SIZE, SchedulerConfig, Shard
 from tokenmill.engine.options import Options, checkpoint_options, model_source, resolve_options
 from tokenmill.errors import ConfigError
-from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.registry import check_supported, describe_model
-from tokenmill.models.spec import Measured, ModelSpec
+from tokenmill.models.spec import Measured, ModelSpec, speech_of
 from tokenmill.worker.memory import size_caches, weight_bytes
 
 PROCESS_BYTES = 192 << 20

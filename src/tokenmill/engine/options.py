@@ -38,8 +38,7 @@ from tokenmill.config.speculation import read_speculation
 from tokenmill.config.transfer import read_transfer
 from tokenmill.errors import ConfigError
 from tokenmill.files import option_path
-from tokenmill.models.encoder_decoder import speech_of
-from tokenmill.models.spec import Borrowed, ModelSpec
+from tokenmill.models.spec import Borrowed, ModelSpec, speech_of
 
 logger = logging.getLogger(__name__)
 

@@ -43,9 +43,8 @@ from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.executor.inline import InlineWorkers
 from tokenmill.executor.interface import LoadedWorkers, WorkerProcesses
 from tokenmill.models.drafting import with_draft_head
-from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.registry import describe_model, open_supported
-from tokenmill.models.spec import ModelSpec, ties_head
+from tokenmill.models.spec import ModelSpec, speech_of, ties_head
 from tokenmill.worker.loading import WorkerJob, WorkerReport, load_worker, verifying_weight_cache
 
 logger = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ _LARGE_IMAGE_TOKENS = 4096
 
 
 def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
-    """Begins the work that needs no checkpoint. Open that, and `start_engine`, within the block."""
+    """Begins the work that needs no checkpoint. Open that, and `start_model`, within the block."""
     sizes = args.tensor_parallel_size, args.pipeline_parallel_size, args.data_parallel_size
     if args.weight_cache is None or max(sizes) > 1 or args.distributed_executor_backend:
         return contextlib.nullcontext()
@@ -66,7 +65,14 @@ def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
 
 
 def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
-    """Options are checked before the weights load, except against a device and its memory."""
+    return start_model(args, checkpoint)[0]
+
+
+def start_model(args: EngineArgs, checkpoint: Checkpoint) -> tuple[Engine, ModelSpec]:
+    """The engine, and the model as it runs, which may be without its tower.
+
+    Options are checked before the weights load, except against a device and its memory.
+    """
     spec = describe_model(checkpoint, args.runner, args.model_impl, read_pooler(args.pooler_config))
     if spec.tower and spec.tower.images and not runs_towers(args):
         logger.warning("%s takes only text here: this device runs no vision tower", checkpoint.name)
@@ -80,20 +86,20 @@ def start_engine(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
     options = resolve_options(with_media_of(whole, args), whole.name, spec)
     _check_draft_model(options.worker, whole, spec)
     try:
-        return _launch(options, whole, spec)
+        return _launch(options, whole, spec), spec
     except (CheckpointError, ConfigError) as error:
         if not (spec.tower and spec.tower.is_optional) or _asks_for_images(args):
             raise
         cause = str(error)
     gc.collect()  # The second try needs the memory of the first.
-    engine = _start_without_tower(args, checkpoint)
+    started = _start_without_tower(args, checkpoint)
     logger.warning(
         "%s takes only text, as it did not start with its vision tower. language_model_only=True "
         "spares that try, which ended with: %s",
         checkpoint.name,
         cause,
     )
-    return engine
+    return started
 
 
 def _asks_for_images(args: EngineArgs) -> bool:
@@ -101,9 +107,9 @@ def _asks_for_images(args: EngineArgs) -> bool:
     return any((args.mmproj, args.mm_processor_kwargs, args.limit_mm_per_prompt, *places))
 
 
-def _start_without_tower(args: EngineArgs, checkpoint: Checkpoint) -> Engine:
+def _start_without_tower(args: EngineArgs, checkpoint: Checkpoint) -> tuple[Engine, ModelSpec]:
     checkpoint = dataclasses.replace(checkpoint, media=MediaOptions(is_enabled=False))
-    return start_engine(dataclasses.replace(args, language_model_only=True), checkpoint)
+    return start_model(dataclasses.replace(args, language_model_only=True), checkpoint)
 
 
 def _launch(options: Options, checkpoint: Checkpoint, spec: ModelSpec) -> Engine:

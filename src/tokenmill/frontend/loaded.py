@@ -5,25 +5,27 @@ import dataclasses
 import hashlib
 import json
 import reprlib
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.pooler import read_pooler
 from tokenmill.engine.interface import Engine
 from tokenmill.engine.options import checkpoint_options
-from tokenmill.engine.startup import head_start, start_engine
+from tokenmill.engine.startup import head_start, start_model
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.defaults import chat_settings, sampling_defaults, with_chat_template
 from tokenmill.frontend.generate.preparation import PreparedRequest, RequestPreparer
 from tokenmill.frontend.live.lifecycle import Lifecycle
 from tokenmill.frontend.pooling.pair_prompt import pair_prompt
 from tokenmill.frontend.pooling.preparation import PoolingPreparer
-from tokenmill.frontend.speech.preparation import Transcriber, speech_model
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.frontend.usage import record_usage
-from tokenmill.models.registry import open_supported
+from tokenmill.models.registry import image_processor, open_supported
 from tokenmill.version import __version__
+
+if TYPE_CHECKING:
+    from tokenmill.frontend.speech.preparation import Transcriber
 
 
 class LoadedModel(abc.ABC):
@@ -55,10 +57,20 @@ class LoadedModel(abc.ABC):
             self.checkpoint = checkpoint = dataclasses.replace(checkpoint, text=text)
             """Its chat template is the one in use, the operator's if one was given."""
             self.tokenizer = Tokenizer(text, args.max_tokenizer_window)
-            engine = start_engine(args, checkpoint)
+            engine, spec = start_model(args, checkpoint)
         try:
             pairs = pair_prompt(engine.config.model, self.tokenizer, args)
-            speech = speech_model(engine.config, checkpoint, self.tokenizer)
+            images = image_processor(checkpoint, spec)
+            self._preparer = RequestPreparer(
+                args, engine.config, checkpoint, self.tokenizer, images
+            )
+            self._transcriber: Transcriber | None = None
+            if engine.config.model.speech:
+                from tokenmill.frontend.speech import preparation
+
+                speech = preparation.speech_model(engine.config, checkpoint, self.tokenizer)
+                seconds = args.max_audio_seconds
+                self._transcriber = preparation.Transcriber(speech, self._preparer, seconds)
         except BaseException:
             engine.close()
             raise
@@ -80,15 +92,11 @@ class LoadedModel(abc.ABC):
             parts += json.dumps(processor_kwargs, sort_keys=True)
         self._settings_digest = hashlib.sha256(parts.encode()).hexdigest()
         self._default_params = defaults.params
-        self._preparer = RequestPreparer(args, engine.config, checkpoint, self.tokenizer)
         self._pooler = None
         if (pooling := engine.config.model.pooling) is not None:
             self._pooler = PoolingPreparer(
                 engine.config, pooling, self.tokenizer, self._preparer, pairs
             )
-        self._transcriber = (
-            Transcriber(speech, self._preparer, args.max_audio_seconds) if speech else None
-        )
         record_usage(args, checkpoint, engine.config)
         return engine
 
@@ -135,7 +143,7 @@ class LoadedModel(abc.ABC):
             )
         return self._pooler
 
-    def _speech_preparer(self) -> Transcriber:
+    def _speech_preparer(self) -> "Transcriber":
         if self._transcriber is None:
             raise InvalidRequestError(
                 f"{self.model_config.name} does not take speech; load a Whisper model", "model"

@@ -78,7 +78,7 @@ class UnsupportedError(ConfigError):
 
 
 class UnfitWeightsError(CheckpointError):
-    """A replica's only worker refused an update before it wrote a weight, so nothing has changed."""
+    """A replica's only worker refused an update before it changed anything."""
 
 
 REFUSALS = (CheckpointError, ConfigError)

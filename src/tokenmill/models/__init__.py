@@ -4,6 +4,9 @@ The names here are public, for packages that add a family through the entry poin
 `tokenmill.models`.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, USES_LONG_ROPE, Input
 from tokenmill.backends.ops import (
     AttentionSpec,
@@ -37,7 +40,6 @@ from tokenmill.models.blocks import (
 )
 from tokenmill.models.draft_head import DraftHeadSpec
 from tokenmill.models.embedding import EmbeddingSpec
-from tokenmill.models.families.bert import Bert
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.family import ACTIVATIONS, Family
 from tokenmill.models.feedforward.experts import Experts, read_experts
@@ -46,8 +48,6 @@ from tokenmill.models.feedforward.mlp import Mlp
 from tokenmill.models.feedforward.routers import read_grouped_router, read_router
 from tokenmill.models.heads import Dense, HeadSpec, PoolerSpec
 from tokenmill.models.mixers.attention import Attention
-from tokenmill.models.mixers.mamba import Mamba
-from tokenmill.models.mixers.recurrence import Recurrence, read_taps
 from tokenmill.models.parts import (
     FeedForward,
     Mixer,
@@ -60,6 +60,28 @@ from tokenmill.models.parts import (
 from tokenmill.models.rotary import Rotary, read_rotary
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
 from tokenmill.models.weights import Weights, permute_outputs, split, split_interleaved
+
+if TYPE_CHECKING:
+    from tokenmill.models.families.bert import Bert
+    from tokenmill.models.mixers.mamba import Mamba
+    from tokenmill.models.mixers.recurrence import Recurrence, read_taps
+else:
+    # Every start imports this package, and few models need these.
+    _HOMES = {
+        "Bert": "families.bert",
+        "Mamba": "mixers.mamba",
+        "Recurrence": "mixers.recurrence",
+        "read_taps": "mixers.recurrence",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ACTIVATIONS",

@@ -8,7 +8,6 @@ from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.config.sections import ModelSource
 from tokenmill.config.speculation import DraftHeadConfig, Speculation
 from tokenmill.errors import ConfigError
-from tokenmill.models.families.eagle3 import read_eagle3
 from tokenmill.models.heads import HeadSpec
 from tokenmill.models.registry import family_of
 from tokenmill.models.spec import ModelSpec
@@ -35,6 +34,8 @@ def with_draft_head(
     own, unadapted = checkpoint, replace(spec.head.projection, origin=None)
     head = replace(spec.head, projection=unadapted)
     if config.method == "eagle3":
+        from tokenmill.models.families.eagle3 import read_eagle3
+
         assert config.model is not None
         tensors_only = replace(source.draft_options, skips_tokenizer=True)
         own = open_checkpoint(

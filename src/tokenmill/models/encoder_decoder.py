@@ -14,7 +14,6 @@ from tokenmill.backends.programs import CROSS, TEXT, Programs
 from tokenmill.config.sections import Shard, SpeechConfig
 from tokenmill.errors import ConfigError
 from tokenmill.models.mixers.cross_attention import CrossAttention
-from tokenmill.models.spec import ModelSpec
 from tokenmill.models.stage import Stage, StageSpec
 from tokenmill.models.transformer import Transformer
 
@@ -46,10 +45,6 @@ class EncoderDecoder(Transformer):
             CROSS: _CrossProgram(ops, stage, width),
         }
         return Programs(stage.caches, programs)
-
-
-def speech_of(spec: ModelSpec) -> SpeechConfig | None:
-    return spec.speech if isinstance(spec, EncoderDecoder) else None
 
 
 class _CrossProgram(Generic[T]):

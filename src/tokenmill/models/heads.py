@@ -8,6 +8,9 @@ from tokenmill.backends.batch import Axis, ForwardBatch
 from tokenmill.backends.ops import Activation, NormSpec, Ops, Pooling, Projection, T
 from tokenmill.models.weights import sensitive
 
+TOKEN_CLASSIFIER = "ForTokenClassification"
+"""How the name of an architecture with a label for each token ends."""
+
 
 @dataclass(frozen=True)
 class HeadSpec:

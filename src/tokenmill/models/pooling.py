@@ -15,12 +15,10 @@ from tokenmill.config.pooler import PoolerConfig
 from tokenmill.config.sections import Labels, PairTemplate, PoolingConfig
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models.family import Family
-from tokenmill.models.heads import Dense, PoolerSpec
+from tokenmill.models.heads import TOKEN_CLASSIFIER, Dense, PoolerSpec
 from tokenmill.models.stack import DecoderSpec, EncoderSpec
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
-
-TOKEN_CLASSIFIER = "ForTokenClassification"
 
 _POOLING_TYPES: Mapping[str, Pooling] = {"CLS": "first", "LAST": "last", "MEAN": "mean"}
 _MODES: Mapping[str, Pooling] = {"cls": "first", "lasttoken": "last", "mean": "mean", "max": "max"}

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -21,43 +21,13 @@ from tokenmill.config.choices import LoadFormat, ModelImpl, RunnerName
 from tokenmill.config.json import JsonObject
 from tokenmill.config.pooler import PoolerConfig
 from tokenmill.errors import CheckpointError, ConfigError
-from tokenmill.models import pooling
-from tokenmill.models.encoder_decoder import EncoderDecoder
-from tokenmill.models.families import (
-    bert,
-    cohere,
-    deepseek,
-    distilbert,
-    gemma,
-    glm,
-    gpt2,
-    gpt_oss,
-    granite,
-    granite_hybrid,
-    lfm2,
-    llama,
-    minimax,
-    ministral,
-    mistral,
-    modernbert,
-    mpnet,
-    nemotron_h,
-    nomic_bert,
-    olmo,
-    phi,
-    qwen,
-    qwen3_5,
-    qwen_vl,
-    smollm3,
-    smolvlm,
-    whisper,
-)
-from tokenmill.models.families.gemma4.family import Gemma4, Gemma4Unified
+from tokenmill.models.families import FAMILIES, FIRST_FAMILIES, load_family
 from tokenmill.models.family import Family
+from tokenmill.models.heads import TOKEN_CLASSIFIER, HeadSpec
 from tokenmill.models.spec import ModelSpec
 from tokenmill.models.stack import DecoderSpec
 from tokenmill.models.towers.images import ImageProcessor, SaltedProcessor
-from tokenmill.models.towers.speech import SpeechTower
+from tokenmill.models.towers.tower import Tower
 from tokenmill.models.transformer import Transformer
 from tokenmill.models.weights import Weights
 
@@ -66,68 +36,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_FIRST_FAMILIES: Mapping[str, type[Family]] = {
-    "LlamaForCausalLM": llama.Llama,
-    "MistralForCausalLM": mistral.Mistral,
-    "MixtralForCausalLM": mistral.Mixtral,
-    "Qwen2ForCausalLM": qwen.Qwen2,
-    "Qwen3ForCausalLM": qwen.Qwen3,
-    "Qwen3MoeForCausalLM": qwen.Qwen3Moe,
-    "Gemma2ForCausalLM": gemma.Gemma2,
-    "Gemma3ForCausalLM": gemma.Gemma3,
-    "Phi3ForCausalLM": phi.Phi3,
-    "GraniteForCausalLM": granite.Granite,
-    "GraniteMoeForCausalLM": granite.GraniteMoe,
-    "SmolLM3ForCausalLM": smollm3.SmolLM3,
-    "GPT2LMHeadModel": gpt2.GPT2,
-    "BertModel": bert.Bert,
-    "RobertaModel": bert.Roberta,
-    "XLMRobertaModel": bert.XLMRoberta,
-}
-"""These win over a plug-in. The others do not, since a plug-in for one may be older than they."""
-
-FAMILIES: Mapping[str, type[Family]] = {
-    **_FIRST_FAMILIES,
-    "Lfm2ForCausalLM": lfm2.Lfm2,
-    "Lfm2MoeForCausalLM": lfm2.Lfm2Moe,
-    "Qwen2MoeForCausalLM": qwen.Qwen2Moe,
-    "Glm4MoeForCausalLM": glm.Glm4Moe,
-    "MiniMaxM2ForCausalLM": minimax.MiniMaxM2,
-    "GptOssForCausalLM": gpt_oss.GptOss,
-    "CohereForCausalLM": cohere.Cohere,
-    "Cohere2ForCausalLM": cohere.Cohere2,
-    "Gemma4ForCausalLM": Gemma4,
-    "Gemma4UnifiedForCausalLM": Gemma4Unified,
-    "DeepseekV3ForCausalLM": deepseek.DeepseekV3,
-    "Glm4MoeLiteForCausalLM": deepseek.Glm4MoeLite,
-    "Olmo2ForCausalLM": olmo.Olmo2,
-    "Olmo3ForCausalLM": olmo.Olmo3,
-    "MinistralForCausalLM": mistral.Mistral,
-    "Ministral3ForCausalLM": ministral.Ministral3,
-    "Mistral3ForConditionalGeneration": ministral.Mistral3,
-    "Qwen3_5ForCausalLM": qwen3_5.Qwen35,
-    "Qwen3_5MoeForCausalLM": qwen3_5.Qwen35Moe,
-    "Qwen3NextForCausalLM": qwen3_5.Qwen3Next,
-    "GraniteMoeHybridForCausalLM": granite_hybrid.GraniteMoeHybrid,
-    "NemotronHForCausalLM": nemotron_h.NemotronH,
-    "Qwen2VLForConditionalGeneration": qwen_vl.Qwen2Vl,
-    "Qwen2_5_VLForConditionalGeneration": qwen_vl.Qwen25Vl,
-    "Qwen3VLForConditionalGeneration": qwen_vl.Qwen3Vl,
-    "Qwen3VLMoeForConditionalGeneration": qwen_vl.Qwen3VlMoe,
-    "Idefics3ForConditionalGeneration": smolvlm.SmolVlm,
-    "SmolVLMForConditionalGeneration": smolvlm.SmolVlm,
-    "DistilBertModel": distilbert.DistilBert,
-    "MPNetModel": mpnet.MPNet,
-    "ModernBertModel": modernbert.ModernBert,
-    "NomicBertModel": nomic_bert.NomicBert,
-    "WhisperForConditionalGeneration": whisper.Whisper,
-}
-"""By one Transformers class of each. A family also runs those that differ only in `_CLASS`."""
-
 ENTRY_POINTS = "tokenmill.models"
 
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_SCORES = ("ForSequenceClassification", pooling.TOKEN_CLASSIFIER)
+_SCORES = ("ForSequenceClassification", TOKEN_CLASSIFIER)
 _EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
 _CLASS = re.compile(rf"(?:_?text)?({'|'.join((*_GENERATES, *_SCORES, *_EMBEDS))})?$", re.IGNORECASE)
 
@@ -186,10 +98,13 @@ def describe_model(
         architecture.endswith(_EMBEDS) and not architecture.endswith(_GENERATES)
     )
     pools = named_to_pool or has_modules(checkpoint) if runner == "auto" else runner == "pooling"
-    scores = scores or (pools and pooling.has_logit_score(checkpoint))
-    if pools and pooler.task:
-        scores = pooling.classifies(checkpoint, pooler.task, has_head=scores)
-    if pools:  # Its prompts are text, and a family may shape its blocks for a tower.
+    if pools:
+        from tokenmill.models.pooling import classifies, has_logit_score
+
+        scores = scores or has_logit_score(checkpoint)
+        if pooler.task:
+            scores = classifies(checkpoint, pooler.task, has_head=scores)
+        # Its prompts are text, and a family may shape its blocks for a tower.
         checkpoint = replace(checkpoint, media=replace(checkpoint.media, is_enabled=False))
     family = kind(config, Weights(checkpoint, headless=pools and not scores))
     family.config.require("is_causal", True)
@@ -198,28 +113,36 @@ def describe_model(
     if isinstance(stack, DecoderSpec) and not pools:
         head = family.head(stack.embedding.tokens)
         tower = family.tower() if checkpoint.media.is_enabled or kind.needs_tower else None
-        if isinstance(tower, SpeechTower):
-            parts = checkpoint.name, stack, head, stack.context_length
-            return EncoderDecoder(*parts, tower=tower, speech=tower.speech)
-        return Transformer(checkpoint.name, stack, head, stack.context_length, tower=tower)
+        return _decoder(checkpoint.name, stack, head, tower)
     if runner == "generate":
         raise ConfigError(
             f"runner is 'generate', but {checkpoint.name} is an encoder, which can only embed or "
             "score; leave runner at 'auto'"
         )
+    from tokenmill.models import pooling
+
     if scores:
         return pooling.configured(pooling.scorer(checkpoint, family, stack, architecture), pooler)
     return pooling.configured(pooling.embedder(checkpoint, family, stack), pooler)
+
+
+def _decoder(name: str, stack: DecoderSpec, head: HeadSpec, tower: Tower | None) -> Transformer:
+    parts = name, stack, head, stack.context_length
+    if tower and not tower.images:
+        from tokenmill.models.encoder_decoder import EncoderDecoder
+        from tokenmill.models.towers.speech import SpeechTower
+
+        if isinstance(tower, SpeechTower):
+            return EncoderDecoder(*parts, tower=tower, speech=tower.speech)
+    return Transformer(*parts, tower=tower)
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
     return _kind_of(checkpoint)(Settings(checkpoint.name, checkpoint.config), Weights(checkpoint))
 
 
-def image_processor(checkpoint: Checkpoint) -> ImageProcessor | None:
-    """For a model whose engine has `SchedulerConfig.media`."""
-    tower = family_of(checkpoint).tower()
-    images = tower.images if tower else None
+def image_processor(checkpoint: Checkpoint, spec: ModelSpec) -> ImageProcessor | None:
+    images = spec.tower.images if spec.tower else None
     if images and checkpoint.projector:
         return SaltedProcessor(images, checkpoint.projector.digest().encode())
     return images
@@ -281,14 +204,14 @@ class _UnknownArchitectureError(CheckpointError):
 
 def _find_family(model: str, architecture: str) -> type[Family]:
     own = next((name for name in FAMILIES if _stem(name) == _stem(architecture)), "")
-    if own in _FIRST_FAMILIES:
-        return FAMILIES[own]
+    if own in FIRST_FAMILIES:
+        return load_family(own)
     added = _entry_points()
     for point in added:
         if _stem(point.name) == _stem(architecture):
             return _load(point)
     if own:
-        return FAMILIES[own]
+        return load_family(own)
     raise _UnknownArchitectureError(
         f"{model}: the architecture {architecture!r} is not supported; tokenmill runs "
         f"{', '.join([*FAMILIES, *sorted(added.names)])}. A package can add a family through the "
@@ -299,7 +222,11 @@ def _find_family(model: str, architecture: str) -> type[Family]:
 def find_gguf(settings: GgufSettings) -> GgufArchitecture:
     """How to read a GGUF file. Plug-ins are imported only if they could win."""
     names = []
-    for families in (_FIRST_FAMILIES.values(), _plugin_families(), FAMILIES.values()):
+    for families in (
+        map(load_family, FIRST_FAMILIES),
+        _plugin_families(),
+        map(load_family, FAMILIES),
+    ):
         declared = [kind.gguf for kind in families if "gguf" in vars(kind) and kind.gguf]
         if matching := [gguf for gguf in declared if gguf.matches(settings)]:
             return max(matching, key=lambda gguf: gguf.only_with is not None)
@@ -310,7 +237,7 @@ def find_gguf(settings: GgufSettings) -> GgufArchitecture:
 
 def gguf_projectors() -> Iterator[GgufProjector]:
     """How the mmproj files of all families are read."""
-    for kind in chain(_plugin_families(), FAMILIES.values()):
+    for kind in chain(_plugin_families(), map(load_family, FAMILIES)):
         if "projectors" in vars(kind):
             yield from kind.projectors
 

@@ -6,7 +6,14 @@ from typing import Literal, Protocol, runtime_checkable
 from tokenmill.backends.batch import Input
 from tokenmill.backends.ops import CacheSpec, MixtureSpec, Model, Ops, T
 from tokenmill.checkpoints.checkpoint import Checkpoint, StoredTensor
-from tokenmill.config.sections import CacheRules, MediaRules, PoolingConfig, Shard, Task
+from tokenmill.config.sections import (
+    CacheRules,
+    MediaRules,
+    PoolingConfig,
+    Shard,
+    SpeechConfig,
+    Task,
+)
 from tokenmill.models.towers.tower import Tower
 
 
@@ -104,6 +111,18 @@ class Borrowed(Protocol):
 
     def convert(self, checkpoint: Checkpoint | None) -> Mapping[str, StoredTensor]:
         """Read all of `updatable`, from another checkpoint or from its own."""
+
+
+@runtime_checkable
+class Transcribes(Protocol):
+    """A `ModelSpec` that takes speech."""
+
+    @property
+    def speech(self) -> SpeechConfig: ...
+
+
+def speech_of(spec: ModelSpec) -> SpeechConfig | None:
+    return spec.speech if isinstance(spec, Transcribes) else None
 
 
 def ties_head(spec: ModelSpec) -> bool:

@@ -38,9 +38,8 @@ from tokenmill.config.sections import (
 from tokenmill.config.speculation import DraftHeadConfig, DraftModelConfig, NgramConfig
 from tokenmill.connectors.interface import Blocks, WorkerConnector
 from tokenmill.errors import ConfigError
-from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.registry import describe_model, family_files, open_supported
-from tokenmill.models.spec import ModelSpec
+from tokenmill.models.spec import ModelSpec, speech_of
 from tokenmill.models.towers.tower import Tower
 from tokenmill.speculation.ngram import NgramProposer
 from tokenmill.speculation.speculator import Speculator

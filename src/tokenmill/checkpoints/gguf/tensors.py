@@ -140,10 +140,6 @@ def stored_tensor(name: str, entry: Entry) -> StoredTensor:
     return StoredTensor(name, entry.shape, nbytes, replace(reader(None), columns=columns), narrow)
 
 
-def minus_one(tensor: StoredTensor) -> StoredTensor:
-    return replace(tensor, read=Reader(lambda: tensor.read_float32() - 1, lambda: "float32"))
-
-
 def _deinterleaved(tensor: StoredTensor, heads: int) -> StoredTensor:
     """Moves each head's even rows in front of its odd ones."""
     order = np.arange(tensor.shape[0]).reshape(heads, -1, 2).swapaxes(1, 2)
@@ -212,7 +208,7 @@ def _restored(
     if len(tensor.shape) != (1 if is_vector else 2):
         raise ValueError
     if architecture.shifted_norms and role.endswith("norm"):
-        return minus_one(tensor)
+        return views.minus_one(tensor)
     if architecture.interleaved_rotary and role in ("attn_q", "attn_k"):
         return _deinterleaved(tensor, settings.heads if role == "attn_q" else settings.kv_heads)
     return tensor

@@ -16,7 +16,6 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.config.sections import EngineConfig
 from tokenmill.engine.options import hub_access
 from tokenmill.errors import ContextLengthError, InvalidRequestError
-from tokenmill.frontend.audio.prompts import after_window, split_window
 from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat.image_marks import ImageTokens
 from tokenmill.frontend.chat.reader import ReplyReader
@@ -40,8 +39,8 @@ from tokenmill.lora.request import LoRARequest
 from tokenmill.lora.store import AdapterStore
 from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineRequest, RequestId, Sampling, TokenListing
-from tokenmill.models.registry import describe_model, image_processor
-from tokenmill.models.towers.images import ProcessedImage
+from tokenmill.models.registry import describe_model
+from tokenmill.models.towers.images import ImageProcessor, ProcessedImage
 
 _SEEDS = 2**64
 _MAX_BIAS = 100.0
@@ -104,7 +103,12 @@ class RequestPreparer:
     """Safe to use from several threads."""
 
     def __init__(
-        self, args: EngineArgs, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer
+        self,
+        args: EngineArgs,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        processor: ImageProcessor | None = None,
     ) -> None:
         self.adapters = AdapterStore(
             config.model,
@@ -126,7 +130,6 @@ class RequestPreparer:
         )
         self._tokenizer = tokenizer
         self.turns = TurnPlanner(checkpoint, args)
-        processor = image_processor(checkpoint) if config.scheduler.media else None
         self.images = ImageLoader(args, processor, self._max_model_len) if processor else None
         self._no_images = why_no_images(args)
         if processor and processor.marker:  # A stand-in tokenizer may have no text for it.
@@ -183,6 +186,8 @@ class RequestPreparer:
         """
         window = None
         if self._speech:
+            from tokenmill.frontend.audio.prompts import split_window
+
             prompt, window = split_window(
                 prompt, params, self._speech, self._vocab_size, self._encoder, self._tokenizer
             )
@@ -240,6 +245,8 @@ class RequestPreparer:
             media=encoded.media,
         )
         if self._speech and window:
+            from tokenmill.frontend.audio.prompts import after_window
+
             first = after_window(first, window, self._speech)
         if group is not None:
             first = group.add(first, params.n, open_ended=params.max_tokens is None)

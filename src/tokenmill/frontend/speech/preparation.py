@@ -27,13 +27,10 @@ _LONGEST_RECORDINGS_HELD = 8
 """A small file can hold hours of silence, so the bytes of requests do not bound their memory."""
 
 
-def speech_model(
-    config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer
-) -> SpeechModel | None:
-    """None for a model that takes no speech. Raises `ConfigError` and `CheckpointError`."""
+def speech_model(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpeechModel:
+    """For a model that takes speech. Raises `ConfigError` and `CheckpointError`."""
     model = config.model
-    if model.speech is None:
-        return None
+    assert model.speech is not None
     room = config.scheduler.max_request_len - model.speech.text_start
     if (context := min(model.max_model_len, room)) < _LEAST_CONTEXT:
         raise ConfigError(

@@ -13,8 +13,8 @@ from tokenmill.checkpoints import views
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.gguf.architecture import GgufSettings
 from tokenmill.checkpoints.gguf.projector import GgufProjector, Tensors, vision_config
-from tokenmill.checkpoints.gguf.tensors import minus_one
 from tokenmill.checkpoints.settings import Settings
+from tokenmill.checkpoints.views import minus_one
 from tokenmill.config.json import JsonObject
 from tokenmill.messages.media import Media
 from tokenmill.models.towers.images import ProcessedImage

@@ -9,8 +9,8 @@ from tokenmill.engine.footprint import PROCESS_BYTES, Footprint, OutlinedModel, 
 from tokenmill.engine.options import checkpoint_options
 from tokenmill.errors import ConfigError
 from tokenmill.frontend.defaults import with_chat_template
-from tokenmill.models.encoder_decoder import speech_of
 from tokenmill.models.registry import open_supported
+from tokenmill.models.spec import speech_of
 from tokenmill.server.apis.common.listing import ModelFacts
 from tokenmill.worker.memory import in_words
 

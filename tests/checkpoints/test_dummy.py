@@ -61,6 +61,15 @@ def test_ranks_cut_their_parts_from_the_same_tensor(tmp_path, declared, expected
     assert not np.array_equal(first.invent("b.weight", (3000, 1000)).read(), whole)
 
 
+def test_a_run_of_rows_is_not_made_but_shared(tmp_path):
+    write_json(tmp_path / "config.json", CONFIG)
+    tensor = open_checkpoint(str(tmp_path), load_format="dummy").invent("a.weight", (5000, 4096))
+    first, second, last = (run.read() for _, run in views.in_runs(tensor, 8 << 20))
+    assert np.shares_memory(first, second)
+    assert not first.flags.writeable
+    assert np.concatenate([first, second, last]).tobytes() == tensor.read().tobytes()
+
+
 def test_the_tokenizer_is_downloaded_but_no_weights(hub):
     write_folder(hub.root / "main")
     checkpoint = open_checkpoint("owner/model", load_format="dummy")

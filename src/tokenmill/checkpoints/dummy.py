@@ -23,6 +23,8 @@ from tokenmill.errors import CheckpointError
 
 _PERIOD = 1_000_003
 """Tensors repeat one stretch of noise. Its length is prime, so their rows do not repeat."""
+_MOST_SHARED_PERIODS = 9
+"""Up to this long, as the runs that a GPU loads are, a tensor is a view of the noise."""
 _DEVIATION = 0.02
 _MOST_TOKENS = 1 << 20
 _TEMPLATE = (
@@ -57,7 +59,11 @@ def _tensor(
 
 
 def _fill(shape: tuple[int, ...], dtype: np.dtype[np.generic], start: int) -> FloatArray:
-    values, noise = np.empty(math.prod(shape), dtype), _noise(dtype)[start % _PERIOD :]
+    size, start = math.prod(shape), start % _PERIOD
+    if size <= _MOST_SHARED_PERIODS * _PERIOD:
+        periods = 1 if size <= _PERIOD else _MOST_SHARED_PERIODS
+        return _noise(dtype, 1 + periods)[start : start + size].reshape(shape)
+    values, noise = np.empty(size, dtype), _noise(dtype, 2)[start:]
     for offset in range(0, len(values), _PERIOD):
         stretch = values[offset : offset + _PERIOD]
         stretch[:] = noise[: len(stretch)]
@@ -65,10 +71,11 @@ def _fill(shape: tuple[int, ...], dtype: np.dtype[np.generic], start: int) -> Fl
 
 
 @cache
-def _noise(dtype: np.dtype[np.generic]) -> NDArray[np.generic]:
-    """Two periods."""
+def _noise(dtype: np.dtype[np.generic], periods: int) -> NDArray[np.generic]:
     period = np.random.default_rng(0).standard_normal(_PERIOD, np.float32) * _DEVIATION
-    return np.tile(period.astype(dtype), 2)
+    noise = np.tile(period.astype(dtype), periods)
+    noise.flags.writeable = False
+    return noise
 
 
 def byte_tokenizer(config: JsonObject) -> TextAssets:

@@ -1,14 +1,24 @@
 """CUDA graphs: the one memory pool, and the graphs around compiled pieces."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from tokenmill.backends.torch.garbage import no_collection
+
 _T = TypeVar("_T")
+
+CAPTURING = threading.RLock()
+"""Hold it to wait for the whole device or to free its memory, which would void the capture of an
+engine in another thread."""
+_NUM_STREAMS = 32
+"""PyTorch does not make streams, but hands out this many in turn."""
+_pools: "weakref.WeakSet[CudaGraphPool]" = weakref.WeakSet()
 
 Value = Tensor | int
 """What passes between the pieces of a graph: tensors, and counts."""
@@ -34,18 +44,39 @@ class GraphPool(Protocol):
 class CudaGraphPool:
     def __init__(self) -> None:
         self._handle = torch.cuda.graph_pool_handle()
+        self._is_empty = True
         # Graphs captured on one stream share a cuBLAS workspace, which PyTorch frees with the first
-        # of them to go. On its default stream for captures, that could be another engine's.
+        # of them to go. So no other engine's graphs may have this stream.
         new_stream: Callable[[], torch.cuda.Stream] = torch.cuda.Stream
-        self._stream = new_stream()
+        with CAPTURING:
+            taken = [pool._stream for pool in _pools]
+            for _ in range(_NUM_STREAMS):
+                self._stream: torch.cuda.Stream = new_stream()
+                if self._stream not in taken:
+                    break
+            _pools.add(self)
 
     def capture(self, run: Callable[[], _T]) -> tuple[Callable[[], None], _T]:
+        """Unlike `torch.cuda.graph`, it does not empty PyTorch's caches for every graph, and it
+        restores the stream after a failure."""
         graph = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-        capturing = torch.cuda.graph(graph, self._handle, self._stream, "thread_local")
-        with _no_collection(), capturing:
-            result = run()
-        return graph.replay, result
+        # The collector could destroy a dropped engine's graph, which would void the capture.
+        with CAPTURING, no_collection(), torch.cuda.stream(self._stream):
+            torch.cuda.synchronize()
+            if self._is_empty:  # During a capture, the pool cannot take over cached memory.
+                torch.cuda.empty_cache()
+                self._is_empty = False
+            # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+            graph.capture_begin(self._handle, "thread_local")
+            try:
+                result = run()
+            finally:
+                graph.capture_end()
+        return functools.partial(self._replay, graph), result
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Being a method, it keeps the stream taken for as long as the graph lives."""
+        graph.replay()
 
     @staticmethod
     def borrow(tensor: Tensor) -> Tensor:
@@ -55,18 +86,6 @@ class CudaGraphPool:
         )
         offset = tensor.storage_offset()
         return tensor.new_empty(0).set_(memory, offset, tensor.shape, tensor.stride())
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """The collector could destroy a dropped engine's graph, which would void a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Captured(NamedTuple):

@@ -1,6 +1,8 @@
 """Everything that needs a real GPU, apart from the kernels. Tests replace it."""
 
+import functools
 import statistics
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 from triton.runtime import driver
 
-from tokenmill.backends.torch.compilation.graphs import CudaGraphPool, GraphPool
+from tokenmill.backends.torch.compilation.graphs import CAPTURING, CudaGraphPool, GraphPool
 from tokenmill.errors import ConfigError
 
 
@@ -73,6 +75,19 @@ class Gpu(Protocol):
         """
 
 
+@functools.cache
+def _hash_triton_ahead() -> None:
+    """Before it looks up its first kernel, Triton hashes its own library of hundreds of megabytes.
+    That can happen while the weights load."""
+
+    def hash_triton() -> None:
+        from triton.runtime.cache import triton_key
+
+        triton_key()
+
+    threading.Thread(target=hash_triton, name="tokenmill-triton").start()
+
+
 class CudaGpu:
     def __init__(self, index: int) -> None:
         self.place = torch.device("cuda", index)
@@ -84,6 +99,7 @@ class CudaGpu:
                 "8.0 or later; set device='cpu'"
             )
         self.specs = read_specs(self.place)
+        _hash_triton_ahead()
 
     def current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.place)
@@ -104,8 +120,9 @@ class CudaGpu:
         return CudaGraphPool()
 
     def memory(self) -> Memory:
-        torch.cuda.synchronize(self.place)
-        torch.cuda.empty_cache()
+        with CAPTURING:
+            torch.cuda.synchronize(self.place)
+            torch.cuda.empty_cache()
         return Memory(*torch.cuda.mem_get_info(self.place))
 
     def peak(self, work: Callable[[], object]) -> int:

@@ -2,7 +2,6 @@ from collections.abc import Callable, Sequence
 from typing import Generic, ParamSpec, Protocol, TypeVar, overload
 
 from torch import Tensor
-from triton import runtime as runtime
 
 __version__: str
 

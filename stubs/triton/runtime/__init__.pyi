@@ -1,10 +1,11 @@
+from collections.abc import Mapping
 from typing import Protocol
 
-class _Utilities(Protocol):
-    def get_device_properties(self, index: int, /) -> dict[str, int]: ...
+class _Utils(Protocol):
+    def get_device_properties(self, index: int, /) -> Mapping[str, int]: ...
 
 class _Driver(Protocol):
-    utils: _Utilities
+    utils: _Utils
 
 class _Drivers(Protocol):
     active: _Driver

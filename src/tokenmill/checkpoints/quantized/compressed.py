@@ -43,11 +43,13 @@ class _Grid:
         self._columns = columns
         self._group_size = layer.group_size(columns, self.shape[1], group_sizes)
 
-    def by_row(self, values: NDArray[np.generic]) -> NDArray[np.float32]:
-        return values.reshape(self.shape)[self._row_blocks].astype(np.float32)
+    def by_row(self, values: NDArray[np.generic], part: slice) -> NDArray[np.float32]:
+        return values.reshape(self.shape)[self._row_blocks[part]].astype(np.float32)
 
     def scales(self, part: slice) -> NDArray[np.float32]:
-        return self.by_row(self._layer.floats(self._scales))[part]
+        if self._scales.shape == (len(self._row_blocks), self.shape[1]):
+            return self._layer.floats(self._scales.rows(part))
+        return self.by_row(self._layer.floats(self._scales), part)
 
     def transposed(self) -> tuple[Callable[[slice], NDArray[np.float32]], NDArray[np.int64]]:
         """The `scales` and the `groups` of the transposed matrix."""
@@ -63,21 +65,21 @@ class _Grid:
     def weight(self, bits: int, codes: Callable[[slice], NDArray[np.uint8]]) -> StoredTensor:
         """`codes` reads the unsigned codes of some rows."""
         matrix = GroupedIntegers(
-            bits, codes, self.scales, lambda part: self.zeros(bits)[part], self.groups
+            bits, codes, self.scales, lambda part: self.zeros(bits, part), self.groups
         )
         return self._layer.weight(len(self._row_blocks), self._columns, matrix.read, matrix.format)
 
-    def zeros(self, bits: int) -> NDArray[np.float32]:
+    def zeros(self, bits: int, part: slice) -> NDArray[np.float32]:
         """Zero points on the scale of unsigned codes."""
         middle = np.float32(1 << bits - 1)
         entry = self._layer.parts.get("weight_zero_point")
         if entry is None:
-            return self.by_row(np.full(self.shape, middle))
+            return self.by_row(np.broadcast_to(middle, self.shape), part)
         if entry.dtype == "I8" and entry.nbytes == math.prod(self.shape):
-            return self.by_row(entry.read()) + middle
+            return self.by_row(entry.read(), part) + middle
         words = -(-self.shape[0] * bits // 32)
         entry = self._layer.part("weight_zero_point", words, self.shape[1], dtype="I32")
-        return self.by_row(unpack(entry.read().T, bits)[:, : self.shape[0]].T)
+        return self.by_row(unpack(entry.read().T, bits)[:, : self.shape[0]].T, part)
 
 
 def packed_weight(
@@ -92,7 +94,7 @@ def packed_weight(
     if len(fitting) != 1:
         raise layer.error(f"has {packed.shape[1]} words for {columns} columns")
     bits, grid = fitting[0], _Grid(layer, rows, columns, group_sizes)
-    return grid.weight(bits, lambda part: unpack(packed.read()[part], bits)[:, :columns])
+    return grid.weight(bits, lambda part: unpack(packed.rows(part).read(), bits)[:, :columns])
 
 
 def byte_weight(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.checkpoints.quantized.layer import GroupedIntegers, Layer, unpack
+from tokenmill.checkpoints.safetensors import Entry
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where each of eight neighbouring rows is in a word."""
@@ -26,13 +27,13 @@ def gptq_weight(layer: Layer, group_sizes: Collection[int], zero_bias: int) -> S
     size = columns if "g_idx" in layer.parts else layer.group_size(columns, count, group_sizes)
 
     def zero_points(part: slice) -> NDArray[np.float32]:
-        points = (unpack(zeros.read(), bits).astype(np.int32) + zero_bias) % (1 << bits)
-        return points.T[part].astype(np.float32)
+        points = (unpack(zeros.read(), bits)[:, part].astype(np.int32) + zero_bias) % (1 << bits)
+        return points.T.astype(np.float32)
 
     matrix = GroupedIntegers(
         bits,
         codes=lambda part: unpack(packed.read().T[part], bits),
-        scales=lambda part: layer.floats(scales).T[part],
+        scales=lambda part: layer.floats(scales, part).T,
         zeros=zero_points,
         groups=lambda: layer.groups("g_idx", columns, count, size),
     )
@@ -50,15 +51,15 @@ def awq_weight(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
     columns = packed.shape[0]
     groups = np.arange(columns) // layer.group_size(columns, count, group_sizes)
 
-    def codes(part: slice) -> NDArray[np.uint8]:
-        words = packed.read()[:, part.start // 8 : -(-part.stop // 8)]
+    def codes(entry: Entry, part: slice) -> NDArray[np.uint8]:
+        words = entry.read()[:, part.start // 8 : -(-part.stop // 8)]
         return _awq_rows(words)[part.start % 8 :][: part.stop - part.start]
 
     matrix = GroupedIntegers(
         bits=4,
-        codes=codes,
-        scales=lambda part: layer.floats(scales).T[part],
-        zeros=lambda part: _awq_rows(zeros.read())[part].astype(np.float32),
+        codes=lambda part: codes(packed, part),
+        scales=lambda part: layer.floats(scales, part).T,
+        zeros=lambda part: codes(zeros, part).astype(np.float32),
         groups=lambda: groups,
     )
     return layer.weight(rows, columns, matrix.read, matrix.format)

@@ -108,8 +108,8 @@ class Layer:
 
         return part(range(rows))
 
-    def floats(self, entry: Entry) -> NDArray[np.float32]:
-        data = entry.read()
+    def floats(self, entry: Entry, columns: slice | None = None) -> NDArray[np.float32]:
+        data = entry.read() if columns is None else entry.read()[:, columns]
         is_exponent = entry.dtype in EXPONENT_TYPES
         values = powers_of_two(data, 127) if is_exponent else data.astype(np.float32)
         if not (np.abs(values) < _LARGEST_SCALE).all():

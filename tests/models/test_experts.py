@@ -17,6 +17,7 @@ from tests.support.families import (
 )
 from tokenmill import SamplingParams
 from tokenmill.backends.cpu.recorder import Recorder
+from tokenmill.backends.cpu.recorder.matmuls import MatmulOps
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.sections import Shard
 from tokenmill.errors import ConfigError
@@ -72,7 +73,7 @@ def test_a_device_without_the_newer_op_runs_only_plain_experts(family, monkeypat
         return lambda x: layer(x, x)
 
     monkeypatch.setattr(Recorder, "experts", experts)
-    monkeypatch.delattr(Recorder, "mixture")
+    monkeypatch.delattr(MatmulOps, "mixture")
     network, model = family("qwen2-moe")
     assert abs(our_logprobs(model) - network_logprobs(network)).mean() <= 0.01
     with pytest.raises(ConfigError, match="needs the op mixture"):

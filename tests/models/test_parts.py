@@ -12,6 +12,7 @@ from tests.support.families import CONFIGS, PROMPT, open_llm, our_logprobs, rand
 from tests.support.small_models import write_json
 from tokenmill import SamplingParams
 from tokenmill.backends.cpu.recorder import Recorder
+from tokenmill.backends.cpu.recorder.mixers import MixerOps
 from tokenmill.backends.ops import CacheSpec, Ops
 from tokenmill.errors import CheckpointError, ConfigError
 from tokenmill.models import (
@@ -159,7 +160,7 @@ def test_a_faulty_part_is_named_at_start_up(family, monkeypatch, change, error, 
 
 @pytest.mark.parametrize("inherits", [False, True])
 def test_a_backend_without_an_op_names_it(family, monkeypatch, inherits):
-    monkeypatch.delattr(Recorder, "short_conv")
+    monkeypatch.delattr(MixerOps, "short_conv")
     if inherits:
         monkeypatch.setattr(Recorder, "short_conv", Ops.short_conv, raising=False)
     with pytest.raises(ConfigError, match="needs the op short_conv, which device='cpu' lacks"):

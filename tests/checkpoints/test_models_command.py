@@ -14,8 +14,8 @@ from tests.support.models import llama_tensors, write_llama
 from tests.support.small_models import CONFIG, gguf_tensors, write_folder, write_gguf
 from tests.support.speech import write_whisper
 from tokenmill import LLM
-from tokenmill.checkpoints import hub as hub_module
 from tokenmill.checkpoints import open_checkpoint
+from tokenmill.checkpoints.hubs import huggingface
 from tokenmill.cli.main import main
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.footprint import estimate_memory
@@ -194,7 +194,7 @@ def test_fit_and_a_failed_pull_leave_another_tools_copy_in_use(hub, models, monk
     shutil.rmtree(tmp_path / "own-cache")  # Other tools keep no list of files.
     (old,) = scan_cache_dir(tmp_path / "cache").repos
     monkeypatch.setattr(hub, "commit", lambda branch: "1" * 40)
-    monkeypatch.setattr(hub_module, "SMALLEST_PREVIEWED", 0)
+    monkeypatch.setattr(huggingface, "SMALLEST_PREVIEWED", 0)
     models("fit", f"{REPO}:Q8_0")
     models("pull", f"{REPO}:Q5_0", fails=True)
     (new,) = scan_cache_dir(tmp_path / "cache").repos
@@ -218,7 +218,7 @@ def test_fit_counts_a_window_of_sound_in_the_cache_and_not_in_the_context(models
 
 
 def test_fit_downloads_no_weights(hub, models, monkeypatch):
-    monkeypatch.setattr(hub_module, "SMALLEST_PREVIEWED", 0)
+    monkeypatch.setattr(huggingface, "SMALLEST_PREVIEWED", 0)
     write_folder(hub.root / "main")
     write_folder(hub.root / "awq", quantization_config={"quant_method": "awq", "bits": 4})
     write_quants(hub.root / "gguf")

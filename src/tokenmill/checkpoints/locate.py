@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.checkpoints.hub import open_repository
-from tokenmill.checkpoints.modelscope import open_modelscope
+from tokenmill.checkpoints.hubs.huggingface import open_repository
+from tokenmill.checkpoints.hubs.modelscope import open_modelscope
 from tokenmill.checkpoints.pretrained import ConfigCheck, open_dummy, open_pretrained
 from tokenmill.checkpoints.source import (
     Replacements,

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from tokenmill.checkpoints import hub
-from tokenmill.checkpoints.cached import list_cached, plan_removal
+from tokenmill.checkpoints.hubs import huggingface
+from tokenmill.checkpoints.hubs.cached import list_cached, plan_removal
 from tokenmill.checkpoints.locate import local_path, open_source, split_quant
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.checkpoint import HubAccess
@@ -34,7 +34,8 @@ def list_models(*, download_dir: _Cache = None) -> None:
         rows = [(m.name, in_words(m.size), m.last_used, m.note) for m in models]
         _print_table([("Model", "Size", "Last used", ""), *rows], "<><<")
     else:
-        print(f"{hub.hub_cache(access)} has no models. `tokenmill models pull MODEL` fetches one.")
+        cache = huggingface.hub_cache(access)
+        print(f"{cache} has no models. `tokenmill models pull MODEL` fetches one.")
 
 
 @app.command
@@ -63,15 +64,15 @@ def pull(
     if local_path(place):
         raise CheckpointError(f"{place} is on this machine, so there is nothing to download.")
     source = open_source(place, revision, options.hub, f"The model {model!r}", records=False)
-    if is_on_hub := isinstance(source, hub.Snapshot):
-        commit = hub.latest_snapshot(place, branch, options.hub).commit
+    if is_on_hub := isinstance(source, huggingface.Snapshot):
+        commit = huggingface.latest_snapshot(place, branch, options.hub).commit
         args = dataclasses.replace(args, revision=commit)
     # This refuses what cannot run, before any weights are fetched.
     options = checkpoint_options(with_media_of(OutlinedModel.open(args).outline.checkpoint, args))
     checkpoint = open_supported(model, args.revision, "auto", options, args.model_impl)
     describe_model(checkpoint, args.runner, args.model_impl)  # This fetches a pooler's files.
     # Until here, the branch has meant its older copy, which is whole.
-    if is_on_hub and hub.record_revision(place, branch, options.hub) != args.revision:
+    if is_on_hub and huggingface.record_revision(place, branch, options.hub) != args.revision:
         raise CheckpointError(f"{model} changed on the hub during the download. Pull it again.")
     print(f"{model} is ready.")
 

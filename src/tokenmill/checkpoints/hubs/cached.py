@@ -15,7 +15,7 @@ from huggingface_hub import (
 
 from tokenmill.checkpoints.gguf.mmproj import find_projectors
 from tokenmill.checkpoints.gguf.model import choose_parts, find_models
-from tokenmill.checkpoints.hub import hub_cache, repo_folder
+from tokenmill.checkpoints.hubs.huggingface import hub_cache, repo_folder
 from tokenmill.checkpoints.locate import prefers_gguf
 from tokenmill.checkpoints.shards import find_shards
 from tokenmill.checkpoints.source import Folder

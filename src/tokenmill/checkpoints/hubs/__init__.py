@@ -1,0 +1,1 @@
+"""Downloading from the hubs, and the models in their caches."""

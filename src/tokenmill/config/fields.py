@@ -43,7 +43,7 @@ def unknown_names(cls: type, names: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 def simplify_fields(instance: object) -> None:
     """Replace paths by strings, and numpy's integers, whose arithmetic wraps, by Python's."""
-    for name, value in _changed_fields(instance):
+    for name, value in _unusual_fields(instance):
         if isinstance(value, os.PathLike):
             object.__setattr__(instance, name, os.fspath(value))
         elif not isinstance(value, int) and isinstance(value, numbers.Integral):
@@ -53,19 +53,46 @@ def simplify_fields(instance: object) -> None:
 def mistyped_fields(instance: object) -> Iterator[tuple[str, str]]:
     """Yield (name, complaint) for each field whose value does not fit its annotation."""
     cls: type = type(instance)
-    for name, value in _changed_fields(instance):
+    for name, value in _unusual_fields(instance):
         if not _fits(value, annotation := _annotations(cls)[name]):
             is_secret = any(f.name == name and not f.repr for f in dataclasses.fields(cls))
             shown = f"a {type(value).__name__}" if is_secret else reprlib.repr(value)
             yield name, f"{name} must be {_describe(annotation)}, got {shown}"
 
 
-def _changed_fields(instance: object) -> Iterator[tuple[str, object]]:
-    """A default needs no check, and a request leaves most fields at theirs."""
+def _unusual_fields(instance: object) -> Iterator[tuple[str, object]]:
+    """Those that need a closer look. In most requests there is none."""
     cls: type = type(instance)
-    for field in dataclasses.fields(cls):
-        if (value := getattr(instance, field.name)) is not field.default:
-            yield field.name, value
+    for name, default, plain_types in _usual_values(cls):
+        if (value := getattr(instance, name)) is default:
+            continue
+        is_plain = type(value) in plain_types
+        if isinstance(value, float):
+            is_plain = is_plain and math.isfinite(value)
+        elif isinstance(value, list):
+            is_plain = is_plain and not value
+        if not is_plain:
+            yield name, value
+
+
+@functools.cache
+def _usual_values(cls: type) -> Sequence[tuple[str, object, frozenset[type]]]:
+    """Each field's name, its default, and the types that its annotation allows as such."""
+
+    def plain_types(annotation: object) -> Iterator[type]:
+        origin = typing.get_origin(annotation)
+        if origin in (typing.Union, types.UnionType):
+            for each in typing.get_args(annotation):
+                yield from plain_types(each)
+        elif origin is Sequence:
+            yield list
+        elif origin is None and isinstance(annotation, type):
+            yield annotation
+
+    return [
+        (field.name, field.default, frozenset(plain_types(_annotations(cls)[field.name])))
+        for field in dataclasses.fields(cls)
+    ]
 
 
 @functools.cache

@@ -32,8 +32,8 @@ class ReplyReader:
 
     def read(self, output: CompletionOutput, *, delta: bool) -> None:
         text = self._with_markers(output.text if delta else output.text[self._offset :])
-        cut = output.finish_reason != "stop"
-        self.events = self.parser.feed(text, last=output.finished(), cut=cut)
+        is_last, cut = output.finish_reason is not None, output.finish_reason != "stop"
+        self.events = self.parser.feed(text, last=is_last, cut=cut)
         if delta:
             self._content = self._reasoning = ""
         for event in self.events:
@@ -49,7 +49,7 @@ class ReplyReader:
                 case _:
                     assert_never(event)
         output.content, output.reasoning = self._content, self._reasoning or None
-        if output.finished() and self._calls:
+        if is_last and self._calls:
             output.tool_calls = self._calls
             if not delta:
                 output.content = self._content or None

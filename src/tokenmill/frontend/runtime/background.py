@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal, TypeVar
@@ -29,13 +30,15 @@ _POLL_SECONDS = 0.005
 class _Reader:
     """The coroutine that waits for one job."""
 
-    __slots__ = ("event", "has_news", "loop")
+    __slots__ = ("has_news", "is_woken", "loop", "waiter")
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.event = asyncio.Event()
         self.has_news = False
         """A wake-up is on its way or unanswered, so no other is sent."""
+        self.is_woken = False
+        """It has arrived. Only then is news taken, or one stream could keep the loop to itself."""
+        self.waiter: asyncio.Future[None] | None = None
 
 
 class BackgroundEngine:
@@ -87,12 +90,15 @@ class BackgroundEngine:
         None means that it has finished. The engine need not wait while that is read.
         """
         reader = self._readers[job]
-        await reader.event.wait()
-        reader.event.clear()
+        if not reader.is_woken:  # An `asyncio.Event` would take twice as long, for every token.
+            reader.waiter = waiter = reader.loop.create_future()
+            await waiter
+        reader.is_woken = False
         with self._lock:
             if job.finished:
                 return None
-            self.check()
+            if self._stopped:
+                self.check()
             reader.has_news = False
             return take()
 
@@ -188,16 +194,16 @@ class BackgroundEngine:
 
     def _wake(self, jobs: Iterable[Job]) -> None:
         """One call per loop and step, however many jobs moved."""
-        events: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
+        by_loop = defaultdict[asyncio.AbstractEventLoop, list[_Reader]](list)
         with self._lock:
             for job in jobs:
                 reader = self._readers.get(job)
                 if reader is not None and not reader.has_news:
                     reader.has_news = True
-                    events.setdefault(reader.loop, []).append(reader.event)
-        for loop, batch in events.items():
+                    by_loop[reader.loop].append(reader)
+        for loop, readers in by_loop.items():
             try:
-                loop.call_soon_threadsafe(_set_all, batch)
+                loop.call_soon_threadsafe(_wake_readers, readers)
             except RuntimeError:  # The loop was closed with its readers still waiting.
                 with self._lock:
                     for job, reader in list(self._readers.items()):
@@ -205,6 +211,9 @@ class BackgroundEngine:
                             self.abort(job)
 
 
-def _set_all(events: Iterable[asyncio.Event]) -> None:
-    for event in events:
-        event.set()
+def _wake_readers(readers: Iterable[_Reader]) -> None:
+    for reader in readers:
+        reader.is_woken = True
+        waiter, reader.waiter = reader.waiter, None
+        if waiter is not None and not waiter.cancelled():
+            waiter.set_result(None)

@@ -16,6 +16,7 @@ MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 
+_COLLECTIONS = list, tuple, Mapping
 _MAX_ITEMS = {
     "stop": MAX_STOP_STRINGS,
     "bad_words": 2**14,
@@ -126,7 +127,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, count in _MAX_ITEMS.items():  # First, since the other checks read every item.
             items = getattr(self, name)
-            if isinstance(items, list | tuple | Mapping) and len(items) > count:
+            if items is not None and isinstance(items, _COLLECTIONS) and len(items) > count:
                 raise InvalidRequestError(
                     f"{name} takes at most {count} items, got {len(items)}", name
                 )

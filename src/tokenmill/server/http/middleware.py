@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _HOLDS = "tokenmill.holds"
+_SEND = "tokenmill.send"
 _SANE_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 _OPEN_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health", "/ping", "/load", "/metrics"})
 _POLLED_PATHS = frozenset({"/health", "/ping", "/load", "/metrics", "/v1/models"})
@@ -43,6 +44,7 @@ class RequestIds:
         trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
         # Each request has a task of its own, which takes the value with it.
         current_request.set(RequestContext(id_, trace))
+        scope[_SEND] = send
 
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
@@ -56,8 +58,15 @@ class RequestIds:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
+            del scope[_SEND]  # It refers to the scope, so only the collector could free them.
             if self._access_log:
                 _log_access(scope, status, time.monotonic() - started)
+
+
+def direct_send(scope: Scope, send: Send) -> Send:
+    """For the pieces of a body before its last, which no layer of middleware reads or changes."""
+    direct: Send = scope.get(_SEND, send)
+    return direct
 
 
 def _log_access(scope: Scope, status: int, seconds: float) -> None:

@@ -3,19 +3,22 @@
 import asyncio
 import json
 import logging
+import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
 from typing import TypeVar, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.http.body import has_excess_text, parse_json, read_body, too_large, validate
 from tokenmill.server.http.errors import OpenAIError
+from tokenmill.server.http.middleware import direct_send
 from tokenmill.server.http.offload import body_bytes, offload_if_large_body
 from tokenmill.server.http.reply import PiecewiseJson, encode
 from tokenmill.server.options import ServerOptions
@@ -28,6 +31,11 @@ DONE = b"data: [DONE]\n\n"
 """Ends a stream of completions or chat completions."""
 KEEP_ALIVE = b": keep-alive\n\n"
 """A comment, which readers of server-sent events skip."""
+
+MAX_WRITE_BYTES = 2**16
+"""Events are gathered only up to this size, so that a slow reader still holds the writer back."""
+_HOLE = secrets.token_hex(16)
+"""No client can know it, so it stands in no other field of an event."""
 
 CLIENT_LEFT = 499
 """The status that nginx logs for this. Nobody receives it."""
@@ -116,6 +124,19 @@ def named_event(data: Mapping[str, object]) -> bytes:
     return f"event: {data['type']}\n".encode() + event(data)
 
 
+class EventTemplate:
+    """Makes events that differ only in one text, without building and encoding all the rest."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, describe: Callable[[str], Mapping[str, object]]) -> None:
+        """`describe` gives the event's data for a text, which it may use more than once."""
+        self._parts = event(describe(_HOLE)).split(encode(_HOLE))
+
+    def fill(self, text: str) -> bytes:
+        return to_json(text).join(self._parts)
+
+
 class EventStream(Response):
     """Sends encoded events as they come, and closes their generator however the reply ends.
 
@@ -137,9 +158,10 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         options: ServerOptions = scope["app"].state.options
-        comments = asyncio.create_task(self._keep_alive(send, options.sse_keep_alive_interval))
+        direct = direct_send(scope, send)
+        comments = asyncio.create_task(self._keep_alive(direct, options.sse_keep_alive_interval))
         try:
-            await while_connected(self._pump(send), receive)
+            await while_connected(self._pump(direct), receive)
         finally:
             comments.cancel()
         await send({"type": "http.response.body"})
@@ -159,23 +181,27 @@ class EventStream(Response):
                     await self._send(send, data)
                 await asyncio.sleep(interval)
 
-    async def _send(self, send: Send, data: bytes) -> None:
-        await send({"type": "http.response.body", "body": data, "more_body": True})
+    def _send(self, send: Send, data: bytes) -> Awaitable[None]:
         self._sent_at = time.monotonic()
+        return send({"type": "http.response.body", "body": data, "more_body": True})
 
 
 async def while_connected(work: Coroutine[object, object, _T], receive: Receive) -> _T | None:
     """The result of `work`, or None if the client left first. The body must have been read."""
 
-    async def disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    async def watch() -> None:
+        try:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            working.cancel()
 
-    working, watching = asyncio.create_task(work), asyncio.create_task(disconnect())
+    working, watching = asyncio.create_task(work), asyncio.create_task(watch())
     try:
-        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
+        return await working
+    except asyncio.CancelledError:
+        if (caller := asyncio.current_task()) and caller.cancelling():
+            raise
+        return None
     finally:
-        working.cancel()
         watching.cancel()
-        await asyncio.wait((working, watching))
-    return None if working.cancelled() else working.result()

@@ -10,8 +10,12 @@ from contextlib import contextmanager
 _PROCESS = ctypes.CDLL(None)
 _M_ARENA_MAX = -8
 """From glibc's malloc.h."""
-_REQUESTS_PER_ROUND = 16
-"""A round of the middle generation comes after 7,700 new objects, and a request has about 300."""
+_YOUNG_OBJECTS = 10_000
+"""More than come and go with each step of a full batch. Python's 700 would have those collected,
+and moved up a generation, several times a step."""
+_ROUNDS_PER_MIDDLE = 1
+_REQUESTS_PER_ROUND = 64
+"""A round of the middle generation comes after 30,000 new objects, and a request has about 300."""
 
 
 @contextmanager
@@ -24,9 +28,11 @@ def rare_full_collections(requests: Sized) -> Iterator[None]:
     young, middle, old = gc.get_threshold()
 
     def adjust(*_: object) -> None:
-        gc.set_threshold(young, middle, old + len(requests) // _REQUESTS_PER_ROUND)
+        rounds = old + len(requests) // _REQUESTS_PER_ROUND
+        gc.set_threshold(_YOUNG_OBJECTS, _ROUNDS_PER_MIDDLE, rounds)
 
     gc.freeze()
+    adjust()
     gc.callbacks.append(adjust)  # A timer would not get its turn during a burst.
     try:
         yield

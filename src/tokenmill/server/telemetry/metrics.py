@@ -19,6 +19,7 @@ from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.runtime.observation import Activity, SequenceRecord
 from tokenmill.frontend.types.outputs import FinishReason
 from tokenmill.messages.request import EngineStats
+from tokenmill.server.telemetry.histogram import BatchHistogram
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
 
@@ -102,12 +103,12 @@ class Metrics:
         self._first_token = histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN
         )
-        self._next_token = histogram(
-            "inter_token_latency_seconds", "From one step's tokens to the next's.", _NEXT_TOKEN
-        )
-        self._next_token_as_before = histogram(
-            "time_per_output_token_seconds", _OLDER_NAME, _NEXT_TOKEN
-        )
+        names = {
+            "vllm:inter_token_latency_seconds": "From one step's tokens to the next's.",
+            "vllm:time_per_output_token_seconds": _OLDER_NAME,
+        }
+        self._next_token = BatchHistogram(names, labels, _NEXT_TOKEN)
+        registry.register(self._next_token)
         self._mean_token = histogram(
             "request_time_per_output_token_seconds",
             "A sequence's mean time for each token after its first.",
@@ -146,13 +147,14 @@ class Metrics:
 
     def _observe(self, activity: Activity) -> None:
         """It runs on the engine's thread."""
-        self._prompt_tokens.inc(activity.prompt_tokens)
-        self._generation_tokens.inc(activity.generated_tokens)
+        if activity.prompt_tokens:
+            self._prompt_tokens.inc(activity.prompt_tokens)
+        if activity.generated_tokens:
+            self._generation_tokens.inc(activity.generated_tokens)
         for seconds in activity.first_token_latencies:
             self._first_token(seconds)
-        for seconds in activity.token_gaps:
-            self._next_token(seconds)
-            self._next_token_as_before(seconds)
+        if activity.token_gaps:
+            self._next_token.observe(activity.token_gaps)
         if self._adapters is not None:
             self._adapters.observe(activity)
         for record in activity.arrived:

@@ -195,6 +195,8 @@ class ReplyParser:
 
 def _merged(events: list[Event]) -> list[Event]:
     """Neighbours of one kind as one event. A `CallStart` always separates two calls' arguments."""
+    if len(events) < 2:  # As for most tokens of a stream.
+        return events.copy()
     merged: list[Event] = []
     for _, group in itertools.groupby(events, type):
         run = list(group)

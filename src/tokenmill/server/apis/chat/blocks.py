@@ -30,27 +30,27 @@ class BlockWriter(ABC, Generic[_Reply]):
     async def respond(self, *, stream: bool) -> Response:
         if stream:
             return EventStream(self._events(), lambda: map(self._encode, self._heartbeat()))
-        async with aclosing(self._run()) as events:
-            async for _ in events:
-                pass
+        async with aclosing(self._job.updates()) as updates:
+            async for update in updates:
+                for _ in self._write(update):
+                    pass
         return json_response(self._reply)
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
+        """An update's events go out together, since each write costs a system call."""
+        data = b""
         try:
-            async with aclosing(self._run()) as events:
-                async for event in events:
-                    yield self._encode(event)
+            if opening := b"".join(map(self._encode, self._begin())):
+                yield opening
+            async with aclosing(self._job.updates()) as updates:
+                async for update in updates:
+                    for event in self._write(update):
+                        data += self._encode(event)
+                    if data:
+                        yield data
+                        data = b""
         except Exception as error:
-            for event in self._fail(report_in_stream(error)):
-                yield self._encode(event)
-
-    async def _run(self) -> AsyncGenerator[WireEvent, None]:
-        for event in self._begin():
-            yield event
-        async with aclosing(self._job.updates()) as updates:
-            async for update in updates:
-                for event in self._write(update):
-                    yield event
+            yield data + b"".join(map(self._encode, self._fail(report_in_stream(error))))
 
     def _write(self, update: ChoiceUpdate) -> Iterator[WireEvent]:
         for piece in update.events:
@@ -74,7 +74,7 @@ class BlockWriter(ABC, Generic[_Reply]):
         return named_event(event)
 
     def _begin(self) -> Iterable[WireEvent]:
-        """What is sent before the model has run."""
+        """What a stream sends before the model has run. It changes nothing in the reply."""
         return ()
 
     @abstractmethod

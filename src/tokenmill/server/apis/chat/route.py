@@ -29,6 +29,7 @@ from tokenmill.server.http.offload import offload_if_many_tokens
 from tokenmill.server.http.transport import (
     DONE,
     EventStream,
+    EventTemplate,
     JsonRoute,
     documented,
     event,
@@ -54,6 +55,9 @@ class ChatWriter:
         self._job = job
         self._tokenizer = served.llm.tokenizer
         self._envelope = served.envelope("chatcmpl-", body, job.request)
+        self._scores = self._writer(body.top_logprobs, body.logprob_token_ids)
+        self._templates: dict[tuple[int, int | type[Event]], EventTemplate] = {}
+        """By the choice, and by the call or the kind of text."""
 
     async def response(self) -> ChatCompletion:
         async with aclosing(self._job.updates()) as updates:
@@ -72,24 +76,49 @@ class ChatWriter:
         }
 
     async def events(self) -> AsyncGenerator[bytes, None]:
-        options = self._body.stream_options
+        """What is ready together goes out together, since each write costs a system call."""
+        body, options = self._body, self._body.stream_options
         continuous = options.include_usage and options.continuous_usage_stats
+        is_only_text = not (body.logprobs or body.return_token_ids or continuous)
         started: set[int] = set()
+        data, unfinished = b"", self._job.request.params.n
         try:
             async with aclosing(self._job.updates()) as updates:
                 async for update in updates:
-                    data = b""
-                    if update.output.index not in started:
-                        data = self._openings(update.output.index, started, with_usage=continuous)
-                    for choice in self._chunk_choices(update):
-                        data += event(self._chunk([choice], with_usage=continuous))
-                    if data:
+                    if (index := update.output.index) not in started:
+                        data += self._openings(index, started, with_usage=continuous)
+                    if is_only_text and update.finish_reason is None:
+                        for piece in update.events:
+                            data += self._text_event(index, piece)
+                    else:
+                        for choice in self._chunk_choices(update):
+                            data += event(self._chunk([choice], with_usage=continuous))
+                        unfinished -= update.finish_reason is not None
+                    if data and unfinished:
                         yield data
+                        data = b""
             if options.include_usage:
-                yield event(self._chunk([], with_usage=True))
+                data += event(self._chunk([], with_usage=True))
         except Exception as error:
-            yield event(report_in_stream(error).for_openai())
-        yield DONE
+            data += event(report_in_stream(error).for_openai())
+        yield data + DONE
+
+    def _text_event(self, index: int, piece: Event) -> bytes:
+        """For a request that wants nothing on the tokens themselves."""
+        if isinstance(piece, CallStart):
+            return event(self._text_chunk(index, piece))
+        if isinstance(piece, Reasoning) and not self._body.include_reasoning:
+            return b""
+        key = index, piece.index if isinstance(piece, Arguments) else type(piece)
+        if (template := self._templates.get(key)) is None:
+            template = EventTemplate(
+                lambda text: self._text_chunk(index, replace(piece, text=text))
+            )
+            self._templates[key] = template
+        return template.fill(piece.text)
+
+    def _text_chunk(self, index: int, piece: Event) -> ChatChunk:
+        return self._chunk([self._chunk_choice(index, _delta(piece))], with_usage=False)
 
     def _openings(self, index: int, started: set[int], *, with_usage: bool) -> bytes:
         """The chunks with the role, which come before any token is counted. Adds to `started`."""
@@ -179,8 +208,7 @@ class ChatWriter:
     def _logprobs(self, output: CompletionOutput) -> ChatLogprobs | None:
         if output.logprobs is None:
             return None
-        writer = self._writer(self._body.top_logprobs, self._body.logprob_token_ids)
-        return writer.for_chat(output.token_ids, output.logprobs)
+        return self._scores.for_chat(output.token_ids, output.logprobs)
 
     def _prompt_fields(self) -> PromptFields:
         body, request, scores = self._body, self._job.request, None

@@ -25,21 +25,20 @@ class LogprobWriter:
     def for_chat(
         self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs]
     ) -> ChatLogprobs:
-        def entry(token_id: int, position: PositionLogprobs) -> TopLogprob:
-            data = self.tokenizer.token_bytes(token_id)
-            return {
-                "token": f"token_id:{token_id}" if self.as_ids else data.decode(errors="replace"),
-                "logprob": max(position[token_id].logprob, _MIN_LOGPROB),
-                "bytes": list(data),
-            }
-
-        content: list[TokenLogprob] = [
-            {
-                **entry(token_id, position),
-                "top_logprobs": [entry(other, position) for other in self._top_tokens(position)],
-            }
-            for token_id, position in zip(token_ids, positions, strict=True)
-        ]
+        bytes_by_id, content = self.tokenizer.bytes_by_id, list[TokenLogprob]()
+        for token_id, position in zip(token_ids, positions, strict=True):
+            entries: dict[int, TopLogprob] = {}
+            for other, score in position.items():
+                data = bytes_by_id[other]
+                entries[other] = {
+                    "token": f"token_id:{other}"
+                    if self.as_ids
+                    else data.decode("utf-8", "replace"),
+                    "logprob": _MIN_LOGPROB if score.logprob < _MIN_LOGPROB else score.logprob,
+                    "bytes": list(data),
+                }
+            top = [entries[other] for other in self._top_tokens(position)]
+            content.append({**entries[token_id], "top_logprobs": top})
         return {"content": content, "refusal": None}
 
     def for_completion(

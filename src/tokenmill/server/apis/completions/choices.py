@@ -33,22 +33,16 @@ class ChoiceWriter:
     def __init__(
         self, tokenizer: Tokenizer, body: CompletionRequest, prompt: PromptParts, index: int
     ) -> None:
-        self._tokenizer = tokenizer
         self._body = body
         self._prompt: PromptParts | None = prompt
         """None once it has been written."""
         self._index = index
-        self._offset = len(prompt.echo)
-        self._detokenizer = tokenizer.detokenizer(
-            prompt.token_ids, skip_special_tokens=body.skip_special_tokens is not False
-        )
+        self._scores = None if body.logprobs is None else _ChoiceLogprobs(tokenizer, body, prompt)
 
     def write(self, output: CompletionOutput) -> CompletionChoice:
         body, prompt, self._prompt = self._body, self._prompt, None
-        logprobs = None
-        if body.logprobs is not None:
-            echoed = prompt.echo_logprobs if prompt else None
-            logprobs = self._logprobs(output, int(body.logprobs), echoed)
+        echoed = prompt.echo_logprobs if prompt else None
+        logprobs = self._scores.write(output, echoed) if self._scores else None
         return {
             "index": self._index,
             "text": prompt.echo + output.text if prompt else output.text,
@@ -61,18 +55,24 @@ class ChoiceWriter:
             **weight_versions(body, output),
         }
 
-    def _logprobs(
-        self, output: CompletionOutput, count: int, echoed: CompletionLogprobs | None
+
+class _ChoiceLogprobs:
+    def __init__(self, tokenizer: Tokenizer, body: CompletionRequest, prompt: PromptParts) -> None:
+        count, listed = int(body.logprobs or 0), frozenset(body.logprob_token_ids or ())
+        self._writer = LogprobWriter(tokenizer, count, body.return_tokens_as_token_ids, listed)
+        self._offset = len(prompt.echo)
+        self._detokenizer = tokenizer.detokenizer(
+            prompt.token_ids, skip_special_tokens=body.skip_special_tokens is not False
+        )
+
+    def write(
+        self, output: CompletionOutput, echoed: CompletionLogprobs | None
     ) -> CompletionLogprobs:
         offsets = []
         for token_id in output.token_ids:
             offsets.append(self._offset)
             self._offset += len(self._detokenizer.push(token_id))
-        listed = frozenset(self._body.logprob_token_ids or ())
-        writer = LogprobWriter(
-            self._tokenizer, count, self._body.return_tokens_as_token_ids, listed
-        )
-        own = writer.for_completion(output.token_ids, output.logprobs or [], offsets)
+        own = self._writer.for_completion(output.token_ids, output.logprobs or [], offsets)
         if echoed is None:
             return own
         return {

@@ -11,7 +11,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.types.arguments import renamed_fields
-from tokenmill.frontend.types.outputs import RequestOutput
+from tokenmill.frontend.types.outputs import CompletionOutput, RequestOutput
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.server.apis.common.served import Served, ServedModel, TokenCounts, finish_reason
 from tokenmill.server.apis.completions.choices import ChoiceWriter, PromptParts
@@ -26,7 +26,9 @@ from tokenmill.server.http.errors import report_in_stream
 from tokenmill.server.http.offload import offload_if_many_tokens
 from tokenmill.server.http.transport import (
     DONE,
+    MAX_WRITE_BYTES,
     EventStream,
+    EventTemplate,
     JsonRoute,
     documented,
     event,
@@ -59,6 +61,7 @@ class CompletionJob:
         self._llm = served.llm
         self._body = body
         self.requests = requests
+        self._numbers = {request.request_id: number for number, request in enumerate(requests)}
         self._envelope = served.envelope("cmpl-", body, requests[0])
         self._counts = TokenCounts(sum(len(request.prompt_token_ids) for request in requests))
 
@@ -95,25 +98,61 @@ class CompletionJob:
         return cls(served, body, requests)
 
     async def response(self) -> Completion:
-        async with aclosing(self._choices()) as stream:
-            choices = sorted([choice async for choice in stream], key=lambda c: c["index"])
-        return self._reply(choices, with_usage=True)
+        choices = []
+        async with aclosing(self._outputs()) as outputs:
+            async for output in outputs:
+                writers = await self._begin(output)
+                choices += [await self._write(writers, choice) for choice in output.outputs]
+        return self._reply(sorted(choices, key=lambda choice: choice["index"]), with_usage=True)
 
     async def events(self) -> AsyncGenerator[bytes, None]:
-        options = self._body.stream_options
+        """What is ready together goes out together, since each write costs a system call."""
+        body, options = self._body, self._body.stream_options
         continuous = options.include_usage and options.continuous_usage_stats
+        is_only_text = body.logprobs is None and not (body.return_token_ids or continuous)
+        started: dict[str, list[ChoiceWriter]] = {}
+        templates: dict[ChoiceWriter, EventTemplate] = {}
+        data, unfinished = b"", len(self.requests)
         try:
-            async with aclosing(self._choices()) as choices:
-                async for choice in choices:
-                    has_tokens = choice["logprobs"] or choice["token_ids"] is not None
-                    has_update = choice["text"] or choice["finish_reason"] or has_tokens
-                    if has_update or choice["prompt_logprobs"]:
-                        yield event(self._reply([choice], with_usage=continuous))
+            async with aclosing(self._outputs()) as outputs:
+                async for output in outputs:
+                    if not (writers := started.get(output.request_id)):
+                        writers = started[output.request_id] = await self._begin(output)
+                    for piece in output.outputs:
+                        template = templates.get(writer := writers[piece.index])
+                        if template and piece.finish_reason is None:
+                            self._counts.generated += len(piece.token_ids)
+                            data += template.fill(piece.text) if piece.text else b""
+                        else:
+                            data += self._event(await self._write(writers, piece), continuous)
+                            if is_only_text and piece.finish_reason is None:
+                                templates[writer] = self._template(writer)
+                        if len(data) > MAX_WRITE_BYTES:
+                            yield data
+                            data = b""
+                    unfinished -= output.finished
+                    if data and unfinished:
+                        yield data
+                        data = b""
             if options.include_usage:
-                yield event(self._reply([], with_usage=True))
+                data += event(self._reply([], with_usage=True))
         except Exception as error:
-            yield event(report_in_stream(error).for_openai())
-        yield DONE
+            data += event(report_in_stream(error).for_openai())
+        yield data + DONE
+
+    def _event(self, choice: CompletionChoice, with_usage: bool) -> bytes:
+        has_tokens = choice["logprobs"] or choice["token_ids"] is not None
+        if choice["text"] or choice["finish_reason"] or has_tokens or choice["prompt_logprobs"]:
+            return event(self._reply([choice], with_usage=with_usage))
+        return b""
+
+    def _template(self, writer: ChoiceWriter) -> EventTemplate:
+        """For the pieces between a choice's first and its last."""
+        return EventTemplate(
+            lambda text: self._reply(
+                [writer.write(CompletionOutput(0, text, [], None, None))], with_usage=False
+            )
+        )
 
     def _reply(self, choices: list[CompletionChoice], *, with_usage: bool) -> Completion:
         reply: Completion = {**self._envelope, "object": "text_completion", "choices": choices}
@@ -121,28 +160,30 @@ class CompletionJob:
             reply["usage"] = self._counts.usage()
         return reply
 
-    async def _choices(self) -> AsyncGenerator[CompletionChoice, None]:
-        writers: dict[int, list[ChoiceWriter]] = {}
-        async with aclosing(_interleaved(self._llm, self.requests)) as outputs:
-            async for number, output in outputs:
-                if number not in writers:
-                    for choice in output.outputs:
-                        finish_reason(choice)  # It raises for one that failed within its prompt.
-                    n = self.requests[number].params.n
-                    self._counts.cached += output.num_cached_tokens
-                    echoes = self._body.echo or self._body.prompt_logprobs is not None
-                    prompt = await offload_if_many_tokens(
-                        len(output.prompt_token_ids) if echoes else 0,
-                        functools.partial(PromptParts, self._llm.tokenizer, self._body, output),
-                    )
-                    writers[number] = [
-                        ChoiceWriter(self._llm.tokenizer, self._body, prompt, number * n + index)
-                        for index in range(n)
-                    ]
-                for choice in output.outputs:
-                    self._counts.generated += len(choice.token_ids)
-                    write = functools.partial(writers[number][choice.index].write, choice)
-                    yield await offload_if_many_tokens(len(choice.logprobs or ()), write)
+    def _outputs(self) -> AsyncGenerator[RequestOutput, None]:
+        if len(self.requests) == 1:
+            return self._llm.stream(self.requests[0])
+        return _interleaved(self._llm, self.requests)
+
+    async def _begin(self, first: RequestOutput) -> list[ChoiceWriter]:
+        """The writers of a prompt's choices."""
+        for choice in first.outputs:
+            finish_reason(choice)  # It raises for one that failed within its prompt.
+        body, tokenizer, number = self._body, self._llm.tokenizer, self._numbers[first.request_id]
+        self._counts.cached += first.num_cached_tokens
+        echoes, n = body.echo or body.prompt_logprobs is not None, self.requests[number].params.n
+        prompt = await offload_if_many_tokens(
+            len(first.prompt_token_ids) if echoes else 0,
+            functools.partial(PromptParts, tokenizer, body, first),
+        )
+        return [ChoiceWriter(tokenizer, body, prompt, number * n + index) for index in range(n)]
+
+    async def _write(
+        self, writers: Sequence[ChoiceWriter], output: CompletionOutput
+    ) -> CompletionChoice:
+        self._counts.generated += len(output.token_ids)
+        write = functools.partial(writers[output.index].write, output)
+        return await offload_if_many_tokens(len(output.logprobs or ()), write)
 
 
 def _infill_prompts(
@@ -184,29 +225,23 @@ def _check_echo(
 
 async def _interleaved(
     llm: AsyncLLM, requests: Sequence[PreparedRequest]
-) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-    """The outputs of all requests as they come, each with the number of its request."""
-    if len(requests) == 1:
-        async with aclosing(llm.stream(requests[0])) as outputs:
-            async for output in outputs:
-                yield 0, output
-        return
-
+) -> AsyncGenerator[RequestOutput, None]:
+    """The outputs of all requests as they come."""
     # The queue is bounded, so for a slow reader outputs merge in the frontend and do not pile up.
-    queue: asyncio.Queue[tuple[int, RequestOutput] | Exception] = asyncio.Queue(len(requests))
+    queue: asyncio.Queue[RequestOutput | Exception] = asyncio.Queue(len(requests))
 
-    async def forward(number: int) -> None:
+    async def forward(request: PreparedRequest) -> None:
         try:
-            async with aclosing(llm.stream(requests[number])) as outputs:
+            async with aclosing(llm.stream(request)) as outputs:
                 async for output in outputs:
-                    await queue.put((number, output))
+                    await queue.put(output)
         except Exception as error:
             await queue.put(error)
 
     tasks = []
     try:
-        for number in range(len(requests)):
-            tasks.append(asyncio.create_task(forward(number)))
+        for request in requests:
+            tasks.append(asyncio.create_task(forward(request)))
             if len(tasks) % _STARTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         unfinished = len(requests)
@@ -214,7 +249,7 @@ async def _interleaved(
             item = await queue.get()
             if isinstance(item, Exception):
                 raise item
-            unfinished -= item[1].finished
+            unfinished -= item.finished
             yield item
     finally:
         for task in tasks:

@@ -118,7 +118,7 @@ class ReplyWriter:
                     reason = finish_reason(choice)
                     generated += choice.token_ids
                     self._read(choice, unsent)
-                if self.body.stream and unsent != Unsent():
+                if self.body.stream and any(vars(unsent).values()):
                     yield reply_with(self.body, unsent)
                     unsent = Unsent()
         last, prompt = reply_with(self.body, unsent), self.request.prompt_token_ids

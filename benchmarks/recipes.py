@@ -34,10 +34,6 @@ SUPPORTED_MODEL = re.compile(
 )
 OTHER_DEVICE = re.compile(r"AMD|ROCm|MI3\d\d|TPU|Trillium|Ironwood|XPU|Intel Arc", re.IGNORECASE)
 HARDWARE = ("hopper", "blackwell", "cpu", "xeon6")
-LACKING = {
-    "an 8-bit KV cache": r"kv.cache.dtype is refused",
-    "a drafting head": r"method=(eagle3?|mtp) is refused",
-}
 """The errors of commands that need a feature which is still to come. They are counted apart."""
 
 _START = re.compile(r"vllm serve |-m vllm\.entrypoints\.openai\.api_server |vllm/vllm-openai\S* +")
@@ -116,9 +112,8 @@ def report(title: str, commands: list[list[str]]) -> None:
         if not SUPPORTED_MODEL.search(" ".join(words)):
             continue
         error = refusal(list(words))
-        lacking = [name for name, pattern in LACKING.items() if re.search(pattern, error or "")]
-        counts["pass" if error is None else f"need {lacking[0]}" if lacking else "fail"] += 1
-        if error and not lacking:
+        counts["pass" if error is None else "fail"] += 1
+        if error:
             print(f"{shlex.join(words)}\n    {error}")
     share = counts["pass"] / (counts["pass"] + counts["fail"])
     print(f"{title}: {share:.1%} pass ({dict(counts)})")

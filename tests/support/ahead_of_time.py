@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from tests.support.fake_gpu import SPECS
 from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, Input
 from tokenmill.backends.ops import AttentionSpec, NormSpec, RecurrenceSpec, Sight
+from tokenmill.backends.torch import nibbles
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.cross_attention import write_cache
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
@@ -29,7 +30,7 @@ from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.cuda.tuning.tiles import attach
 from tokenmill.backends.torch.experts import Mixture, Router
-from tokenmill.backends.torch.kernels import Attention, Experts, LatentAttention, Norm
+from tokenmill.backends.torch.kernels import Attention, Experts, LatentAttention, Matmul, Norm
 from tokenmill.backends.torch.latent_attention import HeadMatrices
 from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.recurrence import Recurrence
@@ -83,7 +84,24 @@ def attend_latents(kernels, tokens, heads, key_dim, value_dim, dtype=BF16, rank=
 
 def matrix(bits, dtype=BF16, outputs=128, inputs=WIDTH):
     values = torch.zeros(outputs, inputs, dtype=dtype)
-    return quantize(values, bits) if bits else Matrix(values)
+    held = quantize(values, bits) if bits else Matrix(values)
+    if bits == 4 and inputs % nibbles.BLOCK == 0:
+        return held._replace(values=nibbles.repack(held.values))
+    return held
+
+
+def fuse(kernels, rows, bits, group=32, scale_type=BF16):
+    """The middle of a block of Llama-3.1-8B."""
+
+    def matmul(outputs):
+        values = empty(outputs, WIDTH * bits // 16, dtype=BF16 if bits == 16 else torch.int16)
+        scales = None if bits == 16 else empty(outputs, WIDTH // group, dtype=scale_type)
+        return Matmul(
+            Matrix(values.view(torch.int8) if bits == 8 else values, scales, scales), None
+        )
+
+    x = empty(rows, WIDTH)
+    kernels.product_norm_gated(x, x, matmul(WIDTH), norm(WIDTH), 1.0, matmul(28672), "silu")
 
 
 def lookup(bits, group, dtype, block=None, offsets=False):
@@ -162,7 +180,7 @@ def essential():
     FAST.add_norm(x, x, norm(WIDTH), 1.0)
     attend(FAST, 512, 32, 8, 128)
     attend_latents(FAST, 1, 16, 128, 128)
-    FAST.product(x, matrix(4))
+    fuse(FAST, 8, 4)
     mix(1, 0)
     adapt(16)
     pool(x, ints, ints, True)
@@ -218,6 +236,19 @@ def products():
     mix_in_groups(gated=False)
 
 
+def repacked():
+    for rows in (1, 64, 512):
+        fuse(FAST, rows, 4)
+    fuse(FAST, 1, 4, 128, torch.float16)  # As GPTQ and AWQ have it.
+
+
+def invariant():
+    """Each size of tile that is a default."""
+    for bits in (16, 8, 4):
+        for rows in (1, 32, 64, 256, 4096):
+            fuse(INVARIANT, rows, bits, 64 if bits == 8 else 32)
+
+
 def others():
     for dtype in (torch.float16, torch.float32):
         x = empty(8, 5376, dtype=dtype)
@@ -235,7 +266,19 @@ def others():
     draw(320)
 
 
+def main_loop(ptx):
+    """The instructions of the shortest loop that multiplies, without their operands."""
+    spans = [
+        ptx[start : jump.end()]
+        for jump in re.finditer(r"bra(?:\.uni)?\s+(\S+);", ptx)
+        if 0 <= (start := ptx.find(f"\n{jump[1]}:")) < jump.start()
+    ]
+    loop = min((span for span in spans if "mma" in span), key=len, default="")
+    return set(re.findall(r"^\s*(?:@!?%p\d+\s+)?([a-z]\w*(?:\.\w+)+)", loop, re.MULTILINE))
+
+
 def report(kernel):
+    loop = main_loop(kernel.asm["ptx"])
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -249,6 +292,11 @@ def report(kernel):
         "spilled": spilled,
         "wide_copies": bool(re.search(r"cp\.async\.cg.*, 0x10", kernel.asm["ptx"])),
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        # Data moves between threads by a shuffle, or by a store to shared memory.
+        "shuffles": sorted(op for op in loop if op.startswith(("shfl", "st.shared", "stmatrix"))),
+        "waiting_loads": sorted(op for op in loop if op.startswith("ld.global")),
+        "multiplies": sorted(op for op in loop if op.startswith(("mma", "wgmma.mma"))),
+        "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
     }
 
 

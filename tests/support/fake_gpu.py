@@ -45,8 +45,10 @@ def tune_interpreter():
             (x.data.view(ml_dtypes.bfloat16) if x.dtype.scalar == tl.bfloat16 else x.data)
             for x in (left, right)
         )
-        exact = a.astype(np.float64) @ b.astype(np.float64) + total.data
-        return interpreter.TensorHandle(exact.astype(np.float32), tl.float32)
+        a, b, total = a.astype(np.float64), b.astype(np.float64), total.data
+        for k in range(0, a.shape[-1], 16):  # They round after each instruction, whatever the tile.
+            total = (a[..., k : k + 16] @ b[..., k : k + 16, :] + total).astype(np.float32)
+        return interpreter.TensorHandle(total, tl.float32)
 
     def convert_to_nearest(data, source, target, rounding):
         if (source, target) == (tl.float32, tl.bfloat16):

@@ -46,6 +46,31 @@ def test_every_kernel_compiles_for_bfloat16_and_fits_in_registers(capability):
         assert kernel["tensor_cores"] == ("ROWS" in kernel), kernel
         if kernel["name"] in ("_attention", "_product"):
             assert kernel["wide_copies"], f"loads are not vectorized and pipelined: {kernel}"
+        if kernel["name"] == "_product" and kernel["BITS"] == 4:
+            assert kernel["multiplies"], kernel
+            assert not kernel["shuffles"] + kernel["waiting_loads"], kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_repacked_weights_reach_the_tensor_cores_without_a_shuffle(capability):
+    compiled = compile_for(capability, "repacked")
+    assert len(compiled) == 8
+    for kernel in compiled:
+        assert kernel["multiplies"], kernel
+        assert not kernel["shuffles"] + kernel["waiting_loads"], kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "instruction"), [(80, "mma"), (90, "wgmma")])
+def test_deterministic_tiles_all_multiply_in_the_same_way(capability, instruction):
+    """An operand's width decides which inputs one instruction sums."""
+    compiled = compile_for(capability, "invariant")
+    for bits in (16, 8, 4):
+        own = [kernel for kernel in compiled if kernel["BITS"] == bits]
+        assert len({kernel["ROWS"] for kernel in own}) >= 4
+        assert {op.split(".")[0] for kernel in own for op in kernel["multiplies"]} == {instruction}
+        assert len({tuple(kernel["operand_widths"]) for kernel in own}) == 1
 
 
 @pytest.mark.slow

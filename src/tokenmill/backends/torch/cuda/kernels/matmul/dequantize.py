@@ -54,16 +54,25 @@ def _load_scales(
     scales: tl.tensor,
     factors: "tl.tensor | None",
     lines: tl.tensor,
-    runs: tl.tensor,
+    step: int,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     RUN: tl.constexpr,
+    RUNS: tl.constexpr,
 ) -> tl.tensor:
-    """[lines, runs, 1] scales or offsets."""
+    """A step's [lines, RUNS, 1] scales or offsets."""
+    runs = step * RUNS + tl.arange(0, RUNS)
     inside = (runs < INPUTS // RUN)[None, :]
-    at = lines[:, None] * (INPUTS // GROUP) + (runs // (GROUP // RUN))[None, :]
-    found = tl.load(scales + at, inside, 0)
+    BITS: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth
+    if BITS == 16 and RUNS == 2 and GROUP == RUN and INPUTS % (2 * RUN) == 0:
+        # Each thread would load two bytes, and only four or more can be loaded ahead.
+        both = tl.load(scales.to(tl.pointer_type(tl.int32)) + lines * (INPUTS // GROUP // 2) + step)
+        found = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16))
+        found = found.to(scales.dtype.element_ty, bitcast=True)
+    else:
+        at = lines[:, None] * (INPUTS // GROUP) + (runs // (GROUP // RUN))[None, :]
+        found = tl.load(scales + at, inside, 0)
     if factors is not None:
         at = lines[:, None] * (INPUTS // BLOCK) + (runs // (BLOCK // RUN))[None, :]
         found = found.to(tl.float32) * tl.load(factors + at, inside, 0.0)
@@ -107,11 +116,11 @@ def dequantize(
             # These are the bits of 2**23 + whole. A conversion instruction is several times slower.
             values = (whole | 0x4B000000).to(tl.float32, bitcast=True)
             values -= 8388608.0 + (1 << (BITS - 1))
-    values = tl.reshape(values, [lines.shape[0], DEPTH // RUN, RUN])
-    runs = step * (DEPTH // RUN) + tl.arange(0, DEPTH // RUN)
-    scale = _load_scales(scales, scale_factors, lines, runs, INPUTS, GROUP, BLOCK, RUN)
+    RUNS: tl.constexpr = DEPTH // RUN
+    values = tl.reshape(values, [lines.shape[0], RUNS, RUN])
+    scale = _load_scales(scales, scale_factors, lines, step, INPUTS, GROUP, BLOCK, RUN, RUNS)
     if offsets is not None:
-        offset = _load_scales(offsets, offset_factors, lines, runs, INPUTS, GROUP, BLOCK, RUN)
+        offset = _load_scales(offsets, offset_factors, lines, step, INPUTS, GROUP, BLOCK, RUN, RUNS)
     else:
         offset = tl.full([1, 1, 1], 0, dtype)
     # Where all three have the type of the result, one instruction computes two weights.

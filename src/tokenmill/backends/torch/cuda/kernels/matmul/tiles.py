@@ -1,5 +1,6 @@
 """The candidate tiles of the matmul. The defaults are reasoned, not timed."""
 
+import os
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,12 @@ from tokenmill.backends.torch.cuda.gpu import Specs
 from tokenmill.backends.torch.cuda.kernels.grid import ceil_div, power_of_two
 from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
 
+ONE_TILE = "TOKENMILL_ONE_MATMUL_TILE"
 MOST_PARTS = 8
 MOST_SPLIT_TILES = 1024
 _LEAST_INPUTS_OF_A_PART = 512
+_AMPERE_STAGED_BYTES = 96 << 10
+"""It fits every chip from sm_80 to sm_89."""
 
 
 class Shape(NamedTuple):
@@ -35,13 +39,15 @@ class Tile(NamedTuple):
     """How many programs share the inputs. Only with 1 is there one order of summation."""
 
 
+def has_one_tile() -> bool:
+    """Whether batch-invariant matmuls use one tile for any count of rows: the way out on a device
+    whose tensor cores round by the size of the tile."""
+    return os.environ.get(ONE_TILE) == "1"
+
+
 def candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> list[Tile]:
     """Every default has 64 outputs for each four warps, so all use one instruction: `wgmma` on
-    Hopper and `mma` before. Narrower tiles get `mma` on both, which may round differently.
-
-    If `invariant`, the last is the same for any `rows`, for a device on which the others' bits do
-    depend on the tile.
-    """
+    Hopper and `mma` before. Narrower tiles get `mma` on both, which may round differently."""
     if shape.dtype.itemsize == 4:  # Exact float32 has no tensor cores.
         tile = Tile(16, 64, 64 if shape.bits == 4 else 32, 8, 1)
         return [tile if invariant else _split(tile, shape, rows, specs)]
@@ -49,6 +55,8 @@ def candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> list[T
     def sized(tile_rows: int, outputs: int, depth: int | None = None) -> Tile:
         return _sized(shape, specs, tile_rows, outputs, depth)
 
+    if invariant and has_one_tile():
+        return [sized(64, 64)]
     height = max(power_of_two(rows // shape.matrices), 16)
     sizes = [(256, 128)] if specs.capability == 90 and shape.bits == 16 else []
     sizes += [(128, 128), (128, 64)]
@@ -63,7 +71,7 @@ def candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> list[T
         tiles.append(sized(small.rows, 64, small.depth // 2))
     if invariant:
         narrowest = [] if large else [sized(small.rows, 16)]
-        return [*dict.fromkeys([*tiles, *narrowest]), sized(64, 64)]
+        return list(dict.fromkeys([*tiles, *narrowest]))
     split = [_split(tile, shape, rows, specs) for tile in tiles]
     halved = split[0]._replace(parts=ceil_div(split[0].parts, 2))
     return list(dict.fromkeys([*split, halved]))
@@ -73,16 +81,20 @@ TILES = Tiles("matmul", candidates)
 
 
 def _sized(shape: Shape, specs: Specs, rows: int, outputs: int, depth: int | None) -> Tile:
-    """With as many stages as fit, up to four."""
+    """With as many stages as fit, up to four. Lookups have two, as their levels are staged too."""
     is_integer = shape.bits < 16 and not shape.is_lookup
     if depth is None:
         # Few rows wait for memory, so their steps are long. So are those whose scales would
         # otherwise be too few to be loaded ahead.
         depth = (128 if rows <= 64 else 64) * (2 if is_integer and rows != 64 else 1)
-    # The float32 levels that are looked up are staged too.
-    stage = depth * (2 * rows + outputs * (shape.bits + 32 * shape.is_lookup + 2 * is_integer) // 8)
-    stages = min((specs.shared_bytes - (8 << 10)) // stage, 2 if shape.is_lookup else 4)
-    return Tile(rows, outputs, depth, max(outputs // 16, 2), max(stages, 2))
+    scale_bits = 4 * is_integer  # At most a float32 scale and offset for 16 weights.
+    stage = depth * (16 * rows + (shape.bits + scale_bits) * outputs) // 8
+    if specs.capability < 90:  # The stage that is being multiplied is in registers.
+        fitting = _AMPERE_STAGED_BYTES // stage + 1
+    else:
+        fitting = (specs.shared_bytes - (2 << 10)) // stage
+    stages = 2 if shape.is_lookup else min(max(fitting, 2), 4)
+    return Tile(rows, outputs, depth, max(outputs // 16, 2), stages)
 
 
 def _split(tile: Tile, shape: Shape, rows: int, specs: Specs) -> Tile:

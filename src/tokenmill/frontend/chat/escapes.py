@@ -5,6 +5,7 @@ passes it on, and the tokenizer finds no token there. Its normalizer then remove
 spelling is encoded as ordinary text, together with the text around it.
 """
 
+import functools
 import re
 import secrets
 from collections.abc import Collection, Sequence
@@ -40,7 +41,7 @@ def with_escapes(messages: Sequence[JsonObject], tokens: Collection[str]) -> lis
 
 def escaped(text: str, tokens: Collection[str]) -> str:
     gap = _BREAKS if PART_BREAK in text else ""
-    return re.sub(_first_character_of(tokens, gap), rf"\g<0>{ESCAPE}", text)
+    return re.sub(_first_character_of(frozenset(tokens), gap), rf"\g<0>{ESCAPE}", text)
 
 
 def without_escapes(text: str) -> str:
@@ -56,7 +57,7 @@ def unescaping(tokenizer: Tokenizer) -> Tokenizer:
     copy.normalizer = removal if normalizer is None else normalizers.Sequence([removal, normalizer])
     # A Unigram model, for one, would find the token again among its own pieces.
     pieces = [t for t, i in controls.items() if i in (found.id for found in model.tokenize(t))]
-    split = pre_tokenizers.Split(Regex(_first_character_of(pieces)), "isolated")
+    split = pre_tokenizers.Split(Regex(_first_character_of(frozenset(pieces))), "isolated")
     copy.pre_tokenizer = (
         split if pre_tokenizer is None else pre_tokenizers.Sequence([pre_tokenizer, split])
     )
@@ -82,7 +83,8 @@ def _found_before_normalizing(token: AddedToken) -> AddedToken:
     )
 
 
-def _first_character_of(tokens: Collection[str], gap: str = "") -> str:
+@functools.lru_cache(64)
+def _first_character_of(tokens: frozenset[str], gap: str = "") -> str:
     """A pattern for the first character of each occurrence, even of those that overlap.
 
     The pattern `gap` may come before each later character.

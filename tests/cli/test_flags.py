@@ -81,7 +81,6 @@ def test_flags_that_ask_for_nothing_are_named_in_one_line(parse, caplog):
     after = (
         "--swap_space=4 --tokenizer-mode auto --media-io-kwargs.video.fps 2 --no-numa-bind "
         "--cuda-graph-sizes 1 2 --uvicorn-log-level warning "
-        "--distributed-executor-backend uni "
         '--no-enable-auto-tool-choice --allowed-methods ["*"] -cc.custom_ops+=a,b'
     )
     assert parse(*before.split(), *after.split()) == (EngineArgs("m"), ServerOptions(port=0))

@@ -319,7 +319,7 @@ class EngineArgs:
     max_replica_restarts: int = 3
     """How often a replica that has failed is started again. An hour in service resets the count."""
 
-    distributed_executor_backend: ExecutorName | None = None
+    distributed_executor_backend: ExecutorName | Literal["uni"] | None = None
     """Run workers as local processes, or on Ray. By default a lone worker stays in this process."""
 
     kv_transfer_config: KVTransferConfig | Mapping[str, object] | None = None
@@ -335,6 +335,12 @@ class EngineArgs:
                 continue
             if not least <= value <= most:
                 raise ConfigError(f"{name} must be from {least} to {most}, got {value}")
+
+    @property
+    def has_worker_processes(self) -> bool:
+        """Not public."""
+        sizes = self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size
+        return max(sizes) > 1 or self.distributed_executor_backend not in (None, "uni")
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -118,7 +118,7 @@ _ACCEPTED = Rules(
         AT_DEFAULT,
         """task=auto convert=auto|none tokenizer_mode=auto|hf|slow|fast
         worker_cls=auto nnodes=1
-        per_request_spec_decode_metrics=none distributed_executor_backend=uni
+        per_request_spec_decode_metrics=none
         chat_template_content_format=auto|string|openai enable_prefix_caching=none enable_lora=none
         enforce_eager=none max_num_seqs=none max_num_queued_reqs=none gpu_memory_utilization=none
         structured_outputs_config.reasoning_parser=""",

@@ -102,13 +102,14 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         )
     mode = worker.backend.compilation.chosen_mode(CompilationMode.NONE)
     whole_experts = _deals_out_experts(args, name, spec)
+    executor = args.distributed_executor_backend
     return Options(
         worker,
         ParallelConfig(
             args.tensor_parallel_size,
             args.pipeline_parallel_size,
             args.data_parallel_size,
-            args.distributed_executor_backend,
+            None if executor == "uni" else executor,
             args.num_threads,
             whole_experts,
         ),

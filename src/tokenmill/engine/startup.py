@@ -57,8 +57,7 @@ _LARGE_IMAGE_TOKENS = 4096
 
 def head_start(args: EngineArgs) -> contextlib.AbstractContextManager[None]:
     """Begins the work that needs no checkpoint. Open that, and `start_model`, within the block."""
-    sizes = args.tensor_parallel_size, args.pipeline_parallel_size, args.data_parallel_size
-    if args.weight_cache is None or max(sizes) > 1 or args.distributed_executor_backend:
+    if args.weight_cache is None or args.has_worker_processes:
         return contextlib.nullcontext()
     num_threads = args.num_threads or Machine().num_threads()
     return verifying_weight_cache(worker_config(args).placed(num_threads))

@@ -15,8 +15,9 @@ class IsolatedLLM(AsyncLLM):
     """
 
     def _load(self, args: EngineArgs) -> Engine:
-        backend = args.distributed_executor_backend or "mp"
-        self._core = super()._load(dataclasses.replace(args, distributed_executor_backend=backend))
+        if not args.has_worker_processes:
+            args = dataclasses.replace(args, distributed_executor_backend="mp")
+        self._core = super()._load(args)
         return self._core
 
     @property

@@ -338,9 +338,7 @@ class LLM(LoadedModel, LiveVerbs):
     def _check_open(self) -> None:
         if not self._close_engine.alive:
             raise EngineStoppedError("this LLM was closed")
-        args = self.args
-        workers = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
-        if workers > 1 or args.distributed_executor_backend or args.kv_transfer_config:
+        if self.args.has_worker_processes or self.args.kv_transfer_config:
             check_not_forked(self._owner, "an LLM with worker processes or a KV connector")
 
     def _encode(

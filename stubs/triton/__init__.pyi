@@ -9,7 +9,9 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 class _Launch(Protocol):
-    def __call__(self, *args: Tensor | float | None, **constants: float | None) -> object: ...
+    def __call__(
+        self, *args: Tensor | float | None, **constants: float | tuple[int, ...] | None
+    ) -> object: ...
 
 class JITFunction(Generic[_P, _R]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...

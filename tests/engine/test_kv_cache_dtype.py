@@ -74,7 +74,7 @@ def test_eight_bits_in_the_cache_err_less_than_eight_bits_in_the_weights(tiny_mo
 
 
 def test_other_backends_refuse_integers_and_say_that_they_ignore_floats(tiny_model, caplog):
-    with pytest.raises(ConfigError, match="needs the native CPU kernels; remove kv_cache_dtype"):
+    with pytest.raises(ConfigError, match="or the native CPU kernels; remove kv_cache_dtype"):
         LLM(tiny_model, backend="torch", kv_cache_dtype="fp8")
     with caplog.at_level(logging.WARNING):
         LLM(tiny_model, backend="torch", kv_cache_dtype="float16", **SMALL).close()

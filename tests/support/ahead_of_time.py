@@ -18,10 +18,11 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.fake_gpu import SPECS
 from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, Input
-from tokenmill.backends.ops import AttentionSpec, NormSpec, RecurrenceSpec, Sight
+from tokenmill.backends.ops import AttentionSpec, CacheSpec, NormSpec, RecurrenceSpec, Sight
 from tokenmill.backends.torch import nibbles
 from tokenmill.backends.torch.adapters import Slots
-from tokenmill.backends.torch.cuda.kernels.cross_attention import write_cache
+from tokenmill.backends.torch.cache import PagedCache
+from tokenmill.backends.torch.cuda.kernels.attention.cross import write_cache
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
@@ -55,19 +56,26 @@ def batch_of(shape):
     return FixedInputs([STATE_SOURCES, STATE_TARGETS], [shape], LIMITS, empty(0)).view(shape)
 
 
+def pool_of(kv_heads, dim, dtype):
+    cache = PagedCache(torch.device("cpu"))
+    cache.allocate([CacheSpec(kv_heads, dim)], 1, dtype)
+    return cache.pools[0]
+
+
 def attend(kernels, tokens, heads, kv_heads, dim, dtype=BF16, pairs=None, normed=False, **settings):
     extras = [settings.pop(name, None) for name in ("sinks", "sight", "bias")]
+    cache = pool_of(kv_heads, dim, settings.pop("cache", dtype))
     spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, **settings)
     kernels.attention(
         empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype),
         None if pairs == 0 else torch.empty(tokens, 2 * pairs if pairs else dim),
         batch_of(mixed_shape(tokens, LIMITS)),
-        empty(2, 1, BLOCK_SIZE, kv_heads, dim, dtype=dtype),
+        cache,
         Attention(spec, 0, *[norm(dim) if normed else None] * 2, *extras),
     )
 
 
-def attend_latents(kernels, tokens, heads, key_dim, value_dim, dtype=BF16, rank=0):
+def attend_latents(kernels, tokens, heads, key_dim, value_dim, dtype=BF16, rank=0, cache=None):
     def matrices(outputs, inputs):
         slots = [empty(4, heads, rank, n, dtype=dtype) for n in (inputs, outputs) if rank]
         return HeadMatrices(empty(heads, outputs, inputs, dtype=dtype), *slots)
@@ -77,7 +85,7 @@ def attend_latents(kernels, tokens, heads, key_dim, value_dim, dtype=BF16, rank=
         empty(tokens, 576, dtype=dtype),
         torch.empty(tokens, 64),
         batch_of(mixed_shape(tokens, LIMITS)),
-        empty(2, 1, BLOCK_SIZE, 1, 288, dtype=dtype),
+        pool_of(1, 288, cache or dtype),
         LatentAttention(matrices(512, key_dim), matrices(value_dim, 512), norm(512), 0, 0.1),
     )
 
@@ -212,6 +220,11 @@ def attentions():
     attend(FAST, 512, 12, 12, 32, pairs=0, causal=False)
     attend(FAST, 512, 32, 8, 128, torch.float32)
     attend(FAST, 1, 2, 2, 9, pairs=0)
+    attend(INVARIANT, 512, 8, 4, 256, normed=True, window=1024)
+    attend(FAST, 512, 32, 8, 128, cache=torch.int8)
+    attend(INVARIANT, 1, 64, 8, 64, torch.float16, sinks=torch.empty(64), cache=torch.int8)
+    attend(FAST, 512, 8, 4, 256, normed=True, cache=torch.int8)
+    attend_latents(FAST, 1, 16, 128, 128, cache=torch.int8)
 
 
 def products():

@@ -50,6 +50,10 @@ def tune_interpreter():
             total = (a[..., k : k + 16] @ b[..., k : k + 16, :] + total).astype(np.float32)
         return interpreter.TensorHandle(total, tl.float32)
 
+    def integer_to_float(self, source, target):
+        """Triton's own would take the integer for the bits of a bfloat16."""
+        return self.cast_impl(self.cast_impl(source, tl.float32), target)
+
     def convert_to_nearest(data, source, target, rounding):
         if (source, target) == (tl.float32, tl.bfloat16):
             return data.astype(ml_dtypes.bfloat16).view(np.uint16)
@@ -59,6 +63,7 @@ def tune_interpreter():
 
     interpreter._patch_lang, interpreter._convert_float = patch_once, convert_to_nearest
     builder.create_dot, builder.create_inline_asm, builder.create_fma = dot, inline_asm, fma
+    builder.create_si_to_fp = integer_to_float
     # These checks of overflow report nothing outside debug mode.
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)

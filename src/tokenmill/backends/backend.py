@@ -11,7 +11,7 @@ from tokenmill.backends.batch import Floats, ForwardBatch, Ints, SamplerOutput, 
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
 from tokenmill.checkpoints.checkpoint import StoredTensor
-from tokenmill.config.choices import LogprobsMode, MemoryPart
+from tokenmill.config.choices import KVCacheDtype, LogprobsMode, MemoryPart
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.messages.adapter import Adapter
 
@@ -170,6 +170,11 @@ class DevicePolicy:
     """Whether they hold a `StoredTensor.coded` as codes, and not as the floats that it reads as."""
     runs_towers: bool = False
     """Whether they have the ops for images and sound, and start a `ProgramRunner`."""
+    has_int8_kv_cache: bool = False
+    """Whether they honour a `kv_cache_dtype` of `int8`, even if they honour no other."""
+
+    def honours(self, kv_cache_dtype: KVCacheDtype) -> bool:
+        return self.chooses_kv_cache_dtype or (self.has_int8_kv_cache and kv_cache_dtype == "int8")
 
 
 HOST = DevicePolicy(is_host=True, max_num_batched_tokens=512)

@@ -205,8 +205,9 @@ class EngineArgs:
     """The most tokens of any one prompt in a step; the rest goes to others. 0 sets no limit."""
 
     kv_cache_dtype: KVCacheDtype = "auto"
-    """How the native CPU kernels hold keys and values. `int8` takes half the memory. `auto` is
-    `int16` on x86, unless `dtype` names a float type for the weights, and else `float16`."""
+    """How keys and values are held. `int8` takes half the memory, on a CPU or an NVIDIA GPU. On a
+    GPU `auto` is `dtype`. On a CPU it is `int16` on x86, unless `dtype` names a float type for the
+    weights, and else `float16`."""
 
     kv_cache_memory_bytes: int | None = None
     """The size of each worker's KV cache, apart from the scales of an integer one. By default, up

@@ -124,7 +124,7 @@ class OutlinedModel:
         spec, options = self.spec, resolve_options(args, args.model, self.spec)
         worker, backend = options.worker, options.worker.backend
         policy = policy_of(find_platform(worker.device, worker.backend_name))
-        if policy.chooses_kv_cache_dtype:
+        if policy.honours(backend.kv_cache_dtype):
             number_bytes = 1 if backend.kv_cache_dtype == "int8" else 2
         else:
             number_bytes = {"auto": policy.auto_weight_bytes, "float32": 4}.get(backend.dtype, 2)

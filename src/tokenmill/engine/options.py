@@ -85,11 +85,9 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
     if worker.transfer and spec.cache_rules.whole_prompts:
         raise ConfigError("kv_transfer_config has nothing to move: this model reuses no KV cache")
     policy = policy_of(find_platform(worker.device, worker.backend_name))
-    if args.kv_cache_dtype in ("int16", "int8") and not policy.chooses_kv_cache_dtype:
-        raise ConfigError(
-            "a KV cache of 8 bits or of integers needs the native CPU kernels; "
-            "remove kv_cache_dtype"
-        )
+    if args.kv_cache_dtype in ("int16", "int8") and not policy.honours(args.kv_cache_dtype):
+        kind = "8 bits needs an NVIDIA GPU or" if args.kv_cache_dtype == "int8" else "int16 needs"
+        raise ConfigError(f"a KV cache of {kind} the native CPU kernels; remove kv_cache_dtype")
     limits = _step_limits(args, name, spec, policy)
     for option, cause in _without_effect(args, worker, spec, policy, limits):
         logger.warning("%s=%r has no effect: %s", option, getattr(args, option), cause)
@@ -349,7 +347,7 @@ def _without_effect(
         yield "cpu_offload_gb", "only an NVIDIA GPU hands experts to the CPU"
     elif args.cpu_offload_gb and not spec.mixtures(Shard()):
         yield "cpu_offload_gb", "it moves only the experts of tokenmill's own families"
-    if "kv_cache_dtype" in changed and not policy.chooses_kv_cache_dtype:
+    if "kv_cache_dtype" in changed and not policy.honours(args.kv_cache_dtype):
         yield "kv_cache_dtype", "on this backend, the KV cache follows dtype"
     if args.pooler_config and not spec.pooling:
         yield "pooler_config", "the model generates; see runner"

@@ -139,9 +139,15 @@ class LoadedWorker:
             mapped += mapped_bytes(self.tower.backend)
         spare = max(0, spare // self.job.num_sharers - mapped)
         slot_bytes = sum(state_bytes(each) for each, _ in shares)
-        sizes_within = functools.partial(
-            size_caches, config.kv_cache_bytes, policy, limits, counted_bytes, slot_bytes
-        )
+
+        def sizes_within(spare: int) -> tuple[int, int | None]:
+            if (
+                block_bytes and not policy.is_host
+            ):  # All of it may be taken, so the scales must fit.
+                spare = spare * counted_bytes // block_bytes
+            asked = config.kv_cache_bytes
+            return size_caches(asked, policy, limits, counted_bytes, slot_bytes, spare)
+
         max_blocks, max_slots = sizes_within(spare)
         if self.tower:  # If only this second try fails, the tower is the cause.
             spare = max(0, spare - self.tower.needed_memory(limits))

@@ -6,7 +6,6 @@ import pytest
 from tests.support.fake_gpu import INTERPRETED, SPECS, FakeGpu, tune_interpreter
 from tokenmill.backends.torch.cuda import uploads
 from tokenmill.backends.torch.cuda.backend import CudaBackend
-from tokenmill.backends.torch.cuda.kernels import attention
 from tokenmill.backends.torch.cuda.platform import CUDA
 from tokenmill.backends.torch.cuda.tuning.tiles import attach
 
@@ -23,10 +22,7 @@ def gpu(request, monkeypatch):
     if fake:
         monkeypatch.setattr(CUDA, "open", lambda index: fake)
         monkeypatch.setattr(uploads, "BUFFER_BYTES", 1 << 16)
-        # Each program takes the interpreter milliseconds, so the fake is a small GPU.
-        if "full_size" not in request.fixturenames:
-            monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 8)
-        else:
+        if "full_size" in request.fixturenames:
             fake.specs = SPECS[90]
         attach(fake.place, fake.specs)
     with np.errstate(all="ignore"):  # kernels compute on lanes that they then drop

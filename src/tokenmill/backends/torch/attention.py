@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenmill.backends.torch.cache import read_slots, write_slots
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.config.sections import BLOCK_SIZE
 
@@ -50,13 +51,14 @@ def contexts(
     ends: Tensor | None = None,
     ahead: int = 0,
     most_scores: int | None = None,
+    latent_dim: int = 0,
 ) -> Iterator[Context]:
     """Write the whole batch to the cache, then read back what each span sees, and nothing older.
 
     `tables` has a row for each span. `begins`, `ends` and `ahead` are those of a `Sight`. A span
     whose queries times keys exceed `most_scores` comes in parts, each with all the keys.
     """
-    slots, spans = cache.flatten(1, 2), []
+    spans = []
     for (start, end), table in zip(itertools.pairwise(span_offsets.tolist()), tables, strict=True):
         if start == end:
             continue
@@ -65,7 +67,8 @@ def contexts(
         oldest = oldest if begins is None else max(oldest, int(begins[start]))
         seen = torch.arange(oldest, first + end - start, device=cache.device)
         places = table[seen // BLOCK_SIZE].long() * BLOCK_SIZE + seen % BLOCK_SIZE
-        slots[:, places[first - oldest :]] = torch.stack([key[span], value[span]]).to(cache.dtype)
+        rows = torch.stack([key[span], value[span]])
+        write_slots(cache, places[first - oldest :], rows, latent_dim)
         step = max(1, most_scores // len(seen)) if most_scores else end - start
         spans += [(slice(at, min(at + step, end)), seen, places) for at in range(start, end, step)]
     for span, seen, places in spans:
@@ -76,7 +79,8 @@ def contexts(
             visible &= seen >= begins[span, None]
         if window is not None:
             visible &= seen > positions[span, None] - window
-        yield Context(span, slots[0, places], slots[1, places], visible)
+        keys, values = read_slots(cache, places, latent_dim)
+        yield Context(span, keys, values, visible)
 
 
 @opaque("paged_attention", mutates=("out", "cache"), splits=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.torch.attention import contexts, rotate
+from tokenmill.backends.torch.cache import head_dim_of
 from tokenmill.backends.torch.opaque import opaque
 
 
@@ -57,7 +58,7 @@ def attend_latents(
     A token's latent, and then its rotary key, run through the room of its keys and then through
     that of its values. Only a device's own kernel can be `invariant`.
     """
-    tokens, dim, rotary_dim, half = len(mixed), len(gain), angles.shape[1], cache.shape[-1]
+    tokens, dim, rotary_dim, half = len(mixed), len(gain), angles.shape[1], head_dim_of(cache)
     absorbed = mixed.view(tokens, -1, dim)
     rotary = rotate(queries.view(*absorbed.shape[:2], -1)[..., -rotary_dim:], angles)
     whole = torch.cat([absorbed, rotary], dim=-1).float()
@@ -67,7 +68,7 @@ def attend_latents(
     first, second = torch.cat([latent, rotate(key, angles), unused], dim=-1).chunk(2, dim=-1)
     tables = block_tables[group][span_tables]
     for span, *halves, visible in contexts(
-        cache, first, second, positions, span_offsets, tables, None, True
+        cache, first, second, positions, span_offsets, tables, None, True, latent_dim=dim
     ):
         keys = torch.cat(halves, dim=-1)[:, 0, : dim + rotary_dim].float()
         scores = (whole[span] @ keys.T * scale).masked_fill(~visible[:, None], -torch.inf)

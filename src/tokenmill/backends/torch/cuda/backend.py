@@ -13,7 +13,7 @@ from tokenmill.backends.group import Group
 from tokenmill.backends.ops import Model, ModelBuilder, Program
 from tokenmill.backends.programs import programs_of
 from tokenmill.backends.torch.backend import DTYPES
-from tokenmill.backends.torch.cache import block_bytes
+from tokenmill.backends.torch.cache import block_bytes, scale_bytes
 from tokenmill.backends.torch.compilation.model import CompiledProgram, Forward
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.graphs import StepGraphs, shapes_to_capture
@@ -30,6 +30,8 @@ from tokenmill.config.compilation import CompilationPlan, plan_compilation
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import ConfigError
 
+_KERNELS_REVISION = 2
+"""As `numerics.REVISION`, for a release that changes only a GPU's bits or its cache's layout."""
 _GRAPH_BYTES = 8 << 20
 """Set aside for what the driver keeps of each graph."""
 _SLACK_BYTES = 256 << 20
@@ -47,6 +49,7 @@ class CudaBackend:
             self._free_before = gpu.memory().free
             self._host = HostExperts(gpu, config) if config.offloaded_routers else None
             dtype = DTYPES.get(config.dtype, torch.bfloat16)
+            self._cache_dtype = torch.int8 if config.kv_cache_dtype == "int8" else dtype
             self.ops = CudaOps(dtype, gpu.place, config, group, self._host, PinnedUploader(gpu))
             self.model: Model[Tensor] = build(self.ops)
         self._host_arithmetic = [self._host.load()] if self._host else []
@@ -56,14 +59,20 @@ class CudaBackend:
     @property
     def arithmetic(self) -> str:
         versions = f"torch {torch.__version__} and triton {triton.__version__}"
-        parts = [f"{versions} on {self._gpu.name}", str(self.ops.dtype).removeprefix("torch.")]
+        parts = [f"{versions} on {self._gpu.name}", f"kernels of revision {_KERNELS_REVISION}"]
+        parts.append(str(self.ops.dtype).removeprefix("torch."))
         parts += [f"{format} weights" for format in sorted(self.ops.weights.quantized)]
+        parts += ["int8 keys and values"] * (self._cache_dtype == torch.int8)
         parts += self._host_arithmetic
         return ", ".join([*parts, "batch-invariant"] if self._config.deterministic else parts)
 
     @property
     def block_bytes(self) -> int:
-        return block_bytes(self.model.caches, self.ops.dtype)
+        return block_bytes(self.model.caches, self._cache_dtype)
+
+    @property
+    def scale_bytes(self) -> int:
+        return scale_bytes(self.model.caches, self._cache_dtype)
 
     @property
     def state_bytes(self) -> int:
@@ -83,7 +92,7 @@ class CudaBackend:
             )
 
         with self._working("trying the largest step"), torch.inference_mode():
-            self.ops.allocate_caches(self.model.caches, 1)
+            self.ops.allocate_caches(self.model.caches, 1, self._cache_dtype)
             self.ops.states.allocate(1)
             needed = max(peak(program, _largest_shape(limits)) for program in programs)
             for program in programs if plan.capture_sizes else ():  # graphs have pools of their own
@@ -96,7 +105,7 @@ class CudaBackend:
 
     def start(self, limits: StepLimits, num_blocks: int) -> CudaRunner:
         with self._working("allocating the KV cache"):
-            self.ops.allocate_caches(self.model.caches, num_blocks)
+            self.ops.allocate_caches(self.model.caches, num_blocks, self._cache_dtype)
             self.ops.states.allocate(limits.num_state_slots)
         capture = functools.partial(self._capture_all, self._plan(limits), limits)
         with self._working("warming up"), torch.inference_mode():

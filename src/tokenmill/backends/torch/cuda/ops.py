@@ -8,14 +8,21 @@ from torch.nn import functional
 
 from tokenmill.backends.batch import ForwardBatch
 from tokenmill.backends.group import Group
-from tokenmill.backends.ops import Activation, ExpertsSpec, MixtureSpec, Pooling
+from tokenmill.backends.ops import (
+    Activation,
+    CachePlace,
+    ExpertsSpec,
+    MixtureSpec,
+    Pooling,
+    ShortConvSpec,
+)
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.activation import gated
 from tokenmill.backends.torch.cuda.kernels.adapters import add_delta
-from tokenmill.backends.torch.cuda.kernels.attention import attention
-from tokenmill.backends.torch.cuda.kernels.cross_attention import cross_attention, write_cache
+from tokenmill.backends.torch.cuda.kernels.attention.cross import cross_attention, write_cache
+from tokenmill.backends.torch.cuda.kernels.attention.latent import attend_latents, multiply_heads
+from tokenmill.backends.torch.cuda.kernels.attention.paged import attention
 from tokenmill.backends.torch.cuda.kernels.experts import mix_experts
-from tokenmill.backends.torch.cuda.kernels.latent import attend_latents, multiply_heads
 from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import arrivals
 from tokenmill.backends.torch.cuda.kernels.matmul.linear import (
     gated_product,
@@ -37,6 +44,7 @@ from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.uploads import Uploader
 from tokenmill.backends.torch.weights import AnyMatrix, Matrix, as_fields
 from tokenmill.config.sections import BackendConfig
+from tokenmill.errors import ConfigError
 
 
 class TritonKernels(Kernels):
@@ -213,6 +221,7 @@ class CudaOps(TorchOps):
             uploader=uploader,
         )
         self._host, self._offloaded = host, config.offloaded_routers
+        self._has_int8_cache = config.kv_cache_dtype == "int8"
         # NCCL sums in an order that depends on a number's place in the message. Two terms have
         # only one sum.
         self._ordered_ranks = group.size if config.deterministic and group.size > 2 else 0
@@ -245,6 +254,16 @@ class CudaOps(TorchOps):
         if self._host and spec.router.weight.name in self._offloaded:
             return self._host.add(spec)
         return super().mixture(spec)
+
+    def short_conv(
+        self, spec: ShortConvSpec, places: Sequence[CachePlace]
+    ) -> Callable[[Tensor, ForwardBatch[Tensor]], Tensor]:
+        if self._has_int8_cache:
+            raise ConfigError(
+                "this model's convolutions keep floats in the KV cache, which therefore cannot "
+                "have 8 bits; remove kv_cache_dtype"
+            )
+        return super().short_conv(spec, places)
 
     def pool(self, x: Tensor, pooling: Pooling, batch: ForwardBatch[Tensor]) -> Tensor:
         if pooling in ("mean", "max"):

@@ -20,7 +20,11 @@ class CudaPlatform:
     visible_devices = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
     policy = dataclasses.replace(
-        ACCELERATOR, offloads_experts=True, keeps_codes=True, runs_towers=True
+        ACCELERATOR,
+        offloads_experts=True,
+        keeps_codes=True,
+        runs_towers=True,
+        has_int8_kv_cache=True,
     )
 
     def count_devices(self) -> int:

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill.backends.torch.cuda.kernels.attention.slots import PAGE, count_spans
 from tokenmill.backends.torch.cuda.kernels.grid import ceil_div
-from tokenmill.backends.torch.cuda.kernels.rotary import PAGE, count_spans
 from tokenmill.backends.torch.opaque import opaque
 
 _CHANNELS = 256

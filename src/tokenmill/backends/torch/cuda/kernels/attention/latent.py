@@ -4,9 +4,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.torch.cuda.kernels.attention import attend, latent_cells
+from tokenmill.backends.torch.cache import head_dim_of
+from tokenmill.backends.torch.cuda.kernels.attention.division import (
+    Batch,
+    Constants,
+    Division,
+    write_plan,
+)
+from tokenmill.backends.torch.cuda.kernels.attention.paged import attend
+from tokenmill.backends.torch.cuda.kernels.attention.rotary import rotated
+from tokenmill.backends.torch.cuda.kernels.attention.slots import (
+    PAGE,
+    count_spans,
+    latent_cells,
+    scales_of,
+    slot_offsets,
+    store_rows,
+)
+from tokenmill.backends.torch.cuda.kernels.attention.tiles import Heads, latent_rows
 from tokenmill.backends.torch.cuda.kernels.grid import ceil_div, power_of_two
-from tokenmill.backends.torch.cuda.kernels.rotary import PAGE, count_spans
 from tokenmill.backends.torch.opaque import opaque
 
 _ROWS, _COLUMNS = 32, 64
@@ -59,23 +75,28 @@ def attend_latents(
     invariant: bool,
 ) -> None:
     """As `attend_latents` there."""
-    batch = (positions, span_offsets, span_tables, block_tables[group])
+    batch = Batch(positions, span_offsets, span_tables, block_tables[group])
     tokens, dim, pairs = len(mixed), len(gain), angles.shape[1] // 2
     heads = mixed.shape[1] // dim
     rotary = mixed.new_empty((tokens, heads, 2 * pairs))
-    _store_latents[(tokens,)](
+    fewest = ceil_div(heads, latent_rows(mixed.dtype))
+    groups = next(count for count in range(fewest, heads + 1) if not heads % count)
+    shape = Heads(groups, heads // groups, dim, mixed.dtype, cache.dtype, is_latent=True)
+    division = Division(shape, batch, invariant)
+    _store_latents[(1 + tokens,)](
         *(rotary, cache, cache.stride(0), queries, latents, angles, gain, eps),
-        *(*batch, block_tables.stride(1), len(span_tables)),
+        *(*batch, block_tables.stride(1), len(span_tables), division.plan),
+        DIVISION=division.constants,
         HEADS=heads,
         QUERY_DIM=queries.shape[1] // heads,
         DIM=dim,
         PAIRS=pairs,
-        HALF=cache.shape[-1],
+        HALF=head_dim_of(cache),
         HEAD_LANES=power_of_two(heads),
         DIMS=power_of_two(dim),
-        PAIR_LANES=power_of_two(pairs),
+        ROTARY_DIMS=power_of_two(2 * pairs),
     )
-    attend(mixed, cache, batch, scale, invariant, rotary=rotary)
+    attend(mixed, cache, division, scale, rotary=rotary)
 
 
 @triton.jit(do_not_specialize=["num_rows", "count"])
@@ -137,6 +158,8 @@ def _store_latents(
     tables: tl.tensor,
     table_stride: tl.tensor,
     num_spans: tl.tensor,
+    plan: tl.tensor,
+    DIVISION: Constants,
     HEADS: tl.constexpr,
     QUERY_DIM: tl.constexpr,
     DIM: tl.constexpr,
@@ -144,39 +167,32 @@ def _store_latents(
     HALF: tl.constexpr,
     HEAD_LANES: tl.constexpr,
     DIMS: tl.constexpr,
-    PAIR_LANES: tl.constexpr,
+    ROTARY_DIMS: tl.constexpr,
 ) -> None:
-    """Also rotates the ends of a token's queries into `rotary`."""
-    token = tl.program_id(0).to(tl.int64)
+    """Also rotates the ends of a token's queries into `rotary`, and writes the plan."""
+    token = tl.program_id(0).to(tl.int64) - 1
+    if token < 0:
+        write_plan(plan, (positions, span_offsets, num_spans), DIVISION)
+        return
     span = count_spans(span_offsets, num_spans, token, 1, 0) - 1
     if token >= tl.load(span_offsets + num_spans):
         return
-    pairs, dims = tl.arange(0, PAIR_LANES)[None, :], tl.arange(0, DIMS)
-    own, paired = angles + token * (2 * PAIRS) + pairs, pairs < PAIRS
-    turn = tl.load(own, paired, 0.0), tl.load(own + PAIRS, paired, 0.0)
-    heads = tl.arange(0, HEAD_LANES)[:, None]
-    live, rows = paired & (heads < HEADS), token * HEADS + heads
-    a, b = _rotated(queries + (rows + 1) * QUERY_DIM - 2 * PAIRS + pairs, live, turn, PAIRS)
-    tl.store(rotary + rows * (2 * PAIRS) + pairs, a, live)
-    tl.store(rotary + rows * (2 * PAIRS) + PAIRS + pairs, b, live)
+    ROTARY_DIM: tl.constexpr = 2 * PAIRS
+    extra, heads = tl.arange(0, ROTARY_DIMS)[None, :], tl.arange(0, HEAD_LANES)[:, None]
+    live, rows = heads < HEADS, token * HEADS + heads
+    ends = queries + (rows + 1) * QUERY_DIM - ROTARY_DIM
+    turned = rotated(ends, live, angles, token, None, eps, ROTARY_DIM, PAIRS, 0, ROTARY_DIMS)
+    tl.store(rotary + rows * ROTARY_DIM + extra, turned, live & (extra < ROTARY_DIM))
 
-    position, source = tl.load(positions + token), latents + token * (DIM + 2 * PAIRS)
+    position, head = tl.load(positions + token), tl.full([1, 1], 0, tl.int32)
     table = tables + tl.load(span_tables + span).to(tl.int64) * table_stride
-    row = cache + (tl.load(table + position // PAGE).to(tl.int64) * PAGE + position % PAGE) * HALF
-    latent = tl.load(source + dims, dims < DIM, 0.0).to(tl.float32)
-    latent *= tl.rsqrt(tl.sum(latent * latent, 0) / DIM + eps)
-    latent *= tl.load(gain + dims, dims < DIM, 0.0)
-    tl.store(row + latent_cells(dims, half_stride, HALF), latent, dims < DIM)
-    a, b = _rotated(source + DIM + pairs, paired, turn, PAIRS)
-    tl.store(row + latent_cells(DIM + pairs, half_stride, HALF), a, paired)
-    tl.store(row + latent_cells(DIM + PAIRS + pairs, half_stride, HALF), b, paired)
-
-
-@triton.jit
-def _rotated(
-    firsts: tl.tensor, live: tl.tensor, turn: "tuple[tl.tensor, tl.tensor]", PAIRS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    cos, sin = turn
-    a = tl.load(firsts, live, 0.0).to(tl.float32)
-    b = tl.load(firsts + PAIRS, live, 0.0).to(tl.float32)
-    return a * cos - b * sin, b * cos + a * sin
+    block, source = tl.load(table + position // PAGE), latents + token * (DIM + ROTARY_DIM) + head
+    row, one = cache + slot_offsets(cache, block, position, head, 1, HALF), head < 1
+    dims = tl.arange(0, DIMS)[None, :]
+    latent = rotated(source, one, None, token, gain, eps, DIM, 0, 0, DIMS)
+    key = rotated(source + DIM, one, angles, token, None, eps, ROTARY_DIM, PAIRS, 0, ROTARY_DIMS)
+    scale = scales_of(cache, block, position, head, 1, HALF)
+    store_rows(row + latent_cells(dims, half_stride, HALF), scale, latent, one, dims < DIM)
+    scale = scales_of(cache + half_stride, block, position, head, 1, HALF)
+    cells = latent_cells(DIM + extra, half_stride, HALF)
+    store_rows(row + cells, scale, key, one, extra < ROTARY_DIM)

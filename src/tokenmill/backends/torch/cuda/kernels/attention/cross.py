@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from tokenmill.backends.torch.cuda.kernels.attention import attend
-from tokenmill.backends.torch.cuda.kernels.rotary import rotate_and_store
+from tokenmill.backends.torch.cuda.kernels.attention.division import Batch, Division
+from tokenmill.backends.torch.cuda.kernels.attention.paged import attend, heads_of
+from tokenmill.backends.torch.cuda.kernels.attention.rotary import rotate_and_store
 from tokenmill.backends.torch.opaque import opaque
 
 
@@ -17,9 +18,9 @@ def write_cache(
     block_tables: Tensor,
     group: int,
 ) -> None:
-    batch = positions, span_offsets, span_tables, block_tables[group]
+    batch = Batch(positions, span_offsets, span_tables, block_tables[group])
     no_queries = kv[:, :0]
-    rotate_and_store(no_queries, cache[0], cache[1], kv, None, None, None, (0.0, 0.0), *batch)
+    rotate_and_store(no_queries, cache, kv, batch, None)
 
 
 @opaque("triton_cross_attention", mutates=("out",), splits=True)
@@ -36,5 +37,7 @@ def cross_attention(
     length: int,
     invariant: bool,
 ) -> None:
-    batch = positions, span_offsets, span_tables, block_tables[group]
-    attend(out.copy_(queries), cache, batch, scale, invariant, causal=False, context=length)
+    batch = Batch(positions, span_offsets, span_tables, block_tables[group])
+    division = Division(heads_of(out, cache), batch, invariant, context=length)
+    rotate_and_store(out, cache, queries.contiguous(), batch, division)
+    attend(out, cache, division, scale, causal=False)

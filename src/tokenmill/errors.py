@@ -40,3 +40,7 @@ class EngineStoppedError(TokenmillError, RuntimeError):
 
 class EnginePausedError(TokenmillError, RuntimeError):
     """The engine is paused or asleep, or lacks weights. The same request may succeed later."""
+
+
+class KernelError(TokenmillError, RuntimeError):
+    """A kernel fails on this device, or its results are not those of the reference."""

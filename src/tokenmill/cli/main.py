@@ -30,6 +30,7 @@ _COMMANDS = {
     "models": ("models:app", "List, download and remove models, and see whether one fits."),
     "bench": ("bench:app", "Measure latency and throughput, offline or against a server."),
     "eval": ("evaluate:app", "Measure a model's accuracy or perplexity."),
+    "tune": ("tune:tune", "Choose the fastest kernel tiles for a model on this GPU."),
     "collect-env": ("collect_env:collect_env", "Describe this installation, for a bug report."),
 }
 

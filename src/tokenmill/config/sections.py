@@ -254,6 +254,8 @@ class WorkerConfig:
     weight_cache: str | None = None
     """An absolute path."""
     cpu_offload_bytes: int = 0
+    tunes: bool = False
+    """Whether a worker tunes its kernels before it reports. Only `tokenmill tune` sets it."""
 
     def placed(self, num_threads: int, device_index: int = 0) -> "WorkerConfig":
         """With one worker's share of its host."""

@@ -174,7 +174,7 @@ def _for_transformers(args: EngineArgs, name: str) -> EngineArgs:
 
 def check_stored_quantization(args: EngineArgs, checkpoint: Checkpoint) -> None:
     """vLLM is told `quantization="awq"` for an AWQ checkpoint, which needs no option here."""
-    asked, stored = args.quantization, _stored_quantization(checkpoint)
+    asked, stored = args.quantization, stored_quantization(checkpoint)
     if asked is None or asked in _COMPRESSIONS:
         return
     if asked != stored:
@@ -184,7 +184,7 @@ def check_stored_quantization(args: EngineArgs, checkpoint: Checkpoint) -> None:
     logger.warning("quantization=%r has no effect: the checkpoint's files say so already", asked)
 
 
-def _stored_quantization(checkpoint: Checkpoint) -> str | None:
+def stored_quantization(checkpoint: Checkpoint) -> str | None:
     config, source = checkpoint.config, checkpoint.source
     match declared_quantization(config):
         case {"quant_method": str(method)}:

@@ -79,11 +79,7 @@ def start_model(args: EngineArgs, checkpoint: Checkpoint) -> tuple[Engine, Model
     if spec.tower and spec.tower.images:  # The frontend reads these only after the weights.
         media_domains(args.allowed_media_domains)
         media_folder(args.allowed_local_media_path)
-    check_stored_quantization(args, checkpoint)
-    speculation = read_speculation(args.speculative_config)
-    whole, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))
-    options = resolve_options(with_media_of(whole, args), whole.name, spec)
-    _check_draft_model(options.worker, whole, spec)
+    options, whole, spec = resolve_model(args, checkpoint, spec)
     try:
         return _launch(options, whole, spec), spec
     except (CheckpointError, ConfigError) as error:
@@ -101,6 +97,18 @@ def start_model(args: EngineArgs, checkpoint: Checkpoint) -> tuple[Engine, Model
     return started
 
 
+def resolve_model(
+    args: EngineArgs, checkpoint: Checkpoint, spec: ModelSpec
+) -> tuple[Options, Checkpoint, ModelSpec]:
+    """The options, and the model with any draft head."""
+    check_stored_quantization(args, checkpoint)
+    speculation = read_speculation(args.speculative_config)
+    whole, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))
+    options = resolve_options(with_media_of(whole, args), whole.name, spec)
+    _check_draft_model(options.worker, whole, spec)
+    return options, whole, spec
+
+
 def _asks_for_images(args: EngineArgs) -> bool:
     places = args.allowed_media_domains, args.allowed_local_media_path
     return any((args.mmproj, args.mm_processor_kwargs, args.limit_mm_per_prompt, *places))
@@ -116,12 +124,8 @@ def _launch(options: Options, checkpoint: Checkpoint, spec: ModelSpec) -> Engine
     connectors = [_connect(options.worker) for _ in range(parallel.num_replicas)]
 
     logger.info("Loading %s", checkpoint.name)
-    processes: Sequence[WorkerProcesses] = ()
-    if parallel.workers_per_replica * parallel.num_replicas > 1 or parallel.executor:
-        from tokenmill.executor.launch import launch_workers
-
-        processes = launch_workers(options.worker, parallel)
-    replicas: Sequence[LoadedWorkers] = processes or [_load_inline(options, checkpoint, spec)]
+    processes = launch_processes(options)
+    replicas: Sequence[LoadedWorkers] = processes or [load_inline(options, checkpoint, spec)]
     with contextlib.ExitStack() as on_failure:
         for workers in replicas:
             on_failure.callback(workers.close)
@@ -200,7 +204,17 @@ def _connect(config: WorkerConfig) -> SchedulerConnector | None:
     return make_connector(config.transfer).scheduler_side()
 
 
-def _load_inline(options: Options, checkpoint: Checkpoint, spec: ModelSpec) -> LoadedWorkers:
+def launch_processes(options: Options) -> Sequence[WorkerProcesses]:
+    """Each replica's loaded workers, or none if the only worker belongs in this process."""
+    parallel = options.parallel
+    if parallel.workers_per_replica * parallel.num_replicas == 1 and not parallel.executor:
+        return ()
+    from tokenmill.executor.launch import launch_workers
+
+    return launch_workers(options.worker, parallel)
+
+
+def load_inline(options: Options, checkpoint: Checkpoint, spec: ModelSpec) -> LoadedWorkers:
     config = options.worker.placed(options.parallel.num_threads or Machine().num_threads())
     return InlineWorkers(load_worker(WorkerJob(config, Shard()), Alone(), checkpoint, spec))
 

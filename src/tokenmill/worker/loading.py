@@ -21,6 +21,7 @@ from tokenmill.backends.group import Alone, Group
 from tokenmill.backends.ops import EmbeddingDeltas, Model, ModelBuilder, Ops, T
 from tokenmill.backends.platforms import find_platform
 from tokenmill.backends.programs import ProgramRunner
+from tokenmill.backends.tuning import Tunable, Tuning
 from tokenmill.backends.weights import kept_format
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.modules import digest_with_modules
@@ -85,6 +86,8 @@ class WorkerReport:
     blocks_per_state: int = 0
     """How many of its blocks have the room of a state slot. 0 if it lacks either."""
     has_tower: bool = False
+    tunings: tuple[Tuning, ...] = ()
+    """Of its models, under `WorkerConfig.tunes`."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ class LoadedWorker:
 
     def measure(self, limits: StepLimits) -> WorkerReport:
         config, backend, drafts = self.job.config, self.backend, self.drafts
+        tunings = self._tune(limits) if config.tunes else ()
         shares, spare = [(backend, 1.0)], backend.spare_memory(limits)
         if isinstance(drafts, _Draft):
             shares.append((drafts.backend, drafts.blocks_per_target_block(limits)))
@@ -165,7 +169,16 @@ class LoadedWorker:
             max_slots,
             backend.block_bytes and -(-state_bytes(backend) // backend.block_bytes),
             self.tower is not None,
+            tunings,
         )
+
+    def _tune(self, limits: StepLimits) -> tuple[Tuning, ...]:
+        models = [(self.backend, limits)]
+        if isinstance(self.drafts, _Draft):
+            models.append((self.drafts.backend, self.drafts.limits(limits)))
+        if self.tower:
+            models.append((self.tower.backend, self.tower.limits(limits)))
+        return tuple(each.tune(own) for each, own in models if isinstance(each, Tunable))
 
     def start(self, limits: StepLimits, num_blocks: int, numerics: Numerics) -> Worker:
         """`numerics` are the whole replica's, since this worker takes in the others' outputs."""

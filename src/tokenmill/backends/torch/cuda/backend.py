@@ -25,7 +25,9 @@ from tokenmill.backends.torch.cuda.runner import CapturedProgram, CudaRunner
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.cuda.staging import Staging
 from tokenmill.backends.torch.cuda.tuning.tiles import attach
+from tokenmill.backends.torch.cuda.tuning.trials import Trials
 from tokenmill.backends.torch.cuda.uploads import PinnedUploader
+from tokenmill.backends.tuning import Tuning
 from tokenmill.config.compilation import CompilationPlan, plan_compilation
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import ConfigError
@@ -55,6 +57,7 @@ class CudaBackend:
         self._host_arithmetic = [self._host.load()] if self._host else []
         self.weights = self.ops.weights.table
         self.logprobs_mode = config.logprobs_mode
+        self._trials = Trials(gpu, config, self.ops, self.model, self._cache_dtype)
 
     @property
     def arithmetic(self) -> str:
@@ -78,8 +81,13 @@ class CudaBackend:
     def state_bytes(self) -> int:
         return 4 * self.ops.states.width
 
+    def tune(self, limits: StepLimits) -> Tuning:
+        with self._working("tuning"), torch.inference_mode():
+            return self._trials.tune(limits)
+
     def spare_memory(self, limits: StepLimits) -> int:
         """What a step allocates depends on its shape alone, so padding shows the peak."""
+        self._check(limits)
         plan, gpu = self._plan(limits), self._gpu
         programs = programs_of(self.model).values()
 
@@ -104,15 +112,20 @@ class CudaBackend:
         return max(min(allowed, free) - needed - _SLACK_BYTES, 0)
 
     def start(self, limits: StepLimits, num_blocks: int) -> CudaRunner:
+        self._check(limits)
         with self._working("allocating the KV cache"):
             self.ops.allocate_caches(self.model.caches, num_blocks, self._cache_dtype)
             self.ops.states.allocate(limits.num_state_slots)
         capture = functools.partial(self._capture_all, self._plan(limits), limits)
-        with self._working("warming up"), torch.inference_mode():
+        with self._working("warming up"), torch.inference_mode(), self._trials.announcing():
             runner = CudaRunner(self._gpu, self.ops, capture, self.logprobs_mode, self._host)
         if self._host:
             self._host.start()
         return runner
+
+    def _check(self, limits: StepLimits) -> None:
+        with self._working("checking the kernels"), torch.inference_mode():
+            self._trials.check(limits, has_graphs=bool(self._plan(limits).capture_sizes))
 
     def _capture_all(self, plan: CompilationPlan, limits: StepLimits) -> dict[str, CapturedProgram]:
         programs = programs_of(self.model).items()

@@ -34,7 +34,8 @@ from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.recurrence import gated_norm, scan
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.offload import HostExperts
-from tokenmill.backends.torch.cuda.tuning.case import rowwise
+from tokenmill.backends.torch.cuda.tuning import layer_cases, span_cases
+from tokenmill.backends.torch.cuda.tuning.case import checked, rowwise
 from tokenmill.backends.torch.experts import Mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Matmul, Norm
 from tokenmill.backends.torch.layers import AddNormLayer, GatedLayer, LinearLayer
@@ -124,6 +125,7 @@ class TritonKernels(Kernels):
         product_norm_gated(out, total, x, residual, *matmuls, activation, self._invariant)
         return out, total
 
+    @checked(layer_cases.add_deltas)
     def add_deltas(
         self, y: Tensor, x: Tensor, slots: Tensor, deltas: Sequence[tuple[int, Slots]]
     ) -> Tensor:
@@ -144,6 +146,7 @@ class TritonKernels(Kernels):
     def experts(self, x: Tensor, experts: Experts) -> Tensor:
         return self.mixture(x, x, experts.as_mixture())
 
+    @checked(layer_cases.mixture)
     def mixture(self, x: Tensor, router_input: Tensor, mixture: Mixture) -> Tensor:
         router = mixture.router
         logits = self.product(router_input.float(), Matrix(router.weight), router.bias)
@@ -156,6 +159,7 @@ class TritonKernels(Kernels):
         gated_norm(out, y, x, weight, spec.num_channels, spec.norm_group, eps, gates_first)
         return out
 
+    @checked(span_cases.attention)
     def attention(
         self,
         qkv: Tensor,
@@ -191,6 +195,9 @@ class TritonKernels(Kernels):
         return out
 
     extended_attention = attention
+    latent_attention = checked(span_cases.latent_attention)(Kernels.latent_attention)
+    cross_attention = checked(span_cases.cross_attention)(Kernels.cross_attention)
+    recurrence = checked(span_cases.recurrence)(Kernels.recurrence)
 
 
 def _flat(matmul: Matmul) -> tuple[Tensor, list[Tensor | None], Tensor | None]:
@@ -198,9 +205,10 @@ def _flat(matmul: Matmul) -> tuple[Tensor, list[Tensor | None], Tensor | None]:
 
 
 class CudaOps(TorchOps):
-    _short_conv = staticmethod(short_conv)
-    _write_cache = staticmethod(write_cache)
     _repacks = True
+    _short_conv = staticmethod(checked(span_cases.short_conv)(short_conv))
+    _write_cache = staticmethod(checked(span_cases.write_cache)(write_cache))
+    _pool = staticmethod(checked(layer_cases.pool)(pool))
 
     def __init__(
         self,
@@ -267,7 +275,7 @@ class CudaOps(TorchOps):
 
     def pool(self, x: Tensor, pooling: Pooling, batch: ForwardBatch[Tensor]) -> Tensor:
         if pooling in ("mean", "max"):
-            return pool(x, batch.logit_rows, batch.positions, pooling == "mean")
+            return self._pool(x, batch.logit_rows, batch.positions, pooling == "mean")
         return super().pool(x, pooling, batch)
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -9,15 +9,22 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from tokenmill.backends.torch.kernels import Kernels
+from tokenmill.backends.torch.lookup import LookupMatrix
+from tokenmill.backends.torch.weights import Matrix
+from tokenmill.config.sections import StepLimits
+
+SHARED_ROWS = 32
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_Matrix = TypeVar("_Matrix", Matrix, LookupMatrix)
 
 Results = Tensor | Sequence[Tensor | None]
 _Rows = TypeVar("_Rows", bound=Results)
@@ -33,32 +40,62 @@ class Case(NamedTuple):
     """As a share of the largest number in a row. By default, a few roundings of the dtype."""
     label: str = ""
     """What sets it apart from the op's other cases, such as "decoding"."""
+    shared_rows: int = 1
+    """This many leading rows of its first result are the same computation in all the op's cases."""
+    read: Callable[[Sequence[Tensor]], Mapping[str, Tensor]] | None = None
+    """Names the results of either side, and decodes any that are not plain numbers."""
+    is_captured: bool = True
+    """Whether serving may launch it from a graph."""
 
 
+@dataclass
 class Trial:
-    """The size of the cases to make, and their random numbers.
+    """The size of the cases to make, and their random numbers."""
 
-    A case's first row is the same computation for any `rows`, so that its bits can be compared.
-    """
-
-    def __init__(self, rows: int, place: torch.device, is_timed: bool = False) -> None:
-        self.rows = rows
-        self.place = place
-        self.is_timed = is_timed
-        """Contexts should then be as long as in serving, and otherwise as short as will do."""
-        self._draws = 0
+    rows: int
+    place: torch.device
+    limits: StepLimits
+    is_timed: bool = False
+    """Contexts should then be as long as in serving, and otherwise as short as will do."""
+    seed: int = 0
+    _draws: int = field(default=0, init=False)
 
     def random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Standard normal. The first row of the nth draw is the same in every trial."""
+        """Standard normal. The nth draw begins with the same `SHARED_ROWS` for any `rows`."""
         self._draws += 1
-        generator = torch.Generator(self.place).manual_seed(self._draws)
-        numbers = torch.empty(shape, device=self.place)
-        for part in (numbers[:1], numbers[1:]):
+        generator = torch.Generator(self.place).manual_seed(self.seed << 8 | self._draws)
+        numbers = torch.empty(max(shape[0], SHARED_ROWS), *shape[1:], device=self.place)
+        for part in (numbers[:SHARED_ROWS], numbers[SHARED_ROWS:]):
             part.normal_(generator=generator)
-        return numbers.to(dtype)
+        return numbers[: shape[0]].to(dtype)
 
-    def like(self, x: Tensor) -> Tensor:
-        return self.random(self.rows, *x.shape[1:], dtype=x.dtype)
+    def like(self, x: Tensor, deviation: float = 1.0) -> Tensor:
+        return (self.random(self.rows, *x.shape[1:]) * deviation).to(x.dtype)
+
+    def again(self) -> "Trial":
+        """From its first draw on, for another case."""
+        return replace(self)
+
+
+class Reference(Kernels):
+    """It decodes a large matrix in slices, as an output head would take gigabytes at once."""
+
+    def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        return _in_slices(super().product, x, matrix, bias)
+
+    def lookup_product(self, x: Tensor, matrix: LookupMatrix, bias: Tensor | None = None) -> Tensor:
+        return _in_slices(super().lookup_product, x, matrix, bias)
+
+
+def _in_slices(
+    multiply: Callable[[Tensor, _Matrix, Tensor | None], Tensor],
+    x: Tensor,
+    matrix: _Matrix,
+    bias: Tensor | None,
+) -> Tensor:
+    slices = torch.arange(len(matrix.values), device=x.device).chunk(-(-len(matrix.values) // 8192))
+    parts = [multiply(x, matrix.rows(at), None if bias is None else bias[at]) for at in slices]
+    return torch.cat(parts, dim=1)
 
 
 class Call(NamedTuple):
@@ -74,7 +111,7 @@ _calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
 
 @contextlib.contextmanager
 def noting_calls() -> Iterator[list[Call]]:
-    """Of the ops that have cases, in this thread, outside compiled code."""
+    """Of the ops that have cases, in this thread, outside compiled code. Inner ones come first."""
     calls: list[Call] = []
     token = _calls.set(calls)
     try:
@@ -91,10 +128,11 @@ def checked(
     def decorate(op: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(op)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            result = op(*args, **kwargs)
             if not torch.compiler.is_compiling() and (calls := _calls.get()) is not None:
                 given = inspect.signature(op).bind(*args, **kwargs).arguments
                 calls.append(Call(op.__name__, given, lambda trial: cases(trial, *args, **kwargs)))
-            return op(*args, **kwargs)
+            return result
 
         return call
 
@@ -116,11 +154,12 @@ def rowwise(
                 if (given := ours.arguments.get(name)) is not None:
                     ours.arguments[name] = trial.like(given)
                     theirs.arguments[name] = ours.arguments[name].clone()
-            reference = getattr(Kernels(), op.__name__)
+            reference = getattr(Reference(), op.__name__)
             yield Case(
                 lambda: op(*ours.args, **ours.kwargs),
                 lambda: reference(*theirs.args[1:], **theirs.kwargs),
                 tolerance,
+                shared_rows=SHARED_ROWS,
             )
 
         return checked(cases)(op)

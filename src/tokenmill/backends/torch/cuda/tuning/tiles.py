@@ -65,6 +65,12 @@ def stored(choices: Mapping[str, str]) -> Chooser:
     return lambda launch, tiles: tiles.index(tile) if (tile := choices.get(launch)) in tiles else 0
 
 
+def split_launch(launch: str) -> tuple[str, int]:
+    """A launch's name as its kernel with the shape, and its bucket of rows."""
+    kernel, _, rows = launch.rpartition(" rows")[0].rpartition(", ")
+    return kernel, int(rows)
+
+
 def attach(place: torch.device, specs: Specs, chooser: Chooser | None = None) -> None:
     """From now on, `chooser` is asked once about each launch. Without one, defaults are used."""
     _devices[place] = _Device(specs, chooser or stored({}))

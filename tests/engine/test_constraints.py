@@ -35,9 +35,10 @@ class Counting:
         return copy.copy(self)
 
 
-@pytest.fixture
-def engine(tiny_model):
-    args = EngineArgs(tiny_model, kv_cache_memory_bytes=2**16, max_num_batched_tokens=8)
+@pytest.fixture(params=[False, True], ids=["one plan", "two plans"])
+def engine(tiny_model, request):
+    sizes = {"kv_cache_memory_bytes": 2**16, "max_num_batched_tokens": 8}
+    args = EngineArgs(tiny_model, async_scheduling=request.param, **sizes)
     engine = start_engine(args, open_checkpoint(tiny_model))
     yield engine
     engine.close()

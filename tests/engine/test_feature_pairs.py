@@ -205,7 +205,6 @@ FEATURES = {
 DRAFTS = "ngram", "draft model", "mtp", "eagle3"
 IMPOSSIBLE = {
     ("no prefix cache", "connector"): "a connector loads into the prefix cache",
-    **{("two plans", source): "drafts come with a step's result" for source in DRAFTS},
     ("two plans", "stages"): "a pipeline has one plan in flight for each stage, and no more",
     **dict.fromkeys(itertools.combinations(DRAFTS, 2), "an engine has one source of drafts"),
 }
@@ -225,8 +224,7 @@ CASES = [
 def make_requests(long_reply):
     """Every per-request feature, and then four long replies, so that each replica gets two.
 
-    A request is admitted with a block to spare, so only a long reply runs out of blocks. These
-    have no penalty or grammar, which would hold back a second plan.
+    A request is admitted with a block to spare, so only a long reply runs out of blocks.
     """
     mixed = [
         ({"prompt_token_ids": [id_ % VOCAB_SIZE for id_ in prompt["prompt_token_ids"]]}, params)
@@ -271,11 +269,24 @@ def traffic(request, tmp_path_factory):
 
 
 def make_drafts_cheap(patch):
-    """Measured times decide how much is drafted, and those of a loaded machine could say none."""
+    """Measured times decide how much is drafted, and those of a loaded machine could say none.
+
+    Such drafts would always make plans wait, so that is decided by turns.
+    """
+    import itertools
+
     from tokenmill.speculation.costs import StepCosts
     from tokenmill.speculation.draft_model import DraftModelProposer
+    from tokenmill.speculation.speculator import Speculator
     from tokenmill.worker.draft_head import HeadProposer
 
+    add_drafts, turns = Speculator.add_drafts, itertools.cycle([True] * 4 + [False] * 4)
+
+    def hold_by_turns(self, plan, contexts, result, *rest):
+        add_drafts(self, plan, contexts, result, *rest)
+        result.holds_plans = next(turns)
+
+    patch(Speculator, "add_drafts", hold_by_turns)
     patch(StepCosts, "__call__", lambda self, num_tokens: 1e-3)
     patch(DraftModelProposer, "round_cost", lambda self, count: 0.0)
     patch(HeadProposer, "round_cost", lambda self, count: 0.0)

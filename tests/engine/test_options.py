@@ -24,7 +24,6 @@ def resolve(model, caplog, **options):
 @pytest.mark.parametrize(
     ("dropped", "others", "cause"),
     [
-        ({"async_scheduling": True}, {"speculative_config": NGRAM}, "speculative_config"),
         ({"async_scheduling": True}, {"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
         ({"gpu_memory_utilization": 0.5}, {"device": "cpu"}, "kv_cache_memory_bytes"),
         ({"max_loras": 2}, {}, "enable_lora"),
@@ -87,7 +86,7 @@ def test_an_encoder_names_the_token_budget_that_it_raises(tmp_path, caplog):
     assert warning.startswith("max_num_batched_tokens=64 has no effect")
 
 
-def test_async_scheduling_is_off_under_speculation(tiny_model, caplog):
+def test_async_scheduling_works_under_speculation(tiny_model, caplog):
     with LLM(tiny_model, async_scheduling=True, speculative_config=NGRAM) as llm:
-        assert not llm.config.scheduler.runs_ahead
-    assert sum("async_scheduling=True" in message for message in caplog.messages) == 1
+        assert llm.config.scheduler.runs_ahead
+    assert not any("async_scheduling" in message for message in caplog.messages)

@@ -150,7 +150,7 @@ def run_traffic(seed: int, is_recurrent: bool, has_images: bool = False) -> Coun
     worker = FakeWorker(
         config,
         store=store,
-        speculator=None if config.runs_ahead else speculator,
+        speculator=speculator,
         overlaps=rng.random() < 0.5,
     )
     scheduler, in_flight = Scheduler(config, store), deque()
@@ -162,19 +162,33 @@ def run_traffic(seed: int, is_recurrent: bool, has_images: bool = False) -> Coun
         while pending and rng.random() < 0.3:
             live.append(pending[-1].id)
             scheduler.add(pending.pop())
-        if paused and rng.random() < 0.3 and (resumed := paused.pop(0)) in live:
+        if paused and rng.random() < 0.3 and (resumed := paused.pop(0)) in scheduler._states:
             scheduler.set_paused(resumed, False)
         if live and rng.random() < 0.02:
             victim = live.pop(rng.randrange(len(live)))
             aborted.add(victim)
             scheduler.abort(victim)
 
+    def late_masks(plan) -> list[RequestId]:
+        """Their sequences are paused until after this plan, as `Constraints` does it."""
+        ids = [span.request_id for span in plan.spans if span.samples and outputs[span.request_id]]
+        late = [id_ for id_ in ids if config.runs_ahead and rng.random() < 0.03]
+        seen["late masks"] += len(late)
+        for id_ in late:
+            scheduler.set_paused(id_, True)
+        return late
+
     for _ in range(20_000):
         if not (pending or scheduler.has_work):
             break
         disturb()
         while (plan := scheduler.schedule()) is not None:
-            in_flight.append((plan, worker.execute(plan)))
+            late = late_masks(plan)
+            in_flight.append((plan, worker.begin(plan._replace(awaits_masks=bool(late))), late))
+            if late:
+                worker.restrict(dict.fromkeys(late, ()))
+            seen.update(decodes=len(plan.spans.request_ids))
+            seen["drafts ahead"] += len(in_flight) > 1 and any(s.drafts for s in plan.spans.others)
             assert scheduler.stats().num_running == len(worker.held)
             assert not any(span.request_id in paused for span in plan.spans)
             seen.update(copies=len(plan.copies), overlapped=len(in_flight) > 1)
@@ -185,8 +199,10 @@ def run_traffic(seed: int, is_recurrent: bool, has_images: bool = False) -> Coun
             )
             disturb()
         assert len(in_flight) <= config.max_plans_in_flight
-        plan, result = in_flight.popleft()
-        for output in scheduler.commit(plan, result):
+        plan, finish, late = in_flight.popleft()
+        paused += late
+        for output in scheduler.commit(plan, finish()):
+            assert output.request_id not in late or output.finish_reason, "held for a connector"
             assert output.request_id in live
             outputs[output.request_id].append(output)
             seen["hits"] += output.num_cached_tokens > 0
@@ -226,7 +242,7 @@ def test_every_request_ends_as_it_would_alone(count: int, model: str) -> None:
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert len(seen) == (12 if model == "images" else 9)
+    assert len(seen) == (15 if model == "images" else 12 - (model == "recurrent"))
     assert {"recurrent": "copies", "paged": "loaded_states"}.get(model) not in seen
     assert min(seen.values()) > 100
 

@@ -7,8 +7,8 @@ from tests.support.scheduler import Rig
 from tokenmill.config.sections import CacheRules
 from tokenmill.errors import InvalidRequestError
 from tokenmill.messages.adapter import Adapter
-from tokenmill.messages.request import EngineRequest
-from tokenmill.messages.step import SpanResult, StepResult
+from tokenmill.messages.request import EngineRequest, Sampling
+from tokenmill.messages.step import StepResult
 
 
 def test_a_long_prompt_is_chunked_and_sampled_at_its_end() -> None:
@@ -140,7 +140,7 @@ def test_a_request_waits_rather_than_start_and_be_preempted() -> None:
 def test_several_tokens_are_cut_where_the_reply_ends(drawn, kept, reason) -> None:
     rig = Rig()
     rig.add(0, [1], max_tokens=3, stop_token_ids=frozenset({9}))
-    result = StepResult((SpanResult(drawn, (), ()),))
+    result = StepResult([drawn])
     (output,) = rig.scheduler.commit(rig.scheduler.schedule(), result)
     assert (output.token_ids, output.finish_reason) == (kept, reason)
 
@@ -189,7 +189,7 @@ def test_drafts_keep_nobody_waiting() -> None:
     rig.add(2, [9])
     assert rig.step() == [(0, 5, 11), (1, 0, 2), (2, 0, 1)]
     rig.step()
-    assert len(rig.plan.spans[0].drafts) == 7
+    assert len(rig.plan.spans.others[0].drafts) == 7
 
 
 def test_groups_with_and_without_a_window_share_the_pool() -> None:
@@ -270,11 +270,12 @@ def test_plans_in_flight_split_the_requests_evenly() -> None:
     assert [[span.request_id for span in plan.spans] for plan in plans] == [[0, 1], [2, 3], [4, 5]]
 
 
-@pytest.mark.parametrize(("is_constrained", "ends"), [(False, [1, 2]), (True, [1])])
-def test_a_request_runs_ahead_unless_its_next_draw_needs_the_token(is_constrained, ends) -> None:
+@pytest.mark.parametrize(("may", "ends"), [(True, [1, 2]), (False, [1])])
+def test_a_request_runs_ahead_unless_it_is_told_not_to(may, ends) -> None:
     scheduler = Rig(runs_ahead=True).scheduler
-    scheduler.add(EngineRequest(0, (1,), 9), is_constrained)
-    assert [plan.spans[0].end for plan in iter(scheduler.schedule, None)] == ends
+    scheduler.add(EngineRequest(0, (1,), 9, Sampling(presence_penalty=1)))
+    scheduler.set_may_run_ahead(0, may)
+    assert [span.end for plan in iter(scheduler.schedule, None) for span in plan.spans] == ends
 
 
 def test_a_producer_replies_only_once_a_consumer_can_load_the_prompt() -> None:

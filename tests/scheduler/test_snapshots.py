@@ -74,7 +74,7 @@ def test_a_snapshot_costs_no_step():
     rig = Rig(slots=8)
     rig.add(0, SYSTEM)
     assert rig.step() == [(0, 0, 42)]
-    assert [position for position, _ in rig.plan.spans[0].state.targets] == [32, 40, 42]
+    assert [position for position, _ in rig.plan.spans.others[0].state.targets] == [32, 40, 42]
 
 
 def test_a_full_batch_leaves_the_system_prompt_in_the_cache():

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tokenmill.messages.request import EngineRequest
-from tokenmill.messages.step import Admission, Span, SpanResult, StepPlan
+from tokenmill.messages.step import Admission, Span, Spans, StepPlan, StepResult
 from tokenmill.speculation.costs import StepCosts
 from tokenmill.speculation.proposer import Proposal
 from tokenmill.speculation.speculator import Speculator
@@ -22,6 +22,7 @@ class Machine:
     """It is its own proposer, whose proposals are right by luck."""
 
     priors = (0.6,)
+    runs_on_device = False
 
     def __init__(self, streams, guess_seconds, catch_up_seconds=0.0):
         self._rng = random.Random(0)
@@ -49,9 +50,9 @@ class Machine:
             spans = [Span(i, 0, 1 + len(d), (), range(0), True) for i, d in enumerate(self._drafts)]
             drawn = [(RIGHT,) * ((*drafts, WRONG).index(WRONG) + 1) for drafts in self._drafts]
             seconds = step_seconds(sum(span.end for span in spans)) * self._rng.uniform(0.97, 1.03)
-            results = [SpanResult(token_ids, (), ()) for token_ids in drawn]
-            results = self._speculator.add_drafts(StepPlan(spans=tuple(spans)), results, seconds)
-            self._drafts = [result.drafts for result in results]
+            plan, result = StepPlan(spans=Spans(spans)), StepResult(drawn)
+            self._speculator.add_drafts(plan, self._speculator.follow(plan), result, seconds)
+            self._drafts = [result.drafts.get(span.request_id, ()) for span in spans]
             self._seconds += seconds
             tokens += sum(map(len, drawn))
         streams = len(self._drafts)
@@ -92,3 +93,41 @@ def test_costs_ignore_a_size_that_was_slow_by_accident():
     for size, seconds in [(1, 1), (4, 9), (7, 1.6), (2, 0.9), (512, 102.6)]:
         costs.record(size, seconds)
     assert [costs(size) for size in (1, 2, 4, 12)] == pytest.approx([0.9, 0.9, 1.18, 2.6])
+
+
+def hold_and_drafts(lucky, streams, *, runs_on_device=False):
+    """What steps that are planned ahead come to, if the first streams are guessed right."""
+    proposed = []
+
+    class Guesser:
+        priors = (0.01, 0.95)
+
+        def propose(self, contexts):
+            proposed.extend(contexts)
+            return [Proposal(RIGHT, 1) if c.request.id < lucky else None for c in contexts]
+
+        def round_cost(self, count):
+            return 0.0
+
+        catch_up_cost = round_cost
+
+    Guesser.runs_on_device = runs_on_device
+    speculator = Speculator(Guesser(), 4)
+    requests = [EngineRequest(index, (0,), 10**6) for index in range(streams)]
+    speculator.follow(StepPlan(admissions=tuple(Admission(r, ()) for r in requests)))
+    for length in [1, 2, 3, 4, 5] * 4:
+        spans = [Span(i, 0, length, (), range(0), True) for i in range(streams)]
+        plan, result = StepPlan(spans=Spans(spans)), StepResult([(RIGHT,)] * streams)
+        speculator.add_drafts(plan, speculator.follow(plan), result, 1.0, is_overtaken=True)
+    return result.holds_plans, list(result.drafts), bool(proposed)
+
+
+def test_plans_wait_for_drafts_only_where_the_batch_gains_by_it():
+    assert hold_and_drafts(lucky=0, streams=1) == (False, [], True)
+    assert hold_and_drafts(lucky=1, streams=1) == (True, [0], True)
+    assert hold_and_drafts(lucky=1, streams=64) == (False, [0], True)
+    assert hold_and_drafts(lucky=32, streams=64) == (True, list(range(32)), True)
+
+
+def test_a_proposer_on_the_device_asks_for_its_turn_and_never_runs_behind_a_later_step():
+    assert hold_and_drafts(lucky=1, streams=1, runs_on_device=True) == (True, [], False)

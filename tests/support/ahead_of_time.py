@@ -24,6 +24,7 @@ from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cache import PagedCache
 from tokenmill.backends.torch.cuda.kernels.attention.cross import write_cache
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.kernels.penalties import TokenCounts, demanding_penalties
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.ops import TritonKernels
@@ -153,6 +154,8 @@ def draw(vocabulary, dtype=BF16):
         uploaded = list(map(torch.from_numpy, arrays))
         results = sample(empty(1, vocabulary, dtype=dtype), draws, uploaded, mode)
     resolve_ids(empty(1, dtype=torch.int32), results)
+    uploaded = [torch.from_numpy(array.ravel()) for array in demanding_penalties()]
+    TokenCounts(1).penalize(empty(1, vocabulary, dtype=torch.float32), uploaded, results)
 
 
 def cross_attend(tokens):

@@ -22,7 +22,8 @@ from tokenmill.backends.batch import (
 )
 from tokenmill.backends.noise import noise_key
 from tokenmill.config.sections import SchedulerConfig
-from tokenmill.messages.request import EngineRequest, TokenScore
+from tokenmill.messages.request import EngineRequest
+from tokenmill.messages.scores import TokenScore
 from tokenmill.messages.step import StepPlan
 from tokenmill.messages.transfer import KVConnectorOutput
 from tokenmill.worker.media import MediaEmbeddings
@@ -251,15 +252,18 @@ class EagerSpeculator:
     def __init__(self, rng, oracles) -> None:
         self._rng, self._oracles, self._tokens = rng, oracles, {}
 
-    def follow(self, plan: StepPlan) -> None:
+    def follow(self, plan: StepPlan):
         for request, output, *_ in plan.admissions:
             self._tokens[request.id] = [*request.prompt, *output]
+        return [self._tokens[span.request_id] for span in plan.spans]
 
-    def add_drafts(self, plan, results, seconds):
-        for span, result in zip(plan.spans, results, strict=True):
-            tokens, drafts = self._tokens[span.request_id], []
-            tokens += result.token_ids
-            for _ in range(self._rng.randrange(6) if result.token_ids else 0):
+    def add_drafts(self, plan, contexts, result, seconds, is_overtaken):
+        result.holds_plans = self._rng.random() < 0.2
+        for span, tokens, token_ids in zip(plan.spans, contexts, result.token_ids, strict=True):
+            tokens += token_ids
+            drafts = []
+            for _ in range(self._rng.choice([0, *range(6)]) if token_ids else 0):
                 token = self._oracles[span.request_id].next_token(tokens + drafts)
                 drafts.append((token + (self._rng.random() < 0.3)) % VOCAB_SIZE)
-            yield result._replace(drafts=tuple(drafts))
+            if drafts:
+                result.drafts[span.request_id] = tuple(drafts)

@@ -38,8 +38,9 @@ class Rig:
     def step(self) -> list[tuple[int, int, int]]:
         self.plan = plan = self.scheduler.schedule()
         result = self.worker.execute(plan)
-        spans = tuple(s._replace(drafts=self.drafts * bool(s.token_ids)) for s in result.spans)
-        self.outputs += self.scheduler.commit(plan, result._replace(spans=spans))
+        pairs = zip(plan.spans, result.token_ids, strict=True)
+        result.drafts = {span.request_id: self.drafts for span, ids in pairs if ids and self.drafts}
+        self.outputs += self.scheduler.commit(plan, result)
         return [span[:3] for span in plan.spans]
 
     def drain(self) -> list[int]:

@@ -191,6 +191,28 @@ class SamplingBatch(NamedTuple):
     than each one before, only they may be drawn. 0, or an empty array, turns it off."""
 
 
+class Penalties(NamedTuple):
+    """For a runner that counts each request's tokens itself, in a table with a row for each slot.
+
+    An entry is twice the token's count in the reply, plus 1 if the prompt has it. Every token whose
+    entry is not 0 gets an edit, after those of `SamplingBatch`, unless one of them has banned it:
+    the repetition penalty, and with a count the shift `-(presence + count * frequency)`.
+    """
+
+    cleared: Ints
+    """Slots whose rows become 0, first of all."""
+    additions: Ints
+    """[additions, 3]: a slot, a token, and what is added to that entry for good."""
+    slots: Ints
+    """[rows], or NONE for a row without penalties."""
+    values: Floats
+    """[rows, 3]: the repetition, presence and frequency penalties."""
+    recent_offsets: Ints
+    """[rows + 1], each row's range of `recent_tokens`."""
+    recent_tokens: Ints
+    """Counted for their row alone: drafts, and `~row` as in `ForwardBatch.token_ids`."""
+
+
 class SamplerOutput(NamedTuple):
     """One row for each of a `SamplingBatch`. Logprobs are set only as far as `num_top` asks."""
 

@@ -8,7 +8,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol
+from typing import Generic, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from tokenmill.backends.batch import (
     Input,
     Ints,
     Outputs,
+    Penalties,
     SamplerOutput,
     SamplingBatch,
     Shape,
@@ -104,6 +105,20 @@ class ProgramRunner(ABC):
 
     def forward(self, batch: ForwardBatch[Ints], hidden: Floats | None = None) -> Floats:
         return next(iter(self.launch(TEXT, _with_hidden(batch, hidden))().tensors.values()))
+
+
+class Sample(Protocol):
+    def __call__(
+        self, sampling: SamplingBatch, penalties: Penalties | None = None
+    ) -> Callable[[], Outputs]: ...
+
+
+@runtime_checkable
+class SplitRunner(Protocol):
+    """A `ProgramRunner` that can sample apart from the forward pass, and keeps `Penalties`."""
+
+    def launch_forward(self, program: str, batch: ForwardBatch[Array]) -> Sample:
+        """The first half of `launch`. Call the result once, before anything else is launched."""
 
 
 def launcher(runner: Runner) -> Launch:

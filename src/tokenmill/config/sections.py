@@ -323,6 +323,7 @@ class SchedulerConfig:
     num_workers: int = 1
     runs_ahead: bool = False
     """Whether a request may be in a plan while the plan before is still sampling its token."""
+    speculates: bool = False
     long_prefill_token_threshold: int = 0
     """The most tokens of one prompt in a step. 0 sets no limit."""
     position_cost: float = 0.0

@@ -42,10 +42,12 @@ class EngineCore:
         self._connector = connector
         self._totals: Counter[str] = Counter()
         self._scheduler = Scheduler(config.scheduler, connector, self._totals)
-        self._constraints = Constraints(self._scheduler)
+        self._constraints = Constraints(self._scheduler, config.scheduler.runs_ahead)
         self._was_idle = False
         """Whether the latest plan had no span, as when every sequence waits for its mask."""
         self._in_flight: deque[StepPlan] = deque()
+        self._unmasked: StepPlan | None = None
+        """The latest plan, while it awaits its masks."""
         self._drained: deque[list[EngineOutput]] = deque()
         """The outputs of each plan that `control` has committed, until `step` returns them."""
         self._is_paused = False
@@ -63,7 +65,7 @@ class EngineCore:
         return self._scheduler.stats()
 
     def add(self, request: EngineRequest, constraint: TokenConstraint | None = None) -> None:
-        self._scheduler.add(request, is_constrained=constraint is not None)
+        self._scheduler.add(request)
         if constraint is not None:
             self._constraints.add(request.id, constraint, request.reply)
 
@@ -79,23 +81,29 @@ class EngineCore:
         if failures := self._constraints.resume(is_idle=self._was_idle and not self._in_flight):
             return failures
         started = time.monotonic()
-        while (plan := self._scheduler.schedule()) is not None:
-            self._was_idle = not plan.spans
-            self._in_flight.append(plan)
-            self._executor.submit(self._constraints.restrict(plan))
-        return self._commit(started)
+        self._send_masks()
+        while self._submit_next():
+            self._send_masks()
+        outputs = self._commit(started)
+        if self.config.scheduler.runs_ahead and not self._in_flight and self._scheduler.has_running:
+            self._submit_next()  # It had to wait for this result, but runs while that is delivered.
+        return outputs
 
     def check(self) -> None:
         self._executor.check()
 
     def control(self, message: Control) -> None:
         while self._in_flight and not isinstance(message, Reset):
+            if failures := self._constraints.resume(is_idle=False):
+                self._drained.append(failures)
+            self._send_masks()
             self._drained.append(self._commit(time.monotonic()))
         match message:
             case Reset():
                 self._scheduler = Scheduler(self.config.scheduler, self._connector, self._totals)
                 self._constraints.clear()
-                self._constraints = Constraints(self._scheduler)
+                self._constraints = Constraints(self._scheduler, self.config.scheduler.runs_ahead)
+                self._unmasked = None
                 self._in_flight.clear()
                 self._drained.clear()
             case ResetPrefixCache(recompute_running):
@@ -115,6 +123,23 @@ class EngineCore:
     def close(self) -> None:
         self._constraints.close()
         self._executor.close()
+
+    def _submit_next(self) -> bool:
+        if (plan := self._scheduler.schedule()) is None:
+            return False
+        self._was_idle = not plan.spans
+        if self._constraints.restricts(plan.spans):
+            self._unmasked = plan = plan._replace(awaits_masks=True)
+        self._in_flight.append(plan)
+        self._executor.submit(plan)
+        return True
+
+    def _send_masks(self) -> None:
+        """Unless they follow from tokens that the plan before is still sampling."""
+        is_ahead = self.config.scheduler.runs_ahead and len(self._in_flight) > 1
+        if self._unmasked is not None and not is_ahead:
+            plan, self._unmasked = self._unmasked, None
+            self._executor.restrict(self._constraints.masks_for(plan.spans))
 
     def _empty_caches(self) -> None:
         """A connector's transfers end first, since their blocks belong to the present weights."""

@@ -23,6 +23,8 @@ _LEAST_SECONDS = 0.002
 """A job up to this long never queues behind a slow one."""
 _GRACE_SECONDS = 0.02
 """How much longer it waits for a job that is slower than expected."""
+_URGENT_GRACE_SECONDS = 0.1
+"""The same for an urgent job, since missing it throws away work."""
 _IDLE_SECONDS = 0.005
 """An engine with nothing else to do waits no longer, since a new request may have come."""
 _PATIENCE = 16
@@ -39,6 +41,13 @@ class Job(Protocol):
 
 
 _Job = TypeVar("_Job", bound=Job)
+
+
+def affordable(jobs: Iterable[_Job], seconds: float) -> list[_Job]:
+    """The quickest, as far as they are expected to fit into this time together."""
+    jobs, most = sorted(jobs, key=lambda job: job.seconds), max(_LEAST_SECONDS, seconds)
+    totals = itertools.accumulate(job.seconds for job in jobs)
+    return jobs[: sum(total <= most for total in totals)]
 
 
 @dataclass(eq=False)
@@ -68,12 +77,15 @@ class MaskThreads(Generic[_Job]):
         self._order = itertools.count()
         self._spare_threads = max(1, Machine().num_threads() // _CORES_PER_THREAD)
 
-    def start(self, jobs: Sequence[_Job], step_seconds: float) -> None:
-        self._num_uncollected += len(jobs)
+    def start(self, jobs: Sequence[_Job], step_seconds: float, urgent: Sequence[_Job] = ()) -> None:
+        """A step that is under way needs the `urgent` jobs, so they are all awaited."""
+        self._num_uncollected += len(jobs) + len(urgent)
+        if urgent:
+            deadline = time.monotonic() + sum(job.seconds for job in urgent) + _URGENT_GRACE_SECONDS
+            self._awaited.append((self._open_lane(urgent), deadline))
         allowance = max(_LEAST_SECONDS, _SHARE_OF_STEP * step_seconds)
         jobs = sorted(jobs, key=lambda job: job.seconds)
-        totals = itertools.accumulate(job.seconds for job in jobs)
-        num_awaited = sum(total <= allowance for total in totals)
+        num_awaited = len(affordable(jobs, allowance))
         num_quick = max(num_awaited, sum(job.seconds <= _LEAST_SECONDS for job in jobs))
         if num_awaited:
             deadline = time.monotonic() + allowance + _GRACE_SECONDS

@@ -126,7 +126,7 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
         args.scheduling_policy,
         args.long_prefill_token_threshold,
         FaultLimits(args.max_replica_restarts, read_step_timeout()),
-        async_scheduling=False if _why_no_async(args) else args.async_scheduling,
+        async_scheduling=False if args.pipeline_parallel_size > 1 else args.async_scheduling,
         fits_model_len=args.max_model_len == -1,
     )
 
@@ -321,14 +321,6 @@ def _step_limits(args: EngineArgs, name: str, spec: ModelSpec, policy: DevicePol
     )
 
 
-def _why_no_async(args: EngineArgs) -> str | None:
-    if args.speculative_config is not None:
-        return "under speculative_config, a step's drafts come from the step before"
-    if args.pipeline_parallel_size > 1:
-        return "under pipeline_parallel_size, each stage has a plan in flight instead"
-    return None
-
-
 def _without_effect(
     args: EngineArgs,
     worker: WorkerConfig,
@@ -339,8 +331,8 @@ def _without_effect(
     """(option, cause) for each option that was changed from its default in vain."""
     changed = {f.name for f in dataclasses.fields(args) if getattr(args, f.name) != f.default}
     tokens = limits.max_num_batched_tokens
-    if args.async_scheduling and (cause := _why_no_async(args)):
-        yield "async_scheduling", cause
+    if args.async_scheduling and args.pipeline_parallel_size > 1:
+        yield "async_scheduling", "under pipeline_parallel_size, each stage has a plan in flight"
     if "gpu_memory_utilization" in changed and policy.is_host:
         yield "gpu_memory_utilization", "the model runs on the CPU; see kv_cache_memory_bytes"
     if args.cpu_offload_gb and not policy.offloads_experts:

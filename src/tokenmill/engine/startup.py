@@ -254,6 +254,7 @@ def _engine_config(
         num_stages=options.parallel.num_stages,
         num_workers=options.parallel.workers_per_replica,
         runs_ahead=overlaps if asked is None else asked,
+        speculates=head is not None,
         long_prefill_token_threshold=options.long_prefill_token_threshold,
         position_cost=spec.position_cost,
         lookahead=head.max_drafts - 1 if isinstance(head, DraftHeadConfig) else 0,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import StepLimits
 from tokenmill.messages.control import Control
-from tokenmill.messages.step import IntermediateTensors, StepPlan, StepResult
+from tokenmill.messages.step import IntermediateTensors, Masks, StepPlan, StepResult
 from tokenmill.worker.loading import LoadedWorker, WorkerReport
 from tokenmill.worker.worker import Worker
 
@@ -18,6 +18,9 @@ class InlineExecutor:
 
     def submit(self, plan: StepPlan) -> None:
         self._in_flight.append(self._worker.begin(plan, None))
+
+    def restrict(self, masks: Masks) -> None:
+        self._worker.restrict(masks)
 
     def receive(self) -> StepResult:
         result = self._in_flight.popleft()()

@@ -6,7 +6,7 @@ from typing import Protocol
 from tokenmill.config.numerics import Numerics
 from tokenmill.config.sections import StepLimits
 from tokenmill.messages.control import Control
-from tokenmill.messages.step import StepPlan, StepResult
+from tokenmill.messages.step import Masks, StepPlan, StepResult
 from tokenmill.worker.loading import WorkerReport
 
 
@@ -15,6 +15,9 @@ class Executor(Protocol):
 
     def submit(self, plan: StepPlan) -> None:
         """Start a plan, without waiting for earlier ones."""
+
+    def restrict(self, masks: Masks) -> None:
+        """For the latest plan, which awaits them. Call it before that plan's `receive`."""
 
     def receive(self) -> StepResult:
         """The result of the oldest plan in flight, with every worker's connector output."""

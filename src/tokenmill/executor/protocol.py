@@ -8,6 +8,7 @@ from tokenmill.config.sections import StepLimits
 from tokenmill.errors import TokenmillError
 from tokenmill.executor.links import Address
 from tokenmill.messages.control import Control
+from tokenmill.messages.step import Masks
 from tokenmill.worker.loading import WorkerJob
 
 
@@ -67,6 +68,13 @@ class Start:
     limits: StepLimits
     num_blocks: int
     numerics: Numerics
+
+
+@dataclass(frozen=True)
+class Restrict:
+    """Follows a plan that awaits masks."""
+
+    masks: Masks
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,11 @@ from tokenmill.executor.protocol import (
     Heartbeat,
     Logged,
     Measure,
+    Restrict,
     Start,
 )
 from tokenmill.messages.control import Control
-from tokenmill.messages.step import StepPlan, StepResult
+from tokenmill.messages.step import Masks, StepPlan, StepResult
 from tokenmill.messages.transfer import merge_outputs
 from tokenmill.worker.loading import WorkerReport
 
@@ -106,11 +107,14 @@ class RemoteWorkers:
     def submit(self, plan: StepPlan) -> None:
         self._send(plan)
 
+    def restrict(self, masks: Masks) -> None:
+        self._send(Restrict(masks))
+
     def receive(self) -> StepResult:
         # Each rank of the last stage reports for the same rank of all stages.
         results = self._gather(self._last_stage, StepResult)
-        transfers = merge_outputs(*(result.kv_connector_output for result in results))
-        return StepResult(results[0].spans, transfers)
+        results[0].kv_connector_output = merge_outputs(*(r.kv_connector_output for r in results))
+        return results[0]
 
     def check(self) -> None:
         if self._failure is not None:

@@ -42,6 +42,7 @@ from tokenmill.executor.protocol import (
     Logged,
     Measure,
     OpenStore,
+    Restrict,
     Start,
     Store,
 )
@@ -171,9 +172,10 @@ class _Service:
 
     def _run_plans(self, worker: Worker, load: Load, downstream: Link, overlaps: bool) -> None:
         def pass_on(finish: Callable[[], StepResult | IntermediateTensors]) -> None:
+            """Only rank 0 sends the tokens."""
             output = finish()
             if isinstance(output, StepResult) and load.job.shard.rank > 0:
-                output = StepResult((), output.kv_connector_output)  # Rank 0 sends the tokens.
+                output = StepResult(kv_connector_output=output.kv_connector_output)
             downstream.send(output)
 
         running = None
@@ -187,6 +189,11 @@ class _Service:
                 running = worker.begin(message, self._tensors() if load.job.shard.stage else None)
             if earlier is not None:
                 pass_on(earlier)
+            if isinstance(message, StepPlan) and message.awaits_masks:
+                if isinstance(message := self._inbox.get(), Restrict):
+                    worker.restrict(message.masks)
+                else:  # The engine was interrupted, and resets or closes.
+                    running = None
             if running is not None and not overlaps:
                 pass_on(running)
                 running = None

@@ -1,5 +1,6 @@
 """Between the frontend and the engine: single sequences of token ids, and their progress."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, NewType
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.media import PlacedMedia
+from tokenmill.messages.scores import TokenScore
 
 RequestId = NewType("RequestId", int)
 """Names one sequence. An engine never sees the same id twice."""
@@ -88,32 +90,13 @@ class EngineRequest:
     """In the order of their positions, which lie within the prompt."""
 
 
-class ListedToken(NamedTuple):
-    token_id: int
-    logprob: float
-    rank: int
-
-
-class TokenScore(NamedTuple):
-    """The model's own distribution at one position, before any sampling setting applies."""
-
-    token_id: int
-    logprob: float
-    rank: int
-    """1 for the likeliest token; equal logits rank by token id."""
-    top: tuple[tuple[int, float], ...]
-    """(token id, logprob) of the likeliest tokens, best first."""
-    listed: tuple[ListedToken, ...] = ()
-    """What the request's `listing` asks for, best first."""
-
-
 class EngineOutput(NamedTuple):
     """What one step added to one sequence."""
 
     request_id: RequestId
     token_ids: tuple[int, ...]
     """New tokens. A stop token that ended the sequence is the last of them."""
-    scores: tuple[TokenScore, ...]
+    scores: Sequence[TokenScore]
     """One per new token if the request set `logprobs`, else empty."""
     prompt_scores: tuple[TokenScore, ...]
     """One per prompt token after the first, in the sequence's first output only."""

@@ -1,7 +1,7 @@
 """Between the scheduler and the workers: one step's plan, and its result."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, NewType, TypeAlias
 
 import numpy as np
@@ -9,11 +9,16 @@ from numpy.typing import NDArray
 
 from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.media import Media, MediaDigest
-from tokenmill.messages.request import EngineRequest, RequestId, TokenScore
+from tokenmill.messages.request import EngineRequest, RequestId
+from tokenmill.messages.scores import TokenScore
 from tokenmill.messages.transfer import BlockId, KVConnectorOutput, Transfer
 
 TokenMask: TypeAlias = NDArray[np.uint32]
 """[ceil(vocabulary / 32)]. Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
+
+Masks: TypeAlias = Mapping[RequestId, tuple[TokenMask, ...]]
+"""For a constrained request, a mask for each token that its span samples. A mask overrules every
+sampling setting. A span gives no more tokens than it has masks, so with none it gives nothing."""
 
 
 class Admission(NamedTuple):
@@ -43,8 +48,8 @@ class StateMoves(NamedTuple):
 class Span(NamedTuple):
     """The positions `start <= p < end` of one request, to be computed in this step.
 
-    Workers learn tokens only from plans. If the last position is beyond the tokens that they know,
-    its token is the one that the previous plan samples, which has not been committed yet.
+    Workers learn tokens only from plans. If the last position before any drafts is beyond the
+    tokens that they know, its token is the one that the previous plan samples.
     """
 
     request_id: RequestId
@@ -62,6 +67,33 @@ class Span(NamedTuple):
     """Draft tokens in the last positions. Each is accepted if the position before samples it."""
     state: StateMoves | None = None
     """For a model with recurrent state."""
+
+
+@dataclass(slots=True)
+class Spans:
+    """A step's spans. Most are plain decodes, which come first and lie in columns: each has one
+    position, samples it, brings one new token, and needs nothing else."""
+
+    others: list[Span] = field(default_factory=list)
+    request_ids: list[RequestId] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    new_tokens: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.request_ids) + len(self.others)
+
+    def __iter__(self) -> Iterator[Span]:
+        yield from map(self.decode, range(len(self.request_ids)))
+        yield from self.others
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.request_ids) + sum(span.end - span.start for span in self.others)
+
+    def decode(self, index: int) -> Span:
+        """One row of the columns, in the general form."""
+        start, tokens = self.positions[index], (self.new_tokens[index],)
+        return Span(self.request_ids[index], start, start + 1, (), range(0), True, tokens)
 
 
 class BlockCopy(NamedTuple):
@@ -83,10 +115,9 @@ class StepPlan(NamedTuple):
     """LoRA adapters to load, each with its slot."""
     admissions: tuple[Admission, ...] = ()
     copies: tuple[BlockCopy, ...] = ()
-    spans: tuple[Span, ...] = ()
-    masks: Mapping[RequestId, tuple[TokenMask, ...]] | None = None
-    """For a constrained request, a mask for each token that its span samples. A mask overrules
-    every sampling setting. A span samples no more tokens than it has masks."""
+    spans: Spans = Spans()
+    awaits_masks: bool = False
+    """Whether `Masks` follow, before the next plan. The forward pass need not wait for them."""
     transfers: tuple[Transfer, ...] = ()
     evictions: tuple[MediaDigest, ...] = ()
     """Embeddings that the workers drop."""
@@ -94,21 +125,19 @@ class StepPlan(NamedTuple):
     """What the tower encodes."""
 
 
-class SpanResult(NamedTuple):
-    token_ids: tuple[int, ...]
-    """The accepted draft tokens, and one more token. Empty unless the span samples."""
-    scores: tuple[TokenScore, ...]
-    """One per token if the request set `logprobs`."""
-    prompt_scores: tuple[TokenScore, ...]
+@dataclass(slots=True)
+class StepResult:
+    token_ids: list[tuple[int, ...]] = field(default_factory=list)
+    """For each span in order: the accepted drafts and one more token, or none unless it samples."""
+    scores: dict[RequestId, Sequence[TokenScore]] = field(default_factory=dict)
+    """One per token, for the requests that set `logprobs`."""
+    prompt_scores: dict[RequestId, Sequence[TokenScore]] = field(default_factory=dict)
     """One per scored position."""
-    drafts: tuple[int, ...] = ()
-    """Draft tokens for the next step to verify."""
-    pooled: NDArray[np.float32] | None = None
-
-
-class StepResult(NamedTuple):
-    spans: tuple[SpanResult, ...]
-    """In the order of the plan's spans."""
+    pooled: dict[RequestId, NDArray[np.float32]] = field(default_factory=dict)
+    drafts: dict[RequestId, tuple[int, ...]] = field(default_factory=dict)
+    """Guesses at the tokens that follow `token_ids`."""
+    holds_plans: bool = False
+    """Whether fresh drafts gain more than planning ahead, so each plan should wait for the last."""
     kv_connector_output: KVConnectorOutput | None = None
 
 

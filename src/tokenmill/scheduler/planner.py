@@ -18,7 +18,7 @@ from typing import Literal
 
 from tokenmill.config.sections import SchedulerConfig
 from tokenmill.messages.request import RequestId
-from tokenmill.messages.step import Admission, Span
+from tokenmill.messages.step import Admission, Span, Spans
 from tokenmill.scheduler.running import RunningBatch
 from tokenmill.scheduler.snapshots import StateCache
 from tokenmill.scheduler.state import Group, Hit, RequestState, Run
@@ -44,9 +44,9 @@ class StepPlanner:
     ) -> None:
         self._config, self._queue, self._batch, self._transfers = config, queue, batch, transfers
         self._cache = batch.cache
-        self.spans: list[Span] = []
+        self.spans = Spans()
         self.runs: dict[RequestId, Run] = {}
-        """Of the spans, in the same order."""
+        """Of the spans."""
         self.admissions: list[Admission] = []
         # What is left of the step.
         self._tokens = config.limits.max_num_batched_tokens
@@ -93,10 +93,10 @@ class StepPlanner:
     def _place_states(self, states: StateCache) -> None:
         """Last, since admissions come before snapshots, and may ask for some."""
         requests = {state.request.id: state for state in self._batch.states}
-        for index, span in enumerate(self.spans):
+        for index, span in enumerate(self.spans.others):
             state = requests[span.request_id]
             moves, snapshots = states.plan(state, self.runs[span.request_id], span)
-            self.spans[index] = span._replace(state=moves)
+            self.spans.others[index] = span._replace(state=moves)
             if self._transfers:
                 self._transfers.save_snapshots(state, snapshots)
 
@@ -147,27 +147,44 @@ class StepPlanner:
 
     def _schedule_decodes(self) -> int:
         """Also lists the prompts. Returns how many replies are under way."""
-        states, runs, num_streams = self._batch.states, self._batch.runs, 0
+        states, runs, spans, num_streams = self._batch.states, self._batch.runs, self.spans, 0
+        size, epoch = self._config.block_size, self._queue.epoch
+        margin = math.inf if self._cache.states else self._config.lookahead
         # Victims leave from the end of the list, which this loop has not reached.
         for index, state in enumerate(states, 1):
-            run = runs[state.request.id]
-            if len(state.tokens) - run.cursor > 1:
+            request_id, length = state.request.id, len(state.tokens)
+            run = runs[request_id]
+            start = run.cursor
+            if length - start > 1:
                 self._prompts.append(state)
                 continue
             num_streams += state.request.max_tokens > 1
-            is_in_flight = run.cursor >= len(state.tokens)
-            if self._sampling_seqs and not (
-                state.is_paused or (is_in_flight and self._must_wait(state))
+            if state.is_paused or not self._sampling_seqs:
+                continue
+            if start >= length and (
+                run.drafts_in_flight or not state.may_run_ahead or length + 1 >= state.max_length
             ):
-                end = len(state.tokens) + run.num_output_placeholders
+                continue
+            if (
+                run.drafts
+                or run.num_sent != length - 1
+                or start + margin >= run.capacity
+                or length // size > run.num_published
+            ):
+                end = length + run.num_output_placeholders
                 self._schedule_span(state, run, end, len(states) - index + len(self._prompts))
+                continue
+            # What `_schedule_span` would do: no block is taken or filled, and no state moves.
+            run.cursor, run.num_sent, state.group.last_epoch = start + 1, length, epoch
+            run.num_output_placeholders += 1
+            self._tokens -= 1
+            self._logit_rows -= 1
+            self._sampling_seqs -= 1
+            self.runs[request_id] = run
+            spans.request_ids.append(request_id)
+            spans.positions.append(start)
+            spans.new_tokens.append(state.tokens[-1])
         return num_streams
-
-    def _must_wait(self, state: RequestState) -> bool:
-        """Whether a request whose known tokens are all scheduled must skip this step."""
-        request = state.request
-        is_ending = len(state.tokens) + 1 >= len(request.prompt) + request.max_tokens
-        return is_ending or not self._config.runs_ahead
 
     def _let_short_prompts_overtake(self, first: RequestState) -> None:
         """Shortest first, within half of the step. Below half of `first`'s remaining work,
@@ -180,7 +197,7 @@ class StepPlanner:
         queue.estimate(self._estimate)
         kept = self._work / 2, -(-self._tokens // 2), -(-self._logit_rows // 2)
         self._reserve(*kept)
-        num_spans = len(self.spans)
+        num_spans = len(self.spans.others)
         while self._has_room:
             state, work = (self._admits and self._shortest_waiter()) or (None, math.inf)
             if is_running := bool(running and self._work_left(running[-1]) <= work):
@@ -196,7 +213,7 @@ class StepPlanner:
             elif self._admit(state) != "admitted":
                 queue.forget_estimate(state)
         self._reserve(-kept[0], -kept[1], -kept[2])
-        if any(span.samples for span in self.spans[num_spans:]):
+        if any(span.samples for span in self.spans.others[num_spans:]):
             self._work = min(self._work, prompt_budget(self._config, 1))
 
     def _reserve(self, work: float, tokens: int, logit_rows: int) -> None:
@@ -329,7 +346,7 @@ class StepPlanner:
         new_blocks = self._cache.grow(state, run, reach) if reach > run.capacity else ()
         new_tokens = tuple(state.tokens[run.num_sent :])
         run.num_sent += len(new_tokens)
-        run.cursor, run.drafts = end, ()
+        run.cursor, run.drafts, run.drafts_in_flight = end, (), drafts
         run.num_output_placeholders += samples
         if scored:
             run.unscored = unscored[len(scored) :]
@@ -343,14 +360,13 @@ class StepPlanner:
         self._logit_rows -= len(scored) + samples + len(drafts)
         self._sampling_seqs -= samples
         self.runs[request.id] = run
-        self.spans.append(
+        self.spans.others.append(
             Span(request.id, start, end, new_blocks, scored, samples, new_tokens, drafts)
         )
 
     def _look_ahead(self, state: RequestState, run: Run, end: int, spare: int) -> int:
         """How far a draft head gets blocks: to `end` only, if others may need the rest."""
-        last = len(state.request.prompt) + state.request.max_tokens - 1
-        reach = max(end, min(end + self._config.lookahead, last))
+        reach = max(end, min(end + self._config.lookahead, state.max_length - 1))
         if reach <= run.capacity:
             return reach
         self._cache.slide(run)
@@ -363,14 +379,14 @@ class StepPlanner:
 
     def _fit_drafts(self, state: RequestState, run: Run, spare: int) -> tuple[int, ...]:
         """The draft tokens that crowd out no other request, and that the reply has room for."""
-        config, request, length = self._config, state.request, len(state.tokens)
+        config, length = self._config, len(state.tokens) + run.num_output_placeholders
         # Reserve rows for waiting requests, but at most half: they may be waiting for blocks.
         admissible = min(self._free_seats, config.limits.max_logit_rows // 2)
         free = min(self._tokens, self._logit_rows) - config.whole_tokens
         count = min(
             len(run.drafts),
             free - spare - min(len(self._queue), admissible) - 1,
-            len(request.prompt) + request.max_tokens - length - 1,
+            state.max_length - length - 1,
             len(run.drafts) if state.uses_long_rope else config.long_after - length,
         )
         if states := self._cache.states:  # Likewise for state slots.

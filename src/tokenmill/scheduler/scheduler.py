@@ -1,14 +1,14 @@
 """Keeps the requests of one replica, plans its steps, and applies their results."""
 
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from tokenmill.config.sections import SchedulerConfig
 from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.errors import InvalidRequestError
 from tokenmill.messages.media import cache_keys
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
-from tokenmill.messages.step import StepPlan, StepResult
+from tokenmill.messages.step import Span, StepPlan, StepResult
 from tokenmill.scheduler.cache import KVCacheManager
 from tokenmill.scheduler.planner import StepPlanner
 from tokenmill.scheduler.running import RunningBatch
@@ -47,12 +47,18 @@ class Scheduler:
             config, self._waiting, self._cache, self._transfers, self._totals
         )
         self._states: dict[RequestId, RequestState] = {}
-        self._in_flight: deque[Collection[Run]] = deque()
+        self._in_flight: deque[Mapping[RequestId, Run]] = deque()
+        self._holds_plans = config.speculates and config.runs_ahead
+        """See `StepResult.holds_plans`. Drafts are assumed to pay until a result says otherwise."""
 
     @property
     def has_work(self) -> bool:
         transferring = self._transfers and self._transfers.has_work
         return bool(self._states or self._batch.releases or self._in_flight or transferring)
+
+    @property
+    def has_running(self) -> bool:
+        return bool(self._batch.states)
 
     def stats(self) -> EngineStats:
         totals, states = self._totals, self._cache.states
@@ -74,7 +80,7 @@ class Scheduler:
             num_encoded_media=totals["encoded"],
         )
 
-    def add(self, request: EngineRequest, is_constrained: bool = False) -> None:
+    def add(self, request: EngineRequest) -> None:
         """Queue a request. One that can never fit is refused, since it would block the queue."""
         config, prompt = self._config, request.prompt
         longest = config.max_request_len
@@ -87,17 +93,20 @@ class Scheduler:
             )
         if request.adapter and not config.num_adapter_slots:
             raise InvalidRequestError("adapters need enable_lora=True", "lora_request")
+        keys = cache_keys(prompt, request.media)
         # Cuts only the last token of a prompt with no reply, whose logits nobody reads.
-        keys = cache_keys(prompt, request.media)[: longest if config.pools else longest - 1]
+        del keys[longest if config.pools else longest - 1 :]
         if request.media and not config.media:
             raise InvalidRequestError("this model takes only text", "prompt")
         if request.media and request.media[-1].end > len(keys):
             raise InvalidRequestError("the prompt's last image does not fit the KV cache", "prompt")
+        keys += request.reply
         state = RequestState(
             request,
             *self._waiting.join(request, request.priority if config.policy == "priority" else 0),
-            tokens=[*keys, *request.reply],
-            needs_last_token=is_constrained or request.sampling.penalizes,
+            tokens=keys,
+            max_length=len(prompt) + request.max_tokens,
+            may_run_ahead=config.runs_ahead,
             uses_long_rope=len(prompt) + len(request.reply) > self._config.long_after,
         )
         self._states[request.id] = state
@@ -119,10 +128,14 @@ class Scheduler:
         """Keep a request out of the plans, from one of its outputs until further notice."""
         self._states[request_id].is_paused = is_paused
 
+    def set_may_run_ahead(self, request_id: RequestId, may_run_ahead: bool) -> None:
+        self._states[request_id].may_run_ahead = may_run_ahead and self._config.runs_ahead
+
     def drafts_of(self, request_id: RequestId) -> tuple[int, ...]:
-        """The request's next span verifies some leading part of these tokens."""
-        run = self._batch.runs.get(request_id)
-        return run.drafts if run else ()
+        """The span after the request's latest output verifies some leading part of these tokens."""
+        if (run := self._batch.runs.get(request_id)) is None:
+            return ()
+        return run.drafts_in_flight if run.num_output_placeholders else run.drafts
 
     def reset_prefix_cache(self, recompute_running: bool) -> None:
         """No plan may be in flight."""
@@ -140,7 +153,7 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """The next plan. None if a plan in flight must be committed first."""
-        if self._in_flight and not self._may_plan_another():
+        if len(self._in_flight) >= (1 if self._holds_plans else self._config.max_plans_in_flight):
             return None
         self._relieve_starvation()
         batch = self._batch
@@ -151,14 +164,14 @@ class Scheduler:
             return None
         releases = tuple(batch.releases)
         batch.releases.clear()
-        self._in_flight.append(step.runs.values())
+        self._in_flight.append(step.runs)
         return StepPlan(
             releases,
             batch.slots.take_loads(),
             tuple(step.admissions),
             self._cache.end_plan(),
-            tuple(step.spans),
-            None,
+            step.spans,
+            False,
             transfers,
             *(batch.media.end_plan(batch.begun_media()) if batch.media else ((), ())),
         )
@@ -167,7 +180,7 @@ class Scheduler:
         """A plan that only lets a connector go on. None once it has nothing left to do."""
         if not (self._transfers and self._transfers.has_work):
             return None
-        self._in_flight.append(())
+        self._in_flight.append({})
         return StepPlan(transfers=self._transfers.take_new())
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
@@ -175,36 +188,36 @@ class Scheduler:
 
         A KV producer's last output is delayed until its blocks have been saved.
         """
-        outputs = []
-        runs = self._in_flight.popleft()
-        for span, run, outcome in zip(plan.spans, runs, result.spans, strict=True):
-            if self._batch.runs.get(span.request_id) is not run:  # No longer in the batch.
+        planned, running, spans = self._in_flight.popleft(), self._batch.runs, plan.spans
+        if spans:
+            self._holds_plans = result.holds_plans and self._config.runs_ahead
+        outputs: list[EngineOutput] = []
+        rest: list[tuple[Span, tuple[int, ...]]] = []
+        states, scores, long_after = self._states, result.scores, self._config.long_after
+        for index, request_id in enumerate(spans.request_ids):
+            if (run := running.get(request_id)) is not planned[request_id] or run is None:
+                continue  # No longer in the batch.
+            state, token_ids = states[request_id], result.token_ids[index]
+            length = len(state.tokens) + 1
+            if (
+                not token_ids
+                or token_ids[0] in state.request.stop_token_ids
+                or length == state.max_length
+                or length == long_after + 1
+                or request_id in result.drafts
+            ):
+                rest.append((spans.decode(index), token_ids))
                 continue
-            state = self._states[span.request_id]
-            run.num_output_placeholders -= span.samples
-            run.drafts = outcome.drafts
-            if span.start < (prompt_length := len(state.request.prompt)):
-                self._totals["prompt"] += min(span.end, prompt_length) - span.start
-            if span.drafts:
-                accepted = len(outcome.token_ids) - 1
-                run.cursor -= len(span.drafts) - accepted
-                self._totals.update(drafts=1, drafted=len(span.drafts), accepted=accepted)
-            output = state.record(span, outcome)
-            if span.drafts and run.slots and self._cache.states:
-                # A draft after a stop token is accepted, but not kept.
-                self._cache.states.accept(run.slots, len(state.tokens) - 1 - run.slots.position)
-            if output is None:
-                continue
-            if output.finish_reason:
-                self._waiting.leave(self._states.pop(span.request_id))
-                self._batch.release(state)
-                if self._transfers and self._transfers.holds_back(output):
-                    continue
-            elif len(state.tokens) > self._config.long_after and not state.uses_long_rope:
-                self._batch.release(state)
-                state.switch_to_long_rope()
-                self._waiting.push(state)
-            outputs.append(output)
+            # What `_commit_span` would do, for a reply that simply goes on.
+            run.num_output_placeholders -= 1
+            run.drafts = ()
+            state.tokens += token_ids
+            outputs.append(state.output(token_ids, scores.get(request_id, ())))
+        rest += zip(spans.others, result.token_ids[len(spans.request_ids) :], strict=True)
+        for span, token_ids in rest:
+            is_running = running.get(span.request_id) is planned[span.request_id]
+            if is_running and (output := self._commit_span(span, token_ids, result)):
+                outputs.append(output)
         if result.kv_connector_output and self._transfers:
             ready, held = self._transfers.record(result.kv_connector_output)
             for state in ready:
@@ -212,14 +225,44 @@ class Scheduler:
             outputs += held
         return outputs
 
-    def _may_plan_another(self) -> bool:
-        if len(self._in_flight) == self._config.max_plans_in_flight:
-            return False
-        # With async scheduling, a request that needs its last token would miss every other step.
-        return not self._config.runs_ahead or not any(
-            state.needs_last_token and self._batch.runs[state.request.id].num_output_placeholders
-            for state in self._batch.states
-        )
+    def _commit_span(
+        self, span: Span, token_ids: tuple[int, ...], result: StepResult
+    ) -> EngineOutput | None:
+        state, run = self._states[span.request_id], self._batch.runs[span.request_id]
+        run.num_output_placeholders -= span.samples
+        if span.start < (prompt_length := len(state.request.prompt)):
+            self._totals["prompt"] += min(span.end, prompt_length) - span.start
+        if span.samples and not token_ids and not self._config.pools:
+            self._take_back(state, run)
+            return None
+        if span.drafts:
+            accepted = len(token_ids) - 1
+            run.cursor, run.drafts_in_flight = run.cursor - len(span.drafts) + accepted, ()
+            self._totals.update(drafts=1, drafted=len(span.drafts), accepted=accepted)
+        # The first draft may be for a token that the plan in flight is sampling already.
+        drafts = result.drafts.get(span.request_id, ())
+        run.drafts = () if run.drafts_in_flight else drafts[run.num_output_placeholders :]
+        output = state.record(span, token_ids, result)
+        if span.drafts and run.slots and self._cache.states:
+            # A draft after a stop token is accepted, but not kept.
+            self._cache.states.accept(run.slots, len(state.tokens) - 1 - run.slots.position)
+        if output and output.finish_reason:
+            self._waiting.leave(self._states.pop(span.request_id))
+            self._batch.release(state)
+            if self._transfers and self._transfers.holds_back(output):
+                return None
+        elif output and len(state.tokens) > self._config.long_after and not state.uses_long_rope:
+            self._batch.release(state)
+            state.switch_to_long_rope()
+            self._waiting.push(state)
+        return output
+
+    def _take_back(self, state: RequestState, run: Run) -> None:
+        """A span's mask came too late, so its last position must be computed again."""
+        if run.slots:  # Recurrent state cannot go back.
+            self._batch.preempt(state)
+        else:
+            run.cursor, run.drafts, run.drafts_in_flight = len(state.tokens) - 1, (), ()
 
     def _relieve_starvation(self) -> None:
         """Whatever the policy, a group that is passed over for long gets one sequence through."""

@@ -1,17 +1,18 @@
 """What the scheduler knows about one request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.messages.request import (
+    FIRST_WEIGHT_VERSION,
     EngineOutput,
     EngineRequest,
     FinishReason,
     RequestId,
-    TokenScore,
 )
-from tokenmill.messages.step import Span, SpanResult, StateSlot
+from tokenmill.messages.scores import TokenScore
+from tokenmill.messages.step import Span, StateSlot, StepResult
 from tokenmill.messages.transfer import BlockHash, BlockId
 from tokenmill.scheduler.blocks import child_hash, root_hash
 from tokenmill.scheduler.heap import Heap
@@ -113,6 +114,8 @@ class Run:
     num_output_placeholders: int = 0
     """Tokens that plans in flight will sample, and that have not been committed yet."""
     drafts: tuple[int, ...] = ()
+    """For its next span."""
+    drafts_in_flight: tuple[int, ...] = ()
     publishes: bool = True
     """False once the prefix cache has been reset, since new blocks depend on stale ones."""
     slots: RunSlots | None = None
@@ -127,8 +130,10 @@ class RequestState:
     arrival: int
     tokens: list[int]
     """The `cache_keys` of the prompt, then the reply so far."""
-    needs_last_token: bool = False
-    """Whether sampling needs the previous token on the host, for a penalty or a grammar."""
+    max_length: int
+    """Of the prompt and the reply together."""
+    may_run_ahead: bool
+    """Whether it may be in a plan while the plan before is still sampling its token."""
     uses_long_rope: bool = False
     is_paused: bool = False
     """Whether the mask for its next token is still being computed."""
@@ -182,11 +187,13 @@ class RequestState:
             self.request.cache_salt, adapter.digest if adapter else b"", self.uses_long_rope
         )
 
-    def record(self, span: Span, result: SpanResult) -> EngineOutput | None:
+    def record(
+        self, span: Span, token_ids: tuple[int, ...], result: StepResult
+    ) -> EngineOutput | None:
         """Apply a span's result. None for a chunk that does not reach the last known token."""
         request, tokens = self.request, self.tokens
-        token_ids, scores = result.token_ids, result.scores
-        self._prompt_scores += result.prompt_scores
+        scores = result.scores.get(request.id, ())
+        self._prompt_scores += result.prompt_scores.get(request.id, ())
         if span.end < len(tokens):
             return None
 
@@ -195,9 +202,9 @@ class RequestState:
             tokens.append(token)
             if token in request.stop_token_ids:
                 finish_reason = "stop"
-            elif len(tokens) - len(request.prompt) == request.max_tokens:
+            elif len(tokens) == self.max_length:
                 finish_reason = "length"
-            if finish_reason:
+            if finish_reason and count < len(token_ids):
                 token_ids, scores = token_ids[:count], scores[:count]
                 break
 
@@ -211,6 +218,14 @@ class RequestState:
             self.num_cached_tokens,
             finish_reason,
             None,
-            result.pooled,
+            result.pooled.get(request.id),
             self.scheduled_at or 0.0,
         )
+
+    def output(self, token_ids: tuple[int, ...], scores: Sequence[TokenScore]) -> EngineOutput:
+        """For tokens that neither begin nor end the reply. This way skips a call of Python."""
+        return tuple.__new__(
+            EngineOutput,
+            (self.request.id, token_ids, scores, (), self.num_cached_tokens, None, None, None,
+             self.scheduled_at or 0.0, False, FIRST_WEIGHT_VERSION),
+        )  # fmt: skip

@@ -14,7 +14,15 @@ from typing import Protocol
 from tokenmill.config.sections import BLOCK_SIZE, CacheRules, StepLimits
 from tokenmill.messages.control import Control, Reset
 from tokenmill.messages.request import EngineRequest, RequestId, Sampling
-from tokenmill.messages.step import Admission, Span, StateMoves, StateSlot, StepPlan, StepResult
+from tokenmill.messages.step import (
+    Admission,
+    Span,
+    Spans,
+    StateMoves,
+    StateSlot,
+    StepPlan,
+    StepResult,
+)
 from tokenmill.messages.transfer import BlockId
 from tokenmill.speculation.costs import StepCosts
 from tokenmill.speculation.proposer import MODEL_PRIORS, Context, Proposal, graded
@@ -47,6 +55,7 @@ class _Sequence:
 
 class DraftModelProposer:
     priors = MODEL_PRIORS
+    runs_on_device = True
 
     def __init__(
         self, worker: DraftWorker, limits: StepLimits, num_blocks: int, rules: CacheRules
@@ -81,10 +90,9 @@ class DraftModelProposer:
                 if span:
                     spans.append(span)
                     budget -= span.end - span.start
-            result = self._run(admissions, spans)
-            for span, outcome in zip(spans, result.spans, strict=True):
-                for token, logprob, *_ in outcome.scores:
-                    proposals[span.request_id] = graded(token, logprob)
+            for request_id, scores in self._run(admissions, spans).scores.items():
+                for token, logprob, *_ in scores:
+                    proposals[request_id] = graded(token, logprob)
         return [proposals.get(context.request.id) for context in contexts]
 
     def round_cost(self, count: int) -> float:
@@ -191,14 +199,13 @@ class DraftModelProposer:
         sequence.blocks += new
         return tuple(tuple(new[group::groups]) for group in range(groups)) if new else ()
 
-    def _run(self, admissions: Sequence[Admission], spans: Sequence[Span]) -> StepResult:
-        plan = StepPlan(tuple(self._released), admissions=tuple(admissions), spans=tuple(spans))
+    def _run(self, admissions: Sequence[Admission], spans: list[Span]) -> StepResult:
+        plan = StepPlan(tuple(self._released), admissions=tuple(admissions), spans=Spans(spans))
         self._released.clear()
         started = time.perf_counter()
         result = self._worker.execute(plan)
         self._free_slots += self._read_slots
         self._read_slots.clear()
         if spans:
-            num_tokens = sum(span.end - span.start for span in spans)
-            self._costs.record(num_tokens, time.perf_counter() - started)
+            self._costs.record(plan.spans.num_tokens, time.perf_counter() - started)
         return result

@@ -44,6 +44,7 @@ class _Lookup:
 
 class NgramProposer:
     priors = _PRIORS
+    runs_on_device = False
 
     def __init__(self, sizes: range) -> None:
         self._sizes = sizes

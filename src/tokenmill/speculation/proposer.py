@@ -33,6 +33,8 @@ class Context:
     """The prompt and the verified reply. The list only grows."""
     proposals: list[Proposal] = field(default_factory=list)
     """For the positions after `tokens`."""
+    gain: float = 0.25
+    """How many drafts a step was expected to accept, as a moving average."""
 
 
 class Proposer(Protocol):
@@ -41,6 +43,10 @@ class Proposer(Protocol):
     @property
     def priors(self) -> Sequence[float]:
         """For each confidence bucket, the acceptance rate to assume until it has been measured."""
+
+    @property
+    def runs_on_device(self) -> bool:
+        """If so, it cannot propose once a later step has been launched there."""
 
     def propose(self, contexts: Sequence[Context]) -> list[Proposal | None]:
         """For each context, the token after its proposals so far."""

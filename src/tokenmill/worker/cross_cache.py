@@ -31,12 +31,12 @@ class CrossCache:
         """The table must have their blocks. The text of the same step reads what this writes."""
         if all(span.start >= self._num_rows for span in spans):
             return
-        builder, placed = BatchBuilder((), pending_token=int), []
+        builder, placed = BatchBuilder(self._table, (), lambda entry: 0), []
         for span in spans:
             if span.start < (end := min(span.end, self._num_rows)):
                 rows = Span(span.request_id, span.start, end, (), range(0), samples=False)
                 entry = self._table.entry(span.request_id)
-                placed.append(Placed(entry.request, rows, builder.add(entry, rows, None)))
-        batch, _ = builder.build(self._table.block_tables)
+                placed.append(Placed(entry.request, rows, builder.add(entry, rows)))
+        batch = builder.build()
         encoded = {MEDIA_EMBEDDINGS: self._media.inputs_for(placed)[MEDIA_EMBEDDINGS]}
         self._launch(CROSS, ForwardBatch(**batch.arrays, **encoded))()

@@ -1,9 +1,8 @@
 """Runs a model's draft head: after each step to fill its cache, and then to propose tokens."""
 
-import operator
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,7 +16,7 @@ from tokenmill.backends.batch import (
     Input,
     Outputs,
 )
-from tokenmill.backends.programs import DRAFT, Launch, pending_tokens, sampled
+from tokenmill.backends.programs import DRAFT, pending_tokens, sampled
 from tokenmill.config.sections import BLOCK_SIZE
 from tokenmill.messages.media import overlapping
 from tokenmill.messages.request import RequestId
@@ -25,6 +24,7 @@ from tokenmill.speculation.costs import StepCosts
 from tokenmill.speculation.proposer import MODEL_PRIORS, Context, Proposal, graded
 from tokenmill.worker.batch import BatchBuilder
 from tokenmill.worker.results import Placed
+from tokenmill.worker.sampling import SampledLauncher
 from tokenmill.worker.table import Entry, RequestTable
 
 
@@ -44,10 +44,11 @@ class HeadProposer:
     were lately asked for. Each round takes its token and its state from the one before there."""
 
     priors = MODEL_PRIORS
+    runs_on_device = True
 
     def __init__(
         self,
-        launch: Launch,
+        launcher: SampledLauncher,
         table: RequestTable,
         inputs: Sequence[Input],
         max_drafts: int,
@@ -55,7 +56,7 @@ class HeadProposer:
     ) -> None:
         """`inputs` are the model's."""
         self._inputs = [given for given in inputs if given in MROPE_POSITIONS]
-        self._launch, self._table, self._overlaps = launch, table, overlaps
+        self._launcher, self._table, self._overlaps = launcher, table, overlaps
         self._num_wanted = max_drafts
         self._num_asked = 0
         """The calls of `propose` since the latest step."""
@@ -63,7 +64,7 @@ class HeadProposer:
         self._costs = StepCosts()
 
     def extend(
-        self, batch: ForwardBatch[Array], placed: Sequence[Placed], run: Callable[[], Outputs]
+        self, batch: ForwardBatch[Array], placed: Iterable[Placed], run: Callable[[], Outputs]
     ) -> None:
         """Queue the head behind the model's `run`, on the same positions with the next tokens.
 
@@ -90,7 +91,7 @@ class HeadProposer:
             "logit_slots": no_rows,
             DRAFT_ROWS: np.arange(len(token_ids), dtype=np.int32),
         }
-        self._launch(DRAFT, ForwardBatch(**{**batch.arrays, **changed}))
+        self._launcher.launch(DRAFT, ForwardBatch(**{**batch.arrays, **changed}))
 
     def propose(self, contexts: Sequence[Context]) -> list[Proposal | None]:
         queues = [self._sequences[context.request.id].ready for context in contexts]
@@ -137,19 +138,18 @@ class HeadProposer:
 
     def _start_round(self, contexts: Sequence[Context], ahead: int) -> Callable[[], Outputs]:
         """The `ahead` rounds before it have not been read, so their tokens are pending."""
-        builder, rows = BatchBuilder(self._inputs, operator.invert), []
+        builder, rows = BatchBuilder(self._table, self._inputs, lambda entry: 0), []
+        builder.rows.num_top = 0
         for index, context in enumerate(contexts):
             sequence, position = self._sequences[context.request.id], _position(context, ahead)
             entry = sequence.entry
             unsent = [*context.tokens[len(entry.tokens) :], *(p.token for p in context.proposals)]
-            edits = entry.edits.after(unsent) if entry.edits.penalizes else entry.edits
-            builder.add_draft(entry, position, ~sequence.draft_row if ahead else unsent[-1], edits)
+            builder.add_draft(entry, position, [*unsent, ~sequence.draft_row] if ahead else unsent)
             is_first = sequence.draft_row == NONE
             rows.append(sequence.row_of_position + position if is_first else ~sequence.draft_row)
             sequence.draft_row = index
-        batch, sampling = builder.build(self._table.block_tables)
-        arrays = {**batch.arrays, DRAFT_ROWS: np.array(rows, np.int32)}
-        return self._launch(DRAFT, ForwardBatch(**arrays), sampling)
+        arrays = {**builder.build().arrays, DRAFT_ROWS: np.array(rows, np.int32)}
+        return self._launcher.start(DRAFT, ForwardBatch(**arrays), builder.rows)({})
 
 
 def _position(context: Context, ahead: int) -> int:

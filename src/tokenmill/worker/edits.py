@@ -18,21 +18,20 @@ class LogitEdits:
     In order: biases, a penalty for each token seen, and the `min_tokens` ban on stop tokens.
     """
 
-    def __init__(self, request: EngineRequest) -> None:
+    def __init__(self, request: EngineRequest, with_penalties: bool) -> None:
         self._request = request
         self._sampling = sampling = request.sampling
-        self.penalizes = sampling.penalizes
         tokens, values = _biases(sampling.logit_bias)
         self._tokens, self._values = tokens[:], values[:]
         self._penalty_index: dict[int, int] = {}
         self._counts: dict[int, int] = {}
-        if sampling.repetition_penalty != 1:
+        if with_penalties and sampling.repetition_penalty != 1:
             for token in request.prompt:
                 self._penalty_of(token)
 
-    def record(self, token: int) -> None:
-        """Count a token of the reply."""
-        if self.penalizes:
+    def record(self, tokens: Iterable[int]) -> None:
+        """Count tokens of the reply."""
+        for token in tokens:
             count = self._counts[token] = self._counts.get(token, 0) + 1
             penalty = self._sampling.presence_penalty + count * self._sampling.frequency_penalty
             self._values[2 * self._penalty_of(token) + 1] = -penalty
@@ -42,8 +41,7 @@ class LogitEdits:
         other = copy.copy(self)
         other._tokens, other._values = self._tokens[:], self._values[:]
         other._penalty_index, other._counts = dict(self._penalty_index), dict(self._counts)
-        for token in drafts:
-            other.record(token)
+        other.record(drafts)
         return other
 
     def append_to(self, tokens: "array[int]", values: "array[float]", position: int) -> None:

@@ -50,6 +50,7 @@ from tokenmill.worker.live import LiveWorker
 from tokenmill.worker.media import LoadedTower, MediaEmbeddings
 from tokenmill.worker.memory import check_weights_fit, size_caches
 from tokenmill.worker.offload import Offload, plan_offload
+from tokenmill.worker.sampling import SampledLauncher
 from tokenmill.worker.stored_state import BlocksAndStates
 from tokenmill.worker.table import RequestTable
 from tokenmill.worker.worker import Worker, Yield
@@ -194,7 +195,7 @@ class LoadedWorker:
                     f"speculative_config: device={self.job.config.device!r} cannot run a draft head"
                 )
             head = HeadProposer(
-                runner.launch,
+                SampledLauncher(runner),
                 table,
                 self.spec.inputs,
                 self.drafts.max_drafts,

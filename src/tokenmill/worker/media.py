@@ -104,10 +104,13 @@ class MediaEmbeddings:
         for media in plan.encodes:
             self._held[media.digest] = self._tower.encode(media)
 
-    def inputs_for(self, placed: Sequence[Placed]) -> dict[str, Array]:
-        """`MEDIA_ROWS`, and the rows of each of the tower's outputs that the spans take."""
-        rows = np.full(sum(span.end - span.start for _, span, _ in placed), NONE, np.int32)
-        parts, first, count = [self._none], 0, 0
+    def inputs_for(self, placed: Sequence[Placed], first: int = 0) -> dict[str, Array]:
+        """`MEDIA_ROWS`, and the rows of each of the tower's outputs that the spans take.
+
+        The batch has `first` tokens of text before them.
+        """
+        rows = np.full(first + sum(span.end - span.start for _, span, _ in placed), NONE, np.int32)
+        parts, count = [self._none], 0
         for request, span, _ in placed:
             for each in overlapping(request.media, span.start, span.end):
                 start, end = max(each.start, span.start), min(each.end, span.end)

@@ -1,21 +1,15 @@
 """Reads each span's result from the rows of a step's output."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.backends.batch import Floats, SamplerOutput
-from tokenmill.messages.request import (
-    EngineRequest,
-    ListedToken,
-    RequestId,
-    TokenListing,
-    TokenScore,
-)
-from tokenmill.messages.step import Span, SpanResult, TokenMask
-
-_NOTHING = SpanResult((), (), ())
+from tokenmill.messages.request import EngineRequest, TokenListing
+from tokenmill.messages.scores import ListedToken, PackedScores, TokenScore, pack_rows, row_bytes
+from tokenmill.messages.step import Masks, Span, Spans, StepResult, TokenMask
 
 
 class Placed(NamedTuple):
@@ -27,45 +21,91 @@ class Placed(NamedTuple):
     """The rows that are sampled. Those for prompt logprobs come just before them."""
 
 
-def read_sampled(
-    placed: Sequence[Placed], sampled: SamplerOutput, masks: Mapping[RequestId, Sequence[TokenMask]]
-) -> list[SpanResult]:
-    token_ids = sampled.token_ids.tolist()
-    results = []
-    for request, span, rows in placed:
-        prompt_scores: tuple[TokenScore, ...] = ()
+class Layout(NamedTuple):
+    """Where all of a step's spans are. Each plain decode has the row of its own index."""
+
+    spans: Spans
+    decodes: Sequence[EngineRequest]
+    others: Sequence[Placed]
+
+    def placed(self) -> Iterator[Placed]:
+        for row, request in enumerate(self.decodes):
+            yield Placed(request, self.spans.decode(row), range(row, row + 1))
+        yield from self.others
+
+    def masks_by_row(self, masks: Masks) -> dict[int, TokenMask]:
+        if not masks:
+            return {}
+        ids = self.spans.request_ids
+        by_row = {row: own[0] for row, id_ in enumerate(ids) if (own := masks.get(id_))}
+        for request, _, rows in self.others:
+            by_row.update(zip(rows, masks.get(request.id, ()), strict=False))
+        return by_row
+
+
+def read_sampled(layout: Layout, sampled: SamplerOutput, masks: Masks) -> StepResult:
+    token_ids, reader = sampled.token_ids.tolist(), _ScoreReader(sampled, masks)
+    result = StepResult(list(zip(token_ids[: len(layout.decodes)], strict=True)))
+    for row, request in enumerate(layout.decodes):
+        if masks and masks.get(request.id) == ():
+            result.token_ids[row] = ()
+        elif request.logprobs is not None:
+            result.scores[request.id] = reader.sampled(request, row, row + 1)
+    for request, span, rows in layout.others:
         if span.scored:
-            scored = range(rows.start - len(span.scored), rows.start)
-            prompt_scores = _scores(sampled, scored, request.prompt_logprobs or 0)
+            result.prompt_scores[request.id] = reader.packed(
+                rows.start - len(span.scored), rows.start, request.prompt_logprobs or 0
+            )
+        if request.id in masks:
+            rows = rows[: len(masks[request.id])]
         # Verify the drafts: keep the sampled tokens up to the first that differs from its draft.
-        for count, draft in enumerate(span.drafts[: len(rows) - 1], 1):
+        for count, draft in enumerate(span.drafts[: max(0, len(rows) - 1)], 1):
             if token_ids[rows.start + count - 1] != draft:
                 rows = rows[:count]
                 break
-        scores: tuple[TokenScore, ...] = ()
-        if request.logprobs is not None:
-            scores = _scores(sampled, rows, request.logprobs)
-            if listing := request.listing:
-                row_masks = masks.get(request.id) or (None,) * len(rows)
-                scores = tuple(
-                    score._replace(listed=_listed(sampled, row, listing, mask))
-                    for score, row, mask in zip(scores, rows, row_masks, strict=False)
-                )
-        results.append(SpanResult(tuple(token_ids[rows.start : rows.stop]), scores, prompt_scores))
-    return results
+        result.token_ids.append(tuple(token_ids[rows.start : rows.stop]))
+        if rows and request.logprobs is not None:
+            result.scores[request.id] = reader.sampled(request, rows.start, rows.stop)
+    return result
 
 
-def read_pooled(placed: Sequence[Placed], vectors: Floats) -> list[SpanResult]:
-    return [
-        _NOTHING._replace(pooled=vectors[rows.start].copy()) if rows else _NOTHING
-        for _, _, rows in placed
-    ]
+def read_pooled(placed: Sequence[Placed], vectors: Floats) -> StepResult:
+    pooled = {request.id: vectors[rows.start].copy() for request, _, rows in placed if rows}
+    return StepResult([()] * len(placed), pooled=pooled)
 
 
-def read_token_vectors(placed: Sequence[Placed], vectors: Floats) -> list[SpanResult]:
+def read_token_vectors(placed: Sequence[Placed], vectors: Floats) -> StepResult:
     """Each span is a whole prompt, and `vectors` has a row for each of their tokens."""
-    ends = np.cumsum([span.end - span.start for _, span, _ in placed])
-    return [_NOTHING._replace(pooled=rows.copy()) for rows in np.split(vectors, ends)[:-1]]
+    parts = np.split(vectors, np.cumsum([span.end - span.start for _, span, _ in placed]))
+    pooled = {each.request.id: rows.copy() for each, rows in zip(placed, parts, strict=False)}
+    return StepResult([()] * len(placed), pooled=pooled)
+
+
+class _ScoreReader:
+    def __init__(self, sampled: SamplerOutput, masks: Masks) -> None:
+        self._sampled, self._masks = sampled, masks
+        self._stride = row_bytes(sampled.top_ids.shape[1])
+
+    @functools.cached_property
+    def _data(self) -> bytes:
+        return pack_rows(*self._sampled)
+
+    def packed(self, first: int, stop: int, num_top: int) -> PackedScores:
+        data, stride, size = self._data, self._stride, row_bytes(num_top)
+        if size == stride:
+            return PackedScores(data[first * size : stop * size], num_top)
+        starts = range(first * stride, stop * stride, stride)
+        return PackedScores(b"".join([data[at : at + size] for at in starts]), num_top)
+
+    def sampled(self, request: EngineRequest, first: int, stop: int) -> Sequence[TokenScore]:
+        scores = self.packed(first, stop, request.logprobs or 0)
+        if (listing := request.listing) is None:
+            return scores
+        masks = self._masks.get(request.id) or (None,) * (stop - first)
+        return tuple(
+            score._replace(listed=_listed(self._sampled, row, listing, mask))
+            for score, row, mask in zip(scores, range(first, stop), masks, strict=False)
+        )
 
 
 def _listed(
@@ -81,18 +121,4 @@ def _listed(
     return tuple(
         ListedToken(int(ranked[place]), float(sampled.top_logprobs[row, place]), place + 1)
         for place in np.flatnonzero(wanted)[: listing.size].tolist()
-    )
-
-
-def _scores(sampled: SamplerOutput, rows: range, num_top: int) -> tuple[TokenScore, ...]:
-    return tuple(_score(sampled, row, num_top) for row in rows)
-
-
-def _score(sampled: SamplerOutput, row: int, num_top: int) -> TokenScore:
-    ids, logprobs = sampled.top_ids[row, :num_top], sampled.top_logprobs[row, :num_top]
-    return TokenScore(
-        token_id=int(sampled.token_ids[row]),
-        logprob=float(sampled.logprobs[row]),
-        rank=int(sampled.ranks[row]),
-        top=tuple(zip(ids.tolist(), logprobs.tolist(), strict=True)),
     )

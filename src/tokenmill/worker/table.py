@@ -5,19 +5,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.backends.batch import NONE
+from tokenmill.backends.noise import seed_key
 from tokenmill.messages.request import EngineRequest, RequestId
-from tokenmill.messages.step import Admission, Span
+from tokenmill.messages.step import Admission, Span, Spans
 from tokenmill.worker.edits import LogitEdits
+
+_COLDEST = 1e-30
+"""A temperature below this would not survive as a float32, and samples as this one does."""
 
 
 @dataclass(slots=True)
 class Entry:
     request: EngineRequest
     row: int
-    """Its row of the block tables, from admission to release."""
+    """Its row of the table's arrays, from admission to release."""
     tokens: list[int]
     """The prompt, then the reply so far."""
-    edits: LogitEdits
     slot: int
     uses_long_rope: bool
     num_blocks: list[int]
@@ -26,33 +29,42 @@ class Entry:
     """That of all its media together."""
     sampler_row: int = NONE
     """The row that sampled its token in the latest step."""
-
-    def extend(self, tokens: tuple[int, ...]) -> None:
-        self.tokens += tokens
-        if self.edits.penalizes:
-            for token in tokens:
-                self.edits.record(token)
+    edits: LogitEdits | None = None
+    """Made when it is first sampled, if it has any."""
+    num_counted: int = 0
+    """How many of its tokens the penalties have counted."""
 
 
 class RequestTable:
+    """The settings lie in arrays by row, so that a step gathers them without a loop."""
+
     def __init__(self, num_groups: int, max_requests: int, max_blocks: int) -> None:
         self.block_tables = np.zeros((num_groups, max_requests, max_blocks), np.int32)
+        self.ints = np.zeros((3, max_requests), np.int32)
+        """`num_top`, `top_k`, and whether the request has edits or penalties."""
+        self.floats = np.zeros((3, max_requests), np.float32)
+        """The temperature, `min_p` and `top_p`."""
+        self.seed_keys = np.zeros(max_requests, np.uint64)
         self._entries: dict[RequestId, Entry] = {}
         self._free_rows = list(reversed(range(max_requests)))
 
     def admit(self, admission: Admission) -> None:
         request, output, slot, uses_long_rope = admission
-        entry = self._entries[request.id] = Entry(
+        row, sampling = self._free_rows.pop(), request.sampling
+        self._entries[request.id] = Entry(
             request,
-            self._free_rows.pop(),
-            list(request.prompt),
-            LogitEdits(request),
+            row,
+            [*request.prompt, *output],
             NONE if slot is None else slot,
             uses_long_rope,
             [0] * len(self.block_tables),
             sum(placed.media.mrope_lag for placed in request.media),
         )
-        entry.extend(output)
+        has_edits = bool(sampling.penalizes or sampling.logit_bias or request.min_tokens)
+        temperature = sampling.temperature and min(max(sampling.temperature, _COLDEST), 1e30)
+        self.ints[:, row] = _num_top(request), min(sampling.top_k, 2**31 - 1), has_edits
+        self.floats[:, row] = temperature, sampling.min_p, sampling.top_p
+        self.seed_keys[row] = seed_key(sampling.seed)
 
     def release(self, request_id: RequestId) -> None:
         self._free_rows.append(self._entries.pop(request_id).row)
@@ -63,13 +75,26 @@ class RequestTable:
     def update(self, span: Span) -> Entry:
         """Add the span's new tokens and blocks to its request's entry, and return that."""
         entry = self._entries[span.request_id]
-        entry.extend(span.new_tokens)
+        entry.tokens += span.new_tokens
         for group, blocks in enumerate(span.new_blocks):
             start = entry.num_blocks[group]
             self.block_tables[group, entry.row, start : start + len(blocks)] = blocks
             entry.num_blocks[group] += len(blocks)
         return entry
 
+    def update_decodes(self, spans: Spans) -> list[Entry]:
+        """`update` for the plain decodes."""
+        entries = list(map(self._entries.__getitem__, spans.request_ids))
+        for entry, token in zip(entries, spans.new_tokens, strict=True):
+            entry.tokens.append(token)
+        return entries
+
     def clear(self) -> None:
         self._entries.clear()
         self._free_rows = list(reversed(range(self.block_tables.shape[1])))
+
+
+def _num_top(request: EngineRequest) -> int:
+    if request.logprobs is None:
+        return NONE
+    return max(request.logprobs, request.listing.depth if request.listing else 0)

@@ -13,6 +13,8 @@ from tests.support.cuda import exhaustive, write_model
 from tests.support.fake_gpu import NoHostReads
 from tests.support.ops import NUM_BLOCKS, error, make_batch
 from tokenmill.backends.group import Alone
+from tokenmill.backends.programs import TEXT
+from tokenmill.backends.torch.cuda.kernels.penalties import demanding_penalties
 from tokenmill.backends.torch.cuda.platform import CUDA
 from tokenmill.backends.torch.cuda.runner import CapturedProgram, CudaRunner
 from tokenmill.checkpoints import open_checkpoint
@@ -132,7 +134,16 @@ def test_serving_waits_for_nothing_and_needs_no_new_kernel(spec, gpu, monkeypatc
         assert len(unread) == 1 or gpu.num_finished <= before - 2
         if len(unread) == 2:
             unread.pop(0)()
+    runner.launch_forward(TEXT, batches[-1])(demanding(1), demanding_penalties())
     assert compiled == at_start
+
+
+@pytest.mark.no_gpu
+def test_the_cache_leaves_room_for_the_counts_of_penalties(spec, monkeypatch):
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
+    backend = load(spec, enforce_eager=True)
+    few, more = (backend.spare_memory(dataclasses.replace(LIMITS, max_num_seqs=n)) for n in (4, 7))
+    assert few - more == 3 * 4 * spec.vocab_size
 
 
 @pytest.mark.gpu

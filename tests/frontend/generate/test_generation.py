@@ -5,7 +5,8 @@ import pytest
 from tokenmill import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from tokenmill.frontend.generate.generation import Generation
 from tokenmill.frontend.generate.preparation import RequestPreparer
-from tokenmill.messages.request import EngineOutput, TokenScore
+from tokenmill.messages.request import EngineOutput
+from tokenmill.messages.scores import TokenScore
 
 REPLY = "one 🦩 two three four five"
 

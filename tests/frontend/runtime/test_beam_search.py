@@ -7,13 +7,8 @@ from tests.support.models import TINY_LLAMA, llama_tensors, write_llama
 from tokenmill import LLM, AsyncLLM, BeamSearchParams, SamplingParams, StructuredOutputsParams
 from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.runtime.beam_search import BeamSearch
-from tokenmill.messages.request import (
-    EngineOutput,
-    EngineRequest,
-    ListedToken,
-    TokenListing,
-    TokenScore,
-)
+from tokenmill.messages.request import EngineOutput, EngineRequest, TokenListing
+from tokenmill.messages.scores import ListedToken, TokenScore
 
 PROMPTS = [[5, 6, 7], list(range(10, 45))]
 ENDS = [2, 3]

@@ -1,7 +1,7 @@
 """Parses one choice of a chat as it grows, and fills in the parsed fields of its outputs."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import assert_never
 
 from tokenmill.frontend.chat.parsers.events import Arguments, CallStart, Content, Event, Reasoning
@@ -21,6 +21,9 @@ class ReplyReader:
         self._offset = 0
         self._content = self._reasoning = ""
         self._calls: list[ToolCall] = []
+
+    def notes_any(self, token_ids: Iterable[int]) -> bool:
+        return any(map(self._hidden.__contains__, token_ids))
 
     def note(self, token_id: int, offset: int) -> None:
         """The reply's next token, which stands at `offset` in its text.

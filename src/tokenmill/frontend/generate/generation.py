@@ -7,19 +7,23 @@ holds no more memory than its reply.
 import itertools
 from collections.abc import Sequence
 
+from tokenmill.frontend.generate.logprobs import position_logprobs
 from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.runtime.beam_search import BeamSearch
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.outputs import (
     CompletionOutput,
     FinishReason,
-    Logprob,
     PositionLogprobs,
     RequestOutput,
     WeightVersionSpan,
 )
 from tokenmill.frontend.types.sampling_params import RequestOutputKind
-from tokenmill.messages.request import FIRST_WEIGHT_VERSION, EngineOutput, TokenScore
+from tokenmill.messages.request import FIRST_WEIGHT_VERSION, EngineOutput
+from tokenmill.messages.scores import TokenScore
+
+_MOST_UNREAD = 64
+"""Tokens become text together, which is far quicker, unless a reader or a stop string waits."""
 
 
 class Choice:
@@ -43,48 +47,45 @@ class Choice:
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
-        self.new_scores: list[TokenScore] = []
+        self._unread: list[int] = []
+        """The last tokens, which are not text yet."""
+        self._most_unread = 1 if self._text and self._text.has_stops else _MOST_UNREAD
+        self._is_scored = params.returns_logprobs
+        self._scores: list[Sequence[TokenScore]] = []
         self._logprobs: list[PositionLogprobs] = []
         self._version: str | None = None
         self._version_starts: list[tuple[str, int]] = []
 
+    @property
+    def num_unread_scores(self) -> int:
+        return sum(map(len, self._scores))
+
     def update(self, output: EngineOutput) -> None:
-        """Tokens are taken one by one, so those behind a stop string are dropped however many
-        arrive together."""
+        """Tokens behind a stop string are dropped, however many arrive together."""
         self.has_update = True
-        before = self.length
-        if output.weight_version != self._version and output.token_ids:
+        token_ids, before = output.token_ids, self.length
+        if output.weight_version != self._version and token_ids:
             self._version = output.weight_version
             self._version_starts.append((output.weight_version, before))
-        for token_id in output.token_ids:
-            self.length += 1
-            self._token_ids.append(token_id)
-            if token_id in self.sequence.stop_token_ids:
-                self._stop_reason = None if token_id in self._eos_token_ids else token_id
-                if not self._shows_stop_token:
-                    continue
-            if self._text is None:
-                continue
-            if self._reader is not None:
-                self._reader.note(token_id, self._text.length)
-            text, stop = self._text.push(token_id, may_stop=self.length > self.sequence.min_tokens)
-            self._pieces.append(text)
-            if stop is not None:
-                self._stop_reason = stop
-                self.finish("stop")
-                break
-        if output.scores:
-            for score in output.scores[: self.length - before]:
-                self.new_scores.append(score)
-                self._cumulative_logprob += score.logprob
+        self.length += len(token_ids)
+        self._token_ids += token_ids
+        self._unread += token_ids
+        if len(self._unread) >= self._most_unread:
+            self._read_text()
+        if self._is_scored and token_ids:
+            is_whole = self.length - before == len(token_ids)
+            self._scores.append(
+                output.scores if is_whole else output.scores[: self.length - before]
+            )
         if output.finish_reason is not None and self.finish_reason is None:
+            self.finish(output.finish_reason)
             if output.error is not None:
                 self._stop_reason, self._retryable = output.error, output.retryable
-            self.finish(output.finish_reason)
 
     def finish(self, reason: FinishReason) -> None:
         """A choice that has finished keeps its first reason."""
         if self.finish_reason is None:
+            self._read_text()
             self.finish_reason = reason
             self.has_update = True
             if self._text is not None:
@@ -93,10 +94,12 @@ class Choice:
 
     def take(self, *, delta: bool) -> CompletionOutput:
         self.has_update = False
-        scored = self._params.returns_logprobs
-        if scored:
-            self._logprobs += [_logprobs(score, self._tokenizer) for score in self.new_scores]
-            self.new_scores.clear()
+        self._read_text()
+        if scored := self._is_scored:
+            for position in position_logprobs(self._scores, self._tokenizer):
+                self._logprobs.append(position)
+                self._cumulative_logprob += next(iter(position.values())).logprob
+            self._scores.clear()
         text, token_ids, logprobs = "".join(self._pieces), self._token_ids, self._logprobs
         if delta:
             self._pieces, self._token_ids, self._logprobs = [], [], []
@@ -113,6 +116,38 @@ class Choice:
             retryable=self._retryable,
             weight_versions=self._version_spans() if self.finish_reason else None,
         )
+
+    def _read_text(self) -> None:
+        """At once as far as no token needs a look of its own, which a reply's last one may."""
+        if not (unread := self._unread):
+            return
+        self._unread, text, reader, stops = (
+            [],
+            self._text,
+            self._reader,
+            self.sequence.stop_token_ids,
+        )
+        if text and not text.has_stops and len(unread) > 1:
+            head = unread[:-1]
+            if stops.isdisjoint(head) and not (reader and reader.notes_any(head)):
+                self._pieces.append(text.extend(head))
+                del unread[:-1]
+        for length, token_id in enumerate(unread, self.length - len(unread) + 1):
+            if token_id in stops:
+                self._stop_reason = None if token_id in self._eos_token_ids else token_id
+                if not self._shows_stop_token:
+                    continue
+            if text is None:
+                continue
+            if reader is not None:
+                reader.note(token_id, text.length)
+            piece, stop = text.push(token_id, may_stop=length > self.sequence.min_tokens)
+            self._pieces.append(piece)
+            if stop is not None:
+                del self._token_ids[len(self._token_ids) - (self.length - length) :]
+                self.length, self._stop_reason = length, stop
+                self.finish("stop")
+                break
 
     def _version_spans(self) -> list[WeightVersionSpan]:
         bounds = itertools.pairwise([*self._version_starts, ("", self.length)])
@@ -152,7 +187,7 @@ class Generation:
 
     @property
     def num_unread_scores(self) -> int:
-        return len(self._new_prompt_scores or ()) + sum(len(part.new_scores) for part in self.parts)
+        return len(self._new_prompt_scores or ()) + sum(p.num_unread_scores for p in self.parts)
 
     def update(self, index: int, output: EngineOutput) -> None:
         choice = self.parts[index]
@@ -175,7 +210,7 @@ class Generation:
         """The next output, of the kind that the request asked for."""
         delta = self._kind is RequestOutputKind.DELTA
         if self._new_prompt_scores is not None:
-            scored = (_logprobs(score, self._tokenizer) for score in self._new_prompt_scores)
+            scored = position_logprobs([self._new_prompt_scores], self._tokenizer)
             self._prompt_logprobs, self._new_prompt_scores = [None, *scored], None
         elif delta:
             self._prompt_logprobs = None
@@ -202,14 +237,3 @@ class Generation:
             if reader := self.request.choices[choice.index].reader:
                 reader.read(choice, delta=self._kind is RequestOutputKind.DELTA)
         return output
-
-
-def _logprobs(score: TokenScore, tokenizer: Tokenizer | None) -> PositionLogprobs:
-    ranked = [(score.rank, (score.token_id, score.logprob)), *enumerate(score.top, 1)]
-    ranked += [(listed.rank, (listed.token_id, listed.logprob)) for listed in score.listed]
-    return {
-        token_id: Logprob(
-            logprob, rank, None if tokenizer is None else tokenizer.token_text(token_id)
-        )
-        for rank, (token_id, logprob) in ranked
-    }

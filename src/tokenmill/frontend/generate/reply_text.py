@@ -1,6 +1,7 @@
 """The text of one reply: its tokens, detokenized and cut at the first stop string."""
 
 import functools
+from collections.abc import Iterable
 
 from tokenmill.frontend.generate.completeness import CompletenessCheck
 from tokenmill.frontend.text.detokenizer import Detokenizer
@@ -9,7 +10,7 @@ from tokenmill.frontend.types.sampling_params import SamplingParams
 
 
 class ReplyText:
-    __slots__ = ("_check", "_detokenizer", "_scanner", "length")
+    __slots__ = ("_check", "_detokenizer", "_scanner", "has_stops", "length")
 
     def __init__(
         self, detokenizer: Detokenizer, params: SamplingParams, check: CompletenessCheck | None
@@ -17,6 +18,7 @@ class ReplyText:
         """With a `check`, a stop string counts only if it leaves a complete structure."""
         self._detokenizer = detokenizer
         self._check = check
+        self.has_stops = bool(params.stop_strings)
         self.length = 0
         """Characters so far, including any that are held back or cut off."""
         self._scanner = StopScanner(
@@ -30,6 +32,12 @@ class ReplyText:
         if self._check is not None:
             self._check.rewind()
         return self._scanner.held
+
+    def extend(self, token_ids: Iterable[int]) -> str:
+        """`push` for each, if there are no stop strings."""
+        text = self._detokenizer.extend(token_ids)
+        self.length += len(text)
+        return text
 
     def push(self, token_id: int, *, may_stop: bool) -> tuple[str, str | None]:
         """Return the text that is now safe to show, and the stop string that ended it, if any."""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from tokenmill.engine.interface import Engine
 from tokenmill.grammar.constraint import TokenConstraint, mask_of
-from tokenmill.messages.request import EngineOutput, EngineRequest, RequestId, Sampling, TokenScore
+from tokenmill.messages.request import EngineOutput, EngineRequest, RequestId, Sampling
+from tokenmill.messages.scores import TokenScore
 from tokenmill.messages.step import TokenMask
 
 

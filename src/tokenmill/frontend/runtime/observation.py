@@ -72,6 +72,10 @@ class Tracker:
         self._records: dict[RequestId, SequenceRecord] = {}
         self._activity: Activity | None = None
 
+    @property
+    def num_records(self) -> int:
+        return len(self._records)
+
     def arrive(self, job: Job, arrival: Arrival) -> None:
         if not self.observers:
             return

@@ -39,14 +39,15 @@ class Router:
     def deliver(self, outputs: Iterable[EngineOutput]) -> list[Job]:
         """Hand out a step's outputs. Return, once each, the jobs that have news to report."""
         news: dict[Job, None] = {}
-        now = time.monotonic()
+        now, is_tracked = time.monotonic(), bool(self.tracker.num_records)
         for output in self._beams.resolve(outputs):
             route = self._unfinished.get(output.request_id)
             if route is None:  # It ended here while this step was already under way.
                 continue
             job, index, part = route
             job.update(index, output)
-            self.tracker.advance(part, output, now)
+            if is_tracked:
+                self.tracker.advance(part, output, now)
             if part.finish_reason is not None:
                 del self._unfinished[output.request_id]
                 if output.finish_reason is None:  # A stop string, which the engine cannot see.

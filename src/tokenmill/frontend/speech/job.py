@@ -7,7 +7,8 @@ from tokenmill.errors import EngineStoppedError
 from tokenmill.frontend.speech.windows import Round, WindowDecoder
 from tokenmill.frontend.types.outputs import FinishReason
 from tokenmill.frontend.types.transcription import Transcript
-from tokenmill.messages.request import EngineOutput, EngineRequest, TokenScore
+from tokenmill.messages.request import EngineOutput, EngineRequest
+from tokenmill.messages.scores import TokenScore
 
 
 class Transcription:

@@ -18,7 +18,8 @@ from tokenmill.frontend.types.transcription import Segment, TranscriptionParams
 from tokenmill.grammar.constraint import TokenConstraint
 from tokenmill.grammar.words import AllowedTokens
 from tokenmill.messages.media import Media
-from tokenmill.messages.request import Sampling, TokenScore
+from tokenmill.messages.request import Sampling
+from tokenmill.messages.scores import TokenScore
 
 _FRAMES_PER_TIMESTAMP = 2
 _HOTTEST_CONTEXT = 0.5

@@ -5,6 +5,7 @@ look-up, and the text does not depend on how the tokens were grouped on their wa
 """
 
 import codecs
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -60,6 +61,17 @@ class TokenBytes(dict[int, bytes]):
         return self._decoder.decode(tokens) if self._decoder else " ".join(tokens)
 
 
+class TokenTexts(dict[int, str]):
+    """Each token for display, with its leading space, and U+FFFD for part of a character."""
+
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self._bytes = token_bytes
+
+    def __missing__(self, token_id: int) -> str:
+        self[token_id] = text = self._bytes[token_id].decode(errors="replace")
+        return text
+
+
 def _stages(decoder: object) -> set[str]:
     """The types in a decoder's JSON, nested sequences included."""
     if not isinstance(decoder, dict):
@@ -88,9 +100,15 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
-        if token_id in self.hidden:
-            return ""
-        data = self.pending + self._bytes[token_id]
+        return "" if token_id in self.hidden else self._decode(self._bytes[token_id])
+
+    def extend(self, token_ids: Iterable[int]) -> str:
+        """`push` for each."""
+        shown = itertools.filterfalse(self.hidden.__contains__, token_ids)
+        return self._decode(b"".join(map(self._bytes.__getitem__, shown)))
+
+    def _decode(self, more: bytes) -> str:
+        data = self.pending + more
         if self._drop_space and data:
             self._drop_space = False
             data = data.removeprefix(b" ")

@@ -13,7 +13,7 @@ from tokenmill.frontend.cancellation import check_cancelled
 from tokenmill.frontend.chat.escapes import ESCAPE, unescaping
 from tokenmill.frontend.chat.image_marks import ImageTokens, with_image_marks
 from tokenmill.frontend.chat.traits import find_template
-from tokenmill.frontend.text.detokenizer import Detokenizer, TokenBytes
+from tokenmill.frontend.text.detokenizer import Detokenizer, TokenBytes, TokenTexts
 from tokenmill.frontend.text.windows import encode_in_windows
 from tokenmill.frontend.types.prompts import ChatMessage, ChatPrompt, check_unicode
 
@@ -39,6 +39,7 @@ class Tokenizer:
         self.backend_tokenizer = assets.tokenizer
         self.special_tokens_map = assets.special_tokens
         self.bytes_by_id = TokenBytes(assets.tokenizer)
+        self.texts_by_id = TokenTexts(self.bytes_by_id)
         self._templates = assets.chat_templates
         self._max_window = max_window
         self.is_skipped = not assets.tokenizer.get_vocab_size(with_added_tokens=False)
@@ -167,7 +168,7 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         """One token for display, with its leading space, and U+FFFD for part of a character."""
-        return self.bytes_by_id[token_id].decode(errors="replace")
+        return self.texts_by_id[token_id]
 
     def detokenizer(
         self, prompt: Sequence[int] | None, *, skip_special_tokens: bool, shown: Iterable[int] = ()

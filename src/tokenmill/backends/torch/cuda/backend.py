@@ -18,6 +18,7 @@ from tokenmill.backends.torch.compilation.model import CompiledProgram, Forward
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.graphs import StepGraphs, shapes_to_capture
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.kernels.penalties import TokenCounts, demanding_penalties
 from tokenmill.backends.torch.cuda.offload import HostExperts
 from tokenmill.backends.torch.cuda.ops import CudaOps
 from tokenmill.backends.torch.cuda.padding import FixedInputs, Packing, mixed_shape
@@ -46,6 +47,7 @@ class CudaBackend:
     def __init__(self, gpu: Gpu, config: BackendConfig, build: ModelBuilder, group: Group) -> None:
         self._gpu = gpu
         self._config = config
+        self._count_bytes = 0
         attach(gpu.place, gpu.specs)
         with self._working("loading the weights"):
             self._free_before = gpu.memory().free
@@ -107,7 +109,7 @@ class CudaBackend:
                 needed += peak(program, mixed_shape(plan.capture_sizes[-1], limits))
             free, total = gpu.memory()
         graphs = len(shapes_to_capture(plan, limits)) + plan.piecewise * len(plan.capture_sizes)
-        needed += _GRAPH_BYTES * graphs * len(programs)
+        needed += _GRAPH_BYTES * graphs * len(programs) + self._count_bytes
         allowed = int(self._config.memory_utilization * total) - (self._free_before - free)
         return max(min(allowed, free) - needed - _SLACK_BYTES, 0)
 
@@ -118,7 +120,9 @@ class CudaBackend:
             self.ops.states.allocate(limits.num_state_slots)
         capture = functools.partial(self._capture_all, self._plan(limits), limits)
         with self._working("warming up"), torch.inference_mode(), self._trials.announcing():
-            runner = CudaRunner(self._gpu, self.ops, capture, self.logprobs_mode, self._host)
+            runner = CudaRunner(
+                self._gpu, self.ops, capture, self.logprobs_mode, self._host, limits.max_num_seqs
+            )
         if self._host:
             self._host.start()
         return runner
@@ -173,6 +177,9 @@ class CudaBackend:
         uploaded = Staging(self._gpu).upload(arrays_to_upload(sampling, self.logprobs_mode))
         results = sample(output, sampling, uploaded, self.logprobs_mode)
         resolve_ids(batch.token_ids, results)
+        uploaded = Staging(self._gpu).upload(demanding_penalties())
+        TokenCounts(1).penalize(output[:1].float(), uploaded, results)
+        self._count_bytes = TokenCounts(limits.max_num_seqs).bytes_for(output.shape[1])
 
     @contextlib.contextmanager
     def _working(self, activity: str) -> Iterator[None]:

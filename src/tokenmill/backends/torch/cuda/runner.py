@@ -16,14 +16,16 @@ from tokenmill.backends.batch import (
     Array,
     ForwardBatch,
     Outputs,
+    Penalties,
     SamplingBatch,
     Shape,
 )
-from tokenmill.backends.programs import ProgramRunner, check_inputs, draft_rows, mode_for
+from tokenmill.backends.programs import ProgramRunner, Sample, check_inputs, draft_rows, mode_for
 from tokenmill.backends.torch.compilation.model import CompiledProgram
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.graphs import StepGraphs
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.kernels.penalties import TokenCounts
 from tokenmill.backends.torch.cuda.offload import HostExperts
 from tokenmill.backends.torch.cuda.padding import Packing
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, as_sampler_output, sample
@@ -52,6 +54,7 @@ class CudaRunner(ProgramRunner):
         capture: Callable[[], Mapping[str, CapturedProgram]],
         logprobs_mode: LogprobsMode = "raw_logprobs",
         host: HostExperts | None = None,
+        max_num_seqs: int = 0,
     ) -> None:
         self._gpu = gpu
         self._ops: TorchOps | None = ops
@@ -59,6 +62,7 @@ class CudaRunner(ProgramRunner):
         self._logprobs_mode, self._host = logprobs_mode, host
         self._sleeper = Sleeper(moves_weights=True)
         self._staging = Staging(gpu)
+        self._counts = TokenCounts(max_num_seqs)
         self._last_results = torch.zeros(1, 3, dtype=torch.int32, device=gpu.place)
         self._draft_states: dict[str, Tensor] = {}
         """The latest of each program. They last while another runs, as each has its own pool."""
@@ -66,32 +70,26 @@ class CudaRunner(ProgramRunner):
     def launch(
         self, program: str, batch: ForwardBatch[Array], sampling: SamplingBatch | None = None
     ) -> Callable[[], Outputs]:
+        mode = mode_for(program, self._logprobs_mode)
+        extras = [] if sampling is None else arrays_to_upload(sampling, mode)
         with self._open() as ops:
-            captured = self._programs[program]
-            batch, step = check_inputs(batch, captured.program.inputs)
-            mode = mode_for(program, self._logprobs_mode)
-            extras = [] if sampling is None else arrays_to_upload(sampling, mode)
-            padded, uploaded = self._start(captured, batch, step, extras, ops.dtype)
-            axes = captured.program.outputs
-            if DRAFT_STATES in padded:
-                self._draft_states[program] = padded[DRAFT_STATES]
-            outputs = [
-                (name, rows[: step.along(axes[name])])
-                for name, rows in padded.items()
-                if name != DRAFT_STATES
-            ]
-            read_sampled = None
-            if sampling is not None:
-                _, logits = outputs.pop(0)
-                if step.rows:
-                    self._last_results = sample(logits[: step.rows], sampling, uploaded, mode)
-                # Even without rows there is a wait, or the host would run ahead without bound.
-                read_sampled = self._staging.download(self._last_results[: step.rows])
-            reads = {n: self._staging.download(t.float().view(torch.int32)) for n, t in outputs}
-        return lambda: Outputs(
-            {name: read().view(np.float32) for name, read in reads.items()},
-            as_sampler_output(read_sampled()) if read_sampled else None,
-        )
+            outputs, uploaded = self._forward(program, batch, extras, ops.dtype)
+            return self._finish(outputs, sampling, uploaded, mode)
+
+    def launch_forward(self, program: str, batch: ForwardBatch[Array]) -> Sample:
+        mode = mode_for(program, self._logprobs_mode)
+        with self._open() as ops:
+            outputs, _ = self._forward(program, batch, [], ops.dtype)
+
+        def sample_later(
+            sampling: SamplingBatch, penalties: Penalties | None = None
+        ) -> Callable[[], Outputs]:
+            arrays = arrays_to_upload(sampling, mode)
+            with self._open():
+                uploaded = self._staging.upload([*arrays, *(penalties or ())])
+                return self._finish(outputs, sampling, uploaded, mode, uploaded[len(arrays) :])
+
+        return sample_later
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         with self._open() as ops:
@@ -129,6 +127,7 @@ class CudaRunner(ProgramRunner):
     def release(self, part: MemoryPart, keeps_weights: bool) -> None:
         with self._open() as ops:
             self._programs, self._draft_states = {}, {}
+            self._counts.release()
             self._sleeper.release(ops, part, keeps_weights)
             gc.collect()
             self._gpu.memory()
@@ -151,6 +150,7 @@ class CudaRunner(ProgramRunner):
         if self._ops is None:
             return
         with self._gpu.current():
+            self._counts.release()
             self._ops.cache.pools.clear()
             self._ops.states.allocate(0)
             self._ops, self._programs, self._draft_states = None, {}, {}
@@ -158,6 +158,49 @@ class CudaRunner(ProgramRunner):
             gc.collect()  # compiled pieces hold the weights and their graphs in cycles
             with contextlib.suppress(RuntimeError):  # after a fault, every call repeats it
                 self._gpu.memory()
+
+    def _forward(
+        self,
+        program: str,
+        batch: ForwardBatch[Array],
+        extras: Sequence[NDArray[np.generic]],
+        dtype: torch.dtype,
+    ) -> tuple[list[tuple[str, Tensor]], list[Tensor]]:
+        """The outputs that go to the host or are sampled, and `extras` on the device."""
+        captured = self._programs[program]
+        batch, step = check_inputs(batch, captured.program.inputs)
+        padded, uploaded = self._start(captured, batch, step, extras, dtype)
+        axes = captured.program.outputs
+        if DRAFT_STATES in padded:
+            self._draft_states[program] = padded[DRAFT_STATES]
+        names = (name for name in padded if name != DRAFT_STATES)
+        return [(name, padded[name][: step.along(axes[name])]) for name in names], uploaded
+
+    def _finish(
+        self,
+        outputs: list[tuple[str, Tensor]],
+        sampling: SamplingBatch | None,
+        uploaded: Sequence[Tensor],
+        mode: LogprobsMode,
+        penalties: Sequence[Tensor] = (),
+    ) -> Callable[[], Outputs]:
+        def penalize(work: Tensor) -> None:
+            if penalties:
+                self._counts.penalize(work, penalties, self._last_results)
+
+        read_sampled = None
+        if sampling is not None:
+            _, logits = outputs.pop(0)
+            if len(logits):
+                self._last_results = sample(logits, sampling, uploaded, mode, penalize)
+            # Even without rows there is a wait, or the host would run ahead without bound.
+            read_sampled = self._staging.download(self._last_results[: len(logits)])
+        reads = {n: self._staging.download(t.float().view(torch.int32)) for n, t in outputs}
+        outputs.clear()  # Their memory is free for the next step.
+        return lambda: Outputs(
+            {name: read().view(np.float32) for name, read in reads.items()},
+            as_sampler_output(read_sampled()) if read_sampled else None,
+        )
 
     def _start(
         self,

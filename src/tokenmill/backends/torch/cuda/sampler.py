@@ -1,6 +1,6 @@
 """Sampling on the device. `backends/torch/sampler.py` is its definition."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ def sample(
     sampling: SamplingBatch,
     uploaded: Sequence[Tensor],
     mode: LogprobsMode = "raw_logprobs",
+    penalize: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
     """Start the kernels that some row needs. `as_sampler_output` reads the result."""
     targets, num_top, noise_keys, temperatures, min_ps, top_ks, top_ps = uploaded[:7]
@@ -48,6 +49,8 @@ def sample(
     copy_masked(work, logits, mask_rows, masks)
     if len(sampling.edit_tokens):
         edit(work, edit_offsets, edit_tokens, edit_values)
+    if penalize:
+        penalize(work)
     if len(sampling.first_timestamps):
         prefer_timestamps(work, first_timestamps)
     if (

@@ -12,14 +12,16 @@ from tokenmill.backends.torch.cuda.gpu import Gpu
 
 _ALIGNMENT = 4
 """In words. Triton would compile another kernel for a tensor that is not aligned to 16 bytes."""
+_TURNS = 4
+"""Two steps may be in flight, each with a copy for its forward pass and one for its sampling."""
 
 
 class Staging:
-    """Two pinned buffers take turns, so that one is filled while the other may be in flight."""
+    """Pinned buffers take turns, so that one is filled while the others may be in flight."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._turns = [(gpu.pinned(1 << 16), gpu.mark()) for _ in range(2)]
+        self._turns = [(gpu.pinned(1 << 16), gpu.mark()) for _ in range(_TURNS)]
 
     def upload(self, arrays: Sequence[NDArray[np.generic]]) -> list[Tensor]:
         """In one copy. Each tensor is flat: float32 if its array is, and otherwise int32 words."""
@@ -36,7 +38,7 @@ class Staging:
             start += len(flat) + gap
         uploaded = torch.empty(total, dtype=torch.int32, device=self._gpu.place)
         self._gpu.copy(uploaded, pinned[:total])
-        self._turns = [self._turns[1], (pinned, self._gpu.mark())]
+        self._turns = [*self._turns[1:], (pinned, self._gpu.mark())]
         return [
             tensor.view(torch.float32) if array.dtype == np.float32 else tensor
             for array, tensor in zip(arrays, uploaded.split_with_sizes(sizes)[::2], strict=True)

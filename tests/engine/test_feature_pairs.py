@@ -271,7 +271,7 @@ def traffic(request, tmp_path_factory):
 def make_drafts_cheap(patch):
     """Measured times decide how much is drafted, and those of a loaded machine could say none.
 
-    Such drafts would always make plans wait, so that is decided by turns.
+    Such drafts would always make plans wait, so by turns half of the requests run ahead instead.
     """
     import itertools
 
@@ -285,6 +285,8 @@ def make_drafts_cheap(patch):
     def hold_by_turns(self, plan, contexts, result, *rest):
         add_drafts(self, plan, contexts, result, *rest)
         result.holds_plans = next(turns)
+        if not result.holds_plans:
+            result.drafts = {id_: drafts for id_, drafts in result.drafts.items() if id_ % 2}
 
     patch(Speculator, "add_drafts", hold_by_turns)
     patch(StepCosts, "__call__", lambda self, num_tokens: 1e-3)

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.batch import NONE, SamplerOutput, SamplingBatch
+from tokenmill.backends.batch import NONE, Penalties, SamplerOutput, SamplingBatch
 from tokenmill.backends.torch import sampler as reference
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.kernels.penalties import TokenCounts
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, as_sampler_output, sample
 from tokenmill.backends.torch.cuda.staging import Staging
 from tokenmill.backends.torch.cuda.tuning.case import Call, Case, Trial
@@ -49,6 +50,31 @@ def _cases(gpu: Gpu, like: Tensor, mode: LogprobsMode, trial: Trial) -> Iterator
         read=lambda results: {f"its {n}": r for n, r in zip(names, results, strict=True)},
         is_captured=False,
     )
+    if trial.rows == 1:
+        yield _penalty_case(gpu, logits.float())
+
+
+def _penalty_case(gpu: Gpu, logits: Tensor) -> Case:
+    """Token 0 is in the prompt, 1 twice in the reply, and 2 is pending. The slot has been used."""
+
+    def ints(*values: int) -> np.typing.NDArray[np.int32]:
+        return np.array(values, np.int32)
+
+    additions, values = ints(1, 0, 1, 1, 1, 2, 1, 1, 2).reshape(3, 3), np.array([[2, 4, 8]], np.float32)
+    penalties = Penalties(ints(1), additions, ints(1), values, ints(0, 1), ints(~1))
+
+    def launch() -> Tensor:
+        counts, results = TokenCounts(2), torch.tensor([[0] * 3, [2] * 3]).to(logits.device).int()
+        for _ in range(2):
+            counts.penalize(work := logits.clone(), Staging(gpu).upload(penalties), results)
+        return work
+
+    def expect() -> Tensor:
+        work, seen = logits.clone(), logits[:, :3]
+        work[:, :3] = torch.where(seen > 0, seen / 2, seen * 2) - seen.new_tensor([0, 20, 12])
+        return work
+
+    return Case(launch, expect, tolerance=1e-5, label="penalties", is_captured=False)
 
 
 def _as_tensors(output: SamplerOutput) -> list[Tensor]:

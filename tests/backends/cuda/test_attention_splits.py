@@ -14,6 +14,7 @@ from tests.support.paged import FAST, INVARIANT, PLACE, RANGES, Layer, distance
 from tokenmill.backends.torch.cuda.kernels.attention import division, paged
 from tokenmill.backends.torch.cuda.kernels.attention.division import Batch, Division
 from tokenmill.backends.torch.cuda.kernels.attention.tiles import Heads
+from tokenmill.backends.torch.cuda.platform import CUDA
 from tokenmill.backends.torch.cuda.tuning.tiles import attach, specs_of
 
 BOUND = 1.1e-3
@@ -34,11 +35,11 @@ KINDS = {
 @pytest.fixture
 def splits(monkeypatch):
     """Returns, for each step so far, whether a span was split."""
-    divisions, attend = [], Division.scratch
+    divisions, allocate = [], Division.scratch
 
     def scratch(self, launch):
         divisions.extend([self] * (self not in divisions))
-        return attend(self, launch).fill_(torch.nan)
+        return allocate(self, launch).fill_(torch.nan)
 
     def was_split(each):
         fields = each.plan[: 8 * len(each.batch.span_tables)].view(2, 4, -1)
@@ -96,6 +97,24 @@ def test_more_spans_than_the_plan_takes_at_once(splits, kernels):
     actual, expected = layer.run(kernels, *spans), layer.expected(*spans)
     assert distance(actual[[0, -1]], expected[[0, -1]]) < BOUND > distance(actual, expected)
     assert splits() == [True]
+
+
+@exhaustive
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_one_graph_divides_each_replay_by_its_own_lengths(splits, kernels):
+    layer, spans = Layer(800), [(799, 800), (799, 800)]
+    batch = layer.batch(spans)
+    pool = layer.pool(spans, batch, layer.dtype)
+    layer.call(kernels, batch, pool, layer.dtype)  # Kernels must be loaded before a capture.
+    graphs = CUDA.open(0).graph_pool()
+    replay, out = graphs.capture(lambda: layer.call(kernels, batch, pool, layer.dtype))
+    for ends, is_split in ((800, 5), True), ((9, 30), False), ((2, 790), True):
+        spans = [(end - 1, end) for end in ends]
+        batch.positions.copy_(layer.batch(spans).positions)
+        pool.copy_(layer.pool(spans, batch, layer.dtype))
+        replay()
+        assert distance(out, layer.expected(*spans)) < BOUND
+        assert splits()[-1] == is_split
 
 
 def slow(*values):

@@ -260,9 +260,11 @@ def repacked():
 
 def invariant():
     """Each size of tile that is a default."""
-    for bits in (16, 8, 4):
-        for rows in (1, 32, 64, 256, 4096):
-            fuse(INVARIANT, rows, bits, 64 if bits == 8 else 32)
+    for rows in (1, 32, 64, 256, 4096):
+        for bits, group in ((16, None), (8, 64), (4, 32)):
+            fuse(INVARIANT, rows, bits, group)
+    for rows in (1, 64):
+        fuse(INVARIANT, rows, 4, 128, torch.float16)
 
 
 def others():

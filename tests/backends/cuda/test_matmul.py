@@ -47,6 +47,13 @@ def middle(inputs, width, inner, bits=None, dtype=BF16, activation="silu"):
     return first, norm, 0.25, second, activation
 
 
+def in_float32(x, residual, first, norm, scale, second, activation):
+    """The reference, without roundings of its own."""
+    first, second = (each._replace(bias=each.bias.float()) for each in (first, second))
+    rest = first, norm, scale, second, activation
+    return Kernels().product_norm_gated(x.float(), residual.float(), *rest)
+
+
 def assert_near(actual, expected, bound):
     for ours, theirs in zip(actual, expected, strict=True):
         assert ((ours - theirs).float().norm(dim=1) / theirs.float().norm(dim=1)).max() < bound
@@ -136,7 +143,7 @@ def test_the_fused_middle_of_a_block_is_its_ops_in_turn(rows, sizes, bits, dtype
     x, residual = (random(rows, size, dtype=dtype) for size in sizes[:2])
     residual *= torch.logspace(-2, 18, rows, base=2, device=PLACE)[:, None]
     arguments = x, residual, *middle(*sizes, bits, dtype, activation)
-    expected = Kernels().product_norm_gated(*arguments)
+    expected = in_float32(*arguments)
     assert_near(FAST.product_norm_gated(*arguments), expected, 2e-6 if dtype == FP32 else 1.5e-2)
 
 
@@ -188,7 +195,7 @@ def test_a_rows_squares_are_summed_as_one_tree_whatever_the_tile(force):
 @pytest.mark.parametrize(("rows", "inputs"), [(2, 1024), (129, 128)])
 def test_every_candidate_is_right(force, bits, rows, inputs):
     arguments = random(rows, inputs), random(rows, 128), *middle(inputs, 128, 24, bits)
-    expected = Kernels().product_norm_gated(*arguments)
+    expected = in_float32(*arguments)
     for kernels in (FAST, INVARIANT):
         results, tiles = [], set()
         for index in range(5):

@@ -56,6 +56,7 @@ def _load_scales(
     lines: tl.tensor,
     step: int,
     INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     RUN: tl.constexpr,
@@ -64,9 +65,10 @@ def _load_scales(
     """A step's [lines, RUNS, 1] scales or offsets."""
     runs = step * RUNS + tl.arange(0, RUNS)
     inside = (runs < INPUTS // RUN)[None, :]
-    BITS: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth
-    if BITS == 16 and RUNS == 2 and GROUP == RUN and INPUTS % (2 * RUN) == 0:
-        # Each thread would load two bytes, and only four or more can be loaded ahead.
+    IS_SHORT: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth == 16
+    if BITS < 8 and IS_SHORT and RUNS == 2 and GROUP == RUN and INPUTS % (2 * RUN) == 0:
+        # Each thread would load two bytes, and only four or more can be loaded ahead. Not for 8
+        # bits, which have no other `join`: one changes which inputs an `mma` sums, and so the bits.
         both = tl.load(scales.to(tl.pointer_type(tl.int32)) + lines * (INPUTS // GROUP // 2) + step)
         found = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16))
         found = found.to(scales.dtype.element_ty, bitcast=True)
@@ -118,9 +120,11 @@ def dequantize(
             values -= 8388608.0 + (1 << (BITS - 1))
     RUNS: tl.constexpr = DEPTH // RUN
     values = tl.reshape(values, [lines.shape[0], RUNS, RUN])
-    scale = _load_scales(scales, scale_factors, lines, step, INPUTS, GROUP, BLOCK, RUN, RUNS)
+    scale = _load_scales(scales, scale_factors, lines, step, INPUTS, BITS, GROUP, BLOCK, RUN, RUNS)
     if offsets is not None:
-        offset = _load_scales(offsets, offset_factors, lines, step, INPUTS, GROUP, BLOCK, RUN, RUNS)
+        offset = _load_scales(
+            offsets, offset_factors, lines, step, INPUTS, BITS, GROUP, BLOCK, RUN, RUNS
+        )
     else:
         offset = tl.full([1, 1, 1], 0, dtype)
     # Where all three have the type of the result, one instruction computes two weights.

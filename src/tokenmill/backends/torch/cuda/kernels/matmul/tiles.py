@@ -68,7 +68,7 @@ def candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> list[T
         tiles = [*full[:1], small, *large]
     else:
         tiles = [small, sized(small.rows, 128), sized(small.rows, 32)]
-        tiles.append(sized(small.rows, 64, small.depth // 2))
+        tiles.append(sized(small.rows, 64, 64 if small.depth == 128 else 128))
     if invariant:
         narrowest = [] if large else [sized(small.rows, 16)]
         return list(dict.fromkeys([*tiles, *narrowest]))
@@ -83,10 +83,7 @@ TILES = Tiles("matmul", candidates)
 def _sized(shape: Shape, specs: Specs, rows: int, outputs: int, depth: int | None) -> Tile:
     """With as many stages as fit, up to four. Lookups have two, as their levels are staged too."""
     is_integer = shape.bits < 16 and not shape.is_lookup
-    if depth is None:
-        # Few rows wait for memory, so their steps are long. So are those whose scales would
-        # otherwise be too few to be loaded ahead.
-        depth = (128 if rows <= 64 else 64) * (2 if is_integer and rows != 64 else 1)
+    depth = depth or _depth(shape, rows)
     scale_bits = 4 * is_integer  # At most a float32 scale and offset for 16 weights.
     stage = depth * (16 * rows + (shape.bits + scale_bits) * outputs) // 8
     if specs.capability < 90:  # The stage that is being multiplied is in registers.
@@ -95,6 +92,16 @@ def _sized(shape: Shape, specs: Specs, rows: int, outputs: int, depth: int | Non
         fitting = (specs.shared_bytes - (2 << 10)) // stage
     stages = 2 if shape.is_lookup else min(max(fitting, 2), 4)
     return Tile(rows, outputs, depth, max(outputs // 16, 2), stages)
+
+
+def _depth(shape: Shape, rows: int) -> int:
+    """Few rows wait for memory, so their steps are long. Short steps of integers would have too
+    few scales to load them ahead."""
+    if shape.inputs % 64 or (shape.is_lookup and shape.bits < 8):  # These need more room.
+        return 64
+    if shape.bits < 16 and not shape.is_lookup:
+        return 256 if rows <= 32 else 128
+    return 128 if rows <= 64 else 64
 
 
 def _split(tile: Tile, shape: Shape, rows: int, specs: Specs) -> Tile:

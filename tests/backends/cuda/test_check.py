@@ -233,6 +233,24 @@ def test_bits_may_depend_on_the_batch_unless_deterministic(model, only, own_cach
         start(model, deterministic=True)
 
 
+@pytest.mark.slow
+@pytest.mark.no_gpu
+def test_tensor_cores_that_round_by_the_tile_have_a_way_out(model, monkeypatch):
+    def round_by_tile(name, launch, args, constants):
+        launch()
+        if name == "_product" and constants["ROWS"] == 16:
+            args[0].view(torch.int16).bitwise_xor_(1)
+
+    options = {"deterministic": True, "max_num_batched_tokens": 17}
+    complaint = r"`product`.*other bits.*try TOKENMILL_ONE_MATMUL_TILE=1"
+    with watching(round_by_tile):
+        with monkeypatch.context() as patch:
+            patch.setenv("TOKENMILL_ONE_MATMUL_TILE", "1")
+            start(model, **options).close()
+        with pytest.raises(KernelError, match=complaint):  # That pass does not count here.
+            start(model, **options)
+
+
 @pytest.mark.no_gpu
 def test_a_wrong_replay_is_named(model, only, gpu, monkeypatch):
     only(lambda y: y)

@@ -18,6 +18,7 @@ from tokenmill.backends.torch.compilation.model import CompiledProgram, Forward
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.graphs import StepGraphs, shapes_to_capture
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.kernels.matmul.tiles import has_one_tile
 from tokenmill.backends.torch.cuda.kernels.penalties import TokenCounts, demanding_penalties
 from tokenmill.backends.torch.cuda.offload import HostExperts
 from tokenmill.backends.torch.cuda.ops import CudaOps
@@ -69,7 +70,9 @@ class CudaBackend:
         parts += [f"{format} weights" for format in sorted(self.ops.weights.quantized)]
         parts += ["int8 keys and values"] * (self._cache_dtype == torch.int8)
         parts += self._host_arithmetic
-        return ", ".join([*parts, "batch-invariant"] if self._config.deterministic else parts)
+        if self._config.deterministic:
+            parts.append("batch-invariant" + " with one matmul tile" * has_one_tile())
+        return ", ".join(parts)
 
     @property
     def block_bytes(self) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.batch import ForwardBatch
+from tokenmill.backends.torch.cuda.kernels.matmul.tiles import ONE_TILE, has_one_tile
 from tokenmill.backends.torch.cuda.tuning.case import Call, Case, Results
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.checkpoints.checkpoint import StoredTensor
@@ -16,6 +17,14 @@ _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-9
 """The last allows for a program that lets the reference use TF32."""
 _PLACES = {"group", "offset"}
 """Fields that only say where a layer's memory lies."""
+_MATMULS = {
+    "product",
+    "lookup_product",
+    "gated_product",
+    "product_norm_gated",
+    "mixture",
+    "experts",
+}
 _CHUNK = 1 << 22
 """Numbers that are compared at a time."""
 
@@ -50,7 +59,8 @@ class Judge:
         count = min(len(shared), len(self._shared))
         if same_bits([shared[:count]], [self._shared[:count]]):
             return None
-        return "a row has other bits than in a batch of another size"
+        cure = f" (try {ONE_TILE}=1)" if self.call.name in _MATMULS and not has_one_tile() else ""
+        return f"a row has other bits than in a batch of another size{cure}"
 
     def _compare(self, name: str, actual: Tensor, expected: Tensor, bound: float) -> str | None:
         if actual.shape != expected.shape:

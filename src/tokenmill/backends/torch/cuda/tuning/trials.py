@@ -10,6 +10,7 @@ from tokenmill.backends.batch import Shape
 from tokenmill.backends.ops import Model
 from tokenmill.backends.programs import mode_for, programs_of
 from tokenmill.backends.torch.cuda.gpu import Gpu
+from tokenmill.backends.torch.cuda.kernels.matmul.tiles import has_one_tile
 from tokenmill.backends.torch.cuda.padding import FixedInputs
 from tokenmill.backends.torch.cuda.tuning import check
 from tokenmill.backends.torch.cuda.tuning.case import noting_calls
@@ -44,7 +45,7 @@ class Trials:
     def check(self, limits: StepLimits, has_graphs: bool) -> None:
         if self._is_checked or not check.is_wanted():
             return
-        settings = repr((self._ops.dtype, self._config.deterministic, self._tiles))
+        settings = repr((self._ops.dtype, self._config.deterministic, has_one_tile(), self._tiles))
         check.check(self._gpu, self._store, self._judges(limits), limits, settings, has_graphs)
         self._is_checked = True
 

@@ -194,3 +194,23 @@ def test_a_bias_is_kept(folder, value):
 def test_what_would_be_misread_is_refused(folder, name, changes, message):
     with pytest.raises(CheckpointError, match=message):
         open_sample(folder, name, **changes)["layer.weight"].read()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "rounds_inputs"),
+    [
+        ({"type": "float", "num_bits": 8}, True),
+        ({"type": "int", "num_bits": 8}, False),
+        (None, False),
+    ],
+)
+def test_fp8_is_weight_only_unless_the_checkpoint_rounds_its_inputs(folder, inputs, rounds_inputs):
+    group = {"weights": {"type": "float", "num_bits": 8}, "input_activations": inputs}
+    weight = open_sample(folder, "fp8", config_groups={"group_0": group})["layer.weight"]
+    for tensor in (weight, views.columns(weight, range(32))):
+        assert tensor.coded.format.rounds_inputs == rounds_inputs
+
+
+def test_transformers_fp8_rounds_its_inputs(folder):
+    weight = open_sample(folder, "fp8-transformers")["layer.weight"]
+    assert all(each.coded.format.rounds_inputs for each in (weight, views.transposed(weight)))

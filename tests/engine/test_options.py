@@ -90,3 +90,24 @@ def test_async_scheduling_works_under_speculation(tiny_model, caplog):
     with LLM(tiny_model, async_scheduling=True, speculative_config=NGRAM) as llm:
         assert llm.config.scheduler.runs_ahead
     assert not any("async_scheduling" in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_only_a_gpu_quantizes_to_fp8(tiny_model, caplog, backend):
+    plain, options = open_supported(tiny_model), {"device": "cpu", "backend": backend}
+    with pytest.raises(ConfigError, match="'fp8' on an NVIDIA GPU"):
+        check_stored_quantization(EngineArgs("m", quantization="fp8", **options), plain)
+    draft = {"model": tiny_model, "num_speculative_tokens": 2, "quantization": "fp8"}
+    with pytest.raises(ConfigError, match="'fp8' needs an NVIDIA GPU"):
+        resolve(tiny_model, caplog, speculative_config=draft, **options)
+
+
+def test_on_a_gpu_fp8_compresses_floats_and_confirms_an_fp8_checkpoint(tiny_model):
+    def stored_as(method):
+        return dataclasses.replace(plain, config={"quantization_config": {"quant_method": method}})
+
+    plain, args = open_supported(tiny_model), EngineArgs("m", quantization="fp8", device="cuda")
+    assert check_stored_quantization(args, plain).quantization == "fp8"
+    assert check_stored_quantization(args, stored_as("fp8")).quantization is None
+    with pytest.raises(ConfigError, match="is stored as 'awq'"):
+        check_stored_quantization(args, stored_as("awq"))

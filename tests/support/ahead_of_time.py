@@ -5,6 +5,7 @@
 prints a line of JSON for each compiled kernel, with its shared memory, registers and spills.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -24,14 +25,16 @@ from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cache import PagedCache
 from tokenmill.backends.torch.cuda.kernels.attention.cross import write_cache
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
+from tokenmill.backends.torch.cuda.kernels.matmul.fp8 import round_inputs
 from tokenmill.backends.torch.cuda.kernels.penalties import TokenCounts, demanding_penalties
 from tokenmill.backends.torch.cuda.kernels.pooling import pool
 from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
-from tokenmill.backends.torch.cuda.tuning.tiles import attach
+from tokenmill.backends.torch.cuda.tuning.tiles import attach, specs_of
 from tokenmill.backends.torch.experts import Mixture, Router
+from tokenmill.backends.torch.fp8 import FP8
 from tokenmill.backends.torch.kernels import Attention, Experts, LatentAttention, Matmul, Norm
 from tokenmill.backends.torch.latent_attention import HeadMatrices
 from tokenmill.backends.torch.lookup import LookupMatrix
@@ -198,6 +201,8 @@ def essential():
     convolve()
     recur("delta", 32, 16, 128, 128, 128)
     FAST.sum_squares(x)
+    if specs_of(x.device).capability >= 89:
+        round_inputs(x, 128)
     draw(128256)
 
 
@@ -267,6 +272,31 @@ def invariant():
         fuse(INVARIANT, rows, 4, 128, torch.float16)
 
 
+def fp8_matrix(outputs, inputs, group=None, stack=()):
+    scales = torch.empty(*stack, outputs, inputs // (group or inputs))
+    return Matrix(empty(*stack, outputs, inputs, dtype=FP8), scales)
+
+
+def fp8_products():
+    """With scales by row and by block, the default tiles for each count of rows."""
+    for group, rows in itertools.product((None, 128), (1, 32, 256, 4096)):
+        first, second = (Matmul(fp8_matrix(n, WIDTH, group), None) for n in (WIDTH, 28672))
+        x, kernels = empty(rows, WIDTH), FAST if group or rows <= 256 else INVARIANT
+        kernels.product_norm_gated(x, x, first, norm(WIDTH), 1.0, second, "silu")
+    round_inputs(empty(512, 14336), 14336)
+    FAST.product(empty(1, 576, dtype=torch.float16), fp8_matrix(960, 576), empty(960))
+    FAST.product(empty(1, WIDTH), fp8_matrix(WIDTH, WIDTH, 32))
+    for rows in (1, 512):
+        up = fp8_matrix(1024, 1024, 128, [8])
+        layer = Experts(torch.zeros(8, 1024), up, up, up, "silu", 2, True)
+        FAST.experts(torch.zeros(rows, 1024, dtype=BF16), layer)
+
+
+def weight_only_fp8():
+    for group, rows in itertools.product((WIDTH, 128), (1, 512)):
+        FAST.lookup_product(empty(rows, WIDTH), lookup(8, group, torch.float32))
+
+
 def others():
     for dtype in (torch.float16, torch.float32):
         x = empty(8, 5376, dtype=dtype)
@@ -315,6 +345,7 @@ def report(kernel):
         "waiting_loads": sorted(op for op in loop if op.startswith("ld.global")),
         "multiplies": sorted(op for op in loop if op.startswith(("mma", "wgmma.mma"))),
         "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
+        "fp8": sorted(set(re.findall(r"\b(?:wgmma|mma|cvt)\S*e4m3\S*", kernel.asm["ptx"]))),
     }
 
 

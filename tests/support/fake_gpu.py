@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from tests.support.fp8 import hopper_dot
 from tests.support.ptx import fma, inline_asm
 from tokenmill.backends.torch.cuda.gpu import Memory, Specs
 
@@ -25,11 +26,12 @@ SPECS = {
 }
 """Of an A100, an L40S and an H100."""
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_HELD_AS_BITS = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"}
 
 
 def tune_interpreter():
-    """Make it several times faster, and give it the rounding of a GPU for bfloat16 and products."""
+    """Make it several times faster, and have it round bfloat16, FP8 and products as a GPU does."""
     builder, patch_language, seen = interpreter.InterpreterBuilder, interpreter._patch_lang, set()
     convert, scope = interpreter._convert_float, SimpleNamespace(restore=lambda: None)
 
@@ -41,10 +43,9 @@ def tune_interpreter():
 
     def dot(self, left, right, total, *_):
         """In float32, BLAS would round a row by its place in the tile, as tensor cores do not."""
-        a, b = (
-            (x.data.view(ml_dtypes.bfloat16) if x.dtype.scalar == tl.bfloat16 else x.data)
-            for x in (left, right)
-        )
+        a, b = (x.data.view(_HELD_AS_BITS.get(x.dtype.scalar, x.data.dtype)) for x in (left, right))
+        if left.dtype.scalar == tl.float8e4nv:
+            return interpreter.TensorHandle(hopper_dot(a, b, total.data), tl.float32)
         a, b, total = a.astype(np.float64), b.astype(np.float64), total.data
         for k in range(0, a.shape[-1], 16):  # They round after each instruction, whatever the tile.
             total = (a[..., k : k + 16] @ b[..., k : k + 16, :] + total).astype(np.float32)
@@ -59,6 +60,8 @@ def tune_interpreter():
             return data.astype(ml_dtypes.bfloat16).view(np.uint16)
         if (source, target) == (tl.bfloat16, tl.float32):
             return data.view(ml_dtypes.bfloat16).astype(np.float32)
+        if (source, target) == (tl.float32, tl.float8e4nv):  # As `cvt.rn.satfinite` does.
+            return data.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
         return convert(data, source, target, rounding)
 
     interpreter._patch_lang, interpreter._convert_float = patch_once, convert_to_nearest

@@ -172,6 +172,8 @@ class DevicePolicy:
     """Whether they have the ops for images and sound, and start a `ProgramRunner`."""
     has_int8_kv_cache: bool = False
     """Whether they honour a `kv_cache_dtype` of `int8`, even if they honour no other."""
+    quantizes_to_fp8: bool = False
+    """Whether they honour `BackendConfig.quantization="fp8"`."""
 
     def honours(self, kv_cache_dtype: KVCacheDtype) -> bool:
         return self.chooses_kv_cache_dtype or (self.has_int8_kv_cache and kv_cache_dtype == "int8")

@@ -26,9 +26,9 @@ which are `sensitive`. A `table` is an embedding or an output head. Norms, biase
 
 
 def kept_format(tensor: StoredTensor, quantization: Quantization | None) -> CodedFormat | None:
-    """The coded format that a backend keeps a matrix in. `quantization` replaces 8-bit floats."""
-    coded = tensor.coded
-    return None if coded is None or (quantization and coded.format.bits == 8) else coded.format
+    """The coded format that a backend keeps a matrix in. Integers replace 8-bit floats."""
+    coded, to_integers = tensor.coded, quantization not in (None, "fp8")
+    return None if coded is None or (to_integers and coded.format.bits == 8) else coded.format
 
 
 def read_coded(tensor: StoredTensor, format: CodedFormat) -> CodedMatrix:
@@ -164,5 +164,5 @@ def _other_format(name: str) -> CheckpointError:
     return CheckpointError(
         f"the tensor {name!r} is not quantized as the one that it replaces. A quantized checkpoint "
         "can only be updated from another in the same format; to update with floats, start from "
-        "the 16-bit model with quantization='int8' or 'int4'"
+        "the 16-bit model with quantization='int8', 'int4' or, on a GPU, 'fp8'"
     )

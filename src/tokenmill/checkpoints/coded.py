@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -30,6 +30,8 @@ class CodedFormat:
     block_size: int = 0
     """For "multiples": `group_size` times a power of two."""
     has_offsets: bool = False
+    rounds_inputs: bool = field(default=False, compare=False)
+    """For 8-bit floats: whether the checkpoint is meant to multiply inputs that are FP8 too."""
 
     @property
     def bits(self) -> int:

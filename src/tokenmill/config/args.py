@@ -158,8 +158,8 @@ class EngineArgs:
     """How weights are held in memory. `auto` is the backend's fastest 16-bit form."""
 
     quantization: Literal[Quantization, StoredQuantization] | None = None
-    """`int8` and `int4` compress the weights while loading. The others only confirm how a
-    checkpoint is already quantized."""
+    """`int8`, `int4` and, on an NVIDIA GPU, `fp8` compress the weights while loading. The others,
+    and `fp8` for an FP8 checkpoint, only confirm how it is already quantized."""
 
     load_format: LoadFormat = "auto"
     """`safetensors` refuses a model whose weights are pickles. `dummy` makes random weights from

@@ -4,9 +4,9 @@ from typing import Literal
 
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 KVCacheDtype = Literal["auto", "float16", "int16", "int8"]
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["int8", "int4", "fp8"]
 StoredQuantization = Literal[
-    "awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8", "gguf", "mxfp4", "modelopt"
+    "awq", "gptq", "compressed-tensors", "fbgemm_fp8", "gguf", "mxfp4", "modelopt"
 ]
 BackendName = Literal["auto", "cpu", "torch"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]

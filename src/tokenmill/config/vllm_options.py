@@ -86,6 +86,9 @@ _HONOURED = Rules(
         "kv_cache_dtype=fp8|fp8_e4m3|fp8_e5m2|fp8_per_token_head|int8_per_token_head",
     ),
     *_rows(Renamed("quantization", "awq"), "quantization=awq|awq_marlin|auto_awq"),
+    *_rows(
+        Renamed("quantization", "fp8"), "quantization=fp8_per_tensor|fp8_per_channel|fp8_per_block"
+    ),
     *_rows(Renamed("quantization", "gptq"), "quantization=gptq|gptq_marlin|auto_gptq"),
     *_rows(Renamed("quantization", "modelopt"), "quantization=modelopt_fp4|modelopt_mxfp8"),
     *_rows(

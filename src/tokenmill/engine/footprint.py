@@ -121,6 +121,8 @@ class OutlinedModel:
         return bool(self.outline.quantized_bytes) or any(is_compressed)
 
     def footprint(self, args: EngineArgs) -> Footprint:
+        if args.quantization == "fp8" and self.is_quantized:  # It only names how they are stored.
+            args = replace(args, quantization=None)
         spec, options = self.spec, resolve_options(args, args.model, self.spec)
         worker, backend = options.worker, options.worker.backend
         policy = policy_of(find_platform(worker.device, worker.backend_name))

@@ -34,7 +34,7 @@ from tokenmill.config.sections import (
     StepLimits,
     WorkerConfig,
 )
-from tokenmill.config.speculation import read_speculation
+from tokenmill.config.speculation import DraftModelConfig, read_speculation
 from tokenmill.config.transfer import read_transfer
 from tokenmill.errors import ConfigError
 from tokenmill.files import option_path
@@ -43,7 +43,7 @@ from tokenmill.models.spec import Borrowed, ModelSpec, speech_of
 logger = logging.getLogger(__name__)
 
 _DTYPE_ALIASES: dict[Dtype, Dtype] = {"half": "float16", "float": "float32"}
-_COMPRESSIONS: dict[str | None, Quantization] = {"int8": "int8", "int4": "int4"}
+_COMPRESSIONS: dict[str | None, Quantization] = {"int8": "int8", "int4": "int4", "fp8": "fp8"}
 """Any other `quantization` only names how the checkpoint is stored."""
 _SPEECH_TOKENS = 4096
 """A window's positions cost a fraction of a token's, so a step takes more of them."""
@@ -88,6 +88,9 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
     if args.kv_cache_dtype in ("int16", "int8") and not policy.honours(args.kv_cache_dtype):
         kind = "8 bits needs an NVIDIA GPU or" if args.kv_cache_dtype == "int8" else "int16 needs"
         raise ConfigError(f"a KV cache of {kind} the native CPU kernels; remove kv_cache_dtype")
+    draft = worker.speculation if isinstance(worker.speculation, DraftModelConfig) else None
+    if draft and draft.quantization == "fp8" and not policy.quantizes_to_fp8:
+        raise ConfigError("speculative_config: quantization='fp8' needs an NVIDIA GPU; use 'int8'")
     limits = _step_limits(args, name, spec, policy)
     for option, cause in _without_effect(args, worker, spec, policy, limits):
         logger.warning("%s=%r has no effect: %s", option, getattr(args, option), cause)
@@ -132,8 +135,11 @@ def resolve_options(args: EngineArgs, name: str, spec: ModelSpec) -> Options:
 
 
 def runs_towers(args: EngineArgs) -> bool:
-    device = choose_device(args.device, args.backend)
-    return policy_of(find_platform(device, args.backend)).runs_towers
+    return _policy(args).runs_towers
+
+
+def _policy(args: EngineArgs) -> DevicePolicy:
+    return policy_of(find_platform(choose_device(args.device, args.backend), args.backend))
 
 
 def _deals_out_experts(args: EngineArgs, name: str, spec: ModelSpec) -> bool:
@@ -172,16 +178,23 @@ def _for_transformers(args: EngineArgs, name: str) -> EngineArgs:
     )
 
 
-def check_stored_quantization(args: EngineArgs, checkpoint: Checkpoint) -> None:
-    """vLLM is told `quantization="awq"` for an AWQ checkpoint, which needs no option here."""
+def check_stored_quantization(args: EngineArgs, checkpoint: Checkpoint) -> EngineArgs:
+    """vLLM is told `quantization="awq"` for an AWQ checkpoint, which needs no option here.
+
+    So the result is without that option. `fp8` is such an option unless the checkpoint has floats.
+    """
     asked, stored = args.quantization, stored_quantization(checkpoint)
-    if asked is None or asked in _COMPRESSIONS:
-        return
+    compresses = asked != "fp8" or (not stored and _policy(args).quantizes_to_fp8)
+    if asked is None or (asked in _COMPRESSIONS and compresses):
+        return args
     if asked != stored:
         found = f"is stored as {stored!r}; remove the option" if stored else "is not quantized"
-        hint = "" if stored else "; 'int8' or 'int4' compresses it while loading"
-        raise ConfigError(f"quantization is {asked!r}, but {checkpoint.name} {found}{hint}")
+        hint = "; 'int8' or 'int4' compresses it while loading, as does 'fp8' on an NVIDIA GPU"
+        raise ConfigError(
+            f"quantization is {asked!r}, but {checkpoint.name} {found}{'' if stored else hint}"
+        )
     logger.warning("quantization=%r has no effect: the checkpoint's files say so already", asked)
+    return dataclasses.replace(args, quantization=None)
 
 
 def stored_quantization(checkpoint: Checkpoint) -> str | None:

@@ -101,7 +101,7 @@ def resolve_model(
     args: EngineArgs, checkpoint: Checkpoint, spec: ModelSpec
 ) -> tuple[Options, Checkpoint, ModelSpec]:
     """The options, and the model with any draft head."""
-    check_stored_quantization(args, checkpoint)
+    args = check_stored_quantization(args, checkpoint)
     speculation = read_speculation(args.speculative_config)
     whole, spec = with_draft_head(checkpoint, spec, speculation, model_source(args))
     options = resolve_options(with_media_of(whole, args), whole.name, spec)

@@ -11,7 +11,7 @@ from tokenmill.config.choices import Quantization
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import ConfigError
 
-_BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65}
+_BYTES_PER_WEIGHT: dict[Quantization, float] = {"int8": 1.06, "int4": 0.65, "fp8": 1.01}
 """With the scales, and the parts that `int4` holds at more bits."""
 _SLOTS_PER_SEQUENCE = 6
 """A running request holds two state slots, and its prompt and reply leave up to four snapshots."""
@@ -57,7 +57,7 @@ def check_weights_fit(
     ways = [
         f"quantization={quantization!r} would need {in_words(need(quantization))}"
         for quantization in _BYTES_PER_WEIGHT
-        if need(quantization) < 0.95 * needed
+        if need(quantization) < 0.95 * needed and (quantization != "fp8" or policy.quantizes_to_fp8)
     ]
     if movable:
         ways.append(f"a higher cpu_offload_gb would move up to {in_words(movable)} to the CPU")

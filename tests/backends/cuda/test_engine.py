@@ -124,7 +124,7 @@ def test_compiled_replies_match_on_another_thread(model, gpu, tmp_path, config):
 
 
 @exhaustive
-@pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.parametrize("quantization", [None, "int4", "fp8"])
 def test_a_deterministic_reply_has_the_same_bits_alone_and_in_a_crowd(model, quantization):
     options = {"deterministic": True, "dtype": "bfloat16", "quantization": quantization}
     (tokens, *_), logprobs = answers(on_gpu(model, **options))

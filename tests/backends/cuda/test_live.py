@@ -19,7 +19,9 @@ def bits(llm):
     return run(llm, {"prompt_token_ids": [5, 6, 7]}, params).outputs[0]
 
 
-@pytest.mark.parametrize("quantization", ["int8", pytest.param(None, marks=exhaustive)])
+@pytest.mark.parametrize(
+    "quantization", ["int8", *(pytest.param(q, marks=exhaustive) for q in (None, "fp8"))]
+)
 def test_graphs_see_new_weights_and_are_captured_again_after_sleep(
     tmp_path, gpu, monkeypatch, quantization
 ):

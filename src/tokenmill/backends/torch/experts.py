@@ -11,7 +11,7 @@ from torch.nn import functional
 from tokenmill.backends.ops import Activation, MixtureSpec, Projection, SigmoidScores
 from tokenmill.backends.torch.activations import ACTIVATIONS
 from tokenmill.backends.torch.opaque import opaque
-from tokenmill.backends.torch.weights import AnyMatrix, Weights, as_fields, from_fields
+from tokenmill.backends.torch.weights import AnyMatrix, Matrix, Weights, as_fields, from_fields
 from tokenmill.checkpoints.checkpoint import StoredTensor
 
 
@@ -144,7 +144,8 @@ def _mix(
     stacks, activate = as_stacks(values, grids), ACTIVATIONS[activation]
 
     def project(x: Tensor, stack: int, expert: int) -> Tensor:
-        y, bias = x @ stacks[stack].select(expert).dense(x.dtype).T, biases[stack]
+        matrix, bias = stacks[stack].select(expert), biases[stack]
+        y = matrix.multiply(x) if isinstance(matrix, Matrix) else x @ matrix.dense(x.dtype).T
         return y if bias is None else y + bias[expert]
 
     total = torch.zeros_like(out, dtype=torch.float32)

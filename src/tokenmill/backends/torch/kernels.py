@@ -117,7 +117,7 @@ class Kernels:
         return self.norm(total, norm), total
 
     def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        return functional.linear(x, matrix.dense(x.dtype), bias)
+        return matrix.multiply(x, bias)
 
     def lookup_product(self, x: Tensor, matrix: LookupMatrix, bias: Tensor | None = None) -> Tensor:
         return self.product(x, Matrix(matrix.dense(x.dtype)), bias)

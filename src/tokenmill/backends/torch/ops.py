@@ -110,10 +110,13 @@ class TorchOps:
         group: Group | None = None,
         kernels: Kernels | None = None,
         uploader: Uploader | None = None,
+        multiplies_fp8: bool = False,
     ) -> None:
         self.dtype = dtype
         self.device = torch.device(device)
-        self.weights = Weights(dtype, self.device, quantization, uploader, self._repacks)
+        self.weights = Weights(
+            dtype, self.device, quantization, uploader, self._repacks, multiplies_fp8
+        )
         self.cache = PagedCache(self.device)
         self.states = States(self.device)
         self.num_groups = 1

@@ -14,8 +14,9 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tokenmill.backends.torch import nibbles
+from tokenmill.backends.torch import fp8, nibbles
 from tokenmill.backends.torch.lookup import LookupMatrix, load_lookup
 from tokenmill.backends.torch.uploads import Uploader
 from tokenmill.backends.weights import (
@@ -50,7 +51,8 @@ class Matrix(NamedTuple):
 
     values: Tensor
     """Floats; or int8 codes; or uint8 pairs of 4-bit `code + 8`, the even column's in the low
-    half; or, only on the CUDA backend, those as the int16 words of `nibbles.repack`."""
+    half; or, only on the CUDA backend, those as the int16 words of `nibbles.repack`; or, only
+    there too, `fp8.FP8` codes, whose matmul rounds its inputs to FP8."""
     scales: Tensor | None = None
     """[outputs, groups], in any floating type. None exactly for floats."""
     offsets: Tensor | None = None
@@ -65,6 +67,13 @@ class Matrix(NamedTuple):
     def rows(self, indices: Tensor) -> "Matrix":
         scales, offsets = (None if field is None else field[indices] for field in self[1:3])
         return Matrix(self.values[indices], scales, offsets, self.column_order)
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The reference for `x @ matrix.T + bias`."""
+        if self.scales is None or self.values.dtype != fp8.FP8:
+            return functional.linear(x, self.dense(x.dtype), bias)
+        y = fp8.rounded_inputs(x, self.scales.shape[-1]) @ self.dense(torch.float32).T
+        return (y if bias is None else y + bias).to(x.dtype)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         """The weights, with their columns in the order of the inputs."""
@@ -114,10 +123,14 @@ class Weights:
         quantization: Quantization | None = None,
         uploader: Uploader | None = None,
         repacks: bool = False,
+        multiplies_fp8: bool = False,
     ) -> None:
-        """If `repacks`, 4-bit integers get the order of `nibbles`, where they fill its blocks."""
+        """If `repacks`, 4-bit integers get the order of `nibbles`, where they fill its blocks.
+
+        Without `multiplies_fp8`, all FP8 matrices are weight-only.
+        """
         self.uploader = uploader or Uploader(device)
-        self._reader = _Reader(dtype, self.uploader, quantization, repacks)
+        self._reader = _Reader(dtype, self.uploader, quantization, repacks, multiplies_fp8)
         self.table: WeightTable[Tensor] = WeightTable()
         self._progress = LoadProgress()
         self.token_tables: dict[str, AnyMatrix] = {}
@@ -228,6 +241,7 @@ class _Reader:
     uploader: Uploader
     quantization: Quantization | None
     repacks: bool
+    multiplies_fp8: bool
     quantized: set[str] = dataclasses.field(default_factory=set)
 
     def read(
@@ -243,8 +257,11 @@ class _Reader:
         A field of two dimensions has a row for each. One of one dimension is the whole matrix's.
         """
         if coded:
+            lookup = load_lookup(read_coded(run, coded), self.uploader)
+            if role != "table" and fp8.suits_tensor_cores(coded, run.shape[1]):
+                return self._as_fp8(lookup.values.view(fp8.FP8), lookup.scales)
             self.quantized.add(coded.name)
-            return load_lookup(read_coded(run, coded), self.uploader)
+            return lookup
         data = run.read()
         if isinstance(data, QuantizedMatrix) and isinstance(whole.format, QuantizedFormat):
             matrix = _keep_grid(data, whole.format.has_offsets, self.uploader)
@@ -252,6 +269,8 @@ class _Reader:
             floats = self.uploader.upload(_as_floats(data))
             failure = f"the tensor {whole.name!r} has a weight that is NaN or infinite"
             checks.require(floats.isfinite(), failure)
+            if self.quantization == "fp8" and role != "table":
+                return self._as_fp8(*fp8.round_to_fp8(floats))
             matrix = quantize(floats, 4 if self.quantization == "int4" and role != "table" else 8)
         else:
             return Matrix(self.uploader.upload(_as_floats(data)).to(self.dtype))
@@ -259,6 +278,12 @@ class _Reader:
             matrix = matrix._replace(values=nibbles.repack(matrix.values))
         self.quantized.add(_encoding(matrix))
         return matrix
+
+    def _as_fp8(self, codes: Tensor, scales: Tensor) -> AnyMatrix:
+        self.quantized.add(fp8.WITH_INPUTS if self.multiplies_fp8 else fp8.WEIGHT_ONLY)
+        return (
+            Matrix(codes, scales.float()) if self.multiplies_fp8 else fp8.as_lookup(codes, scales)
+        )
 
 
 class _Matrices:
@@ -357,7 +382,7 @@ def _with_narrow_scales(matrix: AnyMatrix) -> AnyMatrix:
         narrow = values.half()
         return narrow if bool((narrow == values).all()) else values
 
-    if matrix.scales is None:
+    if matrix.scales is None or matrix.values.dtype == fp8.FP8:  # cuBLAS takes only float32.
         return matrix
     offsets = None if matrix.offsets is None else narrowed(matrix.offsets)
     return matrix._replace(scales=narrowed(matrix.scales), offsets=offsets)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,36 +98,37 @@ def packed_weight(
     return grid.weight(bits, lambda part: unpack(packed.rows(part).read(), bits)[:, :columns])
 
 
-def byte_weight(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
-    """`weight` holds signed bytes or 8-bit floats."""
+def byte_weight(layer: Layer, group_sizes: Collection[int], rounds_inputs: bool) -> StoredTensor:
+    """`weight` holds signed bytes or 8-bit floats. See `CodedFormat.rounds_inputs`."""
     if len(layer.part("weight").shape) == 3:
-        return _byte_stack(layer, group_sizes)
+        return _byte_stack(
+            layer, partial(byte_weight, group_sizes=group_sizes, rounds_inputs=rounds_inputs)
+        )
     weight = layer.part("weight", None, None)
     rows, columns = weight.shape
     grid = _Grid(layer, rows, columns, group_sizes)
     if weight.dtype == "I8":
         return grid.weight(8, lambda part: weight.read()[part].view(np.uint8) ^ np.uint8(0x80))
-    return _fp8_weight(layer, grid)
+    return _fp8_weight(layer, grid, rounds_inputs)
 
 
-def _fp8_weight(layer: Layer, grid: _Grid) -> StoredTensor:
+def _fp8_weight(layer: Layer, grid: _Grid, rounds_inputs: bool) -> StoredTensor:
     weight = layer.part("weight")
     if weight.dtype not in _FP8:
         raise layer.error(f"cannot have weight of type {weight.dtype}")
-    rows, columns = weight.shape
+    (rows, columns), matrix = weight.shape, partial(_fp8_matrix, layer, rounds_inputs)
 
     def transpose() -> StoredTensor:
-        return _fp8_matrix(
-            layer, columns, lambda part: weight.read().T[part].copy(), *grid.transposed()
-        )
+        return matrix(columns, lambda part: weight.read().T[part].copy(), *grid.transposed())
 
-    return _fp8_matrix(
-        layer, rows, lambda part: weight.rows(part).read(), grid.scales, grid.groups(), transpose
+    return matrix(
+        rows, lambda part: weight.rows(part).read(), grid.scales, grid.groups(), transpose
     )
 
 
 def _fp8_matrix(
     layer: Layer,
+    rounds_inputs: bool,
     rows: int,
     floats: Callable[[slice], NDArray[np.generic]],
     scales: Callable[[slice], NDArray[np.float32]],
@@ -137,7 +139,8 @@ def _fp8_matrix(
     name, levels, first_invalid = _FP8[layer.part("weight").dtype]
     # Groups of unequal size are cut to a size that divides them all.
     size = math.gcd(len(groups), *(np.flatnonzero(np.diff(groups)) + 1).tolist())
-    format, columns = CodedFormat(name, levels, size), groups[::size].copy()
+    format = CodedFormat(name, levels, size, rounds_inputs=rounds_inputs)
+    columns = groups[::size].copy()
 
     def read(part: slice) -> CodedMatrix:
         codes = floats(part).view(np.uint8)
@@ -148,7 +151,7 @@ def _fp8_matrix(
     return layer.coded_weight(rows, len(groups), format, read, transpose)
 
 
-def _byte_stack(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
+def _byte_stack(layer: Layer, read: Callable[[Layer], StoredTensor]) -> StoredTensor:
     """Experts in one tensor. The first axis of every part counts them."""
     weight = layer.part("weight")
     count = weight.shape[0]
@@ -156,7 +159,7 @@ def _byte_stack(layer: Layer, group_sizes: Collection[int]) -> StoredTensor:
     if any(entry.shape[:1] != (count,) for entry in parts.values()):
         raise layer.error(f"must have scales for each of its {count} experts")
     experts = [
-        byte_weight(Layer(layer.name, {role: e.item(i) for role, e in parts.items()}), group_sizes)
+        read(Layer(layer.name, {role: e.item(i) for role, e in parts.items()}))
         for i in range(count)
     ]
     return stacked(weight.name, experts)

@@ -100,12 +100,15 @@ def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
     groups = config.section("config_groups")
     group_sizes: set[int] = set()
     widths: set[int] = set()
+    fp8_inputs: set[bool] = set()
     # A group may also be a list of modules under the name of a preset.
     for group in [groups.section(name) for name in groups.values if type(groups.get(name)) is dict]:
         group.require("format", *_COMPRESSED_FORMATS)
         weights = group.section("weights")
         if weights.values:
             weights.require("num_bits", *weights.choice("type", _WIDTHS, "int"))
+            if _is_fp8(weights):
+                fp8_inputs.add(_is_fp8(group.section("input_activations")))
             if (weights.get("type"), weights.get("num_bits")) == ("float", 4):
                 weights.require("group_size", 16, 32)
                 weights.require("actorder", None, "static", "weight")  # These move no column.
@@ -114,13 +117,17 @@ def _compressed_tensors(config: Settings) -> dict[str, _Reader]:
             group_sizes |= _sizes(weights, "group_size", "block_structure")
     return {
         "weight_packed": partial(packed_weight, group_sizes=group_sizes, widths=widths),
-        "weight": partial(byte_weight, group_sizes=group_sizes),
+        "weight": partial(byte_weight, group_sizes=group_sizes, rounds_inputs=fp8_inputs == {True}),
     }
+
+
+def _is_fp8(numbers: Settings) -> bool:
+    return numbers.get("type") == "float" and numbers.get("num_bits") in (8, None)
 
 
 def _fp8(config: Settings) -> dict[str, _Reader]:
     block_sizes = _sizes(config, "weight_block_size") or {128}
-    return {"weight": partial(byte_weight, group_sizes=block_sizes)}
+    return {"weight": partial(byte_weight, group_sizes=block_sizes, rounds_inputs=True)}
 
 
 def _modelopt(config: Settings) -> dict[str, _Reader]:
@@ -138,8 +145,9 @@ def _modelopt(config: Settings) -> dict[str, _Reader]:
     def read(layer: Layer) -> StoredTensor:
         if "pre_quant_scale" in layer.parts:
             raise layer.error("has a pre_quant_scale, which is not supported")
-        is_fp4 = layer.part("weight").dtype == "U8"
-        return fp4_weight(layer, "weight") if is_fp4 else byte_weight(layer, {32, 128})
+        if layer.part("weight").dtype == "U8":
+            return fp4_weight(layer, "weight")
+        return byte_weight(layer, {32, 128}, rounds_inputs=True)
 
     return {"weight": read}
 

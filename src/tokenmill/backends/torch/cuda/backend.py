@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,6 +13,7 @@ from tokenmill.backends.batch import Input, Shape
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import Model, ModelBuilder, Program
 from tokenmill.backends.programs import programs_of
+from tokenmill.backends.torch import fp8
 from tokenmill.backends.torch.backend import DTYPES
 from tokenmill.backends.torch.cache import block_bytes, scale_bytes
 from tokenmill.backends.torch.compilation.model import CompiledProgram, Forward
@@ -33,6 +35,8 @@ from tokenmill.backends.tuning import Tuning
 from tokenmill.config.compilation import CompilationPlan, plan_compilation
 from tokenmill.config.sections import BackendConfig, StepLimits
 from tokenmill.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _KERNELS_REVISION = 2
 """As `numerics.REVISION`, for a release that changes only a GPU's bits or its cache's layout."""
@@ -57,6 +61,14 @@ class CudaBackend:
             self._cache_dtype = torch.int8 if config.kv_cache_dtype == "int8" else dtype
             self.ops = CudaOps(dtype, gpu.place, config, group, self._host, PinnedUploader(gpu))
             self.model: Model[Tensor] = build(self.ops)
+        is_weight_only = fp8.WEIGHT_ONLY in self.ops.weights.quantized
+        if is_weight_only and gpu.specs.capability < fp8.LEAST_CAPABILITY:
+            logger.warning(
+                "%s has no FP8 tensor cores, which need compute capability 8.9. So FP8 is "
+                "weight-only: it saves memory and bandwidth, and matmuls are in %s",
+                gpu.name,
+                str(dtype).removeprefix("torch."),
+            )
         self._host_arithmetic = [self._host.load()] if self._host else []
         self.weights = self.ops.weights.table
         self.logprobs_mode = config.logprobs_mode

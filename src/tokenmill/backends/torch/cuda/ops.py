@@ -16,6 +16,7 @@ from tokenmill.backends.ops import (
     Pooling,
     ShortConvSpec,
 )
+from tokenmill.backends.torch import fp8
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.activation import gated
 from tokenmill.backends.torch.cuda.kernels.adapters import add_delta
@@ -36,6 +37,7 @@ from tokenmill.backends.torch.cuda.kernels.short_conv import short_conv
 from tokenmill.backends.torch.cuda.offload import HostExperts
 from tokenmill.backends.torch.cuda.tuning import layer_cases, span_cases
 from tokenmill.backends.torch.cuda.tuning.case import checked, rowwise
+from tokenmill.backends.torch.cuda.tuning.tiles import specs_of
 from tokenmill.backends.torch.experts import Mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Matmul, Norm
 from tokenmill.backends.torch.layers import AddNormLayer, GatedLayer, LinearLayer
@@ -106,7 +108,7 @@ class TritonKernels(Kernels):
         gated_product(out, x, *_flat(matmul), activation, self._invariant)
         return out
 
-    @rowwise("x", "residual")
+    @rowwise("x", "residual", chains_matmuls=True)
     def product_norm_gated(
         self,
         x: Tensor,
@@ -227,6 +229,7 @@ class CudaOps(TorchOps):
             group=group,
             kernels=TritonKernels(config.deterministic),
             uploader=uploader,
+            multiplies_fp8=specs_of(device).capability >= fp8.LEAST_CAPABILITY,
         )
         self._host, self._offloaded = host, config.offloaded_routers
         self._has_int8_cache = config.kv_cache_dtype == "int8"

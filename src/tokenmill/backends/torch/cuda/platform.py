@@ -25,6 +25,7 @@ class CudaPlatform:
         keeps_codes=True,
         runs_towers=True,
         has_int8_kv_cache=True,
+        quantizes_to_fp8=True,
     )
 
     def count_devices(self) -> int:

@@ -15,6 +15,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from tokenmill.backends.torch.cuda.tuning.fp8_cases import CHAINED_TOLERANCE, exact_in_fp8, has_fp8
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.weights import Matrix
@@ -140,25 +141,28 @@ def checked(
 
 
 def rowwise(
-    *inputs: str, tolerance: float | None = None
+    *inputs: str, chains_matmuls: bool = False
 ) -> Callable[[Callable[_P, _Rows]], Callable[_P, _Rows]]:
     """`checked`, for a method whose reference is the one of that name in `Kernels`.
 
     `inputs` names the arguments that have a row for each token. The others stay as they were.
+    `chains_matmuls`: whether one matmul's result goes into another.
     """
 
     def decorate(op: Callable[_P, _Rows]) -> Callable[_P, _Rows]:
         def cases(trial: Trial, /, *args: _P.args, **kwargs: _P.kwargs) -> Iterator[Case]:
             ours, theirs = (inspect.signature(op).bind(*args, **kwargs) for _ in range(2))
+            in_fp8 = has_fp8(list(ours.arguments.values()))
             for name in inputs:
                 if (given := ours.arguments.get(name)) is not None:
-                    ours.arguments[name] = trial.like(given)
+                    rows = trial.like(given)
+                    ours.arguments[name] = exact_in_fp8(rows) if in_fp8 else rows
                     theirs.arguments[name] = ours.arguments[name].clone()
             reference = getattr(Reference(), op.__name__)
             yield Case(
                 lambda: op(*ours.args, **ours.kwargs),
                 lambda: reference(*theirs.args[1:], **theirs.kwargs),
-                tolerance,
+                CHAINED_TOLERANCE if in_fp8 and chains_matmuls else None,
                 shared_rows=SHARED_ROWS,
             )
 

@@ -11,6 +11,7 @@ from tokenmill.backends.torch import rows as reference_rows
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.pooling import pool as device_pool
 from tokenmill.backends.torch.cuda.tuning.case import SHARED_ROWS, Case, Reference, Trial
+from tokenmill.backends.torch.cuda.tuning.fp8_cases import CHAINED_TOLERANCE, has_fp8
 from tokenmill.backends.torch.cuda.tuning.steps import whole_steps
 from tokenmill.backends.torch.experts import Mixture, Router, route
 
@@ -53,7 +54,7 @@ def mixture(
 ) -> Iterator[Case]:
     inputs = trial.like(x), _clear_choices(trial, router_input, mixture.router), mixture
     yield Case(
-        lambda: self.mixture(*inputs), lambda: Reference().mixture(*inputs), shared_rows=SHARED_ROWS
+        lambda: self.mixture(*inputs), lambda: Reference().mixture(*inputs), CHAINED_TOLERANCE if has_fp8(mixture) else None, shared_rows=SHARED_ROWS
     )
 
 

@@ -50,6 +50,19 @@ def _unpack(words: tl.tensor, dtype: tl.dtype) -> tl.tensor:
 
 
 @triton.jit
+def _widen_fp8(codes: tl.tensor, levels: tl.tensor) -> tl.tensor:
+    """`levels[codes]` for 8-bit floats, by moving their bits: sm_80 has no such type.
+
+    Under the sign, a code's seven bits become the end of a float32's exponent and the start of its
+    fraction. A power of two then makes up for the bias, for subnormals too.
+    """
+    is_e4m3 = tl.load(levels + 1) == 2.0**-9  # E5M2 has a smaller least number.
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int32) << tl.where(is_e4m3, 20, 21)
+    bits &= ~tl.where(is_e4m3, 0x78000000, 0x70000000)  # The copies of the sign.
+    return bits.to(tl.float32, bitcast=True) * tl.where(is_e4m3, 2.0**120, 2.0**112)
+
+
+@triton.jit
 def _load_scales(
     scales: tl.tensor,
     factors: "tl.tensor | None",
@@ -105,6 +118,8 @@ def dequantize(
     stored = tl.load(codes + lines[:, None] * (INPUTS // EACH) + at, at < INPUTS // EACH, 0)
     if codes.dtype.element_ty == tl.int16:
         values = _unpack(stored, dtype)
+    elif BITS == 8 and levels is not None:
+        values = _widen_fp8(stored, levels)
     else:
         whole = stored.to(tl.int32)
         if BITS < 8:

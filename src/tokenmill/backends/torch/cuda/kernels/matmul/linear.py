@@ -13,6 +13,7 @@ from torch.nn import functional
 from tokenmill.backends.torch.cuda.gpu import Specs
 from tokenmill.backends.torch.cuda.kernels.activation import activate
 from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import AddNorm, Gate
+from tokenmill.backends.torch.cuda.kernels.matmul.fp8 import cublas_product, prefers_cublas
 from tokenmill.backends.torch.cuda.kernels.matmul.product import multiply
 from tokenmill.backends.torch.cuda.kernels.norm import add_norm
 from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
@@ -40,7 +41,11 @@ def product(
     invariant: bool,
 ) -> None:
     """`x @ matrix.T + bias`."""
-    multiply(out, x, from_fields(values, fields), invariant, bias=bias)
+    matrix = from_fields(values, fields)
+    if not invariant and prefers_cublas(x, matrix):
+        cublas_product(out, x, matrix, bias)
+    else:
+        multiply(out, x, matrix, invariant, bias=bias)
 
 
 @opaque("triton_gated_product", mutates=("out",))
@@ -95,9 +100,11 @@ def product_norm_gated(
 def _is_unfused(x: Tensor, matrix: AnyMatrix, invariant: bool) -> bool:
     """Whether a library multiplies, and so what follows needs a launch of its own."""
     if invariant or matrix.scales is not None:
-        return False
+        return not invariant and prefers_cublas(x, matrix)
     return _LIBRARIES.choose(x.device, tuple(matrix.values.shape), len(x), False) == "cuBLAS"
 
 
 def _unfused_product(x: Tensor, matrix: AnyMatrix, bias: Tensor | None) -> Tensor:
-    return functional.linear(x, matrix.values, bias)
+    if matrix.scales is None:
+        return functional.linear(x, matrix.values, bias)
+    return cublas_product(x.new_empty(len(x), len(matrix.values)), x, matrix, bias)

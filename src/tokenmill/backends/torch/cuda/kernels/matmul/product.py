@@ -19,7 +19,9 @@ from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import (
     sum_if_last,
     weight_lines,
 )
+from tokenmill.backends.torch.cuda.kernels.matmul.fp8 import multiply_in_fp8, round_inputs
 from tokenmill.backends.torch.cuda.kernels.matmul.tiles import TILES, Shape, row_tiles
+from tokenmill.backends.torch.fp8 import FP8, input_group
 from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.weights import AnyMatrix, Matrix, as_fields
 
@@ -63,12 +65,16 @@ def multiply(
         x = x.index_select(1, matrix.column_order)  # once here, rather than in every tile
         matrix = matrix._replace(column_order=None)
     matrices, capacity = (1, 0) if groups is None else groups.members.shape
-    bits, is_lookup = 8 * matrix.values.itemsize * line // inputs, isinstance(matrix, LookupMatrix)
+    bits = 8 * matrix.values.itemsize * line // inputs
+    is_lookup = isinstance(matrix, LookupMatrix) and bits < 8  # 8-bit floats need no table.
     kind = "" if epilogue is None else type(epilogue).__name__
-    shape = Shape(outputs, inputs, matrices, x.dtype, bits, is_lookup, kind)
+    group = block = inputs if matrix.scales is None else inputs // matrix.scales.shape[-1]
+    fp8_group = input_group(inputs, inputs // group) if matrix.values.dtype == FP8 else 0
+    shape = Shape(outputs, inputs, matrices, x.dtype, bits, is_lookup, kind, fp8_group)
     tile = TILES.choose(x.device, shape, rows, invariant)
     grid = row_tiles(tile, matrices, rows), ceil_div(outputs, tile.outputs), tile.parts
 
+    x, x_scales = round_inputs(x, fp8_group) if tile.rounds_first else (x, None)
     parts = arrived = None
     if tile.parts > 1:
         parts = out.new_empty(math.prod(grid), tile.rows, tile.outputs, dtype=torch.float32)
@@ -81,11 +87,10 @@ def multiply(
         activation = ACTIVATION_CODES[epilogue.activation]
         squares, eps = epilogue.squares, epilogue.eps
     sums = 1 if squares is None else squares.shape[1]
-    group = block = inputs if matrix.scales is None else inputs // matrix.scales.shape[-1]
     if isinstance(matrix, LookupMatrix) and matrix.scale_factors is not None:
         block = inputs // matrix.scale_factors.shape[-1]
     _product[(*grid,)](
-        *(out, x, matrix.values, *as_fields(matrix), bias, *(groups or (None, None))),
+        *(out, x, x_scales, matrix.values, *as_fields(matrix), bias, *(groups or (None, None))),
         *(parts, arrived, *sum_and_norm, squares, eps),
         *(rows, capacity, matrices, outputs, width, out.stride(0)),
         INPUTS=inputs,
@@ -101,6 +106,7 @@ def multiply(
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         DEPTH=tile.depth,
+        STAGES=tile.stages,
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,  # or the compiler might fuse other pairs of ops in another tile
@@ -131,6 +137,7 @@ def _group_rows(
 def _product(
     out: tl.tensor,
     x: tl.tensor,
+    x_scales: "tl.tensor | None",
     values: tl.tensor,
     scales: "tl.tensor | None",
     offsets: "tl.tensor | None",
@@ -168,6 +175,7 @@ def _product(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     tile, part, num_parts = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     if members is not None and counts is not None:
@@ -190,34 +198,52 @@ def _product(
 
     # The weights are the left operand, which tensor cores take from registers, and whose side of
     # the tile must be long.
-    total = tl.full([OUTPUTS, ROWS], 0, tl.float32)
-    for step in range(STEPS * part // num_parts, STEPS * (part + 1) // num_parts):
-        depths = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
-        order = depths
-        if column_order is not None:
-            order = tl.load(column_order + matrix * INPUTS + depths, depths < INPUTS, 0)
-        right = tl.load(sources + order, live[:, None] & (depths < INPUTS), 0.0)
-        if scales is not None:
-            left = dequantize(
-                values,
-                scales,
-                offsets,
-                scale_factors,
-                offset_factors,
-                levels,
-                lines,
-                step,
-                right.dtype,
-                INPUTS,
-                BITS,
-                GROUP,
-                BLOCK,
-                RUN,
-                DEPTH,
-            )
-        else:
-            left = tl.load(values + lines[:, None] * INPUTS + depths, depths < INPUTS, 0.0)
-        total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
+    first, last = STEPS * part // num_parts, STEPS * (part + 1) // num_parts
+    if scales is not None and values.dtype.element_ty == tl.float8e4nv:
+        total = multiply_in_fp8(
+            x,
+            x_scales,
+            (rows // REPEATS).to(tl.int64),
+            live,
+            values,
+            scales,
+            lines,
+            first,
+            last,
+            INPUTS,
+            GROUP,
+            DEPTH,
+            STAGES,
+        )
+    else:
+        total = tl.full([OUTPUTS, ROWS], 0, tl.float32)
+        for step in range(first, last):
+            depths = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
+            order = depths
+            if column_order is not None:
+                order = tl.load(column_order + matrix * INPUTS + depths, depths < INPUTS, 0)
+            right = tl.load(sources + order, live[:, None] & (depths < INPUTS), 0.0)
+            if scales is not None:
+                left = dequantize(
+                    values,
+                    scales,
+                    offsets,
+                    scale_factors,
+                    offset_factors,
+                    levels,
+                    lines,
+                    step,
+                    right.dtype,
+                    INPUTS,
+                    BITS,
+                    GROUP,
+                    BLOCK,
+                    RUN,
+                    DEPTH,
+                )
+            else:
+                left = tl.load(values + lines[:, None] * INPUTS + depths, depths < INPUTS, 0.0)
+            total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
 
     total = tl.trans(total)
     if parts is not None and arrived is not None:

@@ -10,6 +10,8 @@ from tokenmill.backends.torch.cuda.kernels.grid import ceil_div, power_of_two
 from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
 
 ONE_TILE = "TOKENMILL_ONE_MATMUL_TILE"
+MOST_FP8_FUSED_ROWS = 256
+"""Up to a full step of decoding, rounding the inputs to FP8 gets no launch of its own."""
 MOST_PARTS = 8
 MOST_SPLIT_TILES = 1024
 _LEAST_INPUTS_OF_A_PART = 512
@@ -26,6 +28,8 @@ class Shape(NamedTuple):
     """Of a weight."""
     is_lookup: bool
     epilogue: str
+    fp8_group: int = 0
+    """If the matmul is in FP8, how many inputs share a scale."""
 
 
 class Tile(NamedTuple):
@@ -37,6 +41,8 @@ class Tile(NamedTuple):
     stages: int
     parts: int = 1
     """How many programs share the inputs. Only with 1 is there one order of summation."""
+    rounds_first: bool = False
+    """In FP8: whether a launch before the matmul rounds its inputs. The bits are the same."""
 
 
 def has_one_tile() -> bool:
@@ -48,6 +54,8 @@ def has_one_tile() -> bool:
 def candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> list[Tile]:
     """Every default has 64 outputs for each four warps, so all use one instruction: `wgmma` on
     Hopper and `mma` before. Narrower tiles get `mma` on both, which may round differently."""
+    if shape.fp8_group:
+        return _fp8_candidates(shape, rows, invariant, specs)
     if shape.dtype.itemsize == 4:  # Exact float32 has no tensor cores.
         tile = Tile(16, 64, 64 if shape.bits == 4 else 32, 8, 1)
         return [tile if invariant else _split(tile, shape, rows, specs)]
@@ -78,6 +86,36 @@ def candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> list[T
 
 
 TILES = Tiles("matmul", candidates)
+
+
+def _fp8_candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> list[Tile]:
+    """None has fewer than 64 outputs, for which Hopper has no FP8 instruction."""
+
+    def sized(tile_rows: int, outputs: int, rounds_first: bool) -> Tile:
+        depth = shape.fp8_group
+        stage = depth * (outputs + tile_rows * (1 if rounds_first else shape.dtype.itemsize))
+        # Before Hopper, one stage is in registers.
+        stages = min((specs.shared_bytes - (16 << 10)) // stage + (specs.capability < 90), 4)
+        tile = Tile(tile_rows, outputs, depth, min(outputs // 16, 8), stages, 1, rounds_first)
+        # The widest has no registers left for summing parts.
+        return tile if invariant or outputs > 128 else _split(tile, shape, rows, specs)
+
+    def ranked(tiles: list[Tile]) -> list[Tile]:
+        """Of tiles from large to small, those that fill the device come first."""
+        enough = 0.9 * specs.multiprocessors
+        full = [tile for tile in tiles if _programs(tile, shape, rows) * tile.parts >= enough]
+        return [*full, *reversed(tiles)]
+
+    if invariant and has_one_tile():
+        return [sized(64, 64, False)]
+    height = max(power_of_two(rows // shape.matrices), 16)
+    # Each tile of outputs rounds its rows again, so more rows call for wider tiles.
+    widest = min(4 * height, 256 if specs.capability == 90 else 128)
+    widths = [outputs for outputs in (256, 128, 64) if outputs <= widest]
+    within = ranked([sized(min(height, 64), outputs, False) for outputs in widths])
+    first = ranked([sized(min(height, size), size, True) for size in (128, 64)])
+    is_few = rows <= MOST_FP8_FUSED_ROWS if shape.matrices == 1 else height == 16
+    return list(dict.fromkeys([*within, *first] if is_few else first))
 
 
 def _sized(shape: Shape, specs: Specs, rows: int, outputs: int, depth: int | None) -> Tile:

@@ -31,6 +31,7 @@ MODELS = {
     "int4 and adapters": ("llama-biases", {"quantization": "int4", **LORA}),
     "int8 in float16": ("gemma2", {"quantization": "int8", "dtype": "float16"}),
     "fp8": ("qwen3-moe-mixed", {"quantization": "fp8"}),
+    "fp8, deterministic": ("llama", {"quantization": "fp8", "deterministic": True}),
     "8-bit cache": ("qwen3", {"kv_cache_dtype": "fp8", "dtype": "float16"}),
     "8-bit latents": ("deepseek-v3", {"kv_cache_dtype": "fp8"}),
     "float32": ("gpt2", {"dtype": "float32", "logprobs_mode": "processed_logprobs"}),

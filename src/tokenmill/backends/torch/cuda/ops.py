@@ -108,7 +108,7 @@ class TritonKernels(Kernels):
         gated_product(out, x, *_flat(matmul), activation, self._invariant)
         return out
 
-    @rowwise("x", "residual", chains_matmuls=True)
+    @checked(layer_cases.product_norm_gated)
     def product_norm_gated(
         self,
         x: Tensor,

@@ -15,7 +15,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from tokenmill.backends.torch.cuda.tuning.fp8_cases import CHAINED_TOLERANCE, exact_in_fp8, has_fp8
+from tokenmill.backends.torch.cuda.tuning.fp8_cases import FP8_TOLERANCE, exact_in_fp8, has_fp8
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.weights import Matrix
@@ -141,12 +141,11 @@ def checked(
 
 
 def rowwise(
-    *inputs: str, chains_matmuls: bool = False
+    *inputs: str,
 ) -> Callable[[Callable[_P, _Rows]], Callable[_P, _Rows]]:
     """`checked`, for a method whose reference is the one of that name in `Kernels`.
 
     `inputs` names the arguments that have a row for each token. The others stay as they were.
-    `chains_matmuls`: whether one matmul's result goes into another.
     """
 
     def decorate(op: Callable[_P, _Rows]) -> Callable[_P, _Rows]:
@@ -162,7 +161,7 @@ def rowwise(
             yield Case(
                 lambda: op(*ours.args, **ours.kwargs),
                 lambda: reference(*theirs.args[1:], **theirs.kwargs),
-                CHAINED_TOLERANCE if in_fp8 and chains_matmuls else None,
+                FP8_TOLERANCE if in_fp8 else None,
                 shared_rows=SHARED_ROWS,
             )
 

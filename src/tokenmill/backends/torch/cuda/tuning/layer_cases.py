@@ -7,16 +7,49 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from tokenmill.backends.ops import Activation
+from tokenmill.backends.torch.kernels import Matmul, Norm
 from tokenmill.backends.torch import rows as reference_rows
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.pooling import pool as device_pool
 from tokenmill.backends.torch.cuda.tuning.case import SHARED_ROWS, Case, Reference, Trial
-from tokenmill.backends.torch.cuda.tuning.fp8_cases import CHAINED_TOLERANCE, has_fp8
+from tokenmill.backends.torch.cuda.tuning.fp8_cases import FP8_CHAIN_TOLERANCE, exact_in_fp8, has_fp8
 from tokenmill.backends.torch.cuda.tuning.steps import whole_steps
 from tokenmill.backends.torch.experts import Mixture, Router, route
 
 if TYPE_CHECKING:
     from tokenmill.backends.torch.cuda.ops import TritonKernels
+
+
+def product_norm_gated(
+    trial: Trial,
+    self: "TritonKernels",
+    x: Tensor,
+    residual: Tensor,
+    first: Matmul,
+    norm: Norm,
+    scale: float,
+    second: Matmul,
+    activation: Activation,
+) -> Iterator[Case]:
+    enough = dataclasses.replace(trial, rows=max(trial.rows, SHARED_ROWS))
+    x, residual, in_fp8 = enough.like(x), enough.like(residual), has_fp8([first, second])
+    if in_fp8:
+        # The second matmul's inputs are made to fall on codes too. Otherwise the two sides would
+        # round them differently, and with trained weights differ by a third of a row's largest.
+        x, signs = exact_in_fp8(x), enough.random(1, len(norm.weight))[0].sign()
+        parts = x[:SHARED_ROWS], x[SHARED_ROWS:]  # So the first rows' bits are always the same.
+        update = scale * torch.cat([Reference().matmul(part, first) for part in parts]).float()
+        size = (update.abs().amax(dim=1, keepdim=True) / 2).clamp(min=1)
+        residual = (size * exact_in_fp8(residual) - update).to(x.dtype)
+        norm = norm._replace(weight=signs)
+    inputs = x[: trial.rows], residual[: trial.rows], first, norm, scale, second, activation
+    yield Case(
+        lambda: self.product_norm_gated(*inputs),
+        lambda: Reference().product_norm_gated(*inputs),
+        FP8_CHAIN_TOLERANCE if in_fp8 else None,
+        shared_rows=SHARED_ROWS,
+    )
 
 
 def add_deltas(
@@ -54,7 +87,7 @@ def mixture(
 ) -> Iterator[Case]:
     inputs = trial.like(x), _clear_choices(trial, router_input, mixture.router), mixture
     yield Case(
-        lambda: self.mixture(*inputs), lambda: Reference().mixture(*inputs), CHAINED_TOLERANCE if has_fp8(mixture) else None, shared_rows=SHARED_ROWS
+        lambda: self.mixture(*inputs), lambda: Reference().mixture(*inputs), FP8_CHAIN_TOLERANCE if has_fp8(mixture) else None, shared_rows=SHARED_ROWS
     )
 
 

@@ -10,7 +10,7 @@ FP8_TOLERANCE = 2**-4
 """For any dtype, as the tensor cores' sums are short."""
 FP8_CHAIN_TOLERANCE = 0.2
 """For two matmuls in a row. Some inputs of the second get the code next to the reference's, which
-with SmolLM2's weights came to 8% in the worst of 2,048 rows."""
+with SmolLM2's weights came to 9% in the worst of 2,048 rows."""
 
 
 def has_fp8(arguments: object) -> bool:

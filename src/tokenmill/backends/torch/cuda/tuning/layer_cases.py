@@ -8,17 +8,24 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.ops import Activation
-from tokenmill.backends.torch.kernels import Matmul, Norm
 from tokenmill.backends.torch import rows as reference_rows
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.pooling import pool as device_pool
 from tokenmill.backends.torch.cuda.tuning.case import SHARED_ROWS, Case, Reference, Trial
-from tokenmill.backends.torch.cuda.tuning.fp8_cases import FP8_CHAIN_TOLERANCE, exact_in_fp8, has_fp8
+from tokenmill.backends.torch.cuda.tuning.fp8_cases import (
+    FP8_CHAIN_TOLERANCE,
+    exact_in_fp8,
+    has_fp8,
+)
 from tokenmill.backends.torch.cuda.tuning.steps import whole_steps
 from tokenmill.backends.torch.experts import Mixture, Router, route
+from tokenmill.backends.torch.kernels import Kernels, Matmul, Norm
 
 if TYPE_CHECKING:
     from tokenmill.backends.torch.cuda.ops import TritonKernels
+
+_CHAIN_TOLERANCES = {torch.bfloat16: 2**-4}
+"""Of two matmuls and a gate. With SmolLM2's weights, the worst of 4,095 rows is off by 2.8%."""
 
 
 def product_norm_gated(
@@ -43,11 +50,20 @@ def product_norm_gated(
         size = (update.abs().amax(dim=1, keepdim=True) / 2).clamp(min=1)
         residual = (size * exact_in_fp8(residual) - update).to(x.dtype)
         norm = norm._replace(weight=signs)
-    inputs = x[: trial.rows], residual[: trial.rows], first, norm, scale, second, activation
+
+    def run(kernels: Kernels, rows: int) -> tuple[Tensor, Tensor]:
+        layers = first, norm, scale, second, activation
+        return kernels.product_norm_gated(x[:rows], residual[:rows], *layers)
+
+    # Trained models have a few neurons with huge weights. In a row where such a neuron is near
+    # zero, its roundings still dwarf the others' values. So each is judged by its own size.
+    sizes = run(Reference(), SHARED_ROWS)[0].abs().amax(dim=0).float()
+    sizes = sizes.maximum(sizes.median()).clamp(min=1e-30)
     yield Case(
-        lambda: self.product_norm_gated(*inputs),
-        lambda: Reference().product_norm_gated(*inputs),
-        FP8_CHAIN_TOLERANCE if in_fp8 else None,
+        lambda: run(self, trial.rows),
+        lambda: run(Reference(), trial.rows),
+        FP8_CHAIN_TOLERANCE if in_fp8 else _CHAIN_TOLERANCES.get(x.dtype),
+        read=lambda found: {"its output": found[0] / sizes, "its sum": found[1]},
         shared_rows=SHARED_ROWS,
     )
 
@@ -87,7 +103,10 @@ def mixture(
 ) -> Iterator[Case]:
     inputs = trial.like(x), _clear_choices(trial, router_input, mixture.router), mixture
     yield Case(
-        lambda: self.mixture(*inputs), lambda: Reference().mixture(*inputs), FP8_CHAIN_TOLERANCE if has_fp8(mixture) else None, shared_rows=SHARED_ROWS
+        lambda: self.mixture(*inputs),
+        lambda: Reference().mixture(*inputs),
+        FP8_CHAIN_TOLERANCE if has_fp8(mixture) else None,
+        shared_rows=SHARED_ROWS,
     )
 
 

@@ -2,27 +2,53 @@ import gc
 import platform
 import subprocess
 import sys
+import weakref
 
 import psutil
 import pytest
 
-from tokenmill.server.process.garbage import rare_full_collections, return_free_pages
+from tests.support.server import wait_until
+from tokenmill.server.process import garbage
+from tokenmill.server.process.garbage import rare_collections, return_free_pages
+
+has_generations = pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="its collector has other generations"
+)
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="its collector has other generations")
+def collections(generation):
+    return gc.get_stats()[generation]["collections"]
+
+
+@has_generations
 def test_a_growing_queue_is_not_walked_again_and_again():
-    def full_collections(counted):
-        queue = []
-        with rare_full_collections(queue if counted else ()):
-            gc.collect()
-            before = gc.get_stats()[2]["collections"]
-            for _ in range(4000):
-                queue.append([[] for _ in range(300)])
-            return gc.get_stats()[2]["collections"] - before
-
-    thresholds = gc.get_threshold()
-    assert full_collections(counted=True) <= 2 < full_collections(counted=False)
+    thresholds, queue = gc.get_threshold(), []
+    with rare_collections(queue):
+        gc.collect()
+        young, full = collections(0), collections(2)
+        for _ in range(4000):
+            queue.append([[] for _ in range(300)])
+        assert 0 < collections(0) - young < 30
+        assert collections(2) == full
     assert (gc.get_threshold(), gc.get_freeze_count()) == (thresholds, 0)
+
+
+@has_generations
+def test_a_lone_cycle_is_swept_and_an_old_one_later_under_load(monkeypatch):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    monkeypatch.setattr(garbage, "_SECONDS_BETWEEN_SWEEPS", 0.001)
+    requests = [None] * 10**6
+    with rare_collections(requests):
+        old, young, sweeps = Cycle(), weakref.ref(Cycle()), collections(1)
+        wait_until(lambda: young() is None and collections(1) > sweeps + 1)
+        old, sweeps = weakref.ref(old), collections(1)
+        wait_until(lambda: collections(1) > sweeps + 20)
+        assert old() is not None
+        requests.clear()
+        wait_until(lambda: old() is None)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc can trim")

@@ -31,7 +31,7 @@ class Choice:
 
     def __init__(self, index: int, request: PreparedRequest, tokenizer: Tokenizer) -> None:
         self.index = index
-        self.sequence, self.constraint, self._text, self._reader = request.choices[index]
+        self.sequence, self.constraint, self._text, self.reader = request.choices[index]
         self.lora_request = request.lora_request
         self.finish_reason: FinishReason | None = None
         self.has_update = False
@@ -48,7 +48,7 @@ class Choice:
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
         self._unread: list[int] = []
-        """The last tokens, which are not text yet."""
+        """The last tokens, which are neither text nor among `_token_ids` yet."""
         self._most_unread = 1 if self._text and self._text.has_stops else _MOST_UNREAD
         self._is_scored = params.returns_logprobs
         self._scores: list[Sequence[TokenScore]] = []
@@ -68,7 +68,6 @@ class Choice:
             self._version = output.weight_version
             self._version_starts.append((output.weight_version, before))
         self.length += len(token_ids)
-        self._token_ids += token_ids
         self._unread += token_ids
         if len(self._unread) >= self._most_unread:
             self._read_text()
@@ -95,42 +94,43 @@ class Choice:
     def take(self, *, delta: bool) -> CompletionOutput:
         self.has_update = False
         self._read_text()
-        if scored := self._is_scored:
-            for position in position_logprobs(self._scores, self._tokenizer):
-                self._logprobs.append(position)
-                self._cumulative_logprob += next(iter(position.values())).logprob
-            self._scores.clear()
-        text, token_ids, logprobs = "".join(self._pieces), self._token_ids, self._logprobs
+        text, token_ids = "".join(self._pieces), self._token_ids
         if delta:
-            self._pieces, self._token_ids, self._logprobs = [], [], []
+            self._pieces, self._token_ids = [], []
         else:
-            self._pieces, token_ids, logprobs = [text], token_ids.copy(), logprobs.copy()
-        return CompletionOutput(
-            self.index,
-            text,
-            token_ids,
-            self._cumulative_logprob if scored else None,
-            logprobs if scored else None,
-            self.finish_reason,
-            self._stop_reason,
-            retryable=self._retryable,
-            weight_versions=self._version_spans() if self.finish_reason else None,
-        )
+            self._pieces, token_ids = [text], token_ids.copy()
+        output = CompletionOutput(self.index, text, token_ids, None, None)
+        if self._is_scored:
+            output.logprobs = self._take_logprobs(delta=delta)
+            output.cumulative_logprob = self._cumulative_logprob
+        if self.finish_reason is not None:
+            output.finish_reason, output.stop_reason = self.finish_reason, self._stop_reason
+            output.retryable, output.weight_versions = self._retryable, self._version_spans()
+        return output
+
+    def _take_logprobs(self, *, delta: bool) -> list[PositionLogprobs]:
+        positions = list(position_logprobs(self._scores, self._tokenizer))
+        self._scores.clear()
+        for position in positions:
+            self._cumulative_logprob += next(iter(position.values())).logprob
+        if delta:
+            return positions
+        self._logprobs += positions
+        return self._logprobs.copy()
 
     def _read_text(self) -> None:
-        """At once as far as no token needs a look of its own, which a reply's last one may."""
+        """At once as far as no token needs a look of its own, as a reply's last one may."""
         if not (unread := self._unread):
             return
-        self._unread, text, reader, stops = (
-            [],
-            self._text,
-            self._reader,
-            self.sequence.stop_token_ids,
-        )
-        if text and not text.has_stops and len(unread) > 1:
-            head = unread[:-1]
+        self._unread = []
+        self._token_ids += unread
+        text, reader, stops = self._text, self.reader, self.sequence.stop_token_ids
+        if text and not text.has_stops:
+            head = unread[:-1] if unread[-1] in stops else unread
             if stops.isdisjoint(head) and not (reader and reader.notes_any(head)):
                 self._pieces.append(text.extend(head))
+                if head is unread:
+                    return
                 del unread[:-1]
         for length, token_id in enumerate(unread, self.length - len(unread) + 1):
             if token_id in stops:
@@ -165,7 +165,8 @@ class Generation:
             sequences, constraint = [part.sequence for part in self.parts], self.parts[0].constraint
             self.beam_search = BeamSearch(sequences, constraint, request.params.length_penalty)
         self._tokenizer = tokenizer if request.params.detokenize else None
-        self._kind = request.params.output_kind
+        self._is_delta = request.params.output_kind is RequestOutputKind.DELTA
+        self._streams = request.params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._unfinished = len(self.parts)
         self._prompt_is_read = False
         self._num_cached_tokens = 0
@@ -181,9 +182,7 @@ class Generation:
     def reportable(self) -> bool:
         """Whether the caller should get an output now. The first one has the prompt's logprobs and
         cached token count, so it waits for choice 0, which supplies them."""
-        return not self._unfinished or (
-            self._prompt_is_read and self._kind is not RequestOutputKind.FINAL_ONLY
-        )
+        return not self._unfinished or (self._prompt_is_read and self._streams)
 
     @property
     def num_unread_scores(self) -> int:
@@ -208,23 +207,24 @@ class Generation:
 
     def take(self) -> RequestOutput:
         """The next output, of the kind that the request asked for."""
-        delta = self._kind is RequestOutputKind.DELTA
+        delta = self._is_delta
         if self._new_prompt_scores is not None:
             scored = position_logprobs([self._new_prompt_scores], self._tokenizer)
             self._prompt_logprobs, self._new_prompt_scores = [None, *scored], None
         elif delta:
             self._prompt_logprobs = None
-        # A constraint may allow fewer sequences than a beam search is wide.
-        parts = self.parts[: self.beam_search.num_results] if self.beam_search else self.parts
+        request, parts = self.request, self.parts
+        if self.beam_search:  # A constraint may allow fewer sequences than a beam search is wide.
+            parts = parts[: self.beam_search.num_results]
         return RequestOutput(
-            self.request.request_id,
-            self.request.prompt,
-            self.request.prompt_token_ids,
+            request.request_id,
+            request.prompt,
+            request.prompt_token_ids,
             self._prompt_logprobs,
             [choice.take(delta=delta) for choice in parts if choice.has_update or not delta],
-            self.finished,
+            not self._unfinished,
             self._num_cached_tokens,
-            self.request.lora_request,
+            request.lora_request,
             self._weight_version,
         )
 
@@ -234,6 +234,6 @@ class Generation:
         Unlike `take`, it may run while the engine's thread calls `update`.
         """
         for choice in output.outputs:
-            if reader := self.request.choices[choice.index].reader:
-                reader.read(choice, delta=self._kind is RequestOutputKind.DELTA)
+            if reader := self.parts[choice.index].reader:
+                reader.read(choice, delta=self._is_delta)
         return output

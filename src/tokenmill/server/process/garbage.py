@@ -4,41 +4,45 @@ import ctypes
 import gc
 import os
 import platform
+import threading
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 
 _PROCESS = ctypes.CDLL(None)
 _M_ARENA_MAX = -8
 """From glibc's malloc.h."""
-_YOUNG_OBJECTS = 10_000
-"""More than come and go with each step of a full batch. Python's 700 would have those collected,
-and moved up a generation, several times a step."""
-_ROUNDS_PER_MIDDLE = 1
-_REQUESTS_PER_ROUND = 64
-"""A round of the middle generation comes after 30,000 new objects, and a request has about 300."""
+_YOUNG_OBJECTS = 50_000
+"""Python's 700 come and go several times in each step of a full batch, and nearly all are freed
+without the collector."""
+_SECONDS_BETWEEN_SWEEPS = 2.0
+_REQUESTS_PER_SWEEP = 16
+"""For so many unfinished requests, a full collection waits for one more sweep."""
 
 
 @contextmanager
-def rare_full_collections(requests: Sized) -> Iterator[None]:
-    """A full collection walks every waiting request, pauses all streams, and frees nothing.
+def rare_collections(requests: Sized) -> Iterator[None]:
+    """A collection pauses all streams, and a full one walks every waiting request to free nothing.
 
-    So freeze the objects that exist now, and run one only when new objects outnumber those of
-    `requests`. Garbage then stays in proportion to the load.
+    So freeze the objects that exist now, and let many new ones pile up. A few of those can hold a
+    large body, so a timer also sweeps them. Its full collections are rarer with more `requests`.
     """
-    young, middle, old = gc.get_threshold()
+    thresholds, has_ended = gc.get_threshold(), threading.Event()
 
-    def adjust(*_: object) -> None:
-        rounds = old + len(requests) // _REQUESTS_PER_ROUND
-        gc.set_threshold(_YOUNG_OBJECTS, _ROUNDS_PER_MIDDLE, rounds)
+    def sweep() -> None:
+        while not has_ended.wait(_SECONDS_BETWEEN_SWEEPS):
+            due = thresholds[2] + len(requests) // _REQUESTS_PER_SWEEP
+            gc.collect(2 if gc.get_count()[2] > due else 1)
 
     gc.freeze()
-    adjust()
-    gc.callbacks.append(adjust)  # A timer would not get its turn during a burst.
+    gc.set_threshold(_YOUNG_OBJECTS, 1)
+    sweeper = threading.Thread(target=sweep, name="tokenmill-garbage", daemon=True)
+    sweeper.start()
     try:
         yield
     finally:
-        gc.callbacks.remove(adjust)
-        gc.set_threshold(young, middle, old)
+        has_ended.set()
+        sweeper.join()
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
 
 

@@ -24,7 +24,7 @@ from tokenmill.server.pool.entry import PoolEntry
 from tokenmill.server.pool.single import SingleModel
 from tokenmill.server.process.acceptor import Acceptor
 from tokenmill.server.process.garbage import (
-    rare_full_collections,
+    rare_collections,
     return_free_pages,
     share_one_heap,
 )
@@ -189,7 +189,7 @@ def _prepare(options: ServerOptions, listener: socket.socket) -> ssl.SSLContext 
 
 def _serve(server: HttpServer, listener: socket.socket, signals: StopSignals) -> None:
     """What is loaded by now is frozen for the garbage collector, so a pool loads only later."""
-    with rare_full_collections(server.server_state.tasks):
+    with rare_collections(server.server_state.tasks):
         signals.drain_with(server.drain)
         server.run([listener])
 

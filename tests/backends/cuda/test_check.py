@@ -15,7 +15,8 @@ from tokenmill import LLM
 from tokenmill.backends.torch.cuda.backend import CudaBackend
 from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.tuning import check
-from tokenmill.backends.torch.cuda.tuning.case import Reference, rowwise
+from tokenmill.backends.torch.cuda.tuning.case import Call, Case, Reference, rowwise
+from tokenmill.backends.torch.cuda.tuning.judge import Judge
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.weights import Matrix, quantize
 from tokenmill.errors import KernelError
@@ -88,7 +89,7 @@ def watching(watch):
 
 
 def corrupting(kernel):
-    """It stores zeros in place of its floats or, if it has none, of its integers."""
+    """It stores zeros in place of its floats or else its integers, and ones in place of zeros."""
 
     def watch(name, launch, args, _):
         before = [(x, x.clone()) for x in args if name == kernel and isinstance(x, torch.Tensor)]
@@ -96,7 +97,7 @@ def corrupting(kernel):
         changes = [(x, (x != old) & (x == x)) for x, old in before]
         floats = [(x, at) for x, at in changes if x.is_floating_point() and at.any()]
         for x, at in floats or changes:
-            x.masked_fill_(at, 0)
+            x.masked_fill_(at, 0 if x[at].any() else 1)
 
     return watching(watch)
 
@@ -150,7 +151,7 @@ def test_right_kernels_pass_and_the_check_launches_all_that_serving_does(name, t
 @pytest.mark.parametrize(
     ("name", "chosen"),
     [
-        ("llama", "sampling"),
+        ("llama", "sampling|penalties"),
         ("llama", "attention"),
         ("llama", "norm|add_norm|gated_product|product_norm_gated"),
         ("int4 and adapters", "product|gated|add_deltas"),
@@ -213,7 +214,7 @@ def crash_alone(y):
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [
-        (lambda y: y * 1.05, r"\(2 rows\): its output is off by 5\.\d% .* of 3\.1% allowed"),
+        (lambda y: y * 1.1, r"\(2 rows\): its output is off by (9|10)\.\d% .* 6\.2% is allowed"),
         (last_number(lambda x: x + 0.5), "its output is off by"),
         (last_number(lambda x: x * torch.nan), "its output is not finite"),
         (by_batch, r"\(1 row\): a row has other bits than in a batch of another size"),
@@ -293,6 +294,21 @@ def test_a_cache_that_cannot_be_written_costs_only_time(model, only, tmp_path, c
     (tmp_path / "cache").write_text("a file")
     start(model).close()
     assert "Every start will repeat the check" in caplog.text
+
+
+def test_a_column_that_dwarfs_the_others_may_round_by_its_usual_size():
+    """As some neurons of trained models do, where one is near zero by chance."""
+    right = torch.randn(256, 64, generator=torch.Generator().manual_seed(0))
+    right[:, 0] *= 1000
+    right[7, 0] = 0
+
+    def fault(column):
+        actual = right.clone()
+        actual[7, column] += 1
+        return Judge(Call("op", {}, None), torch.bfloat16, False).fault(Case(0, 0), actual, right)
+
+    assert fault(0) is None
+    assert "is off by" in fault(1)
 
 
 def test_the_reference_decodes_a_large_matrix_in_slices():

@@ -13,8 +13,9 @@ from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import StepLimits
 
-_TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-9}
-"""The last allows for a program that lets the reference use TF32."""
+_TOLERANCES = {torch.bfloat16: 2**-4, torch.float16: 2**-7, torch.float32: 2**-9}
+"""About three times what the roundings of a fused op come to with trained weights. The last allows
+for a program that lets the reference use TF32."""
 _PLACES = {"group", "offset"}
 """Fields that only say where a layer's memory lies."""
 _MATMULS = {
@@ -37,7 +38,9 @@ class Judge:
         self.signature = call.name + _describe_fields(call.arguments)
         """Equal for calls that launch the same kernels, such as those of all layers."""
         self._tolerance, self._invariant = _TOLERANCES[dtype], invariant
-        self._sizes: dict[str, float] = {}
+        self._means: dict[str, float] = {}
+        self._peaks: dict[str, Tensor] = {}
+        """Of each result: the most that each column has been, in units of its row's mean."""
         self._shared: Tensor | None = None
 
     def most_rows(self, limits: StepLimits) -> int:
@@ -74,16 +77,25 @@ class Judge:
         ):
             # What the reference leaves unwritten, or lets overflow, says nothing.
             known, theirs = theirs.isfinite(), theirs.float().nan_to_num(0, 0, 0)
-            # A row of a few numbers may be near zero by chance, while its roundings are not.
-            least = self._sizes.setdefault(name, float(theirs.abs().mean()) + 1e-30)
             errors = (ours.float() - theirs).abs().nan_to_num(torch.inf, torch.inf).where(known, 0)
-            sizes = theirs.abs().amax(dim=1).clamp(min=least)
-            worst = max(worst, float((errors.amax(dim=1) / sizes).max()))
+            worst = max(worst, float((errors / self._sizes(name, theirs.abs())).max()))
         if worst <= bound:
             return None
         if worst == torch.inf:
             return f"{name} is not finite"
-        return f"{name} is off by {worst:.1%} of a row's largest number, of {bound:.1%} allowed"
+        return f"{name} is off by {worst:.1%} of its size, where {bound:.1%} is allowed"
+
+    def _sizes(self, name: str, right: Tensor) -> Tensor:
+        """What each number's error is measured by: the largest in its row, as a rule.
+
+        A number that is near zero by chance still has the roundings of its usual size. That shows
+        in a row of a few numbers, and in a column whose trained weights dwarf all others.
+        """
+        least = self._means.setdefault(name, float(right.mean()) + 1e-30)
+        means = right.mean(dim=1, keepdim=True).clamp(min=1e-30)
+        peaks = (right / means).amax(dim=0)
+        peaks = self._peaks[name] = peaks.maximum(self._peaks.get(name, peaks))
+        return (means * peaks).maximum(right.amax(dim=1, keepdim=True)).clamp(min=least)
 
 
 def judges(calls: Iterable[Call], dtype: torch.dtype, invariant: bool) -> list[Judge]:

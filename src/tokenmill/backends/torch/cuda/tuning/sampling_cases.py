@@ -1,13 +1,13 @@
 """The cases of the sampling kernels."""
 
-import functools
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.batch import NONE, Penalties, SamplerOutput, SamplingBatch
+from tokenmill.backends.batch import NONE, Floats, Ints, Penalties, SamplerOutput, SamplingBatch
 from tokenmill.backends.torch import sampler as reference
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.kernels.draws import resolve_ids
@@ -21,15 +21,20 @@ _MOST_ROWS = 8
 """The kernels are the same for any count, and the reference sorts each row on the host."""
 
 
-def sampling_call(gpu: Gpu, logits: Tensor, mode: LogprobsMode) -> Call:
-    cases = functools.partial(_cases, gpu, logits, mode)
-    return Call("sampling", {"logits": logits, "mode": mode}, cases)
+def sampling_calls(gpu: Gpu, logits: Tensor, mode: LogprobsMode) -> list[Call]:
+    return [
+        Call("sampling", {"logits": logits, "mode": mode}, partial(_cases, gpu, logits, mode)),
+        Call("penalties", {"logits": logits}, partial(_penalty_cases, gpu, logits.shape[1])),
+    ]
 
 
 def _cases(gpu: Gpu, like: Tensor, mode: LogprobsMode, trial: Trial) -> Iterator[Case]:
     if trial.rows > _MOST_ROWS:
         return
     logits, batch = trial.like(like, 2.0), _settings(trial.rows, like.shape[1])
+    # Text has the likeliest token here, but the timestamps of the second half win together.
+    logits[5:6] = logits[5:6] / 20 - 5
+    logits[5:6, 0] = -4
 
     def launch() -> Sequence[Tensor]:
         uploaded = Staging(gpu).upload(arrays_to_upload(batch, mode))
@@ -50,31 +55,48 @@ def _cases(gpu: Gpu, like: Tensor, mode: LogprobsMode, trial: Trial) -> Iterator
         read=lambda results: {f"its {n}": r for n, r in zip(names, results, strict=True)},
         is_captured=False,
     )
-    if trial.rows == 1:
-        yield _penalty_case(gpu, logits.float())
 
 
-def _penalty_case(gpu: Gpu, logits: Tensor) -> Case:
-    """Token 0 is in the prompt, 1 twice in the reply, and 2 is pending. The slot has been used."""
+def _penalty_cases(gpu: Gpu, vocabulary: int, trial: Trial) -> Iterator[Case]:
+    """Rows take turns among two slots and none. The second slot had another request before."""
+    if (rows := trial.rows) > _MOST_ROWS:
+        return
+    logits, random = trial.random(rows, vocabulary), np.random.default_rng(0)
+    tokens = random.integers(vocabulary, size=(2, 300))
+    # Counts come in twos, and may meet in one entry. A prompt has a token once.
+    old, new = ([(i % 2, token, 2) for i, token in enumerate(each)] for each in tokens)
+    new += [(1, token, 1) for token in np.unique(tokens[0, :50])]
+    slots, (repetition, presence, frequency) = (np.arange(rows) + 2) % 3 - 1, (1.5, 0.5, 0.25)
+    draft, pending = vocabulary // 2, vocabulary - 1
 
-    def ints(*values: int) -> np.typing.NDArray[np.int32]:
-        return np.array(values, np.int32)
-
-    additions, values = ints(1, 0, 1, 1, 1, 2, 1, 1, 2).reshape(3, 3), np.array([[2, 4, 8]], np.float32)
-    penalties = Penalties(ints(1), additions, ints(1), values, ints(0, 1), ints(~1))
+    def penalties(cleared: list[int], additions: Sequence[tuple[int, int, int]]) -> Penalties:
+        return Penalties(
+            np.array(cleared, np.int32),
+            np.array(additions, np.int32),
+            slots.astype(np.int32),
+            np.tile(np.array([repetition, presence, frequency], np.float32), (rows, 1)),
+            2 * np.arange(rows + 1, dtype=np.int32),
+            np.tile(np.array([draft, ~1], np.int32), rows),
+        )
 
     def launch() -> Tensor:
-        counts, results = TokenCounts(2), torch.tensor([[0] * 3, [2] * 3]).to(logits.device).int()
-        for _ in range(2):
-            counts.penalize(work := logits.clone(), Staging(gpu).upload(penalties), results)
+        counts, staging = TokenCounts(2), Staging(gpu)
+        last = torch.tensor([[0] * 3, [pending] * 3], dtype=torch.int32, device=trial.place)
+        counts.penalize(logits.clone(), staging.upload(penalties([0, 1], old)), last)
+        counts.penalize(work := logits.clone(), staging.upload(penalties([1], new)), last)
         return work
 
     def expect() -> Tensor:
-        work, seen = logits.clone(), logits[:, :3]
-        work[:, :3] = torch.where(seen > 0, seen / 2, seen * 2) - seen.new_tensor([0, 20, 12])
-        return work
+        table = np.zeros((2, vocabulary), np.int32)
+        recent = [(slot, token, 2) for slot in range(2) for token in (draft, pending)]
+        for slot, token, amount in [*old[::2], *new, *recent]:
+            table[slot, token] += amount
+        entries = torch.tensor(table[slots] * (slots[:, None] != NONE), device=trial.place)
+        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+        shifts = (entries > 1) * (presence + entries // 2 * frequency)
+        return torch.where(entries > 0, repeated - shifts, logits)
 
-    return Case(launch, expect, tolerance=1e-5, label="penalties", is_captured=False)
+    yield Case(launch, expect, tolerance=1e-4, is_captured=False)
 
 
 def _as_tensors(output: SamplerOutput) -> list[Tensor]:
@@ -85,10 +107,10 @@ def _as_tensors(output: SamplerOutput) -> list[Tensor]:
 def _settings(rows: int, vocabulary: int) -> SamplingBatch:
     """Each row has another of the settings, strong enough to change its token."""
 
-    def ints(*values: int) -> np.typing.NDArray[np.int32]:
+    def ints(*values: int) -> Ints:
         return np.resize(np.array(values, np.int32), rows)
 
-    def floats(*values: float) -> np.typing.NDArray[np.float32]:
+    def floats(*values: float) -> Floats:
         return np.resize(np.array(values, np.float32), rows)
 
     random = np.random.default_rng(0)

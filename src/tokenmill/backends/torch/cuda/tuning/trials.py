@@ -15,7 +15,7 @@ from tokenmill.backends.torch.cuda.padding import FixedInputs
 from tokenmill.backends.torch.cuda.tuning import check
 from tokenmill.backends.torch.cuda.tuning.case import noting_calls
 from tokenmill.backends.torch.cuda.tuning.judge import Judge, judges
-from tokenmill.backends.torch.cuda.tuning.sampling_cases import sampling_call
+from tokenmill.backends.torch.cuda.tuning.sampling_cases import sampling_calls
 from tokenmill.backends.torch.cuda.tuning.store import Store
 from tokenmill.backends.torch.cuda.tuning.tiles import attach, stored
 from tokenmill.backends.torch.cuda.tuning.tuner import Tuner
@@ -95,6 +95,6 @@ class Trials:
                 batch = FixedInputs(program.inputs, [shape], limits, like).view(shape)
                 if (logits := program.forward(batch).get("logits")) is not None:
                     mode = mode_for(name, self._config.logprobs_mode)
-                    calls.append(sampling_call(self._gpu, logits, mode))
+                    calls += sampling_calls(self._gpu, logits, mode)
         self._gpu.mark()()
         return judges(calls, ops.dtype, self._config.deterministic)

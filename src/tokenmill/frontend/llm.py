@@ -11,6 +11,7 @@ from tokenmill.config.choices import PoolingTask
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.executor.children import check_not_forked
 from tokenmill.frontend.generate.generation import Generation
+from tokenmill.frontend.generate.logprobs import collector_paused
 from tokenmill.frontend.images.inputs import check_processor_kwargs
 from tokenmill.frontend.live.lifecycle import Lifecycle
 from tokenmill.frontend.live.verbs import LiveVerbs
@@ -142,7 +143,9 @@ class LLM(LoadedModel, LiveVerbs):
                 )
             generations.append(Generation(request, self.tokenizer))
         self._run(generations, use_tqdm)
-        return [generation.parse(generation.take()) for generation in generations]
+        with collector_paused():
+            outputs = [generation.take() for generation in generations]
+        return list(map(Generation.parse, generations, outputs))
 
     def chat(
         self,

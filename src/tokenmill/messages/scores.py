@@ -1,7 +1,6 @@
 """The scores of tokens, which stay packed on their way from the sampler to a reader."""
 
-import functools
-import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
 
@@ -29,8 +28,8 @@ class TokenScore(NamedTuple):
 
 
 class PackedScores(Sequence[TokenScore]):
-    """A row of 32-bit words for each position: the token's rank, then an id and a logprob for the
-    token itself and for each of the `num_top` likeliest."""
+    """A row of 32-bit words for each position: an id, a logprob and a rank for the token itself,
+    and the same for each of the `num_top` likeliest."""
 
     __slots__ = ("data", "num_top")
 
@@ -41,8 +40,11 @@ class PackedScores(Sequence[TokenScore]):
         return len(self.data) // row_bytes(self.num_top)
 
     def __iter__(self) -> Iterator[TokenScore]:
-        for rank, token_id, logprob, *top in row_format(self.num_top).iter_unpack(self.data):
-            yield TokenScore(token_id, logprob, rank, tuple(zip(top[::2], top[1::2], strict=True)))
+        ids, logprobs, ranks = self.columns()
+        for at in range(0, len(ids), 1 + self.num_top):
+            top = slice(at + 1, at + 1 + self.num_top)
+            pairs = tuple(zip(ids[top], logprobs[top], strict=True))
+            yield TokenScore(ids[at], logprobs[at], ranks[at], pairs)
 
     @overload
     def __getitem__(self, index: int) -> TokenScore: ...
@@ -59,14 +61,14 @@ class PackedScores(Sequence[TokenScore]):
     def __hash__(self) -> int:
         return hash(tuple(self))
 
+    def columns(self) -> tuple[list[int], list[float], list[int]]:
+        """The ids, logprobs and ranks of all rows."""
+        ints, floats = array("i", self.data), array("f", self.data)
+        return ints[::3].tolist(), floats[1::3].tolist(), ints[2::3].tolist()
+
 
 def row_bytes(num_top: int) -> int:
-    return 12 + 8 * num_top
-
-
-@functools.lru_cache(32)
-def row_format(num_top: int) -> struct.Struct:
-    return struct.Struct("=i" + "if" * (1 + num_top))
+    return 12 * (1 + num_top)
 
 
 def pack_rows(
@@ -77,8 +79,10 @@ def pack_rows(
     top_logprobs: NDArray[np.float32],
 ) -> bytes:
     """The start of each row is a row of `PackedScores` with fewer of the likeliest tokens."""
-    words = np.empty((len(token_ids), 3 + 2 * top_ids.shape[1]), np.int32)
+    rows, width = top_ids.shape
+    words = np.empty((rows, 1 + width, 3), np.int32)
     floats = words.view(np.float32)
-    words[:, 0], words[:, 1], words[:, 3::2] = ranks, token_ids, top_ids
-    floats[:, 2], floats[:, 4::2] = logprobs, top_logprobs
+    words[:, 0, 0], floats[:, 0, 1], words[:, 0, 2] = token_ids, logprobs, ranks
+    words[:, 1:, 0], floats[:, 1:, 1] = top_ids, top_logprobs
+    words[:, 1:, 2] = np.arange(1, 1 + width)
     return words.tobytes()

@@ -72,12 +72,14 @@ class Span(NamedTuple):
 @dataclass(slots=True)
 class Spans:
     """A step's spans. Most are plain decodes, which come first and lie in columns: each has one
-    position, samples it, brings one new token, and needs nothing else."""
+    position, samples it, and brings one new token."""
 
     others: list[Span] = field(default_factory=list)
     request_ids: list[RequestId] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     new_tokens: list[int] = field(default_factory=list)
+    new_blocks: dict[int, tuple[tuple[BlockId, ...], ...]] = field(default_factory=dict)
+    """By index, for the few whose tables grow."""
 
     def __len__(self) -> int:
         return len(self.request_ids) + len(self.others)
@@ -93,7 +95,8 @@ class Spans:
     def decode(self, index: int) -> Span:
         """One row of the columns, in the general form."""
         start, tokens = self.positions[index], (self.new_tokens[index],)
-        return Span(self.request_ids[index], start, start + 1, (), range(0), True, tokens)
+        blocks = self.new_blocks.get(index, ())
+        return Span(self.request_ids[index], start, start + 1, blocks, range(0), True, tokens)
 
 
 class BlockCopy(NamedTuple):

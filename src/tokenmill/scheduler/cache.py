@@ -101,10 +101,11 @@ class KVCacheManager:
         """Allocate blocks up to position `end`. Return what the workers must add to each table."""
         new_blocks = []
         for table, missing in zip(run.tables, self._missing_blocks(state, run, end), strict=True):
-            table.blocks += (self.pool.allocate() for _ in range(missing))
+            for _ in range(missing):
+                table.blocks.append(self.pool.allocate())
             new_blocks.append(tuple(table.blocks[table.num_sent :]))
             table.num_sent = len(table.blocks)
-        run.capacity = min(table.num_sent for table in run.tables) * self._size
+        run.capacity = min([table.num_sent for table in run.tables]) * self._size
         return tuple(new_blocks)
 
     def publish(self, state: RequestState, run: Run) -> list[tuple[BlockId, BlockHash]]:

@@ -149,7 +149,7 @@ class StepPlanner:
         """Also lists the prompts. Returns how many replies are under way."""
         states, runs, spans, num_streams = self._batch.states, self._batch.runs, self.spans, 0
         size, epoch = self._config.block_size, self._queue.epoch
-        margin = math.inf if self._cache.states else self._config.lookahead
+        lookahead, is_recurrent = self._config.lookahead, self._cache.states is not None
         # Victims leave from the end of the list, which this loop has not reached.
         for index, state in enumerate(states, 1):
             request_id, length = state.request.id, len(state.tokens)
@@ -165,18 +165,25 @@ class StepPlanner:
                 run.drafts_in_flight or not state.may_run_ahead or length + 1 >= state.max_length
             ):
                 continue
+            must_grow = start + lookahead >= run.capacity
             if (
                 run.drafts
                 or run.num_sent != length - 1
-                or start + margin >= run.capacity
-                or length // size > run.num_published
+                or is_recurrent
+                or (must_grow and lookahead)
             ):
                 end = length + run.num_output_placeholders
                 self._schedule_span(state, run, end, len(states) - index + len(self._prompts))
                 continue
-            # What `_schedule_span` would do: no block is taken or filled, and no state moves.
+            # All that `_schedule_span` would do for a plain decode.
+            if must_grow:
+                if not self._make_room(state, run, start + 1):
+                    continue
+                spans.new_blocks[len(spans.positions)] = self._cache.grow(state, run, start + 1)
             run.cursor, run.num_sent, state.group.last_epoch = start + 1, length, epoch
             run.num_output_placeholders += 1
+            if length // size > run.num_published:
+                self._publish(state, run)
             self._tokens -= 1
             self._logit_rows -= 1
             self._sampling_seqs -= 1
@@ -351,9 +358,7 @@ class StepPlanner:
         if scored:
             run.unscored = unscored[len(scored) :]
         if min(end, len(state.tokens)) // self._config.block_size > run.num_published:
-            filled = self._cache.publish(state, run)
-            if self._transfers:
-                self._transfers.save(state, filled)
+            self._publish(state, run)
 
         state.group.last_epoch = self._queue.epoch
         self._tokens -= end - start
@@ -363,6 +368,11 @@ class StepPlanner:
         self.spans.others.append(
             Span(request.id, start, end, new_blocks, scored, samples, new_tokens, drafts)
         )
+
+    def _publish(self, state: RequestState, run: Run) -> None:
+        filled = self._cache.publish(state, run)
+        if self._transfers:
+            self._transfers.save(state, filled)
 
     def _look_ahead(self, state: RequestState, run: Run, end: int, spare: int) -> int:
         """How far a draft head gets blocks: to `end` only, if others may need the rest."""

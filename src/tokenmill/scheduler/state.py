@@ -180,6 +180,8 @@ class RequestState:
 
     def parent_hash(self, index: int, block_size: int) -> BlockHash:
         """The hash of everything before block `index`."""
+        if 0 < index <= len(self._hashes):
+            return self._hashes[index - 1]
         if index:
             return next(self.block_hashes(index - 1, index, block_size))
         adapter = self.request.adapter

@@ -84,7 +84,8 @@ def read_token_vectors(placed: Sequence[Placed], vectors: Floats) -> StepResult:
 class _ScoreReader:
     def __init__(self, sampled: SamplerOutput, masks: Masks) -> None:
         self._sampled, self._masks = sampled, masks
-        self._stride = row_bytes(sampled.top_ids.shape[1])
+        self._width = sampled.top_ids.shape[1]
+        self._stride = row_bytes(self._width)
 
     @functools.cached_property
     def _data(self) -> bytes:
@@ -92,13 +93,14 @@ class _ScoreReader:
 
     def packed(self, first: int, stop: int, num_top: int) -> PackedScores:
         data, stride, size = self._data, self._stride, row_bytes(num_top)
-        if size == stride:
-            return PackedScores(data[first * size : stop * size], num_top)
         starts = range(first * stride, stop * stride, stride)
         return PackedScores(b"".join([data[at : at + size] for at in starts]), num_top)
 
     def sampled(self, request: EngineRequest, first: int, stop: int) -> Sequence[TokenScore]:
-        scores = self.packed(first, stop, request.logprobs or 0)
+        num_top, stride = request.logprobs or 0, self._stride
+        if num_top == self._width and request.listing is None:
+            return PackedScores(self._data[first * stride : stop * stride], num_top)
+        scores = self.packed(first, stop, num_top)
         if (listing := request.listing) is None:
             return scores
         masks = self._masks.get(request.id) or (None,) * (stop - first)

@@ -1,5 +1,6 @@
 """The worker's copy of the running requests."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,10 +77,7 @@ class RequestTable:
         """Add the span's new tokens and blocks to its request's entry, and return that."""
         entry = self._entries[span.request_id]
         entry.tokens += span.new_tokens
-        for group, blocks in enumerate(span.new_blocks):
-            start = entry.num_blocks[group]
-            self.block_tables[group, entry.row, start : start + len(blocks)] = blocks
-            entry.num_blocks[group] += len(blocks)
+        self._grow(entry, span.new_blocks)
         return entry
 
     def update_decodes(self, spans: Spans) -> list[Entry]:
@@ -87,11 +85,19 @@ class RequestTable:
         entries = list(map(self._entries.__getitem__, spans.request_ids))
         for entry, token in zip(entries, spans.new_tokens, strict=True):
             entry.tokens.append(token)
+        for index, new_blocks in spans.new_blocks.items():
+            self._grow(entries[index], new_blocks)
         return entries
 
     def clear(self) -> None:
         self._entries.clear()
         self._free_rows = list(reversed(range(self.block_tables.shape[1])))
+
+    def _grow(self, entry: Entry, new_blocks: Sequence[Sequence[int]]) -> None:
+        for group, blocks in enumerate(new_blocks):
+            start = entry.num_blocks[group]
+            self.block_tables[group, entry.row, start : start + len(blocks)] = blocks
+            entry.num_blocks[group] += len(blocks)
 
 
 def _num_top(request: EngineRequest) -> int:

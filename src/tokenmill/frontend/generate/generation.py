@@ -7,7 +7,7 @@ holds no more memory than its reply.
 import itertools
 from collections.abc import Sequence
 
-from tokenmill.frontend.generate.logprobs import position_logprobs
+from tokenmill.frontend.generate.logprobs import UnreadScores
 from tokenmill.frontend.generate.preparation import PreparedRequest
 from tokenmill.frontend.runtime.beam_search import BeamSearch
 from tokenmill.frontend.text.tokenizer import Tokenizer
@@ -36,29 +36,30 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self.has_update = False
         """Whether anything has happened since the last `take`."""
-        self._params = params = request.params
-        self._tokenizer = tokenizer if params.detokenize else None
+        params = request.params
         self._eos_token_ids = request.eos_token_ids
         # Showing a stop token would make structured output invalid.
         self._shows_stop_token = params.include_stop_str_in_output and not params.structured_outputs
         self._stop_reason: int | str | None = None
         self._retryable = False
         self.length = 0
-        self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
         self._unread: list[int] = []
         """The last tokens, which are neither text nor among `_token_ids` yet."""
         self._most_unread = 1 if self._text and self._text.has_stops else _MOST_UNREAD
-        self._is_scored = params.returns_logprobs
-        self._scores: list[Sequence[TokenScore]] = []
+        self._scores = (
+            UnreadScores(tokenizer if params.detokenize else None)
+            if params.returns_logprobs
+            else None
+        )
         self._logprobs: list[PositionLogprobs] = []
         self._version: str | None = None
         self._version_starts: list[tuple[str, int]] = []
 
     @property
     def num_unread_scores(self) -> int:
-        return sum(map(len, self._scores))
+        return len(self._scores or ())
 
     def update(self, output: EngineOutput) -> None:
         """Tokens behind a stop string are dropped, however many arrive together."""
@@ -71,11 +72,8 @@ class Choice:
         self._unread += token_ids
         if len(self._unread) >= self._most_unread:
             self._read_text()
-        if self._is_scored and token_ids:
-            is_whole = self.length - before == len(token_ids)
-            self._scores.append(
-                output.scores if is_whole else output.scores[: self.length - before]
-            )
+        if self._scores is not None:
+            self._scores.add(output.scores, self.length - before)
         if output.finish_reason is not None and self.finish_reason is None:
             self.finish(output.finish_reason)
             if output.error is not None:
@@ -100,23 +98,16 @@ class Choice:
         else:
             self._pieces, token_ids = [text], token_ids.copy()
         output = CompletionOutput(self.index, text, token_ids, None, None)
-        if self._is_scored:
-            output.logprobs = self._take_logprobs(delta=delta)
-            output.cumulative_logprob = self._cumulative_logprob
+        if self._scores is not None:
+            output.logprobs = self._scores.take()
+            output.cumulative_logprob = self._scores.total
+            if not delta:
+                self._logprobs += output.logprobs
+                output.logprobs = self._logprobs.copy()
         if self.finish_reason is not None:
             output.finish_reason, output.stop_reason = self.finish_reason, self._stop_reason
             output.retryable, output.weight_versions = self._retryable, self._version_spans()
         return output
-
-    def _take_logprobs(self, *, delta: bool) -> list[PositionLogprobs]:
-        positions = list(position_logprobs(self._scores, self._tokenizer))
-        self._scores.clear()
-        for position in positions:
-            self._cumulative_logprob += next(iter(position.values())).logprob
-        if delta:
-            return positions
-        self._logprobs += positions
-        return self._logprobs.copy()
 
     def _read_text(self) -> None:
         """At once as far as no token needs a look of its own, as a reply's last one may."""
@@ -209,8 +200,9 @@ class Generation:
         """The next output, of the kind that the request asked for."""
         delta = self._is_delta
         if self._new_prompt_scores is not None:
-            scored = position_logprobs([self._new_prompt_scores], self._tokenizer)
-            self._prompt_logprobs, self._new_prompt_scores = [None, *scored], None
+            scores = UnreadScores(self._tokenizer)
+            scores.add(self._new_prompt_scores, len(self._new_prompt_scores))
+            self._prompt_logprobs, self._new_prompt_scores = [None, *scores.take()], None
         elif delta:
             self._prompt_logprobs = None
         request, parts = self.request, self.parts

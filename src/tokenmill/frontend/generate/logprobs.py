@@ -1,30 +1,71 @@
 """Turns the engine's scores into the logprobs that a caller gets."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.outputs import Logprob, PositionLogprobs
-from tokenmill.messages.scores import PackedScores, TokenScore, row_format
+from tokenmill.messages.scores import PackedScores, TokenScore, row_bytes
 
 
-def position_logprobs(
-    parts: Iterable[Sequence[TokenScore]], tokenizer: Tokenizer | None
-) -> Iterator[PositionLogprobs]:
-    """One for each score of each part. Without a tokenizer, tokens have no text."""
-    text_of: Callable[[int], str | None] = tokenizer.texts_by_id.__getitem__ if tokenizer else _none
-    for part in parts:
-        if isinstance(part, PackedScores):
-            places = range(1, part.num_top + 1)
-            for row in row_format(part.num_top).iter_unpack(part.data):
-                ids = row[1::2]
-                logprobs = map(Logprob, row[2::2], (row[0], *places), map(text_of, ids))
-                yield dict(zip(ids, logprobs, strict=False))
-            continue
-        for score in part:
-            ranked = [(score.rank, (score.token_id, score.logprob)), *enumerate(score.top, 1)]
-            ranked += [(listed.rank, (listed.token_id, listed.logprob)) for listed in score.listed]
-            yield {id_: Logprob(logprob, rank, text_of(id_)) for rank, (id_, logprob) in ranked}
+class UnreadScores:
+    """One sequence's, which are either all packed or all not."""
+
+    __slots__ = ("_num_top", "_packed", "_text_of", "_unpacked", "total")
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        """Without a tokenizer, tokens have no text."""
+        self._text_of: Callable[[int], str | None] = (
+            _no_text if tokenizer is None else tokenizer.texts_by_id.__getitem__
+        )
+        self._packed, self._num_top = bytearray(), 0
+        self._unpacked: list[TokenScore] = []
+        self.total = 0.0
+        """The sum of the logprobs that have been taken."""
+
+    def __len__(self) -> int:
+        return len(self._packed) // row_bytes(self._num_top) + len(self._unpacked)
+
+    def add(self, scores: Sequence[TokenScore], count: int) -> None:
+        """The first `count` of them."""
+        if type(scores) is PackedScores:
+            self._packed += scores.data[: count * row_bytes(scores.num_top)]
+            self._num_top = scores.num_top
+        else:
+            self._unpacked += scores[:count]
+
+    def take(self) -> list[PositionLogprobs]:
+        if not self._packed:
+            scores, self._unpacked = self._unpacked, []
+            return list(map(self._logprobs, scores))
+        ids, logprobs, ranks = PackedScores(bytes(self._packed), self._num_top).columns()
+        self._packed.clear()
+        width = 1 + self._num_top
+        for logprob in logprobs[::width]:
+            self.total += logprob
+        items = zip(ids, map(Logprob, logprobs, ranks, map(self._text_of, ids)), strict=True)
+        return list(map(dict, zip(*[items] * width, strict=True)))  # `width` items at a time.
+
+    def _logprobs(self, score: TokenScore) -> PositionLogprobs:
+        self.total += score.logprob
+        ranked = [(score.rank, (score.token_id, score.logprob)), *enumerate(score.top, 1)]
+        ranked += [(listed.rank, (listed.token_id, listed.logprob)) for listed in score.listed]
+        return {id_: Logprob(logprob, rank, self._text_of(id_)) for rank, (id_, logprob) in ranked}
 
 
-def _none(token_id: int) -> None:
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making many logprobs at once. They hold no cycles, yet the garbage collector would walk
+    them again and again, for longer than it takes to make them."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _no_text(token_id: int) -> None:
     return None

@@ -1,15 +1,15 @@
 """CUDA graphs: the one memory pool, and the graphs around compiled pieces."""
 
+import contextlib
 import functools
+import gc
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-
-from tokenmill.backends.torch.garbage import no_collection
 
 _T = TypeVar("_T")
 
@@ -60,8 +60,7 @@ class CudaGraphPool:
         """Unlike `torch.cuda.graph`, it does not empty PyTorch's caches for every graph, and it
         restores the stream after a failure."""
         graph = torch.cuda.CUDAGraph()
-        # The collector could destroy a dropped engine's graph, which would void the capture.
-        with CAPTURING, no_collection(), torch.cuda.stream(self._stream):
+        with CAPTURING, _no_collection(), torch.cuda.stream(self._stream):
             torch.cuda.synchronize()
             if self._is_empty:  # During a capture, the pool cannot take over cached memory.
                 torch.cuda.empty_cache()
@@ -86,6 +85,18 @@ class CudaGraphPool:
         )
         offset = tensor.storage_offset()
         return tensor.new_empty(0).set_(memory, offset, tensor.shape, tensor.stride())
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector could destroy a dropped engine's graph, which would void a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Captured(NamedTuple):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from tokenmill.backends.backend import ACCELERATOR, Backend
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import ModelBuilder
-from tokenmill.backends.torch.garbage import no_collection
 from tokenmill.config.sections import BackendConfig
 from tokenmill.errors import ConfigError
 
@@ -32,8 +31,7 @@ class CudaPlatform:
         for package in ("torch", "triton"):
             if importlib.util.find_spec(package) is None:
                 raise ConfigError(f"device='cuda' needs {package}: pip install 'tokenmill[cuda]'")
-        with no_collection():  # The import makes many objects, and no garbage to speak of.
-            import torch
+        import torch
 
         if torch.version.cuda is None:
             raise ConfigError(

@@ -106,7 +106,7 @@ class CudaGpu:
 
     def pinned(self, count: int) -> Tensor:
         # PyTorch recycles this memory, but not while a copy that uses it is queued.
-        return torch.empty(count, dtype=torch.int32, pin_memory=True)
+        return torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=True)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)

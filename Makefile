@@ -51,12 +51,12 @@ test-devices: .venv/.dev
 		$(PYTEST) tests/devices --timeout 1800 $(ARGS)
 
 # It installs nothing, and needs neither the native module nor the network: see docs/gpu.md.
-test-gpu: GPU_PYTHON = PYTHONPATH=src TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+test-gpu: GPU_PYTHON = PYTHONPATH=src PYTHONDONTWRITEBYTECODE= TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
 test-gpu:
 	@$(GPU_PYTHON) -c 'from tokenmill.backends.torch.cuda.platform import CUDA; print(CUDA.open(0).name)'
 	$(GPU_PYTHON) -m pytest -p tests.support.parts --part $(PART) tests/backends/cuda $(ARGS) \
 		--confcutdir=tests/backends/cuda $$($(GPU_PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null); \
-	status=$$?; $(GPU_PYTHON) -m benchmarks.gpu && exit $$status
+	status=$$?; $(GPU_PYTHON) -m benchmarks.gpu --part $(PART) && exit $$status
 
 test-emulated: test-simde test-arm
 

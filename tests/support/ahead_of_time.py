@@ -38,8 +38,8 @@ from tokenmill.backends.torch.fp8 import FP8
 from tokenmill.backends.torch.kernels import Attention, Experts, LatentAttention, Matmul, Norm
 from tokenmill.backends.torch.latent_attention import HeadMatrices
 from tokenmill.backends.torch.lookup import LookupMatrix
+from tokenmill.backends.torch.matrix import Matrix, quantize
 from tokenmill.backends.torch.recurrence import Recurrence
-from tokenmill.backends.torch.weights import Matrix, quantize
 from tokenmill.config.sections import BLOCK_SIZE, StepLimits
 
 LIMITS = StepLimits(256, 512, 256)

@@ -19,7 +19,8 @@ from tokenmill.backends.torch.cuda.kernels.matmul.tiles import MOST_SPLIT_TILES,
 from tokenmill.backends.torch.cuda.ops import CudaOps, TritonKernels
 from tokenmill.backends.torch.cuda.tuning.tiles import attach, specs_of
 from tokenmill.backends.torch.kernels import Kernels, Matmul, Norm
-from tokenmill.backends.torch.weights import Matrix, Weights, quantize
+from tokenmill.backends.torch.matrix import Matrix, quantize
+from tokenmill.backends.torch.weights import Weights
 from tokenmill.config.sections import BackendConfig
 
 PLACE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)

@@ -24,6 +24,7 @@ from tokenmill.backends.torch import weights
 from tokenmill.backends.torch.cuda import uploads
 from tokenmill.backends.torch.cuda.backend import CudaBackend
 from tokenmill.backends.torch.cuda.platform import CUDA
+from tokenmill.backends.torch.matrix import quantize
 from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint, views, weight_files
 from tokenmill.checkpoints.checkpoint import Reader, StoredTensor
 from tokenmill.checkpoints.gguf.blocks import block_type
@@ -116,7 +117,7 @@ def test_floats_and_their_shards(tmp_path, dtype):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_rounding_in_runs_gives_the_bits_of_rounding_at_once(bits):
     array = normal(40, 128)
-    whole = weights.quantize(torch.tensor(array, device=CUDA.open(0).place), bits)
+    whole = quantize(torch.tensor(array, device=CUDA.open(0).place), bits)
     assert np.array_equal(
         dense(loader(f"int{bits}").stack([stored(array)]).select(0)), dense(whole)
     )
@@ -203,7 +204,7 @@ class DeviceBytes(TorchDispatchMode):
 @pytest.mark.no_gpu
 @pytest.mark.parametrize(
     ("kind", "view"),
-    [(None, "whole"), (None, "permuted columns"), ("int4", "permuted rows"), ("Q2_K", "columns")],
+    [(None, "whole"), ("fp8", "permuted columns"), ("int4", "permuted rows"), ("Q2_K", "columns")],
 )
 def test_no_side_holds_a_second_copy(tmp_path, gpu, monkeypatch, kind, view):
     """On the host that is NumPy's memory and the mapped pages; on the device, PyTorch's."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tokenmill.backends.torch.fp8 import round_to_fp8, rounded_inputs
-from tokenmill.backends.torch.weights import quantize
+from tokenmill.backends.torch.matrix import quantize
 
 
 def by_row(x):

@@ -42,10 +42,10 @@ from tokenmill.backends.torch.experts import Mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Matmul, Norm
 from tokenmill.backends.torch.layers import AddNormLayer, GatedLayer, LinearLayer
 from tokenmill.backends.torch.lookup import LookupMatrix
+from tokenmill.backends.torch.matrix import AnyMatrix, Matrix, as_fields
 from tokenmill.backends.torch.ops import Linear, TorchOps
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.uploads import Uploader
-from tokenmill.backends.torch.weights import AnyMatrix, Matrix, as_fields
 from tokenmill.config.sections import BackendConfig
 from tokenmill.errors import ConfigError
 

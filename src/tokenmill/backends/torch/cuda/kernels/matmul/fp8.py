@@ -15,7 +15,7 @@ from tokenmill.backends.torch.cuda.kernels.grid import ceil_div, power_of_two
 from tokenmill.backends.torch.cuda.kernels.matmul.tiles import MOST_FP8_FUSED_ROWS
 from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
 from tokenmill.backends.torch.fp8 import FP8, LARGEST, LEAST_PEAK
-from tokenmill.backends.torch.weights import AnyMatrix
+from tokenmill.backends.torch.matrix import AnyMatrix
 
 _LARGEST, _LEAST_PEAK = tl.constexpr(LARGEST), tl.constexpr(LEAST_PEAK)
 _PROGRAM_INPUTS = 2048

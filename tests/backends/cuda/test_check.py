@@ -14,9 +14,11 @@ from tests.support.fake_gpu import INTERPRETED
 from tokenmill import LLM
 from tokenmill.backends.torch.cuda.backend import CudaBackend
 from tokenmill.backends.torch.cuda.ops import TritonKernels
+from tokenmill.backends.torch.cuda.platform import CUDA
 from tokenmill.backends.torch.cuda.tuning import check
 from tokenmill.backends.torch.cuda.tuning.case import Call, Case, Reference, rowwise
 from tokenmill.backends.torch.cuda.tuning.judge import Judge
+from tokenmill.backends.torch.cuda.tuning.store import Store
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.weights import Matrix, quantize
 from tokenmill.errors import KernelError
@@ -227,6 +229,13 @@ def test_a_fault_is_named_and_not_recorded(model, only, own_cache, fault, compla
     with pytest.raises(KernelError, match=named):
         start(model, deterministic=True)
     assert not list(own_cache.glob("*/passed/*"))
+
+
+def test_a_kernel_that_cannot_run_is_named_and_so_are_tuned_tiles(model, only, gpu):
+    only(lambda y: 1 / 0)
+    Store(gpu or CUDA.open(0)).add_tiles({"launch": "tile"})
+    with pytest.raises(KernelError, match=r"`norm` does not run: ZeroDiv.*move .*tiles.json away"):
+        start(model)
 
 
 def test_bits_may_depend_on_the_batch_unless_deterministic(model, only, own_cache):

@@ -27,6 +27,7 @@ OPTIONS |= {"max_num_seqs": 2, "max_num_batched_tokens": 2, "kv_cache_memory_byt
 EFFECTS = {
     "right": lambda y: y,
     "wrong": lambda y: 2 * y,
+    "wrong if odd": lambda y: y * (1 + len(y) % 2),
     "huge": lambda y: 1 / 0,
     "reordered": lambda y: y * (1 + 2**-20),
     "rarely reordered": lambda y: y * (1 + 2**-20 * (y > 3)),
@@ -92,6 +93,10 @@ class TestChoices:
 
     def test_a_gain_within_the_noise_keeps_the_default(self, tune):
         assert tune(("right", 100), ("right", 99))[0].tile == "('right', 100)"
+
+    def test_a_tile_must_be_right_when_it_is_not_full(self, tune):
+        choices = tune(("right", 2), ("wrong if odd", 1), rows=4)
+        assert [(c.rows, c.seconds) for c in choices] == [(4, 2), (2, 1), (1, 2)]
 
     def test_a_wrong_default_is_replaced(self, tune):
         assert tune(("wrong", 1), ("right", 2))[0][2:5] == ("('right', 2)", 2, None)

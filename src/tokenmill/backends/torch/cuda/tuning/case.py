@@ -20,6 +20,7 @@ from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.lookup import LookupMatrix
 from tokenmill.backends.torch.weights import Matrix
 from tokenmill.config.sections import StepLimits
+from tokenmill.errors import KernelError, TokenmillError
 
 SHARED_ROWS = 32
 
@@ -56,8 +57,8 @@ class Trial:
     rows: int
     place: torch.device
     limits: StepLimits
-    is_timed: bool = False
-    """Contexts should then be as long as in serving, and otherwise as short as will do."""
+    is_full: bool = False
+    """Whether steps have no padding and all contexts are long, as under a steady load."""
     seed: int = 0
     _draws: int = field(default=0, init=False)
 
@@ -129,10 +130,17 @@ def checked(
     def decorate(op: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(op)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            result = op(*args, **kwargs)
-            if not torch.compiler.is_compiling() and (calls := _calls.get()) is not None:
-                given = inspect.signature(op).bind(*args, **kwargs).arguments
-                calls.append(Call(op.__name__, given, lambda trial: cases(trial, *args, **kwargs)))
+            if torch.compiler.is_compiling() or (calls := _calls.get()) is None:
+                return op(*args, **kwargs)
+            try:
+                result = op(*args, **kwargs)
+            except (torch.OutOfMemoryError, TokenmillError):
+                raise
+            except Exception as error:  # Triton and CUDA have errors of many types.
+                fault = f"{type(error).__name__}: {error}"
+                raise KernelError(f"the kernel `{op.__name__}` does not run: {fault}") from error
+            given = inspect.signature(op).bind(*args, **kwargs).arguments
+            calls.append(Call(op.__name__, given, lambda trial: cases(trial, *args, **kwargs)))
             return result
 
         return call

@@ -12,6 +12,7 @@ from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.tuning.case import Case, Trial
 from tokenmill.backends.torch.cuda.tuning.judge import Judge
 from tokenmill.backends.torch.cuda.tuning.store import Store
+from tokenmill.backends.torch.cuda.tuning.tiles import buckets, ragged
 from tokenmill.config.sections import StepLimits
 from tokenmill.errors import KernelError
 
@@ -55,10 +56,9 @@ def check(
 
 
 def _sizes(judge: Judge, limits: StepLimits) -> list[int]:
-    """One in each bucket of rows, the largest first. They are odd, so that tiles are not full."""
+    """One in each bucket of rows, the largest first."""
     most = min(judge.most_rows(limits), _MOST_ROWS)
-    powers = reversed(range((most - 1).bit_length() + 1))
-    return [min(2**power - (power > 1), most) for power in powers]
+    return [min(ragged(bucket), most) for bucket in buckets(most)]
 
 
 class _Checker:

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from tokenmill.backends.batch import ForwardBatch, Shape
 from tokenmill.backends.torch.cache import head_dim_of, read_slots, write_slots
+from tokenmill.backends.torch.cuda.kernels.grid import power_of_two
 from tokenmill.backends.torch.cuda.padding import decoding_shape, mixed_shape
 from tokenmill.backends.torch.cuda.tuning.case import Trial
 from tokenmill.config.sections import BLOCK_SIZE
 
-_CONTEXT = 1100
+_CONTEXT = 2000
 """Of the first span: enough for attention to split it."""
-_TIMED_CONTEXT = 2048
-_TIMED_POSITIONS = 1 << 17
-"""Of all spans together."""
+_FULL_POSITIONS = 1 << 17
+"""Of all spans of a full step together."""
 _SHARED_SEQUENCE = 9
 _NUM_CELLS = 1021
 """A cache repeats this many random tokens. It is prime, so no two tiles hold the same."""
@@ -110,11 +110,11 @@ def steps(trial: Trial) -> Iterator[Step]:
     """
     rows, limits = trial.rows, trial.limits
     longest = limits.max_model_len
-    context = min(_TIMED_CONTEXT if trial.is_timed else _CONTEXT, longest // 2)
-    live = rows - (rows > 2 and not trial.is_timed)
-    if rows // 2 < limits.max_num_seqs:
-        typical = min(context, _TIMED_POSITIONS // rows)
-        starts = [typical if trial.is_timed else 37 * i % 200 % longest for i in range(live - 1)]
+    context = min(_CONTEXT, longest // 2)
+    live = rows - (rows > 2 and not trial.is_full)
+    if power_of_two(rows) // 2 < limits.max_num_seqs:
+        typical = min(context, _FULL_POSITIONS // rows)
+        starts = [typical if trial.is_full else 37 * i % 200 % longest for i in range(live - 1)]
         spans = [Span(start, 1) for start in (context, *starts)]
         yield Step(trial, "decoding", decoding_shape(rows, limits), spans)
     if rows > 1:

@@ -65,6 +65,16 @@ def stored(choices: Mapping[str, str]) -> Chooser:
     return lambda launch, tiles: tiles.index(tile) if (tile := choices.get(launch)) in tiles else 0
 
 
+def buckets(most_rows: int) -> list[int]:
+    """The largest first."""
+    return [1 << power for power in reversed(range((most_rows - 1).bit_length() + 1))]
+
+
+def ragged(bucket: int) -> int:
+    """A count of rows in a bucket that leaves the last tile short."""
+    return bucket - (bucket > 2)
+
+
 def split_launch(launch: str) -> tuple[str, int]:
     """A launch's name as its kernel with the shape, and its bucket of rows."""
     kernel, _, rows = launch.rpartition(" rows")[0].rpartition(", ")

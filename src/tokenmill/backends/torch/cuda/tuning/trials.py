@@ -22,7 +22,7 @@ from tokenmill.backends.torch.cuda.tuning.tuner import Tuner
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.tuning import Tuning
 from tokenmill.config.sections import BackendConfig, StepLimits
-from tokenmill.errors import ConfigError
+from tokenmill.errors import ConfigError, KernelError
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +46,20 @@ class Trials:
         if self._is_checked or not check.is_wanted():
             return
         settings = repr((self._ops.dtype, self._config.deterministic, has_one_tile(), self._tiles))
-        check.check(self._gpu, self._store, self._judges(limits), limits, settings, has_graphs)
+        try:
+            check.check(self._gpu, self._store, self._judges(limits), limits, settings, has_graphs)
+        except KernelError as error:
+            if not self._tiles:
+                raise
+            raise KernelError(
+                f"{error}. A tile that was tuned for another model may be the cause: tune this "
+                f"one, or move {self._store.path} away"
+            ) from error
         self._is_checked = True
 
     def tune(self, limits: StepLimits) -> Tuning:
         tuner = Tuner(self._gpu, self._store, limits, self._config.deterministic)
+        attach(self._gpu.place, self._gpu.specs)
         try:
             return tuner.run(self._judges(limits))
         finally:

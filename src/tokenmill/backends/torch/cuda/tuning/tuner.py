@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from tokenmill.backends.torch.cuda.kernels.grid import ceil_div
 from tokenmill.backends.torch.cuda.tuning.case import Case, Results, Trial
 from tokenmill.backends.torch.cuda.tuning.judge import Judge, same_bits, tensors
 from tokenmill.backends.torch.cuda.tuning.store import Store
-from tokenmill.backends.torch.cuda.tuning.tiles import attach, split_launch, stored
+from tokenmill.backends.torch.cuda.tuning.tiles import attach, buckets, ragged, split_launch, stored
 from tokenmill.backends.tuning import Choice, Tuning
 from tokenmill.config.sections import StepLimits
 from tokenmill.errors import KernelError
@@ -34,6 +35,7 @@ class _Use(NamedTuple):
 
     judge: Judge
     rows: int
+    is_full: bool
     place: int
     """Among the op's cases."""
 
@@ -71,14 +73,17 @@ class Tuner:
     def run(self, judges: Sequence[Judge]) -> Tuning:
         """Each choice is saved as it is made."""
         self._store.add_tiles({})  # A file that cannot be used is an error before the work.
-        for power in reversed(range((self._limits.max_rows - 1).bit_length() + 1)):
-            logger.info("Tuning steps of up to %d rows", 2**power)
-            uses = []
-            for judge in judges:
-                if (rows := min(2**power, judge.most_rows(self._limits))) > 2**power // 2:
-                    uses += [_Use(judge, rows, i) for i, _ in enumerate(self._cases(judge, rows))]
-            self._tune_all(uses)
+        for bucket in buckets(self._limits.max_rows):
+            logger.info("Tuning steps of up to %d rows", bucket)
+            self._tune_all([use for judge in judges for use in self._uses(judge, bucket)])
         return Tuning(self._gpu.name, str(self._store.path), self._choices)
+
+    def _uses(self, judge: Judge, bucket: int) -> Iterator[_Use]:
+        """A full step, and a ragged one as in the check."""
+        most = judge.most_rows(self._limits)
+        for rows, is_full in [(bucket, True), (ragged(bucket), False)] * (most > bucket // 2):
+            first = _Use(judge, min(rows, most), is_full, 0)
+            yield from (first._replace(place=i) for i, _ in enumerate(self._cases(first)))
 
     def _tune_all(self, uses: Iterable[_Use]) -> None:
         for name in [name for use in uses for name in self._untuned(use)]:
@@ -107,7 +112,9 @@ class Tuner:
             try:
                 self._tune_all(launch.uses)
                 attach(self._gpu.place, self._gpu.specs, stored(self._tiles))
-                seconds[tile] = sum(self._try(launch, use, tile) for use in launch.uses)
+                seconds[tile] = statistics.fmean(
+                    self._try(launch, use, tile) for use in launch.uses
+                )
             except (_RejectedError, _NoTileError) as error:
                 rejected[tile] = f"{error!s:.300}"
                 self._need_device(name, tile)
@@ -162,7 +169,8 @@ class Tuner:
             ) from error
 
     def _case(self, use: _Use, seed: int = 0) -> Case:
-        return next(itertools.islice(self._cases(use.judge, use.rows, seed), use.place, None))
+        return next(itertools.islice(self._cases(use, seed), use.place, None))
 
-    def _cases(self, judge: Judge, rows: int, seed: int = 0) -> Iterable[Case]:
-        return judge.call.cases(Trial(rows, self._gpu.place, self._limits, True, seed))
+    def _cases(self, use: _Use, seed: int = 0) -> Iterable[Case]:
+        trial = Trial(use.rows, self._gpu.place, self._limits, use.is_full, seed)
+        return use.judge.call.cases(trial)

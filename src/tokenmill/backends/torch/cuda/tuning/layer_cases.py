@@ -24,9 +24,6 @@ from tokenmill.backends.torch.kernels import Kernels, Matmul, Norm
 if TYPE_CHECKING:
     from tokenmill.backends.torch.cuda.ops import TritonKernels
 
-_CHAIN_TOLERANCES = {torch.bfloat16: 2**-4}
-"""Of two matmuls and a gate. With SmolLM2's weights, the worst of 4,095 rows is off by 2.8%."""
-
 
 def product_norm_gated(
     trial: Trial,
@@ -62,7 +59,7 @@ def product_norm_gated(
     yield Case(
         lambda: run(self, trial.rows),
         lambda: run(Reference(), trial.rows),
-        FP8_CHAIN_TOLERANCE if in_fp8 else _CHAIN_TOLERANCES.get(x.dtype),
+        FP8_CHAIN_TOLERANCE if in_fp8 else None,
         read=lambda found: {"its output": found[0] / sizes, "its sum": found[1]},
         shared_rows=SHARED_ROWS,
     )

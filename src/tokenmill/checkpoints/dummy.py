@@ -38,7 +38,7 @@ def inventor(model: str, config: JsonObject) -> Callable[[str, tuple[int, ...]],
     if declared_quantization(config):
         raise CheckpointError(
             f"{model} has a quantization_config, but load_format='dummy' makes only floats. Use "
-            "the original model's config with quantization='int8' or 'int4'."
+            "the original model's config with quantization='int8', 'int4' or, on a GPU, 'fp8'."
         )
     declared = config.get("dtype") or config.get("torch_dtype")
     dtype = np.dtype(declared if declared in ("float16", "float32") else ml_dtypes.bfloat16)

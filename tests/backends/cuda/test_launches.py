@@ -52,8 +52,9 @@ def launches_of_a_layer(tmp_path, gpu, monkeypatch):
     return difference
 
 
-CASES = itertools.product(FAMILIES, [None, "int8", "int4"], [False, True])
+CASES = itertools.product(FAMILIES, [None, "int8", "int4", "fp8"], [False, True])
 QUICK = [("llama", None, False), ("qwen3", "int4", False), ("qwen3", "int8", True)]
+QUICK += [("llama", "fp8", False)]
 
 
 @pytest.mark.parametrize(
@@ -63,12 +64,18 @@ QUICK = [("llama", None, False), ("qwen3", "int4", False), ("qwen3", "int8", Tru
 def test_a_dense_layer_decodes_in_seven_launches(
     launches_of_a_layer, family, quantization, deterministic
 ):
-    steps = [(decoding_shape, rows) for rows in (1, 32, 512)]
+    steps = [(decoding_shape, rows) for rows in (1, 32, 256 if quantization == "fp8" else 512)]
     options = {"quantization": quantization, "deterministic": deterministic}
     for launches in launches_of_a_layer(family, steps, **options):
         assert launches["_product"] + launches[CUBLAS] == 4
         assert launches[CUBLAS] == (0 if quantization or deterministic else 2)
         assert launches.total() <= 7, launches
+
+
+@pytest.mark.slow
+def test_long_prompts_in_fp8_go_to_cublas(launches_of_a_layer):
+    (launches,) = launches_of_a_layer("llama", [(mixed_shape, 257)], quantization="fp8")
+    assert [launches[name] for name in ("aten::_scaled_mm.out", "_round_inputs")] == [4, 4]
 
 
 def test_long_prompts_keep_cublas(launches_of_a_layer):

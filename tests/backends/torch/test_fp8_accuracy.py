@@ -19,6 +19,7 @@ INPUTS = {"as they are": lambda x: x, "by group": lambda x: rounded_inputs(x, 1)
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @torch.inference_mode()
 def test_smollm2_keeps_its_predictions(smol_model):
     from transformers import AutoModelForCausalLM, AutoTokenizer

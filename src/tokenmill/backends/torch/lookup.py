@@ -27,7 +27,8 @@ class LookupMatrix(NamedTuple):
     """[outputs, blocks], float32. A block is some whole groups."""
     offset_factors: Tensor | None
     levels: Tensor
-    """[2**bits], float32. A stack shares them."""
+    """[2**bits]. A stack shares them. They are float32, except that E5M2's are float16, by which a
+    kernel knows them from E4M3's when it is compiled."""
 
     @property
     def bits(self) -> int:
@@ -69,7 +70,8 @@ def load_lookup(data: CodedMatrix, uploader: Uploader) -> LookupMatrix:
     if format.scaling == "row_factor" and scale_factors is None:  # GGUF may leave it out.
         scale_factors = scales.new_ones((len(scales), 1))
     offsets, offset_factors = load(data.offsets) if data.offsets else (None, None)
-    levels = uploader.upload(np.array(format.levels, np.float32))
+    level_type = np.float16 if format.name == "e5m2" else np.float32
+    levels = uploader.upload(np.array(format.levels, level_type))
     return LookupMatrix(values, scales, offsets, scale_factors, offset_factors, levels)
 
 

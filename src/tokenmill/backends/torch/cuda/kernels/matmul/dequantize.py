@@ -56,10 +56,12 @@ def _widen_fp8(codes: tl.tensor, levels: tl.tensor) -> tl.tensor:
     Under the sign, a code's seven bits become the end of a float32's exponent and the start of its
     fraction. A power of two then makes up for the bias, for subnormals too.
     """
-    is_e4m3 = tl.load(levels + 1) == 2.0**-9  # E5M2 has a smaller least number.
-    bits = codes.to(tl.int8, bitcast=True).to(tl.int32) << tl.where(is_e4m3, 20, 21)
-    bits &= ~tl.where(is_e4m3, 0x78000000, 0x70000000)  # The copies of the sign.
-    return bits.to(tl.float32, bitcast=True) * tl.where(is_e4m3, 2.0**120, 2.0**112)
+    signed = codes.to(tl.int8, bitcast=True).to(tl.int32)  # The masks drop the sign's copies.
+    if levels.dtype.element_ty == tl.float16:  # E5M2
+        values = (signed << 21 & ~0x70000000).to(tl.float32, bitcast=True) * 2.0**112
+    else:
+        values = (signed << 20 & ~0x78000000).to(tl.float32, bitcast=True) * 2.0**120
+    return values
 
 
 @triton.jit

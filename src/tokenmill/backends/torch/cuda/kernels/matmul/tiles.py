@@ -113,7 +113,8 @@ def _fp8_candidates(shape: Shape, rows: int, invariant: bool, specs: Specs) -> l
     widest = min(4 * height, 256 if specs.capability == 90 else 128)
     widths = [outputs for outputs in (256, 128, 64) if outputs <= widest]
     within = ranked([sized(min(height, 64), outputs, False) for outputs in widths])
-    first = ranked([sized(min(height, size), size, True) for size in (128, 64)])
+    tallest = min(height, 128 if shape.matrices == 1 else 64)  # Gathered rows take registers.
+    first = ranked([sized(min(tallest, size), size, True) for size in (128, 64)])
     is_few = rows <= MOST_FP8_FUSED_ROWS if shape.matrices == 1 else height == 16
     return list(dict.fromkeys([*within, *first] if is_few else first))
 
@@ -135,7 +136,7 @@ def _sized(shape: Shape, specs: Specs, rows: int, outputs: int, depth: int | Non
 def _depth(shape: Shape, rows: int) -> int:
     """Few rows wait for memory, so their steps are long. Short steps of integers would have too
     few scales to load them ahead."""
-    if shape.inputs % 64 or (shape.is_lookup and shape.bits < 8):  # These need more room.
+    if shape.inputs % 64 or shape.is_lookup:  # These need more room.
         return 64
     if shape.bits < 16 and not shape.is_lookup:
         return 256 if rows <= 32 else 128

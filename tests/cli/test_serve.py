@@ -16,6 +16,8 @@ import httpx
 import openai
 import pytest
 
+from tests.support.processes import assert_all_end, descendants
+
 FAILING = "EngineCore.step = lambda self: 1 / 0"
 SLOW = "step = EngineCore.step; EngineCore.step = lambda self: time.sleep(0.02) or step(self)"
 STUCK = "EngineCore.step = lambda self: time.sleep(600); single.LAST_STEP_SECONDS = 0.1"
@@ -46,7 +48,8 @@ class Served:
 
 @contextlib.contextmanager
 def serving(model, *flags, patch="", **variables):
-    """`patch` is code that runs first, to make the engine misbehave."""
+    """`patch` is code that runs first, to make an engine in the same process misbehave."""
+    flags += ("--engine-process=false",) if patch else ()
     script = (
         "import time; from tokenmill.engine.core import EngineCore\n"
         f"from tokenmill.server.process import run\nfrom tokenmill.server.pool import single\n"
@@ -140,6 +143,33 @@ def test_a_failed_engine_fails_its_requests_and_the_process(tiny_model, stream):
         assert re.search(b'"the engine failed.*"type":"server_error"', response.read())
         assert server.exit_status() == 1
     assert "the engine failed: ZeroDivisionError" in server.log.splitlines()[-1]
+
+
+def test_an_engines_process_logs_and_outlasts_a_sigterm_to_the_whole_job(tiny_model):
+    with (
+        serving(tiny_model, "--engine-process") as server,
+        server.streaming(max_tokens=500) as reply,
+    ):
+        (child,) = descendants(server.process.pid)
+        child.terminate()
+        server.process.terminate()
+        assert b'"finish_reason":"length"' in reply.read()
+        assert server.exit_status() == 0
+        assert_all_end([child], seconds=0)
+    assert len(re.findall(r"INFO Loaded .*KV cache", server.log)) == 1
+    assert not re.search("Traceback|WARNING", server.log)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["server", "engine"])
+def test_a_killed_process_takes_all_the_others_with_it(tiny_model, victim):
+    flags = "--engine-process", "--distributed-executor-backend=mp"
+    with serving(tiny_model, *flags) as server, server.streaming():
+        engine, worker = descendants(server.process.pid)
+        (server.process if victim == "server" else engine).kill()
+        assert server.exit_status() == (-signal.SIGKILL if victim == "server" else 1)
+        assert_all_end([engine, worker])
+    assert victim == "server" or "was killed by SIGKILL" in server.log.splitlines()[-1]
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="makes its certificate with openssl")

@@ -23,6 +23,11 @@ def choose_device(device: str, backend: BackendName) -> str:
     return "cuda" if backend != "cpu" and _has_usable_gpu() else "cpu"
 
 
+def may_be_accelerator(device: str, backend: BackendName) -> bool:
+    """Unlike `choose_device`, it does not import PyTorch, which takes seconds."""
+    return backend != "cpu" and _has_nvidia_driver() if device == "auto" else device != "cpu"
+
+
 def find_platform(device: str, backend: BackendName) -> Platform:
     device = choose_device(device, backend)
     if device == "cpu" and backend == "torch":
@@ -45,10 +50,14 @@ def _cuda() -> Platform:
     return CUDA
 
 
+def _has_nvidia_driver() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    return not hidden and any(path.exists() for path in _NVIDIA_FILES)
+
+
 @functools.cache
 def _has_usable_gpu() -> bool:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
-    if hidden or not any(path.exists() for path in _NVIDIA_FILES):
+    if not _has_nvidia_driver():
         return False
     try:
         if _cuda().count_devices():

@@ -16,6 +16,7 @@ from tokenmill.messages.request import EngineOutput
 _SECONDS_BETWEEN_CHECKS = 0.5
 
 _Call: TypeAlias = tuple[Callable[[Engine], object], Future[None] | None]
+_WAKE: _Call = lambda engine: None, None
 
 
 class Listener(Protocol):
@@ -61,6 +62,10 @@ class EngineLoop:
             self._refuse_calls()
         return done
 
+    def wake(self) -> None:
+        """Have a sleeping loop look at `Engine.has_work` again."""
+        self._inbox.put(_WAKE)
+
     def stop(self) -> None:
         """Ask the thread to close the engine and end, after the calls so far."""
         self._inbox.put(None)
@@ -93,6 +98,8 @@ class EngineLoop:
         self._busy_since = time.monotonic()
         if call is None:
             self._listener.on_outputs(engine, engine.step())
+            return True
+        if call is _WAKE:
             return True
         action, done = call
         try:

@@ -142,7 +142,7 @@ class _Service:
         with contextlib.suppress(OSError):  # Another host may not have the folder.
             os.chdir(load.directory)
         package = logging.getLogger("tokenmill")
-        package.handlers, package.propagate = [_Forwarder(self._engine)], False
+        package.handlers, package.propagate = [LogForwarder(self._engine)], False
         package.setLevel(load.log_level)
 
     def _join_pipeline(self, load: Load) -> Link:
@@ -253,8 +253,8 @@ def _expect(message: object, kind: type[_T]) -> _T:
     return message
 
 
-class _Forwarder(logging.Handler):
-    """Forwards a worker's log records to the engine's process."""
+class LogForwarder(logging.Handler):
+    """Forwards a child process's log records to its parent."""
 
     def __init__(self, engine: Link) -> None:
         super().__init__()

@@ -1,12 +1,15 @@
 """Start-up, and the facts about a loaded model that `LLM` and `AsyncLLM` both offer."""
 
 import abc
+import contextlib
 import dataclasses
 import hashlib
 import json
 import reprlib
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Self, TypeAlias
 
+from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.pooler import read_pooler
 from tokenmill.engine.interface import Engine
@@ -22,10 +25,14 @@ from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.frontend.usage import record_usage
 from tokenmill.models.registry import image_processor, open_supported
+from tokenmill.models.towers.images import ImageProcessor
 from tokenmill.version import __version__
 
 if TYPE_CHECKING:
     from tokenmill.frontend.speech.preparation import Transcriber
+
+Started: TypeAlias = tuple[Engine, ImageProcessor | None]
+Starter: TypeAlias = Callable[[Checkpoint], Started]
 
 
 class LoadedModel(abc.ABC):
@@ -43,10 +50,25 @@ class LoadedModel(abc.ABC):
     def _start(self, args: EngineArgs) -> None:
         """The constructor's work. It calls `_load`."""
 
+    @contextlib.contextmanager
+    def _starting(self, args: EngineArgs) -> Iterator[Starter]:
+        """Begins the work that needs no checkpoint. Open that, and start, within the block."""
+
+        def start(checkpoint: Checkpoint) -> Started:
+            engine, spec = start_model(args, checkpoint)
+            try:
+                return engine, image_processor(checkpoint, spec)
+            except BaseException:
+                engine.close()
+                raise
+
+        with head_start(args):
+            yield start
+
     def _load(self, args: EngineArgs) -> Engine:
         """Set every attribute, and hand over the engine, which the caller must close."""
         files = checkpoint_options(args)
-        with head_start(args):
+        with self._starting(args) as start:
             checkpoint = open_supported(
                 args.model, args.revision, args.load_format, files, args.model_impl
             )
@@ -57,10 +79,9 @@ class LoadedModel(abc.ABC):
             self.checkpoint = checkpoint = dataclasses.replace(checkpoint, text=text)
             """Its chat template is the one in use, the operator's if one was given."""
             self.tokenizer = Tokenizer(text, args.max_tokenizer_window)
-            engine, spec = start_model(args, checkpoint)
+            engine, images = start(checkpoint)
         try:
             pairs = pair_prompt(engine.config.model, self.tokenizer, args)
-            images = image_processor(checkpoint, spec)
             self._preparer = RequestPreparer(
                 args, engine.config, checkpoint, self.tokenizer, images
             )

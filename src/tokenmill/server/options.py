@@ -103,6 +103,10 @@ class ServerOptions:
     sse_keep_alive_interval: float = 15
     """A stream that is silent for this many seconds gets a comment line. 0 sends none."""
 
+    engine_process: bool | None = None
+    """Run the engine in a process of its own. By default it has one on an accelerator, and on a CPU
+    if `--num-threads` leaves a core free."""
+
     shutdown_timeout: float = 25
     """Seconds that running requests get after SIGTERM or SIGINT. A second signal stops at once."""
 

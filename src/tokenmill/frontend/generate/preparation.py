@@ -23,6 +23,7 @@ from tokenmill.frontend.chat.turn import ChatTurn, TurnPlanner
 from tokenmill.frontend.generate.completeness import CompletenessCheck
 from tokenmill.frontend.generate.constraints import ConstraintBuilder
 from tokenmill.frontend.generate.listing import token_listing
+from tokenmill.frontend.generate.recipes import PortableConstraint, Recipe
 from tokenmill.frontend.generate.reply_text import ReplyText
 from tokenmill.frontend.images.inputs import split_images
 from tokenmill.frontend.images.loading import ImageLoader, Kept, Loaded, kept_part, why_no_images
@@ -142,6 +143,8 @@ class RequestPreparer:
         self._seeds = (
             random.SystemRandom() if args.seed is None else random.Random(args.seed % _SEEDS)
         )
+        self.makes_portable_constraints = False
+        """Whether constraints must reach an engine in another process."""
         self._request_numbers = itertools.count()
         self._sequence_numbers = itertools.count()
 
@@ -325,7 +328,7 @@ class RequestPreparer:
     def _constraint(
         self, sequence: EngineRequest, params: SamplingParams, reasoning_parser: str | None
     ) -> TokenConstraint | None:
-        return self._constraints.build(
+        recipe = Recipe(
             params.structured_outputs,
             self._ids(params.allowed_token_ids, "allowed_token_ids") or None,
             params.bad_words,
@@ -334,6 +337,10 @@ class RequestPreparer:
             params.thinking_token_budget,
             reasoning_parser,
         )
+        start = self._constraints.build(*recipe)
+        if start is not None and self.makes_portable_constraints:
+            return PortableConstraint.of(start, recipe)
+        return start
 
     def _completeness(
         self, sequence: EngineRequest, params: SamplingParams, reasoning_parser: str | None

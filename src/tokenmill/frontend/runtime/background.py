@@ -139,6 +139,10 @@ class BackgroundEngine:
             self.check()
             raise
 
+    def notice_work(self) -> None:
+        """For an engine that comes to have work by itself. Any thread may call it."""
+        self._loop.wake()
+
     def post(self, message: Control) -> None:
         """`control`, without waiting. It does nothing once the engine has stopped."""
         self._loop.call(lambda engine: engine.control(message))

@@ -24,14 +24,17 @@ class _LazyConstraint:
         self._token_id = token_id
 
     def mask(self) -> TokenMask:
+        return self._advanced().mask()
+
+    def after(self, token_id: int) -> "_LazyConstraint":
+        """For a longer beam. An engine in another process has called `mask` only on a copy."""
+        return _LazyConstraint(self._advanced(), token_id)
+
+    def _advanced(self) -> TokenConstraint:
         if self._token_id is not None:
             token_id, self._token_id = self._token_id, None
             self._constraint.advance(token_id)
-        return self._constraint.mask()
-
-    def after(self, token_id: int) -> "_LazyConstraint":
-        """For a longer beam. Call `mask` first."""
-        return _LazyConstraint(self._constraint, token_id)
+        return self._constraint
 
 
 class _Replay:

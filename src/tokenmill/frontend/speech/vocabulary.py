@@ -51,6 +51,10 @@ class SpeechVocabulary:
         self.allowed_first = self.allowed & ~suppressed("begin_suppress_tokens")
         self.below_timestamps = self.allowed & self.mask(range(self.no_timestamps))
 
+    def __getstate__(self) -> dict[str, object]:
+        """`TranscriptRules` take it to the engine's process, where they need no text."""
+        return {name: value for name, value in vars(self).items() if name != "_tokenizer"}
+
     def mask(self, ids: range) -> TokenMask:
         bits = np.zeros(self.size + -self.size % 32, np.bool_)
         bits[: self.size][ids.start : ids.stop] = True

@@ -14,6 +14,12 @@ import uvicorn
 from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError
 from tokenmill.frontend.async_llm import AsyncLLM
+from tokenmill.frontend.multiprocess import MultiprocessLLM, has_core_to_spare
+from tokenmill.frontend.runtime.garbage import (
+    rare_collections,
+    return_free_pages,
+    share_one_heap,
+)
 from tokenmill.server.apis.common.listing import Models, Trace
 from tokenmill.server.apis.common.served import check_serving
 from tokenmill.server.app import build_app
@@ -23,11 +29,6 @@ from tokenmill.server.options import ServerOptions
 from tokenmill.server.pool.entry import PoolEntry
 from tokenmill.server.pool.single import SingleModel
 from tokenmill.server.process.acceptor import Acceptor
-from tokenmill.server.process.garbage import (
-    rare_collections,
-    return_free_pages,
-    share_one_heap,
-)
 from tokenmill.server.process.listener import (
     allow_many_connections,
     connection_limit,
@@ -148,7 +149,10 @@ def run_server(
     check_serving(args, options)
     with ExitStack() as stack:
         tls, trace = _prepare(options, listener), _start_tracing(stack, options)
-        llm = stack.enter_context(AsyncLLM.from_engine_args(args))
+        asked = options.engine_process
+        has_process = has_core_to_spare(args) if asked is None else asked
+        kind = MultiprocessLLM if has_process else AsyncLLM
+        llm = stack.enter_context(kind.from_engine_args(args))
         models = SingleModel(llm, options)
         if trace:
             llm.observe(functools.partial(trace, models.listed[0].names[0]))
@@ -168,6 +172,8 @@ def run_pool(
     """`run_server` for several models, of which none can end the server."""
     from tokenmill.server.pool.pool import ModelPool
 
+    if options.engine_process is not None:
+        logger.warning("--engine-process has no effect with --models: only workers have processes")
     with ExitStack() as stack:
         tls, trace = _prepare(options, listener), _start_tracing(stack, options)
         _serve(HttpServer(ModelPool(entries, options, trace), options, tls), listener, signals)

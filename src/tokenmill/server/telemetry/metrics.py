@@ -16,6 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokenmill.frontend.async_llm import AsyncLLM
+from tokenmill.frontend.multiprocess import MultiprocessLLM
 from tokenmill.frontend.runtime.observation import Activity, SequenceRecord
 from tokenmill.frontend.types.outputs import FinishReason
 from tokenmill.messages.request import EngineStats
@@ -24,6 +25,10 @@ from tokenmill.server.telemetry.histogram import BatchHistogram
 MEDIA_TYPE = "text/plain; version=0.0.4"
 
 _PROCESS = ProcessCollector(registry=None)
+_SUMMED_OVER_PROCESSES = frozenset(
+    {"process_cpu_seconds", "process_resident_memory_bytes", "process_virtual_memory_bytes"}
+)
+"""They count the engine too, whether or not it has a process of its own."""
 _SLOW = 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80
 _FIRST_TOKEN = 0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, *_SLOW, 160, 640, 2560
 _NEXT_TOKEN = 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, *_SLOW
@@ -57,7 +62,12 @@ def metrics_text(families: Iterable[Metric]) -> bytes:
     """With the process's own. The format wants the samples of one name together."""
     merged: dict[str, Metric] = {}
     for family in (*_PROCESS.collect(), *families):
-        if (first := merged.setdefault(family.name, family)) is not family:
+        if (first := merged.setdefault(family.name, family)) is family:
+            continue
+        if family.name in _SUMMED_OVER_PROCESSES:
+            (own,), (other,) = first.samples, family.samples
+            first.samples = [own._replace(value=own.value + other.value)]
+        else:
             first.samples += family.samples
     return generate_latest(_Collected(merged.values()))
 
@@ -227,6 +237,9 @@ class _EngineCollector(Collector):
         self._labels = labels
 
     def collect(self) -> Iterator[Metric]:
+        if isinstance(llm := self._llm, MultiprocessLLM):
+            families = ProcessCollector(pid=lambda: llm.engine_pid, registry=None).collect()
+            yield from (family for family in families if family.name in _SUMMED_OVER_PROCESSES)
         stats, cache = self._llm.stats(), self._llm.config.scheduler
         yield self._gauge("num_requests_running", "Sequences in the batch.", stats.num_running)
         yield self._gauge("num_requests_waiting", "Sequences in the queue.", stats.num_waiting)

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from tests.support.server import wait_until
-from tokenmill.server.process import garbage
-from tokenmill.server.process.garbage import rare_collections, return_free_pages
+from tokenmill.frontend.runtime import garbage
+from tokenmill.frontend.runtime.garbage import rare_collections, return_free_pages
 
 has_generations = pytest.mark.skipif(
     sys.version_info >= (3, 14), reason="its collector has other generations"
@@ -64,7 +64,7 @@ def test_holes_in_the_heap_go_back_to_the_system():
 def test_threads_share_one_heap_unless_the_environment_says_otherwise(monkeypatch):
     script = """
 import ctypes, threading
-from tokenmill.server.process.garbage import share_one_heap
+from tokenmill.frontend.runtime.garbage import share_one_heap
 share_one_heap()
 threading.Thread(target=lambda: bytes(4096) and ctypes.CDLL(None).malloc_stats()).start()
 """

@@ -1,4 +1,4 @@
-"""A server with its worker in its own process or in another: `python -m benchmarks.worker_process`.
+"""A server in one process or two: `python -m benchmarks.engine_process --help`.
 
 The device is a stand-in, so this shows how far the event loop keeps the engine from feeding it.
 """
@@ -32,10 +32,15 @@ _ENTRY_POINTS = """[tokenmill.platforms]
 8B = benchmarks.stand_in_gpu:LARGE
 1B = benchmarks.stand_in_gpu:SMALL
 """
+_SERVERS = {
+    "one process": {"engine_process": "false"},
+    "worker's": {"engine_process": "false", "distributed_executor_backend": "mp"},
+    "engine's": {"engine_process": "true"},
+}
 _WAVES = 3
 
 app = App(
-    name="python -m benchmarks.worker_process",
+    name="python -m benchmarks.engine_process",
     default_parameter=Parameter(negative=(), consume_multiple=True),
     version_flags=(),
 )
@@ -48,7 +53,7 @@ def compare(
     concurrencies: tuple[int, ...] = (1, 256),
     rounds: int = 3,
 ) -> None:
-    """Print the output tokens per second offline, and of chats streamed from both kinds of server.
+    """Print the output tokens per second offline, and of chats streamed from each kind of server.
 
     Args:
         devices: Stand-ins for an H100 with a model of that size, or the tiny model on the CPU.
@@ -62,8 +67,8 @@ def compare(
                 sides = {
                     "offline": stack.enter_context(offline(model, python, count, device=device))
                 }
-                for name in ("uni", "mp"):
-                    options = {"device": device, "distributed_executor_backend": name}
+                for name, own in _SERVERS.items():
+                    options = {"device": device, **own}
                     sides[name] = stack.enter_context(streamed(model, python, count, **options))
                 runs: dict[str, list[Run]] = {name: [] for name in sides}
                 for size in [1] + [_WAVES * count] * rounds:
@@ -73,7 +78,7 @@ def compare(
             print(f"{device}, {count} at once")
             for name, (_, *timed) in runs.items():
                 tokens = _WAVES * count * LENGTH
-                line = f"  {name:8}{median(tokens / run.seconds for run in timed):9,.0f} tokens/s"
+                line = f"  {name:12}{median(tokens / run.seconds for run in timed):9,.0f} tokens/s"
                 line += f"{median(run.cpu_seconds for run in timed):7.2f} CPU s"
                 if timed[0].events:
                     line += f"{median(tokens / run.events for run in timed):7.2f} tokens an event"

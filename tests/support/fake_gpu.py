@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from tests.support.fp8 import hopper_dot
-from tests.support.ptx import fma, inline_asm
+from tests.support.ptx import fma, inline_asm, to_e4m3
 from tokenmill.backends.torch.cuda.gpu import Memory, Specs
 
 SPECS = {
@@ -60,8 +60,9 @@ def tune_interpreter():
             return data.astype(ml_dtypes.bfloat16).view(np.uint16)
         if (source, target) == (tl.bfloat16, tl.float32):
             return data.view(ml_dtypes.bfloat16).astype(np.float32)
-        if (source, target) == (tl.float32, tl.float8e4nv):  # As `cvt.rn.satfinite` does.
-            return data.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        if (source, target) == (tl.float32, tl.float8e4nv):
+            # The worst case: for sm_89, Triton 3.6 first truncates to the digits of float16.
+            return to_e4m3((data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32))
         return convert(data, source, target, rounding)
 
     interpreter._patch_lang, interpreter._convert_float = patch_once, convert_to_nearest

@@ -21,6 +21,16 @@ def fma(builder, *operands):
     return TensorHandle(_fma(dtype.name, *np.broadcast_arrays(*(x.data for x in operands))), dtype)
 
 
+def to_e4m3(floats):
+    """As `cvt.rn.satfinite` rounds."""
+    return floats.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+
+
+def _to_e4m3_pair(high, low):
+    high, low = (to_e4m3(x.view(np.float32)).astype(np.uint16) for x in (high, low))
+    return high << 8 | low
+
+
 def _lop3(a, b, c, table):
     result = np.zeros_like(a)
     for row in range(8):
@@ -35,13 +45,20 @@ _INSTRUCTIONS = {
     "lop3.b32": _lop3,
     "fma.rn.bf16x2": lambda *operands: _fma("bf16", *operands),
     "fma.rn.f16x2": lambda *operands: _fma("f16", *operands),
+    "cvt.rn.satfinite.e4m3x2.f32": _to_e4m3_pair,
 }
+_HELD_AS = {tl.bfloat16: np.uint16, tl.float16: np.float16, tl.float8e4nv: np.uint8}
+"""How the interpreter holds each type of result."""
 
 
 def inline_asm(builder, text, constraints, inputs, types, is_pure, pack):
-    """For operands that each fill one 32-bit register with two numbers."""
-    assert (pack, constraints) == (2, ",".join(["=r"] * len(types) + ["r"] * len(inputs)))
-    words = [np.ascontiguousarray(x.data).view(np.uint32) for x in inputs]
+    """For pairs of numbers. A pair of float32 inputs takes two registers, and any other one."""
+    words = []
+    for x in inputs:
+        whole, count = np.ascontiguousarray(x.data).view(np.uint32), x.data.itemsize // 2
+        words += [whole[..., first::count] for first in range(count)]
+    outputs = ["=h" if each.scalar == tl.float8e4nv else "=r" for each in types]
+    assert (pack, constraints) == (2, ",".join(outputs + ["r"] * len(words)))
     registers = {f"${index}": x for index, x in enumerate(words, len(types))}
 
     def read(name):
@@ -53,8 +70,7 @@ def inline_asm(builder, text, constraints, inputs, types, is_pure, pack):
             registers[target] = _INSTRUCTIONS[name](*map(read, sources))
 
     def result(index):
-        dtype = types[index].scalar  # The interpreter keeps bfloat16 as its bits.
-        data = registers[f"${index}"].view(np.uint16 if dtype == tl.bfloat16 else np.float16)
-        return TensorHandle(data, dtype)
+        dtype = types[index].scalar
+        return TensorHandle(registers[f"${index}"].view(_HELD_AS[dtype]), dtype)
 
     return SimpleNamespace(get_result=result)

@@ -19,6 +19,8 @@ from tokenmill.backends.torch.matrix import AnyMatrix
 
 _LARGEST, _LEAST_PEAK = tl.constexpr(LARGEST), tl.constexpr(LEAST_PEAK)
 _PROGRAM_INPUTS = 2048
+_TO_FP8 = tl.constexpr("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;")
+"""In place of `.to`, which for sm_89 Triton 3.6 compiles to two roundings, the first to float16."""
 
 
 def round_inputs(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
@@ -66,7 +68,9 @@ def _round(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     wide = x.to(tl.float32)
     peaks = tl.maximum(tl.max(tl.abs(wide), 1), _LEAST_PEAK)
     factors = (tl.full(peaks.shape, _LARGEST, tl.float32) / peaks).to(tl.bfloat16).to(tl.float32)
-    return (wide * factors[:, None]).to(tl.float8e4nv), 1 / factors
+    scaled = wide * factors[:, None]
+    (codes,) = tl.inline_asm_elementwise(_TO_FP8, "=h,r,r", [scaled], (tl.float8e4nv,), True, 2)
+    return codes, 1 / factors
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import torch
 
 from tests.backends.cuda.test_engine import SIZES, answers, on_cpu, on_gpu
 from tests.backends.op_suites import mixture, unit_inputs
+from tests.checkpoints.test_quantized import open_sample
 from tests.support.cuda import exhaustive, subject, write_model
 from tests.support.fake_gpu import INTERPRETED, SPECS
 from tests.support.fake_graphs import FakeGraphPool
@@ -24,6 +25,7 @@ from tests.support.ops import (
     tokens,
     weights,
 )
+from tests.support.small_models import small_tokenizer
 from tokenmill import SamplingParams
 from tokenmill.backends.batch import NONE
 from tokenmill.backends.ops import ExpertsSpec, MlpSpec, Projection
@@ -107,6 +109,22 @@ def test_a_checkpoint_multiplies_rounded_inputs(device, rows, inputs, scale_grou
     codes, scales = (tensor.view(torch.uint8).cpu().numpy().tobytes() for tensor in weight.memory)
     assert codes == b"".join(each.codes.tobytes() for each in read)
     assert scales == b"".join(each.scales.values.tobytes() for each in read)
+
+
+@pytest.mark.parametrize(
+    ("name", "has_fp8_inputs"),
+    [("fp8", False), ("fp8-blocks", False), ("fp8-transformers", True), ("mxfp8", True)],
+)
+def test_layers_that_the_formats_own_libraries_packed(device, tmp_path, name, has_fp8_inputs):
+    (tmp_path / "tokenizer.json").write_text(small_tokenizer(), encoding="utf-8")
+    tensors = open_sample(tmp_path, name)
+    weight, matrix = tensors["layer.weight"], tensors["expected"].read()
+    inputs, group = matrix.shape[1], weight.coded.format.group_size
+    backend, runner = EXACT._start(matmul(weight), inputs, (), None, {})
+    x = uneven(3, inputs)
+    expected = (rounded(x, group) if has_fp8_inputs else x) @ matrix.T
+    assert worst_row(runner.forward(tokens(3), x), expected) < SUMS
+    assert ("W8A8" in backend.arithmetic) == has_fp8_inputs
 
 
 def test_a_long_sum_loses_nothing_to_the_tensor_cores(device):

@@ -17,7 +17,7 @@ from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import AddNorm, arriv
 from tokenmill.backends.torch.cuda.kernels.matmul.product import multiply
 from tokenmill.backends.torch.cuda.kernels.matmul.tiles import MOST_SPLIT_TILES, Shape, candidates
 from tokenmill.backends.torch.cuda.ops import CudaOps, TritonKernels
-from tokenmill.backends.torch.cuda.tuning.tiles import attach, specs_of
+from tokenmill.backends.torch.cuda.tuning.tiles import attach, specs_of, split_launch
 from tokenmill.backends.torch.kernels import Kernels, Matmul, Norm
 from tokenmill.backends.torch.matrix import Matrix, quantize
 from tokenmill.backends.torch.weights import Weights
@@ -236,3 +236,12 @@ def test_layers_are_fused_only_with_nothing_between_them():
     assert fuse(cuda_ops(), centered=True) is None
     assert fuse(cuda_ops(), bias=stored(weights(8))) is None
     assert fuse(cuda_ops(), wrap=lambda layer: lambda x, slots: layer(x, slots)) is None
+
+
+def test_the_choice_of_cublas_is_not_shared_with_another_dtype_or_with_no_rows(force):
+    asked = []
+    attach(PLACE, specs_of(PLACE), lambda launch, tiles: asked.append(launch) or 0)
+    for dtype, rows in itertools.product((BF16, FP32), (0, 2)):
+        out = FAST.gated_product(random(rows, 64, dtype=dtype), matmul(32, 64, dtype=dtype), "silu")
+        assert out.shape == (rows, 16)
+    assert [split_launch(launch)[1] for launch in asked if launch.startswith("fusion")] == [2, 2]

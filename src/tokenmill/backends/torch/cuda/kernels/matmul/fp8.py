@@ -55,7 +55,7 @@ def prefers_cublas(x: Tensor, matrix: AnyMatrix) -> bool:
     return _LIBRARIES.choose(x.device, (outputs, inputs), len(x), False) == "cuBLAS"
 
 
-def cublas_product(out: Tensor, x: Tensor, matrix: AnyMatrix, bias: Tensor | None) -> Tensor:
+def cublas_matmul(out: Tensor, x: Tensor, matrix: AnyMatrix, bias: Tensor | None) -> Tensor:
     """Here a whole row of inputs shares a scale. Partial sums are still added in float32."""
     assert matrix.scales is not None
     codes, scales = round_inputs(x, x.shape[1])
@@ -108,7 +108,7 @@ def multiply_in_fp8(
 ) -> tl.tensor:
     """The [lines, rows] tile, summed over some steps. A step is one group of inputs.
 
-    `x` is already rounded exactly if there are `x_scales`. `GROUP` weights share a scale.
+    With `x_scales`, `x` is already rounded. `GROUP` weights share a scale.
     """
     STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     total = tl.full([lines.shape[0], rows.shape[0]], 0, tl.float32)
@@ -123,11 +123,10 @@ def multiply_in_fp8(
             right, factors = _round(right)
         factors = factors[None, :]
         if GROUP < INPUTS:
-            factors *= tl.load(scales + lines * (INPUTS // GROUP) + step // (GROUP // DEPTH))[
-                :, None
-            ]
-        # Hopper's FP8 tensor cores keep about 14 bits of a sum. So each step's starts from zero,
-        # and joins the total in float32.
+            at = lines * (INPUTS // GROUP) + step // (GROUP // DEPTH)
+            factors *= tl.load(scales + at)[:, None]
+        # Hopper's FP8 tensor cores keep about 14 bits of a sum. So each step's sum starts from
+        # zero, and joins the total in float32.
         term = tl.dot(left, tl.trans(right))
         total = tl.fma(term, tl.broadcast_to(factors, term.shape), total)
     if GROUP == INPUTS:

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from tokenmill.backends.torch.cuda.gpu import Specs
 from tokenmill.backends.torch.cuda.kernels.activation import activate
+from tokenmill.backends.torch.cuda.kernels.matmul import fp8
 from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import AddNorm, Gate
-from tokenmill.backends.torch.cuda.kernels.matmul.fp8 import cublas_product, prefers_cublas
 from tokenmill.backends.torch.cuda.kernels.matmul.product import multiply
 from tokenmill.backends.torch.cuda.kernels.norm import add_norm
 from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
@@ -24,7 +24,9 @@ _MOST_FUSED_ROWS = 512
 """Beyond the steps that decode, a launch matters less than the speed of cuBLAS."""
 
 
-def _libraries(shape: tuple[int, ...], rows: int, invariant: bool, specs: Specs) -> list[str]:
+def _libraries(
+    shape: tuple[int, int, torch.dtype], rows: int, invariant: bool, specs: Specs
+) -> list[str]:
     return ["Triton", "cuBLAS"] if rows <= _MOST_FUSED_ROWS else ["cuBLAS"]
 
 
@@ -42,8 +44,8 @@ def product(
 ) -> None:
     """`x @ matrix.T + bias`."""
     matrix = from_fields(values, fields)
-    if not invariant and prefers_cublas(x, matrix):
-        cublas_product(out, x, matrix, bias)
+    if not invariant and fp8.prefers_cublas(x, matrix):
+        fp8.cublas_matmul(out, x, matrix, bias)
     else:
         multiply(out, x, matrix, invariant, bias=bias)
 
@@ -58,10 +60,10 @@ def gated_product(
     activation: str,
     invariant: bool,
 ) -> None:
-    """`activation(gates) * values`, of a product that gives the gates and then the values."""
+    """`activation(gates) * values`, of a matmul that gives the gates and then the values."""
     matrix = from_fields(values, fields)
-    if _is_unfused(x, matrix, invariant):
-        activate(out, _unfused_product(x, matrix, bias), activation)
+    if _uses_cublas(x, matrix, invariant):
+        activate(out, _cublas_matmul(x, matrix, bias), activation)
     else:
         multiply(out, x, matrix, invariant, bias=bias, epilogue=Gate(activation))
 
@@ -86,25 +88,28 @@ def product_norm_gated(
 ) -> None:
     """`total` is `residual + product * scale`, and `out` the `gated_product` of its RMSNorm."""
     matrix, between = from_fields(values, fields), torch.empty_like(total)
-    if _is_unfused(x, matrix, invariant):
-        update = _unfused_product(x, matrix, bias)
+    if _uses_cublas(x, matrix, invariant):
+        update = _cublas_matmul(x, matrix, bias)
         add_norm(between, total, update, residual, gain, None, scale, eps, False)
         gated_product(out, between, gated_values, gated_fields, gated_bias, activation, invariant)
         return
     first = AddNorm(residual, scale, gain, between)
-    second = Gate(activation, multiply(total, x, matrix, invariant, bias=bias, epilogue=first), eps)
-    gated_matrix = from_fields(gated_values, gated_fields)
+    squares = multiply(total, x, matrix, invariant, bias=bias, epilogue=first)
+    gated_matrix, second = from_fields(gated_values, gated_fields), Gate(activation, squares, eps)
     multiply(out, between, gated_matrix, invariant, bias=gated_bias, epilogue=second)
 
 
-def _is_unfused(x: Tensor, matrix: AnyMatrix, invariant: bool) -> bool:
-    """Whether a library multiplies, and so what follows needs a launch of its own."""
-    if invariant or matrix.scales is not None:
-        return not invariant and prefers_cublas(x, matrix)
-    return _LIBRARIES.choose(x.device, tuple(matrix.values.shape), len(x), False) == "cuBLAS"
+def _uses_cublas(x: Tensor, matrix: AnyMatrix, invariant: bool) -> bool:
+    """If so, what follows the matmul needs a launch of its own."""
+    if invariant or not len(x):
+        return False
+    if matrix.scales is not None:
+        return fp8.prefers_cublas(x, matrix)
+    outputs, inputs = matrix.values.shape
+    return _LIBRARIES.choose(x.device, (outputs, inputs, x.dtype), len(x), False) == "cuBLAS"
 
 
-def _unfused_product(x: Tensor, matrix: AnyMatrix, bias: Tensor | None) -> Tensor:
+def _cublas_matmul(x: Tensor, matrix: AnyMatrix, bias: Tensor | None) -> Tensor:
     if matrix.scales is None:
         return functional.linear(x, matrix.values, bias)
-    return cublas_product(x.new_empty(len(x), len(matrix.values)), x, matrix, bias)
+    return fp8.cublas_matmul(x.new_empty(len(x), len(matrix.values)), x, matrix, bias)

@@ -53,10 +53,11 @@ def multiply(
     groups: Groups | None = None,
     epilogue: AddNorm | Gate | None = None,
 ) -> Tensor | None:
-    """`out` may be some columns of a tensor, and have several consecutive rows for each of `x`.
+    """Writes `x @ matrix.T + bias`, after any `epilogue`, to `out`.
 
-    `matrix` and `bias` are stacks exactly if there are `groups`. After an `AddNorm` it returns
-    the `squares` that a `Gate` takes.
+    `x` is contiguous. `out` may be some columns of a tensor, and have several consecutive rows for
+    each row of `x`. With `groups`, `matrix` and `bias` are stacks. After an `AddNorm`, the result
+    is the `squares` that a `Gate` takes.
     """
     (rows, width), (outputs, line), inputs = out.shape, matrix.values.shape[-2:], x.shape[1]
     if not rows:
@@ -66,7 +67,7 @@ def multiply(
         matrix = matrix._replace(column_order=None)
     matrices, capacity = (1, 0) if groups is None else groups.members.shape
     bits = 8 * matrix.values.itemsize * line // inputs
-    is_lookup = isinstance(matrix, LookupMatrix) and bits < 8  # 8-bit floats need no table.
+    is_lookup = isinstance(matrix, LookupMatrix) and bits < 8
     kind = "" if epilogue is None else type(epilogue).__name__
     group = block = inputs if matrix.scales is None else inputs // matrix.scales.shape[-1]
     fp8_group = input_group(inputs, inputs // group) if matrix.values.dtype == FP8 else 0
@@ -195,10 +196,10 @@ def _product(
     lines = matrix * outputs + weight_lines(width, ACTIVATION > 0, OUTPUTS)
     sources = x + (rows // REPEATS).to(tl.int64)[:, None] * INPUTS
     STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    first, last = STEPS * part // num_parts, STEPS * (part + 1) // num_parts
 
     # The weights are the left operand, which tensor cores take from registers, and whose side of
-    # the tile must be long.
-    first, last = STEPS * part // num_parts, STEPS * (part + 1) // num_parts
+    # the tile must be long. So the tile is [lines, rows], where a line is a row of the matrix.
     if scales is not None and values.dtype.element_ty == tl.float8e4nv:
         total = multiply_in_fp8(
             x,

@@ -27,7 +27,9 @@ class Shape(NamedTuple):
     bits: int
     """Of a weight."""
     is_lookup: bool
+    """Whether the kernel reads each weight from a table. 8-bit floats need none."""
     epilogue: str
+    """The name of its class, or empty."""
     fp8_group: int = 0
     """If the matmul is in FP8, how many inputs share a scale."""
 
@@ -123,7 +125,7 @@ def _sized(shape: Shape, specs: Specs, rows: int, outputs: int, depth: int | Non
     """With as many stages as fit, up to four. Lookups have two, as their levels are staged too."""
     is_integer = shape.bits < 16 and not shape.is_lookup
     depth = depth or _depth(shape, rows)
-    scale_bits = 4 * is_integer  # At most a float32 scale and offset for 16 weights.
+    scale_bits = 4 * is_integer  # A float32 scale and offset for the least group, of 16 weights.
     stage = depth * (16 * rows + (shape.bits + scale_bits) * outputs) // 8
     if specs.capability < 90:  # The stage that is being multiplied is in registers.
         fitting = _AMPERE_STAGED_BYTES // stage + 1
@@ -138,7 +140,7 @@ def _depth(shape: Shape, rows: int) -> int:
     few scales to load them ahead."""
     if shape.inputs % 64 or shape.is_lookup:  # These need more room.
         return 64
-    if shape.bits < 16 and not shape.is_lookup:
+    if shape.bits < 16:
         return 256 if rows <= 32 else 128
     return 128 if rows <= 64 else 64
 

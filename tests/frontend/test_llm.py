@@ -42,6 +42,35 @@ def test_every_form_of_a_prompt_gives_the_same_reply(llm, tokenizer):
     assert llm.generate([]) == []
 
 
+@pytest.mark.parametrize(
+    ("settings", "are_joined"),
+    [
+        ({}, True),
+        ({"logprobs": 3, "prompt_logprobs": 1, "n": 2}, True),
+        ({"logprob_token_ids": [5, 9]}, True),
+        ({"stop_token_ids": [*range(100, 130)], "logprobs": 0}, True),
+        ({"stop": ["the end"]}, False),
+        ({"structured_outputs": StructuredOutputsParams(regex="[a-z ]{300}")}, False),
+    ],
+)
+def test_a_batch_takes_its_tokens_several_at_a_time(llm, monkeypatch, settings, are_joined):
+    params = [SamplingParams(seed=s, max_tokens=23, ignore_eos=True, **settings) for s in range(5)]
+    sizes, step = [], EngineCore.step
+
+    def watched(engine):
+        outputs = step(engine)
+        sizes.extend(len(output.token_ids) for output in outputs)
+        return outputs
+
+    monkeypatch.setattr(EngineCore, "step", watched)
+    alone = [llm.generate(PROMPT, each)[0] for each in params]
+    assert max(sizes) == 1
+    together = llm.generate([PROMPT] * 5, params)
+    assert max(sizes) == (5 if are_joined else 1)
+    for ours, theirs in zip(together, alone, strict=True):
+        assert (ours.outputs, ours.prompt_logprobs) == (theirs.outputs, theirs.prompt_logprobs)
+
+
 def test_older_vllms_keyword_for_ids(llm):
     ids = [[5, 6, 7], [8, 9]]
     outputs = llm.generate(sampling_params=GREEDY, prompt_token_ids=ids, priority=0)

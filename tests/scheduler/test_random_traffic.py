@@ -74,6 +74,7 @@ def random_requests(rng: random.Random, longest: int) -> list[EngineRequest]:
                 cache_salt=rng.choice(["", "", "", "other"]),
                 adapter=rng.choice([None, None, None, rng.choice(ADAPTERS)]),
                 group=rng.choice([None, -1, -1, -2]),
+                stream_interval=(1, 1, 2, 5)[index % 4],
             )
         )
     return requests
@@ -205,6 +206,9 @@ def run_traffic(seed: int, is_recurrent: bool, has_images: bool = False) -> Coun
             assert output.request_id not in late or output.finish_reason, "held for a connector"
             assert output.request_id in live
             outputs[output.request_id].append(output)
+            most = requests[output.request_id].stream_interval
+            assert speculator or len(output.token_ids) <= most
+            seen["joined"] += not speculator and len(output.token_ids) > 1
             seen["hits"] += output.num_cached_tokens > 0
             if output.finish_reason:
                 live.remove(output.request_id)
@@ -242,7 +246,7 @@ def test_every_request_ends_as_it_would_alone(count: int, model: str) -> None:
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert len(seen) == (15 if model == "images" else 12 - (model == "recurrent"))
+    assert len(seen) == (16 if model == "images" else 13 - 2 * (model == "recurrent"))
     assert {"recurrent": "copies", "paged": "loaded_states"}.get(model) not in seen
     assert min(seen.values()) > 100
 

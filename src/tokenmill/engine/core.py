@@ -1,5 +1,6 @@
 """One step: schedule, execute, commit."""
 
+import dataclasses
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -65,6 +66,8 @@ class EngineCore:
         return self._scheduler.stats()
 
     def add(self, request: EngineRequest, constraint: TokenConstraint | None = None) -> None:
+        if constraint is not None and request.stream_interval > 1:  # Its masks follow the outputs.
+            request = dataclasses.replace(request, stream_interval=1)
         self._scheduler.add(request)
         if constraint is not None:
             self._constraints.add(request.id, constraint, request.reply)

@@ -51,6 +51,10 @@ from tokenmill.messages.request import EngineStats
 LoRARequests: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
+_MOST_UNSEEN_TOKENS = 32
+"""Of one reply. Only the progress bar wants them before the end, and fewer outputs cost less."""
+
+
 class LLM(LoadedModel, LiveVerbs):
     """A model for offline work, which steps its engine in the calling thread. Public.
 
@@ -139,7 +143,12 @@ class LLM(LoadedModel, LiveVerbs):
             seed = preparer.seed_for(params)
             with indexed_errors("prompt", index, count):
                 request = preparer.prepare(
-                    prompt, params, seed, priority=priorities[index], lora=loras[index]
+                    prompt,
+                    params,
+                    seed,
+                    priority=priorities[index],
+                    lora=loras[index],
+                    stream_interval=min(count, _MOST_UNSEEN_TOKENS),
                 )
             generations.append(Generation(request, self.tokenizer))
         self._run(generations, use_tqdm)

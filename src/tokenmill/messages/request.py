@@ -88,10 +88,14 @@ class EngineRequest:
     """What another replica has generated of it. The outputs go on from there."""
     media: tuple[PlacedMedia, ...] = ()
     """In the order of their positions, which lie within the prompt."""
+    stream_interval: int = 1
+    """Outputs between the first and the last may wait until they have this many tokens, unless
+    there is a constraint. An abort loses those that wait, and they take the `weight_version` of
+    the latest."""
 
 
 class EngineOutput(NamedTuple):
-    """What one step added to one sequence."""
+    """What one step added to one sequence, or several steps under a `stream_interval`."""
 
     request_id: RequestId
     token_ids: tuple[int, ...]

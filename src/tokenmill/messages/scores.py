@@ -53,7 +53,11 @@ class PackedScores(Sequence[TokenScore]):
     def __getitem__(self, index: slice) -> Sequence[TokenScore]: ...
 
     def __getitem__(self, index: int | slice) -> TokenScore | Sequence[TokenScore]:
-        return tuple(self)[index]
+        rows, size = range(len(self))[index], row_bytes(self.num_top)
+        if isinstance(rows, int):
+            return next(iter(self[rows : rows + 1]))
+        data = b"".join([self.data[row * size : (row + 1) * size] for row in rows])
+        return PackedScores(data, self.num_top)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -65,6 +69,32 @@ class PackedScores(Sequence[TokenScore]):
         """The ids, logprobs and ranks of all rows."""
         ints, floats = array("i", self.data), array("f", self.data)
         return ints[::3].tolist(), floats[1::3].tolist(), ints[2::3].tolist()
+
+
+class ScoreBuffer:
+    """Gathers one sequence's scores, which are either all packed or all not."""
+
+    __slots__ = ("_num_top", "_packed", "_unpacked")
+
+    def __init__(self) -> None:
+        self._packed, self._num_top = bytearray(), 0
+        self._unpacked: list[TokenScore] = []
+
+    def __len__(self) -> int:
+        return len(self._packed) // row_bytes(self._num_top) + len(self._unpacked)
+
+    def add(self, scores: Sequence[TokenScore]) -> None:
+        if type(scores) is PackedScores:
+            self._packed += scores.data
+            self._num_top = scores.num_top
+        else:
+            self._unpacked += scores
+
+    def take(self) -> Sequence[TokenScore]:
+        packed, unpacked = bytes(self._packed), tuple(self._unpacked)
+        self._packed.clear()
+        self._unpacked.clear()
+        return PackedScores(packed, self._num_top) if packed else unpacked
 
 
 def row_bytes(num_top: int) -> int:

@@ -29,7 +29,7 @@ class KVCacheManager:
         self._windows = config.rules.windows
         self._caches_prefixes = config.caches_prefixes
         self._copies: list[BlockCopy] = []
-        self._filled: list[tuple[BlockId, BlockHash, list[int]]] = []
+        self._filled: list[tuple[BlockId, BlockHash, tuple[int, ...]]] = []
         """The blocks that the current plan fills, each with its parent's hash and its tokens."""
 
     def reusable(self, state: RequestState) -> int:
@@ -108,6 +108,17 @@ class KVCacheManager:
         run.capacity = min([table.num_sent for table in run.tables]) * self._size
         return tuple(new_blocks)
 
+    def add_block(self, run: Run) -> tuple[tuple[BlockId, ...], ...] | None:
+        """A quick `grow` for a decode at the run's capacity. None unless there is one table, with
+        no window, and a free block."""
+        if self._windows != (None,) or not self.pool.num_free:
+            return None
+        (table,), block = run.tables, self.pool.allocate()
+        table.blocks.append(block)
+        table.num_sent += 1
+        run.capacity += self._size
+        return ((block,),)
+
     def publish(self, state: RequestState, run: Run) -> list[tuple[BlockId, BlockHash]]:
         """Add to the prefix cache the blocks that the latest span fills with verified tokens.
 
@@ -120,15 +131,19 @@ class KVCacheManager:
         published = []
         parent = state.parent_hash(first, size)
         for index, block_hash in enumerate(state.block_hashes(first, stop, size), first):
-            tokens = state.tokens[index * size : (index + 1) * size]
+            # The garbage collector stops walking a tuple of numbers, but never a list.
+            tokens = tuple(state.tokens[index * size : (index + 1) * size])
             for group, table in enumerate(run.tables):
-                if index >= table.first:
-                    block, name = table.blocks[index], in_group(block_hash, group)
-                    published.append((block, name))
-                    if run.publishes:
-                        self.pool.publish(block, name)
-                    if run.publishes and not self.states:  # A state has no partial hits.
-                        self._filled.append((block, in_group(parent, group), tokens))
+                if index < table.first:
+                    continue
+                block, name, parent_name = table.blocks[index], block_hash, parent
+                if group:
+                    name, parent_name = in_group(name, group), in_group(parent, group)
+                published.append((block, name))
+                if run.publishes:
+                    self.pool.publish(block, name)
+                    if not self.states:  # A state has no partial hits.
+                        self._filled.append((block, parent_name, tokens))
             parent = block_hash
         return published
 

@@ -177,9 +177,11 @@ class StepPlanner:
                 continue
             # All that `_schedule_span` would do for a plain decode.
             if must_grow:
-                if not self._make_room(state, run, start + 1):
-                    continue
-                spans.new_blocks[len(spans.positions)] = self._cache.grow(state, run, start + 1)
+                if not (new_blocks := self._cache.add_block(run)):
+                    if not self._make_room(state, run, start + 1):
+                        continue
+                    new_blocks = self._cache.grow(state, run, start + 1)
+                spans.new_blocks[len(spans.positions)] = new_blocks
             run.cursor, run.num_sent, state.group.last_epoch = start + 1, length, epoch
             run.num_output_placeholders += 1
             if length // size > run.num_published:

@@ -8,6 +8,7 @@ from tokenmill.connectors.interface import SchedulerConnector
 from tokenmill.errors import InvalidRequestError
 from tokenmill.messages.media import cache_keys
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
+from tokenmill.messages.scores import ScoreBuffer
 from tokenmill.messages.step import Span, StepPlan, StepResult
 from tokenmill.scheduler.cache import KVCacheManager
 from tokenmill.scheduler.planner import StepPlanner
@@ -109,6 +110,8 @@ class Scheduler:
             may_run_ahead=config.runs_ahead,
             uses_long_rope=len(prompt) + len(request.reply) > self._config.long_after,
         )
+        if request.logprobs is not None and request.stream_interval > 1:
+            state.unreported_scores = ScoreBuffer()
         self._states[request.id] = state
         self._waiting.push(state)
 
@@ -184,7 +187,8 @@ class Scheduler:
         return StepPlan(transfers=self._transfers.take_new())
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
-        """Apply the oldest plan's result. Each request that sampled or finished has an output.
+        """Apply the oldest plan's result. Each request that sampled or finished has an output, as
+        far as its `stream_interval` lets it.
 
         A KV producer's last output is delayed until its blocks have been saved.
         """
@@ -198,10 +202,10 @@ class Scheduler:
             if (run := running.get(request_id)) is not planned[request_id] or run is None:
                 continue  # No longer in the batch.
             state, token_ids = states[request_id], result.token_ids[index]
-            length = len(state.tokens) + 1
+            request, length = state.request, len(state.tokens) + 1
             if (
                 not token_ids
-                or token_ids[0] in state.request.stop_token_ids
+                or token_ids[0] in request.stop_token_ids
                 or length == state.max_length
                 or length == long_after + 1
                 or request_id in result.drafts
@@ -212,7 +216,12 @@ class Scheduler:
             run.num_output_placeholders -= 1
             run.drafts = ()
             state.tokens += token_ids
-            outputs.append(state.output(token_ids, scores.get(request_id, ())))
+            if state.num_unreported + 1 >= request.stream_interval:
+                outputs.append(state.output(token_ids, scores.get(request_id, ())))
+                continue
+            state.num_unreported += 1
+            if state.unreported_scores is not None:
+                state.unreported_scores.add(scores[request_id])
         rest += zip(spans.others, result.token_ids[len(spans.request_ids) :], strict=True)
         for span, token_ids in rest:
             is_running = running.get(span.request_id) is planned[span.request_id]

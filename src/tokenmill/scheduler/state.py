@@ -11,7 +11,7 @@ from tokenmill.messages.request import (
     FinishReason,
     RequestId,
 )
-from tokenmill.messages.scores import TokenScore
+from tokenmill.messages.scores import ScoreBuffer, TokenScore
 from tokenmill.messages.step import Span, StateSlot, StepResult
 from tokenmill.messages.transfer import BlockHash, BlockId
 from tokenmill.scheduler.blocks import child_hash, root_hash
@@ -148,6 +148,10 @@ class RequestState:
     num_snapshot_lookups: int = 0
     num_cached_tokens: int = 0
     scheduled_at: float | None = None
+    num_unreported: int = 0
+    """How many of the latest tokens wait for the request's `stream_interval`."""
+    unreported_scores: ScoreBuffer | None = None
+    """Theirs, if the request has logprobs."""
     _prompt_scores: list[TokenScore] = field(default_factory=list)
     _hashes: list[BlockHash] = field(default_factory=list)
 
@@ -210,6 +214,8 @@ class RequestState:
                 token_ids, scores = token_ids[:count], scores[:count]
                 break
 
+        if self.num_unreported:
+            token_ids, scores = self._with_unreported(token_ids, scores)
         prompt_scores = tuple(self._prompt_scores)
         self._prompt_scores.clear()
         return EngineOutput(
@@ -226,8 +232,20 @@ class RequestState:
 
     def output(self, token_ids: tuple[int, ...], scores: Sequence[TokenScore]) -> EngineOutput:
         """For tokens that neither begin nor end the reply. This way skips a call of Python."""
+        if self.num_unreported:
+            token_ids, scores = self._with_unreported(token_ids, scores)
         return tuple.__new__(
             EngineOutput,
             (self.request.id, token_ids, scores, (), self.num_cached_tokens, None, None, None,
              self.scheduled_at or 0.0, False, FIRST_WEIGHT_VERSION),
         )  # fmt: skip
+
+    def _with_unreported(
+        self, token_ids: tuple[int, ...], scores: Sequence[TokenScore]
+    ) -> tuple[tuple[int, ...], Sequence[TokenScore]]:
+        """`token_ids` are among `tokens` already."""
+        count, self.num_unreported = self.num_unreported + len(token_ids), 0
+        if (buffer := self.unreported_scores) is not None:
+            buffer.add(scores)
+            scores = buffer.take()
+        return tuple(self.tokens[-count:]), scores

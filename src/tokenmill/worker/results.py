@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.backends.batch import Floats, SamplerOutput
-from tokenmill.messages.request import EngineRequest, TokenListing
+from tokenmill.messages.request import EngineRequest, RequestId, TokenListing
 from tokenmill.messages.scores import ListedToken, PackedScores, TokenScore, pack_rows, row_bytes
 from tokenmill.messages.step import Masks, Span, Spans, StepResult, TokenMask
 
@@ -46,11 +46,11 @@ class Layout(NamedTuple):
 def read_sampled(layout: Layout, sampled: SamplerOutput, masks: Masks) -> StepResult:
     token_ids, reader = sampled.token_ids.tolist(), _ScoreReader(sampled, masks)
     result = StepResult(list(zip(token_ids[: len(layout.decodes)], strict=True)))
-    for row, request in enumerate(layout.decodes):
-        if masks and masks.get(request.id) == ():
+    result.scores = reader.decodes(layout.decodes)
+    for row, request in enumerate(layout.decodes) if masks else ():
+        if masks.get(request.id) == ():
             result.token_ids[row] = ()
-        elif request.logprobs is not None:
-            result.scores[request.id] = reader.sampled(request, row, row + 1)
+            result.scores.pop(request.id, None)
     for request, span, rows in layout.others:
         if span.scored:
             result.prompt_scores[request.id] = reader.packed(
@@ -96,11 +96,19 @@ class _ScoreReader:
         starts = range(first * stride, stop * stride, stride)
         return PackedScores(b"".join([data[at : at + size] for at in starts]), num_top)
 
+    def decodes(self, requests: Sequence[EngineRequest]) -> dict[RequestId, Sequence[TokenScore]]:
+        """Each has the row of its own index."""
+        scored = [(row, each) for row, each in enumerate(requests) if each.logprobs is not None]
+        data, width, stride = self._data if scored else b"", self._width, self._stride
+        return {
+            request.id: PackedScores(data[row * stride : (row + 1) * stride], width)
+            if request.logprobs == width and request.listing is None
+            else self.sampled(request, row, row + 1)
+            for row, request in scored
+        }
+
     def sampled(self, request: EngineRequest, first: int, stop: int) -> Sequence[TokenScore]:
-        num_top, stride = request.logprobs or 0, self._stride
-        if num_top == self._width and request.listing is None:
-            return PackedScores(self._data[first * stride : stop * stride], num_top)
-        scores = self.packed(first, stop, num_top)
+        scores = self.packed(first, stop, request.logprobs or 0)
         if (listing := request.listing) is None:
             return scores
         masks = self._masks.get(request.id) or (None,) * (stop - first)

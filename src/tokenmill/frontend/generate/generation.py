@@ -59,7 +59,7 @@ class Choice:
 
     @property
     def num_unread_scores(self) -> int:
-        return len(self._scores or ())
+        return len(self._scores.buffer) if self._scores else 0
 
     def update(self, output: EngineOutput) -> None:
         """Tokens behind a stop string are dropped, however many arrive together."""
@@ -73,7 +73,8 @@ class Choice:
         if len(self._unread) >= self._most_unread:
             self._read_text()
         if self._scores is not None:
-            self._scores.add(output.scores, self.length - before)
+            scores, kept = output.scores, self.length - before
+            self._scores.buffer.add(scores if kept == len(token_ids) else scores[:kept])
         if output.finish_reason is not None and self.finish_reason is None:
             self.finish(output.finish_reason)
             if output.error is not None:
@@ -201,7 +202,7 @@ class Generation:
         delta = self._is_delta
         if self._new_prompt_scores is not None:
             scores = UnreadScores(self._tokenizer)
-            scores.add(self._new_prompt_scores, len(self._new_prompt_scores))
+            scores.buffer.add(self._new_prompt_scores)
             self._prompt_logprobs, self._new_prompt_scores = [None, *scores.take()], None
         elif delta:
             self._prompt_logprobs = None

@@ -2,46 +2,31 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.outputs import Logprob, PositionLogprobs
-from tokenmill.messages.scores import PackedScores, TokenScore, row_bytes
+from tokenmill.messages.scores import PackedScores, ScoreBuffer, TokenScore
 
 
 class UnreadScores:
-    """One sequence's, which are either all packed or all not."""
+    """One sequence's."""
 
-    __slots__ = ("_num_top", "_packed", "_text_of", "_unpacked", "total")
+    __slots__ = ("_text_of", "buffer", "total")
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         """Without a tokenizer, tokens have no text."""
         self._text_of: Callable[[int], str | None] = (
             _no_text if tokenizer is None else tokenizer.texts_by_id.__getitem__
         )
-        self._packed, self._num_top = bytearray(), 0
-        self._unpacked: list[TokenScore] = []
+        self.buffer = ScoreBuffer()
         self.total = 0.0
         """The sum of the logprobs that have been taken."""
 
-    def __len__(self) -> int:
-        return len(self._packed) // row_bytes(self._num_top) + len(self._unpacked)
-
-    def add(self, scores: Sequence[TokenScore], count: int) -> None:
-        """The first `count` of them."""
-        if type(scores) is PackedScores:
-            self._packed += scores.data[: count * row_bytes(scores.num_top)]
-            self._num_top = scores.num_top
-        else:
-            self._unpacked += scores[:count]
-
     def take(self) -> list[PositionLogprobs]:
-        if not self._packed:
-            scores, self._unpacked = self._unpacked, []
+        if not isinstance(scores := self.buffer.take(), PackedScores):
             return list(map(self._logprobs, scores))
-        ids, logprobs, ranks = PackedScores(bytes(self._packed), self._num_top).columns()
-        self._packed.clear()
-        width = 1 + self._num_top
+        (ids, logprobs, ranks), width = scores.columns(), 1 + scores.num_top
         for logprob in logprobs[::width]:
             self.total += logprob
         items = zip(ids, map(Logprob, logprobs, ranks, map(self._text_of, ids)), strict=True)

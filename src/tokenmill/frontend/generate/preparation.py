@@ -182,6 +182,7 @@ class RequestPreparer:
         reasoning_parser: str | None = None,
         shared: SharedSettings | None = None,
         images: Sequence[ProcessedImage] | None = None,
+        stream_interval: int = 1,
     ) -> PreparedRequest:
         """`params` must be a private copy. Raises `InvalidRequestError`, and queues nothing.
 
@@ -246,6 +247,7 @@ class RequestPreparer:
             cache_salt=encoded.cache_salt,
             adapter=lora.adapter,
             media=encoded.media,
+            stream_interval=1 if params.stop else stream_interval,  # The engine knows no text.
         )
         if self._speech and window:
             from tokenmill.frontend.audio.prompts import after_window

@@ -5,7 +5,6 @@ look-up, and the text does not depend on how the tokens were grouped on their wa
 """
 
 import codecs
-import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -104,8 +103,8 @@ class Detokenizer:
 
     def extend(self, token_ids: Iterable[int]) -> str:
         """`push` for each."""
-        shown = itertools.filterfalse(self.hidden.__contains__, token_ids)
-        return self._decode(b"".join(map(self._bytes.__getitem__, shown)))
+        table, hidden = self._bytes, self.hidden
+        return self._decode(b"".join([table[id_] for id_ in token_ids if id_ not in hidden]))
 
     def _decode(self, more: bytes) -> str:
         data = self.pending + more

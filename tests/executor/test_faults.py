@@ -28,6 +28,7 @@ SHORT = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 @contextlib.contextmanager
 def serving(model, *flags):
     command = [sys.executable, "-m", "tokenmill", "serve", model, "--port", "0", *flags]
+    command.append("--engine-process=false")  # So that its children are the workers.
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process

@@ -18,12 +18,18 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.frontend.asynchronous.pooling import AsyncPooling
 from tokenmill.frontend.asynchronous.speech import AsyncSpeech
 from tokenmill.frontend.generate.generation import Generation
-from tokenmill.frontend.generate.preparation import BASE_MODEL, PreparedRequest, SharedSettings
+from tokenmill.frontend.generate.preparation import (
+    BASE_MODEL,
+    PreparedRequest,
+    SharedSettings,
+    is_trivial,
+)
 from tokenmill.frontend.images.loading import Kept, kept_part
 from tokenmill.frontend.live.async_verbs import AsyncLiveVerbs
 from tokenmill.frontend.runtime.admission import Places, Ticket
 from tokenmill.frontend.runtime.observation import Arrival
 from tokenmill.frontend.runtime.threads import (
+    Lane,
     lane_for,
     lane_for_params,
 )
@@ -167,7 +173,11 @@ class AsyncLLM(AsyncPooling, AsyncSpeech, AsyncLiveVerbs):
                     reasoning_parser=reasoning_parser,
                     images=images,
                 )
-                request = await self._threads.run(max(least, lane_for(rest)), prepare)
+                lane = max(least, lane_for(rest))
+                if count == 1 and lane is Lane.SHORT and not images and is_trivial(rest, params):
+                    request = prepare()
+                else:
+                    request = await self._threads.run(lane, prepare)
                 arrival = Arrival(request.request_id, params, context, arrived_at)
                 requests.append(dataclasses.replace(request, ticket=Ticket(share, arrival)))
         return requests

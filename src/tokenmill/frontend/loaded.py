@@ -112,7 +112,8 @@ class LoadedModel(abc.ABC):
         if processor_kwargs := files.media.processor_kwargs:
             parts += json.dumps(processor_kwargs, sort_keys=True)
         self._settings_digest = hashlib.sha256(parts.encode()).hexdigest()
-        self._default_params = defaults.params
+        self.default_params = defaults.params
+        """Not public, and never to be changed."""
         self._pooler = None
         if (pooling := engine.config.model.pooling) is not None:
             self._pooler = PoolingPreparer(
@@ -142,7 +143,7 @@ class LoadedModel(abc.ABC):
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A fresh copy of the settings that a call without `sampling_params` uses."""
-        return self._default_params.clone()
+        return self.default_params.clone()
 
     def check_generates(self) -> None:
         """Raise `InvalidRequestError` for a pooling model."""

@@ -5,6 +5,7 @@ import contextvars
 import itertools
 import threading
 from concurrent.futures import CancelledError
+from unittest import mock
 
 import pytest
 
@@ -47,6 +48,22 @@ def served(tiny_model):
 )
 def test_the_lane_follows_the_size_of_all_input(prompt, params, lane):
     assert max(lane_for(prompt), lane_for_params(params or SamplingParams())) is lane
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "takes_thread"),
+    [
+        ([5, 6], None, False),
+        ({"prompt_token_ids": [5, 6], "cache_salt": "a"}, None, False),
+        ("a", None, True),
+        ([5, 6], GRAMMAR, True),
+        ([5, 6], SamplingParams(n=2), True),
+    ],
+)
+def test_only_a_few_ids_are_prepared_on_the_event_loop(served, prompt, params, takes_thread):
+    with mock.patch.object(served._threads, "run", wraps=served._threads.run) as run:
+        asyncio.run(served.prepare(prompt, params))
+    assert run.called is takes_thread
 
 
 @pytest.fixture

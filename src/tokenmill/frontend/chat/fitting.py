@@ -38,17 +38,18 @@ def fit(
     """
     outline, marks = _outline(messages)
 
-    @functools.cache
-    def takes_system() -> bool:
-        probe, own = _outline([{"role": role, "content": "a"} for role in ("system", "user")])
-        return _shows(render(probe), own)
-
     def is_whole(candidate: Messages) -> bool:
         check_cancelled()
         return _shows(render(candidate), marks)
 
     if is_whole(outline):
         return messages
+
+    @functools.cache
+    def takes_system() -> bool:
+        probe, own = _outline([{"role": role, "content": "a"} for role in ("system", "user")])
+        return _shows(render(probe), own)
+
     calls_as_text = functools.partial(history.with_calls_as_text, call_format=call_format)
     # All of them together leave plain user and assistant messages in turn, which any template
     # takes. Those that stray furthest from the model's own form come first, and are dropped first.

@@ -1,6 +1,7 @@
 """The `Engine` that stands for the one in a child process."""
 
 import contextlib
+import itertools
 import logging
 import queue
 import socket
@@ -88,7 +89,7 @@ class EngineClient:
         if self._steps.empty():
             self.check()
             return []
-        return list(map(EngineOutput._make, self._steps.get().rows))
+        return list(map(tuple.__new__, itertools.repeat(EngineOutput), self._steps.get().rows))
 
     def check(self) -> None:
         if self._failure is not None and self._steps.empty():  # Earlier outputs go out first.

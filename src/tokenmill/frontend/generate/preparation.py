@@ -48,6 +48,8 @@ _MAX_BIAS = 100.0
 # Below these, sampling is greedy in all but name, and float32 would underflow.
 _MIN_TEMPERATURE = 1e-5
 _MIN_TOP_P = 1e-9
+_FEW_TOKENS = 2048
+_KEYS_OF_IDS = frozenset({"prompt_token_ids", "cache_salt"})
 
 
 class ChosenAdapter(NamedTuple):
@@ -98,6 +100,19 @@ class SharedSettings:
     listing: TokenListing | None = None
     constraints: dict[str, _Constraints] = dataclasses.field(default_factory=dict)
     """By the stage of reasoning at which a prompt ends."""
+
+
+def is_trivial(prompt: object, params: SamplingParams) -> bool:
+    """Whether it takes less time to prepare than to hand to a thread: a few ids, and no grammar."""
+    if isinstance(prompt, dict) and prompt.keys() <= _KEYS_OF_IDS:
+        prompt = prompt.get("prompt_token_ids")
+    return (
+        isinstance(prompt, list)
+        and len(prompt) <= _FEW_TOKENS
+        and params.structured_outputs is None
+        and params.thinking_token_budget is None
+        and not (params.logit_bias or params.allowed_token_ids or params.bad_words)
+    )
 
 
 class RequestPreparer:
@@ -221,7 +236,9 @@ class RequestPreparer:
         if shared.stop_token_ids is None:
             asked = self._ids(params.stop_token_ids, "stop_token_ids")
             shared.stop_token_ids = eos_token_ids.union(asked)
-        shared.sampling = shared.sampling or self.sampling(params, seed)
+        sampling = shared.sampling = shared.sampling or self.sampling(params, seed)
+        if sampling.seed != seed:
+            sampling = dataclasses.replace(sampling, seed=seed)
         if params.use_beam_search and self._logprobs_mode != "raw_logprobs":
             raise InvalidRequestError(
                 f"a beam search needs raw logprobs, but logprobs_mode is {self._logprobs_mode!r}",
@@ -237,7 +254,7 @@ class RequestPreparer:
             id=self.sequence_id(),
             prompt=tuple(encoded.token_ids),
             max_tokens=max_tokens,
-            sampling=dataclasses.replace(shared.sampling, seed=seed),
+            sampling=sampling,
             stop_token_ids=shared.stop_token_ids,
             min_tokens=min(params.min_tokens, max_tokens),
             logprobs=logprobs,
@@ -457,7 +474,7 @@ class RequestPreparer:
         return count
 
     def priority(self, priority: object) -> int:
-        if not isinstance(priority, numbers.Integral):
+        if not isinstance(priority, (int, numbers.Integral)):
             raise InvalidRequestError(
                 f"priority must be an integer, got {reprlib.repr(priority)}", "priority"
             )

@@ -1,7 +1,6 @@
 """The threads that prepare requests: they render templates, tokenize and compile grammars."""
 
 import contextvars
-import dataclasses
 import enum
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -67,7 +66,7 @@ def _size(value: object) -> int:
             case str() | [int(), *_]:
                 size += len(item)
             case ChatPrompt():
-                pending += [getattr(item, field.name) for field in dataclasses.fields(item)]
+                pending += [value for value in vars(item).values() if value is not None]
             case Mapping():
                 size += _CHARS_PER_ITEM * len(item)
                 pending += [*item, *item.values()]

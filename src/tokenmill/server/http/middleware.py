@@ -117,11 +117,7 @@ class QueuedBodies:
 
 
 class Holds:
-    """Ends what `until_replied` has entered.
-
-    A dependency of FastAPI's with `yield` would have to end in the task where it began, and a
-    handler has a task of its own so that it can be cancelled.
-    """
+    """Ends what `until_replied` has entered. A `JsonRoute` takes no dependency with `yield`."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -7,9 +7,10 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
-from typing import TypeVar, get_type_hints
+from typing import TypeVar, get_args, get_type_hints
 
 from fastapi import Request, Response
+from fastapi.params import Depends
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -41,57 +42,59 @@ CLIENT_LEFT = 499
 """The status that nginx logs for this. Nobody receives it."""
 
 
-class _JsonRequest(Request):
-    """A request that checks its body before FastAPI sees it, which then passes it on as it is."""
-
-    async def read(self) -> None:
-        options: ServerOptions = self.app.state.options
-        self._data = await read_body(self, options.max_body_bytes, options.max_body_image_bytes)
-        body_bytes.set(len(self._data))
-
-    async def parse(self, schema: type[BaseModel]) -> None:
-        options: ServerOptions = self.app.state.options
-        data, self._data = self._data, b""
-
-        def check() -> BaseModel:
-            fields = parse_json(data)
-            if has_excess_text(fields, len(data), options.max_body_bytes):
-                raise too_large(options.max_body_bytes)
-            if options.enable_log_requests:
-                logger.info("Body: %s", json.dumps(fields)[: options.max_log_len])
-            return validate(schema, fields)
-
-        self._parsed = await offload_if_large_body(check)
-        self.state.model = getattr(self._parsed, "model", None)
-
-    async def body(self) -> bytes:
-        """FastAPI asks for `json` only if this is not empty. The real bytes are not kept."""
-        return b"{}"
-
-    async def json(self) -> object:
-        return self._parsed
-
-
 class JsonRoute(APIRoute):
-    """A route with a JSON `body`, whose handler is cancelled if the client leaves."""
+    """A route with a JSON `body`, whose handler is cancelled if the client leaves.
+
+    It calls the endpoint itself, in a fraction of FastAPI's time. So any other parameter must be
+    the `Request`, or depend on a coroutine function that takes only that.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[object, object, Response]]:
-        handler, schema = super().get_route_handler(), get_type_hints(self.endpoint)["body"]
+        hints = get_type_hints(self.endpoint, include_extras=True)
+        schema, endpoint = hints.pop("body"), self.endpoint
+        providers = {name: _provider(hint) for name, hint in hints.items() if name != "return"}
 
-        async def answer(request: _JsonRequest) -> Response:
-            await request.parse(schema)
-            return await handler(request)
+        async def answer(request: Request, unparsed: list[bytes]) -> Response:
+            options: ServerOptions = request.app.state.options
+            body = await offload_if_large_body(lambda: _parse(unparsed.pop(), schema, options))
+            request.state.model = getattr(body, "model", None)
+            arguments = {name: await provide(request) for name, provide in providers.items()}
+            response: Response = await endpoint(body=body, **arguments)
+            return response
 
-        async def handle(original: Request) -> Response:
-            request = _JsonRequest(original.scope, original.receive)
-            try:
-                await request.read()
+        async def handle(request: Request) -> Response:
+            options: ServerOptions = request.app.state.options
+            limits = options.max_body_bytes, options.max_body_image_bytes
+            try:  # In a list, so that no frame keeps the bytes once they are parsed.
+                unparsed = [await read_body(request, *limits)]
             except ClientDisconnect:
                 return Response(status_code=CLIENT_LEFT)
-            response = await while_connected(answer(request), request.receive)
+            body_bytes.set(len(unparsed[0]))
+            response = await while_connected(answer(request, unparsed), request.receive)
             return response or Response(status_code=CLIENT_LEFT)
 
         return handle
+
+
+def _provider(hint: object) -> Callable[[Request], Awaitable[object]]:
+    async def itself(request: Request) -> Request:
+        return request
+
+    match get_args(hint):
+        case (_, Depends(dependency=provide)) if provide is not None:
+            return provide
+        case _ if hint is Request:
+            return itself
+    raise TypeError(f"a JsonRoute cannot supply a parameter of type {hint}")
+
+
+def _parse(data: bytes, schema: type[BaseModel], options: ServerOptions) -> BaseModel:
+    fields = parse_json(data)
+    if has_excess_text(fields, len(data), options.max_body_bytes):
+        raise too_large(options.max_body_bytes)
+    if options.enable_log_requests:
+        logger.info("Body: %s", json.dumps(fields)[: options.max_log_len])
+    return validate(schema, fields)
 
 
 def documented(
@@ -160,8 +163,8 @@ class EventStream(Response):
         options: ServerOptions = scope["app"].state.options
         direct = direct_send(scope, send)
         comments = asyncio.create_task(self._keep_alive(direct, options.sse_keep_alive_interval))
-        try:
-            await while_connected(self._pump(direct), receive)
+        try:  # In a task of its own, an event does not resume every layer of middleware.
+            await while_connected(asyncio.create_task(self._pump(direct)), receive)
         finally:
             comments.cancel()
         await send({"type": "http.response.body"})
@@ -186,22 +189,31 @@ class EventStream(Response):
         return send({"type": "http.response.body", "body": data, "more_body": True})
 
 
-async def while_connected(work: Coroutine[object, object, _T], receive: Receive) -> _T | None:
-    """The result of `work`, or None if the client left first. The body must have been read."""
+async def while_connected(work: Awaitable[_T], receive: Receive) -> _T | None:
+    """The result of `work`, or None if the client left first. The body must have been read.
+
+    As `asyncio.timeout` does, it cancels the caller's own task, and takes that back afterwards.
+    """
+    caller, is_working, has_left = asyncio.current_task(), True, False
+    assert caller is not None
 
     async def watch() -> None:
+        nonlocal has_left
         try:
             while (await receive())["type"] != "http.disconnect":
                 pass
         finally:
-            working.cancel()
+            has_left = is_working and caller.cancel()
 
-    working, watching = asyncio.create_task(work), asyncio.create_task(watch())
+    watching = asyncio.create_task(watch())
     try:
-        return await working
+        return await work
     except asyncio.CancelledError:
-        if (caller := asyncio.current_task()) and caller.cancelling():
+        if caller.cancelling() > has_left:
             raise
         return None
     finally:
+        is_working = False
         watching.cancel()
+        if has_left:
+            caller.uncancel()

@@ -151,9 +151,10 @@ class SamplingFields(RequestModel):
         """The request's values, then the operator's and the model's, then the API's."""
         if max_tokens is None:
             max_tokens = llm.default_max_tokens or api_max_tokens
+        fields = vars(self).items()
         return dataclasses.replace(
             self._default_params(llm),
-            **self.model_dump(include=_SAME_NAMES, exclude_none=True),
+            **{name: value for name, value in fields if value is not None and name in _SAME_NAMES},
             max_tokens=max_tokens,
             seed=self.seed,
             structured_outputs=self._structure()[1],
@@ -169,7 +170,7 @@ class SamplingFields(RequestModel):
         return self._structure()[0]
 
     def _default_params(self, llm: AsyncLLM) -> SamplingParams:
-        return llm.get_default_sampling_params()
+        return llm.default_params
 
     def _structure(self) -> tuple[str, StructuredOutputsParams | None]:
         """The field that constrains the reply, if one does, and what it asks for."""

@@ -90,7 +90,10 @@ def serve_model(llm: AsyncLLM, options: ServerOptions) -> ServedModel:
 def requested_model(request: Request) -> "ListedModel":
     """By the body's `model`, which a route's class leaves in the state, or else by the query's."""
     models: Models = request.app.state.models
-    return models.find(getattr(request.state, "model", None) or request.query_params.get("model"))
+    name = getattr(request.state, "model", None)
+    if not name and request.scope["query_string"]:
+        name = request.query_params.get("model")
+    return models.find(name)
 
 
 async def _served(request: Request) -> ServedModel:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.server import wait_until
-from tokenmill.frontend.generate import generation
+from tokenmill.frontend.generate.logprobs import UnreadScores
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.server.apis.anthropic import route as messages
 from tokenmill.server.apis.common.logprobs import LogprobWriter
@@ -46,7 +46,7 @@ def held(monkeypatch, owner, name, when):
         (messages, "_conversation", "/v1/messages", {"messages": LARGE, "max_tokens": 1}),
         (messages, "_conversation", "/v1/messages/count_tokens", {"messages": LARGE}),
         (responses, "_as_chat", "/v1/responses", {"input": LARGE, "max_output_tokens": 1}),
-        (generation, "_logprobs", "/v1/completions", {"prompt": "a", "logprobs": 1, **LONG}),
+        (UnreadScores, "take", "/v1/completions", {"prompt": "a", "logprobs": 1, **LONG}),
         (LogprobWriter, "for_completion", "/v1/completions", ECHO),
         (
             LogprobWriter,

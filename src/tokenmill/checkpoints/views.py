@@ -69,10 +69,10 @@ def in_runs(tensor: StoredTensor, most: int) -> Iterator[tuple[range, StoredTens
 def permuted_rows(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
     """Row i is row `order[i]` of a matrix or a vector. A quantized matrix stays quantized."""
 
-    def narrow(span: range) -> StoredTensor:
+    def narrow(span: range) -> StoredTensor | None:
         wanted = order[span.start : span.stop]
-        covering = range(min(wanted), max(wanted) + 1)
-        return permuted_rows(rows(tensor, covering), [row - covering.start for row in wanted])
+        covering = tensor.narrow(range(min(wanted), max(wanted) + 1)) if span else None
+        return covering and permuted_rows(covering, np.subtract(wanted, min(wanted)).tolist())
 
     name = f"{tensor.name}[order {_digest(order)}]"
     return replace(_taken_rows(tensor, name, order), narrow=narrow)
@@ -160,9 +160,9 @@ def transposed(tensor: StoredTensor) -> StoredTensor:
         return replace(tensor.read.transpose(), name=f"{tensor.name}.T")
 
     def narrow(span: range) -> StoredTensor | None:
-        if isinstance(tensor.format, QuantizedFormat) and tensor.format.column_order is not None:
-            return None  # `columns` would round them again.
-        return transposed(columns(tensor, span))
+        if isinstance(tensor.format, str) and not tensor.coded and tensor.narrow(range(1)):
+            return transposed(columns(tensor, span))
+        return None  # Each span would decode or compute the whole matrix again.
 
     reader = replace(_float_reader(tensor, lambda floats: floats.T), transpose=lambda: tensor)
     return StoredTensor(f"{tensor.name}.T", tensor.shape[::-1], tensor.nbytes, reader, narrow)

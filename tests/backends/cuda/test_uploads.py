@@ -19,13 +19,13 @@ from tests.support.coded import ggml_blocks
 from tests.support.cuda import write_model
 from tests.support.live import open_llm
 from tests.support.models import TINY_LLAMA, llama_tensors
-from tests.support.ops import error, normal, quantized, stored
+from tests.support.ops import error, normal, stored
 from tokenmill.backends.torch import weights
 from tokenmill.backends.torch.cuda import uploads
 from tokenmill.backends.torch.cuda.backend import CudaBackend
 from tokenmill.backends.torch.cuda.platform import CUDA
 from tokenmill.backends.torch.matrix import quantize
-from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint, views, weight_files
+from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint, safetensors, views, weight_files
 from tokenmill.checkpoints.checkpoint import Reader, StoredTensor
 from tokenmill.checkpoints.gguf.blocks import block_type
 from tokenmill.checkpoints.gguf.header import Entry
@@ -66,6 +66,16 @@ def in_safetensors(folder, array):
     return read_entries(folder / "weight.safetensors")["weight"].stored()
 
 
+def in_sample(folder, path):
+    with safe_open(path, "numpy") as file:
+        quantization = json.loads(file.metadata()["quantization_config"])
+    write_model(folder)
+    config = TINY_LLAMA | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copyfile(path, folder / "model.safetensors")
+    return open_checkpoint(str(folder)).tensors["layer.weight"]
+
+
 def in_gguf(folder, name, *shape):
     ggml_blocks(name, *shape).tofile(folder / name)
     return stored_tensor(
@@ -82,18 +92,32 @@ def assert_loads(tensor):
         assert error(dense(stack.select(1)), expected) < 1e-6, name
         if part.coded or not isinstance(part.format, str):
             assert joined.values.nbytes <= 2 * expected.size, name
+    transposed = loader().token_table(views.transposed(tensor))
+    assert error(dense(transposed), tensor.read_float32().T) < 1e-6
 
 
 @pytest.mark.usefixtures("small")
 @pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
 def test_quantized_checkpoints_and_their_shards(tmp_path, path):
-    with safe_open(path, "numpy") as file:
-        quantization = json.loads(file.metadata()["quantization_config"])
-    write_model(tmp_path)
-    config = TINY_LLAMA | {"quantization_config": quantization}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    shutil.copyfile(path, tmp_path / "model.safetensors")
-    assert_loads(open_checkpoint(str(tmp_path)).tensors["layer.weight"])
+    assert_loads(in_sample(tmp_path, path))
+
+
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize(
+    "path", [p for p in SAMPLES if not p.stem.startswith(("gptq", "awq"))], ids=lambda p: p.stem
+)
+def test_a_run_maps_only_its_own_codes(tmp_path, monkeypatch, path):
+    """GPTQ and AWQ store a matrix transposed, so there a run is spread over all of it."""
+    tensor, sizes = in_sample(tmp_path, path), []
+
+    def read_range(file, offset, size, *rest):
+        sizes.append(size)
+        return weight_files.read_range(file, offset, size, *rest)
+
+    monkeypatch.setattr(safetensors, "read_range", read_range)
+    loader().token_table(tensor)
+    entries = read_entries(path)
+    assert max(sizes) < (entries.get("layer.weight") or entries["layer.weight_packed"]).nbytes
 
 
 @pytest.mark.usefixtures("small")
@@ -109,6 +133,7 @@ def test_floats_and_their_shards(tmp_path, dtype):
     tensor = in_safetensors(tmp_path, array)
     assert_loads(tensor)
     assert np.array_equal(dense(loader().token_table(views.transposed(tensor))), array.T)
+    assert np.array_equal(views.transposed(tensor).narrow(range(3, 9)).read(), array.T[3:9])
     stack = loader().floats(views.in_memory("stack", array.reshape(4, 10, 128)))
     assert np.array_equal(stack.cpu(), array.reshape(4, 10, 128).astype(np.float32))
 
@@ -127,12 +152,25 @@ def test_rounding_in_runs_gives_the_bits_of_rounding_at_once(bits):
 
 
 @pytest.mark.usefixtures("small")
-def test_a_tensor_that_cannot_be_read_in_part_is_read_once():
-    data, reads = quantized(4, 32, True), []
+@pytest.mark.parametrize("view", [*VIEWS, "transposed"])
+def test_a_tensor_that_cannot_be_read_in_part_is_read_once(view):
+    codes = np.random.default_rng(0).integers(16, size=(40, 128), dtype=np.uint8)
+    data, reads = QuantizedMatrix(4, codes, normal(40, 4), normal(40, 4)), []
     reader = Reader(lambda: reads.append(1) or data, lambda: data.format)
-    matrix = loader().token_table(StoredTensor("weight", data.codes.shape, 0, reader))
-    assert error(dense(matrix), data.dequantize()) < 1e-6
+    tensor = VIEWS.get(view, views.transposed)(StoredTensor("weight", data.codes.shape, 0, reader))
+    matrix = loader().token_table(tensor)
     assert len(reads) == 1
+    assert error(dense(matrix), tensor.read_float32()) < 1e-6
+
+
+def test_an_update_fits_scales_that_happened_to_be_powers_of_two():
+    """In a matrix of one row, such as a classifier's, that is so once in about a hundred."""
+    array, held = normal(1, 128), loader("fp8")
+    tensor = stored(array * np.float32(448 / 1024 / np.abs(array).max()))
+    (matrix,) = held.side_by_side([tensor])
+    assert matrix.scales.item() == 1 / 1024
+    held.table.update({tensor.name: stored(array)})
+    assert np.array_equal(dense(matrix), dense(loader("fp8").side_by_side([stored(array)])[0]))
 
 
 @pytest.mark.usefixtures("small")

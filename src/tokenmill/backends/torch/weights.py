@@ -137,9 +137,7 @@ class Weights:
         held = _Matrices(self._reader, tensors, role, coded, is_stack)
         encoding = " and ".join(dict.fromkeys(map(_encoding, held.matrices)))
         memory = [field for each in held.matrices for field in each if isinstance(field, Tensor)]
-        # Floats always join into one matrix, in which each has rows of its own.
-        are_floats = not any(coded) and all(isinstance(t.format, str) for t in tensors)
-        fill_part = held.fill_part if are_floats else None
+        fill_part = held.fill_part if held.are_floats else None
         weight = Weight(tensors, role, encoding, memory, held.fill, fill_part)
         self.table.add(weight)
         self._progress.advance(weight.num_parameters)
@@ -229,9 +227,12 @@ class _Matrices:
         self._heights = [tensor.shape[0] for tensor in tensors]
         layouts = {_layout(*source, is_stack) for source in zip(tensors, coded, strict=True)}
         self._are_alike = len(layouts) == 1
+        self.are_floats = layouts == {"floats"}
+        """Whether all are stored as floats. Those join into one matrix, each with its own rows."""
         self.matrices: list[AnyMatrix] = []
         self.fill(tensors)
-        self.matrices = [_with_narrow_scales(matrix) for matrix in self.matrices]
+        if not self.are_floats:  # Scales that are made here must have room for any update's.
+            self.matrices = [_with_narrow_scales(matrix) for matrix in self.matrices]
 
     def fill(self, sources: Sequence[StoredTensor]) -> None:
         checks = _Checks()

@@ -108,7 +108,7 @@ def byte_weight(layer: Layer, group_sizes: Collection[int], rounds_inputs: bool)
     rows, columns = weight.shape
     grid = _Grid(layer, rows, columns, group_sizes)
     if weight.dtype == "I8":
-        return grid.weight(8, lambda part: weight.read()[part].view(np.uint8) ^ np.uint8(0x80))
+        return grid.weight(8, lambda part: weight.rows(part).read().view(np.uint8) ^ np.uint8(0x80))
     return _fp8_weight(layer, grid, rounds_inputs)
 
 

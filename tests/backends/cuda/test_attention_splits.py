@@ -34,12 +34,17 @@ KINDS = {
 
 @pytest.fixture
 def splits(monkeypatch):
-    """Returns, for each step so far, whether a span was split."""
-    divisions, allocate = [], Division.scratch
+    """Returns, for each step so far, whether a span was split.
+
+    Scratch memory starts as NaN, and nothing may be written past its end.
+    """
+    divisions, margins, allocate = [], [], Division.scratch
 
     def scratch(self, launch):
         divisions.extend([self] * (self not in divisions))
-        return allocate(self, launch).fill_(torch.nan)
+        own, margin = allocate(self, launch).repeat(2).fill_(torch.nan).chunk(2)
+        margins.append(margin)
+        return own
 
     def was_split(each):
         fields = each.plan[: 8 * len(each.batch.span_tables)].view(2, 4, -1)
@@ -47,7 +52,8 @@ def splits(monkeypatch):
         return bool(parts.max() > 1)
 
     monkeypatch.setattr(Division, "scratch", scratch)
-    return lambda: list(map(was_split, divisions))
+    yield lambda: list(map(was_split, divisions))
+    assert all(margin.isnan().all() for margin in margins)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import torch
 from tests.backends.cuda.test_engine import answers, on_cpu, on_gpu
 from tests.support.cuda import exhaustive, write_model
 from tests.support.paged import FAST, INVARIANT, PLACE, RANGES, Layer, distance, random
+from tokenmill import SamplingParams
 from tokenmill.backends.ops import CacheSpec
 from tokenmill.backends.torch.cache import PagedCache, block_bytes, read_slots, write_slots
 from tokenmill.backends.torch.cuda.backend import CudaBackend
@@ -113,6 +114,24 @@ def test_an_engine_holds_twice_the_tokens_sleeps_and_errs_as_little_as_a_cpus(mo
     _, native = answers(on_cpu(model, kv_cache_dtype="int8"))
     ours, theirs = (np.abs(np.subtract(each, exact)).mean() for each in (logprobs, native))
     assert ours < 1.5 * theirs
+
+
+@exhaustive
+def test_stored_blocks_hit_only_a_cache_of_their_type_and_change_no_bit(model, tmp_path):
+    disk = {"kv_connector": "disk", "kv_connector_extra_config": {"path": str(tmp_path)}}
+
+    def ask(kv_cache_dtype):
+        options = {"deterministic": True, "compilation_config": None, "enforce_eager": True}
+        with on_gpu(
+            model, kv_cache_dtype=kv_cache_dtype, kv_transfer_config=disk, **options
+        ) as llm:
+            params = SamplingParams(temperature=0, max_tokens=1, logprobs=3)
+            (output,) = llm.generate({"prompt_token_ids": [*range(5, 23)]}, params, use_tqdm=False)
+        return output.num_cached_tokens, output.outputs[0].logprobs
+
+    (cold, computed), (other, _), (warm, loaded) = map(ask, ("fp8", "auto", "int8"))
+    assert (cold, other, warm) == (0, 0, 16)
+    assert loaded == computed
 
 
 def test_the_scales_fit_into_the_memory_that_is_left(model, monkeypatch):

@@ -146,9 +146,8 @@ class LoadedWorker:
         slot_bytes = sum(state_bytes(each) for each, _ in shares)
 
         def sizes_within(spare: int) -> tuple[int, int | None]:
-            if (
-                block_bytes and not policy.is_host
-            ):  # All of it may be taken, so the scales must fit.
+            # A device's cache may take all that is spare, so its scales must fit in that too.
+            if block_bytes and not policy.is_host:
                 spare = spare * counted_bytes // block_bytes
             asked = config.kv_cache_bytes
             return size_caches(asked, policy, limits, counted_bytes, slot_bytes, spare)

@@ -15,9 +15,8 @@ LARGEST_CODE, SCALE_BYTES = 127, 4
 
 
 def block_bytes(specs: Sequence[CacheSpec], dtype: torch.dtype) -> int:
-    return BLOCK_SIZE * sum(spec.width for spec in specs) * dtype.itemsize + scale_bytes(
-        specs, dtype
-    )
+    numbers = BLOCK_SIZE * sum(spec.width for spec in specs)
+    return numbers * dtype.itemsize + scale_bytes(specs, dtype)
 
 
 def scale_bytes(specs: Sequence[CacheSpec], dtype: torch.dtype) -> int:

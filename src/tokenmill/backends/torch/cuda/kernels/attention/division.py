@@ -30,11 +30,11 @@ else:
     Constants = tl.constexpr
 
 ENDS = tl.constexpr(0)
-"""The parts of all split tiles, up to this span's and with them."""
+"""A running total of the parts of split tiles, this span's included."""
 PARTS = tl.constexpr(1)
-"""Of each of its tiles. 0 if the span is padding, or belongs to the other launch."""
+"""How many parts each of its tiles has. 0 for padding, and for a span of the other launch."""
 PIECES = tl.constexpr(2)
-"""Of each of its rows, if it is split."""
+"""How many pieces each of its rows has, if it is split."""
 BASES = tl.constexpr(3)
 """Its first row in scratch memory."""
 _FIELDS = 4
@@ -42,15 +42,15 @@ FIELDS = tl.constexpr(_FIELDS)
 
 _TAIL = 4
 TAIL = tl.constexpr(_TAIL)
-"""Follows the sums in a row of scratch memory: their peak, their total, and alignment."""
+"""The numbers after the sums in a row of scratch memory: their peak, their total, and padding."""
 
 _LEAST_PART = 256
 """In positions. A shorter one would save less than its merge costs."""
 _SEGMENT_BYTES = 128 << 20
 """The scratch memory under `deterministic`. A span whose segments do not fit stays whole."""
 _GROWING = -1
-"""For `SEGMENT`: they have 256 positions, then 320, 384 and so on. So both their size and their
-number grow as the root of the context."""
+"""As a `SEGMENT`, it gives segments of 256 positions, then 320, 384 and so on. So both their size
+and their number grow as the root of the context."""
 _WIDEST_EVEN_WINDOW, _EVEN_SEGMENT = 8192, 512
 """Grown segments would no longer split a window, so its segments keep one size."""
 
@@ -63,7 +63,7 @@ class Batch(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Its counts are for one KV head."""
+    """The attention of a step's short spans, or of its long ones. Counts are for one KV head."""
 
     tile: Tile
     is_short: bool
@@ -71,7 +71,7 @@ class Launch(NamedTuple):
     least_part: int
     most_tiles: int
     most_parts: int
-    """Of all split tiles together."""
+    """A bound on the parts of all split tiles together."""
     scratch_rows: int
 
 
@@ -268,7 +268,7 @@ def _divide(
 
 @triton.jit
 def count_parts(plan: tl.tensor, num_spans: tl.tensor) -> tl.tensor:
-    """Of all split tiles. Here and below, `plan` points to the fields of one launch."""
+    """The parts of all split tiles. Here and below, `plan` points to the fields of one launch."""
     return tl.load(plan + ENDS * num_spans + num_spans - 1)
 
 

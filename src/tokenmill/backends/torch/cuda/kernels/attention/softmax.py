@@ -65,8 +65,9 @@ def take_keys(
 ) -> "State":
     """Take in the positions within `bounds`, of which the first is a multiple of `TILE`.
 
-    Each row sees from `lows` to before `highs`, and no row sees outside `low` to `high`. What lies
-    there is not even loaded, as it may be a NaN, which a weight of zero would not hide.
+    In `sight`, each row sees from `lows` to before `highs`, and all rows together from `low` to
+    before `high`. Nothing outside those is loaded, as it may be a NaN, which a weight of zero would
+    not hide. Without `MASKED`, every row must see all of `bounds`.
 
     Over latents, `rotary` is the rotary queries, where their keys lie in a token's row, which of
     their dimensions exist, and where the latent lies.
@@ -74,7 +75,7 @@ def take_keys(
     `bias` is where each row's term for its own position lies, that position, and the reach.
 
     Codes of 8 bits are exact in the type of the queries. Their scales go to the scores and the
-    weights, of which there are fewer.
+    weights, of which there are fewer. A latent has the keys' scale, and its rotary key the values'.
     """
     sums, peaks, totals = state
     lows, highs, low, high = sight
@@ -93,14 +94,15 @@ def take_keys(
         key = tl.load(keys + places, inside, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
         if CODED:
-            firsts = tl.load(scales_of(keys, blocks, at, head, STORED_HEADS, STORED_DIM), live, 0)
-            lasts = tl.load(scales_of(values, blocks, at, head, STORED_HEADS, STORED_DIM), live, 0)
-            scores *= firsts[None, :]
+            among_keys = scales_of(keys, blocks, at, head, STORED_HEADS, STORED_DIM)
+            among_values = scales_of(values, blocks, at, head, STORED_HEADS, STORED_DIM)
+            key_scales, value_scales = tl.load(among_keys, live, 0), tl.load(among_values, live, 0)
+            scores *= key_scales[None, :]
         if rotary is not None:
             turned = tl.load(keys + slots + rotary[1], live[:, None] & rotary[2], 0.0)
             turned = tl.trans(turned.to(queries.dtype))
             if CODED:
-                scores += tl.dot(rotary[0], turned, input_precision="ieee") * lasts[None, :]
+                scores += tl.dot(rotary[0], turned, input_precision="ieee") * value_scales[None, :]
             else:
                 scores = tl.dot(rotary[0], turned, scores, input_precision="ieee")
         if soft_cap is not None:
@@ -118,6 +120,6 @@ def take_keys(
         peaks, totals = higher, totals * decay + tl.sum(weights, 1)
         value = tl.load(values + places, inside, 0.0).to(queries.dtype) if rotary is None else key
         if CODED:
-            weights *= (lasts if rotary is None else firsts)[None, :]
+            weights *= (value_scales if rotary is None else key_scales)[None, :]
         sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None], input_precision="ieee")
     return sums, peaks, totals

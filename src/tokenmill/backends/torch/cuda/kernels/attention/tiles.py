@@ -12,7 +12,7 @@ from tokenmill.backends.torch.cuda.gpu import Specs
 from tokenmill.backends.torch.cuda.kernels.grid import power_of_two
 from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
 
-WIDE_ROWS = 32
+_WIDE_ROWS = 32
 """A tile's sums of 512 numbers a row must fit in registers."""
 
 
@@ -41,7 +41,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    """They are shared out between the load of a table and those that depend on it."""
+    """The pipeline's depth, which is shared between the load of a table and those that need it."""
     programs: int = 2
     """For each multiprocessor: the shares into which a launch's work is divided."""
 
@@ -69,15 +69,15 @@ def _decoding(heads: Heads, tokens: int, invariant: bool, specs: Specs) -> list[
     return _short(heads, 16)
 
 
-def _drafts(heads: Heads, tokens: int, invariant: bool, specs: Specs) -> list[Tile]:
+def _short_spans(heads: Heads, tokens: int, invariant: bool, specs: Specs) -> list[Tile]:
     return _short(heads, latent_rows(heads.dtype) if heads.is_latent else 32)
 
 
-def _long(heads: Heads, tokens: int, invariant: bool, specs: Specs) -> list[Tile]:
+def _long_spans(heads: Heads, tokens: int, invariant: bool, specs: Specs) -> list[Tile]:
     if heads.dtype.itemsize == 4:
         tile = _tile(heads, 16, 8)
     elif heads.is_latent or heads.lanes >= 512:
-        tile = _tile(heads, WIDE_ROWS, 8)
+        tile = _tile(heads, _WIDE_ROWS, 8)
     elif invariant or heads.is_wide or heads.has_bias:  # Its terms are staged too.
         tile = _tile(heads, 64, 8 if heads.is_wide else 4)
     else:
@@ -90,11 +90,11 @@ def _long(heads: Heads, tokens: int, invariant: bool, specs: Specs) -> list[Tile
 
 def latent_rows(dtype: torch.dtype) -> int:
     """The most heads in a group. In float32, more would not fit a smaller GPU's shared memory."""
-    return 16 if dtype.itemsize == 4 else WIDE_ROWS
+    return 16 if dtype.itemsize == 4 else _WIDE_ROWS
 
 
 DECODING = Tiles("attention in decoding", _decoding)
-SHORT = Tiles("attention of short spans", _drafts)
+SHORT = Tiles("attention of short spans", _short_spans)
 """In a step that does not only decode."""
-LONG = Tiles("attention of long spans", _long)
+LONG = Tiles("attention of long spans", _long_spans)
 """Under `deterministic`, of all spans."""

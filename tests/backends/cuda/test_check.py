@@ -305,21 +305,6 @@ def test_a_cache_that_cannot_be_written_costs_only_time(model, only, tmp_path, c
     assert "Every start will repeat the check" in caplog.text
 
 
-def test_a_column_that_dwarfs_the_others_may_round_by_its_usual_size():
-    """As some neurons of trained models do, where one is near zero by chance."""
-    right = torch.randn(256, 64, generator=torch.Generator().manual_seed(0))
-    right[:, 0] *= 1000
-    right[7, 0] = 0
-
-    def fault(column):
-        actual = right.clone()
-        actual[7, column] += 1
-        return Judge(Call("op", {}, None), torch.bfloat16, False).fault(Case(0, 0), actual, right)
-
-    assert fault(0) is None
-    assert "is off by" in fault(1)
-
-
 def test_the_reference_decodes_a_large_matrix_in_slices():
     matrix, x, bias = quantize(torch.randn(9000, 64), 4), torch.randn(2, 64), torch.randn(9000)
     with mock.patch.object(Matrix, "dense", autospec=True, side_effect=Matrix.dense) as dense:

@@ -39,7 +39,7 @@ class Case(NamedTuple):
     """Reads nothing on the host, so that a graph can capture it, and may run many times."""
     reference: Callable[[], Results]
     tolerance: float | None = None
-    """As a share of the largest number in a row. By default, a few roundings of the dtype."""
+    """As a share of a number's size, which `Judge` defines. By default, it follows the dtype."""
     label: str = ""
     """What sets it apart from the op's other cases, such as "decoding"."""
     shared_rows: int = 1

@@ -8,9 +8,9 @@ from tokenmill.backends.torch.fp8 import FP8, LARGEST, LEAST_GROUP
 
 FP8_TOLERANCE = 2**-4
 """For any dtype, as the tensor cores' sums are short."""
-FP8_CHAIN_TOLERANCE = 0.2
+FP8_CHAIN_TOLERANCE = 2**-3
 """For two matmuls in a row. Some inputs of the second get the code next to the reference's, which
-with SmolLM2's weights came to 9% in the worst of 2,048 rows."""
+is at most this far from it."""
 
 
 def has_fp8(arguments: object) -> bool:

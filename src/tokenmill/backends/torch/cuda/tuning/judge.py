@@ -14,8 +14,10 @@ from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.sections import StepLimits
 
 _TOLERANCES = {torch.bfloat16: 2**-4, torch.float16: 2**-7, torch.float32: 2**-9}
-"""About three times what the roundings of a fused op come to with trained weights. The last allows
-for a program that lets the reference use TF32."""
+"""For bfloat16, about three times a right kernel's error with trained weights, and half of what a
+lost tensor core instruction costs. The last allows for a reference that uses TF32."""
+_USUAL_COLUMNS = 0.9
+"""At least this share of a result's columns are taken to be no outliers."""
 _PLACES = {"group", "offset"}
 """Fields that only say where a layer's memory lies."""
 _MATMULS = {
@@ -24,7 +26,6 @@ _MATMULS = {
     "gated_product",
     "product_norm_gated",
     "mixture",
-    "experts",
 }
 _CHUNK = 1 << 22
 """Numbers that are compared at a time."""
@@ -39,6 +40,7 @@ class Judge:
         """Equal for calls that launch the same kernels, such as those of all layers."""
         self._tolerance, self._invariant = _TOLERANCES[dtype], invariant
         self._means: dict[str, float] = {}
+        """Of each result when it was first seen, as a row of a few numbers may all be near zero."""
         self._peaks: dict[str, Tensor] = {}
         """Of each result: the most that each column has been, in units of its row's mean."""
         self._shared: Tensor | None = None
@@ -86,16 +88,19 @@ class Judge:
         return f"{name} is off by {worst:.1%} of its size, where {bound:.1%} is allowed"
 
     def _sizes(self, name: str, right: Tensor) -> Tensor:
-        """What each number's error is measured by: the largest in its row, as a rule.
+        """What each number's error is measured by: how large its column gets, in a row like its own.
 
-        A number that is near zero by chance still has the roundings of its usual size. That shows
-        in a row of a few numbers, and in a column whose trained weights dwarf all others.
+        A number that is near zero by chance still has the roundings of its usual size. Trained
+        weights make a few columns dwarf the others, so the row's largest number would be too small
+        a measure for those, and would hide faults in the rest.
         """
         least = self._means.setdefault(name, float(right.mean()) + 1e-30)
         means = right.mean(dim=1, keepdim=True).clamp(min=1e-30)
         peaks = (right / means).amax(dim=0)
         peaks = self._peaks[name] = peaks.maximum(self._peaks.get(name, peaks))
-        return (means * peaks).maximum(right.amax(dim=1, keepdim=True)).clamp(min=least)
+        # A few rows do not show how large each column gets, so none counts as smaller than most.
+        usual = peaks.sort().values[int(_USUAL_COLUMNS * len(peaks))]
+        return (means * peaks.maximum(usual)).clamp(min=least)
 
 
 def judges(calls: Iterable[Call], dtype: torch.dtype, invariant: bool) -> list[Judge]:

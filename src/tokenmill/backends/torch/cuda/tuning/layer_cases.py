@@ -19,7 +19,7 @@ from tokenmill.backends.torch.cuda.tuning.fp8_cases import (
 )
 from tokenmill.backends.torch.cuda.tuning.steps import whole_steps
 from tokenmill.backends.torch.experts import Mixture, Router, route
-from tokenmill.backends.torch.kernels import Kernels, Matmul, Norm
+from tokenmill.backends.torch.kernels import Matmul, Norm
 
 if TYPE_CHECKING:
     from tokenmill.backends.torch.cuda.ops import TritonKernels
@@ -47,20 +47,11 @@ def product_norm_gated(
         size = (update.abs().amax(dim=1, keepdim=True) / 2).clamp(min=1)
         residual = (size * exact_in_fp8(residual) - update).to(x.dtype)
         norm = norm._replace(weight=signs)
-
-    def run(kernels: Kernels, rows: int) -> tuple[Tensor, Tensor]:
-        layers = first, norm, scale, second, activation
-        return kernels.product_norm_gated(x[:rows], residual[:rows], *layers)
-
-    # Trained models have a few neurons with huge weights. In a row where such a neuron is near
-    # zero, its roundings still dwarf the others' values. So each is judged by its own size.
-    sizes = run(Reference(), SHARED_ROWS)[0].abs().amax(dim=0).float()
-    sizes = sizes.maximum(sizes.median()).clamp(min=1e-30)
+    inputs = x[: trial.rows], residual[: trial.rows], first, norm, scale, second, activation
     yield Case(
-        lambda: run(self, trial.rows),
-        lambda: run(Reference(), trial.rows),
+        lambda: self.product_norm_gated(*inputs),
+        lambda: Reference().product_norm_gated(*inputs),
         FP8_CHAIN_TOLERANCE if in_fp8 else None,
-        read=lambda found: {"its output": found[0] / sizes, "its sum": found[1]},
         shared_rows=SHARED_ROWS,
     )
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.numpy import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.fake_gpu import INTERPRETED
 from tests.support.models import TINY_LLAMA, llama_tensors
@@ -44,6 +45,17 @@ def subject(dtype, quantization=None, **options):
         attention_bound=5 * unit,
         cache_dtype=dtype,
     )
+
+
+def left_unwritten(right):
+    """A new tensor that gets the memory of an earlier, right result, as a GPU's allocator does."""
+
+    class Recycling(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return right.clone() if "empty" in op.name() else op(*args, **kwargs or {})
+
+    with Recycling():
+        return right.new_empty(right.shape)
 
 
 def write_model(folder):

@@ -9,15 +9,14 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from tests.support.cuda import exhaustive, write_model
+from tests.support.cuda import exhaustive, left_unwritten, write_model
 from tests.support.fake_gpu import INTERPRETED
 from tokenmill import LLM
 from tokenmill.backends.torch.cuda.backend import CudaBackend
 from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.platform import CUDA
 from tokenmill.backends.torch.cuda.tuning import check
-from tokenmill.backends.torch.cuda.tuning.case import Call, Case, Reference, rowwise
-from tokenmill.backends.torch.cuda.tuning.judge import Judge
+from tokenmill.backends.torch.cuda.tuning.case import Reference, rowwise
 from tokenmill.backends.torch.cuda.tuning.store import Store
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.weights import Matrix, quantize
@@ -219,6 +218,7 @@ def crash_alone(y):
         (lambda y: y * 1.1, r"\(2 rows\): its output is off by (9|10)\.\d% .* 6\.2% is allowed"),
         (last_number(lambda x: x + 0.5), "its output is off by"),
         (last_number(lambda x: x * torch.nan), "its output is not finite"),
+        (left_unwritten, "its output is not finite"),
         (by_batch, r"\(1 row\): a row has other bits than in a batch of another size"),
         (crash_alone, r"\(1 row\): ZeroDivisionError"),
     ],
@@ -235,6 +235,24 @@ def test_a_kernel_that_cannot_run_is_named_and_so_are_tuned_tiles(model, only, g
     only(lambda y: 1 / 0)
     Store(gpu or CUDA.open(0)).add_tiles({"launch": "tile"})
     with pytest.raises(KernelError, match=r"`norm` does not run: ZeroDiv.*move .*tiles.json away"):
+        start(model)
+
+
+@pytest.mark.no_gpu
+def test_a_crash_that_the_device_reports_later_names_its_own_kernel(model, only, gpu):
+    def crash(y):
+        gpu.mark = lambda: mock.Mock(side_effect=RuntimeError("an illegal memory access"))
+        return y
+
+    only(crash)
+    with pytest.raises(KernelError, match=r"`norm` does not run: .*illegal memory access"):
+        start(model)
+
+
+def test_a_reference_that_cannot_run_is_named_with_the_way_out(model, only, monkeypatch):
+    only(lambda y: y)
+    monkeypatch.setattr(Reference, "norm", lambda *_: 1 / 0)
+    with pytest.raises(KernelError, match=rf"`norm` cannot be checked.*ZeroDiv.*{check.SKIP}=1"):
         start(model)
 
 

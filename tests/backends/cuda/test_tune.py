@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support.cuda import exhaustive, write_model
+from tests.support.cuda import exhaustive, left_unwritten, write_model
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.torch.cuda.platform import CUDA
 from tokenmill.backends.torch.cuda.tuning import check, tuner
@@ -28,6 +28,7 @@ EFFECTS = {
     "right": lambda y: y,
     "wrong": lambda y: 2 * y,
     "wrong if odd": lambda y: y * (1 + len(y) % 2),
+    "unwritten": left_unwritten,
     "huge": lambda y: 1 / 0,
     "reordered": lambda y: y * (1 + 2**-20),
     "rarely reordered": lambda y: y * (1 + 2**-20 * (y > 3)),
@@ -61,7 +62,7 @@ def tune(gpu, store):
 
         tiles = candidates[0] if callable(candidates[0]) else list(candidates)
         op = checked(cases)(lambda x: x if x.is_meta else launch(x, "copy", tiles))
-        with noting_calls() as calls:
+        with noting_calls(wait=lambda: None) as calls:
             op(torch.empty(2, 32, device="meta"))
         its_tuner = tuner.Tuner(gpu, store, StepLimits(1, rows, 1), invariant)
         return its_tuner.run(judges(calls, torch.float32, invariant)).choices
@@ -97,6 +98,10 @@ class TestChoices:
     def test_a_tile_must_be_right_when_it_is_not_full(self, tune):
         choices = tune(("right", 2), ("wrong if odd", 1), rows=4)
         assert [(c.rows, c.seconds) for c in choices] == [(4, 2), (2, 1), (1, 2)]
+
+    def test_a_tile_cannot_pass_on_what_the_tile_before_left_in_memory(self, tune):
+        choice = tune(("right", 2), ("unwritten", 1))[0]
+        assert choice.rejected == {"('unwritten', 1)": "its output is not finite"}
 
     def test_a_wrong_default_is_replaced(self, tune):
         assert tune(("wrong", 1), ("right", 2))[0][2:5] == ("('right', 2)", 2, None)

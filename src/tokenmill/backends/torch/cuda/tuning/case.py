@@ -108,18 +108,26 @@ class Call(NamedTuple):
     cases: Callable[[Trial], Iterable[Case]]
 
 
-_calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+class _Notes(NamedTuple):
+    calls: list[Call]
+    wait: Callable[[], None]
+
+
+_notes: ContextVar[_Notes | None] = ContextVar("notes", default=None)
 
 
 @contextlib.contextmanager
-def noting_calls() -> Iterator[list[Call]]:
-    """Of the ops that have cases, in this thread, outside compiled code. Inner ones come first."""
-    calls: list[Call] = []
-    token = _calls.set(calls)
+def noting_calls(wait: Callable[[], None]) -> Iterator[list[Call]]:
+    """Of the ops that have cases, in this thread, outside compiled code. Inner ones come first.
+
+    `wait` waits for the device after each, or else a later op would be blamed for its crash.
+    """
+    notes = _Notes([], wait)
+    token = _notes.set(notes)
     try:
-        yield calls
+        yield notes.calls
     finally:
-        _calls.reset(token)
+        _notes.reset(token)
 
 
 def checked(
@@ -130,17 +138,19 @@ def checked(
     def decorate(op: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(op)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            if torch.compiler.is_compiling() or (calls := _calls.get()) is None:
+            if torch.compiler.is_compiling() or (notes := _notes.get()) is None:
                 return op(*args, **kwargs)
             try:
                 result = op(*args, **kwargs)
+                notes.wait()
             except (torch.OutOfMemoryError, TokenmillError):
                 raise
             except Exception as error:  # Triton and CUDA have errors of many types.
                 fault = f"{type(error).__name__}: {error}"
                 raise KernelError(f"the kernel `{op.__name__}` does not run: {fault}") from error
             given = inspect.signature(op).bind(*args, **kwargs).arguments
-            calls.append(Call(op.__name__, given, lambda trial: cases(trial, *args, **kwargs)))
+            noted = Call(op.__name__, given, lambda trial: cases(trial, *args, **kwargs))
+            notes.calls.append(noted)
             return result
 
         return call

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from tokenmill.backends.torch.compilation.graphs import GraphPool
 from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.tuning.case import Case, Trial
 from tokenmill.backends.torch.cuda.tuning.judge import Judge
+from tokenmill.backends.torch.cuda.tuning.poison import with_poisoned_memory
 from tokenmill.backends.torch.cuda.tuning.store import Store
 from tokenmill.backends.torch.cuda.tuning.tiles import buckets, ragged
 from tokenmill.config.sections import StepLimits
@@ -70,10 +72,18 @@ class _Checker:
 
     def run(self, judge: Judge) -> None:
         sizes = _sizes(judge, self._limits)
-        for rows in sizes:
-            self._try(judge, rows, None)
-        if self._pool is not None:
-            self._try(judge, min(_REPLAYED_ROWS, sizes[0]), self._pool)
+        try:
+            for rows in sizes:
+                self._try(judge, rows, None)
+            if self._pool is not None:
+                self._try(judge, min(_REPLAYED_ROWS, sizes[0]), self._pool)
+        except (torch.OutOfMemoryError, KernelError):
+            raise
+        except Exception as error:  # Of the cases' inputs or their reference, not of the kernel.
+            raise KernelError(
+                f"the kernel `{judge.call.name}` cannot be checked on {self._gpu.name}: "
+                f"{type(error).__name__}: {error}. {_advice(judge)}"
+            ) from error
 
     def _try(self, judge: Judge, rows: int, pool: GraphPool | None) -> None:
         scene = [f"{rows} row{'s' * (rows > 1)}", *["replayed from a graph"] * (pool is not None)]
@@ -82,9 +92,9 @@ class _Checker:
                 continue
             try:
                 if pool is None:
-                    actual = case.launch()
+                    actual = with_poisoned_memory(case.launch)
                 else:
-                    replay, actual = pool.capture(case.launch)
+                    replay, actual = pool.capture(partial(with_poisoned_memory, case.launch))
                     self._replays.append(replay)
                     replay()
                 self._gpu.mark()()
@@ -98,7 +108,12 @@ class _Checker:
     def _error(self, judge: Judge, case: Case, scene: Sequence[str], fault: str) -> KernelError:
         return KernelError(
             f"the kernel `{judge.call.name}` fails its check on {self._gpu.name} "
-            f"({', '.join(filter(None, [case.label, *scene]))}): {fault}. The call was "
-            f"{judge.signature}. Please report this, with the output of `tokenmill collect-env`. "
-            f"{SKIP}=1 starts without the check, but replies may then be wrong"
+            f"({', '.join(filter(None, [case.label, *scene]))}): {fault}. {_advice(judge)}"
         )
+
+
+def _advice(judge: Judge) -> str:
+    return (
+        f"The call was {judge.signature}. Please report this, with the output of `tokenmill "
+        f"collect-env`. {SKIP}=1 starts without the check, but replies may then be wrong"
+    )

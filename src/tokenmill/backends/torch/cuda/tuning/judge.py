@@ -88,7 +88,7 @@ class Judge:
         return f"{name} is off by {worst:.1%} of its size, where {bound:.1%} is allowed"
 
     def _sizes(self, name: str, right: Tensor) -> Tensor:
-        """What each number's error is measured by: how large its column gets, in a row like its own.
+        """The measure of each number's error: how large its column gets, in a row like its own.
 
         A number that is near zero by chance still has the roundings of its usual size. Trained
         weights make a few columns dwarf the others, so the row's largest number would be too small

@@ -99,7 +99,7 @@ class Trials:
         ops.allocate_caches(self._model.caches, 1, self._cache_dtype)
         ops.states.allocate(1)
         like = torch.empty(0, dtype=ops.dtype, device=self._gpu.place)
-        with noting_calls() as calls:
+        with noting_calls(lambda: self._gpu.mark()()) as calls:
             for name, program in programs_of(self._model).items():
                 batch = FixedInputs(program.inputs, [shape], limits, like).view(shape)
                 if (logits := program.forward(batch).get("logits")) is not None:

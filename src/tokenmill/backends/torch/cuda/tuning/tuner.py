@@ -15,6 +15,7 @@ from tokenmill.backends.torch.cuda.gpu import Gpu
 from tokenmill.backends.torch.cuda.kernels.grid import ceil_div
 from tokenmill.backends.torch.cuda.tuning.case import Case, Results, Trial
 from tokenmill.backends.torch.cuda.tuning.judge import Judge, same_bits, tensors
+from tokenmill.backends.torch.cuda.tuning.poison import with_poisoned_memory
 from tokenmill.backends.torch.cuda.tuning.store import Store
 from tokenmill.backends.torch.cuda.tuning.tiles import attach, buckets, ragged, split_launch, stored
 from tokenmill.backends.tuning import Choice, Tuning
@@ -149,7 +150,7 @@ class Tuner:
 
     def _launch(self, case: Case) -> Results:
         try:
-            results = case.launch()
+            results = with_poisoned_memory(case.launch)
             self._gpu.mark()()
         except torch.OutOfMemoryError:
             raise

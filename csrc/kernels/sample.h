@@ -133,7 +133,7 @@ INLINE U32 mix(U32 x) {
 inline Winner race(Part weights, float floor, uint64_t key) {
   double best = 0;
   int winner = 0;
-  F32 bar = {};
+  float bar = 0;
   weights.scan([&](int first, F32 weight) {
     if (!any(weight > floor)) return;
     const U32 counters = U32(lane_indices() + first) + uint32_t(key);
@@ -142,11 +142,10 @@ inline Winner race(Part weights, float floor, uint64_t key) {
     const I32 hopeful = (weight > floor) & (weight > to_float(bits) * bar);
     if (!any(hopeful)) return;
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (!hopeful[lane]) continue;
+      if (!hopeful[lane] || !(weight[lane] > float(bits[lane]) * bar)) continue;
       const double score = weight[lane] / -__builtin_log1p((bits[lane] + 0.5) * -0x1p-31);
-      if (score > best) best = score, winner = first + lane;
+      if (score > best) best = score, winner = first + lane, bar = best * 0x1.FFFp-32;
     }
-    bar = splat(best * 0x1.FFFp-32);
   });
   return {best, winner};
 }

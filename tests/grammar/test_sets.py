@@ -133,6 +133,22 @@ def test_no_token_completes_a_repetition_within_itself(beginning, bad, good):
     assert [text for text in (bad, good) if texts.index(text) in allowed(constraint)] == [good]
 
 
+@pytest.mark.parametrize(
+    ("beginning", "bounds", "expected"),
+    [
+        ("[-0,", {"minimum": -1, "maximum": 1}, {"-", "1"}),
+        ("[0,-", {"minimum": -1, "maximum": 1}, {"1"}),
+        ("[0,-1,", {"minimum": -1, "maximum": 1}, {"1"}),
+        ("[0,-", {}, {"1"}),
+    ],
+)
+def test_zero_is_used_up_in_both_of_its_spellings(beginning, bounds, expected):
+    texts, constraint = tiny_constraint(set_of({"type": "integer", **bounds}), "[],-01", 1)
+    for character in beginning:
+        constraint.advance(texts.index(character))
+    assert {texts[i] for i in allowed(constraint)} == expected
+
+
 def test_a_set_that_has_every_value_closes():
     constraint = builder().build(Form(json=set_of(COLOURS)))
     for token_id in encode('["red", "blue", "rose'):

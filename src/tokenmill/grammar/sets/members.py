@@ -20,6 +20,8 @@ END = b"\0"
 
 _STRING = re.compile(rb'"(?:\\.|[^"\\])*"')
 _ESCAPE = re.compile(rb"\\(?:u00[0-7][0-9a-fA-F]|[^u])")
+_ZEROS = b"0", b"-0"
+"""The only integer with two spellings."""
 _CACHED_BEGINNINGS = 256
 _STRIDE = 32
 """A long item is asked about byte by byte, so its matcher is kept at multiples of this length."""
@@ -88,15 +90,19 @@ class Members:
     def plus(self, text: bytes) -> "Members":
         if (value := _value(text)) in self.values:
             raise ConstraintError("an item came twice in an array with uniqueItems")
-        path, dead_ends = text + END, set(self.dead_ends)
+        strings = self.strings.union(map(respelled, _STRING.findall(text)))
+        members = replace(self, values=self.values | {value}, strings=strings)
+        for spelling in _ZEROS if text in _ZEROS else [text]:
+            members = members._with_dead_end(spelling + END)
+        return members
+
+    def _with_dead_end(self, path: bytes) -> "Members":
+        """Or with its shortest beginning that leads nowhere else."""
+        dead_ends = set(self.dead_ends)
         while path and self._ways_on(path[:-1]) == [path]:
             path = path[:-1]
             dead_ends -= {path + bytes([byte]) for byte in self.items.after(path)}
-        strings = self.strings.union(map(respelled, _STRING.findall(text)))
-        dead_ends.add(path)
-        return replace(
-            self, values=self.values | {value}, strings=strings, dead_ends=frozenset(dead_ends)
-        )
+        return replace(self, dead_ends=frozenset({*dead_ends, path}))
 
     def _ways_on(self, beginning: bytes) -> list[bytes]:
         """At most two of the texts that are a byte longer and no dead ends."""

@@ -6,12 +6,15 @@ from torch.nn import functional
 
 from tests.support.cuda import exhaustive
 from tests.support.models import SMOL
+from tokenmill.backends.ops import AttentionSpec
 from tokenmill.backends.torch.cuda.ops import TritonKernels
 from tokenmill.backends.torch.cuda.platform import CUDA
-from tokenmill.backends.torch.cuda.tuning.case import Call, Case, Reference
+from tokenmill.backends.torch.cuda.tuning import span_cases
+from tokenmill.backends.torch.cuda.tuning.case import Call, Case, Reference, Trial
 from tokenmill.backends.torch.cuda.tuning.judge import Judge
-from tokenmill.backends.torch.kernels import Matmul, Norm
+from tokenmill.backends.torch.kernels import Attention, Matmul, Norm
 from tokenmill.backends.torch.matrix import Matrix
+from tokenmill.config.sections import BLOCK_SIZE, StepLimits
 
 
 def fault(actual, right, tolerance=None):
@@ -48,6 +51,23 @@ def test_a_single_row_may_round_where_it_is_near_zero(outliers):
     row = outliers[7:8]
     assert fault(changed(row, 0, 0, 0.02), row) is None
     assert "is off by" in fault(changed(row, 0, 0, 0.2), row)
+
+
+@pytest.mark.parametrize("block", [0, 40, 80, 124])
+def test_one_lost_block_of_a_long_context_shows_among_short_ones(gpu, block):
+    class Forgetful(Reference):
+        def attention(self, qkv, angles, batch, cache, layer):
+            cache[1, batch.block_tables[0, 0, block]] = 0
+            return super().attention(qkv, angles, batch, cache, layer)
+
+    place = (gpu or CUDA.open(0)).place
+    trial = Trial(31, place, StepLimits(32, 32, 32, max_model_len=4096))
+    qkv = torch.empty(1, (9 + 2 * 3) * 64, dtype=torch.bfloat16, device=place)
+    layer = Attention(AttentionSpec(9, 3, 64, 64**-0.5), 0, None, None)
+    inputs = qkv, None, None, qkv.new_empty(2, 1, BLOCK_SIZE, 3, 64), layer
+    case = next(span_cases.attention(trial, Forgetful(), *inputs))
+    judge = Judge(Call("attention", {}, None), torch.bfloat16, False)
+    assert "is off by" in judge.fault(case, case.launch(), case.reference())
 
 
 def faulty_outputs(total, norm, weights):

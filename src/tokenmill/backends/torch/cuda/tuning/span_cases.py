@@ -31,6 +31,8 @@ _MOST_SCANNED = 32
 _CROSS_BLOCKS = 61
 _INT8_TOLERANCE = 2**-4
 """A rounding before a number is stored can move its code by one."""
+_ATTENTION_TOLERANCES = {torch.bfloat16: 2**-5}
+"""By the cache's type. It has no trained outliers, and must show a long context's lost block."""
 
 
 def attention(
@@ -60,13 +62,14 @@ def attention(
             bounds[sight.ends.name] = np.where(since // 8 % 2, at - since % 8 + 8, 0)
         x, spans = own.like(qkv, size), step.batch(layer.group, **bounds)
         turns = None if angles is None else _angles(own, angles)
-        return _of_kernels(
+        made = _of_kernels(
             self,
             step,
             step.cache(cache, size),
             lambda kernels, pool: kernels.attention(x, turns, spans, pool, normed),
             step.written,
         )
+        return made._replace(tolerance=_ATTENTION_TOLERANCES.get(cache.dtype, made.tolerance))
 
     return map(case, steps(trial) if spec.causal and not sight.ahead else whole_steps(trial))
 

@@ -10,6 +10,7 @@ from tokenmill import StructuredOutputsParams
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.config.args import EngineArgs
 from tokenmill.engine.constraints import masks_for_drafts
+from tokenmill.engine.mask_threads import MaskThreads
 from tokenmill.engine.startup import start_engine
 from tokenmill.grammar.constraint import ConstraintError, mask_of
 from tokenmill.messages.control import Reset
@@ -136,6 +137,23 @@ def test_a_slow_mask_delays_only_its_own_sequence(engine, ending):
     slow.may_go.set()
     rest = [token for output in run(engine) for token in output.token_ids]
     assert rest == (list(range(102, 109)) if ending == "resumes" else [])
+
+
+def test_an_engine_that_only_awaits_a_mask_blocks_and_does_not_spin(engine, monkeypatch):
+    slow, waits, collect = Held(), [], MaskThreads.collect
+
+    def noting(self, *, is_idle):
+        waits.append(is_idle)
+        return collect(self, is_idle=is_idle)
+
+    monkeypatch.setattr(MaskThreads, "collect", noting)
+    engine.add(EngineRequest(0, (1, 2), 9), slow)
+    while not slow.is_held.is_set():
+        engine.step()
+    for _ in range(6):
+        engine.step()
+    slow.may_go.set()
+    assert waits[-3:] == [True] * 3
 
 
 def test_a_grammar_that_crashes_fails_only_its_sequence(engine):

@@ -81,7 +81,8 @@ class EngineCore:
         """Fill the queue of plans, and commit the oldest."""
         if self._drained:
             return self._drained.popleft()
-        if failures := self._constraints.resume(is_idle=self._was_idle and not self._in_flight):
+        is_idle = self._was_idle and not any(plan.spans for plan in self._in_flight)
+        if failures := self._constraints.resume(is_idle=is_idle):
             return failures
         started = time.monotonic()
         self._send_masks()

@@ -88,6 +88,21 @@ def test_an_interrupt_leaves_the_engine_usable(
     assert traffic.bits(llm) == expected
 
 
+def test_an_interrupt_between_a_plan_and_its_masks_leaves_no_stage_waiting(
+    pipeline, traffic, expected, monkeypatch
+):
+    llm, _ = pipeline
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RemoteWorkers, "restrict", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            traffic.bits(llm)
+    assert traffic.bits(llm) == expected
+
+
 @pytest.mark.slow
 def test_replicas_of_pipelines_give_the_same_bits_and_share_a_disk_cache(
     traffic, expected, tmp_path

@@ -72,7 +72,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Restrict:
-    """Follows a plan that awaits masks."""
+    """Follows a plan that awaits masks. A worker ignores it if none does."""
 
     masks: Masks
 

@@ -38,6 +38,8 @@ from tokenmill.worker.loading import WorkerReport
 _CLOSE_SECONDS = 15.0
 """How long `close` waits for the plans in flight to finish."""
 _SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
+_NO_MASKS = Restrict({})
+"""Lets a plan end whose masks an interrupt has cut off, since later stages wait for its tensors."""
 
 _T = TypeVar("_T")
 
@@ -122,6 +124,7 @@ class RemoteWorkers:
 
     def control(self, message: Control) -> None:
         self._num_commands += 1
+        self._send(_NO_MASKS)
         self._send(Command(self._num_commands, message))
         for ack in [self._next_ack(worker) for worker in self._workers]:
             if ack.refusal:
@@ -133,6 +136,7 @@ class RemoteWorkers:
         self._is_closing = True
         try:
             if self._is_started and self._failure is None:
+                self._outbox.put(encode_portable(_NO_MASKS))
                 self._outbox.put(encode_portable(Close()))
                 deadline = time.monotonic() + self._close_seconds
                 for worker in self._workers:

@@ -21,6 +21,7 @@ from tests.support.parallel import ENDLESS
 from tests.support.processes import assert_all_end, descendants, spawned, wait_until
 from tokenmill import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from tokenmill.errors import ConfigError, EngineStoppedError
+from tokenmill.frontend.runtime.router import Router
 
 SHORT = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 
@@ -187,6 +188,29 @@ def test_a_stopped_replica_holds_up_no_request_and_no_shutdown(traffic, caplog):
         llm.step_timeout = 300
         llm.shutdown()
     assert_all_end(workers)
+
+
+@pytest.mark.slow
+def test_tokens_that_a_replica_dies_without_reporting_are_generated_again(tiny_model, monkeypatch):
+    settings = {"max_tokens": 60, "ignore_eos": True, "logprobs": 1}
+    params = [SamplingParams(seed=seed, **settings) for seed in range(7)]
+    params.append(SamplingParams(use_beam_search=True, n=2, temperature=0, max_tokens=20))
+    deliver = Router.deliver
+
+    def killing(router, outputs):
+        if workers and any(len(output.token_ids) > 1 for output in outputs):
+            workers.pop().kill()
+            workers.clear()
+        return deliver(router, outputs)
+
+    with spawned() as workers:
+        llm = LLM(tiny_model, data_parallel_size=2, num_threads=1, max_replica_restarts=0)
+    with llm:
+        expected = llm.generate(["a"] * 8, params, use_tqdm=False)
+        monkeypatch.setattr(Router, "deliver", killing)
+        moved = llm.generate(["a"] * 8, params, use_tqdm=False)
+        assert llm.stats().num_replicas == 1
+    assert [each.outputs for each in moved] == [each.outputs for each in expected]
 
 
 def test_a_batch_loses_no_line_with_a_replica(tiny_model, tmp_path):

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 LOOPBACK = "127.0.0.1"
 _HANDSHAKE_SECONDS = 10
+_READ_BYTES = 2**18
 _KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 7000}
 """A host that vanishes closes no socket. With TCP keepalive, its link fails after 7 seconds."""
 
@@ -72,6 +73,7 @@ class Link:
         self._socket = trusted
         self._frames = Connection(os.dup(trusted.fileno()))
         self._sending = threading.Lock()
+        self._unread = bytearray()
 
     def send(self, message: object) -> None:
         self.send_encoded(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
@@ -81,8 +83,9 @@ class Link:
             self._frames.send_bytes(data)
 
     def receive(self) -> object:
-        try:
-            data = self._frames.recv_bytes()
+        try:  # `Connection` frames it so.
+            (size,) = struct.unpack("!i", self._read(4))
+            data = self._read(size if size >= 0 else int.from_bytes(self._read(8)))
         except (EOFError, OSError):
             return Lost()
         try:
@@ -107,6 +110,16 @@ class Link:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
+
+    def _read(self, size: int) -> bytearray:
+        """It reads ahead: after each system call, a busy process makes it wait for the GIL."""
+        while len(self._unread) < size:
+            if not (more := os.read(self._frames.fileno(), _READ_BYTES)):
+                raise EOFError
+            self._unread += more
+        data, self._unread = self._unread, self._unread[size:]
+        del data[size:]
+        return data
 
 
 def listen_on(host: str) -> socket.socket:

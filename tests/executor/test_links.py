@@ -2,12 +2,13 @@ import pickle
 import queue
 import socket
 import struct
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tokenmill.executor.links import LOOPBACK, Address, Lost, accept, connect, listen_on
+from tokenmill.executor.links import LOOPBACK, Address, Link, Lost, accept, connect, listen_on
 from tokenmill.messages.step import IntermediateTensors
 
 KEY = b"k" * 32
@@ -55,4 +56,15 @@ def test_a_peer_without_the_key_is_neither_read_nor_in_the_way(listening, monkey
     ours.send("a plan")
     assert (theirs.receive(), unpickled) == ("a plan", [])
     ours.close()
+    theirs.close()
+
+
+def test_messages_of_any_size_come_whole_however_they_are_read():
+    ours, theirs = map(Link, socket.socketpair())
+    messages = [*range(1000), bytes(2**20), "", bytes(2**18 - 9), None]
+    sender = threading.Thread(target=lambda: [*map(ours.send, messages), ours.close()])
+    sender.start()
+    assert [theirs.receive() for _ in messages] == messages
+    assert isinstance(theirs.receive(), Lost)
+    sender.join()
     theirs.close()

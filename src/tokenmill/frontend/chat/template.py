@@ -105,12 +105,14 @@ def compile_template(source: str) -> jinja2.Template:
     environment.filters["tojson"] = _to_json
     functions = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
     try:
-        return environment.from_string(source, globals=functions)
+        template = environment.from_string(source, globals=functions)
     except jinja2.TemplateSyntaxError as error:
         raise InvalidRequestError(
             f"the chat template is not valid Jinja: line {error.lineno}: {error.message}",
             "chat_template",
         ) from None
+    template.globals = dict(template.globals)  # Each rendering copies them, and a ChainMap slowly.
+    return template
 
 
 def _shape_content(

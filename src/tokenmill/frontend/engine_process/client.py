@@ -22,6 +22,8 @@ from tokenmill.messages.control import Control
 from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 
 _SERVICE = "tokenmill.frontend.engine_process.service"
+_MANY_OUTPUTS = 512
+"""Streams wait while outputs are delivered, so no further step is added to this many."""
 _SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
 _CLOSE_SECONDS = 90.0
 """More than an engine gives its workers to end their last plans and saves."""
@@ -84,12 +86,15 @@ class EngineClient:
             self._unsent.append(Abort(ids))
 
     def step(self) -> list[EngineOutput]:
-        """It does not wait for the child, and may give outputs of aborted requests."""
+        """It does not wait, and may give outputs of several steps and of aborted requests."""
         self._flush()
         if self._steps.empty():
             self.check()
             return []
-        return list(map(tuple.__new__, itertools.repeat(EngineOutput), self._steps.get().rows))
+        rows: list[tuple[object, ...]] = []
+        while len(rows) < _MANY_OUTPUTS and not self._steps.empty():
+            rows += self._steps.get().rows
+        return list(map(tuple.__new__, itertools.repeat(EngineOutput), rows))
 
     def check(self) -> None:
         if self._failure is not None and self._steps.empty():  # Earlier outputs go out first.
@@ -131,7 +136,7 @@ class EngineClient:
         self._heard_at = time.monotonic()
         match message:
             case Outputs():
-                self._busy_since, self._stats = None, message.stats
+                self._busy_since, self._stats = None, EngineStats(*message.stats)
                 self._steps.put(message)
                 self.on_work()
             case Heartbeat(busy_since):

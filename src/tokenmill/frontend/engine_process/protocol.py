@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from tokenmill.config.args import EngineArgs
 from tokenmill.messages.adapter import Adapter
-from tokenmill.messages.request import EngineStats, RequestId
+from tokenmill.messages.request import RequestId
 
 
 class Load(NamedTuple):
@@ -44,7 +44,8 @@ class Outputs(NamedTuple):
 
     rows: Sequence[tuple[object, ...]]
     """The fields of each `EngineOutput`, since plain tuples pickle several times as fast."""
-    stats: EngineStats
+    stats: tuple[int, ...]
+    """Likewise, those of the `EngineStats`."""
 
 
 class Heartbeat(NamedTuple):

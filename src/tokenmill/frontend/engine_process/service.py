@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import operator
 import os
 import signal
 import threading
@@ -38,10 +39,12 @@ from tokenmill.frontend.runtime.garbage import rare_collections, return_free_pag
 from tokenmill.grammar.constraint import TokenConstraint
 from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.control import REFUSALS
-from tokenmill.messages.request import EngineOutput, EngineRequest, RequestId
+from tokenmill.messages.request import EngineOutput, EngineRequest, EngineStats, RequestId
 from tokenmill.models.registry import open_supported
 
 logger = logging.getLogger("tokenmill.engine")
+
+_stats_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(EngineStats)))
 
 _GRAMMAR_THREADS = 4
 _SECONDS_BETWEEN_TRIMS = 2.0
@@ -57,7 +60,7 @@ class _Service:
         self._compiling: set[RequestId] = set()
         """Requests that wait for their constraints. Only the loop's thread changes it."""
         self._stats = engine.stats()
-        link.send(Outputs((), self._stats))
+        link.send(Outputs((), _stats_fields(self._stats)))
         self._loop = EngineLoop(engine, self, "tokenmill-engine")
 
     def __len__(self) -> int:
@@ -80,7 +83,7 @@ class _Service:
             stats = dataclasses.replace(stats, num_waiting=stats.num_waiting + len(self._compiling))
         self._stats = stats
         if outputs or stats != before:
-            self._link.send(Outputs(list(map(tuple, outputs)), stats))
+            self._link.send(Outputs(list(map(tuple, outputs)), _stats_fields(stats)))
 
     def on_stop(self, error: BaseException | None) -> None:
         if error is not None:

@@ -1,5 +1,6 @@
 """What happens around every route: an id, a line in the log, the API key and a bound on bodies."""
 
+import asyncio
 import hashlib
 import logging
 import re
@@ -28,6 +29,7 @@ _OPEN_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health", "/ping", "/lo
 _POLLED_PATHS = frozenset({"/health", "/ping", "/load", "/metrics", "/v1/models"})
 _OPEN_PREFIX = "/playground/"
 _SMALL_BODY_BYTES = 2**16
+_STARTS_PER_TURN = 32
 
 
 class RequestIds:
@@ -81,6 +83,23 @@ def _log_access(scope: Scope, status: int, seconds: float) -> None:
         status,
         seconds,
     )
+
+
+class PacedStarts:
+    """Starts only a few requests in one turn of the event loop, in their order of arrival.
+
+    Otherwise a whole burst would pass each stage together: streams would pause for all of it, and
+    the engine would get its first request only with the last.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._starts = asyncio.Semaphore(_STARTS_PER_TURN)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._starts.acquire()
+        asyncio.get_running_loop().call_soon(self._starts.release)
+        await self._app(scope, receive, send)
 
 
 class QueuedBodies:

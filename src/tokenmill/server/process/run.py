@@ -24,7 +24,7 @@ from tokenmill.server.apis.common.listing import Models, Trace
 from tokenmill.server.apis.common.served import check_serving
 from tokenmill.server.app import build_app
 from tokenmill.server.http.connection import HttpConnection
-from tokenmill.server.http.middleware import RequestIds
+from tokenmill.server.http.middleware import PacedStarts, RequestIds
 from tokenmill.server.options import ServerOptions
 from tokenmill.server.pool.entry import PoolEntry
 from tokenmill.server.pool.single import SingleModel
@@ -57,7 +57,7 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         app = build_app(models, options)
         config = uvicorn.Config(
-            RequestIds(app, access_log=not options.disable_uvicorn_access_log),
+            RequestIds(PacedStarts(app), access_log=not options.disable_uvicorn_access_log),
             http=HttpConnection,
             ws="none",
             lifespan="off",

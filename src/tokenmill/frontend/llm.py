@@ -11,13 +11,13 @@ from tokenmill.config.choices import PoolingTask
 from tokenmill.errors import EngineStoppedError, InvalidRequestError
 from tokenmill.executor.children import check_not_forked
 from tokenmill.frontend.generate.generation import Generation
-from tokenmill.frontend.generate.logprobs import collector_paused
 from tokenmill.frontend.images.inputs import check_processor_kwargs
 from tokenmill.frontend.live.lifecycle import Lifecycle
 from tokenmill.frontend.live.verbs import LiveVerbs
 from tokenmill.frontend.loaded import LoadedModel
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
+from tokenmill.frontend.runtime.garbage import collector_paused
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.progress import progress_bar
 from tokenmill.frontend.runtime.router import Router
@@ -53,6 +53,7 @@ LoRARequests: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 _MOST_UNSEEN_TOKENS = 32
 """Of one reply. Only the progress bar wants them before the end, and fewer outputs cost less."""
+_PROMPTS_BETWEEN_COLLECTIONS = 128
 
 
 class LLM(LoadedModel, LiveVerbs):
@@ -138,19 +139,24 @@ class LLM(LoadedModel, LiveVerbs):
         loras = per_prompt(lora_request, count, "lora_request", preparer.choose_adapter)
         priorities = [priority or 0] * count if isinstance(priority, int | None) else priority
         check_one_per_prompt(priorities, count, "priority")
-        generations = []
-        for index, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
-            seed = preparer.seed_for(params)
+
+        def prepare(index: int) -> Generation:
+            seed = preparer.seed_for(params := all_params[index])
             with indexed_errors("prompt", index, count):
                 request = preparer.prepare(
-                    prompt,
+                    batch[index],
                     params,
                     seed,
                     priority=priorities[index],
                     lora=loras[index],
                     stream_interval=min(count, _MOST_UNSEEN_TOKENS),
                 )
-            generations.append(Generation(request, self.tokenizer))
+            return Generation(request, self.tokenizer)
+
+        generations: list[Generation] = []
+        for first in range(0, count, _PROMPTS_BETWEEN_COLLECTIONS):
+            with collector_paused():
+                generations += map(prepare, range(first, count)[:_PROMPTS_BETWEEN_COLLECTIONS])
         self._run(generations, use_tqdm)
         with collector_paused():
             outputs = [generation.take() for generation in generations]
@@ -375,8 +381,9 @@ class LLM(LoadedModel, LiveVerbs):
             self._recover()
             self._lifecycle.check_runs()
             self._needs_reset = True
-            for job in jobs:
-                router.add(job)
+            with collector_paused():
+                for job in jobs:
+                    router.add(job)
             while engine.has_work:
                 outputs = engine.step()
                 finished = router.deliver(outputs)

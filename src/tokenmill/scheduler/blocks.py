@@ -1,5 +1,6 @@
 """The pool of KV cache blocks, which is also the prefix cache."""
 
+import marshal
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -135,9 +136,11 @@ class BlockPool(Pool[BlockId]):
 
     def __init__(self, num_blocks: int) -> None:
         super().__init__(num_blocks, BlockId)
-        # The latest computed block after each prefix, with its tokens; and the inverse.
-        self._child_of: dict[BlockHash, tuple[BlockId, Sequence[int]]] = {}
+        # The latest computed block after each prefix, and the inverse.
+        self._child_of: dict[BlockHash, BlockId] = {}
         self._parent_of: dict[BlockId, BlockHash] = {}
+        self._tokens_after: dict[BlockHash, bytes] = {}
+        """That block's. Marshalled, they take less room, and the garbage collector skips them."""
 
     def find_partial_hit(
         self, parent: BlockHash, tokens: Sequence[int]
@@ -145,27 +148,27 @@ class BlockPool(Pool[BlockId]):
         """The block that follows `parent`, and how many leading `tokens` it shares, if any."""
         if parent not in self._child_of:
             return None
-        block, held = self._child_of[parent]
+        block, held = self._child_of[parent], marshal.loads(self._tokens_after[parent])
         count = 0
         while count < min(len(held), len(tokens)) and held[count] == tokens[count]:
             count += 1
         return (block, count) if count else None
 
-    def mark_computed(self, block: BlockId, parent: BlockHash, tokens: Sequence[int]) -> None:
+    def mark_computed(self, block: BlockId, parent: BlockHash, tokens: list[int]) -> None:
         """Let `find_partial_hit` find a published block, in plans after the one that fills it."""
         if block not in self._hash_of:
             return
         if parent in self._child_of:
-            del self._parent_of[self._child_of[parent][0]]
-        self._child_of[parent] = block, tokens
+            del self._parent_of[self._child_of[parent]]
+        self._child_of[parent], self._tokens_after[parent] = block, marshal.dumps(tokens, 2)
         self._parent_of[block] = parent
 
     def forget_all(self) -> None:
         super().forget_all()
-        self._child_of.clear()
-        self._parent_of.clear()
+        for index in (self._child_of, self._parent_of, self._tokens_after):
+            index.clear()
 
     def _forget(self, block: BlockId) -> None:
         super()._forget(block)
-        if block in self._parent_of:
-            del self._child_of[self._parent_of.pop(block)]
+        if parent := self._parent_of.pop(block, None):
+            del self._child_of[parent], self._tokens_after[parent]

@@ -29,7 +29,7 @@ class KVCacheManager:
         self._windows = config.rules.windows
         self._caches_prefixes = config.caches_prefixes
         self._copies: list[BlockCopy] = []
-        self._filled: list[tuple[BlockId, BlockHash, tuple[int, ...]]] = []
+        self._filled: list[tuple[BlockId, BlockHash, list[int]]] = []
         """The blocks that the current plan fills, each with its parent's hash and its tokens."""
 
     def reusable(self, state: RequestState) -> int:
@@ -131,8 +131,7 @@ class KVCacheManager:
         published = []
         parent = state.parent_hash(first, size)
         for index, block_hash in enumerate(state.block_hashes(first, stop, size), first):
-            # The garbage collector stops walking a tuple of numbers, but never a list.
-            tokens = tuple(state.tokens[index * size : (index + 1) * size])
+            tokens = state.tokens[index * size : (index + 1) * size]
             for group, table in enumerate(run.tables):
                 if index < table.first:
                     continue

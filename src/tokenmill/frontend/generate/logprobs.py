@@ -1,8 +1,6 @@
 """Turns the engine's scores into the logprobs that a caller gets."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tokenmill.frontend.text.tokenizer import Tokenizer
 from tokenmill.frontend.types.outputs import Logprob, PositionLogprobs
@@ -37,19 +35,6 @@ class UnreadScores:
         ranked = [(score.rank, (score.token_id, score.logprob)), *enumerate(score.top, 1)]
         ranked += [(listed.rank, (listed.token_id, listed.logprob)) for listed in score.listed]
         return {id_: Logprob(logprob, rank, self._text_of(id_)) for rank, (id_, logprob) in ranked}
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For making many logprobs at once. They hold no cycles, yet the garbage collector would walk
-    them again and again, for longer than it takes to make them."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _no_text(token_id: int) -> None:

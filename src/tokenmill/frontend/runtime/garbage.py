@@ -1,4 +1,4 @@
-"""When a long-running server collects garbage, and hands freed memory back to the system."""
+"""When garbage is collected, and when a server hands freed memory back to the system."""
 
 import ctypes
 import gc
@@ -17,6 +17,19 @@ without the collector."""
 _SECONDS_BETWEEN_SWEEPS = 2.0
 _REQUESTS_PER_SWEEP = 16
 """For so many unfinished requests, a full collection waits for one more sweep."""
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making many lasting objects at once, such as requests or logprobs. The collector would
+    walk them again and again, for longer than it takes to make them."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

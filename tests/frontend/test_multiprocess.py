@@ -5,6 +5,8 @@ import contextlib
 import gc
 import os
 import pickle
+import socket
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +22,15 @@ from tokenmill import AsyncLLM, ChatPrompt, LoRARequest, SamplingParams, Structu
 from tokenmill.backends import platforms
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.machine import Machine
+from tokenmill.engine.startup import start_engine
 from tokenmill.errors import ConfigError, EngineStoppedError
+from tokenmill.executor.links import Link
+from tokenmill.executor.protocol import Close
 from tokenmill.frontend.engine_process.protocol import Add, DropAdapter
 from tokenmill.frontend.engine_process.requests import RequestReader, RequestWriter
+from tokenmill.frontend.engine_process.service import _Service
+from tokenmill.frontend.generate.constraints import ConstraintBuilder
+from tokenmill.frontend.generate.recipes import Rebuilder
 from tokenmill.frontend.multiprocess import MultiprocessLLM, has_core_to_spare
 from tokenmill.messages.adapter import Adapter
 from tokenmill.messages.request import EngineRequest, Sampling
@@ -94,6 +102,48 @@ def test_adapters_and_sleep(pair, tmp_path):
     plain, adapted, woken = same(pair, ask)
     assert plain.logprobs != adapted.logprobs == woken.logprobs
     assert woken.weight_versions[0].version == "second"
+
+
+def test_a_slow_grammar_is_rebuilt_once_and_holds_up_only_its_lane(pair):
+    """The child's service runs in this process, where its builds can be held."""
+    llm, may_end, slow_builds, ended = pair[1], threading.Event(), [], set()
+
+    class HeldBuilder(ConstraintBuilder):
+        def build(self, structure, *others):
+            if structure == PATTERN:
+                slow_builds.append(structure)
+                may_end.wait(60)
+            return super().build(structure, *others)
+
+    def send(**settings):
+        request = asyncio.run(llm.prepare("a", SamplingParams(max_tokens=1, **settings)))
+        queued = [(choice.sequence, choice.constraint) for choice in request.choices]
+        service._on_message(writer.write(queued))
+        return {sequence.id for sequence, _ in queued}
+
+    builder = HeldBuilder(llm.checkpoint, llm.model_config.vocab_size)
+    engine = start_engine(EngineArgs(llm.args.model, **SMALL), llm.checkpoint)
+    ours, theirs = map(Link, socket.socketpair())
+    ours.listen(lambda message: ended.update(row[0] for row in getattr(message, "rows", ())))
+    service, writer = _Service(theirs, engine, Rebuilder(lambda: builder)), RequestWriter()
+    try:
+        held = send(n=8, structured_outputs=PATTERN)
+        other = send(structured_outputs=StructuredOutputsParams(regex="a"))
+        wait_until(lambda: ended == other and slow_builds)
+        for _ in range(3):
+            held |= send(structured_outputs=PATTERN)
+        wait_until(lambda: len(slow_builds) == 4)
+        other |= send(allowed_token_ids=[70])
+        wait_until(lambda: ended == other)
+        may_end.set()
+        wait_until(lambda: ended == held | other)
+        assert len(slow_builds) == 4
+    finally:
+        may_end.set()
+        service._on_message(Close())
+        service._loop.thread.join()
+        ours.close()
+        theirs.close()
 
 
 def test_the_process_metrics_count_the_child(pair):

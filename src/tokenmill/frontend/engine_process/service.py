@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.config.args import EngineArgs
@@ -23,6 +23,7 @@ from tokenmill.executor.links import Link, Lost
 from tokenmill.executor.protocol import HEARTBEAT_SECONDS, Ack, Close, Command, Failed
 from tokenmill.executor.service import LogForwarder
 from tokenmill.frontend.defaults import with_chat_template
+from tokenmill.frontend.engine_process.lanes import GrammarLanes
 from tokenmill.frontend.engine_process.protocol import (
     Abort,
     Add,
@@ -46,7 +47,6 @@ logger = logging.getLogger("tokenmill.engine")
 
 _stats_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(EngineStats)))
 
-_GRAMMAR_THREADS = 4
 _SECONDS_BETWEEN_TRIMS = 2.0
 
 
@@ -56,7 +56,7 @@ class _Service:
     def __init__(self, link: Link, engine: Engine, constraints: Rebuilder) -> None:
         self._link, self._constraints = link, constraints
         self._requests = RequestReader()
-        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "tokenmill-grammars")
+        self._lanes = GrammarLanes()
         self._compiling: set[RequestId] = set()
         """Requests that wait for their constraints. Only the loop's thread changes it."""
         self._stats = engine.stats()
@@ -116,8 +116,7 @@ class _Service:
                     if constraint is None:
                         engine.add(request)
                     else:
-                        self._compiling.add(request.id)
-                        self._grammar_threads.submit(self._compile, request, constraint)
+                        self._begin_compiling(request, constraint)
                 case Abort(request_ids):
                     self._compiling.difference_update(request_ids)
                     engine.abort(request_ids)
@@ -125,6 +124,11 @@ class _Service:
                     self._requests.adapters[digest] = message
                 case DropAdapter(digest):
                     del self._requests.adapters[digest]
+
+    def _begin_compiling(self, request: EngineRequest, packed: Packed) -> None:
+        self._compiling.add(request.id)
+        group = request.id if request.group is None else request.group
+        self._lanes.submit(packed.lane, group, functools.partial(self._compile, request, packed))
 
     def _compile(self, request: EngineRequest, packed: Packed) -> None:
         if request.id not in self._compiling:

@@ -29,6 +29,7 @@ from tokenmill.frontend.images.inputs import split_images
 from tokenmill.frontend.images.loading import ImageLoader, Kept, Loaded, kept_part, why_no_images
 from tokenmill.frontend.runtime.admission import Ticket
 from tokenmill.frontend.runtime.group import SequenceGroup
+from tokenmill.frontend.runtime.threads import lane_for_params
 from tokenmill.frontend.text.detokenizer import Detokenizer
 from tokenmill.frontend.text.encoding import EncodedPrompt, PromptEncoder
 from tokenmill.frontend.text.tokenizer import Tokenizer
@@ -358,7 +359,7 @@ class RequestPreparer:
         )
         start = self._constraints.build(*recipe)
         if start is not None and self.makes_portable_constraints:
-            return PortableConstraint.of(start, recipe)
+            return PortableConstraint.of(start, recipe, lane_for_params(params))
         return start
 
     def _completeness(

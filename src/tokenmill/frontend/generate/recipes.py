@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from tokenmill.frontend.generate.constraints import ConstraintBuilder
+from tokenmill.frontend.runtime.threads import Lane
 from tokenmill.frontend.types.structured import StructuredOutputsParams
 from tokenmill.grammar.constraint import TokenConstraint
 from tokenmill.messages.step import TokenMask
@@ -33,6 +34,8 @@ class ConstraintState(NamedTuple):
     """Names the recipe."""
     recipe: bytes
     """Pickled while its request is prepared, so that a failure there ends only that request."""
+    lane: Lane
+    """By how long the recipe may take to build."""
     token_ids: tuple[int, ...] = ()
     """Those that the constraint has taken since it was built."""
 
@@ -42,6 +45,10 @@ class Packed(NamedTuple):
     """Each `PortableConstraint` in it is an index into `states`."""
     states: Sequence[ConstraintState]
 
+    @property
+    def lane(self) -> Lane:
+        return max((state.lane for state in self.states), default=Lane.SHORT)
+
 
 class PortableConstraint:
     """It only notes its tokens, since another process computes its masks."""
@@ -50,8 +57,8 @@ class PortableConstraint:
         self._start, self.state = start, state
 
     @classmethod
-    def of(cls, start: TokenConstraint, recipe: Recipe) -> "PortableConstraint":
-        return cls(start, ConstraintState(secrets.token_bytes(16), pickle.dumps(recipe)))
+    def of(cls, start: TokenConstraint, recipe: Recipe, lane: Lane) -> "PortableConstraint":
+        return cls(start, ConstraintState(secrets.token_bytes(16), pickle.dumps(recipe), lane))
 
     def mask(self) -> TokenMask:
         return _advanced(self._start.fork(), self.state.token_ids).mask()
@@ -92,7 +99,7 @@ class _Unpacker(pickle.Unpickler):
 
 
 class Rebuilder:
-    """Builds a recipe once for the choices or beams that share it. Safe in several threads."""
+    """Keeps recent constraints for the choices or beams that share one. Safe in several threads."""
 
     def __init__(self, builder: Callable[[], ConstraintBuilder]) -> None:
         self._builder = builder

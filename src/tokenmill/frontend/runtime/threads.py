@@ -30,7 +30,7 @@ class Lane(enum.IntEnum):
     """Decodes and resizes one image at a time."""
 
 
-_THREADS = {Lane.SHORT: 4, Lane.MEDIUM: 4, Lane.LONG: 1, Lane.IMAGES: 2}
+LANE_THREADS = {Lane.SHORT: 4, Lane.MEDIUM: 4, Lane.LONG: 1, Lane.IMAGES: 2}
 """These bound the memory of all preparation, since work that waits takes none."""
 
 
@@ -87,7 +87,7 @@ class PreparationThreads:
         self._lock = threading.Lock()
         self._lanes = {
             lane: ThreadPoolExecutor(count, f"tokenmill-prepare-{lane.name.lower()}")
-            for lane, count in _THREADS.items()
+            for lane, count in LANE_THREADS.items()
         }
 
     @contextmanager

@@ -178,6 +178,8 @@ class _Service:
                 output = StepResult(kv_connector_output=output.kv_connector_output)
             downstream.send(output)
 
+        # A `Restrict` precedes every command, in case an interrupt has cut a plan's masks off. If
+        # no plan awaits it, it is ignored.
         running = None
         while True:
             try:
@@ -190,10 +192,7 @@ class _Service:
             if earlier is not None:
                 pass_on(earlier)
             if isinstance(message, StepPlan) and message.awaits_masks:
-                if isinstance(message := self._inbox.get(), Restrict):
-                    worker.restrict(message.masks)
-                else:  # The engine was interrupted, and resets or closes.
-                    running = None
+                worker.restrict(_expect(self._inbox.get(), Restrict).masks)
             if running is not None and not overlaps:
                 pass_on(running)
                 running = None

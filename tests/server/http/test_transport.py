@@ -2,9 +2,11 @@ import asyncio
 import json
 
 import pytest
+from fastapi import APIRouter, Depends
+from pydantic import BaseModel
 
 from tests.support.server import HeldEngine
-from tokenmill.server.http.transport import EventTemplate, event, while_connected
+from tokenmill.server.http.transport import EventTemplate, JsonRoute, event, while_connected
 
 TEXT = 'A "quote", a \\ and\na line; é, 你好 and \x01.'
 
@@ -46,6 +48,18 @@ def test_chunks_from_templates_are_those_built_whole(server, monkeypatch, path):
     assert not filled
     assert chunks() == whole
     assert filled
+
+
+def test_a_json_route_refuses_what_it_would_not_run():
+    async def plain(body: BaseModel): ...
+
+    async def with_query(body: BaseModel, limit: int): ...
+
+    post = APIRouter(route_class=JsonRoute).post
+    with pytest.raises(TypeError, match="/a would not run its `dependencies`"):
+        post("/a", dependencies=[Depends(lambda: None)])(plain)
+    with pytest.raises(TypeError, match=r"cannot supply a parameter of type .*int"):
+        post("/b")(with_query)
 
 
 @pytest.mark.parametrize("who", ["client", "caller"])

@@ -50,6 +50,8 @@ class JsonRoute(APIRoute):
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[object, object, Response]]:
+        if self.dependencies:
+            raise TypeError(f"the JsonRoute {self.path} would not run its `dependencies`")
         hints = get_type_hints(self.endpoint, include_extras=True)
         schema, endpoint = hints.pop("body"), self.endpoint
         providers = {name: _provider(hint) for name, hint in hints.items() if name != "return"}

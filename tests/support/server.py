@@ -131,11 +131,11 @@ class _Script:
 
 
 @contextlib.contextmanager
-def running_server(model, options=None, port=0, **engine_options):
+def running_server(model, options=None, port=0, kind=AsyncLLM, **engine_options):
     options = ServerOptions(**{"served_model_name": ("tiny",), **(options or {})})
     engine_options = {"kv_cache_memory_bytes": 2**26, "num_threads": 1, **engine_options}
     with (
-        AsyncLLM(model, **engine_options) as llm,
+        kind(model, **engine_options) as llm,
         serving(SingleModel(llm, options), options, llm, port) as running,
     ):
         yield running

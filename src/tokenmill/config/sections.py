@@ -386,6 +386,8 @@ class EngineConfig:
     scheduler: SchedulerConfig
     adapters: AdapterLimits
     numerics: Numerics
+    is_on_cpu: bool
+    """A server that looked at the device itself might have to import PyTorch."""
 
     @property
     def arithmetic(self) -> str:

@@ -144,7 +144,8 @@ def _launch(options: Options, checkpoint: Checkpoint, spec: ModelSpec) -> Engine
             on_failure.callback(engines[-1].close)
         on_failure.pop_all()
     _announce(config, reports, spec)
-    _warn_of_large_images(options, spec)
+    if config.is_on_cpu:
+        _warn_of_large_images(options, spec)
     if len(engines) == 1:
         return engines[0]
     from tokenmill.engine.journal import Journal
@@ -276,7 +277,8 @@ def _engine_config(
         ties_head(spec),
         speech,
     )
-    return EngineConfig(model, scheduler, adapters, _numerics(options, reports))
+    is_host = policy_of(find_platform(options.worker.device, options.worker.backend_name)).is_host
+    return EngineConfig(model, scheduler, adapters, _numerics(options, reports), is_host)
 
 
 def _announce(config: EngineConfig, reports: Sequence[WorkerReport], spec: ModelSpec) -> None:
@@ -315,10 +317,9 @@ def _announce(config: EngineConfig, reports: Sequence[WorkerReport], spec: Model
 
 
 def _warn_of_large_images(options: Options, spec: ModelSpec) -> None:
-    worker, tower = options.worker, spec.tower
+    tower = spec.tower
     tokens = min(tower.max_tokens, options.limits.max_model_len) if tower and tower.images else 0
-    is_host = policy_of(find_platform(worker.device, worker.backend_name)).is_host
-    if is_host and tokens > _LARGE_IMAGE_TOKENS:
+    if tokens > _LARGE_IMAGE_TOKENS:
         logger.warning(
             "An image may take up to %s tokens. On a CPU, encoding one that large takes gigabytes "
             "and can outlast the step timeout, while every other request waits. Set a limit, such "

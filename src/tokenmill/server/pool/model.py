@@ -177,6 +177,7 @@ class PooledModel(ListedModel):
         stay.running = Running(llm, served, StatusLine(llm.stats), needs)
         self.num_loads += 1
         self.facts, self.error = ModelFacts.of_loaded(llm), None
+        self.is_on_cpu = llm.config.is_on_cpu
         if self.metrics:
             self.metrics.watch(llm)
         else:

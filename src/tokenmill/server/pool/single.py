@@ -20,6 +20,7 @@ class _Resident(ListedModel):
         super().__init__(served.llm.args, served.options, pinned=True)
         self.adapters, self.facts = served.adapters, ModelFacts.of_loaded(served.llm)
         self.metrics = Metrics(served.llm, self.names[0])
+        self.is_on_cpu = served.llm.config.is_on_cpu
         self._served = served
 
     @property

@@ -1,7 +1,6 @@
 """The models that a server lists, loaded or not, and the one that a request's `model` picks."""
 
 import abc
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,8 +11,6 @@ from typing import Annotated, Literal, TypeAlias
 from fastapi import Depends, Request
 from prometheus_client.core import Metric
 
-from tokenmill.backends.backend import policy_of
-from tokenmill.backends.platforms import choose_device, find_platform
 from tokenmill.checkpoints import Checkpoint, StoredTensor
 from tokenmill.config.args import EngineArgs
 from tokenmill.config.json import JsonObject
@@ -96,18 +93,14 @@ class ListedModel(abc.ABC):
         self.facts: ModelFacts | None = None
         self.metrics: Metrics | None = None
         """From its first load on."""
+        self.is_on_cpu = True
+        """Known once it has been loaded."""
         self.error: str | None = None
         """Why it failed, until it is tried again."""
 
     @property
     @abc.abstractmethod
     def state(self) -> ModelState: ...
-
-    @functools.cached_property
-    def is_on_cpu(self) -> bool:
-        """For a model that has been loaded."""
-        device = choose_device(self.args.device, self.args.backend)
-        return policy_of(find_platform(device, self.args.backend)).is_host
 
     @property
     def memory_bytes(self) -> int:

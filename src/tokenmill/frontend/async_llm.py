@@ -6,11 +6,7 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import (
-    AsyncGenerator,
-    Collection,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing, nullcontext
 
 from tokenmill.config.args import EngineArgs, keywords_of
@@ -28,15 +24,9 @@ from tokenmill.frontend.images.loading import Kept, kept_part
 from tokenmill.frontend.live.async_verbs import AsyncLiveVerbs
 from tokenmill.frontend.runtime.admission import Places, Ticket
 from tokenmill.frontend.runtime.observation import Arrival
-from tokenmill.frontend.runtime.threads import (
-    Lane,
-    lane_for,
-    lane_for_params,
-)
+from tokenmill.frontend.runtime.threads import Lane, lane_for, lane_for_params
 from tokenmill.frontend.types.beam_search import BeamSearchParams, as_sampling_params
-from tokenmill.frontend.types.outputs import (
-    RequestOutput,
-)
+from tokenmill.frontend.types.outputs import RequestOutput
 from tokenmill.frontend.types.prompts import ChatPrompt, PromptType
 from tokenmill.frontend.types.sampling_params import SamplingParams
 from tokenmill.lora.request import LoRARequest

@@ -4,11 +4,7 @@ import asyncio
 import dataclasses
 import threading
 import weakref
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-)
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -23,9 +19,7 @@ from tokenmill.frontend.runtime.background import BackgroundEngine
 from tokenmill.frontend.runtime.group import SequenceGroup
 from tokenmill.frontend.runtime.job import Job
 from tokenmill.frontend.runtime.observation import Activity, Arrival
-from tokenmill.frontend.runtime.threads import (
-    PreparationThreads,
-)
+from tokenmill.frontend.runtime.threads import PreparationThreads
 from tokenmill.messages.control import ResetPrefixCache
 from tokenmill.messages.request import EngineStats
 

@@ -6,13 +6,7 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import (
-    AsyncGenerator,
-    Callable,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from tokenmill.config.choices import PoolingTask
@@ -20,10 +14,7 @@ from tokenmill.frontend.asynchronous.base import AsyncBase
 from tokenmill.frontend.pooling.job import PoolingJob
 from tokenmill.frontend.pooling.preparation import PoolingOptions, score_pairs
 from tokenmill.frontend.runtime.observation import Arrival
-from tokenmill.frontend.runtime.threads import (
-    Lane,
-    lane_for,
-)
+from tokenmill.frontend.runtime.threads import Lane, lane_for
 from tokenmill.frontend.types.arguments import as_batch
 from tokenmill.frontend.types.outputs import (
     ClassificationRequestOutput,

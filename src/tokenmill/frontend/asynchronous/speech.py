@@ -3,17 +3,12 @@
 import contextvars
 import threading
 import time
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-)
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 
 from tokenmill.frontend.asynchronous.base import AsyncBase
 from tokenmill.frontend.runtime.observation import Arrival
-from tokenmill.frontend.runtime.threads import (
-    lane_for_audio,
-)
+from tokenmill.frontend.runtime.threads import lane_for_audio
 from tokenmill.frontend.speech.job import Transcription
 from tokenmill.frontend.types.transcription import Audio, Transcript, TranscriptionParams
 

@@ -15,11 +15,7 @@ from tokenmill.config.args import EngineArgs
 from tokenmill.errors import ConfigError
 from tokenmill.frontend.async_llm import AsyncLLM
 from tokenmill.frontend.multiprocess import MultiprocessLLM, has_core_to_spare
-from tokenmill.frontend.runtime.garbage import (
-    rare_collections,
-    return_free_pages,
-    share_one_heap,
-)
+from tokenmill.frontend.runtime.garbage import rare_collections, return_free_pages, share_one_heap
 from tokenmill.server.apis.common.listing import Models, Trace
 from tokenmill.server.apis.common.served import check_serving
 from tokenmill.server.app import build_app

@@ -97,6 +97,7 @@ def test_a_window_is_encoded_and_cached_once_for_all_its_questions(llm, referenc
     [
         {"max_num_batched_tokens": 23, "num_threads": 3},
         {"kv_cache_memory_bytes": 21 * 8192, "async_scheduling": True},
+        {"async_scheduling": True},
         {"enable_prefix_caching": False},
         pytest.param({"data_parallel_size": 2}, marks=pytest.mark.slow),
     ],

@@ -156,11 +156,13 @@ class BatchBuilder:
             self._logit_rows += (index_of_position + position for position in scored)
             rows.add_scored(entry, range(scored.start + 1, scored.stop + 1))
 
-        entry.sampler_row = len(self._logit_rows)
-        for position in range(max(start, end - 1 - len(span.drafts)), end) if span.samples else ():
-            self._logit_rows.append(index_of_position + position)
-            rows.add(entry, position + 1, recent[: position + 1 - len(tokens)])
-        return range(entry.sampler_row, len(self._logit_rows))
+        first_row = len(self._logit_rows)
+        if span.samples:  # A step's other programs, such as cross-attention's, leave the row alone.
+            entry.sampler_row = first_row
+            for position in range(max(start, end - 1 - len(span.drafts)), end):
+                self._logit_rows.append(index_of_position + position)
+                rows.add(entry, position + 1, recent[: position + 1 - len(tokens)])
+        return range(first_row, len(self._logit_rows))
 
     def add_draft(self, entry: Entry, position: int, recent: Sequence[int]) -> None:
         """Append one position of a draft head, which takes the last of the `recent` tokens and

@@ -158,7 +158,7 @@ def test_vllms_settings_for_video_or_another_family_have_no_effect(
 
 
 def test_a_bad_source_is_refused_before_the_weights_load(tiny_vision_model, tmp_path, monkeypatch):
-    monkeypatch.delattr("tokenmill.engine.startup._load_inline")
+    monkeypatch.delattr("tokenmill.engine.startup.load_inline")
     for options in (
         {"allowed_media_domains": ["a,b"]},
         {"allowed_local_media_path": tmp_path / "a"},

@@ -102,7 +102,8 @@ class PreparationThreads:
 
     async def run(self, lane: Lane, work: Callable[[], _T]) -> _T:
         """If the caller is cancelled, `work` never starts, or ends at a `check_cancelled`."""
-        has_left = False
+        # The pool keeps its task for a moment after the result is out, but must not keep the data.
+        pending, has_left = [work], False
 
         def check() -> None:
             self._check_engine()
@@ -112,7 +113,7 @@ class PreparationThreads:
         def checked_work() -> _T:
             check()
             cancellation_check.set(check)
-            return work()
+            return pending.pop()()
 
         import asyncio  # `LLM` imports this module too, and starts sooner without it.
 

@@ -121,6 +121,8 @@ class TorchOps:
         self.cache = PagedCache(self.device)
         self.states = States(self.device)
         self.num_groups = 1
+        self.cross_length = 0
+        """How many positions cross-attention reads, however short a step's spans are."""
         """How many block tables the layers index."""
         self._adapters = AdapterSlots(adapters or AdapterLimits(), dtype, self.device)
         self._kernels = kernels or Kernels()
@@ -293,6 +295,7 @@ class TorchOps:
         self, spec: AttentionSpec, place: CachePlace, length: int
     ) -> Callable[[Tensor, ForwardBatch[Tensor]], Tensor]:
         self.num_groups = max(self.num_groups, place.group + 1)
+        self.cross_length = max(self.cross_length, length)
         attend, pools, index = self._kernels.cross_attention, self.cache.pools, place.cache
         settings = place.group, float(spec.scale), length
         return lambda queries, batch: attend(queries, batch, pools[index], *settings)

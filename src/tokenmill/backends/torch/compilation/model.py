@@ -142,7 +142,9 @@ def _dummy_step(
         positions=ints(*range(half), *range(tokens - half)) % BLOCK_SIZE,
         span_offsets=ints(*offsets),
         span_tables=ints(*range(shape.spans)),
-        block_tables=ints(0).repeat(ops.num_groups, 3, half // BLOCK_SIZE + 2),
+        block_tables=ints(0).repeat(
+            ops.num_groups, 3, max(half, ops.cross_length) // BLOCK_SIZE + 2
+        ),
         logit_rows=ints(*range(tokens - rows, tokens)),
     )
     return ForwardBatch(**arrays)

@@ -3,8 +3,8 @@
 import functools
 import json
 
-import gguf
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -79,6 +79,7 @@ def bpe_metadata(tokenizer_json, pre):
 
 def gguf_tensors(tensors, config=CONFIG, architecture="llama", pair_rotary=True):
     """Renames with the gguf package's table, and reorders rotary rows as llama.cpp wants them."""
+    gguf = pytest.importorskip("gguf")  # `make test-gpu` does without it.
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
     converted = {}
@@ -113,6 +114,7 @@ def write_gguf(path, tensors=None, metadata=None, config=CONFIG, architecture="l
 
 
 def write_raw_gguf(path, architecture, values, tensors, **options):
+    gguf = pytest.importorskip("gguf")
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in values.items():
         if key == "general.alignment":

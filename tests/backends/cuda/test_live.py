@@ -49,6 +49,7 @@ def test_graphs_see_new_weights_and_are_captured_again_after_sleep(
 
 
 def test_experts_on_the_host(tmp_path):
+    pytest.importorskip("tokenmill.backends.cpu._native")
     network = random_network(CONFIGS["mixtral"] | {"num_hidden_layers": 1})
     old = save(network, tmp_path / "old")
     experts = {name: -p for name, p in network.named_parameters() if "experts" in name}

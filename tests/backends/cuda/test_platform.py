@@ -54,11 +54,13 @@ def test_an_unusable_device_is_refused(cuda, count, complaint, monkeypatch):
         CudaPlatform().open(1)
 
 
-@pytest.mark.slow
 @pytest.mark.no_gpu
-def test_the_gpu_tests_need_neither_the_native_module_nor_the_servers_packages():
+@pytest.mark.parametrize(
+    "chosen", ["uploads and pinned", pytest.param("benchmark or default", marks=pytest.mark.slow)]
+)
+def test_the_gpu_tests_need_neither_the_native_module_nor_the_servers_packages(chosen):
     folder = "tests/backends/cuda"
-    options = [folder, f"--confcutdir={folder}", "-m", "", "-k", "benchmark or default"]
+    options = [folder, f"--confcutdir={folder}", "-m", "", "-k", f"({chosen}) and not need_neither"]
     output = python(
         f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))\n"
         f"import pytest; sys.exit(pytest.main({options}))"

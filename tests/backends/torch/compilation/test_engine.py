@@ -121,14 +121,14 @@ def test_a_damaged_entry_is_rebuilt(model, first_start, tmp_path, caplog):
 
 @pytest.mark.slow
 def test_closing_frees_the_weights(model, first_start, monkeypatch):
-    loaded, read = [], Weights.table
+    loaded, read = [], Weights.token_table
 
     def watched(self, tensor):
         matrix = read(self, tensor)
         loaded.append(weakref.ref(matrix.values))
         return matrix
 
-    monkeypatch.setattr(Weights, "table", watched)
+    monkeypatch.setattr(Weights, "token_table", watched)
     serve(model, compilation_config=mode_3(first_start[0]))
     gc.collect()
     assert [weight() for weight in loaded] == [None, None]

@@ -20,7 +20,6 @@ from triton.backends.compiler import GPUTarget
 from tests.support.fake_gpu import SPECS
 from tokenmill.backends.batch import STATE_SOURCES, STATE_TARGETS, Input
 from tokenmill.backends.ops import AttentionSpec, CacheSpec, NormSpec, RecurrenceSpec, Sight
-from tokenmill.backends.torch import nibbles
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cache import PagedCache
 from tokenmill.backends.torch.cuda.kernels.attention.cross import write_cache
@@ -34,12 +33,13 @@ from tokenmill.backends.torch.cuda.padding import FixedInputs, mixed_shape
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, demanding_batch, sample
 from tokenmill.backends.torch.cuda.tuning.tiles import attach, specs_of
 from tokenmill.backends.torch.experts import Mixture, Router
-from tokenmill.backends.torch.fp8 import FP8
 from tokenmill.backends.torch.kernels import Attention, Experts, LatentAttention, Matmul, Norm
 from tokenmill.backends.torch.latent_attention import HeadMatrices
-from tokenmill.backends.torch.lookup import LookupMatrix
-from tokenmill.backends.torch.matrix import Matrix, quantize
 from tokenmill.backends.torch.recurrence import Recurrence
+from tokenmill.backends.torch.weights import nibbles
+from tokenmill.backends.torch.weights.fp8 import FP8
+from tokenmill.backends.torch.weights.lookup import LookupMatrix
+from tokenmill.backends.torch.weights.matrix import Matrix, quantize
 from tokenmill.config.sections import BLOCK_SIZE, StepLimits
 
 LIMITS = StepLimits(256, 512, 256)

@@ -19,7 +19,7 @@ from tokenmill.backends.torch.cuda.tuning import check
 from tokenmill.backends.torch.cuda.tuning.case import Reference, rowwise
 from tokenmill.backends.torch.cuda.tuning.store import Store
 from tokenmill.backends.torch.kernels import Kernels
-from tokenmill.backends.torch.weights import Matrix, quantize
+from tokenmill.backends.torch.weights.loading import Matrix, quantize
 from tokenmill.errors import KernelError
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 2, "max_model_len": 16}

@@ -34,7 +34,7 @@ from tokenmill.backends.torch.cuda.kernels.matmul import product
 from tokenmill.backends.torch.cuda.kernels.matmul.fp8 import round_inputs
 from tokenmill.backends.torch.cuda.platform import CUDA
 from tokenmill.backends.torch.cuda.tuning.tiles import attach
-from tokenmill.backends.torch.fp8 import rounded_inputs
+from tokenmill.backends.torch.weights.fp8 import rounded_inputs
 from tokenmill.checkpoints import views
 from tokenmill.config.sections import AdapterLimits
 

@@ -12,15 +12,15 @@ from tests.support.fake_gpu import INTERPRETED, SPECS
 from tests.support.ops import projection, quantized, stored, weights
 from tokenmill.backends.group import Alone
 from tokenmill.backends.ops import NormSpec
-from tokenmill.backends.torch import nibbles
 from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import AddNorm, arrivals
 from tokenmill.backends.torch.cuda.kernels.matmul.product import multiply
 from tokenmill.backends.torch.cuda.kernels.matmul.tiles import MOST_SPLIT_TILES, Shape, candidates
 from tokenmill.backends.torch.cuda.ops import CudaOps, TritonKernels
 from tokenmill.backends.torch.cuda.tuning.tiles import attach, specs_of, split_launch
 from tokenmill.backends.torch.kernels import Kernels, Matmul, Norm
-from tokenmill.backends.torch.matrix import Matrix, quantize
-from tokenmill.backends.torch.weights import Weights
+from tokenmill.backends.torch.weights import nibbles
+from tokenmill.backends.torch.weights.loading import Weights
+from tokenmill.backends.torch.weights.matrix import Matrix, quantize
 from tokenmill.config.sections import BackendConfig
 
 PLACE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)

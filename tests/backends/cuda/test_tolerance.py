@@ -13,7 +13,7 @@ from tokenmill.backends.torch.cuda.tuning import span_cases
 from tokenmill.backends.torch.cuda.tuning.case import Call, Case, Reference, Trial
 from tokenmill.backends.torch.cuda.tuning.judge import Judge
 from tokenmill.backends.torch.kernels import Attention, Matmul, Norm
-from tokenmill.backends.torch.matrix import Matrix
+from tokenmill.backends.torch.weights.matrix import Matrix
 from tokenmill.config.sections import BLOCK_SIZE, StepLimits
 
 

@@ -20,11 +20,11 @@ from tests.support.cuda import write_model
 from tests.support.live import open_llm
 from tests.support.models import TINY_LLAMA, llama_tensors
 from tests.support.ops import error, normal, stored
-from tokenmill.backends.torch import weights
 from tokenmill.backends.torch.cuda import uploads
 from tokenmill.backends.torch.cuda.backend import CudaBackend
 from tokenmill.backends.torch.cuda.platform import CUDA
-from tokenmill.backends.torch.matrix import quantize
+from tokenmill.backends.torch.weights import loading
+from tokenmill.backends.torch.weights.matrix import quantize
 from tokenmill.checkpoints import QuantizedMatrix, open_checkpoint, safetensors, views, weight_files
 from tokenmill.checkpoints.checkpoint import Reader, StoredTensor
 from tokenmill.checkpoints.gguf.blocks import block_type
@@ -47,13 +47,13 @@ VIEWS = {
 @pytest.fixture
 def small(monkeypatch):
     """Every matrix takes several runs, and every run of floats several buffers."""
-    monkeypatch.setattr(weights, "RUN_WEIGHTS", 700)
+    monkeypatch.setattr(loading, "RUN_WEIGHTS", 700)
     monkeypatch.setattr(uploads, "BUFFER_BYTES", 1024)
 
 
 def loader(quantization=None, dtype=torch.float32):
     gpu = CUDA.open(0)
-    return weights.Weights(dtype, gpu.place, quantization, uploads.PinnedUploader(gpu))
+    return loading.Weights(dtype, gpu.place, quantization, uploads.PinnedUploader(gpu))
 
 
 def dense(matrix):
@@ -252,7 +252,7 @@ def test_no_side_holds_a_second_copy(tmp_path, gpu, monkeypatch, kind, view):
     tensor = VIEWS[view](
         in_gguf(tmp_path, kind, *shape) if is_gguf else in_safetensors(tmp_path, array)
     )
-    monkeypatch.setattr(weights, "RUN_WEIGHTS", run)
+    monkeypatch.setattr(loading, "RUN_WEIGHTS", run)
     monkeypatch.setattr(weight_files, "_SMALLEST_MAPPING", 1)
     monkeypatch.setattr(
         weight_files.mmap, "mmap", lambda f, n, *a, **k: mapped.append(n) or mmap(f, n, *a, **k)

@@ -6,8 +6,8 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from tokenmill.backends.torch.fp8 import round_to_fp8, rounded_inputs
-from tokenmill.backends.torch.matrix import quantize
+from tokenmill.backends.torch.weights.fp8 import round_to_fp8, rounded_inputs
+from tokenmill.backends.torch.weights.matrix import quantize
 
 
 def by_row(x):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.ops import error, normal, quantized, stored
-from tokenmill.backends.torch.weights import Weights
+from tokenmill.backends.torch.weights.loading import Weights
 from tokenmill.errors import CheckpointError
 
 

@@ -32,7 +32,7 @@ from tokenmill.backends.torch.compilation.model import CompiledProgram
 from tokenmill.backends.torch.kernels import Kernels
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.sampler import sample
-from tokenmill.backends.torch.sleep import Sleeper
+from tokenmill.backends.torch.weights.sleep import Sleeper
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.choices import LogprobsMode, MemoryPart
 from tokenmill.config.compilation import plan_compilation

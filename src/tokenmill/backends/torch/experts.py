@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from tokenmill.backends.ops import Activation, MixtureSpec, Projection, SigmoidScores
 from tokenmill.backends.torch.activations import ACTIVATIONS
-from tokenmill.backends.torch.matrix import AnyMatrix, Matrix, as_fields, from_fields
 from tokenmill.backends.torch.opaque import opaque
-from tokenmill.backends.torch.weights import Weights
+from tokenmill.backends.torch.weights.loading import Weights
+from tokenmill.backends.torch.weights.matrix import AnyMatrix, Matrix, as_fields, from_fields
 from tokenmill.checkpoints.checkpoint import StoredTensor
 
 

@@ -19,9 +19,9 @@ from tokenmill.backends.torch.attention import paged_attention, rotate
 from tokenmill.backends.torch.cross_attention import cross_attention
 from tokenmill.backends.torch.experts import Mixture, Router, mix, route
 from tokenmill.backends.torch.latent_attention import HeadMatrices, attend_latents, multiply_heads
-from tokenmill.backends.torch.lookup import LookupMatrix
-from tokenmill.backends.torch.matrix import AnyMatrix, Matrix
 from tokenmill.backends.torch.recurrence import Recurrence, gated_norm, scan
+from tokenmill.backends.torch.weights.lookup import LookupMatrix
+from tokenmill.backends.torch.weights.matrix import AnyMatrix, Matrix
 
 
 class Norm(NamedTuple):

@@ -44,12 +44,12 @@ from tokenmill.backends.torch.kernels import (
 )
 from tokenmill.backends.torch.latent_attention import HeadMatrices
 from tokenmill.backends.torch.layers import AddNormLayer, GatedLayer, LinearLayer
-from tokenmill.backends.torch.matrix import AnyMatrix
 from tokenmill.backends.torch.opaque import opaque
 from tokenmill.backends.torch.recurrence import Recurrence
 from tokenmill.backends.torch.rows import gather_rows, place_rows, pool, rows_ending_at
-from tokenmill.backends.torch.uploads import Uploader
-from tokenmill.backends.torch.weights import Weights
+from tokenmill.backends.torch.weights.loading import Weights
+from tokenmill.backends.torch.weights.matrix import AnyMatrix
+from tokenmill.backends.torch.weights.uploads import Uploader
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.choices import Quantization
 from tokenmill.config.sections import BLOCK_SIZE, AdapterLimits

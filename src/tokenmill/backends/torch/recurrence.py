@@ -12,7 +12,7 @@ from tokenmill.backends.batch import NONE
 from tokenmill.backends.ops import RecurrenceSpec
 from tokenmill.backends.torch.cache import States
 from tokenmill.backends.torch.opaque import opaque
-from tokenmill.backends.torch.weights import Weights
+from tokenmill.backends.torch.weights.loading import Weights
 from tokenmill.checkpoints.checkpoint import StoredTensor
 
 

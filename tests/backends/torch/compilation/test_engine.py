@@ -19,7 +19,7 @@ from torch._inductor.graph import GraphLowering
 from tests.support.models import write_llama
 from tokenmill import LLM, CompilationConfig, SamplingParams
 from tokenmill.backends.torch.compilation.passes import InductorPass
-from tokenmill.backends.torch.weights import Weights
+from tokenmill.backends.torch.weights.loading import Weights
 from tokenmill.errors import ConfigError
 
 PROMPTS = [{"prompt_token_ids": list(range(start, start + n))} for start, n in ((5, 70), (900, 1))]

@@ -13,7 +13,6 @@ from tokenmill.backends.batch import Input, Shape
 from tokenmill.backends.group import Group
 from tokenmill.backends.ops import Model, ModelBuilder, Program
 from tokenmill.backends.programs import programs_of
-from tokenmill.backends.torch import fp8
 from tokenmill.backends.torch.backend import DTYPES
 from tokenmill.backends.torch.cache import block_bytes, scale_bytes
 from tokenmill.backends.torch.compilation.model import CompiledProgram, Forward
@@ -31,6 +30,7 @@ from tokenmill.backends.torch.cuda.staging import Staging
 from tokenmill.backends.torch.cuda.tuning.tiles import attach
 from tokenmill.backends.torch.cuda.tuning.trials import Trials
 from tokenmill.backends.torch.cuda.uploads import PinnedUploader
+from tokenmill.backends.torch.weights import fp8
 from tokenmill.backends.tuning import Tuning
 from tokenmill.config.compilation import CompilationPlan, plan_compilation
 from tokenmill.config.sections import BackendConfig, StepLimits

@@ -16,7 +16,6 @@ from tokenmill.backends.ops import (
     Pooling,
     ShortConvSpec,
 )
-from tokenmill.backends.torch import fp8
 from tokenmill.backends.torch.adapters import Slots
 from tokenmill.backends.torch.cuda.kernels.activation import gated
 from tokenmill.backends.torch.cuda.kernels.adapters import add_delta
@@ -41,11 +40,12 @@ from tokenmill.backends.torch.cuda.tuning.tiles import specs_of
 from tokenmill.backends.torch.experts import Mixture
 from tokenmill.backends.torch.kernels import Attention, Experts, Kernels, Matmul, Norm
 from tokenmill.backends.torch.layers import AddNormLayer, GatedLayer, LinearLayer
-from tokenmill.backends.torch.lookup import LookupMatrix
-from tokenmill.backends.torch.matrix import AnyMatrix, Matrix, as_fields
 from tokenmill.backends.torch.ops import Linear, TorchOps
 from tokenmill.backends.torch.recurrence import Recurrence
-from tokenmill.backends.torch.uploads import Uploader
+from tokenmill.backends.torch.weights import fp8
+from tokenmill.backends.torch.weights.lookup import LookupMatrix
+from tokenmill.backends.torch.weights.matrix import AnyMatrix, Matrix, as_fields
+from tokenmill.backends.torch.weights.uploads import Uploader
 from tokenmill.config.sections import BackendConfig
 from tokenmill.errors import ConfigError
 

@@ -31,7 +31,7 @@ from tokenmill.backends.torch.cuda.padding import Packing
 from tokenmill.backends.torch.cuda.sampler import arrays_to_upload, as_sampler_output, sample
 from tokenmill.backends.torch.cuda.staging import Staging
 from tokenmill.backends.torch.ops import TorchOps
-from tokenmill.backends.torch.sleep import Sleeper
+from tokenmill.backends.torch.weights.sleep import Sleeper
 from tokenmill.checkpoints.checkpoint import StoredTensor
 from tokenmill.config.choices import LogprobsMode, MemoryPart
 from tokenmill.errors import ConfigError, EngineStoppedError

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.backends.torch.cuda.gpu import Gpu
-from tokenmill.backends.torch.uploads import Uploader
+from tokenmill.backends.torch.weights.uploads import Uploader
 
 BUFFER_BYTES = 16 << 20
 NUM_BUFFERS = 3

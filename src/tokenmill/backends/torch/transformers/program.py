@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 
 from tokenmill.backends.batch import Axis, ForwardBatch, Input
 from tokenmill.backends.ops import CachePlace, Model, T
-from tokenmill.backends.torch.matrix import Matrix
 from tokenmill.backends.torch.ops import TorchOps
 from tokenmill.backends.torch.transformers import interface
 from tokenmill.backends.torch.transformers.probe import Outline
+from tokenmill.backends.torch.weights.matrix import Matrix
 from tokenmill.checkpoints.checkpoint import StoredTensor
 
 

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from tokenmill.backends.torch.cuda.tuning.fp8_cases import FP8_TOLERANCE, exact_in_fp8, has_fp8
 from tokenmill.backends.torch.kernels import Kernels
-from tokenmill.backends.torch.lookup import LookupMatrix
-from tokenmill.backends.torch.weights import Matrix
+from tokenmill.backends.torch.weights.loading import Matrix
+from tokenmill.backends.torch.weights.lookup import LookupMatrix
 from tokenmill.config.sections import StepLimits
 from tokenmill.errors import KernelError, TokenmillError
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill.backends.torch.fp8 import FP8, LARGEST, LEAST_GROUP
+from tokenmill.backends.torch.weights.fp8 import FP8, LARGEST, LEAST_GROUP
 
 FP8_TOLERANCE = 2**-4
 """For any dtype, as the tensor cores' sums are short."""

@@ -1,6 +1,6 @@
 """Matmuls on FP8 tensor cores: the matmul's loop over the inputs, and cuBLAS for many rows.
 
-Inputs are rounded as in `backends/torch/fp8.py`. Their scales come from their own row, so no row
+Inputs are rounded as in `torch/weights/fp8.py`. Their scales come from their own row, so no row
 depends on another. The loop rounds each group as it comes, which takes no launch. With many rows
 that would repeat too much work, so `round_inputs` comes first, and gives the same bits.
 """
@@ -14,8 +14,8 @@ from tokenmill.backends.torch.cuda.gpu import Specs
 from tokenmill.backends.torch.cuda.kernels.grid import ceil_div, power_of_two
 from tokenmill.backends.torch.cuda.kernels.matmul.tiles import MOST_FP8_FUSED_ROWS
 from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
-from tokenmill.backends.torch.fp8 import FP8, LARGEST, LEAST_PEAK
-from tokenmill.backends.torch.matrix import AnyMatrix
+from tokenmill.backends.torch.weights.fp8 import FP8, LARGEST, LEAST_PEAK
+from tokenmill.backends.torch.weights.matrix import AnyMatrix
 
 _LARGEST, _LEAST_PEAK = tl.constexpr(LARGEST), tl.constexpr(LEAST_PEAK)
 _PROGRAM_INPUTS = 2048

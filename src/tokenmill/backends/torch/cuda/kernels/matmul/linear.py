@@ -17,8 +17,8 @@ from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import AddNorm, Gate
 from tokenmill.backends.torch.cuda.kernels.matmul.product import multiply
 from tokenmill.backends.torch.cuda.kernels.norm import add_norm
 from tokenmill.backends.torch.cuda.tuning.tiles import Tiles
-from tokenmill.backends.torch.matrix import AnyMatrix, from_fields
 from tokenmill.backends.torch.opaque import opaque
+from tokenmill.backends.torch.weights.matrix import AnyMatrix, from_fields
 
 _MOST_FUSED_ROWS = 512
 """Beyond the steps that decode, a launch matters less than the speed of cuBLAS."""

@@ -21,9 +21,9 @@ from tokenmill.backends.torch.cuda.kernels.matmul.epilogue import (
 )
 from tokenmill.backends.torch.cuda.kernels.matmul.fp8 import multiply_in_fp8, round_inputs
 from tokenmill.backends.torch.cuda.kernels.matmul.tiles import TILES, Shape, row_tiles
-from tokenmill.backends.torch.fp8 import FP8, input_group
-from tokenmill.backends.torch.lookup import LookupMatrix
-from tokenmill.backends.torch.matrix import AnyMatrix, Matrix, as_fields
+from tokenmill.backends.torch.weights.fp8 import FP8, input_group
+from tokenmill.backends.torch.weights.lookup import LookupMatrix
+from tokenmill.backends.torch.weights.matrix import AnyMatrix, Matrix, as_fields
 
 
 class Groups(NamedTuple):

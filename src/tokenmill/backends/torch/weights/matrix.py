@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill.backends.torch import fp8, nibbles
-from tokenmill.backends.torch.lookup import LookupMatrix
-from tokenmill.backends.torch.uploads import Uploader
+from tokenmill.backends.torch.weights import fp8, nibbles
+from tokenmill.backends.torch.weights.lookup import LookupMatrix
+from tokenmill.backends.torch.weights.uploads import Uploader
 from tokenmill.checkpoints.checkpoint import QuantizedMatrix
 
 _GROUP_SIZES = {8: 64, 4: 32}

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenmill.backends.torch import fp8, nibbles
-from tokenmill.backends.torch.lookup import LookupMatrix, load_lookup
-from tokenmill.backends.torch.matrix import AnyMatrix, keep_grid, quantize
-from tokenmill.backends.torch.matrix import Matrix as Matrix  # Public at this path.
-from tokenmill.backends.torch.uploads import Uploader
+from tokenmill.backends.torch.weights import fp8, nibbles
+from tokenmill.backends.torch.weights.lookup import LookupMatrix, load_lookup
+from tokenmill.backends.torch.weights.matrix import AnyMatrix, keep_grid, quantize
+from tokenmill.backends.torch.weights.matrix import Matrix as Matrix  # Public at this path.
+from tokenmill.backends.torch.weights.uploads import Uploader
 from tokenmill.backends.weights import (
     LoadProgress,
     Role,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.torch.uploads import Uploader
+from tokenmill.backends.torch.weights.uploads import Uploader
 from tokenmill.checkpoints.coded import CodedMatrix, Scales
 
 _SCALE_TYPES = {"multiples": torch.int8, "powers": torch.bfloat16}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill.backends.torch.lookup import LookupMatrix
+from tokenmill.backends.torch.weights.lookup import LookupMatrix
 from tokenmill.checkpoints.coded import CodedFormat
 
 FP8 = torch.float8_e4m3fn

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.torch.ops import TorchOps
-from tokenmill.backends.torch.uploads import Uploader
+from tokenmill.backends.torch.weights.uploads import Uploader
 from tokenmill.config.choices import MemoryPart
 
 

@@ -338,10 +338,14 @@ class EngineArgs:
                 raise ConfigError(f"{name} must be from {least} to {most}, got {value}")
 
     @property
+    def num_workers(self) -> int:
+        """Of all replicas together. Not public."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+
+    @property
     def has_worker_processes(self) -> bool:
         """Not public."""
-        sizes = self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size
-        return max(sizes) > 1 or self.distributed_executor_backend not in (None, "uni")
+        return self.num_workers > 1 or self.distributed_executor_backend not in (None, "uni")
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -18,8 +18,8 @@ def has_core_to_spare(args: EngineArgs) -> bool:
     """Whether the kernels leave one for the event loop. If not, a second process only costs."""
     if may_be_accelerator(args.device, args.backend):
         return True
-    workers = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
-    return args.num_threads is not None and workers * args.num_threads < Machine().num_threads()
+    threads = args.num_threads
+    return threads is not None and args.num_workers * threads < Machine().num_threads()
 
 
 class MultiprocessLLM(AsyncLLM):

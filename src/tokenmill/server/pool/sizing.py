@@ -36,7 +36,7 @@ class Needs:
 
     @property
     def num_workers(self) -> int:
-        return _num_workers(self.args)
+        return self.args.num_workers
 
     def within(self, room: int) -> tuple[EngineArgs, int]:
         """The options to load it with, and the memory that it then takes at most.
@@ -88,7 +88,7 @@ def fetch_and_measure(args: EngineArgs) -> tuple[ModelFacts, Needs]:
     replicas, asked = args.data_parallel_size, max(args.max_model_len or 0, 0)
     needs = Needs(
         args,
-        replicas * sum(part.weights for part in parts) + _num_workers(args) * PROCESS_BYTES,
+        replicas * sum(part.weights for part in parts) + args.num_workers * PROCESS_BYTES,
         replicas * sum(_cache_bytes(part, tokens) for part in parts),
         replicas * sum(_cache_bytes(part, asked) for part in parts if asked),
     )
@@ -115,7 +115,3 @@ def _cache_bytes(footprint: Footprint, tokens: int) -> int:
     if footprint.state_bytes:  # The engine gives half to the blocks, and half to the states.
         return 2 * max(footprint.cache_bytes(tokens), _STATE_SLOTS * footprint.state_bytes)
     return footprint.cache_bytes(tokens) or _UNKNOWN_CACHE_BYTES
-
-
-def _num_workers(args: EngineArgs) -> int:
-    return args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
